@@ -1,0 +1,149 @@
+// The dsx dialect, its types and attributes, and the base class of its ops.
+
+#ifndef DSX_DIALECT_BASE_TD
+#define DSX_DIALECT_BASE_TD
+
+include "mlir/IR/AttrTypeBase.td"
+include "mlir/IR/OpAsmInterface.td"
+include "mlir/IR/OpBase.td"
+include "mlir/IR/SymbolInterfaces.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+def Dsx_Dialect : Dialect {
+  let name = "dsx";
+  let cppNamespace = "::dsx";
+  let summary = "One rank's share of a training step";
+  let description = [{
+    Tensors are values without strides. Their sizes are expressions in the
+    symbols of the inputs, and their type says how they lie on the mesh.
+
+    Most ops share one syntax: `dsx.name @target %operands {attributes} :
+    (operand types) -> result types`. Where all of an op's types are one, that
+    type stands alone after the colon.
+  }];
+  let useDefaultAttributePrinterParser = 1;
+  let useDefaultTypePrinterParser = 1;
+  let hasOperationAttrVerify = 1;
+}
+
+class Dsx_Attr<string name, string keyword> : AttrDef<Dsx_Dialect, name> {
+  let mnemonic = keyword;
+}
+
+def Dsx_SizeAttr : Dsx_Attr<"Size", "size"> {
+  let summary = "An integer expression in the size symbols";
+  let description = [{
+    Built from integers, symbols (`s0`, `s1`, ...), `+`, `-`, `*`,
+    `floordiv(a, b)`, `mod(a, b)`, `min(a, b)` and `max(a, b)`. It is kept as
+    an expanded polynomial, so `s0*(s1 + 1)` equals `s0*s1 + s0`.
+  }];
+  let parameters = (ins "Size":$value);
+  let hasCustomAssemblyFormat = 1;
+}
+
+def Dsx_OperandAttr : Dsx_Attr<"Operand", "operand"> {
+  let summary = "Stands for a tensor operand among the arguments of `dsx.aten`";
+  let parameters = (ins "unsigned":$index);
+  let assemblyFormat = "`<` $index `>`";
+}
+
+def Dsx_MeshAttr : Dsx_Attr<"Mesh", "mesh"> {
+  let summary = "The ranks, arranged along named axes";
+  let description = [{
+    `#dsx.mesh<replica = 2, shard = 4>` is the module's `dsx.mesh` attribute.
+    The last axis varies fastest with the rank. One rank has no axes.
+  }];
+  let parameters = (ins ArrayRefParameter<"MeshAxis">:$axes);
+  let hasCustomAssemblyFormat = 1;
+  let extraClassDeclaration = [{
+    /// The ranks along `axis`, or 0 if the mesh has no such axis.
+    int64_t getAxisSize(mlir::StringAttr axis) const;
+    int64_t getNumRanks() const;
+  }];
+}
+
+class Dsx_Type<string name, string keyword> : TypeDef<Dsx_Dialect, name> {
+  let mnemonic = keyword;
+}
+
+def Dsx_Tensor : Dsx_Type<"Tensor", "tensor"> {
+  let summary = "A tensor with its layout on the mesh";
+  let description = [{
+    `f32[s0, s1, 64]{dp: varying}` gives the element type, one rank's shape and
+    the layout along each mesh axis:
+
+    | Layout | Meaning |
+    |---|---|
+    | (axis not named) | Replicated: all ranks hold the same values |
+    | `varying` | Each rank holds its own values |
+    | `partial` | A pending sum: the true value is the sum over the ranks |
+    | `split D` | The ranks hold consecutive pieces of dimension `D` |
+
+    Elements are `f16`, `bf16`, `f32`, `f64`, `i1`, `ui8`, `i8`, `i16`, `i32`
+    or `i64`. Only `dsx.aten` computes on `complex<f32>` and `complex<f64>`.
+  }];
+  let parameters = (ins "mlir::Type":$elementType,
+                        ArrayRefParameter<"Size">:$shape,
+                        ArrayRefParameter<"AxisLayout">:$layout);
+  let hasCustomAssemblyFormat = 1;
+  let extraClassDeclaration = [{
+    int64_t getRank() const { return static_cast<int64_t>(getShape().size()); }
+    int64_t getElementBytes() const;
+    Size getNumElements() const;
+    Size getBytes() const;
+    /// How the tensor lies along `axis`.
+    AxisLayout getLayout(mlir::StringAttr axis) const;
+    TensorType withShape(llvm::ArrayRef<Size> shape) const;
+    TensorType withElementType(mlir::Type type) const;
+    TensorType withLayout(llvm::ArrayRef<AxisLayout> layout) const;
+    /// Changes the layout along one axis and keeps the others.
+    TensorType withAxis(AxisLayout along) const;
+  }];
+}
+
+def Dsx_Token : Dsx_Type<"Token", "token"> {
+  let summary = "A collective in flight";
+  let description = [{ `token<f32[64]>` yields that tensor to `dsx.wait`. }];
+  let parameters = (ins "TensorType":$payload);
+  let hasCustomAssemblyFormat = 1;
+}
+
+def Dsx_Call : Dsx_Type<"Call", "call"> {
+  let summary = "Joins a `dsx.call` to its `dsx.call_grad`";
+}
+
+class Dsx_Trait<string name> : NativeOpTrait<name> {
+  let cppNamespace = "::dsx::trait";
+}
+def Elementwise_ : Dsx_Trait<"Elementwise">;
+def Generator : Dsx_Trait<"Generator">;
+def View : Dsx_Trait<"View">;
+def Collective : Dsx_Trait<"Collective">;
+
+class Dsx_BareOp<string mnemonic, list<Trait> traits = []>
+    : Op<Dsx_Dialect, mnemonic, traits> {
+  let hasCustomAssemblyFormat = 1;
+}
+
+// An op in the common syntax.
+class Dsx_Op<string mnemonic, list<Trait> traits = []>
+    : Dsx_BareOp<mnemonic, traits> {
+  let hasVerifier = 1;
+  let extraClassDefinition = [{
+    mlir::ParseResult $cppClass::parse(mlir::OpAsmParser &parser,
+                                       mlir::OperationState &state) {
+      return parseCommonSyntax(parser, state);
+    }
+    void $cppClass::print(mlir::OpAsmPrinter &printer) {
+      printCommonSyntax(printer, *this);
+    }
+  }];
+}
+
+defvar NamesResults =
+    DeclareOpInterfaceMethods<OpAsmOpInterface, ["getAsmResultNames"]>;
+defvar UsesSymbol = DeclareOpInterfaceMethods<SymbolUserOpInterface>;
+
+def Dsx_Index : ConfinedAttr<I64Attr, [IntNonNegative, IntMaxValue<1000000>]>;
+
+#endif // DSX_DIALECT_BASE_TD

@@ -1,0 +1,120 @@
+// The layers that passes understand as a whole, and the way out to libtorch.
+
+include "dialect/Base.td"
+
+def MatmulOp : Dsx_Op<"matmul", [Pure]> {
+  let summary = "Matrix product, plus an optional addend";
+  let description = [{
+    `[m, k] x [k, n]`, or `[b, m, k] x [b, k, n]`. The addend broadcasts to the
+    result.
+  }];
+  let arguments = (ins Dsx_Tensor:$lhs, Dsx_Tensor:$rhs,
+                       Optional<Dsx_Tensor>:$addend);
+  let results = (outs Dsx_Tensor:$result);
+}
+
+def EmbeddingOp : Dsx_Op<"embedding", [Pure]> {
+  let summary = "The rows of a table `[v, h]` that `i64` indices name";
+  let arguments = (ins Dsx_Tensor:$table, Dsx_Tensor:$indices);
+  let results = (outs Dsx_Tensor:$result);
+}
+
+def EmbeddingGradOp : Dsx_Op<"embedding_grad", [Pure]> {
+  let summary = "Adds each row of `grad` to the row of `base` that it indexed";
+  let description = [{
+    Without `base` the table starts as zeros. Row `padding` gets nothing.
+  }];
+  let arguments = (ins Dsx_Tensor:$grad, Dsx_Tensor:$indices,
+                       Optional<Dsx_Tensor>:$base,
+                       OptionalAttr<I64Attr>:$padding);
+  let results = (outs Dsx_Tensor:$result);
+}
+
+defvar AttentionAttributes = (ins
+    F64Attr:$scale, UnitAttr:$causal, OptionalAttr<F64Attr>:$dropout,
+    OptionalAttr<Dsx_Index>:$stream);
+
+def AttentionOp : Dsx_Op<"attention", [Pure]> {
+  let summary = "Scaled dot-product attention";
+  let description = [{
+    `query` is `[b, h, q, d]`, `key` is `[b, g, k, d]` and `value` is
+    `[b, g, k, e]`, where `g` divides `h`. The results are the output
+    `[b, h, q, e]` and the log-sum-exp of the scores `[b, h, q]`, in at least
+    `f32`.
+
+    With `causal`, query `i` sees keys `0` to `i`. `mask` has four dimensions
+    and broadcasts to `[b, h, q, k]`: `i1` says which keys a query sees, and the
+    query's element type is added to the scores. Key padding is a mask of shape
+    `[b, 1, 1, k]`. A query that sees no key gives zeros. `dropout` draws from
+    `stream`, as `dsx.random` does.
+  }];
+  let arguments = !con((ins Dsx_Tensor:$query, Dsx_Tensor:$key,
+                            Dsx_Tensor:$value, Optional<Dsx_Tensor>:$mask),
+                       AttentionAttributes);
+  let results = (outs Dsx_Tensor:$output, Dsx_Tensor:$lse);
+}
+
+def AttentionGradOp : Dsx_Op<"attention_grad", [Pure]> {
+  let summary = "The gradients of `dsx.attention`";
+  let description = [{
+    The attributes are those of the forward op. A fourth result, if there is
+    one, is the gradient of the mask.
+  }];
+  let arguments = !con((ins Dsx_Tensor:$grad, Dsx_Tensor:$output,
+                            Dsx_Tensor:$lse, Dsx_Tensor:$query, Dsx_Tensor:$key,
+                            Dsx_Tensor:$value, Optional<Dsx_Tensor>:$mask),
+                       AttentionAttributes);
+  let results = (outs Dsx_Tensor:$query_grad, Dsx_Tensor:$key_grad,
+                      Dsx_Tensor:$value_grad, Optional<Dsx_Tensor>:$mask_grad);
+}
+
+def CrossEntropyOp : Dsx_Op<"cross_entropy", [Pure]> {
+  let summary = "The loss of each row of logits";
+  let description = [{
+    `logits` is `[n, v]` and `targets` is `i64[n]`. The results, both `[n]`, are
+    the loss, which is 0 where the target is `ignore`, and the log-sum-exp.
+  }];
+  let arguments = (ins Dsx_Tensor:$logits, Dsx_Tensor:$targets,
+                       I64Attr:$ignore);
+  let results = (outs Dsx_Tensor:$loss, Dsx_Tensor:$lse);
+}
+
+def CrossEntropyGradOp : Dsx_Op<"cross_entropy_grad", [Pure]> {
+  let summary = "The gradient of the logits, given that of each row's loss";
+  let description = [{
+    An ignored row gets zeros, even where `grad` is not finite.
+  }];
+  let arguments = (ins Dsx_Tensor:$grad, Dsx_Tensor:$lse, Dsx_Tensor:$logits,
+                       Dsx_Tensor:$targets, I64Attr:$ignore);
+  let results = (outs Dsx_Tensor:$result);
+}
+
+def AtenOp : Dsx_Op<"aten", [
+    DeclareOpInterfaceMethods<MemoryEffectsOpInterface>]> {
+  let summary = "Any other op, run by libtorch's dispatcher";
+  let description = [{
+    `op` is `namespace::name.overload`, without the dot for the default
+    overload. `args` has an entry for each argument of the op's schema: `unit`
+    (None), a boolean, an `i64`, an `f64`, a string, a `#dsx.size`, a
+    `#dsx.operand`, an element type (a dtype) or an array of these. Layouts and
+    memory formats are their enumerators' numbers, and any string stands for the
+    rank's own device.
+
+    The op works on copies of the operands listed in `writes`. Its returns,
+    flattened and followed by those copies, are numbered from 0; `picks` lists
+    the ones that are results, by default the first ones.
+
+    An op with `effects` (it draws from PyTorch's generator, or checks
+    something) is never merged, dropped or computed again.
+
+    ```mlir
+    %y = dsx.aten %x {op = "aten::cumsum", args = [#dsx.operand<0>, 1, unit]}
+        : i64[s0, s1]
+    ```
+  }];
+  let arguments = (ins Variadic<Dsx_Tensor>:$inputs, StrAttr:$op,
+                       ArrayAttr:$args, OptionalAttr<DenseI64ArrayAttr>:$writes,
+                       OptionalAttr<DenseI64ArrayAttr>:$picks,
+                       UnitAttr:$effects);
+  let results = (outs Variadic<Dsx_Tensor>:$outputs);
+}

@@ -1,0 +1,7 @@
+// All ops of the dialect, by family.
+
+include "dialect/StructureOps.td"
+include "dialect/TensorOps.td"
+include "dialect/NetworkOps.td"
+include "dialect/StateOps.td"
+include "dialect/CollectiveOps.td"

@@ -1,0 +1,149 @@
+// Parameters, the buckets that hold them and their gradients, and their update.
+
+include "dialect/Base.td"
+
+def ParameterOp : Dsx_BareOp<"parameter", [
+    Symbol, HasParent<"mlir::ModuleOp">]> {
+  let summary = "Declares a parameter under its `state_dict` name";
+  let description = [{
+    ```mlir
+    dsx.parameter @lm_head.weight : f32[64, 16]
+    dsx.parameter @"layers.0.bias" {frozen} : f32[16]
+    ```
+  }];
+  let arguments = (ins SymbolNameAttr:$sym_name, TypeAttrOf<Dsx_Tensor>:$type,
+                       UnitAttr:$frozen);
+  let hasVerifier = 1;
+}
+
+def WeightOp : Dsx_Op<"weight", [Pure, UsesSymbol, NamesResults]> {
+  let summary = "The value of a parameter";
+  let arguments = (ins FlatSymbolRefAttr:$target);
+  let results = (outs Dsx_Tensor:$result);
+  let hasVerifier = 0;
+}
+
+def GradientOp : Dsx_Op<"gradient", [UsesSymbol]> {
+  let summary = "The gradient of a parameter, summed over all its uses";
+  let arguments = (ins FlatSymbolRefAttr:$target, Dsx_Tensor:$value);
+  let hasVerifier = 0;
+}
+
+def BucketOp : Dsx_BareOp<"bucket", [
+    Symbol, UsesSymbol, HasParent<"mlir::ModuleOp">]> {
+  let summary = "Declares parameters that are stored and sent as one";
+  let description = [{
+    The members lie end to end, each at its offset in elements. The type is
+    that of a rank's own part of the weights, and of the gradients. A `whole`
+    bucket is never split. A rank keeps room for all the weights of a
+    `resident` one, with its own slice in place.
+
+    ```mlir
+    dsx.bucket @bucket0 {members = [@a, @b], offsets = array<i64: 0, 96>}
+        : f32[64]{dp: split 0}
+    ```
+  }];
+  let arguments = (ins SymbolNameAttr:$sym_name, TypeAttrOf<Dsx_Tensor>:$type,
+                       FlatSymbolRefArrayAttr:$members,
+                       DenseI64ArrayAttr:$offsets, UnitAttr:$whole,
+                       UnitAttr:$resident);
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// The type of all the ranks' parts together.
+    TensorType getWholeType();
+    /// The axis that the bucket is split over, or null.
+    mlir::StringAttr getSplitAxis();
+    /// Where `member` starts, if the bucket holds it.
+    std::optional<int64_t> findOffset(mlir::FlatSymbolRefAttr member);
+  }];
+}
+
+def ReadOp : Dsx_Op<"read", [Pure, UsesSymbol, NamesResults]> {
+  let summary = "The weights that this rank holds of a bucket";
+  let description = [{
+    Its own part, or all of a resident bucket that `dsx.refresh` brought up to
+    date in the forward.
+  }];
+  let arguments = (ins FlatSymbolRefAttr:$target);
+  let results = (outs Dsx_Tensor:$result);
+  let hasVerifier = 0;
+}
+
+def UnpackOp : Dsx_Op<"unpack", [Pure, View, UsesSymbol, NamesResults]> {
+  let summary = "A parameter, found at `offset` in its whole bucket";
+  let arguments = (ins FlatSymbolRefAttr:$target, Dsx_Tensor:$input,
+                       I64Attr:$offset);
+  let results = (outs Dsx_Tensor:$result);
+}
+
+def PackOp : Dsx_Op<"pack", [Pure, UsesSymbol]> {
+  let summary = "Lays the gradients of `members` out as their bucket";
+  let description = [{
+    The rest is zeros. Gradients are computed in place, so nothing is copied.
+    Over data ranks the result is a pending sum.
+  }];
+  let arguments = (ins FlatSymbolRefAttr:$target, Variadic<Dsx_Tensor>:$inputs,
+                       FlatSymbolRefArrayAttr:$members);
+  let results = (outs Dsx_Tensor:$result);
+}
+
+def DeferOp : Dsx_Op<"defer", [UsesSymbol]> {
+  let summary = "The point where `no_sync` holds gradients back";
+  let description = [{
+    Adds the gradients that earlier backwards held back. Under `no_sync` the
+    rank keeps the sum, and the ops that depend on the result do not run.
+  }];
+  let arguments = (ins FlatSymbolRefAttr:$target, Dsx_Tensor:$input);
+  let results = (outs Dsx_Tensor:$result);
+  let hasVerifier = 0;
+}
+
+def AccumulateOp : Dsx_Op<"accumulate", [UsesSymbol]> {
+  let summary = "Adds `scale` times the value to a bucket's gradients";
+  let description = [{
+    The value must lie as the bucket does, so a pending sum cannot reach it.
+  }];
+  let arguments = (ins FlatSymbolRefAttr:$target, Dsx_Tensor:$value,
+                       F64Attr:$scale);
+  let hasVerifier = 0;
+}
+
+def GradNormOp : Dsx_Op<"grad_norm", [Pure]> {
+  let summary = "The `f32[]` 2-norm of all the gradients, over all their pieces";
+  let arguments = (ins Variadic<Dsx_Tensor>:$gradients);
+  let results = (outs Dsx_Tensor:$result);
+}
+
+def ClipScaleOp : Dsx_Op<"clip_scale", [Pure]> {
+  let summary = "The `f32[]` factor that brings a norm down to a limit";
+  let arguments = (ins Dsx_Tensor:$norm, Dsx_Tensor:$limit);
+  let results = (outs Dsx_Tensor:$result);
+}
+
+def AdamOp : Dsx_Op<"adam", [Pure]> {
+  let summary = "One step of Adam, or of AdamW if `decoupled`";
+  let description = [{
+    `weight`, `grad` and the `state` (first moment, second moment and, for
+    AMSGrad, the largest second moment) have one type. The gradient is first
+    multiplied by `scale`, an `f32[]`. `settings` is `f64[6]`: learning rate,
+    beta1, beta2, epsilon, weight decay, and the number of this step from 1.
+    The results are the new weight and the new state.
+  }];
+  let arguments = (ins Dsx_Tensor:$settings, Dsx_Tensor:$scale,
+                       Dsx_Tensor:$weight, Dsx_Tensor:$grad,
+                       Variadic<Dsx_Tensor>:$state, UnitAttr:$decoupled);
+  let results = (outs Variadic<Dsx_Tensor>:$updated);
+}
+
+def SgdOp : Dsx_Op<"sgd", [Pure]> {
+  let summary = "One step of SGD";
+  let description = [{
+    As `dsx.adam`, with a momentum buffer or nothing for `state`. `settings` is
+    `f64[4]`: learning rate, momentum, dampening and weight decay. A first step
+    passes a buffer of zeros and no dampening.
+  }];
+  let arguments = (ins Dsx_Tensor:$settings, Dsx_Tensor:$scale,
+                       Dsx_Tensor:$weight, Dsx_Tensor:$grad,
+                       Variadic<Dsx_Tensor>:$state, UnitAttr:$nesterov);
+  let results = (outs Variadic<Dsx_Tensor>:$updated);
+}

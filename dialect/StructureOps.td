@@ -1,0 +1,133 @@
+// Functions, their inputs and outputs, and calls of shared blocks.
+
+include "dialect/Base.td"
+
+def FuncOp : Dsx_BareOp<"func", [
+    Symbol, IsolatedFromAbove, NoTerminator, SingleBlock, NoRegionArguments,
+    HasParent<"mlir::ModuleOp">]> {
+  let summary = "A straight list of ops";
+  let description = [{
+    An entry is named `@step` (forward, then backward from the first
+    `dsx.cotangent` on), `@targets` or `@update`. A `private` function is a
+    block, the joint forward and backward of a module that `dsx.call` uses.
+    Passes split `@step` into `@forward` and `@backward`.
+
+    ```mlir
+    dsx.func @step {
+      %x = dsx.input {index = 0, name = "x"} : f32[s0, 4]
+      %y = dsx.neg %x : f32[s0, 4]
+      dsx.output %y {index = 0, name = "logits"} : f32[s0, 4]
+    }
+    ```
+  }];
+  let arguments = (ins SymbolNameAttr:$sym_name,
+                       OptionalAttr<StrAttr>:$sym_visibility);
+  let regions = (region SizedRegion<1>:$region);
+  let hasRegionVerifier = 1;
+}
+
+def InputOp : Dsx_Op<"input", [Pure, NamesResults]> {
+  let summary = "A tensor that the caller passes: an argument or a buffer";
+  let description = [{
+    A `shared` input is the same on all ranks, as a module's buffers are. The
+    others differ from one data rank to the next.
+  }];
+  let arguments = (ins Dsx_Index:$index, OptionalAttr<StrAttr>:$name,
+                       UnitAttr:$shared);
+  let results = (outs Dsx_Tensor:$result);
+  let hasVerifier = 0;
+}
+
+def OutputOp : Dsx_Op<"output"> {
+  let summary = "Returns a tensor to the caller";
+  let arguments = (ins Dsx_Tensor:$value, Dsx_Index:$index,
+                       OptionalAttr<StrAttr>:$name);
+  let hasVerifier = 0;
+}
+
+def AssignOp : Dsx_Op<"assign"> {
+  let summary = "Overwrites input `index` once nothing reads it any more";
+  let arguments = (ins Dsx_Tensor:$value, Dsx_Index:$index);
+  let hasVerifier = 0;
+}
+
+def CotangentOp : Dsx_Op<"cotangent", [Pure, NamesResults]> {
+  let summary = "The gradient that arrives for output `index`";
+  let arguments = (ins Dsx_Index:$index);
+  let results = (outs Dsx_Tensor:$result);
+  let hasVerifier = 0;
+}
+
+def InputGradOp : Dsx_Op<"input_grad"> {
+  let summary = "Returns the gradient of input `index`";
+  let arguments = (ins Dsx_Tensor:$value, Dsx_Index:$index);
+  let hasVerifier = 0;
+}
+
+def SaveOp : Dsx_Op<"save"> {
+  let summary = "Keeps a value of `@forward` for `@backward`";
+  let arguments = (ins Dsx_Tensor:$value, Dsx_Index:$index);
+  let hasVerifier = 0;
+}
+
+def SavedOp : Dsx_Op<"saved", [Pure, NamesResults]> {
+  let summary = "The value that `dsx.save` kept under `index`";
+  let arguments = (ins Dsx_Index:$index);
+  let results = (outs Dsx_Tensor:$result);
+  let hasVerifier = 0;
+}
+
+def CallOp : Dsx_Op<"call", [UsesSymbol]> {
+  let summary = "Runs the forward of a block";
+  let description = [{
+    Operand `i` is the block's input `i`, and result `i + 1` its output `i`.
+    `path` names the module that this instance of the block stands for.
+
+    ```mlir
+    %call, %y = dsx.call @Layer %x, %w {path = "layers.0"}
+        : (f32[s0, 4], f32[4, 4]) -> call, f32[s0, 4]
+    ```
+  }];
+  let arguments = (ins FlatSymbolRefAttr:$target, Variadic<Dsx_Tensor>:$inputs,
+                       StrAttr:$path);
+  let results = (outs Dsx_Call:$call, Variadic<Dsx_Tensor>:$outputs);
+  let hasVerifier = 0;
+}
+
+def CallGradOp : Dsx_Op<"call_grad"> {
+  let summary = "Runs the backward of a block";
+  let description = [{
+    The operands are the cotangents of the outputs listed in `outputs`; no
+    gradient arrives for the others. The results are the gradients of the
+    inputs listed in `inputs`.
+
+    ```mlir
+    %dx, %dw = dsx.call_grad %call, %dy
+        {outputs = array<i64: 0>, inputs = array<i64: 0, 1>}
+        : (call, f32[s0, 4]) -> f32[s0, 4], f32[4, 4]
+    ```
+  }];
+  let arguments = (ins Dsx_Call:$call, Variadic<Dsx_Tensor>:$cotangents,
+                       DenseI64ArrayAttr:$outputs, DenseI64ArrayAttr:$inputs);
+  let results = (outs Variadic<Dsx_Tensor>:$gradients);
+}
+
+def FusionOp : Dsx_BareOp<"fusion", [
+    Pure, IsolatedFromAbove, SingleBlock]> {
+  let summary = "Elementwise ops and reductions that become one kernel";
+  let description = [{
+    Every value inside broadcasts to one shape, the domain, and all reductions
+    run over the same dimensions of it. Each result has the shape of the domain
+    or of a reduction.
+  }];
+  let arguments = (ins Variadic<Dsx_Tensor>:$inputs);
+  let results = (outs Variadic<Dsx_Tensor>:$outputs);
+  let regions = (region SizedRegion<1>:$region);
+  let hasRegionVerifier = 1;
+}
+
+def YieldOp : Dsx_Op<"yield", [Pure, Terminator, HasParent<"FusionOp">]> {
+  let summary = "Gives the results of a fusion";
+  let arguments = (ins Variadic<Dsx_Tensor>:$values);
+  let hasVerifier = 0;
+}
