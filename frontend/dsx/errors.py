@@ -1,0 +1,5 @@
+"""The one exception that dsx raises."""
+
+
+class Error(RuntimeError):
+    """Something dsx cannot do. The message gives the cause and a remedy."""

@@ -1,0 +1,42 @@
+// Converts options from JSON and program metadata to it.
+
+#include "runtime/program/Json.h"
+
+#include "runtime/program/Error.h"
+
+#include <google/protobuf/util/json_util.h>
+
+namespace dsx {
+
+proto::Options parseOptionsJson(const std::string &json) {
+  proto::Options options;
+  auto status = google::protobuf::util::JsonStringToMessage(json, &options);
+  if (!status.ok())
+    fail("cannot read the options ", json, ": ", status.message());
+  return options;
+}
+
+std::string describeProgram(const proto::Program &program) {
+  proto::Program outline;
+  *outline.mutable_interface() = program.interface();
+  outline.set_symbols(program.symbols());
+  for (const proto::Function &function : program.functions()) {
+    proto::Function &head = *outline.add_functions();
+    head.set_name(function.name());
+    head.set_random(function.random());
+    *head.mutable_bindings() = function.bindings();
+    *head.mutable_conditions() = function.conditions();
+    *head.mutable_gradients() = function.gradients();
+  }
+  google::protobuf::util::JsonPrintOptions style;
+  style.always_print_primitive_fields = true;
+  style.preserve_proto_field_names = true;
+  std::string json;
+  auto status =
+      google::protobuf::util::MessageToJsonString(outline, &json, style);
+  if (!status.ok())
+    fail("cannot describe the program: ", status.message());
+  return json;
+}
+
+} // namespace dsx

@@ -1,0 +1,98 @@
+// Checks options, alone and in combination.
+
+#include "runtime/program/Options.h"
+
+#include "runtime/program/Error.h"
+
+#include <array>
+#include <cctype>
+#include <charconv>
+#include <cmath>
+#include <utility>
+
+namespace dsx {
+
+std::optional<int64_t> parseByteSize(std::string_view text) {
+  static constexpr std::array<std::pair<std::string_view, double>, 10> kUnits{
+      {{"", 1},
+       {"b", 1},
+       {"kb", 1e3},
+       {"mb", 1e6},
+       {"gb", 1e9},
+       {"tb", 1e12},
+       {"kib", 0x1p10},
+       {"mib", 0x1p20},
+       {"gib", 0x1p30},
+       {"tib", 0x1p40}}};
+  std::string digits(text);
+  double number = 0;
+  auto [end, error] =
+      std::from_chars(digits.data(), digits.data() + digits.size(), number);
+  if (error != std::errc() || !(number >= 0))
+    return std::nullopt;
+  std::string unit;
+  for (char letter : text.substr(end - digits.data()))
+    if (letter != ' ')
+      unit += static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
+  for (auto [name, bytes] : kUnits)
+    if (name == unit && number * bytes < 0x1p63)
+      return static_cast<int64_t>(number * bytes);
+  return std::nullopt;
+}
+
+static std::optional<std::string> findMeshError(const proto::Options &options) {
+  int dp = options.dp();
+  if (dp < 1)
+    return concat("dp=", dp, " is not a number of data ranks; use 1 or more");
+  if (!options.has_shard_size())
+    return std::nullopt;
+  int group = options.shard_size();
+  if (options.zero() == 0)
+    return concat("shard_size=", group, " has no effect with zero=0, which ",
+                  "shards nothing; use zero=1, 2 or 3, or drop shard_size");
+  if (group < 1 || dp % group != 0)
+    return concat("shard_size=", group, " does not divide the ", dp,
+                  " data rank", dp == 1 ? "" : "s", "; use a divisor of ", dp,
+                  ", or launch a multiple of shard_size ranks");
+  return std::nullopt;
+}
+
+static std::optional<std::string>
+findBudgetError(const proto::Options &options) {
+  for (int64_t hint : options.size_hints())
+    if (hint < 0)
+      return concat("the size hint ", hint, " is negative; give the sizes of ",
+                    "a typical batch");
+  if (!options.has_memory_budget())
+    return std::nullopt;
+  const std::string &budget = options.memory_budget();
+  if (parseByteSize(budget).value_or(0) == 0)
+    return concat("memory_budget=\"", budget, "\" is not a positive size; ",
+                  "write one such as \"40GiB\", or a number of bytes");
+  if (options.zero() != 3)
+    return concat("memory_budget has no effect with zero=", options.zero(),
+                  ": it only lets zero=3 keep gathered weights; use zero=3, ",
+                  "or drop memory_budget");
+  return std::nullopt;
+}
+
+std::optional<std::string> findOptionsError(const proto::Options &options) {
+  if (options.zero() < 0 || options.zero() > 3)
+    return concat("zero=", options.zero(),
+                  " is not a ZeRO stage; use 0, 1, 2 or 3");
+  if (auto error = findMeshError(options))
+    return error;
+  if (options.has_bucket_mb() &&
+      !(std::isfinite(options.bucket_mb()) && options.bucket_mb() > 0))
+    return concat("bucket_mb=", options.bucket_mb(), " is not a bucket size; ",
+                  "use a positive number of megabytes, or leave it unset");
+  if (auto error = findBudgetError(options))
+    return error;
+  for (int index : options.cotangents().indices())
+    if (index < 0)
+      return concat("the cotangent index ", index,
+                    " names no output; outputs are numbered from 0");
+  return std::nullopt;
+}
+
+} // namespace dsx

@@ -1,0 +1,103 @@
+// Evaluates size expressions.
+
+#include "runtime/program/Sizes.h"
+
+#include "runtime/program/Error.h"
+
+#include <algorithm>
+
+namespace dsx {
+
+int64_t getElementBytes(proto::ElementType type) {
+  switch (type) {
+  case proto::BOOL:
+  case proto::U8:
+  case proto::I8:
+    return 1;
+  case proto::F16:
+  case proto::BF16:
+  case proto::I16:
+    return 2;
+  case proto::F32:
+  case proto::I32:
+    return 4;
+  case proto::F64:
+  case proto::I64:
+  case proto::C64:
+    return 8;
+  case proto::C128:
+    return 16;
+  default:
+    fail("unknown element type ", static_cast<int>(type));
+  }
+}
+
+int64_t addSizes(int64_t lhs, int64_t rhs) {
+  int64_t sum = 0;
+  if (__builtin_add_overflow(lhs, rhs, &sum))
+    fail("a size overflows: ", lhs, " + ", rhs);
+  return sum;
+}
+
+int64_t multiplySizes(int64_t lhs, int64_t rhs) {
+  int64_t product = 0;
+  if (__builtin_mul_overflow(lhs, rhs, &product))
+    fail("a size overflows: ", lhs, " * ", rhs);
+  return product;
+}
+
+/// Rounds down. Dividing by zero gives zero: an empty batch makes sizes such as
+/// s0*s1 / s0, and there is nothing to compute then.
+static int64_t floorDivide(int64_t lhs, int64_t rhs) {
+  if (rhs == 0)
+    return 0;
+  if (rhs == -1)
+    return multiplySizes(lhs, -1);
+  return lhs / rhs - (lhs % rhs != 0 && (lhs < 0) != (rhs < 0));
+}
+
+static int64_t floorModulo(int64_t lhs, int64_t rhs) {
+  if (rhs == 0 || rhs == -1)
+    return 0;
+  int64_t rest = lhs % rhs;
+  return rest != 0 && (rest < 0) != (rhs < 0) ? rest + rhs : rest;
+}
+
+static int64_t combine(proto::Size::Kind kind, int64_t lhs, int64_t rhs) {
+  switch (kind) {
+  case proto::Size::ADD:
+    return addSizes(lhs, rhs);
+  case proto::Size::MUL:
+    return multiplySizes(lhs, rhs);
+  case proto::Size::FLOOR_DIV:
+    return floorDivide(lhs, rhs);
+  case proto::Size::MOD:
+    return floorModulo(lhs, rhs);
+  case proto::Size::MIN:
+    return std::min(lhs, rhs);
+  default:
+    return std::max(lhs, rhs);
+  }
+}
+
+std::vector<int64_t> evaluateSizes(const proto::Program &program,
+                                   std::span<const int64_t> symbols) {
+  // A symbol that the compiler found no use for need not be counted.
+  if (std::ssize(symbols) < program.symbols())
+    fail("the program has ", program.symbols(), " size symbols but got ",
+         symbols.size(), " values");
+  std::vector<int64_t> values;
+  values.reserve(program.sizes_size());
+  for (const proto::Size &size : program.sizes()) {
+    if (size.kind() == proto::Size::CONSTANT)
+      values.push_back(size.lhs());
+    else if (size.kind() == proto::Size::SYMBOL)
+      values.push_back(symbols[size.lhs()]);
+    else
+      values.push_back(
+          combine(size.kind(), values[size.lhs()], values[size.rhs()]));
+  }
+  return values;
+}
+
+} // namespace dsx
