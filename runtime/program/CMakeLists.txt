@@ -1,8 +1,13 @@
 # The program format and the options, shared by the compiler and the runtime.
 
-# Protobuf is linked in, so that users need not install it.
-set(Protobuf_USE_STATIC_LIBS ON)
 find_package(Protobuf REQUIRED)
+find_library(DSX_PROTOBUF_ARCHIVE libprotobuf.a REQUIRED)
+find_library(DSX_PROTOBUF_SHARED libprotobuf.so REQUIRED)
+
+# PyTorch ships Protobuf headers of its own. The build folder comes earlier on
+# the include path, so this link makes ours win.
+file(CREATE_LINK ${Protobuf_INCLUDE_DIR}/google ${PROJECT_BINARY_DIR}/google
+     SYMBOLIC)
 
 set(generated)
 foreach(name Options Program)
@@ -22,4 +27,10 @@ add_library(dsx_program STATIC
   ${generated} Checksum.cpp Json.cpp Options.cpp ProgramFile.cpp Sizes.cpp
   Validation.cpp)
 target_compile_definitions(dsx_program PUBLIC DSX_VERSION="${PROJECT_VERSION}")
-target_link_libraries(dsx_program PUBLIC protobuf::libprotobuf)
+
+# Users need not install Protobuf: executables link it in. Distributions do not
+# build the archive for use in a shared object, so the Python module takes the
+# shared library, which the wheel carries.
+set(in_module "$<STREQUAL:$<TARGET_PROPERTY:TYPE>,MODULE_LIBRARY>")
+target_link_libraries(dsx_program INTERFACE
+  "$<IF:${in_module},${DSX_PROTOBUF_SHARED},${DSX_PROTOBUF_ARCHIVE}>")
