@@ -1,0 +1,92 @@
+"""Hands an op to libtorch's dispatcher as `dsx.aten`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._ops import OpOverload
+
+from dsx.capture import ir
+from dsx.capture.ir import Type, Value
+from dsx.capture.lowering.builder import Builder
+from dsx.capture.lowering.elementwise import common_dtype
+from dsx.capture.signals import NeedsStaticError, UntraceableError
+
+aten = torch.ops.aten
+_ENUMERATORS = {
+    torch.strided: 0,
+    torch.contiguous_format: 0,
+    torch.preserve_format: 1,
+    torch.channels_last: 2,
+    torch.channels_last_3d: 3,
+}
+# Values have no strides and no lazy conjugation.
+_SUBSTITUTES = {
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
+    aten._conj.default: aten.conj_physical.default,
+    aten._neg_view.default: aten.neg.default,
+}
+
+
+def call_aten(
+    b: Builder,
+    op: OpOverload,
+    args: Sequence[Any],
+    results: Sequence[Type | None],
+    written: Collection[int] = (),
+) -> list[Value]:
+    """`results` covers the returns and then the written tensors; None is left out."""
+    op = _SUBSTITUTES.get(op, op)
+    operands: list[Value] = []
+    writes: list[int] = []
+
+    def encode(value: Any, position: int) -> Any:
+        if isinstance(value, Value):
+            if position in written:
+                writes.append(len(operands))
+            operands.append(value)
+            return ir.Operand(len(operands) - 1)
+        if isinstance(value, (list, tuple)):
+            return [encode(item, position) for item in value]
+        return _encode_constant(value, op)
+
+    encoded = []
+    for position, (value, argument) in enumerate(
+        zip(args, op._schema.arguments, strict=True)
+    ):
+        is_number = isinstance(value, (int, float, sympy.Expr))
+        if is_number and isinstance(argument.type, torch.TensorType):
+            tensor = next((x for x in args if isinstance(x, Value)), value)
+            value = b.constant(value, common_dtype(tensor, value))
+        encoded.append(encode(value, position))
+    picks = [index for index, type in enumerate(results) if type is not None]
+    effects = torch.Tag.nondeterministic_seeded in op.tags or not picks
+    attributes = {
+        "op": op.name(),
+        "args": encoded,
+        "writes": ir.integers(writes) if writes else None,
+        "picks": None if picks == list(range(len(picks))) else ir.integers(picks),
+        "effects": effects,
+    }
+    return b.emit("aten", operands, [t for t in results if t is not None], attributes)
+
+
+def _encode_constant(value: Any, op: OpOverload) -> Any:
+    if isinstance(value, sympy.Expr):
+        if not value.is_integer:
+            raise NeedsStaticError(f"{op} takes a float that depends on a size")
+        return ir.SizeAttribute(value)
+    if isinstance(value, torch.device):
+        return "device"
+    if value is None or isinstance(value, (int, float, str, torch.dtype)):
+        return value
+    if isinstance(value, (torch.layout, torch.memory_format)) and value in _ENUMERATORS:
+        return _ENUMERATORS[value]
+    raise UntraceableError(
+        f"{op} is given a {type(value).__name__}, which a graph cannot hold; "
+        "pass tensors and real numbers only"
+    )

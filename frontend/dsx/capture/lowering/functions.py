@@ -1,0 +1,191 @@
+"""Lowers the recorded nodes of the step and of its blocks to functions."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from dsx.capture import ir
+from dsx.capture.ir import Type, Value
+from dsx.capture.lowering.builder import NoRuleError, require
+from dsx.capture.lowering.fallback import call_aten
+from dsx.capture.lowering.folding import FoldingBuilder
+from dsx.capture.lowering.rules import RULES, Rule, find_rule
+from dsx.capture.lowering.views import scatter
+from dsx.capture.recorder import Node, Ref, map_nested
+from dsx.capture.signals import NeedsStaticError, UntraceableError
+from dsx.capture.sizes import Sizes
+from dsx.capture.templates import Instance
+
+aten = torch.ops.aten
+_ROOTS = {"input", "output", "assign", "call", "cotangent", "gradient", "input_grad"}
+_COPIES = (aten.alias.default, aten.detach.default, aten.clone.default)
+
+
+class Blocks:
+    """The functions of the blocks that have been called so far."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        self.sizes = sizes
+        self.functions: dict[Any, ir.Function] = {}
+        self._uses = collections.Counter({"step": 1, "targets": 1, "update": 1})
+
+    def name(self, instance: Instance) -> str:
+        template, backward = key = instance.template, instance.backward
+        if key not in self.functions:
+            name = template.kind.__name__
+            self._uses[name] += 1
+            if self._uses[name] > 1:
+                name = f"{name}${self._uses[name]}"
+            nodes = template.forward + (backward.nodes if backward else [])
+            ops = live_ops(Lowering(self).run(nodes))
+            self.functions[key] = ir.Function(name, ops, private=True)
+        return self.functions[key].name
+
+
+def live_ops(ops: list[ir.Op]) -> list[ir.Op]:
+    """Drops what nothing needs, and puts the inputs first."""
+    roots = [op for op in ops if op.name in _ROOTS or "effects" in op.attributes]
+    return sorted(ir.needed(ops, roots), key=lambda op: op.name != "input")
+
+
+class Lowering:
+    def __init__(self, blocks: Blocks) -> None:
+        self.values: dict[Ref, Value] = {}
+        self._b = FoldingBuilder()
+        self._blocks = blocks
+        self._final = blocks.sizes.final
+        self._calls: dict[Instance, Value] = {}
+
+    def run(self, nodes: list[Node]) -> list[ir.Op]:
+        for node in nodes:
+            self._b.location = node.location
+            updates = [ref for refs in node.updates.values() for ref in refs]
+            refs = [ref for ref in (*node.results, *updates) if ref is not None]
+            args = map_nested(self._argument, node.args)
+            try:
+                if isinstance(node.op, str):
+                    values = self._step(node.op, args, [*map(self._type, refs)])
+                else:
+                    values = self._aten(node, node.op, args)
+            except NoRuleError as error:
+                message = f"the shapes of {node.op} agree only for some sizes"
+                raise NeedsStaticError(_at(node) + message) from error
+            except UntraceableError as error:
+                raise UntraceableError(_at(node) + str(error)) from error
+            self.values.update(zip(refs, values, strict=True))
+        return self._b.ops
+
+    def _argument(self, value: Any) -> Any:
+        return self.values[value] if isinstance(value, Ref) else self._final(value)
+
+    def _type(self, ref: Ref) -> Type:
+        return Type(ref.dtype, tuple(map(self._final, ref.shape)))
+
+    def _apply(
+        self, rule: Rule, args: Sequence[Any], types: Sequence[Type | None]
+    ) -> list[Value]:
+        results = rule(self._b, next(t for t in types if t is not None), *args)
+        results = [results] if isinstance(results, Value) else results
+        require(len(results) == len(types))
+        pairs = [(v, t) for v, t in zip(results, types, strict=True) if t is not None]
+        require(all(value.shape == type.shape for value, type in pairs))
+        return [self._b.cast(value, type.dtype) for value, type in pairs]
+
+    def _aten(self, node: Node, op: OpOverload, args: list[Any]) -> list[Value]:
+        returns = [ref and self._type(ref) for ref in node.results]
+        updates = [self._type(r) for refs in node.updates.values() for r in refs]
+        if op in _COPIES:
+            return [args[0]]
+        in_place = list(node.updates) == [0] and len(updates) == 1 and not any(returns)
+        types: Sequence[Type | None] = updates if in_place else returns
+        dtypes = [x.dtype for x in (*args, *types) if isinstance(x, (Value, Type))]
+        rule = find_rule(op)
+        if rule and any(types) and (in_place or not updates):
+            try:
+                require(not any(dtype.is_complex for dtype in dtypes))
+                return self._apply(rule, args, types)
+            except NoRuleError:
+                pass
+        for position, refs in node.updates.items():
+            type = self._type(refs[0])
+            if isinstance(args[position], Value) and args[position].type != type:
+                # An `out` argument that the op has resized.
+                args[position] = self._b.constant(0, *type)
+        return call_aten(self._b, op, args, returns + updates, node.updates)
+
+    def _step(self, op: str, args: list[Any], types: list[Type]) -> list[Value]:
+        emit, name = self._b.emit, op.removeprefix("dsx.")
+        match name, args:
+            case "input", [index, label, shared]:
+                attributes = {"index": index, "name": label, "shared": shared}
+                return emit(name, [], types, attributes)
+            case "weight", [target]:
+                return emit(name, [], types, target=target)
+            case "cotangent", [index]:
+                return emit(name, [], types, {"index": index})
+            case "output", [value, index, label]:
+                return emit(name, [value], [], {"index": index, "name": label or None})
+            case "assign" | "input_grad", [value, index]:
+                return emit(name, [value], [], {"index": index})
+            case "gradient", [value, target]:
+                return emit(name, [value], [], target=target)
+            case "call", [instance, inputs]:
+                target, token = self._blocks.name(instance), Type(torch.bool, ())
+                path = {"path": instance.path}
+                call, *outputs = emit(name, inputs, [token, *types], path, target)
+                self._calls[instance] = call
+                return outputs
+            case "call_grad", [instance, outputs, cotangents]:
+                attributes = {
+                    "outputs": ir.integers(outputs),
+                    "inputs": ir.integers(instance.backward.inputs),
+                }
+                return emit(
+                    name, [self._calls[instance], *cotangents], types, attributes
+                )
+            case "scatter", [base, new, view, result]:
+                return [self._scatter(base, new, view, result)]
+        return self._apply(RULES[op], args, types)
+
+    def _view(self, view: Node, base: Value, result: int) -> Value:
+        assert isinstance(view.op, OpOverload)
+        args = [base, *map_nested(self._argument, view.args[1:])]
+        return self._aten(view, view.op, args)[result]
+
+    def _scatter(self, base: Value, new: Value, view: Node, result: int) -> Value:
+        b = self._b
+        if base.dtype != new.dtype:
+            raise UntraceableError(
+                "a tensor is changed through a view of another dtype; change a clone"
+            )
+        # The view is taken of a value without a past, so that nothing folds.
+        blank = b.one("placeholder", [], base.type)
+        start = len(b.ops)
+        try:
+            seen = self._view(view, blank, result)
+            for op in b.ops[start:]:
+                op.operands = [base if x is blank else x for x in op.operands]
+            return new if seen is blank else scatter(b, base, seen, new)
+        except NoRuleError:
+            pass
+        # Any other view: take it of the elements' positions, and write to those.
+        flat = Type(base.dtype, (ir.product(base.shape),))
+        positions = b.reshape(b.iota(0, flat.shape), base.shape)
+        of_positions = Node(view.op, view.args, [], view.location)
+        for ref in view.results:
+            assert ref is not None
+            of_positions.results.append(integer := Ref(ref))
+            integer.dtype = torch.int64
+        indices = self._view(of_positions, positions, result)
+        args = [b.reshape(base, flat.shape), [indices], new, False]
+        (updated,) = call_aten(b, aten.index_put.default, args, [flat])
+        return b.reshape(updated, base.shape)
+
+
+def _at(node: Node) -> str:
+    return f"{node.location.file}:{node.location.line}: " if node.location else ""

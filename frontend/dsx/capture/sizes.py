@@ -1,0 +1,179 @@
+"""Which dimensions become symbols, and what the trace assumed about them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch._dynamo.source import ConstantSource
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
+from torch.utils._sympy.printers import PythonPrinter
+
+from dsx.capture import ir
+from dsx.capture.locations import TORCH
+
+# PyTorch treats a size of 1 apart, and code often takes one off a length.
+_ORDINARY_SIZE = 7
+
+
+class Dimension(NamedTuple):
+    """Dimensions with equal keys share a symbol, which is traced at `hint`."""
+
+    key: Hashable
+    hint: int
+
+
+# The dimensions of each tensor argument. An int is static.
+Plan = list[list[Dimension | int]]
+
+
+class History:
+    """The shapes that each argument had in earlier captures."""
+
+    def __init__(self) -> None:
+        self._shapes: list[dict[str, tuple[int, ...]]] = []
+
+    def add(self, tensors: dict[str, torch.Tensor]) -> None:
+        self._shapes.append({name: tuple(t.shape) for name, t in tensors.items()})
+
+    def plans(self, tensors: dict[str, torch.Tensor]) -> Iterator[Plan]:
+        """Plans to try, from the most general down to static shapes."""
+        one_row = next((t.shape[0] == 1 for t in tensors.values() if t.dim()), False)
+        rows = {(True, 1)} if one_row else set()
+        tried = []
+        for widened in (rows | {(False, 2)}, rows, set()):
+            plan = [self._plan(name, t, widened) for name, t in tensors.items()]
+            if plan not in tried:
+                tried.append(plan)
+                yield plan
+        static: Plan = [list(t.shape) for t in tensors.values()]
+        if static not in tried:
+            yield static
+
+    def _plan(
+        self, name: str, tensor: torch.Tensor, widened: set[tuple[bool, int]]
+    ) -> list[Dimension | int]:
+        image = tensor.dim() >= 4 and tensor.is_floating_point()
+        shapes = [seen.get(name, ()) for seen in self._shapes]
+        dimensions: list[Dimension | int] = []
+        for dim, size in enumerate(tensor.shape):
+            past = [s[dim] if len(s) == tensor.dim() else size for s in shapes]
+            hint = _ORDINARY_SIZE if (dim == 0, size) in widened else size
+            if hint < 2 or (image and dim > 0 and set(past) <= {size}):
+                dimensions.append(size)
+            else:
+                dimensions.append(Dimension((dim, size, *past), hint))
+        return dimensions
+
+
+def _asked_outside_torch() -> bool:
+    """Whether Python code outside PyTorch took the truth value of a size."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code.co_filename.endswith("sym_node.py"):
+        frame = frame.f_back
+    converted = False
+    while frame is not None and frame.f_code.co_filename == torch.__file__:
+        frame, converted = frame.f_back, True
+    if frame is None:
+        return False
+    return converted and not frame.f_code.co_filename.startswith(TORCH)
+
+
+def _is_shortcut(condition: sympy.Basic) -> bool:
+    """Whether it only says that a special case, such as size 1, did not apply."""
+    if isinstance(condition, (sympy.And, sympy.Or)):
+        combine = all if isinstance(condition, sympy.And) else any
+        return combine(map(_is_shortcut, condition.args))
+    return isinstance(condition, sympy.Ne)
+
+
+class Sizes(ShapeEnv):
+    """The symbols of one trace.
+
+    PyTorch takes every symbol for at least 2, and its ops ask whether sizes are 1
+    only to take shortcuts. The model's own questions select what is computed, so
+    they are all kept as guards, even those that the range alone answers.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(
+            allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
+        )
+        self._decisions: dict[sympy.Basic, None] = {}
+        self._dimensions: dict[Hashable, Any] = {}
+        self._names: dict[sympy.Symbol, sympy.Symbol] = {}
+        self._finals: dict[sympy.Basic, ir.Size] = {}
+        self.variables: list[sympy.Symbol] = []
+        self.dimension_symbols: list[sympy.Symbol] = []
+
+    def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
+        condition = sym_node.expr
+        answer = super().evaluate_sym_node(sym_node, *args, **kwargs)
+        if sym_node.pytype is bool and _asked_outside_torch():
+            self._decisions[condition if answer else sympy.Not(condition)] = None
+        return answer
+
+    def dimension(self, dimension: Dimension | int) -> Any:
+        if isinstance(dimension, int):
+            return dimension
+        if dimension.key not in self._dimensions:
+            self._dimensions[dimension.key] = self._new(dimension.hint, True)
+            self.dimension_symbols.append(self.variables[-1])
+        return self._dimensions[dimension.key]
+
+    def counter(self, value: int) -> Any:
+        """A symbol for a Python integer that the model counts up."""
+        return self._new(value, False)
+
+    def _new(self, hint: int, is_size: bool) -> Any:
+        source = ConstantSource(f"size{len(self.variables)}")
+        create = self.create_symbol if is_size else self.create_unspecified_symbol
+        symbol = create(hint, source, DimDynamic.DYNAMIC)
+        self.variables.append(symbol)
+        return self.create_symintnode(symbol, hint=hint, source=source)
+
+    def finish(self) -> list[sympy.Symbol]:
+        """Names the variables that no guard replaced s0, s1, ..., and lists them."""
+        for variable in self.variables:
+            for free in sorted(self.replace(variable).free_symbols, key=str):
+                name = sympy.Symbol(f"s{len(self._names)}", **free.assumptions0)
+                self._names.setdefault(free, name)
+        return list(self._names)
+
+    def final(self, value: Any) -> Any:
+        """A number or size of the finished trace, in the graph's symbols."""
+        if not isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
+            return value
+        if isinstance(value, torch.SymBool):
+            return bool(value)
+        expression = value.node.expr
+        if expression not in self._finals:
+            self._finals[expression] = expression.xreplace(self._names)
+        expression = self._finals[expression]
+        if isinstance(value, torch.SymInt):
+            return ir.canonical(expression)
+        return float(expression) if expression.is_number else expression
+
+    def conditions(self, sizes: Iterable[ir.Size]) -> list[sympy.Basic]:
+        """What must hold for the graph, whose tensors have these sizes, to be right."""
+        original = {name: symbol for symbol, name in self._names.items()}
+        found = [
+            *self._decisions,
+            *(guard.expr for guard in self.guards if not _is_shortcut(guard.expr)),
+            *(sympy.Eq(*pair, evaluate=False) for pair in self.replacements.items()),
+            *(sympy.Ge(size.xreplace(original), 1) for size in sizes),
+        ]
+        # Sympy knows that the symbols are positive and would drop these.
+        positive = [sympy.Ge(s, 1, evaluate=False) for s in self.dimension_symbols]
+        return [c for c in dict.fromkeys(positive + found) if c is not sympy.true]
+
+    def evaluator(self, expressions: Sequence[sympy.Basic]) -> Callable[..., list[Any]]:
+        """A function from the values of the variables to those of the expressions."""
+        printer = PythonPrinter()
+        names = ", ".join(map(str, self.variables))
+        body = ", ".join(printer.doprint(expression) for expression in expressions)
+        return eval(f"lambda {names}: [{body}]", dict(SYMPY_INTERP))

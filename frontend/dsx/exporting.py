@@ -1,0 +1,44 @@
+"""Writes a model's training step as `model.mlir`, the input of `dsx-opt`."""
+
+from __future__ import annotations
+
+import os
+import types
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from dsx.capture import Tracer
+from dsx.errors import Error
+
+
+def export(
+    model: nn.Module, batch: Mapping[str, Any], path: str | os.PathLike[str]
+) -> None:
+    """Captures `model(**batch)` and its backward. The model may be on `meta`."""
+    if not isinstance(batch, Mapping):
+        raise Error(
+            f"the batch is a {type(batch).__name__}; "
+            "pass a dict of the forward's keyword arguments"
+        )
+    forward = model.forward
+    # `dsx.compile` shadows the class's forward with one that runs the program.
+    owner = getattr(forward, "__self__", forward)
+    if type(owner).__module__.startswith("dsx.") or _is_defined_by_dsx(forward):
+        forward = types.MethodType(type(model).forward, model)
+    graph = Tracer(model, forward).capture((), batch)
+    for remark in graph.remarks:
+        warnings.warn(remark, stacklevel=2)
+    try:
+        Path(path).write_text(graph.mlir())
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from error
+
+
+def _is_defined_by_dsx(function: Any) -> bool:
+    # `functools.wraps` copies `__module__`, but not the globals.
+    name = getattr(function, "__globals__", {}).get("__name__", "")
+    return str(name).startswith("dsx.")

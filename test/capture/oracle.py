@@ -1,0 +1,110 @@
+"""Runs a model through its captured graphs, and compares that with eager PyTorch."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from interpreter import Frame
+from torch import Tensor, nn
+
+from dsx.capture import Call, Graph, Tracer
+from dsx.capture.structure import flatten, is_cache
+
+
+class _Step(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, frame: Frame, graph: Graph, *tensors: Tensor) -> Any:
+        outputs = [output.clone() for output in frame.forward()]
+        flags = zip(outputs, graph.differentiable, strict=True)
+        ctx.mark_non_differentiable(*(output for output, flag in flags if not flag))
+        ctx.frame = frame
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        frame = ctx.frame
+        gradients = frame.backward(dict(enumerate(grads)))
+        keys = [*range(len(frame.inputs)), *frame.weights]
+        return None, None, *map(gradients.get, keys)
+
+
+def run(model: nn.Module, graph: Graph, call: Call | str) -> Any:
+    assert isinstance(call, Call), call
+    weights = dict(model.named_parameters())
+    frame = Frame(graph.module, "step", call.inputs, tuple(call.symbols), weights)
+    outputs = _Step.apply(frame, graph, *call.inputs, *weights.values())
+    with torch.no_grad():
+        for index, value in frame.assigned.items():
+            call.inputs[index].copy_(value)
+    return call.finish(outputs)
+
+
+class Captured:
+    """Calls a model as `dsx.compile` would, with the interpreter for a runtime."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.tracer = Tracer(model, model.forward)
+        self.graphs: list[Graph] = []
+        self.misses: list[str] = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for graph in self.graphs:
+            if isinstance(call := graph.bind(args, kwargs), Call):
+                return run(self.model, graph, call)
+            self.misses.append(call)
+        self.graphs.append(graph := self.tracer.capture(args, kwargs))
+        return run(self.model, graph, graph.bind(args, kwargs))
+
+
+class Pair:
+    """A captured model beside an eager copy."""
+
+    def __init__(self, model: nn.Module, tolerance: float = 1e-4) -> None:
+        self.eager = copy.deepcopy(model)
+        self.captured = Captured(model)
+        self.graphs = self.captured.graphs
+        self.models = (self.eager, model)
+        self.tolerance = tolerance
+
+    def check(self, *args: Any, **kwargs: Any) -> None:
+        """Compares the results, all gradients, the buffers and the arguments."""
+        expected = _observe(self.eager, self.eager, args, kwargs)
+        actual = _observe(self.captured, self.captured.model, args, kwargs)
+        assert list(actual) == list(expected)
+        grads = [t.norm() for name, t in expected.items() if name.endswith(".grad")]
+        floor = max([1.0, *grads]) / 100
+        for name, want in expected.items():
+            got = actual[name]
+            assert (got.dtype, got.shape) == (want.dtype, want.shape), name
+            got, want = (t.to(torch.complex128).nan_to_num() for t in (got, want))
+            error = torch.where(got == want, 0, got - want).norm()
+            assert error <= self.tolerance * (want.norm() + floor), name
+
+
+def _observe(call: Any, model: nn.Module, args: Any, kwargs: Any) -> dict[str, Tensor]:
+    args, kwargs = copy.deepcopy((args, kwargs))
+    model.zero_grad()
+    leaves: list[tuple[str, Tensor]] = []
+    drop = is_cache if torch.is_grad_enabled() else None
+    flatten(call(*args, **kwargs), "result", leaves, drop)
+    outputs = [t for _, t in leaves if t.requires_grad]
+    if outputs and torch.is_grad_enabled():
+        generator = torch.Generator().manual_seed(0)
+        cotangents = [torch.randn(t.shape, generator=generator).to(t) for t in outputs]
+        torch.autograd.backward(outputs, cotangents)
+    inputs: list[tuple[str, Tensor]] = []
+    flatten((args, kwargs), "input", inputs)
+    inputs += [*model.named_buffers(), *model.named_parameters()]
+    grads = [
+        (f"{n}.grad", t.grad) for n, t in inputs if t.is_leaf and t.grad is not None
+    ]
+    return {name: tensor.detach() for name, tensor in leaves + inputs + grads}
+
+
+def ops(graph: Graph) -> list[str]:
+    """The names of all the graph's ops, with ATen's in the place of `aten`."""
+    found = (op for function in graph.module.functions for op in function.ops)
+    return [op.attributes.get("op", op.name) for op in found]

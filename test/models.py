@@ -1,0 +1,89 @@
+"""Tiny, unmodified models from transformers, and batches for them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import transformers as hf
+from torch import Tensor, nn
+
+VOCABULARY = 61
+CLASSES = 5
+MAIN = ("gpt2", "llama", "qwen3", "bert", "t5", "vit", "resnet")
+OTHERS = ("gemma2", "phi3", "bloom")
+
+_TOKENS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+_ENCODER = {
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
+_DECODER = {**_ENCODER, **_TOKENS, "vocab_size": VOCABULARY, "num_key_value_heads": 2}
+_NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+_MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    "gpt2": (
+        "GPT2LMHeadModel",
+        {"n_embd": 16, "n_layer": 2, "n_head": 4, "n_positions": 128}
+        | {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+        | {"vocab_size": VOCABULARY, **_TOKENS},
+    ),
+    "llama": ("LlamaForCausalLM", _DECODER),
+    "qwen3": ("Qwen3ForCausalLM", {**_DECODER, "head_dim": 8}),
+    "gemma2": ("Gemma2ForCausalLM", {**_DECODER, "head_dim": 8, "sliding_window": 4}),
+    "phi3": ("Phi3ForCausalLM", _DECODER),
+    "bloom": (
+        "BloomForCausalLM",
+        {"hidden_size": 16, "n_layer": 2, "n_head": 4, "vocab_size": VOCABULARY},
+    ),
+    "bert": ("BertForMaskedLM", {**_ENCODER, **_NO_DROPOUT, "vocab_size": VOCABULARY}),
+    "t5": (
+        "T5ForConditionalGeneration",
+        {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_heads": 4}
+        | {"dropout_rate": 0.0, "decoder_start_token_id": 0, "vocab_size": VOCABULARY},
+    ),
+    "vit": (
+        "ViTForImageClassification",
+        {**_ENCODER, **_NO_DROPOUT, "image_size": 16, "patch_size": 4}
+        | {"num_labels": CLASSES},
+    ),
+    "resnet": (
+        "ResNetForImageClassification",
+        {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}
+        | {"layer_type": "basic", "num_labels": CLASSES},
+    ),
+}
+
+
+def build(name: str, **settings: Any) -> nn.Module:
+    """In training mode with dropout off. Equal on every call and every rank."""
+    class_name, defaults = _MODELS[name]
+    kind = getattr(hf, class_name)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model: nn.Module = kind(kind.config_class(**{**defaults, **settings}))
+    return model.train()
+
+
+def batch(
+    name: str, rows: int, length: int, seed: int = 0, *, padded: bool = False
+) -> dict[str, Tensor]:
+    """Keyword arguments, labels included. Images ignore `length` and `padded`."""
+    generator = torch.Generator().manual_seed(seed)
+    if name in ("vit", "resnet"):
+        return {
+            "pixel_values": torch.randn(rows, 3, 16, 16, generator=generator),
+            "labels": torch.randint(CLASSES, (rows,), generator=generator),
+        }
+    tokens = torch.randint(3, VOCABULARY, (rows, length), generator=generator)
+    result = {"input_ids": tokens, "labels": tokens.clone()}
+    if padded:
+        shortest = min(2, length)
+        ends = torch.randint(shortest, length + 1, (rows, 1), generator=generator)
+        result["attention_mask"] = (torch.arange(length) < ends).long()
+        result["labels"][result["attention_mask"] == 0] = -100
+    if name == "t5":
+        shape = (rows, length + 2)
+        result["labels"] = torch.randint(3, VOCABULARY, shape, generator=generator)
+    return result
