@@ -1,0 +1,178 @@
+// Exposes the runtime to Python as dsx._runtime; _runtime.pyi documents it.
+
+#include "runtime/cpu/Arena.h"
+#include "runtime/cpu/CpuBackend.h"
+#include "runtime/cpu/Tensors.h"
+#include "runtime/program/Error.h"
+#include "runtime/program/Json.h"
+#include "runtime/program/Options.h"
+#include "runtime/program/ProgramFile.h"
+#include "runtime/program/Sizes.h"
+#include "runtime/transport/GlooLink.h"
+#include "runtime/transport/SharedLink.h"
+
+#include <pybind11/functional.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/utils/pybind.h>
+#include <torch/headeronly/version.h>
+
+namespace py = pybind11;
+using namespace dsx;
+using namespace py::literals;
+
+namespace {
+
+using Excuse = std::function<bool(int)>;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+using Symbols = std::vector<int64_t>;
+
+void translateErrors(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(std::move(thrown));
+  } catch (const Error &error) {
+    // A message may quote damaged bytes, or be cut inside a character.
+    py::object text =
+        py::bytes(error.what()).attr("decode")("utf-8", "replace");
+    py::set_error(py::module_::import("dsx.errors").attr("Error"), text);
+  }
+}
+
+void runCollective(Mesh &mesh, const std::string &kindName, int axis,
+                   const std::optional<at::Tensor> &input,
+                   const at::Tensor &output, const std::string &label) {
+  proto::Collective::Kind kind{};
+  if (!proto::Collective::Kind_Parse(kindName, &kind))
+    fail("there is no collective named ", kindName);
+  int64_t ranks = mesh.getAxis(axis).getRanks();
+  bool gathers = kind == proto::Collective::ALL_GATHER;
+  bool scatters = kind == proto::Collective::REDUCE_SCATTER;
+  BoundTensor to = bindTensor(output);
+  BoundTensor from = input ? bindTensor(*input) : to;
+  int64_t whole = to.elements * (scatters ? ranks : 1);
+  bool inPlace = gathers && !input;
+  if (from.type != to.type || (gathers && whole % ranks != 0) ||
+      (!inPlace && from.elements * (gathers ? ranks : 1) != whole))
+    fail("the tensors of ", label, " do not fit ", ranks, " ranks");
+  mesh.run(axis, {kind, to.type, inPlace ? nullptr : from.data, to.data, whole,
+                  concat(getCollectiveName(kind), " of ", label)});
+}
+
+void bindTransports(py::module_ &module) {
+  py::classh<SharedSegment>(module, "SharedSegment")
+      .def_static("create",
+                  [](int ranks) {
+                    return SharedSegment::create(getSharedLinkBytes(ranks));
+                  })
+      .def_static("open",
+                  [](const std::string &address, int ranks) {
+                    return SharedSegment::open(address,
+                                               getSharedLinkBytes(ranks));
+                  })
+      .def_property_readonly("address", &SharedSegment::getAddress);
+
+  py::class_<Transport, std::shared_ptr<Transport>>(module, "Transport")
+      .def_static(
+          "shared",
+          [](std::unique_ptr<SharedSegment> segment, int rank,
+             std::vector<int> members, Excuse isExcused, bool worker,
+             bool spin) {
+            auto link = makeSharedLink(std::move(segment), rank,
+                                       static_cast<int>(members.size()), spin);
+            return std::make_shared<Transport>(
+                std::move(link), TransportOptions{std::move(members), worker,
+                                                  std::move(isExcused)});
+          },
+          "segment"_a, "rank"_a, "members"_a, "is_excused"_a, "worker"_a,
+          "spin"_a)
+      .def_static("gloo",
+                  [](c10::intrusive_ptr<c10d::Backend> group,
+                     std::vector<int> members, Excuse isExcused) {
+                    return std::make_shared<Transport>(
+                        makeGlooLink(std::move(group)),
+                        TransportOptions{std::move(members), true,
+                                         std::move(isExcused)});
+                  })
+      .def_property_readonly("broken", &Transport::isBroken);
+
+  py::class_<Mesh>(module, "Mesh")
+      .def(py::init(
+          [](std::shared_ptr<Transport> world, int model, double timeout) {
+            return Mesh(std::move(world), model, Seconds(timeout));
+          }))
+      .def("set_axes", &Mesh::setAxes)
+      .def("agree", &Mesh::agree, WithoutGil())
+      .def("collective", runCollective, WithoutGil())
+      .def_property_readonly("bytes_sent", &Mesh::getBytesSent);
+}
+
+void runFunction(Executable &executable, const std::string &name,
+                 Symbols symbols,
+                 const std::vector<std::optional<at::Tensor>> &tensors,
+                 std::vector<bool> conditions, uint64_t seed, Mesh *mesh) {
+  Call call{std::move(symbols), {}, std::move(conditions), seed, mesh};
+  call.bindings.reserve(tensors.size());
+  for (const std::optional<at::Tensor> &tensor : tensors)
+    call.bindings.push_back(tensor ? std::optional(bindTensor(*tensor))
+                                   : std::nullopt);
+  executable.run(name, call);
+}
+
+py::list listCollectives(Executable &executable, const std::string &name,
+                         const Symbols &symbols) {
+  const proto::Function &function = executable.getFunction(name);
+  std::shared_ptr<const Plan> plan = executable.getPlan(name, symbols);
+  py::list rows;
+  for (const auto &[index, transfer] : plan->transfers) {
+    const proto::Instruction &instruction = function.instructions(index);
+    rows.append(py::make_tuple(
+        transfer.label, instruction.collective().axis(),
+        transfer.elements * getElementBytes(transfer.type),
+        instruction.has_when() ? std::optional(instruction.when())
+                               : std::nullopt,
+        instruction.source()));
+  }
+  return rows;
+}
+
+void bindExecutable(py::module_ &module) {
+  py::class_<Executable>(module, "Executable")
+      .def(py::init([](const py::bytes &file) {
+        return std::make_unique<Executable>(
+            decodeProgram(static_cast<std::string_view>(file)), makeCpuBackend);
+      }))
+      .def("describe",
+           [](Executable &self) { return describeProgram(self.getProgram()); })
+      .def("shapes",
+           [](Executable &self, const std::string &name,
+              const Symbols &symbols) {
+             std::shared_ptr<const Plan> plan = self.getPlan(name, symbols);
+             std::vector<std::vector<int64_t>> shapes;
+             for (const PlannedBinding &binding : plan->bindings)
+               shapes.push_back(binding.sizes);
+             return shapes;
+           })
+      .def("arena_bytes",
+           [](Executable &self, const std::string &name,
+              const Symbols &symbols) {
+             return self.getPlan(name, symbols)->arenaBytes;
+           })
+      .def("collectives", listCollectives)
+      .def("run", runFunction, WithoutGil());
+}
+
+} // namespace
+
+PYBIND11_MODULE(_runtime, module) {
+  py::register_local_exception_translator(translateErrors);
+  module.attr("torch_version") =
+      concat(TORCH_VERSION_MAJOR, ".", TORCH_VERSION_MINOR);
+  module.def("find_options_error", [](const std::string &json) {
+    return findOptionsError(parseOptionsJson(json));
+  });
+  module.def("arena_bytes", [] { return Arena::getShared().getBytes(); });
+  module.def("advise_huge_pages", [](const at::Tensor &tensor) {
+    adviseHugePages(tensor.data_ptr(), static_cast<int64_t>(tensor.nbytes()));
+  });
+  bindTransports(module);
+  bindExecutable(module);
+}

@@ -1,0 +1,39 @@
+// Host memory for the buffers that live only during a call.
+
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+namespace dsx {
+
+/// It only grows, so a steady step neither allocates nor faults pages in.
+class Arena {
+public:
+  Arena() = default;
+  Arena(const Arena &) = delete;
+  Arena &operator=(const Arena &) = delete;
+  ~Arena();
+
+  /// The one that all programs of the process share.
+  static Arena &getShared();
+
+  /// Lends at least `bytes` to `body`. A call made meanwhile, by another thread
+  /// or by a custom op, gets memory of its own.
+  void lend(int64_t bytes, const std::function<void(std::byte *)> &body);
+  int64_t getBytes() const { return capacity; }
+
+private:
+  void grow(int64_t bytes);
+
+  std::byte *data = nullptr;
+  std::atomic<int64_t> capacity = 0;
+  std::atomic<bool> lent = false;
+};
+
+/// Asks for huge pages within a range, which makes first touches much cheaper.
+void adviseHugePages(void *data, int64_t bytes);
+
+} // namespace dsx

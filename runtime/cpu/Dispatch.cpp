@@ -1,0 +1,163 @@
+// Calls any op through libtorch's dispatcher, guided by the op's schema.
+
+#include "runtime/cpu/Actions.h"
+#include "runtime/cpu/Tensors.h"
+#include "runtime/program/Error.h"
+
+#include <ATen/ScalarOps.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+namespace dsx {
+namespace {
+
+using proto::Argument;
+
+class Converter {
+public:
+  explicit Converter(const Task &task) : sizes(task.sizes) {
+    for (const Operand &operand : task.inputs)
+      inputs.push_back(toTensor(operand));
+    for (int index : task.instruction.dispatch().writes())
+      inputs[index] = inputs[index].clone(at::MemoryFormat::Contiguous);
+  }
+
+  c10::IValue convert(const Argument &argument,
+                      const c10::Argument &formal) const {
+    c10::IValue value = convert(argument, formal.type(), formal.N());
+    // A boxed call trusts its stack, so a value of another kind must stop here.
+    if (!value.type()->isSubtypeOf(*formal.type()))
+      fail("argument `", formal.name(), "` must be ", formal.type()->str(),
+           " but is ", value.type()->str());
+    return value;
+  }
+
+  std::vector<at::Tensor> inputs;
+
+private:
+  c10::IValue convert(const Argument &argument, const c10::TypePtr &type,
+                      std::optional<int32_t> length = std::nullopt) const {
+    bool none = argument.value_case() == Argument::VALUE_NOT_SET;
+    if (auto optional = type->cast<c10::OptionalType>())
+      return none ? c10::IValue()
+                  : convert(argument, optional->getElementType(), length);
+    if (auto list = type->cast<c10::ListType>())
+      return convertList(argument, list->getElementType(), length);
+
+    c10::IValue value = read(argument);
+    bool number = value.isInt() || value.isDouble() || value.isBool();
+    switch (type->kind()) {
+    case c10::TypeKind::TensorType:
+      if (number)
+        return at::native::wrapped_scalar_tensor(value.toScalar());
+      return none ? at::Tensor() : value;
+    case c10::TypeKind::NumberType:
+      return value.isTensor() ? value.toTensor().item() : value;
+    case c10::TypeKind::FloatType:
+      return number ? value.toScalar().toDouble() : value;
+    case c10::TypeKind::IntType:
+      return value.isBool() ? value.toScalar().toLong() : value;
+    case c10::TypeKind::BoolType:
+      return number ? value.toScalar().toBool() : value;
+    case c10::TypeKind::DeviceObjType:
+      return value.isString() ? c10::Device(at::kCPU) : value;
+    default:
+      return value;
+    }
+  }
+
+  c10::IValue convertList(const Argument &argument, const c10::TypePtr &element,
+                          std::optional<int32_t> length) const {
+    c10::impl::GenericList list(element);
+    // One number stands for all of a list of fixed length, as in `stride=2`.
+    if (!argument.has_list())
+      list.resize(length.value_or(1), convert(argument, element));
+    for (const Argument &item : argument.list().items())
+      list.push_back(convert(item, element));
+    return list;
+  }
+
+  c10::IValue read(const Argument &argument) const {
+    switch (argument.value_case()) {
+    case Argument::kBoolean:
+      return argument.boolean();
+    case Argument::kInteger:
+      return argument.integer();
+    case Argument::kReal:
+      return argument.real();
+    case Argument::kText:
+      return argument.text();
+    case Argument::kSymbolicSize:
+      return sizes[argument.symbolic_size()];
+    case Argument::kInput:
+      return inputs[argument.input()];
+    case Argument::kDtype:
+      return toScalarType(argument.dtype());
+    case Argument::kList:
+      fail("a list was given for an argument that is not one");
+    case Argument::VALUE_NOT_SET:
+      break;
+    }
+    return {};
+  }
+
+  std::span<const int64_t> sizes;
+};
+
+void flatten(const c10::IValue &value, std::vector<at::Tensor> &results) {
+  if (value.isList()) {
+    for (const c10::IValue &item : value.toListRef())
+      flatten(item, results);
+  } else if (value.isScalar()) {
+    results.push_back(c10::scalar_to_tensor(value.toScalar()));
+  } else {
+    results.push_back(value.isTensor() ? value.toTensor() : at::Tensor());
+  }
+}
+
+void call(const c10::OperatorHandle &op, const Task &task) {
+  const proto::Dispatch &dispatch = task.instruction.dispatch();
+  const std::vector<c10::Argument> &formals = op.schema().arguments();
+  Converter converter(task);
+  torch::jit::Stack stack;
+  stack.reserve(formals.size());
+  for (int index = 0; index < dispatch.arguments_size(); ++index)
+    stack.push_back(
+        converter.convert(dispatch.arguments(index), formals[index]));
+  op.callBoxed(stack);
+
+  std::vector<at::Tensor> results;
+  for (const c10::IValue &value : stack)
+    flatten(value, results);
+  for (int index : dispatch.writes())
+    results.push_back(converter.inputs[index]);
+  for (int index = 0; index < dispatch.picks_size(); ++index) {
+    if (dispatch.picks(index) >= std::ssize(results))
+      fail("there is no result ", dispatch.picks(index));
+    storeResult(results[dispatch.picks(index)], task.outputs[index]);
+  }
+}
+
+} // namespace
+
+Backend::Action prepareDispatch(const proto::Dispatch &dispatch) {
+  const std::string &name = dispatch.op();
+  size_t dot = name.find('.');
+  auto op = c10::Dispatcher::singleton().findSchema(
+      {name.substr(0, dot),
+       dot == std::string::npos ? "" : name.substr(dot + 1)});
+  if (!op)
+    fail("PyTorch has no op ", name, "; import the module that registers it");
+  if (std::ssize(op->schema().arguments()) != dispatch.arguments_size())
+    fail(op->schema(), " was given ", dispatch.arguments_size(), " arguments");
+  return [op = *op, &name](const Task &task) {
+    try {
+      call(op, task);
+    } catch (const c10::Error &error) {
+      fail(name, ": ", error.what_without_backtrace());
+    } catch (const std::exception &error) {
+      fail(name, ": ", error.what());
+    }
+  };
+}
+
+} // namespace dsx

@@ -1,0 +1,221 @@
+// Walks a function's instructions, handing computation to the back end and
+// collectives to the mesh.
+
+#include "runtime/executor/Executable.h"
+
+#include "runtime/program/Checksum.h"
+#include "runtime/program/Error.h"
+#include "runtime/program/Validation.h"
+
+#include <algorithm>
+
+namespace dsx {
+
+/// Batches of real data come in many shapes, and a plan is cheap to make again.
+constexpr size_t kPlansPerFunction = 64;
+
+[[noreturn]] static void failAt(const proto::Instruction &instruction,
+                                const std::exception &error) {
+  const std::string &source = instruction.source();
+  fail(source, source.empty() ? "" : ": ", error.what());
+}
+
+/// One call of one function.
+class Executable::Run {
+public:
+  Run(Loaded &loaded, const Plan &plan, const Call &call)
+      : loaded(loaded), function(*loaded.function), plan(plan), call(call) {}
+
+  void checkCall(const proto::Interface &interface) const {
+    if (std::ssize(call.bindings) != function.bindings_size() ||
+        std::ssize(call.conditions) != function.conditions_size())
+      fail(function.name(), " takes ", function.bindings_size(),
+           " bindings and ", function.conditions_size(), " conditions but got ",
+           call.bindings.size(), " and ", call.conditions.size());
+    for (int index = 0; index < function.bindings_size(); ++index)
+      if (const auto &tensor = call.bindings[index])
+        checkBinding(index, *tensor);
+    for (const auto &[index, transfer] : plan.transfers) {
+      int axis = function.instructions(index).collective().axis();
+      int ranks = call.mesh ? call.mesh->getAxis(axis).getRanks() : 0;
+      if (ranks != interface.mesh(axis).ranks())
+        fail("the program needs ", interface.mesh(axis).ranks(),
+             " ranks along ", interface.mesh(axis).name(), " but has ", ranks);
+    }
+  }
+
+  /// Nothing if no collective runs in this call.
+  std::optional<uint64_t> hashCollectives() const {
+    std::optional<uint64_t> hash;
+    for (const auto &[index, transfer] : plan.transfers) {
+      const proto::Instruction &instruction = function.instructions(index);
+      if (isActive(instruction))
+        hash = hashTransfer(transfer, instruction.collective().axis(),
+                            hash.value_or(kEmptyChecksum));
+    }
+    return hash;
+  }
+
+  void execute(std::byte *memory) {
+    arena = memory;
+    std::optional<uint64_t> hash = hashCollectives();
+    if (hash)
+      call.mesh->agree(function.name(), *hash);
+    for (int index = 0; index < function.instructions_size(); ++index) {
+      const proto::Instruction &instruction = function.instructions(index);
+      try {
+        if (isActive(instruction))
+          execute(instruction, index);
+      } catch (const std::exception &error) {
+        // Peers must not wait for this rank, nor collectives keep the arena.
+        if (hash)
+          call.mesh->abort(concat("rank ", getWorldRank(), " raised in ",
+                                  function.name(), ": ", error.what()));
+        failAt(instruction, error);
+      }
+    }
+  }
+
+private:
+  int getWorldRank() const {
+    return call.mesh->getAxis(Mesh::kWorld).getRank();
+  }
+
+  bool isActive(const proto::Instruction &instruction) const {
+    return !instruction.has_when() || call.conditions[instruction.when()];
+  }
+
+  std::string describeBinding(int index) const {
+    const proto::Binding &binding = function.bindings(index);
+    return concat(proto::Binding::Role_Name(binding.role()), " ",
+                  binding.index(), " of ", function.name());
+  }
+
+  void checkBinding(int index, const BoundTensor &tensor) const {
+    const proto::Binding &binding = function.bindings(index);
+    int64_t elements = plan.bindings[index].elements;
+    // Frames are pooled, so one may be larger than this shape needs.
+    bool fits = binding.role() == proto::Binding::FRAME
+                    ? tensor.elements >= elements
+                    : tensor.elements == elements;
+    if (tensor.type != binding.type() || !fits)
+      fail(describeBinding(index), " must be ", elements, " elements of ",
+           proto::ElementType_Name(binding.type()), " but is ", tensor.elements,
+           " of ", proto::ElementType_Name(tensor.type));
+  }
+
+  std::byte *getBase(int index) const {
+    const proto::Buffer &buffer = function.buffers(index);
+    if (buffer.has_bytes())
+      return arena + plan.offsets[index];
+    if (buffer.has_literal())
+      return reinterpret_cast<std::byte *>(loaded.literals.at(index).data());
+    const auto &tensor = call.bindings[buffer.binding()];
+    if (!tensor)
+      fail(describeBinding(buffer.binding()), " is needed but absent");
+    return tensor->data;
+  }
+
+  void locate(const google::protobuf::RepeatedField<int> &views,
+              std::vector<Operand> &operands) const {
+    operands.clear();
+    for (int index : views) {
+      const PlannedView &view = plan.views[index];
+      operands.push_back({getBase(view.buffer) + view.begin, &view});
+    }
+  }
+
+  void execute(const proto::Instruction &instruction, int index) {
+    locate(instruction.inputs(), inputs);
+    locate(instruction.outputs(), outputs);
+    if (instruction.has_collective()) {
+      Transfer transfer = plan.transfers.at(index);
+      transfer.input = inputs.empty() ? nullptr : inputs[0].data;
+      transfer.output = outputs[0].data;
+      tickets[index] = call.mesh->start(instruction.collective().axis(),
+                                        std::move(transfer));
+    } else if (instruction.has_wait()) {
+      int start = instruction.wait().instruction();
+      call.mesh->wait(function.instructions(start).collective().axis(),
+                      tickets.at(start));
+    } else {
+      loaded.actions[index]({instruction, inputs, outputs, plan.sizes,
+                             call.conditions, call.seed});
+    }
+  }
+
+  Loaded &loaded;
+  const proto::Function &function;
+  const Plan &plan;
+  const Call &call;
+  std::byte *arena = nullptr;
+  std::vector<Operand> inputs;
+  std::vector<Operand> outputs;
+  std::map<int, Transport::Ticket> tickets;
+};
+
+Executable::Executable(proto::Program message,
+                       const BackendFactory &makeBackend)
+    : program(std::move(message)) {
+  validateProgram(program);
+  backend = makeBackend(program);
+  for (const proto::Function &function : program.functions())
+    functions.emplace(function.name(), load(function));
+}
+
+Executable::Loaded Executable::load(const proto::Function &function) {
+  Loaded loaded{&function, {}, {}, {}};
+  for (const proto::Instruction &instruction : function.instructions()) {
+    bool communicates = instruction.has_collective() || instruction.has_wait();
+    try {
+      loaded.actions.push_back(communicates ? nullptr
+                                            : backend->prepare(instruction));
+    } catch (const std::exception &error) {
+      failAt(instruction, error);
+    }
+  }
+  for (int index = 0; index < function.buffers_size(); ++index) {
+    if (!function.buffers(index).has_literal())
+      continue;
+    const std::string &bytes = function.buffers(index).literal();
+    std::vector<int64_t> &words = loaded.literals[index];
+    words.resize(bytes.size() / sizeof(int64_t) + 1);
+    bytes.copy(reinterpret_cast<char *>(words.data()), bytes.size());
+  }
+  return loaded;
+}
+
+const proto::Function &Executable::getFunction(const std::string &name) const {
+  auto found = functions.find(name);
+  if (found == functions.end())
+    fail("the program has no function named ", name);
+  return *found->second.function;
+}
+
+std::shared_ptr<const Plan>
+Executable::getPlan(const std::string &name,
+                    const std::vector<int64_t> &symbols) {
+  const proto::Function &function = getFunction(name);
+  std::scoped_lock lock(plansMutex);
+  auto &plans = functions.at(name).plans;
+  auto found = std::ranges::find_if(
+      plans, [&](const auto &entry) { return entry.first == symbols; });
+  if (found != plans.end())
+    plans.splice(plans.begin(), plans, found);
+  else
+    plans.emplace_front(
+        symbols, std::make_shared<Plan>(makePlan(program, function, symbols)));
+  if (plans.size() > kPlansPerFunction)
+    plans.pop_back();
+  return plans.front().second;
+}
+
+void Executable::run(const std::string &name, const Call &call) {
+  std::shared_ptr<const Plan> plan = getPlan(name, call.symbols);
+  Run run(functions.at(name), *plan, call);
+  run.checkCall(program.interface());
+  backend->enter(plan->arenaBytes,
+                 [&](std::byte *arena) { run.execute(arena); });
+}
+
+} // namespace dsx

@@ -1,0 +1,65 @@
+// A loaded program, and the loop that runs its functions.
+
+#pragma once
+
+#include "runtime/executor/Backend.h"
+#include "runtime/transport/Mesh.h"
+
+#include <list>
+#include <mutex>
+#include <optional>
+
+namespace dsx {
+
+/// The caller's contiguous tensor for a binding.
+struct BoundTensor {
+  std::byte *data;
+  proto::ElementType type;
+  int64_t elements;
+};
+
+struct Call {
+  std::vector<int64_t> symbols;
+  /// A binding that no instruction of this call uses may be absent.
+  std::vector<std::optional<BoundTensor>> bindings;
+  std::vector<bool> conditions;
+  uint64_t seed = 0;
+  /// May be null if no collective runs.
+  Mesh *mesh = nullptr;
+};
+
+class Executable {
+public:
+  /// Validates and loads `program`. All members throw dsx::Error.
+  Executable(proto::Program program, const BackendFactory &makeBackend);
+
+  const proto::Program &getProgram() const { return program; }
+  const proto::Function &getFunction(const std::string &name) const;
+  std::shared_ptr<const Plan> getPlan(const std::string &name,
+                                      const std::vector<int64_t> &symbols);
+
+  /// If the call has collectives and fails, so does the peers' call.
+  void run(const std::string &name, const Call &call);
+
+private:
+  struct Loaded {
+    const proto::Function *function;
+    /// By instruction; empty for collectives and waits.
+    std::vector<Backend::Action> actions;
+    /// By buffer. The message's own bytes are not aligned.
+    std::map<int, std::vector<int64_t>> literals;
+    /// The most recently used comes first.
+    std::list<std::pair<std::vector<int64_t>, std::shared_ptr<const Plan>>>
+        plans;
+  };
+  class Run;
+
+  Loaded load(const proto::Function &function);
+
+  proto::Program program;
+  std::unique_ptr<Backend> backend;
+  std::map<std::string, Loaded> functions;
+  std::mutex plansMutex;
+};
+
+} // namespace dsx

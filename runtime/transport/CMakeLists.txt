@@ -1,0 +1,7 @@
+find_package(Threads REQUIRED)
+
+add_library(dsx_transport STATIC
+  GlooLink.cpp Mesh.cpp SharedLink.cpp SharedSegment.cpp Sum.cpp Transport.cpp)
+target_link_libraries(dsx_transport
+  PUBLIC dsx_program Threads::Threads
+  PRIVATE dsx_torch)

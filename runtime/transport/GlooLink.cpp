@@ -1,0 +1,147 @@
+// Moves data with Gloo's sends and receives. Its own collectives would not say
+// which peer is missing, add in an order of their own, and lack some types.
+
+#include "runtime/transport/GlooLink.h"
+
+#include "runtime/transport/Sum.h"
+
+#include <ATen/ops/from_blob.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include <algorithm>
+#include <chrono>
+#include <vector>
+
+using namespace std::chrono_literals;
+
+namespace dsx {
+namespace {
+
+/// Bounds the memory for the peers' terms of a sum.
+constexpr int64_t kStagingBytes = int64_t{8} << 20;
+constexpr int kDataTag = 0;
+constexpr int kUnusedTag = 1;
+
+class GlooLink final : public Link {
+public:
+  explicit GlooLink(c10::intrusive_ptr<c10d::Backend> backend)
+      : Link(backend->getRank(), backend->getSize()),
+        group(std::move(backend)) {}
+
+  void gather(std::byte *whole, Bounds bounds, Watch &watch) override {
+    std::vector<Message> messages;
+    for (int peer : getPeers()) {
+      post(messages, &c10d::Backend::recv, peer, whole + bounds[peer],
+           bounds[peer + 1] - bounds[peer]);
+      post(messages, &c10d::Backend::send, peer, whole + bounds[rank],
+           bounds[rank + 1] - bounds[rank]);
+    }
+    await(messages, watch);
+  }
+
+  void reduce(const std::byte *whole, std::byte *piece, Bounds bounds,
+              proto::ElementType type, Watch &watch) override {
+    int64_t longest = 0;
+    for (int owner = 0; owner < ranks; ++owner)
+      longest = std::max(longest, bounds[owner + 1] - bounds[owner]);
+    int64_t part = std::min(longest, kStagingBytes / ranks / 64 * 64);
+    if (std::ssize(staging) < part * ranks)
+      staging.resize(part * ranks);
+    std::vector<const std::byte *> terms(ranks);
+    for (int64_t done = 0; done < longest; done += part) {
+      auto getStart = [&](int owner) {
+        return std::min(bounds[owner] + done, bounds[owner + 1]);
+      };
+      auto getBytes = [&](int owner) {
+        return std::min(part, bounds[owner + 1] - getStart(owner));
+      };
+      std::vector<Message> messages;
+      for (int peer : getPeers()) {
+        terms[peer] = staging.data() + peer * part;
+        post(messages, &c10d::Backend::recv, peer, terms[peer], getBytes(rank));
+        post(messages, &c10d::Backend::send, peer, whole + getStart(peer),
+             getBytes(peer));
+      }
+      await(messages, watch);
+      terms[rank] = whole + getStart(rank);
+      addTerms(type, terms, piece + (getStart(rank) - bounds[rank]),
+               getBytes(rank));
+    }
+  }
+
+  /// Gloo has no call for this, but a receive that times out makes it drop all
+  /// connections, which wakes whoever waits at either end.
+  void close(const std::string &reason) override {
+    std::vector<at::Tensor> unused{at::empty({1}, at::kByte)};
+    for (int peer : getPeers()) {
+      try {
+        group->recv(unused, peer, kUnusedTag)->wait(1ms);
+      } catch (const std::exception &) {
+        continue;
+      }
+    }
+  }
+
+  std::string findCloseReason() const override { return {}; }
+
+private:
+  struct Message {
+    int peer;
+    /// Null if the connection was already down.
+    c10::intrusive_ptr<c10d::Work> work;
+  };
+
+  /// Each rank starts with its neighbour, so that none is everybody's first.
+  std::vector<int> getPeers() const {
+    std::vector<int> peers;
+    for (int step = 1; step < ranks; ++step)
+      peers.push_back((rank + step) % ranks);
+    return peers;
+  }
+
+  void post(std::vector<Message> &messages,
+            decltype(&c10d::Backend::send) direction, int peer,
+            const std::byte *data, int64_t bytes) {
+    if (bytes == 0)
+      return;
+    std::vector<at::Tensor> tensors{
+        at::from_blob(const_cast<std::byte *>(data), {bytes}, at::kByte)};
+    try {
+      messages.push_back({peer, (*group.*direction)(tensors, peer, kDataTag)});
+    } catch (const std::exception &) {
+      messages.push_back({peer, nullptr});
+    }
+  }
+
+  /// Serves the peers that are left before it gives up, so that they all blame
+  /// the one that went first.
+  static void await(const std::vector<Message> &messages, Watch &watch) {
+    // The transport keeps the time; Gloo's own limit must not come first.
+    constexpr auto kForever = 24h * 365;
+    int lost = -1;
+    for (const Message &message : messages) {
+      watch.awaited = message.peer;
+      bool arrived = false;
+      try {
+        arrived = message.work && message.work->wait(kForever);
+      } catch (const std::exception &) {
+        arrived = false;
+      }
+      if (!arrived && lost < 0)
+        lost = message.peer;
+    }
+    if (lost >= 0)
+      throw PeerLost(lost);
+  }
+
+  c10::intrusive_ptr<c10d::Backend> group;
+  std::vector<std::byte> staging;
+};
+
+} // namespace
+
+std::unique_ptr<Link> makeGlooLink(c10::intrusive_ptr<c10d::Backend> group) {
+  return std::make_unique<GlooLink>(std::move(group));
+}
+
+} // namespace dsx

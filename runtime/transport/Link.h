@@ -1,0 +1,60 @@
+// The narrow interface that a way of moving bytes implements. Every collective
+// is one of its two blocking steps, or one after the other.
+
+#pragma once
+
+#include "runtime/program/Program.pb.h"
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+
+namespace dsx {
+
+/// Rank r owns the bytes from bounds[r] to bounds[r + 1]. Pieces may be empty.
+using Bounds = std::span<const int64_t>;
+
+/// Lets the owner of a link see what a step is waiting for, and end the wait.
+struct Watch {
+  /// The peer that the step last waited for.
+  std::atomic<int> awaited = 0;
+  /// If set, a link that can polls it while blocked. It may throw.
+  std::function<void()> onIdle;
+};
+
+/// Thrown by a step when a peer is gone.
+struct PeerLost : std::exception {
+  explicit PeerLost(int peer) : peer(peer) {}
+  int peer;
+};
+
+class Link {
+public:
+  Link(int rank, int ranks) : rank(rank), ranks(ranks) {}
+  Link(const Link &) = delete;
+  Link &operator=(const Link &) = delete;
+  virtual ~Link() = default;
+
+  /// Fills in the peers' pieces of `whole`; the rank's own is in place.
+  virtual void gather(std::byte *whole, Bounds bounds, Watch &watch) = 0;
+
+  /// Writes the sum over all ranks of the rank's piece of `whole` to `piece`,
+  /// which may be that very piece. Terms are added in the order of the ranks.
+  virtual void reduce(const std::byte *whole, std::byte *piece, Bounds bounds,
+                      proto::ElementType type, Watch &watch) = 0;
+
+  /// Makes the current and all later steps throw, here and at the peers. May be
+  /// called from any thread.
+  virtual void close(const std::string &reason) = 0;
+
+  /// Why some rank closed the link, if it did and the link can tell.
+  virtual std::string findCloseReason() const = 0;
+
+  const int rank;
+  const int ranks;
+};
+
+} // namespace dsx

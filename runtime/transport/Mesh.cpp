@@ -1,0 +1,110 @@
+// Implements the handshake and routes collectives to their axis.
+
+#include "runtime/transport/Mesh.h"
+
+#include "runtime/program/Checksum.h"
+#include "runtime/program/Error.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+
+namespace dsx {
+namespace {
+
+/// What a rank is about to do. Its size is fixed, so ranks can exchange it
+/// whatever they disagree on.
+struct Header {
+  uint64_t hash;
+  int64_t model;
+  std::array<char, 496> activity;
+
+  bool operator==(const Header &) const = default;
+};
+
+std::string describeMismatch(const std::vector<Header> &headers) {
+  std::string message = "the ranks are out of step:";
+  for (auto it = headers.begin(); it != headers.end(); ++it) {
+    if (std::find(headers.begin(), it, *it) != it)
+      continue;
+    auto others = std::count(it + 1, headers.end(), *it);
+    message += concat("\n  rank ", it - headers.begin(),
+                      others ? concat(" and ", others, " more") : "",
+                      ", model ", it->model, ": ", it->activity.data());
+    if (std::count_if(headers.begin(), headers.end(), [&](const Header &other) {
+          return other.activity == it->activity && other.hash != it->hash;
+        }))
+      message += concat(" (collectives ", std::hex, it->hash, ")");
+  }
+  return message + "\nAll ranks must make the same calls in the same order, on "
+                   "the same number of batches, and take the same branches.";
+}
+
+} // namespace
+
+std::string getCollectiveName(proto::Collective::Kind kind) {
+  std::string name = proto::Collective::Kind_Name(kind);
+  for (char &letter : name)
+    letter = static_cast<char>(std::tolower(letter));
+  return name;
+}
+
+uint64_t hashTransfer(const Transfer &transfer, int axis, uint64_t before) {
+  std::array<int64_t, 4> facts{transfer.kind, transfer.type, transfer.elements,
+                               axis};
+  std::string_view bytes(reinterpret_cast<char *>(facts.data()), sizeof facts);
+  return checksum(transfer.label, checksum(bytes, before));
+}
+
+Transport &Mesh::getAxis(int axis) const {
+  if (axis == kWorld)
+    return *world;
+  if (axis < 0 || axis >= getAxisCount())
+    fail("there is no mesh axis ", axis, ": the mesh has ", axes.size());
+  return *axes[axis];
+}
+
+void Mesh::agree(std::string_view activity, uint64_t hash) {
+  std::vector<Header> headers(world->getRanks());
+  Header &own = headers[world->getRank()];
+  own.hash = hash;
+  own.model = model;
+  activity.copy(own.activity.data(), own.activity.size() - 1);
+  Transfer exchange{proto::Collective::ALL_GATHER,
+                    proto::U8,
+                    nullptr,
+                    reinterpret_cast<std::byte *>(headers.data()),
+                    static_cast<int64_t>(headers.size() * sizeof(Header)),
+                    std::string(activity)};
+  wait(kWorld, world->start(std::move(exchange)));
+  if (std::ranges::count(headers, own) != std::ssize(headers))
+    fail(describeMismatch(headers));
+}
+
+Transport::Ticket Mesh::start(int axis, Transfer transfer) {
+  Transport &transport = getAxis(axis);
+  bytesSent += transport.countBytesSent(transfer);
+  return transport.start(std::move(transfer));
+}
+
+void Mesh::wait(int axis, Transport::Ticket ticket) {
+  try {
+    getAxis(axis).wait(ticket, timeout);
+  } catch (const Error &error) {
+    abort(error.what());
+    throw;
+  }
+}
+
+void Mesh::run(int axis, const Transfer &transfer) {
+  agree(transfer.label, hashTransfer(transfer, axis, kEmptyChecksum));
+  wait(axis, start(axis, transfer));
+}
+
+void Mesh::abort(const std::string &reason) {
+  world->abort(reason);
+  for (const auto &axis : axes)
+    axis->abort(reason);
+}
+
+} // namespace dsx

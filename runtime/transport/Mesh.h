@@ -1,0 +1,56 @@
+// One model's view of the other ranks: a transport for each mesh axis, and the
+// handshake that keeps ranks from mixing up each other's collectives.
+
+#pragma once
+
+#include "runtime/transport/Transport.h"
+
+#include <string_view>
+
+namespace dsx {
+
+/// Such as "all_gather".
+std::string getCollectiveName(proto::Collective::Kind kind);
+
+/// Folds what all ranks must agree on about `transfer` into a hash.
+uint64_t hashTransfer(const Transfer &transfer, int axis, uint64_t before);
+
+class Mesh {
+public:
+  /// Stands for all ranks where an axis is asked for.
+  static constexpr int kWorld = -1;
+
+  /// `model` tells apart the models that share `world`.
+  Mesh(std::shared_ptr<Transport> world, int model, Seconds timeout)
+      : world(std::move(world)), model(model), timeout(timeout) {}
+
+  void setAxes(std::vector<std::shared_ptr<Transport>> transports) {
+    axes = std::move(transports);
+  }
+  int getAxisCount() const { return static_cast<int>(axes.size()); }
+  Transport &getAxis(int axis) const;
+
+  /// Returns once all ranks have made the same call. If they differ it throws
+  /// on all of them, saying who does what, and the mesh stays usable.
+  void agree(std::string_view activity, uint64_t hash);
+
+  Transport::Ticket start(int axis, Transfer transfer);
+  void wait(int axis, Transport::Ticket ticket);
+  /// Agrees on one collective and runs it.
+  void run(int axis, const Transfer &transfer);
+
+  /// Breaks all transports, so that no peer goes on waiting for this rank.
+  void abort(const std::string &reason);
+
+  /// The payload that this rank has sent, without handshakes.
+  int64_t getBytesSent() const { return bytesSent; }
+
+private:
+  std::shared_ptr<Transport> world;
+  std::vector<std::shared_ptr<Transport>> axes;
+  int model;
+  Seconds timeout;
+  int64_t bytesSent = 0;
+};
+
+} // namespace dsx

@@ -1,0 +1,230 @@
+// Moves data in rounds through a ring of slots for each rank. In a round every
+// rank fills its next slot and reads the others'. The rings are small enough to
+// stay in cache, so the extra copy never goes to main memory.
+
+#include "runtime/transport/SharedLink.h"
+
+#include "runtime/program/Error.h"
+#include "runtime/transport/Sum.h"
+
+#include <linux/futex.h>
+#include <poll.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <climits>
+#include <cstring>
+#include <thread>
+#include <vector>
+
+using namespace std::chrono_literals;
+
+namespace dsx {
+namespace {
+
+constexpr int64_t kSlots = 8;
+constexpr int64_t kSlotBytes = int64_t{128} << 10;
+constexpr int64_t kCacheLine = 64;
+
+/// A count of rounds that one rank advances and others sleep on. It wraps.
+struct alignas(kCacheLine) Counter {
+  std::atomic<uint32_t> value;
+  std::atomic<uint32_t> sleepers;
+
+  bool hasReached(uint32_t round) const {
+    return static_cast<int32_t>(value.load() - round) >= 0;
+  }
+
+  void advance() {
+    ++value;
+    if (sleepers.load() != 0)
+      syscall(SYS_futex, &value, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  }
+
+  /// Returns early at times, so that the caller can look for faults.
+  void sleepUntil(uint32_t round) {
+    ++sleepers;
+    uint32_t seen = value.load();
+    timespec nap{0, std::chrono::nanoseconds(20ms).count()};
+    if (!hasReached(round))
+      syscall(SYS_futex, &value, FUTEX_WAIT, seen, &nap, nullptr, 0);
+    --sleepers;
+  }
+};
+
+/// What one rank writes.
+struct Mailbox {
+  Counter filled;
+  Counter read;
+  alignas(kCacheLine) std::atomic<pid_t> process;
+  std::atomic<bool> closed;
+  std::array<char, 1024> reason;
+  alignas(4096) std::array<std::array<std::byte, kSlotBytes>, kSlots> slots;
+};
+
+/// Whether a process has ended, even if its parent has not yet collected it.
+bool hasExited(pid_t process) {
+  Descriptor handle(static_cast<int>(syscall(SYS_pidfd_open, process, 0)));
+  if (handle.get() < 0)
+    return errno == ESRCH;
+  pollfd request{handle.get(), POLLIN, 0};
+  return poll(&request, 1, 0) > 0;
+}
+
+/// The part of one rank's piece that a round moves.
+struct Chunk {
+  Chunk(Bounds bounds, int rank, int64_t round, int64_t chunkBytes)
+      : start(std::min(bounds[rank] + round * chunkBytes, bounds[rank + 1])),
+        bytes(std::min(chunkBytes, bounds[rank + 1] - start)) {}
+  int64_t start;
+  int64_t bytes;
+};
+
+class SharedLink final : public Link {
+public:
+  SharedLink(std::unique_ptr<SharedSegment> memory, int rank, int ranks,
+             bool spin)
+      : Link(rank, ranks), segment(std::move(memory)), spin(spin),
+        boxes(reinterpret_cast<Mailbox *>(segment->getData()), ranks),
+        terms(ranks) {
+    boxes[rank].process = getpid();
+  }
+
+  void gather(std::byte *whole, Bounds bounds, Watch &watch) override {
+    auto fill = [&](int64_t round) {
+      Chunk own(bounds, rank, round, kSlotBytes);
+      std::copy_n(whole + own.start, own.bytes, getSlot(rank, round));
+    };
+    auto read = [&](int64_t round) {
+      for (int peer = 0; peer < ranks; ++peer) {
+        Chunk chunk(bounds, peer, round, kSlotBytes);
+        if (peer != rank)
+          std::copy_n(getSlot(peer, round), chunk.bytes, whole + chunk.start);
+      }
+    };
+    runRounds(bounds, kSlotBytes, watch, fill, read);
+  }
+
+  void reduce(const std::byte *whole, std::byte *piece, Bounds bounds,
+              proto::ElementType type, Watch &watch) override {
+    // A slot has a part for each peer, in the order of the ranks.
+    int64_t part = kSlotBytes / (ranks - 1) / kCacheLine * kCacheLine;
+    auto getPart = [&](int from, int to, int64_t round) {
+      return getSlot(from, round) + (to - (to > from)) * part;
+    };
+    auto fill = [&](int64_t round) {
+      for (int peer = 0; peer < ranks; ++peer) {
+        Chunk chunk(bounds, peer, round, part);
+        if (peer != rank)
+          std::copy_n(whole + chunk.start, chunk.bytes,
+                      getPart(rank, peer, round));
+      }
+    };
+    auto read = [&](int64_t round) {
+      Chunk own(bounds, rank, round, part);
+      for (int peer = 0; peer < ranks; ++peer)
+        terms[peer] =
+            peer == rank ? whole + own.start : getPart(peer, rank, round);
+      addTerms(type, terms, piece + (own.start - bounds[rank]), own.bytes);
+    };
+    runRounds(bounds, part, watch, fill, read);
+  }
+
+  void close(const std::string &reason) override {
+    if (!findCloseReason().empty())
+      return;
+    Mailbox &own = boxes[rank];
+    reason.copy(own.reason.data(), own.reason.size() - 1);
+    own.closed = true;
+  }
+
+  std::string findCloseReason() const override {
+    for (const Mailbox &box : boxes)
+      if (box.closed)
+        return box.reason.data();
+    return {};
+  }
+
+private:
+  std::byte *getSlot(int owner, int64_t round) {
+    return boxes[owner].slots[(roundsBefore + round) % kSlots].data();
+  }
+
+  /// Fills slots half a ring ahead of reading, so that neither side stalls when
+  /// the other falters.
+  template <typename Fill, typename Read>
+  void runRounds(Bounds bounds, int64_t chunkBytes, Watch &watch, Fill fill,
+                 Read read) {
+    int64_t rounds = 0;
+    for (int owner = 0; owner < ranks; ++owner) {
+      int64_t bytes = bounds[owner + 1] - bounds[owner];
+      rounds = std::max(rounds, (bytes + chunkBytes - 1) / chunkBytes);
+    }
+    int64_t filled = 0;
+    for (int64_t round = 0; round < rounds; ++round) {
+      for (; filled < std::min(rounds, round + kSlots / 2); ++filled) {
+        awaitPeers(&Mailbox::read, filled + 1 - kSlots, watch);
+        fill(filled);
+        boxes[rank].filled.advance();
+      }
+      awaitPeers(&Mailbox::filled, round + 1, watch);
+      read(round);
+      boxes[rank].read.advance();
+    }
+    roundsBefore += rounds;
+  }
+
+  void awaitPeers(Counter Mailbox::*counter, int64_t rounds, Watch &watch) {
+    auto goal = static_cast<uint32_t>(roundsBefore + rounds);
+    for (int peer = 0; peer < ranks; ++peer)
+      if (peer != rank && !(boxes[peer].*counter).hasReached(goal))
+        await(peer, boxes[peer].*counter, goal, watch);
+  }
+
+  void await(int peer, Counter &counter, uint32_t goal, Watch &watch) {
+    watch.awaited = peer;
+    // Waking a core takes longer than most of these waits last.
+    auto restAt = std::chrono::steady_clock::now() + 500us;
+    while (spin && !counter.hasReached(goal) &&
+           std::chrono::steady_clock::now() < restAt)
+      std::this_thread::yield();
+    while (!counter.hasReached(goal)) {
+      counter.sleepUntil(goal);
+      if (counter.hasReached(goal))
+        return;
+      if (watch.onIdle)
+        watch.onIdle();
+      // A peer may do its part and leave, so the counter has the last word.
+      pid_t process = boxes[peer].process;
+      bool lost =
+          !findCloseReason().empty() || (process != 0 && hasExited(process));
+      if (lost && !counter.hasReached(goal))
+        throw PeerLost(peer);
+    }
+  }
+
+  std::unique_ptr<SharedSegment> segment;
+  bool spin;
+  std::span<Mailbox> boxes;
+  std::vector<const std::byte *> terms;
+  /// The rounds of all earlier steps, on which all ranks agree.
+  int64_t roundsBefore = 0;
+};
+
+} // namespace
+
+size_t getSharedLinkBytes(int ranks) {
+  if (ranks < 1 || ranks > kSlotBytes / kCacheLine)
+    fail("shared memory cannot join ", ranks, " ranks");
+  return ranks * sizeof(Mailbox);
+}
+
+std::unique_ptr<Link> makeSharedLink(std::unique_ptr<SharedSegment> segment,
+                                     int rank, int ranks, bool spin) {
+  return std::make_unique<SharedLink>(std::move(segment), rank, ranks, spin);
+}
+
+} // namespace dsx
