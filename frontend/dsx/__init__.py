@@ -1,5 +1,21 @@
 """dsx: a compiler for distributed PyTorch training."""
 
+from dsx import optim
+from dsx.accumulation import forward_backward
+from dsx.compiling import compile, data_shard, no_sync
 from dsx.errors import Error
+from dsx.exporting import export
+from dsx.gathering import gathered
+from dsx.report import explain
 
-__all__ = ["Error"]
+__all__ = [
+    "Error",
+    "compile",
+    "data_shard",
+    "explain",
+    "export",
+    "forward_backward",
+    "gathered",
+    "no_sync",
+    "optim",
+]

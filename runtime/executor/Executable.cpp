@@ -53,6 +53,10 @@ public:
         hash = hashTransfer(transfer, instruction.collective().axis(),
                             hash.value_or(kEmptyChecksum));
     }
+    // Ranks that set different gradients would step different parameters.
+    if (hash)
+      for (const std::string &name : function.gradients())
+        *hash += checksum(name);
     return hash;
   }
 

@@ -1,0 +1,109 @@
+"""`dsx.forward_backward`: several micro-batches with the gradient of one batch."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from dsx.engine import Engine, Prepared, get_engine
+from dsx.errors import Error
+
+LossFunction = Callable[[Any, Any], torch.Tensor]
+
+
+def _read_item(
+    item: Any, loss_fn: LossFunction | None
+) -> tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]:
+    """A micro-batch as the model's arguments and keywords, and the loss's."""
+    if loss_fn is None:
+        if not isinstance(item, Mapping):
+            raise Error(
+                "each micro-batch must be a dict of the model's keywords, not "
+                f"{type(item).__name__}; for (inputs, target) pairs, pass loss_fn"
+            )
+        return (), dict(item), {}
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        raise Error("with loss_fn, each micro-batch must be a pair (inputs, target)")
+    inputs, target = item
+    loss = {"loss_fn": loss_fn, "target": target}
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs), loss
+    return (tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)), {}, loss
+
+
+def _count_rows(arguments: Any) -> int:
+    for leaf in tree_leaves(arguments):
+        if isinstance(leaf, torch.Tensor) and leaf.dim() > 0:
+            return leaf.shape[0]
+    return 1
+
+
+def _plan_steps(
+    engine: Engine, calls: list[Prepared], rows: list[int]
+) -> tuple[list[tuple[Prepared, float]], float]:
+    """The calls to make with the weight of each, and the total over all ranks."""
+    graphs = [call.invocation.graph for call in calls]
+    targets = []
+    if all(graph.captured.has_targets for graph in graphs):
+        targets = [call.invocation.count_targets(call.call.inputs) for call in calls]
+    writes = any(graph.written_inputs for graph in graphs)
+    own = [len(calls), len(targets), sum(targets), sum(rows), writes]
+    facts = engine.ranks.gather(
+        torch.tensor(own, dtype=torch.float64, device="cpu"), "the micro-batch counts"
+    )
+    counts = [int(count) for count in facts[:, 0]]
+    all_calls, with_targets, all_targets, all_rows, any_writes = facts.sum(0).tolist()
+    if min(counts) == 0 or (any_writes and min(counts) != max(counts)):
+        raise Error(
+            f"the ranks have {counts} micro-batches. Each needs at least one, and a "
+            "model that updates buffers needs the same number on all"
+        )
+    by_targets = with_targets == all_calls
+    steps = list(zip(calls, targets if by_targets else map(float, rows), strict=True))
+    # A rank that runs out keeps its peers company, at no weight.
+    steps += [(calls[-1], 0.0)] * (max(counts) - len(calls))
+    return steps, all_targets if by_targets else all_rows
+
+
+def forward_backward(
+    model: torch.nn.Module,
+    micro_batches: Iterable[Any],
+    loss_fn: LossFunction | None = None,
+) -> torch.Tensor:
+    """Runs a whole step's forwards and backwards, and returns the loss over all ranks.
+
+    Each micro-batch is a dict of the model's keywords, or with `loss_fn` a pair
+    `(inputs, target)` whose loss is `loss_fn(output, target)`. It counts by its share
+    of all targets where the loss is a mean cross-entropy, otherwise by its share of
+    rows. Under `torch.no_grad()` this only evaluates.
+    """
+    engine = get_engine(model, "forward_backward")
+    with engine.ranks.sharing_errors():
+        if engine.gathered:
+            raise Error("dsx.forward_backward cannot run inside dsx.gathered")
+        if isinstance(micro_batches, Mapping):
+            raise Error("dsx.forward_backward takes a list of batches; pass [batch]")
+        items = [_read_item(item, loss_fn) for item in micro_batches]
+    calls = [engine.prepare(a, k, loss_only=True, **loss) for a, k, loss in items]
+    steps, total = _plan_steps(engine, calls, [_count_rows(item) for item in items])
+
+    assert engine.parameters is not None
+    outside = engine.deferring
+    summed = torch.zeros((), dtype=torch.float64, device="cpu")
+    try:
+        for number, (call, weight) in enumerate(steps, start=1):
+            loss = call.run()
+            # The mean over no targets is NaN.
+            share = weight / total if weight else 0.0
+            if share:
+                summed += loss.detach().double().reshape(()) * share
+            if torch.is_grad_enabled():
+                more = engine.parameters.keeps_deferred and number < len(steps)
+                engine.deferring = outside or more
+                # The program averages over the ranks, and the shares already do.
+                loss.backward(torch.full_like(loss, share * engine.ranks.count))
+    finally:
+        engine.deferring = outside
+    whole = engine.ranks.gather(summed, "the loss").sum()
+    return whole.to(torch.promote_types(loss.dtype, torch.float32))

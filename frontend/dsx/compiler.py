@@ -1,0 +1,100 @@
+"""Runs dsx-opt, and keeps its programs in a cache that all ranks of a host share."""
+
+import contextlib
+import fcntl
+import functools
+import hashlib
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from dsx.errors import Error
+from dsx.program import Program
+
+DSX_OPT = Path(__file__).parent / "bin" / "dsx-opt"
+
+
+def _run(*arguments: str, folder: str | None = None) -> str:
+    try:
+        result = subprocess.run(
+            [DSX_OPT, *arguments],
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+    except OSError as error:
+        raise Error(f"cannot run {DSX_OPT}: {error.strerror}; reinstall dsx") from None
+    if result.returncode < 0:
+        raise Error(
+            f"dsx-opt was ended by signal {-result.returncode}; pass dump_dir= to "
+            f"keep its input\n{result.stderr}".strip()
+        )
+    if result.returncode != 0:
+        raise Error(result.stderr.strip())
+    return result.stdout
+
+
+@functools.cache
+def _identify_compiler() -> str:
+    """Changes with whatever decides a program besides its text and options."""
+    host = _run("--host-id")
+    status = DSX_OPT.stat()
+    return f"{host} {status.st_size} {status.st_mtime_ns}"
+
+
+def get_cache_folder() -> Path:
+    chosen = os.environ.get("DSX_CACHE_DIR")
+    return Path(chosen or "~/.cache/dsx").expanduser().absolute()
+
+
+def _build(text: str, options: str, entry: Path, dump_dir: Path | None) -> None:
+    flags = [f"--options={options}", "--emit=program", "-o", "program.dsx"]
+    flags.append(f"--kernel-cache={get_cache_folder() / 'kernels'}")
+    if dump_dir is not None:
+        flags.append(f"--dump-dir={dump_dir.absolute()}")
+    # Beside the entry, so that the finished file moves into place at one stroke.
+    with tempfile.TemporaryDirectory(dir=entry.parent) as folder:
+        Path(folder, "model.mlir").write_text(text, encoding="utf-8")
+        _run("model.mlir", *flags, folder=folder)
+        Path(folder, "program.dsx").replace(entry)
+
+
+def compile_module(text: str, options: str, dump_dir: Path | None = None) -> Program:
+    """The program for a module's IR and the Options message, as JSON."""
+    key = hashlib.sha256("\0".join([_identify_compiler(), options, text]).encode())
+    entry = get_cache_folder() / "programs" / f"{key.hexdigest()[:32]}.dsx"
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        (get_cache_folder() / "kernels").mkdir(exist_ok=True)
+        with entry.with_suffix(".lock").open("w") as lock:
+            # Without locks, as on some network file systems, each rank compiles.
+            with contextlib.suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            if dump_dir is None:
+                with contextlib.suppress(FileNotFoundError, Error):
+                    return Program(entry.read_bytes())
+            _build(text, options, entry, dump_dir)
+            return Program(entry.read_bytes())
+    except OSError as error:
+        raise Error(
+            f"cannot use the compile cache: {error}; "
+            "set DSX_CACHE_DIR to a folder that you can write to"
+        ) from None
+
+
+class Compiler:
+    """Compiles for one model, giving each compile a folder of its own to dump in."""
+
+    def __init__(self, dump_dir: str | Path | None) -> None:
+        self._dump_dir = None if dump_dir is None else Path(dump_dir)
+        self._count = 0
+
+    def compile(self, text: str, options: str, purpose: str) -> Program:
+        folder = self._dump_dir
+        if folder is not None and self._count > 0:
+            folder /= f"{self._count}-{purpose}"
+        self._count += 1
+        return compile_module(text, options, folder)

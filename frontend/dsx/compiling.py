@@ -1,0 +1,71 @@
+"""`dsx.compile`, and the two small functions that a training loop needs beside it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from dsx.connections import count_ranks
+from dsx.engine import Engine, find_engine, get_engine
+from dsx.errors import Error
+from dsx.options import parse_options
+from dsx.ranks import Ranks
+from dsx.state.parameters import check_compilable, copy_from_first_rank
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def compile(model: Model, config: Any = None, **options: Any) -> Model:
+    """Makes `model` run as a compiled, distributed program, and returns it.
+
+    All ranks call this, and get rank 0's weights and buffers. The model is captured
+    and its parameters are sharded at its first call.
+
+    Options:
+        zero: the ZeRO stage, 0 (default) to 3.
+        shard_size: shard within groups of this many ranks, replicate across them.
+        bucket_mb: the size of the buckets that weights and gradients travel in.
+        memory_budget: what a rank may use, such as "40GiB"; with room to spare,
+            gathered weights are kept.
+        fullgraph: a graph break is an error, as it always is for now.
+        transport: "auto" (default), "shm" or "gloo".
+        timeout: how many seconds to wait for another rank; 1800 by default.
+        dump_dir: a folder for the IR after each phase.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise Error(f"dsx.compile takes a torch.nn.Module, not {type(model).__name__}")
+    chosen = parse_options({"config": config, **options}, count_ranks())
+    if find_engine(model):
+        raise Error("this model is already compiled; call dsx.compile on it only once")
+    ranks = Ranks(chosen)
+    with ranks.sharing_errors():
+        check_compilable(model)
+    offers = ranks.exchange(chosen.to_json(), "the options")
+    for rank, offer in enumerate(offers):
+        if offer != offers[0]:
+            raise Error(
+                f"rank 0 has the options {offers[0]} but rank {rank} has {offer}; "
+                "pass the same on all ranks"
+            )
+    copy_from_first_rank(model, ranks)
+    Engine(model, chosen, ranks)
+    return model
+
+
+def data_shard(model: torch.nn.Module) -> tuple[int, int]:
+    """`(index, count)` for a sampler. Ranks with one index take the same batch."""
+    ranks = get_engine(model, "data_shard").ranks
+    return ranks.index, ranks.count
+
+
+@contextlib.contextmanager
+def no_sync(model: torch.nn.Module) -> Iterator[None]:
+    """Backwards in the block keep their gradients on the rank, whole and unreduced,
+    until the next backward outside it."""
+    engine = get_engine(model, "no_sync")
+    before, engine.deferring = engine.deferring, True
+    try:
+        yield
+    finally:
+        engine.deferring = before

@@ -1,0 +1,202 @@
+"""What stands behind a compiled model: its graphs, their programs and its state."""
+
+import dataclasses
+import functools
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from dsx.capture import Call, Graph, Tracer
+from dsx.compiler import Compiler
+from dsx.errors import Error
+from dsx.execution import Invocation
+from dsx.memory import FramePool
+from dsx.options import Options
+from dsx.program import Function, Program
+from dsx.ranks import Ranks
+from dsx.state.parameters import Parameters
+
+MAX_GRAPHS = 64
+
+_engines: weakref.WeakValueDictionary[int, "Engine"] = weakref.WeakValueDictionary()
+
+
+def _find_scalar_outputs(captured: Graph) -> set[int]:
+    (step,) = (f for f in captured.module.functions if f.name == "step")
+    outputs = (op for op in step.ops if op.name == "output")
+    return {op.attributes["index"] for op in outputs if op.operands[0].rank == 0}
+
+
+class CompiledGraph:
+    """A captured graph, with a program for each set of cotangents that has arrived."""
+
+    def __init__(self, engine: "Engine", captured: Graph, loss_only: bool) -> None:
+        self._engine = engine
+        self.captured = captured
+        self.loss_only = loss_only
+        self.last_symbols: tuple[int, ...] = ()
+        possible = [i for i, can in enumerate(captured.differentiable) if can]
+        # Where a model returns a loss, that is nearly always all that is used.
+        scalars = [i for i in possible if i in _find_scalar_outputs(captured)]
+        expected = tuple(scalars or possible)
+        self.expects_all_cotangents = len(expected) == len(possible)
+        self.program = engine.compile(captured, expected, "graph")
+        self.variants = {expected: self.program}
+        self.written_inputs = [
+            binding.number
+            for binding in self.program.functions["forward"].bindings
+            if binding.role == "INPUT" and binding.written
+        ]
+
+    def find_backward(self, cotangents: tuple[int, ...]) -> Function | None:
+        if cotangents not in self.variants:
+            with self._engine.ranks.compiling():
+                program = self._engine.compile(self.captured, cotangents, "backward")
+            self.variants[cotangents] = program
+        return self.variants[cotangents].functions.get("backward")
+
+
+@dataclasses.dataclass
+class Prepared:
+    """A call that is matched to its graph and ready to run."""
+
+    invocation: Invocation
+    call: Call
+
+    def run(self) -> Any:
+        return self.call.finish(self.invocation.call(self.call.inputs))
+
+
+class Engine:
+    def __init__(self, model: torch.nn.Module, options: Options, ranks: Ranks) -> None:
+        self.model = model
+        self.options = options
+        self.ranks = ranks
+        self.compiler = Compiler(options.dump_dir if ranks.index == 0 else None)
+        self.frames = FramePool()
+        with torch.inference_mode(False):
+            self.anchor = torch.empty(0, device="cpu", requires_grad=True)
+        # None until the first call has fixed the layout.
+        self.parameters: Parameters | None = None
+        # The most recently used comes first.
+        self.graphs: list[CompiledGraph] = []
+        self.compiles = 0
+        self.recompile_reasons: list[str] = []
+        self.deferring = False
+        self.gathered = 0
+        self._size_hints: Sequence[int] = ()
+        self._layout = ""
+        self._tracer = Tracer(model, model.forward)
+        model.forward = CompiledForward(self, model.forward)
+        _engines[id(model)] = self
+
+    def compile(self, captured: Graph, cotangents: Sequence[int], why: str) -> Program:
+        options = self.options.to_json(self._size_hints, cotangents or None)
+        return self.compiler.compile(captured.mlir(self._layout), options, why)
+
+    def prepare(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        loss_only: bool = False,
+        **loss: Any,
+    ) -> Prepared:
+        """Finds or compiles a graph. `loss` is the tracer's `loss_fn` and `target`."""
+        if self.parameters is not None:
+            self.parameters.check()
+        reason = None
+        for position, graph in enumerate(self.graphs):
+            if graph.loss_only != loss_only:
+                continue
+            call = graph.captured.bind(args, kwargs, **loss)
+            if not isinstance(call, str):
+                self.graphs.insert(0, self.graphs.pop(position))
+                return Prepared(Invocation(self, graph, call.symbols), call)
+            reason = reason or call
+
+        with self.ranks.compiling():
+            captured = self._tracer.capture(args, kwargs, loss_only=loss_only, **loss)
+            call = captured.bind(args, kwargs, **loss)
+            if isinstance(call, str):
+                raise Error(
+                    f"the model changed while it was being captured ({call}); keep "
+                    "state that changes from call to call in a buffer"
+                )
+            if self.parameters is None:
+                self._size_hints = tuple(call.symbols)
+            graph = CompiledGraph(self, captured, loss_only)
+        if self.parameters is None:
+            graph = self._fix_layout(graph)
+        self._remember(graph, reason)
+        return Prepared(Invocation(self, graph, call.symbols), call)
+
+    def _fix_layout(self, graph: CompiledGraph) -> CompiledGraph:
+        """Ranks with different first batches may have chosen different layouts."""
+        program = graph.program
+        offer = [program.count_weight_bytes(), program.layout]
+        _, self._layout = min(self.ranks.exchange(offer, "the layout of parameters"))
+        if self._layout != program.layout:
+            with self.ranks.compiling():
+                graph = CompiledGraph(self, graph.captured, graph.loss_only)
+        self.ranks.arrange(graph.program.mesh)
+        self.parameters = Parameters(self.model, graph.program, self.ranks)
+        # A budget judged at different sizes must not make ranks defer differently.
+        keeps = self.ranks.exchange(graph.program.keeps_deferred, "the memory plan")
+        self.parameters.keeps_deferred = all(keeps)
+        return graph
+
+    def _remember(self, graph: CompiledGraph, reason: str | None) -> None:
+        if self.compiles > 0:
+            entry = "dsx.forward_backward" if graph.loss_only else "the model itself"
+            self.recompile_reasons.append(reason or f"the first call of {entry}")
+            del self.recompile_reasons[:-MAX_GRAPHS]
+        self.compiles += 1
+        self.graphs.insert(0, graph)
+        if len(self.graphs) > MAX_GRAPHS:
+            self.graphs.pop()
+            warnings.warn(
+                f"dsx has compiled this model more than {MAX_GRAPHS} times and is "
+                f"dropping old graphs. The last reason: {reason}. Pass values that "
+                "change as tensors",
+                stacklevel=2,
+            )
+
+
+class CompiledForward:
+    """Takes the place of a model's `forward`, with its signature."""
+
+    def __init__(self, engine: Engine, original: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, original)
+        self._engine = engine
+        self._original = original
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._engine.gathered:
+            return self._original(*args, **kwargs)
+        return self._engine.prepare(args, kwargs).run()
+
+    def __reduce__(self) -> Any:
+        """A copy of the model is not compiled, and does not run this one."""
+        return self._original.__reduce__()
+
+
+def find_engine(model: torch.nn.Module) -> Engine | None:
+    return _engines.get(id(model))
+
+
+def get_engine(model: torch.nn.Module, caller: str) -> Engine:
+    engine = find_engine(model)
+    if engine is None:
+        raise Error(
+            f"dsx.{caller} needs a compiled model, and this {type(model).__name__} "
+            "is not one; pass what dsx.compile returned"
+        )
+    return engine
+
+
+def list_engines() -> list[Engine]:
+    """Those of all live models, in the order they were compiled."""
+    return list(_engines.values())

@@ -1,0 +1,186 @@
+"""What the compiled optimizers share: flat state, and a step that plans once."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from dsx.errors import Error
+from dsx.optim.segments import Cohort, Rule, Segment, cut_segments
+from dsx.optim.update import Update
+from dsx.program import Program
+from dsx.state.buckets import Bucket, Member, find_member
+from dsx.state.sharded import ShardedTensor
+
+Group = dict[str, Any]
+
+
+class CompiledOptimizer(torch.optim.Optimizer):
+    """Comes before one of PyTorch's optimizers among a class's bases. That one
+    supplies the arguments, their checks and the keys of the state.
+
+    Attributes:
+        max_grad_norm: the step clips gradients to this 2-norm, over all ranks, as it
+            reads them; `.grad` is left as it is. `math.inf` only measures.
+        grad_norm: the norm before clipping at the last step; None without a limit.
+    """
+
+    _steps_on_buckets = True
+    _counts_steps: bool
+
+    def __init__(
+        self, params: Any, *args: Any, max_grad_norm: float | None = None, **kwargs: Any
+    ) -> None:
+        if max_grad_norm is not None and not (
+            isinstance(max_grad_norm, numbers.Real) and max_grad_norm > 0
+        ):
+            raise Error(
+                f"max_grad_norm={max_grad_norm!r} must be positive; "
+                "leave it out for no clipping"
+            )
+        for name in ("capturable", "differentiable"):
+            if kwargs.get(name):
+                raise Error(f"dsx.optim has no {name}=True; use torch.optim for that")
+        # These choose among PyTorch's ways to be fast, and this step is always fused.
+        kwargs.pop("foreach", None)
+        kwargs.pop("fused", None)
+        super().__init__(params, *args, **kwargs)
+        self.max_grad_norm = max_grad_norm
+        self.grad_norm: torch.Tensor | None = None
+        self._forget_plan()
+
+    def _get_rule(self, group: Group) -> Rule:
+        raise NotImplementedError
+
+    def _list_settings(self, group: Group, age: int) -> list[float]:
+        """The settings for parameters that have taken `age` steps."""
+        raise NotImplementedError
+
+    def _forget_plan(self) -> None:
+        self._programs: dict[str, Program] = {}
+        self._flats: dict[tuple[Bucket, str], torch.Tensor] = {}
+        self._members: list[tuple[torch.Tensor, Member | None]] = []
+        self._roster: list[Any] = []
+        self._situation: list[Any] = []
+        self._update: Update | None = None
+        # The state dicts that the plan refers to, kept so that their ids stay theirs.
+        self._states: list[Any] = []
+        self._counters = torch.empty(0)
+        self._steps_since_plan = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        limits = {"max_grad_norm": self.max_grad_norm, "grad_norm": self.grad_norm}
+        return super().__getstate__() | limits
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # load_state_dict ends here too.
+        super().__setstate__(state)
+        programs = getattr(self, "_programs", {})
+        self._forget_plan()
+        self._programs = programs
+
+    def _survey(self) -> list[Any]:
+        """All that the plan depends on. Also brings gradients into their buckets."""
+        groups = self.param_groups
+        roster = [Bucket.made, *(list(map(id, group["params"])) for group in groups)]
+        if roster != self._roster:
+            parameters = [p for group in groups for p in group["params"]]
+            self._members = [(p, find_member(p)) for p in parameters]
+            self._roster = roster
+        present = []
+        for parameter, member in self._members:
+            if member is None:
+                present.append(parameter.grad is not None)
+            else:
+                member.check_storage()
+                present.append(member.claim_gradient())
+        rules = [self._get_rule(group) for group in groups]
+        # Scripts reset an optimizer by dropping or replacing entries of its state.
+        states = [
+            id(value) for state in self.state.values() for value in state.values()
+        ]
+        return [roster, present, rules, states, self.max_grad_norm is None]
+
+    def _get_age(self, parameter: torch.Tensor, rule: Rule) -> int:
+        state = self.state.get(parameter, {})
+        if self._counts_steps:
+            return int(state.get("step", 0))
+        return int(all(state.get(key) is not None for key in rule.state))
+
+    def _place_state(self, segment: Segment) -> list[torch.Tensor]:
+        """The segment's flat state. Whatever `self.state` held moves into it."""
+        return [self._place_one(segment, key) for key in segment.cohort.rule.state]
+
+    def _place_one(self, segment: Segment, key: str) -> torch.Tensor:
+        bucket = segment.bucket
+        if bucket is None:
+            (parameter,) = segment.parameters
+            state = self.state[parameter]
+            if state.get(key) is None:
+                state[key] = parameter.new_zeros(parameter.shape)
+            state[key] = state[key].contiguous()
+            return state[key]  # type: ignore[no-any-return]
+        if (bucket, key) not in self._flats:
+            self._flats[bucket, key] = bucket.allocate_slice()
+        flat = self._flats[bucket, key]
+        for parameter in segment.parameters:
+            member = find_member(parameter)
+            assert member is not None
+            state = self.state[parameter]
+            before, state[key] = state.get(key), member.show(flat)
+            # Copying a piece onto itself costs nothing.
+            state[key].zero_() if before is None else state[key].copy_(before)
+        return flat[segment.own]
+
+    def _plan(self) -> None:
+        entries = []
+        for index, group in enumerate(self.param_groups):
+            rule = self._get_rule(group)
+            for parameter in group["params"]:
+                if parameter.grad is None:
+                    continue
+                member = find_member(parameter)
+                if member is None and isinstance(parameter, ShardedTensor):
+                    raise Error(
+                        f"`{parameter.place.name}` is a copy of a sharded parameter; "
+                        "give dsx.optim the compiled model's own, or use torch.optim"
+                    )
+                cohort = Cohort(index, self._get_age(parameter, rule), rule)
+                entries.append((parameter, member, cohort))
+        self._update = None
+        self._steps_since_plan = 0
+        if entries:
+            clips = self.max_grad_norm is not None
+            segments = cut_segments(entries)
+            self._update = Update(segments, clips, self._place_state, self._programs)
+        if self._counts_steps:
+            # The counts share one tensor, so that one addition advances them all.
+            ages = [cohort.age for _, _, cohort in entries]
+            self._counters = torch.tensor(ages, dtype=torch.float32, device="cpu")
+            for index, (parameter, _, _) in enumerate(entries):
+                self.state[parameter]["step"] = self._counters[index].detach()
+        self._states = [list(state.values()) for state in self.state.values()]
+        self._situation = self._survey()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates the parameters that have a gradient. All ranks must call this."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.inference_mode(False), torch.no_grad():
+            if self._survey() != self._situation:
+                self._plan()
+            if self._update is None:
+                clips = self.max_grad_norm is not None
+                self.grad_norm = torch.zeros(()) if clips else None
+                return loss
+            settings = []
+            for cohort in self._update.cohorts:
+                age = cohort.age + self._steps_since_plan
+                settings += self._list_settings(self.param_groups[cohort.group], age)
+            self.grad_norm = self._update.run(settings, self.max_grad_norm)
+            self._counters += 1
+            self._steps_since_plan += 1
+        return loss

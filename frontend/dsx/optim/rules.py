@@ -1,0 +1,43 @@
+"""Adam, AdamW and SGD: how a parameter group maps to an op and its settings."""
+
+import torch
+
+from dsx.optim.base import CompiledOptimizer, Group
+from dsx.optim.segments import Rule
+
+
+class _AdamRule(CompiledOptimizer):
+    _counts_steps = True
+
+    def _get_rule(self, group: Group) -> Rule:
+        state = ("exp_avg", "exp_avg_sq") + ("max_exp_avg_sq",) * bool(group["amsgrad"])
+        attributes = "decoupled" if group["decoupled_weight_decay"] else ""
+        return Rule("dsx.adam", attributes, state, 6, group["maximize"])
+
+    def _list_settings(self, group: Group, age: int) -> list[float]:
+        values = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
+        return [*map(float, values), age + 1]
+
+
+class Adam(_AdamRule, torch.optim.Adam):
+    """`torch.optim.Adam` with a compiled step, and `max_grad_norm`."""
+
+
+class AdamW(_AdamRule, torch.optim.AdamW):
+    """`torch.optim.AdamW` with a compiled step, and `max_grad_norm`."""
+
+
+class SGD(CompiledOptimizer, torch.optim.SGD):
+    """`torch.optim.SGD` with a compiled step, and `max_grad_norm`."""
+
+    _counts_steps = False
+
+    def _get_rule(self, group: Group) -> Rule:
+        state = ("momentum_buffer",) if group["momentum"] != 0 else ()
+        attributes = "nesterov" if state and group["nesterov"] else ""
+        return Rule("dsx.sgd", attributes, state, 4, group["maximize"])
+
+    def _list_settings(self, group: Group, age: int) -> list[float]:
+        dampening = group["dampening"] if age > 0 else 0
+        values = group["lr"], group["momentum"], dampening, group["weight_decay"]
+        return list(map(float, values))

@@ -1,0 +1,80 @@
+"""Cuts an optimizer's parameters into as few flat segments as will do."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import torch
+
+from dsx.state.buckets import Bucket, Member
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """What the compiled step must know of a parameter group."""
+
+    op: str
+    attributes: str
+    # The keys of the state tensors, in the order of the op's operands.
+    state: tuple[str, ...]
+    settings: int
+    maximize: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Cohort:
+    """Parameters that share their settings: one group, and as many steps taken."""
+
+    group: int
+    age: int
+    rule: Rule
+
+
+@dataclasses.dataclass
+class Segment:
+    """Neighbours in a bucket, or one parameter that is in none."""
+
+    cohort: Cohort
+    parameters: list[torch.Tensor]
+    bucket: Bucket | None = None
+    # The part of the rank's slice that it covers, with the padding after it.
+    own: slice = dataclasses.field(default_factory=lambda: slice(None))
+
+    @property
+    def axis(self) -> str | None:
+        """The name of the mesh axis that it is split over."""
+        if self.bucket is None or self.bucket.layout.axis is None:
+            return None
+        return self.bucket.ranks.axes[self.bucket.layout.axis][0]
+
+
+def _cut_bucket(bucket: Bucket, cohorts: dict[Member, Cohort]) -> list[Segment]:
+    ends = [member.whole.start for member in bucket.members[1:]]
+    ends.append(bucket.layout.elements)
+    segments: list[Segment] = []
+    before, start = None, 0
+    for member, end in zip(bucket.members, ends, strict=True):
+        cohort = cohorts.get(member)
+        if cohort is not None:
+            if cohort != before:
+                segments.append(Segment(cohort, [], bucket))
+                start = member.whole.start
+            segments[-1].parameters.append(member.parameter)
+            segments[-1].own = bucket.clip(slice(start, end))
+        before = cohort
+    return segments
+
+
+def cut_segments(
+    entries: Iterable[tuple[torch.Tensor, Member | None, Cohort]],
+) -> list[Segment]:
+    """All ranks get the same segments, though a rank's part of one may be empty."""
+    segments = []
+    buckets: dict[Bucket, dict[Member, Cohort]] = {}
+    for parameter, member, cohort in entries:
+        if member is None:
+            segments.append(Segment(cohort, [parameter]))
+        else:
+            buckets.setdefault(member.bucket, {})[member] = cohort
+    for bucket, cohorts in buckets.items():
+        segments += _cut_bucket(bucket, cohorts)
+    return segments

@@ -1,0 +1,92 @@
+"""Writes an optimizer's step as a module for dsx-opt.
+
+The inputs are, in order: the settings of each cohort; the limit on the norm, if
+there is one; then each segment's weights, gradients and state. Segment `i` has the
+size symbol `si`. The one output, if there is a limit, is the norm.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from dsx.errors import Error
+from dsx.optim.segments import Cohort, Segment
+
+_TYPES = {
+    torch.float32: "f32",
+    torch.float64: "f64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+}
+
+
+def _format_type(segment: Segment, number: int) -> str:
+    dtype = segment.parameters[0].dtype
+    if dtype not in _TYPES:
+        raise Error(f"dsx.optim cannot update parameters of {dtype}; use torch.optim")
+    layout = f"{{{segment.axis}: split 0}}" if segment.axis else ""
+    return f"{_TYPES[dtype]}[s{number}]{layout}"
+
+
+def write_update(
+    segments: Sequence[Segment],
+    cohorts: Sequence[Cohort],
+    mesh: Sequence[tuple[str, int]],
+    clips: bool,
+) -> str:
+    lines = []
+    numbers = itertools.count()
+    indices = {}
+
+    def declare(name: str, type_: str) -> str:
+        indices[name] = next(numbers)
+        lines.append(
+            f"{name} = dsx.input {{index = {indices[name]}, shared}} : {type_}"
+        )
+        return name
+
+    for number, cohort in enumerate(cohorts):
+        declare(f"%settings{number}", f"f64[{cohort.rule.settings}]")
+    if clips:
+        declare("%limit", "f32[]")
+    types = [_format_type(segment, number) for number, segment in enumerate(segments)]
+    operands = [
+        [
+            declare(f"%{key}{number}", types[number])
+            for key in ("weight", "grad", *segment.cohort.rule.state)
+        ]
+        for number, segment in enumerate(segments)
+    ]
+
+    if clips:
+        grads = ", ".join(names[1] for names in operands)
+        lines.append(f"%norm = dsx.grad_norm {grads} : ({', '.join(types)}) -> f32[]")
+        lines.append("%scale = dsx.clip_scale %norm, %limit : f32[]")
+        lines.append("dsx.output %norm {index = 0} : f32[]")
+    else:
+        lines.append("%scale = dsx.constant {value = 1.0} : f32[]")
+    if any(cohort.rule.maximize for cohort in cohorts):
+        lines.append("%ascent = dsx.neg %scale : f32[]")
+
+    for segment, names, type_ in zip(segments, operands, types, strict=True):
+        rule = segment.cohort.rule
+        written = [names[0], *names[2:]]
+        results = [f"%new_{name[1:]}" for name in written]
+        settings = f"%settings{cohorts.index(segment.cohort)}"
+        scale = "%ascent" if rule.maximize else "%scale"
+        attributes = f" {{{rule.attributes}}}" if rule.attributes else ""
+        lines.append(
+            f"{', '.join(results)} = {rule.op} {settings}, {scale}, {', '.join(names)}"
+            f"{attributes} : (f64[{rule.settings}], f32[], "
+            f"{', '.join([type_] * len(names))}) -> {', '.join([type_] * len(results))}"
+        )
+        for result, name in zip(results, written, strict=True):
+            lines.append(f"dsx.assign {result} {{index = {indices[name]}}} : {type_}")
+
+    header = "dsx.format = 1 : i64"
+    if mesh:
+        axes = ", ".join(f"{name} = {size}" for name, size in mesh)
+        header += f", dsx.mesh = #dsx.mesh<{axes}>"
+    body = "".join(f"    {line}\n" for line in lines)
+    return f"module attributes {{{header}}} {{\n  dsx.func @update {{\n{body}  }}\n}}\n"

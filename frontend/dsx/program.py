@@ -1,0 +1,106 @@
+"""A loaded program.dsx, as much of it as Python needs to call its functions."""
+
+import dataclasses
+import functools
+import json
+from typing import Any, NamedTuple
+
+import torch
+
+from dsx.native import runtime
+
+_DTYPES = {
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "C64": torch.complex64,
+    "C128": torch.complex128,
+}
+
+
+# Program.proto explains the fields of these three.
+class Binding(NamedTuple):
+    role: str
+    number: int
+    dtype: torch.dtype
+    written: bool
+
+
+class Condition(NamedTuple):
+    kind: str
+    bucket: int
+
+
+@dataclasses.dataclass(frozen=True)
+class BucketLayout:
+    starts: dict[str, int]
+    dtype: torch.dtype
+    elements: int
+    axis: int | None
+    resident: bool
+
+
+class Function:
+    def __init__(self, executable: runtime.Executable, head: dict[str, Any]) -> None:
+        self.executable = executable
+        self.name: str = head["name"]
+        self.random: bool = head["random"]
+        self.gradients = frozenset[str](head["gradients"])
+        self.bindings = [
+            Binding(b["role"], b["index"], _DTYPES[b["type"]], b["written"])
+            for b in head["bindings"]
+        ]
+        self.conditions = [
+            Condition(c["kind"], c["bucket"]) for c in head["conditions"]
+        ]
+        self.shapes = functools.lru_cache(maxsize=64)(
+            functools.partial(executable.shapes, self.name)
+        )
+        self._numbers: dict[str, list[int]] = {}
+        for binding in self.bindings:
+            self._numbers.setdefault(binding.role, []).append(binding.number)
+
+    def numbers(self, role: str) -> list[int]:
+        """Which inputs, outputs or buckets the function binds in `role`."""
+        return self._numbers.get(role, [])
+
+
+class Program:
+    def __init__(self, file: bytes) -> None:
+        executable = runtime.Executable(file)
+        outline = json.loads(executable.describe())
+        interface = outline["interface"]
+        self.functions = {
+            head["name"]: Function(executable, head) for head in outline["functions"]
+        }
+        self.mesh = [(axis["name"], axis["ranks"]) for axis in interface["mesh"]]
+        self.layout: str = interface["layout"]
+        self.keeps_deferred: bool = interface["keeps_deferred"]
+        self.remarks: list[str] = interface["remarks"]
+        self.buckets = [
+            BucketLayout(
+                {member["name"]: int(member["start"]) for member in bucket["members"]},
+                _DTYPES[bucket["type"]],
+                int(bucket["elements"]),
+                bucket.get("axis"),
+                bucket["resident"],
+            )
+            for bucket in interface["buckets"]
+        ]
+
+    def count_weight_bytes(self) -> int:
+        """What one rank holds of the weights under this program's layout."""
+        total = 0
+        for bucket in self.buckets:
+            ranks = 1
+            if bucket.axis is not None and not bucket.resident:
+                ranks = self.mesh[bucket.axis][1]
+            total += bucket.elements * bucket.dtype.itemsize // ranks
+        return total

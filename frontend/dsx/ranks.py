@@ -1,0 +1,128 @@
+"""One model's view of the job, with the few collectives that Python issues itself."""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from dsx import connections
+from dsx.errors import Error
+from dsx.native import runtime
+from dsx.options import Options
+
+WORLD = -1
+"""Stands for all ranks where a mesh axis is asked for."""
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
+class Ranks:
+    """Every collective here first checks that all ranks are issuing the same one."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.count = options.dp
+        self.index = 0
+        self.axes: tuple[tuple[str, int], ...] = ()
+        self.mesh: runtime.Mesh | None = None
+        self.transports: dict[str, str] = {}
+        connections.start_distributed(options.timeout)
+        if self.count > 1:
+            self._board = connections.get_switchboard()
+            self.index = self._board.rank
+            world = self._connect("all ranks", range(self.count))
+            self.mesh = runtime.Mesh(world, self._board.number_model(), options.timeout)
+
+    def _connect(self, name: str, members: range) -> runtime.Transport:
+        options = self._options
+        connection = self._board.connect(members, options.transport, options.timeout)
+        self.transports[name] = connection.description
+        return connection.transport
+
+    def arrange(self, axes: Sequence[tuple[str, int]]) -> None:
+        """Connects the ranks along each axis of a program's mesh."""
+        self.axes = tuple(axes)
+        if self.mesh is not None:
+            self.mesh.set_axes(
+                [
+                    self._connect(name, self._list_members(axis))
+                    for axis, (name, _) in enumerate(axes)
+                ]
+            )
+
+    def _list_members(self, axis: int) -> range:
+        if axis == WORLD:
+            return range(self.count)
+        size = self.axes[axis][1]
+        stride = math.prod(ranks for _, ranks in self.axes[axis + 1 :])
+        first = self.index - self.index // stride % size * stride
+        return range(first, first + size * stride, stride)
+
+    def locate(self, axis: int) -> tuple[int, int]:
+        """This rank's place along `axis`, and the number of ranks there."""
+        members = self._list_members(axis)
+        return members.index(self.index), len(members)
+
+    @contextlib.contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """If the block raises, so does each peer at its next collective."""
+        try:
+            yield
+        except Exception as error:
+            # No peer that carries on has this header, so each raises and shows it.
+            if self.mesh is not None:
+                with contextlib.suppress(Error):
+                    self.mesh.agree(f"raised {type(error).__name__}: {error}", 0)
+            raise
+
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Peers wait for this block however long it takes, and raise if it does."""
+        if self.mesh is None:
+            yield
+            return
+        with self.sharing_errors(), self._board.excused(self._options.timeout):
+            yield
+
+    def gather(self, part: torch.Tensor, label: str, axis: int = WORLD) -> torch.Tensor:
+        """Each rank's `part`, stacked."""
+        if self.mesh is None:
+            return part[None]
+        parts = part.new_empty(self.locate(axis)[1], *part.shape)
+        self.mesh.collective("ALL_GATHER", axis, part.contiguous(), parts, label)
+        return parts
+
+    def exchange(self, value: Any, label: str) -> list[Any]:
+        """Each rank's `value`, as it comes back from JSON."""
+        text = json.dumps(value).encode()
+        length = int(self.gather(torch.tensor(len(text), device="cpu"), label).max())
+        part = torch.frombuffer(bytearray(text.ljust(length)), dtype=torch.uint8)
+        return [json.loads(bytes(row)) for row in self.gather(part, label).tolist()]
+
+    def merge(self, tensor: torch.Tensor, label: str, axis: int) -> None:
+        """Combines contiguous tensors of which at most one is not zero at any place."""
+        if self.mesh is not None:
+            # Adding bytes keeps every bit, as adding floats would not.
+            self.mesh.collective("ALL_REDUCE", axis, None, _as_bytes(tensor), label)
+
+    def average(self, tensor: torch.Tensor, label: str) -> torch.Tensor:
+        mean = (tensor / self.count).contiguous()
+        if self.mesh is not None:
+            self.mesh.collective("ALL_REDUCE", WORLD, None, mean, label)
+        return mean
+
+    def broadcast(self, tensor: torch.Tensor, label: str) -> None:
+        """Overwrites `tensor` with rank 0's."""
+        if self.mesh is None:
+            return
+        target = tensor.detach()
+        dense = target.contiguous()
+        self.mesh.collective("BROADCAST", WORLD, None, _as_bytes(dense), label)
+        # An expanded buffer cannot be written, but is equal on all ranks as a rule.
+        if dense is not target and not dense.equal(target):
+            target.copy_(dense)

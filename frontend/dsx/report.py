@@ -1,0 +1,130 @@
+"""`dsx.explain`: what a compiled model holds, sends and has compiled, on this rank."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from dsx.engine import CompiledGraph, Engine, get_engine
+from dsx.native import runtime
+from dsx.program import Function, Program
+
+_CONDITIONS = {
+    "REDUCING": "unless under no_sync",
+    "DEFERRING": "under no_sync",
+    "STALE": "after the weights change",
+}
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """A snapshot. Print it for the whole story."""
+
+    compiles: int
+    """Graphs captured. A further backward of one graph counts in `variants`."""
+    variants: int
+    graph_breaks: int
+    bytes_sent: int
+    weight_bytes: int
+    gradient_bytes: int
+    deferred_bytes: int
+    frame_bytes: int
+    arena_bytes: int
+    """Shared by all models of the process."""
+    details: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return "\n".join(self.details)
+
+
+def _format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:.4g} GiB"
+
+
+def _count_bytes(tensors: Iterable[torch.Tensor | None]) -> int:
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+
+def _describe_function(
+    title: str, function: Function, program: Program, symbols: tuple[int, ...]
+) -> Iterator[str]:
+    executable = function.executable
+    collectives = executable.collectives(function.name, symbols)
+    arena = _format_bytes(executable.arena_bytes(function.name, symbols))
+    yield f"  {title}: arena {arena}, {len(collectives)} collectives"
+    for label, axis, size, condition, source in collectives:
+        line = f"    {label} over {program.mesh[axis][0]}, {_format_bytes(size)}"
+        if condition is not None:
+            kind = function.conditions[condition].kind
+            line += f", {_CONDITIONS.get(kind, kind)}"
+        yield f"{line}  ({source})" if source else line
+
+
+def _describe_graph(graph: CompiledGraph) -> Iterator[str]:
+    symbols = graph.last_symbols
+    sizes = ", ".join(f"s{i}={size}" for i, size in enumerate(symbols))
+    entry = "forward_backward" if graph.loss_only else "the model"
+    yield f"Graph of {entry}" + (f", last run with {sizes}" if sizes else "")
+    for cotangents, program in graph.variants.items():
+        for name, function in program.functions.items():
+            if name == "backward":
+                title = f"backward from outputs {list(cotangents)}"
+                yield from _describe_function(title, function, program, symbols)
+            elif program is graph.program:
+                yield from _describe_function(name, function, program, symbols)
+    for remark in dict.fromkeys([*graph.captured.remarks, *graph.program.remarks]):
+        yield f"  remark: {remark}"
+
+
+def _describe(engine: Engine, report: Report) -> Iterator[str]:
+    ranks = engine.ranks
+    yield f"{type(engine.model).__name__} on rank {ranks.index} of {ranks.count}"
+    if engine.parameters is None:
+        yield "Mesh: fixed at the first call, which has not come yet"
+    else:
+        axes = ", ".join(f"{name} = {size}" for name, size in ranks.axes)
+        yield f"Mesh: {axes or 'one rank'}"
+    for name, transport in ranks.transports.items():
+        yield f"Transport of {name}: {transport}"
+    yield f"Sent so far: {_format_bytes(report.bytes_sent)}"
+    yield "Memory on this rank"
+    for name, size in (
+        ("weights", report.weight_bytes),
+        ("gradients", report.gradient_bytes),
+        ("deferred gradients", report.deferred_bytes),
+        ("frames (saved for backward)", report.frame_bytes),
+        ("arena (of the whole process)", report.arena_bytes),
+    ):
+        yield f"  {name:<30}{_format_bytes(size):>11}"
+    yield (
+        f"Compiles: {report.compiles}, further backward variants: {report.variants}, "
+        f"graph breaks: {report.graph_breaks}"
+    )
+    for reason in engine.recompile_reasons:
+        yield f"  compiled again: {reason}"
+    for graph in engine.graphs:
+        yield from _describe_graph(graph)
+
+
+def explain(model: torch.nn.Module) -> Report:
+    """A printable report on a compiled model. It does not communicate."""
+    engine = get_engine(model, "explain")
+    buckets = engine.parameters.buckets if engine.parameters else []
+    weights = [bucket.weights for bucket in buckets] or list(model.parameters())
+    report = Report(
+        compiles=engine.compiles,
+        variants=sum(len(graph.variants) - 1 for graph in engine.graphs),
+        # What cannot be captured is an error for now.
+        graph_breaks=0,
+        bytes_sent=engine.ranks.mesh.bytes_sent if engine.ranks.mesh else 0,
+        weight_bytes=_count_bytes(weights),
+        gradient_bytes=_count_bytes(bucket.gradients for bucket in buckets),
+        deferred_bytes=_count_bytes(bucket.deferred for bucket in buckets),
+        frame_bytes=engine.frames.nbytes,
+        arena_bytes=runtime.arena_bytes(),
+    )
+    return dataclasses.replace(report, details=tuple(_describe(engine, report)))

@@ -1,0 +1,1 @@
+"""Where a compiled model's weights and gradients live."""

@@ -1,0 +1,225 @@
+"""The flat storage that parameters move into, and the gradients beside it."""
+
+import functools
+import weakref
+
+import torch
+
+from dsx import memory
+from dsx.errors import Error
+from dsx.program import BucketLayout
+from dsx.ranks import Ranks
+from dsx.state.deferred import DeferredGradient, refuse_deferred
+from dsx.state.sharded import Place, ShardedTensor, convert_parameter
+
+_members: weakref.WeakValueDictionary[int, "Member"] = weakref.WeakValueDictionary()
+
+
+def find_member(parameter: torch.Tensor) -> "Member | None":
+    return _members.get(id(parameter))
+
+
+class Member:
+    """One parameter in its bucket."""
+
+    def __init__(
+        self, bucket: "Bucket", name: str, parameter: torch.Tensor, start: int
+    ) -> None:
+        self.bucket = bucket
+        self.name = name
+        self.parameter = parameter
+        self.shape = parameter.shape
+        # Where it lies in the whole bucket, and in this rank's slice.
+        self.whole = slice(start, start + parameter.numel())
+        self.own = bucket.clip(self.whole)
+        self.place: Place | None = None
+        if (axis := bucket.layout.axis) is not None:
+            first = min(max(bucket.start - start, 0), parameter.numel())
+            last = first + self.own.stop - self.own.start
+            alignment = (start, bucket.length)
+            self.place = Place(
+                name, self.shape, first, last, bucket.ranks, axis, alignment
+            )
+        self._address = 0
+        self._gradient: torch.Tensor | None = None
+        self._gradient_address = 0
+        # Whether reduced gradients lie beneath the deferred ones.
+        self._reduced_before = False
+        _members[id(parameter)] = self
+
+    def show(self, flat: torch.Tensor) -> torch.Tensor:
+        """This parameter's part of a tensor that lies as the rank's slice does."""
+        piece = flat[self.own].detach()
+        if self.place is None:
+            # Through `.data`, so that it counts its versions apart from `flat`.
+            return piece.view(self.shape).data
+        return ShardedTensor(piece, self.place)
+
+    def move_in(self) -> None:
+        """Copies the parameter into the bucket and makes it refer to the copy."""
+        bucket, parameter = self.bucket, self.parameter
+        gradient, values = parameter.grad, parameter.detach()
+        if self.place is None:
+            parameter.data = self.show(bucket.own).copy_(values)
+            self._address = parameter.data_ptr()
+            return
+        piece = bucket.own[self.own]
+        if bucket.layout.resident:
+            bucket.weights[self.whole].view(self.shape).copy_(values)
+        else:
+            piece.copy_(self.place.cut(values))
+        parameter.grad = None
+        convert_parameter(parameter, ShardedTensor(piece, self.place, bucket.touch))
+        if gradient is not None:
+            parameter.grad = gradient
+            self.claim_gradient()
+
+    def check_storage(self) -> None:
+        """Follows an assignment to `.data`, which leaves the bucket behind."""
+        parameter = self.parameter
+        if self.place is not None or parameter.data_ptr() == self._address:
+            return
+        found = (parameter.shape, parameter.dtype, parameter.device)
+        if found != (self.shape, self.bucket.own.dtype, self.bucket.own.device):
+            raise Error(
+                f"`{self.name}` became {parameter.dtype}{list(parameter.shape)} on "
+                f"{parameter.device} after the model's first call; move, cast or "
+                "resize the model before dsx.compile"
+            )
+        self.move_in()
+        self.bucket.touch()
+
+    def _get_gradient(self) -> torch.Tensor:
+        """The tensor for `.grad`. Making it anew at each step would be slow."""
+        gradient = self._gradient
+        if gradient is None or (
+            self.place is None and gradient.data_ptr() != self._gradient_address
+        ):
+            gradient = self._gradient = self.show(self.bucket.get_gradients())
+            self._gradient_address = 0 if self.place else gradient.data_ptr()
+        return gradient
+
+    def claim_gradient(self) -> bool:
+        """Whether there is a gradient. If so, it is now in the bucket."""
+        found = self.parameter.grad
+        if found is None:
+            return False
+        own = self._get_gradient()
+        if found is not own:
+            if isinstance(found, DeferredGradient):
+                refuse_deferred(self.name)
+            with torch.no_grad():
+                own.copy_(found.to_dense() if found.is_sparse else found)
+            self.parameter.grad = own
+        return True
+
+    @functools.cached_property
+    def _marker(self) -> DeferredGradient:
+        return DeferredGradient(self.parameter, self.name, self._zero_gradient)
+
+    def _zero_gradient(self) -> None:
+        self.parameter.grad = self._get_gradient().zero_()
+
+    def is_deferred(self) -> bool:
+        return type(self.parameter.grad) is DeferredGradient
+
+    def has_reduced(self) -> bool:
+        return self._reduced_before if self.is_deferred() else self.claim_gradient()
+
+    def show_deferred(self) -> None:
+        self._reduced_before = self.has_reduced()
+        self.parameter.grad = self._marker
+
+    def show_reduced(self) -> None:
+        self.parameter.grad = self._get_gradient()
+
+
+class Bucket:
+    """Takes `parameters` over: from now on their elements are here."""
+
+    made = 0
+    """How many buckets the process has made, for caches of `find_member`."""
+
+    def __init__(
+        self, layout: BucketLayout, parameters: dict[str, torch.Tensor], ranks: Ranks
+    ) -> None:
+        Bucket.made += 1
+        self.layout = layout
+        self.ranks = ranks
+        index, count = (0, 1) if layout.axis is None else ranks.locate(layout.axis)
+        # This rank's slice, in elements.
+        self.length = layout.elements // count
+        self.start = index * self.length
+        held = layout.elements if layout.resident else self.length
+        self.weights = memory.allocate([held], layout.dtype).zero_()
+        first = self.start if layout.resident else 0
+        self.own = self.weights[first : first + self.length]
+        self.gradients: torch.Tensor | None = None
+        self.deferred: torch.Tensor | None = None
+        self.stale = False
+        self._writes = 0
+        self.members = [
+            Member(self, name, parameters[name], start)
+            for name, start in sorted(layout.starts.items(), key=lambda item: item[1])
+        ]
+        for member in self.members:
+            member.move_in()
+
+    def clip(self, whole: slice) -> slice:
+        """The part of this rank's slice that a range of the bucket covers."""
+        start, stop = (
+            min(max(bound - self.start, 0), self.length)
+            for bound in (whole.start, whole.stop)
+        )
+        return slice(start, stop)
+
+    def touch(self) -> None:
+        """Notes that the weights were written."""
+        self.stale = True
+        self._writes += 1
+
+    def get_version(self) -> int:
+        """Changes when the weights do."""
+        if self.layout.axis is not None:
+            return self._writes
+        return self._writes + sum(m.parameter._version for m in self.members)
+
+    def allocate_slice(self) -> torch.Tensor:
+        return memory.allocate([self.length], self.layout.dtype).zero_()
+
+    def get_gradients(self) -> torch.Tensor:
+        if self.gradients is None:
+            self.gradients = self.allocate_slice()
+        return self.gradients
+
+    def prepare_gradients(self) -> bool:
+        """Whether a backward must add to the gradients, which then match `.grad`."""
+        absent = [member for member in self.members if not member.has_reduced()]
+        if len(absent) == len(self.members):
+            return False
+        for member in absent:
+            self.get_gradients()[member.own].zero_()
+        return True
+
+    def prepare_deferred(self, deferring: bool) -> bool:
+        """The same for deferred gradients, which `zero_grad` may have discarded."""
+        if self.deferred is None:
+            if deferring:
+                layout = self.layout
+                self.deferred = memory.allocate([layout.elements], layout.dtype)
+            return False
+        absent = [member for member in self.members if not member.is_deferred()]
+        if len(absent) == len(self.members):
+            return False
+        for member in absent:
+            self.deferred[member.whole].zero_()
+        return True
+
+    def show_gradients(self, names: frozenset[str], deferring: bool) -> None:
+        """Sets `.grad` after a backward that reached the parameters in `names`."""
+        for member in self.members:
+            if deferring:
+                if member.name in names:
+                    member.show_deferred()
+            elif member.name in names or member.is_deferred():
+                member.show_reduced()

@@ -1,0 +1,147 @@
+"""Runs ops on sharded tensors: those that work element by element need no peer."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from dsx.state import reductions
+from dsx.state.sharded import Place, ShardedTensor, refuse
+
+aten = torch.ops.aten
+
+# Elementwise, although PyTorch does not tag them so.
+_UNTAGGED = {
+    "_to_copy",
+    "clone",
+    "copy",
+    "empty_like",
+    "fill",
+    "full_like",
+    "masked_fill",
+    "ones_like",
+    "zero",
+    "zeros_like",
+}
+_FUSED_STEPS = {"_fused_adagrad", "_fused_adam", "_fused_adamw", "_fused_sgd"}
+_ALIASES = {aten.detach.default, aten.alias.default}
+_RESHAPES = {aten.view.default, aten.expand.default}
+
+
+@functools.cache
+def _is_elementwise(name: str) -> bool:
+    name = name.removesuffix("_")
+    if name.startswith("_foreach_"):
+        return _is_elementwise(name.removeprefix("_foreach_"))
+    if name in _UNTAGGED or name in _FUSED_STEPS:
+        return True
+    # max(x) is a reduction although max(x, y) is pointwise.
+    if name in ("max", "min") or not hasattr(aten, name):
+        return False
+    packet = getattr(aten, name)
+    tags = {tag for kind in packet.overloads() for tag in getattr(packet, kind).tags}
+    return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+
+
+@functools.cache
+def _list_written(op: Any) -> frozenset[int | str]:
+    """The positions and the names of the arguments that `op` writes to."""
+    return frozenset(
+        key
+        for position, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+        for key in (position, argument.name)
+    )
+
+
+def _find_place(values: Sequence[Any]) -> Place | None:
+    return next((v.place for v in values if isinstance(v, ShardedTensor)), None)
+
+
+def _to_piece(op: Any, value: Any, place: Place | None, written: bool) -> Any:
+    if place is None or not isinstance(value, torch.Tensor):
+        return value
+    if isinstance(value, ShardedTensor):
+        if value.place is not place and value.place != place:
+            refuse(f"{op} with `{value.place.name}`", place)
+        if written and value.on_write is not None:
+            value.on_write()
+        return value.piece
+    if written:
+        refuse(f"{op} into an ordinary tensor", place)
+    if value.dim() == 0:
+        return value
+    if torch.broadcast_shapes(value.shape, place.shape) != place.shape:
+        refuse(f"{op} with a tensor of shape {list(value.shape)}", place)
+    return place.cut(value)
+
+
+def _run_on_piece(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    place = _find_place([*args, *kwargs.values()])
+    assert place is not None
+    written = _list_written(op)
+    pieces = [_to_piece(op, v, place, i in written) for i, v in enumerate(args)]
+    named = {k: _to_piece(op, v, place, k in written) for k, v in kwargs.items()}
+    result = op(*pieces, **named)
+    if written:
+        return args[0] if 0 in written else kwargs["out"]
+    if not isinstance(result, torch.Tensor):
+        refuse(str(op), place)
+    return ShardedTensor(result, place)
+
+
+def _run_on_pieces(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """For an op on lists, whose items may be sharded in different ways or not."""
+    written = _list_written(op)
+    lists = {
+        position: items
+        for position, items in enumerate(args)
+        if isinstance(items, list)
+        and items
+        and op._schema.arguments[position].name != "state_steps"
+    }
+    places = [_find_place(items) for items in zip(*lists.values(), strict=True)]
+    pieces = list(args)
+    for position, items in lists.items():
+        pieces[position] = [
+            _to_piece(op, item, place, position in written)
+            for item, place in zip(items, places, strict=True)
+        ]
+    if stray := _find_place([*pieces, *kwargs.values()]):
+        refuse(str(op), stray)
+    results = op(*pieces, **kwargs)
+    if results is None:
+        return None
+    return [
+        result if place is None else ShardedTensor(result, place)
+        for result, place in zip(results, places, strict=True)
+    ]
+
+
+def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    first = args[0] if args else None
+    if isinstance(first, ShardedTensor):
+        same_shape = (
+            len(args) > 1 and type(args[1]) is list and args[1] == [*first.shape]
+        )
+        if op in _ALIASES or (op in _RESHAPES and same_shape):
+            # A view of an ordinary tensor is ordinary, even in inference mode.
+            with torch.inference_mode(first.is_inference()):
+                return ShardedTensor(first.piece, first.place, first.on_write)
+        if op is aten.new_empty_strided.default and same_shape:
+            piece = torch.empty_like(first.piece, dtype=kwargs.get("dtype"))
+            return ShardedTensor(piece, first.place)
+    if op in reductions.RULES:
+        return reductions.RULES[op](*args, **kwargs)
+    if op.namespace == "aten" and _is_elementwise(op._opname):
+        run = _run_on_pieces if isinstance(first, list) else _run_on_piece
+        return run(op, args, kwargs)
+    # Inference mode skips autograd, which is where composite ops come apart.
+    result = op.decompose(*args, **kwargs)
+    if result is NotImplemented:
+        place = _find_place(tree_leaves([args, kwargs]))
+        assert place is not None
+        refuse(str(op), place)
+    return result

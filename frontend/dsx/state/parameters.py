@@ -1,0 +1,128 @@
+"""All of a model's parameters: made equal on all ranks, then laid out in buckets."""
+
+import functools
+import itertools
+from typing import Any
+
+import torch
+
+from dsx import memory
+from dsx.errors import Error
+from dsx.program import Program
+from dsx.ranks import Ranks
+from dsx.state import stock_optimizers
+from dsx.state.buckets import Bucket, find_member
+from dsx.state.sharded import ShardedTensor
+
+Slot = tuple[torch.nn.Module, str, torch.nn.Parameter]
+
+
+def list_slots(model: torch.nn.Module) -> list[Slot]:
+    """Each place that holds a parameter. A tied one has several."""
+    return [
+        (module, key, parameter)
+        for module in model.modules()
+        for key, parameter in module._parameters.items()
+        if parameter is not None
+    ]
+
+
+def _list_tensors(model: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    return [*model.named_parameters(), *model.named_buffers()]
+
+
+def check_compilable(model: torch.nn.Module) -> None:
+    for name, tensor in _list_tensors(model):
+        if torch.nn.parameter.is_lazy(tensor):
+            raise Error(f"`{name}` is not initialised; call the model once, first")
+        if not tensor.is_cpu:
+            raise Error(
+                f"`{name}` is on {tensor.device}, and this release of dsx runs only "
+                "on the CPU; put the model there before dsx.compile"
+            )
+        if isinstance(tensor, ShardedTensor) or find_member(tensor):
+            raise Error(
+                f"`{name}` already belongs to a compiled model; compile one module "
+                "that holds all the parts that share parameters"
+            )
+
+
+def copy_from_first_rank(model: torch.nn.Module, ranks: Ranks) -> None:
+    if ranks.count == 1:
+        return
+    tensors = _list_tensors(model)
+    own = [f"`{name}` of {t.dtype}{list(t.shape)}" for name, t in tensors]
+    lists = ranks.exchange(own, "the list of parameters")
+    for rank, other in enumerate(lists):
+        for first, found in itertools.zip_longest(lists[0], other, fillvalue="nothing"):
+            if first != found:
+                raise Error(
+                    f"the ranks have different models: where rank 0 has {first}, "
+                    f"rank {rank} has {found}. Build the same model on all of them"
+                )
+    for name, tensor in tensors:
+        ranks.broadcast(tensor, name)
+
+
+def _average_outside_gradient(
+    ranks: Ranks, name: str, gradients: tuple[torch.Tensor | None]
+) -> tuple[torch.Tensor | None]:
+    (gradient,) = gradients
+    return (gradient if gradient is None else ranks.average(gradient, name),)
+
+
+class Parameters:
+    """Moves a model's parameters into the buckets of its first program."""
+
+    def __init__(self, model: torch.nn.Module, program: Program, ranks: Ranks) -> None:
+        self.layout = program.layout
+        self.keeps_deferred = program.keeps_deferred
+        self._slots = list_slots(model)
+        named: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
+        # Sharding a parameter would lose its hooks.
+        for name, parameter in named.items():
+            check_no_hooks(name, parameter)
+        self.buckets = []
+        with torch.inference_mode(False), torch.no_grad():
+            for layout in program.buckets:
+                self.buckets.append(Bucket(layout, named, ranks))
+                memory.release_freed()
+        self._members = [m for bucket in self.buckets for m in bucket.members]
+        stock_optimizers.watch()
+        self._accumulators = self._watch_outside_use(ranks) if ranks.count > 1 else []
+
+    def _watch_outside_use(self, ranks: Ranks) -> list[Any]:
+        """A whole parameter can get a gradient from outside the model as well,
+        which must be averaged too. The hooks live as long as the returned nodes."""
+        nodes = []
+        with torch.inference_mode(False):
+            for member in self._members:
+                if member.place is None and member.parameter.requires_grad:
+                    node = torch.autograd.graph.get_gradient_edge(member.parameter).node
+                    label = f"the gradient of {member.name} from outside the model"
+                    hook = functools.partial(_average_outside_gradient, ranks, label)
+                    node.register_prehook(hook)
+                    nodes.append(node)
+        return nodes
+
+    def check(self) -> None:
+        """Raises if the buckets no longer stand for the model's parameters."""
+        for module, key, parameter in self._slots:
+            if module._parameters.get(key) is not parameter:
+                raise Error(
+                    f"{type(module).__name__}.{key} was replaced after the model's "
+                    "first call. Change the model before dsx.compile, or copy values "
+                    "in, as load_state_dict does without assign=True"
+                )
+        for member in self._members:
+            member.check_storage()
+            check_no_hooks(member.name, member.parameter)
+
+
+def check_no_hooks(name: str, parameter: torch.Tensor) -> None:
+    if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        raise Error(
+            f"`{name}` has a gradient hook, which would never run: dsx writes "
+            "gradients straight into buckets. Remove the hook, and read or change "
+            "`.grad` after backward()"
+        )

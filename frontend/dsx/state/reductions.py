@@ -1,0 +1,119 @@
+"""Reductions of whole sharded tensors. Each rank reduces its piece, then all
+combine the parts in the same order and so get the same bits."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from dsx.ranks import Ranks
+from dsx.state.sharded import ShardedTensor, refuse
+
+aten = torch.ops.aten
+
+
+def _gather(tensor: ShardedTensor, part: torch.Tensor, what: str) -> torch.Tensor:
+    place = tensor.place
+    return place.ranks.gather(part, f"the {what} of {place.name}", place.axis)
+
+
+def _check_whole(tensor: ShardedTensor, dim: Sequence[int] | None) -> None:
+    if dim and len(dim) < tensor.dim():
+        refuse("a reduction along some dimensions", tensor.place)
+
+
+def _keep(result: torch.Tensor, tensor: torch.Tensor, keepdim: bool) -> torch.Tensor:
+    return result.reshape([1] * tensor.dim()) if keepdim else result
+
+
+def _norm_piece(piece: torch.Tensor, order: float, dtype: Any) -> torch.Tensor:
+    if piece.numel() == 0:
+        piece = piece.new_full([1], math.inf if order < 0 else 0)
+    return torch.linalg.vector_norm(piece, order, dtype=dtype)
+
+
+def _norms(
+    tensors: Sequence[torch.Tensor], order: float = 2, dtype: Any = None
+) -> list[torch.Tensor]:
+    """One collective serves all the tensors that the same ranks share."""
+    norms = []
+    groups: dict[tuple[Ranks, int], list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        if isinstance(tensor, ShardedTensor):
+            groups.setdefault((tensor.place.ranks, tensor.place.axis), []).append(index)
+            norms.append(_norm_piece(tensor.piece, order, dtype))
+        else:
+            norms.append(torch.linalg.vector_norm(tensor, order, dtype=dtype))
+    for (ranks, axis), indices in groups.items():
+        own = torch.stack([norms[index] for index in indices]).double()
+        parts = ranks.gather(own, f"the norms of {len(indices)} tensors", axis)
+        # The "norm" of order 0 is a count.
+        totals = torch.linalg.vector_norm(parts, order or 1, dim=0)
+        for index, total in zip(indices, totals, strict=True):
+            norms[index].copy_(total)
+    return norms
+
+
+def _norm(
+    tensor: ShardedTensor,
+    order: float = 2,
+    dim: Sequence[int] | None = None,
+    keepdim: bool = False,
+    dtype: Any = None,
+) -> torch.Tensor:
+    _check_whole(tensor, dim)
+    return _keep(_norms([tensor], order, dtype)[0], tensor, keepdim)
+
+
+def _sum(
+    tensor: ShardedTensor,
+    dim: Sequence[int] | None = None,
+    keepdim: bool = False,
+    dtype: Any = None,
+) -> torch.Tensor:
+    _check_whole(tensor, dim)
+    parts = _gather(tensor, tensor.piece.sum(dtype=dtype), "sum")
+    return _keep(parts.sum(dtype=parts.dtype), tensor, keepdim)
+
+
+def _mean(tensor: ShardedTensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return _sum(tensor, *args, **kwargs) / tensor.numel()
+
+
+def _select(reduce: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., Any]:
+    """The rule for max, min, any or all, in which an empty piece has no say."""
+
+    def rule(
+        tensor: ShardedTensor, dim: Sequence[int] | None = None, keepdim: bool = False
+    ) -> torch.Tensor:
+        _check_whole(tensor, dim)
+        piece = tensor.piece
+        part = reduce(piece if piece.numel() else piece.new_zeros(1))
+        present = part.new_tensor(piece.numel() > 0)
+        parts = _gather(tensor, torch.stack([part, present]), reduce.__name__)
+        return _keep(reduce(parts[parts[:, 1] != 0, 0]), tensor, keepdim)
+
+    return rule
+
+
+def _equal(left: torch.Tensor, right: torch.Tensor) -> bool:
+    return left.shape == right.shape and bool(left.eq(right).all())
+
+
+RULES: dict[Any, Callable[..., Any]] = {
+    aten._foreach_norm.Scalar: _norms,
+    aten.linalg_vector_norm.default: _norm,
+    aten.sum.default: _sum,
+    aten.sum.dim_IntList: _sum,
+    aten.mean.default: _mean,
+    aten.mean.dim: _mean,
+    aten.max.default: _select(torch.max),
+    aten.amax.default: _select(torch.max),
+    aten.min.default: _select(torch.min),
+    aten.amin.default: _select(torch.min),
+    aten.any.default: _select(torch.any),
+    aten.all.default: _select(torch.all),
+    aten.equal.default: _equal,
+    aten._local_scalar_dense.default: lambda tensor: tensor.full_tensor().item(),
+}

@@ -1,0 +1,147 @@
+"""The tensor class that has a parameter's full shape but holds one rank's piece.
+
+An op on it gives the whole tensor's result or raises; it never answers for the
+piece. `dispatch` has the ops.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch.optim import optimizer
+from torch.utils import _foreach_utils
+
+from dsx.errors import Error
+from dsx.ranks import Ranks
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """Which elements of the flattened tensor this rank has. There may be none."""
+
+    name: str = dataclasses.field(compare=False)
+    shape: torch.Size
+    start: int
+    stop: int
+    # The ranks along this axis have the other pieces.
+    ranks: Ranks = dataclasses.field(compare=False)
+    axis: int
+    # With the length of a rank's slice, this fixes every other rank's piece too.
+    alignment: tuple[int, int]
+
+    def cut(self, whole: torch.Tensor) -> torch.Tensor:
+        """The piece of a tensor that broadcasts to the shape."""
+        return whole.expand(self.shape).reshape(-1)[self.start : self.stop]
+
+
+def refuse(action: str, place: Place) -> NoReturn:
+    raise Error(
+        f"{action} needs all of `{place.name}`, which is sharded over the ranks. "
+        "Have every rank enter `with dsx.gathered(model):` and do it there"
+    )
+
+
+class ShardedTensor(torch.Tensor):
+    """A sharded parameter, its gradient, or anything computed from them pointwise."""
+
+    piece: torch.Tensor
+    place: Place
+    # Called on each write, if the piece is a bucket's weights.
+    on_write: Callable[[], None] | None
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(
+        cls,
+        piece: torch.Tensor,
+        place: Place,
+        on_write: Callable[[], None] | None = None,
+    ) -> "ShardedTensor":
+        self = torch.Tensor._make_wrapper_subclass(
+            cls, place.shape, dtype=piece.dtype, device=piece.device
+        )
+        self.piece, self.place, self.on_write = piece, place, on_write
+        return self
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        from dsx.state.dispatch import dispatch  # It needs this class.
+
+        if not all(issubclass(kind, ShardedTensor) for kind in types):
+            return NotImplemented
+        return dispatch(op, args, kwargs or {})
+
+    def full_tensor(self) -> torch.Tensor:
+        """A copy of the whole tensor. All ranks must call this."""
+        place = self.place
+        whole = self.piece.new_zeros(place.shape)
+        whole.view(-1)[place.start : place.stop] = self.piece
+        place.ranks.merge(whole, place.name, place.axis)
+        return whole
+
+    @property  # type: ignore[override]
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        # Module.to() assigns the tensor to itself if it has nothing to convert.
+        if getattr(value, "piece", None) is not self.piece:
+            raise Error(
+                f"the storage of `{self.place.name}` cannot be replaced once it is "
+                "sharded. Move or cast the model before dsx.compile; to set values, "
+                "use copy_() or `with dsx.gathered(model, write=True):`"
+            )
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        place = self.place
+        return (
+            f"ShardedTensor({place.name}, shape={list(place.shape)}, {self.dtype}, "
+            f"elements {place.start} to {place.stop} on this rank)"
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedTensor":
+        copy = ShardedTensor(self.piece.clone(), self.place)
+        copy.__dict__["_is_param"] = isinstance(self, torch.nn.Parameter)
+        return copy.requires_grad_(self.requires_grad)  # type: ignore[return-value]
+
+    # These reach for the elements without going through the dispatcher.
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        refuse("saving", self.place)
+
+    def tolist(self) -> NoReturn:
+        refuse("tolist()", self.place)
+
+    def numpy(self, *, force: bool = False) -> NoReturn:
+        refuse("numpy()", self.place)
+
+    def data_ptr(self) -> NoReturn:
+        refuse("data_ptr()", self.place)
+
+    def untyped_storage(self) -> NoReturn:
+        refuse("untyped_storage()", self.place)
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        refuse("DLPack", self.place)
+
+
+# Otherwise clipping would issue one collective for each tensor, not for the list.
+optimizer._foreach_supported_types.append(ShardedTensor)
+_foreach_utils._foreach_supported_types.append(ShardedTensor)
+
+
+def convert_parameter(parameter: torch.Tensor, sharded: ShardedTensor) -> None:
+    """Makes `parameter` be `sharded`, keeping its identity and its attributes."""
+    sharded.requires_grad_(parameter.requires_grad)
+    attributes = {**parameter.__dict__, **sharded.__dict__, "_is_param": True}
+    # Whatever still refers to the old tensor must not keep its elements alive.
+    parameter.data = parameter.new_empty(0)
+    sharded.__class__, parameter.__class__ = type(parameter), ShardedTensor  # type: ignore[assignment]
+    sharded.__dict__, parameter.__dict__ = {}, attributes
+    torch._C._swap_tensor_impl(parameter, sharded)  # type: ignore[attr-defined]

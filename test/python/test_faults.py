@@ -1,0 +1,176 @@
+"""A rank that dies, raises, is late or strays makes the others raise, promptly."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+
+import pytest
+import torch
+from launch import host_store, launch
+
+import dsx
+from dsx import connections
+from dsx.options import Options
+from dsx.ranks import Ranks
+
+each_transport = pytest.mark.parametrize("transport", ["shm", "gloo"])
+
+
+@pytest.fixture(autouse=True)
+def _no_file_stays() -> Iterator[None]:
+    before = set(os.listdir("/dev/shm"))
+    yield
+    assert set(os.listdir("/dev/shm")) <= before
+
+
+def connect(transport: str, timeout: float) -> Ranks:
+    count = connections.count_ranks()
+    # The first connection absorbs the ranks' different start-up times.
+    Ranks(Options(dp=count, transport=transport, timeout=60)).exchange(0, "start")
+    return Ranks(Options(dp=count, transport=transport, timeout=timeout))
+
+
+def expect_failure(ranks: Ranks, message: str, within: float) -> None:
+    start = time.monotonic()
+    with pytest.raises(dsx.Error, match=message):
+        ranks.average(torch.ones(1 << 20), "bucket7")
+    assert time.monotonic() - start < within
+
+
+def die(transport: str) -> None:
+    ranks = connect(transport, timeout=60)
+    if ranks.index == 2:
+        time.sleep(0.3)
+        os.kill(os.getpid(), signal.SIGKILL)
+    expect_failure(ranks, "all_reduce of bucket7 .*rank 2 has exited", within=10)
+    expect_failure(ranks, "rank 2 has exited", within=1)
+
+
+@each_transport
+def test_a_rank_dies(transport: str) -> None:
+    launch(3, die, transport, may_die=[2])
+
+
+def be_late(transport: str) -> None:
+    ranks = connect(transport, timeout=1)
+    if ranks.index == 1:
+        time.sleep(2)
+        expect_failure(ranks, "all_reduce of bucket7", within=3)
+    else:
+        expect_failure(ranks, "bucket7 .*rank 1 did not arrive within 1 s", within=1.9)
+    # The next model gets new connections.
+    assert connect(transport, 60).exchange(ranks.index, "again") == [0, 1]
+
+
+@each_transport
+def test_a_rank_is_late(transport: str) -> None:
+    launch(2, be_late, transport)
+
+
+def compile_slowly(transport: str) -> None:
+    ranks = connect(transport, timeout=1)
+    if ranks.index == 1:
+        with ranks.compiling():
+            time.sleep(2)
+    assert ranks.exchange(ranks.index, "after") == [0, 1]
+
+
+@each_transport
+def test_a_long_compile_is_not_late(transport: str) -> None:
+    launch(2, compile_slowly, transport)
+
+
+def stray(transport: str) -> None:
+    ranks = connect(transport, timeout=60)
+    other = Ranks(Options(dp=3, transport=transport))
+    odd = ranks.index == 1
+    with pytest.raises(dsx.Error) as caught:
+        ranks.gather(torch.ones(2), "b") if odd else ranks.average(torch.ones(9), "a")
+    assert "rank 0 and 1 more, model 2: all_reduce of a" in str(caught.value)
+    assert "rank 1, model 2: all_gather of b" in str(caught.value)
+    with pytest.raises(dsx.Error, match="out of step"):
+        ranks.average(torch.ones(9 + odd), "a")
+    with pytest.raises(dsx.Error, match="rank 1, model 3"):
+        (other if odd else ranks).average(torch.ones(9), "a")
+
+    if odd:
+        with pytest.raises(KeyError), ranks.compiling():
+            raise KeyError("labels")
+    else:
+        expect_failure(ranks, "rank 1, model 2: raised KeyError: 'labels'", within=10)
+    # No payload moved, so the ranks can carry on.
+    assert ranks.exchange(ranks.index, "after") == [0, 1, 2]
+
+
+@each_transport
+def test_a_rank_strays_or_raises(transport: str) -> None:
+    launch(3, stray, transport)
+
+
+def disagree(transport: str) -> None:
+    rank = int(os.environ["RANK"])
+    with pytest.raises(dsx.Error, match=r"rank 1 has `weight` of torch.float32\[3, 2"):
+        dsx.compile(torch.nn.Linear(2, 2 + rank), transport=transport)
+    with pytest.raises(dsx.Error, match="pass the same on all ranks"):
+        dsx.compile(torch.nn.Linear(2, 2), zero=rank, transport=transport)
+    if rank == 0:
+        with pytest.raises(dsx.Error, match="rank 1 did not reach dsx.compile"):
+            dsx.compile(torch.nn.Linear(2, 2), transport=transport, timeout=0.2)
+
+
+@each_transport
+def test_ranks_disagree_on_what_to_compile(transport: str) -> None:
+    launch(2, disagree, transport)
+
+
+def connect_without_shared_memory(transport: str) -> None:
+    if os.environ["RANK"] == "1":
+        # What a rank on another host would find at rank 0's address.
+        segments = connections.runtime.SharedSegment
+        real_open = segments.open
+        segments.open = lambda address, ranks: real_open(address + "0", ranks)  # type: ignore[method-assign]
+    if transport == "shm":
+        with pytest.raises(dsx.Error, match="'shm' is not possible.*different hosts"):
+            dsx.compile(torch.nn.Linear(2, 2), transport="shm")
+    else:
+        report = str(dsx.explain(dsx.compile(torch.nn.Linear(2, 2))))
+        assert "gloo (the ranks are on different hosts" in report
+
+
+@each_transport
+def test_auto_falls_back_and_shm_raises(transport: str) -> None:
+    launch(2, connect_without_shared_memory, transport)
+
+
+_RAISING_SCRIPT = """
+import sys, torch, dsx
+models = [dsx.compile(torch.nn.Linear(2, 2), transport=t) for t in ("shm", "gloo")]
+if dsx.data_shard(models[0])[0] == 1:
+    raise ValueError("bad batch")
+for model in models:
+    try:
+        with dsx.gathered(model, write=True):
+            pass
+    except dsx.Error as error:
+        print(error, file=sys.stderr)
+"""
+
+
+def test_the_survivor_exits_cleanly() -> None:
+    """In real interpreters: forked ranks skip the clean-up at exit."""
+    _store, environments = host_store(2)
+    command = [sys.executable, "-c", _RAISING_SCRIPT]
+    ranks = [
+        subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
+        for environment in environments
+    ]
+    try:
+        errors = [rank.communicate(timeout=120)[1] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [rank.returncode for rank in ranks] == [0, 1]
+    assert errors[0].count("of weight failed on rank 0: rank 1 has exited") == 2

@@ -1,0 +1,65 @@
+"""dsx.compile refuses bad options and bad models at once, and says why."""
+
+import copy
+import inspect
+from typing import Any
+
+import pytest
+import torch
+
+import dsx
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"zero": 4}, "zero=4 is not a ZeRO stage; use 0, 1, 2 or 3"),
+        ({"zero": "3"}, "zero='3' must be a whole number"),
+        ({"zero": True}, "zero=True must be a whole number"),
+        ({"zeros": 3}, "no option `zeros`; did you mean `zero`"),
+        ({"shard_size": 1}, "no effect with zero=0"),
+        ({"zero": 3, "shard_size": 2}, "shard_size=2 does not divide the 1 data rank"),
+        ({"bucket_mb": 0}, "bucket_mb=0 is not a bucket size"),
+        ({"bucket_mb": float("inf")}, "bucket_mb=inf is not a bucket size"),
+        ({"zero": 3, "memory_budget": "lots"}, "is not a positive size"),
+        ({"zero": 2, "memory_budget": "1GiB"}, "no effect with zero=2"),
+        ({"transport": "pigeon"}, "'pigeon' is unknown"),
+        ({"transport": "nccl"}, "not available in this release"),
+        ({"timeout": 0}, "must be a positive"),
+        ({"tp": 2}, "tp=2 is not available in this release"),
+        ({"config": {}}, "config={} is not available in this release"),
+    ],
+)
+def test_bad_option(options: dict[str, Any], message: str) -> None:
+    model = torch.nn.Linear(2, 2)
+    with pytest.raises(dsx.Error, match=message):
+        dsx.compile(model, **options)
+    assert "forward" not in vars(model)
+
+
+def test_neutral_values_of_later_options_pass() -> None:
+    model = dsx.compile(torch.nn.Linear(2, 2), pp=1, precision=None, recompute="auto")
+    assert dsx.data_shard(model) == (0, 1)
+
+
+def test_bad_model() -> None:
+    with pytest.raises(dsx.Error, match="`weight` is on meta"):
+        dsx.compile(torch.nn.Linear(2, 2, device="meta"))
+    with pytest.raises(dsx.Error, match="already compiled"):
+        dsx.compile(dsx.compile(torch.nn.Linear(2, 2)))
+    with pytest.raises(dsx.Error, match="needs a compiled model"):
+        dsx.explain(torch.nn.Linear(2, 2))
+
+
+def test_the_model_keeps_its_face() -> None:
+    model = torch.nn.Linear(2, 2)
+    signature = inspect.signature(model.forward)
+    assert dsx.compile(model) is model
+    assert inspect.signature(model.forward) == signature
+    assert dsx.explain(model).compiles == 0
+
+
+def test_a_copy_runs_its_own_weights() -> None:
+    twin = copy.deepcopy(dsx.compile(torch.nn.Linear(2, 2, bias=False)))
+    torch.nn.init.zeros_(twin.weight)
+    assert not twin(torch.ones(2)).any()

@@ -1,0 +1,148 @@
+"""Sharded parameters answer as whole ones do, or raise. No compiler is involved."""
+
+import copy
+import io
+import math
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+import torch
+from launch import launch
+from torch.testing import assert_close
+
+import dsx
+from dsx.options import Options
+from dsx.program import BucketLayout
+from dsx.ranks import Ranks
+from dsx.state import stock_optimizers
+from dsx.state.buckets import Bucket
+from dsx.state.sharded import ShardedTensor
+
+# On three ranks, pieces are whole, cut in the middle of a row, and empty.
+SHAPES = {"a": (5, 3), "b": (7,), "c": (), "d": (2, 2), "whole": (3,)}
+LAYOUTS = [
+    BucketLayout({"a": 0, "b": 16, "c": 23}, torch.float32, 27, 0, False),
+    BucketLayout({"d": 0}, torch.float32, 6, 0, True),
+    BucketLayout({"whole": 0}, torch.float32, 3, None, False),
+]
+
+
+def make_model() -> torch.nn.ParameterDict:
+    torch.manual_seed(0)
+    return torch.nn.ParameterDict({k: torch.randn(s) for k, s in SHAPES.items()})
+
+
+def shard(model: torch.nn.Module) -> list[Bucket]:
+    ranks = Ranks(Options(dp=3, timeout=30))
+    ranks.arrange([("dp", 3)])
+    stock_optimizers.watch()
+    with torch.no_grad():
+        return [Bucket(it, dict(model.named_parameters()), ranks) for it in LAYOUTS]
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor
+
+
+def check_optimizers() -> None:
+    kinds: list[tuple[Any, dict[str, Any]]] = [
+        (torch.optim.SGD, {"momentum": 0.9, "weight_decay": 0.1}),
+        (torch.optim.AdamW, {"amsgrad": True}),
+        (torch.optim.Adagrad, {}),
+    ]
+    for kind, settings in kinds:
+        for way in ({}, {"foreach": True}, {"fused": True}):
+            models = make_model(), make_model()
+            optimizers = [kind(m.parameters(), 0.1, **settings, **way) for m in models]
+            buckets: list[Bucket] = []
+            for step in range(3):
+                # After a step, so that there is state to carry over.
+                if step == 1:
+                    buckets = shard(models[0])
+                norms = []
+                for model, optimizer in zip(models, optimizers, strict=True):
+                    torch.manual_seed(step)
+                    for parameter in model.parameters():
+                        parameter.grad = torch.randn(parameter.shape)
+                    for bucket in buckets:
+                        bucket.prepare_gradients()
+                    norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1))
+                    optimizer.step()
+                    optimizer.zero_grad(set_to_none=False)
+                assert_close(*norms)
+            for name in SHAPES:
+                assert_close(whole(models[0][name]), models[1][name])
+            assert buckets[1].stale
+
+
+def check_answers() -> None:
+    model, plain = make_model(), make_model()
+    identities = list(model.parameters())
+    buckets = shard(model)
+    assert all(a is b for a, b in zip(identities, model.parameters(), strict=True))
+    assert isinstance(model["a"], torch.nn.Parameter)
+    assert [bucket.weights.numel() for bucket in buckets] == [9, 6, 3]
+    questions: list[Callable[[torch.Tensor], Any]] = [
+        lambda p: p.norm(),
+        lambda p: p.data.norm(1),
+        lambda p: p.norm(math.inf),
+        lambda p: p.norm(-math.inf),
+        lambda p: p.norm(0),
+        lambda p: p.pow(2).sum(),
+        lambda p: p.mean(),
+        lambda p: (-p.abs()).max(),
+        lambda p: p.abs().min(),
+        lambda p: p.isfinite().all(),
+        lambda p: (p > 1).any(),
+        lambda p: (p > 0).sum(),
+        lambda p: whole(p.double() * torch.full(p.shape[-1:], 3)),
+        lambda p: whole(copy.deepcopy(p)),
+        lambda p: torch.equal(p, p + 1),
+    ]
+    for mode in (torch.no_grad, torch.inference_mode):
+        for name in SHAPES:
+            for ask in questions:
+                with mode():
+                    assert_close(ask(model[name]), ask(plain[name]))
+    assert model["c"].item() == plain["c"].item()
+
+    for either in (model, plain):
+        (either["a"].norm() + either["a"].pow(2).sum()).backward()
+    assert_close(whole(model["a"].grad), plain["a"].grad)
+
+    assert not buckets[1].stale
+    model.to("cpu").load_state_dict({k: v + 1 for k, v in plain.state_dict().items()})
+    assert buckets[1].stale
+    for name in SHAPES:
+        assert_close(whole(model[name]), plain[name] + 1)
+
+
+def check_refusals() -> None:
+    model = make_model()
+    shard(model)
+    a = model["a"]
+    if torch.distributed.get_rank() == 0:
+        assert "shape=[5, 3]" in repr(a)
+    uses: list[Callable[[], Any]] = [
+        lambda: a @ torch.ones(3),
+        lambda: a[0],
+        lambda: a.view(-1),
+        lambda: a.sum(0),
+        lambda: a.detach().normal_(),
+        lambda: a.tolist(),
+        lambda: a.detach().numpy(),
+        lambda: a + torch.ones(2, 5, 3),
+        lambda: a * model["c"],
+        lambda: torch.empty(5, 3).copy_(a),
+        lambda: torch.save(model.state_dict(), io.BytesIO()),
+        lambda: model.half(),
+    ]
+    for use in uses:
+        with pytest.raises(dsx.Error, match=r"`a`.*dsx\.gathered"):
+            use()
+
+
+@pytest.mark.parametrize("check", [check_optimizers, check_answers, check_refusals])
+def test_on_three_ranks(check: Callable[[], None]) -> None:
+    launch(3, check)
