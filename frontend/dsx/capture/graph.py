@@ -49,7 +49,7 @@ class Graph:
         self._head, self._body = print_module(self.module)
         self.differentiable = results.differentiable
         self.has_targets = self.module.functions[-1].name == "targets"
-        self.remarks = [*remarks, *trace.interceptor.remarks]
+        self.remarks = remarks
 
         self._device = trace.stand_ins.device.type
         self._modes = current_modes(self._device)

@@ -183,6 +183,11 @@ class _Printer:
         ]
 
 
+def print_function(function: ir.Function) -> str:
+    printer = _Printer()
+    return "\n".join(printer.function(function) + printer.definitions)
+
+
 def print_module(module: ir.Module) -> tuple[str, str]:
     """The text up to the last parameter, and the rest. Buckets go in between."""
     head = ["module attributes {dsx.format = 1 : i64} {"]

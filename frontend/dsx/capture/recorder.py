@@ -14,7 +14,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch._dispatch.python import no_python_dispatcher
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import (
+    FakeTensor,
+    FakeTensorMode,
+    unset_fake_temporarily,
+)
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dsx.capture.locations import Location
@@ -128,6 +135,13 @@ def _guard_sizes(op: OpOverload, args: list[Any]) -> None:
             bool(args[0].shape[dim] == 1)
 
 
+def _without_kernel_guards(op: OpOverload, args: list[Any]) -> Any:
+    """A convolution picks its kernel by size, which changes only its strides."""
+    if op.overloadpacket in (aten.convolution, aten.convolution_backward):
+        return args[0].fake_mode.shape_env.suppress_guards()
+    return contextlib.nullcontext()
+
+
 def _is_same_layout(tensor: torch.Tensor, shape: Any, strides: Any, start: Any) -> bool:
     """Whether `as_strided` would leave every element where it is."""
     return (
@@ -143,13 +157,15 @@ def _is_same_layout(tensor: torch.Tensor, shape: Any, strides: Any, start: Any) 
 class Recorder(TorchDispatchMode):
     """Appends to `recording`. `adopt` gives the stand-in of any other tensor."""
 
-    def __init__(self, adopt: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    def __init__(
+        self, fake_mode: FakeTensorMode, adopt: Callable[[torch.Tensor], torch.Tensor]
+    ) -> None:
         super().__init__()
+        self.fake_mode = fake_mode
         self.recording = Recording()
         self.location: Location | None = None
         self.in_backward = False
         self._adopt = adopt
-        self._paused = False
         self._sequence_numbers: list[int] = []
         self._locations: list[Location] = []
 
@@ -169,14 +185,13 @@ class Recorder(TorchDispatchMode):
         self, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device
     ) -> torch.Tensor:
         """A fake tensor that no node has produced yet. It is dense by default."""
-        paused, self._paused = self._paused, True
-        try:
-            with torch._C.DisableTorchFunction():
-                if strides is None:
-                    return torch.empty(shape, dtype=dtype, device=device)
-                return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        finally:
-            self._paused = paused
+        # Made directly: through the dispatcher it takes ten times as long.
+        with torch._C.DisableTorchFunction(), no_dispatch(), no_python_dispatcher():
+            if strides is None:
+                meta = torch.empty(shape, dtype=dtype, device="meta")
+            else:
+                meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+            return FakeTensor(self.fake_mode, meta, device)
 
     def blank_like(self, tensor: torch.Tensor) -> torch.Tensor:
         return self.blank(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
@@ -251,7 +266,7 @@ class Recorder(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if self._paused or func.namespace in ("prim", "profiler"):
+        if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
         if func is aten.lift_fresh.default and id(args[0]) not in self.recording.slots:
             return self._literal(args[0])
@@ -270,7 +285,8 @@ class Recorder(TorchDispatchMode):
         count = count if func is aten.slice.Tensor else len(args)
         values = map_nested(self._argument, given)
         op = self._without_strides(func, given)
-        result = func(*given[:count], **named)
+        with _without_kernel_guards(func, given):
+            result = func(*given[:count], **named)
         self._record(op, given, values if op is func else values[:1], result)
         return result
 
@@ -287,7 +303,7 @@ class Recorder(TorchDispatchMode):
 
     def _literal(self, real: torch.Tensor) -> torch.Tensor:
         fake = aten.lift_fresh.default(real)
-        with torch._subclasses.fake_tensor.unset_fake_temporarily():
+        with unset_fake_temporarily():
             self.emit("dsx.literal", [real.reshape(-1).tolist()], [fake])
         return fake
 
@@ -296,6 +312,10 @@ class Recorder(TorchDispatchMode):
     ) -> None:
         node = Node(op, values, [], self._here())
         outputs = _flat(result) if op._schema.returns else []
+        if op.overloadpacket in (aten.split, aten.unsafe_split):
+            # Only here is the number of pieces known, if the size is a symbol.
+            node.op = aten.split_with_sizes.default
+            values[1] = [piece.shape[values[2]] for piece in outputs]
         if op.is_view or torch.Tag.inplace_view in op.tags:
             parent = self.slot(given[0])
             for index, tensor in enumerate(outputs):

@@ -25,6 +25,7 @@ class Dimension(NamedTuple):
 
     key: Hashable
     hint: int
+    has_varied: bool
 
 
 # The dimensions of each tensor argument. An int is static.
@@ -44,9 +45,13 @@ class History:
         """Plans to try, from the most general down to static shapes."""
         one_row = next((t.shape[0] == 1 for t in tensors.values() if t.dim()), False)
         rows = {(True, 1)} if one_row else set()
+        similar = [seen for seen in self._shapes if seen.keys() == tensors.keys()]
         tried = []
         for widened in (rows | {(False, 2)}, rows, set()):
-            plan = [self._plan(name, t, widened) for name, t in tensors.items()]
+            plan = [
+                self._plan(t, [seen[name] for seen in similar], widened)
+                for name, t in tensors.items()
+            ]
             if plan not in tried:
                 tried.append(plan)
                 yield plan
@@ -55,18 +60,21 @@ class History:
             yield static
 
     def _plan(
-        self, name: str, tensor: torch.Tensor, widened: set[tuple[bool, int]]
+        self,
+        tensor: torch.Tensor,
+        shapes: list[tuple[int, ...]],
+        widened: set[tuple[bool, int]],
     ) -> list[Dimension | int]:
         image = tensor.dim() >= 4 and tensor.is_floating_point()
-        shapes = [seen.get(name, ()) for seen in self._shapes]
         dimensions: list[Dimension | int] = []
         for dim, size in enumerate(tensor.shape):
             past = [s[dim] if len(s) == tensor.dim() else size for s in shapes]
             hint = _ORDINARY_SIZE if (dim == 0, size) in widened else size
-            if hint < 2 or (image and dim > 0 and set(past) <= {size}):
+            has_varied = any(earlier != size for earlier in past)
+            if hint < 2 or (image and dim > 0 and not has_varied):
                 dimensions.append(size)
             else:
-                dimensions.append(Dimension((dim, size, *past), hint))
+                dimensions.append(Dimension((dim, size, *past), hint, has_varied))
         return dimensions
 
 
@@ -88,7 +96,8 @@ def _is_shortcut(condition: sympy.Basic) -> bool:
     if isinstance(condition, (sympy.And, sympy.Or)):
         combine = all if isinstance(condition, sympy.And) else any
         return combine(map(_is_shortcut, condition.args))
-    return isinstance(condition, sympy.Ne)
+    is_above_one = isinstance(condition, sympy.Ge) and condition.rhs == 2
+    return is_above_one or isinstance(condition, sympy.Ne)
 
 
 class Sizes(ShapeEnv):
@@ -125,7 +134,7 @@ class Sizes(ShapeEnv):
             self.dimension_symbols.append(self.variables[-1])
         return self._dimensions[dimension.key]
 
-    def counter(self, value: int) -> Any:
+    def integer(self, value: int) -> Any:
         """A symbol for a Python integer that the model counts up."""
         return self._new(value, False)
 

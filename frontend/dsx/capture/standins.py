@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from dsx.capture.blocks import Handle
 from dsx.capture.recorder import Recorder
 from dsx.capture.signals import Unshareable, UntraceableError
+from dsx.capture.sizes import Sizes
 
 
 def _device(tensor: Tensor) -> torch.device:
@@ -26,8 +27,9 @@ class Input(NamedTuple):
 class StandIns:
     """Makes them at first use. The arguments come first among the `inputs`."""
 
-    def __init__(self, model: nn.Module, arguments: list[Tensor]) -> None:
-        self.recorder = Recorder(self._adopt)
+    def __init__(self, model: nn.Module, arguments: list[Tensor], sizes: Sizes) -> None:
+        fake_mode = FakeTensorMode(shape_env=sizes, allow_fallback_kernels=False)
+        self.recorder = Recorder(fake_mode, self._adopt)
         self.main = self.recorder.recording
         self.inputs: list[Input] = []
         self.weights: dict[str, Tensor] = {}

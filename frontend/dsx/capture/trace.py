@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from dsx.capture.attention import whole_attention
 from dsx.capture.interception import Interceptor
@@ -107,7 +106,7 @@ class Trace:
         self.loss_only = loss_only
         self.sizes = Sizes()
         self.watch = Watch(model)
-        self.stand_ins = StandIns(model, request.tensors)
+        self.stand_ins = StandIns(model, request.tensors, self.sizes)
         self.recorder = self.stand_ins.recorder
         self.interceptor = Interceptor(model, self.stand_ins, inline)
         self.counters = counters
@@ -123,7 +122,7 @@ class Trace:
             _tracing_settings(),
             self.watch.installed(),
             whole_attention(self.recorder),
-            FakeTensorMode(shape_env=self.sizes, allow_fallback_kernels=False),
+            self.recorder.fake_mode,
             self.recorder,
         ):
             self._install_counters()
@@ -137,12 +136,25 @@ class Trace:
                         "cannot repeat; assign to an attribute or a dict entry instead"
                     )
 
+    def remarks(self, plan: Plan) -> list[str]:
+        fixed = [
+            f"dimension {dim} of `{name}` is static, because an op needs its value"
+            for name, planned, shape in zip(
+                self.request.names, plan, self.shapes, strict=True
+            )
+            for dim, dimension in enumerate(planned)
+            if not isinstance(dimension, int)
+            and dimension.has_varied
+            and shape[dim].node.expr.is_number
+        ]
+        return [*fixed, *self.interceptor.remarks]
+
     def _install_counters(self) -> None:
         tables = [self.watch.table(t.live, t.name) for t, _ in self.counters]
         keys = [key for _, key in self.counters]
         self.counters = list(map(Place, tables, keys))
         for table, key in self.counters:
-            table.live[key] = self.sizes.counter(table.before[key])
+            table.live[key] = self.sizes.integer(table.before[key])
 
     def _call(self, forward: Callable[..., Any]) -> Any:
         request = self.request

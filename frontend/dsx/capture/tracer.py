@@ -117,7 +117,8 @@ class Tracer:
     ) -> Graph:
         inline: dict[type, str] = {}
         trace = self._trace(request, loss_only, plan, inline, [])
-        remarks = remarks + [
+        remarks = remarks + trace.remarks(plan)
+        remarks += [
             f"{kind.__name__} is traced once for each use: {reason}"
             for kind, reason in inline.items()
         ]

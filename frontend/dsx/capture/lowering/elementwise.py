@@ -45,6 +45,8 @@ def _unary(name: str, b: Builder, out: Type, x: Value) -> Value:
 def _binary(name: str, b: Builder, out: Type, lhs: Any, rhs: Any) -> Value:
     if out.dtype == torch.bool:
         name = {"mul": "and", "min": "and", "max": "or"}.get(name, name)
+    if name in ("mul", "div") and isinstance(rhs, (int, float)) and rhs == 1:
+        return b.convert(lhs, out.dtype)
     return b.binary(name, *_operands(b, out, lhs, rhs))
 
 

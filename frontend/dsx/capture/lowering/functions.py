@@ -16,6 +16,7 @@ from dsx.capture.lowering.fallback import call_aten
 from dsx.capture.lowering.folding import FoldingBuilder
 from dsx.capture.lowering.rules import RULES, Rule, find_rule
 from dsx.capture.lowering.views import scatter
+from dsx.capture.printing import print_function
 from dsx.capture.recorder import Node, Ref, map_nested
 from dsx.capture.signals import NeedsStaticError, UntraceableError
 from dsx.capture.sizes import Sizes
@@ -31,20 +32,24 @@ class Blocks:
 
     def __init__(self, sizes: Sizes) -> None:
         self.sizes = sizes
-        self.functions: dict[Any, ir.Function] = {}
+        # By their text: templates may differ only in sizes that turned out equal.
+        self.functions: dict[str, ir.Function] = {}
+        self._names: dict[Any, str] = {}
         self._uses = collections.Counter({"step": 1, "targets": 1, "update": 1})
 
     def name(self, instance: Instance) -> str:
         template, backward = key = instance.template, instance.backward
-        if key not in self.functions:
-            name = template.kind.__name__
-            self._uses[name] += 1
-            if self._uses[name] > 1:
-                name = f"{name}${self._uses[name]}"
+        if key not in self._names:
             nodes = template.forward + (backward.nodes if backward else [])
             ops = live_ops(Lowering(self).run(nodes))
-            self.functions[key] = ir.Function(name, ops, private=True)
-        return self.functions[key].name
+            new = ir.Function(template.kind.__name__, ops, private=True)
+            function = self.functions.setdefault(print_function(new), new)
+            if function is new:
+                self._uses[new.name] += 1
+                if self._uses[new.name] > 1:
+                    new.name += f".{self._uses[new.name]}"
+            self._names[key] = function.name
+        return self._names[key]
 
 
 def live_ops(ops: list[ir.Op]) -> list[ir.Op]:

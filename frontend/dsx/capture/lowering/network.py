@@ -133,10 +133,18 @@ def _is_target(b: Builder, targets: Value, classes: Size, ignore: int) -> Value:
     return b.binary("and", hits, b.binary("ne", column, ignore))
 
 
+def _before_reshape(x: Value) -> Value:
+    """PyTorch gives the maps `[n, classes, ...]` of a loss exactly four dimensions."""
+    if x.op.name == "reshape" and x.op.operands[0].shape[:2] == x.shape[:2]:
+        return x.op.operands[0]
+    return x
+
+
 @rule("nll_loss_forward", "nll_loss2d_forward")
 def _likelihood(
     b: Builder, out: Type, x: Value, targets: Value, weight: Any, kind: int, ignore: int
 ) -> list[Value]:
+    x = _before_reshape(x)
     source = b.notes.get(x)
     # `dsx.aten` reports a target that is out of range.
     require(isinstance(source, LogSoftmax) and source.dim == 1)
@@ -180,7 +188,7 @@ def _likelihood_grad(
     column = b.reshape(-rows, (*targets.shape, 1))
     dense = b.select(_is_target(b, targets, x.shape[1], ignore), column, 0)
     result = b.cast(_from_rows(b, dense, x), out.dtype)
-    b.notes[result] = _LossGrad(x, rows, targets, ignore)
+    b.notes[result] = _LossGrad(_before_reshape(x), rows, targets, ignore)
     return result
 
 
@@ -188,7 +196,7 @@ def _likelihood_grad(
 def _log_softmax_grad(
     b: Builder, out: Type, grad: Value, y: Value, dim: int, dtype: torch.dtype
 ) -> Value:
-    loss, source = b.notes.get(grad), b.notes.get(y)
+    loss, source = b.notes.get(_before_reshape(grad)), b.notes.get(y)
     if isinstance(loss, _LossGrad) and loss.of is y and source and source.lse:
         logits = source.lse.op.operands[0]
         operands = [loss.rows, source.lse, logits, loss.targets]

@@ -54,20 +54,12 @@ def _select(b: Builder, out: Type, x: Value, dim: int, index: Size) -> Value:
 
 
 @rule("split_with_sizes", "unsafe_split_with_sizes")
-def _split_into(
+def _split(
     b: Builder, out: Type, x: Value, lengths: Sequence[Size], dim: int
 ) -> list[Value]:
     starts = itertools.accumulate([0, *lengths])
     pieces = zip(starts, lengths, strict=False)
     return [b.slice(x, dim % x.rank, start, length) for start, length in pieces]
-
-
-@rule("split.Tensor", "unsafe_split")
-def _split(b: Builder, out: Type, x: Value, length: Size, dim: int) -> list[Value]:
-    size = x.shape[dim]
-    require(isinstance(size, int) and isinstance(length, int) and size > 0)
-    lengths = [min(length, size - start) for start in range(0, size, length)]
-    return _split_into(b, out, x, lengths, dim)
 
 
 @rule("unbind")

@@ -1,0 +1,132 @@
+"""What a forward changes is left alone by capture, and repeated by each call."""
+
+import random
+
+import pytest
+import torch
+from op_cases import Function
+from oracle import Captured, Pair
+from torch import nn
+
+import dsx
+from dsx.capture import Tracer
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(4, 4), nn.BatchNorm1d(4)
+        self.register_buffer("average", torch.zeros(4))
+        self.register_buffer("seen", torch.tensor(0))
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        self.seen += x.shape[0]
+        y = self.norm(self.norm(self.linear(x)) * x)
+        self.average = 0.9 * self.average + 0.1 * x.mean(0)
+        self.penalty = y.square().mean()
+        return y * self.calls + (self.average if self.calls < 4 else 0)
+
+
+def test_capture_leaves_no_mark():
+    model = Stateful()
+    attributes, average = dict(vars(model)), model.average
+    state, call = torch.get_rng_state(), nn.Module.__call__
+    Tracer(model, model.forward).capture((torch.ones(3, 4),), {})
+    assert vars(model) == attributes
+    assert model.average is average
+    assert model.seen == model.norm.num_batches_tracked == 0
+    assert torch.equal(torch.get_rng_state(), state)
+    assert nn.Module.__call__ is call
+    assert "__getattribute__" not in vars(nn.Module)
+
+
+def test_buffers_attributes_and_counters(verify):
+    pair = Pair(Stateful(), 1e-3)
+    for rows in (4, 5, 6, 7, 8):
+        pair.check(torch.randn(rows, 4))
+        eager, model = pair.models
+        assert model.calls == eager.calls
+        torch.testing.assert_close(model.penalty, eager.penalty)
+    assert model.penalty.requires_grad
+    assert len(pair.graphs) == 2  # One for each side of `calls < 4`.
+    verify(pair.graphs[0])
+    for model in pair.models:
+        model.eval()
+    pair.check(torch.randn(1, 4))
+    verify(pair.graphs[-1])
+
+
+def test_an_argument_changed_in_place():
+    pair = Pair(Function(lambda x, y: x[:, 0].add_(1) + y[:, 0]))
+    x = torch.ones(3, 4)
+    pair.check(x, x.clone())
+    with pytest.raises(dsx.Error, match="shares its memory"):
+        pair.captured(x, x)
+
+
+def test_a_hook_that_fills_a_dict():
+    model, seen = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), {}
+    model[0].register_forward_hook(lambda m, args, y: seen.update(y=y.detach()))
+    captured = Captured(model)
+    for rows in (2, 3, 4):
+        result = captured(torch.randn(rows, 4))
+        torch.testing.assert_close(seen["y"].tanh(), result)
+    assert len(captured.graphs) == 2
+
+
+def test_a_hook_that_fills_a_list_is_refused():
+    model, seen = nn.Sequential(nn.Linear(4, 4)), []
+    model[0].register_forward_hook(lambda m, args, y: seen.append(y))
+    with pytest.raises(dsx.Error, match="changes `seen`"):
+        Captured(model)(torch.ones(2, 4))
+    assert seen == []
+
+
+class Misbehaving(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(4))
+        self.body = body
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+def _note_gradient(self, x):
+    y = x * self.weight
+    y.register_hook(lambda grad: setattr(self, "gradient", grad))
+    return y
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda m, x: x if x.sum() > 0 else -x, r"effects.py:\d+: `.*`: Python reads"),
+        (lambda m, x: x * x.max().item(), r"effects.py:\d+: .*torch.where"),
+        (lambda m, x: x[x > 0], r"effects.py:\d+: .*depends on a tensor's values"),
+        (lambda m, x: x.numpy(), r"effects.py:\d+: .*numpy"),
+        (lambda m, x: x @ x, r"effects.py:\d+: .*works without dsx"),
+        (lambda m, x: x.as_strided((2, 2), (1, 1)), "lies in memory"),
+        (lambda m, x: x * random.random(), "Python's or NumPy's generator"),
+        (
+            lambda m, x: m.weight.data.clamp_(0, 1) * x,
+            "changes the parameter `0.weight`",
+        ),
+        (lambda m, x: setattr(m.weight, "data", x[0]), "sets a field"),
+        (lambda m, x: torch.randn(2, generator=torch.default_generator), "Generator"),
+        (_note_gradient, "the backward changes `0.gradient`"),
+    ],
+)
+def test_what_cannot_be_traced(body, message):
+    model = nn.Sequential(Misbehaving(body))
+    with pytest.raises(dsx.Error, match=message):
+        Captured(model)(torch.ones(2, 4))
+
+
+def test_a_changed_argument_container_is_refused():
+    batch = {"x": torch.ones(2)}
+    with pytest.raises(dsx.Error, match="changes a container"):
+        Captured(Function(lambda batch: batch.pop("x")))(batch)
+    assert "x" in batch
