@@ -24,6 +24,7 @@ def Dsx_Dialect : Dialect {
   let useDefaultAttributePrinterParser = 1;
   let useDefaultTypePrinterParser = 1;
   let hasOperationAttrVerify = 1;
+  let extraClassDeclaration = [{ void addAttributesAndTypes(); }];
 }
 
 class Dsx_Attr<string name, string keyword> : AttrDef<Dsx_Dialect, name> {
@@ -115,7 +116,7 @@ def Dsx_Call : Dsx_Type<"Call", "call"> {
 class Dsx_Trait<string name> : NativeOpTrait<name> {
   let cppNamespace = "::dsx::trait";
 }
-def Elementwise_ : Dsx_Trait<"Elementwise">;
+def ElementwiseTrait : Dsx_Trait<"Elementwise">;
 def Generator : Dsx_Trait<"Generator">;
 def View : Dsx_Trait<"View">;
 def Collective : Dsx_Trait<"Collective">;

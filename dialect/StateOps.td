@@ -36,7 +36,8 @@ def BucketOp : Dsx_BareOp<"bucket", [
     The members lie end to end, each at its offset in elements. The type is
     that of a rank's own part of the weights, and of the gradients. A `whole`
     bucket is never split. A rank keeps room for all the weights of a
-    `resident` one, with its own slice in place.
+    `resident` one, with its own slice in place. A `fixed` bucket comes from an
+    earlier compile, whose state already exists: passes keep these choices.
 
     ```mlir
     dsx.bucket @bucket0 {members = [@a, @b], offsets = array<i64: 0, 96>}
@@ -46,7 +47,7 @@ def BucketOp : Dsx_BareOp<"bucket", [
   let arguments = (ins SymbolNameAttr:$sym_name, TypeAttrOf<Dsx_Tensor>:$type,
                        FlatSymbolRefArrayAttr:$members,
                        DenseI64ArrayAttr:$offsets, UnitAttr:$whole,
-                       UnitAttr:$resident);
+                       UnitAttr:$resident, UnitAttr:$fixed);
   let hasVerifier = 1;
   let extraClassDeclaration = [{
     /// The type of all the ranks' parts together.

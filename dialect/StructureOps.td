@@ -26,7 +26,7 @@ def FuncOp : Dsx_BareOp<"func", [
   let hasRegionVerifier = 1;
 }
 
-def InputOp : Dsx_Op<"input", [Pure, NamesResults]> {
+def InputOp : Dsx_Op<"input", [NamesResults]> {
   let summary = "A tensor that the caller passes: an argument or a buffer";
   let description = [{
     A `shared` input is the same on all ranks, as a module's buffers are. The
@@ -51,7 +51,7 @@ def AssignOp : Dsx_Op<"assign"> {
   let hasVerifier = 0;
 }
 
-def CotangentOp : Dsx_Op<"cotangent", [Pure, NamesResults]> {
+def CotangentOp : Dsx_Op<"cotangent", [NamesResults]> {
   let summary = "The gradient that arrives for output `index`";
   let arguments = (ins Dsx_Index:$index);
   let results = (outs Dsx_Tensor:$result);

@@ -75,7 +75,7 @@ def ReduceOp : Dsx_Op<"reduce", [Pure]> {
 // types never convert by themselves.
 class Dsx_ElementwiseOp<string mnemonic, string text, dag operands,
                         list<Trait> traits = []>
-    : Dsx_Op<mnemonic, !listconcat([Pure, Elementwise_], traits)> {
+    : Dsx_Op<mnemonic, !listconcat([Pure, ElementwiseTrait], traits)> {
   let summary = text;
   let arguments = operands;
   let results = (outs Dsx_Tensor:$result);

@@ -1,0 +1,42 @@
+// Fills in a function's tables of instructions, views, buffers and bindings.
+
+#pragma once
+
+#include "codegen/Placement.h"
+#include "codegen/Tables.h"
+
+namespace dsx {
+
+class Assembler {
+public:
+  explicit Assembler(proto::Function &function) : function(function) {}
+
+  /// Sets the source and the condition of the instructions that follow.
+  void setOrigin(std::string source, std::optional<int32_t> when);
+
+  /// Adds an instruction, whose action the caller sets.
+  proto::Instruction &add(llvm::ArrayRef<Strided> inputs,
+                          llvm::ArrayRef<Strided> outputs);
+
+  /// The index of a condition.
+  int32_t getCondition(proto::Condition::Kind kind, int32_t bucket = 0);
+
+  /// Writes the views and the storages that they use. This comes last because a
+  /// storage may move to the frame after instructions have used it.
+  void finish(const std::deque<Storage> &storages, Size frameBytes,
+              SizeTable &sizes);
+
+private:
+  int32_t addBuffer(const Storage &storage, Size frameBytes, SizeTable &sizes);
+
+  proto::Function &function;
+  std::string source;
+  std::optional<int32_t> when;
+  /// Each view, and whether its instruction writes it.
+  std::vector<std::pair<Strided, bool>> views;
+  std::map<std::pair<int, int32_t>, int32_t> conditions;
+  /// The buffer of each binding, by role and index.
+  std::map<std::pair<int, int64_t>, int32_t> bound;
+};
+
+} // namespace dsx

@@ -1,0 +1,386 @@
+// Writes the instructions for each op. Views become strides, and a copy appears
+// only where a value could not be computed in the place that needs it.
+
+#include "codegen/FunctionWriter.h"
+
+#include "codegen/Assembler.h"
+#include "codegen/host/HostLibrary.h"
+
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+
+namespace dsx {
+namespace {
+
+using proto::Binding;
+using proto::Condition;
+
+class FunctionWriter {
+public:
+  FunctionWriter(FuncOp source, ProgramParts &parts, proto::Function &function)
+      : source(source), parts(parts), function(function),
+        placement(source, parts.symbols), out(function) {}
+
+  LogicalResult run() {
+    function.set_name(source.getSymName().str());
+    for (Operation &op : *source.getBody()) {
+      begin(&op);
+      if (failed(write(&op)))
+        return failure();
+    }
+    writeAssigns();
+    out.finish(placement.storages, parts.frame.bytes, parts.sizes);
+    return success();
+  }
+
+private:
+  /// What follows from deferred gradients runs only when they are reduced.
+  void begin(Operation *op) {
+    std::optional<int32_t> when;
+    for (Value operand : op->getOperands())
+      if (auto found = conditions.find(operand); found != conditions.end())
+        when = found->second;
+    if (when)
+      for (Value result : op->getResults())
+        conditions[result] = *when;
+    out.setOrigin(describe(op->getLoc()), when);
+  }
+
+  LogicalResult write(Operation *op) {
+    return llvm::TypeSwitch<Operation *, LogicalResult>(op)
+        .Case([&](AtenOp aten) {
+          return encodeDispatch(aten, parts.sizes,
+                                *compute(op).mutable_dispatch());
+        })
+        .Case([&](SavedOp saved) { return restore(saved); })
+        .Case<InputOp, CotangentOp, OutputOp, InputGradOp, SaveOp, LiteralOp,
+              BroadcastOp, ReshapeOp, TransposeOp, SliceOp, UnpackOp, ConcatOp,
+              FusionOp, MatmulOp, EmbeddingOp, EmbeddingGradOp, AttentionOp,
+              AttentionGradOp, ReadOp, PackOp, DeferOp, AccumulateOp,
+              AllGatherOp, AllReduceOp, ReduceScatterOp, ReplicateOp, RefreshOp,
+              WaitOp>([&](auto known) {
+          emit(known);
+          return success();
+        })
+        .Case([](AssignOp) { return success(); })
+        .Default([](Operation *other) {
+          return other->emitOpError("has no instruction; the passes that "
+                                    "expand and fuse ops must run first");
+        });
+  }
+
+  Strided viewOf(Value value) const { return views.at(value); }
+
+  /// Notes that `value` is written to its destination, and returns that.
+  Strided place(Value value) {
+    return views[value] = placement.getDestination(value);
+  }
+
+  SmallVector<Strided> viewsOf(ValueRange values) const {
+    return llvm::map_to_vector(values, [&](Value v) { return viewOf(v); });
+  }
+
+  /// An instruction from the op's operands to its results.
+  proto::Instruction &compute(Operation *op) {
+    for (Value result : op->getResults())
+      place(result);
+    return out.add(viewsOf(op->getOperands()), viewsOf(op->getResults()));
+  }
+
+  void copy(const Strided &from, const Strided &to) {
+    if (from != to)
+      out.add(from, to).mutable_copy();
+  }
+
+  void clear(const Strided &view) { out.add({}, view).mutable_copy(); }
+
+  Strided copyOf(const Strided &view) {
+    Strided fresh = placement.allocate(view.getType());
+    copy(view, fresh);
+    return fresh;
+  }
+
+  // The edges of the function.
+
+  Strided bindValue(Binding::Role role, IntegerAttr index, Value value) {
+    return placement.bind(role, index.getInt(), typeOf(value));
+  }
+  void emit(InputOp op) {
+    views[op] = bindValue(Binding::INPUT, op.getIndexAttr(), op);
+  }
+  void emit(CotangentOp op) {
+    views[op] = bindValue(Binding::COTANGENT, op.getIndexAttr(), op);
+  }
+  void emit(OutputOp op) {
+    Strided output =
+        bindValue(Binding::OUTPUT, op.getIndexAttr(), op.getValue());
+    copy(viewOf(op.getValue()), output);
+  }
+  void emit(InputGradOp op) {
+    copy(viewOf(op.getValue()),
+         bindValue(Binding::INPUT_GRAD, op.getIndexAttr(), op.getValue()));
+  }
+  void emit(LiteralOp op) {
+    views[op] = placement.add({.type = op.getType(), .literal = op.getData()});
+  }
+
+  /// Moves the storage that the value lies in from the arena to the frame.
+  void emit(SaveOp op) {
+    constexpr int64_t alignment = 64;
+    Strided view = viewOf(op.getValue());
+    const Storage &first = placement.storages[view.buffer];
+    // Inputs may be overwritten before the backward runs; outputs are checked.
+    if (first.literal || (first.role && first.role != Binding::OUTPUT &&
+                          first.role != Binding::FRAME))
+      view = copyOf(view);
+    Storage &storage = placement.storages[view.buffer];
+    if (!storage.role) {
+      storage.role = Binding::FRAME;
+      storage.offset = parts.frame.bytes;
+      parts.frame.bytes =
+          parts.frame.bytes +
+          ceilDiv(storage.type.getBytes(), alignment) * alignment;
+    }
+    parts.frame.saved[op.getIndex()] = {storage, view};
+  }
+
+  LogicalResult restore(SavedOp op) {
+    auto found = parts.frame.saved.find(op.getIndex());
+    if (found == parts.frame.saved.end())
+      return op.emitOpError("has no dsx.save in @forward");
+    Strided view = found->second.view;
+    view.buffer = placement.add(found->second.storage).buffer;
+    views[op] = view;
+    return expectLike(op, "a result", op, view.getType());
+  }
+
+  /// Overwrites inputs last. A new value that itself lies in an input is first
+  /// set aside, since that input may be overwritten too.
+  void writeAssigns() {
+    std::vector<std::tuple<AssignOp, Strided, Strided>> copies;
+    for (AssignOp op : source.getOps<AssignOp>()) {
+      begin(op);
+      Strided from = viewOf(op.getValue());
+      Strided to = bindValue(Binding::INPUT, op.getIndexAttr(), op.getValue());
+      if (from != to && placement.storages[from.buffer].role == Binding::INPUT)
+        from = copyOf(from);
+      copies.emplace_back(op, from, to);
+    }
+    for (auto &[op, from, to] : copies) {
+      begin(op);
+      copy(from, to);
+    }
+  }
+
+  // Views.
+
+  void emit(BroadcastOp op) {
+    views[op] = viewOf(op.getInput()).broadcast(shapeOf(op));
+  }
+  void emit(TransposeOp op) {
+    views[op] = viewOf(op.getInput()).transpose(op.getPermutation());
+  }
+  void emit(SliceOp op) {
+    views[op] = viewOf(op.getInput())
+                    .slice(op.getDim(), op.getStart().getValue(),
+                           shapeOf(op)[op.getDim()]);
+  }
+  void emit(ReshapeOp op) {
+    Strided input = viewOf(op.getInput());
+    std::optional<Strided> view = input.reshape(shapeOf(op));
+    views[op] = view ? *view : copyOf(input).member(0, op.getType());
+  }
+  void emit(UnpackOp op) {
+    views[op] =
+        dense(op.getInput()).member(op.getOffsetAttr().getInt(), op.getType());
+  }
+
+  Strided dense(Value value) {
+    Strided view = viewOf(value);
+    return view.isDense() ? view : copyOf(view);
+  }
+
+  // Computation.
+
+  void emit(ConcatOp op) {
+    place(op);
+    for (auto [input, slot] : llvm::zip(op.getInputs(), placement.getSlots(op)))
+      copy(viewOf(input), slot);
+  }
+
+  void emit(FusionOp op) {
+    proto::Launch &launch = *compute(op).mutable_launch();
+    KernelCall call = parts.kernels.add(op, viewsOf(op.getInputs()),
+                                        viewsOf(op.getResults()));
+    launch.set_symbol(call.symbol);
+    for (Size scalar : call.scalars)
+      launch.add_scalars(parts.sizes.add(scalar));
+    launch.set_work(parts.sizes.add(call.work));
+    launch.set_item_size(parts.sizes.add(call.itemSize));
+    if (!op.getOps<RandomOp>().empty())
+      function.set_random(true);
+  }
+
+  void emit(MatmulOp op) { compute(op).mutable_matmul(); }
+  void emit(EmbeddingOp op) { compute(op).mutable_embedding(); }
+
+  void emit(EmbeddingGradOp op) {
+    Strided table = place(op);
+    if (op.getBase())
+      copy(viewOf(op.getBase()), table);
+    else
+      clear(table);
+    proto::EmbeddingGrad &action =
+        *out.add(viewsOf({op.getGrad(), op.getIndices()}), table)
+             .mutable_embedding_grad();
+    if (IntegerAttr padding = op.getPaddingAttr())
+      action.set_padding(padding.getInt());
+  }
+
+  template <typename Op>
+    requires llvm::is_one_of<Op, AttentionOp, AttentionGradOp>::value
+  void emit(Op op) {
+    proto::Attention &action = *compute(op).mutable_attention();
+    action.set_backward(std::is_same_v<Op, AttentionGradOp>);
+    action.set_scale(op.getScale().convertToDouble());
+    action.set_causal(op.getCausal());
+    if (FloatAttr dropout = op.getDropoutAttr()) {
+      action.set_dropout(dropout.getValueAsDouble());
+      action.set_stream(op.getStreamAttr().getInt());
+      function.set_random(true);
+    }
+  }
+
+  // Buckets.
+
+  int32_t bucketCondition(Condition::Kind kind, StringRef bucket) {
+    return out.getCondition(kind, parts.bucketNumbers.at(bucket));
+  }
+
+  Strided bindBucket(Binding::Role role, StringRef bucket, TensorType type) {
+    return placement.bind(role, parts.bucketNumbers.at(bucket), type);
+  }
+
+  void emit(ReadOp op) {
+    views[op] = bindBucket(Binding::WEIGHTS, op.getTarget(), op.getType());
+  }
+
+  void emit(PackOp op) {
+    Strided whole = place(op);
+    // In elements: the end of what has been written.
+    Size end = 0;
+    auto clearUpTo = [&](Size start) {
+      if (start != end)
+        clear(whole.slice(0, end, start - end));
+    };
+    auto bucket = parts.symbols.lookup<BucketOp>(op.getTarget());
+    for (auto [input, member, slot] : llvm::zip(
+             op.getInputs(), op.getMembers().getAsRange<FlatSymbolRefAttr>(),
+             placement.getSlots(op))) {
+      Size start = bucket.findOffset(member).value_or(0);
+      clearUpTo(start);
+      copy(viewOf(input), slot);
+      end = start + product(slot.sizes);
+      function.add_gradients(member.getValue().str());
+    }
+    clearUpTo(whole.sizes[0]);
+  }
+
+  void emit(DeferOp op) {
+    Strided sum = place(op);
+    copy(viewOf(op.getInput()), sum);
+    Strided kept = bindBucket(Binding::DEFERRED, op.getTarget(), op.getType());
+    int32_t hasKept = bucketCondition(Condition::HAS_DEFERRED, op.getTarget());
+    proto::Instruction &add = out.add(kept, sum);
+    add.set_when(hasKept);
+    add.mutable_copy()->set_add_when(hasKept);
+    proto::Instruction &keep = out.add(sum, kept);
+    keep.set_when(out.getCondition(Condition::DEFERRING));
+    keep.mutable_copy();
+    conditions[op] = out.getCondition(Condition::REDUCING);
+  }
+
+  void emit(AccumulateOp op) {
+    Strided gradients =
+        bindBucket(Binding::GRADIENTS, op.getTarget(), op.getValue().getType());
+    proto::Copy &add =
+        *out.add(viewOf(op.getValue()), gradients).mutable_copy();
+    add.set_scale(op.getScale().convertToDouble());
+    add.set_add_when(bucketCondition(Condition::HAS_GRADIENTS, op.getTarget()));
+  }
+
+  // Collectives.
+
+  /// The bucket that a collective carries, or else the type of its tensor.
+  static std::string findLabel(Operation *collective) {
+    Operation *op = collective;
+    while (isa<WaitOp>(op) ||
+           (op->hasTrait<trait::Collective>() && op->getNumOperands() == 1))
+      op = op->getOperand(0).getDefiningOp();
+    if (auto target = op->getAttrOfType<FlatSymbolRefAttr>("target"))
+      return target.getValue().str();
+    return describe(payloadOf(collective->getResult(0)));
+  }
+
+  template <typename Op>
+  void start(Op op, proto::Collective::Kind kind, ArrayRef<Strided> inputs) {
+    started[op] = function.instructions_size();
+    proto::Collective &action =
+        *out.add(inputs, viewOf(op)).mutable_collective();
+    action.set_kind(kind);
+    action.set_label(findLabel(op));
+    for (auto [index, axis] : llvm::enumerate(getMesh(op).getAxes()))
+      if (axis.name == op.getAxisAttr())
+        action.set_axis(static_cast<int32_t>(index));
+  }
+
+  template <typename Op>
+  void startInto(Op op, proto::Collective::Kind kind) {
+    place(op);
+    start(op, kind, dense(op.getInput()));
+  }
+
+  void emit(AllGatherOp op) { startInto(op, proto::Collective::ALL_GATHER); }
+  void emit(AllReduceOp op) { startInto(op, proto::Collective::ALL_REDUCE); }
+  void emit(ReplicateOp op) { startInto(op, proto::Collective::BROADCAST); }
+  void emit(ReduceScatterOp op) {
+    startInto(op, proto::Collective::REDUCE_SCATTER);
+  }
+
+  void emit(RefreshOp op) {
+    views[op] = bindBucket(Binding::WEIGHTS, op.getTarget(), payloadOf(op));
+    int32_t stale = bucketCondition(Condition::STALE, op.getTarget());
+    out.setOrigin(describe(op.getLoc()), stale);
+    start(op, proto::Collective::ALL_GATHER, {});
+  }
+
+  void emit(WaitOp op) {
+    views[op] = viewOf(op.getToken());
+    int32_t index = started.at(op.getToken());
+    proto::Instruction &wait = out.add({}, {});
+    wait.mutable_wait()->set_instruction(index);
+    if (function.instructions(index).has_when())
+      wait.set_when(function.instructions(index).when());
+  }
+
+  FuncOp source;
+  ProgramParts &parts;
+  proto::Function &function;
+  Placement placement;
+  Assembler out;
+  DenseMap<Value, Strided> views;
+  /// The condition under which a value exists, if not always.
+  DenseMap<Value, int32_t> conditions;
+  /// The instruction that each token comes from.
+  DenseMap<Value, int32_t> started;
+};
+
+} // namespace
+
+LogicalResult writeFunction(FuncOp source, ProgramParts &parts,
+                            proto::Function &function) {
+  return FunctionWriter(source, parts, function).run();
+}
+
+} // namespace dsx

@@ -1,0 +1,102 @@
+// The text of --emit=listing.
+
+#include "codegen/Listing.h"
+
+#include "dialect/Size.h"
+
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/StringRef.h"
+#include "llvm/Support/raw_ostream.h"
+
+namespace dsx {
+namespace {
+
+std::string lower(const std::string &name) {
+  return llvm::StringRef(name).lower();
+}
+
+Size decodeSize(const proto::Program &program, int64_t index) {
+  const proto::Size &size = program.sizes(static_cast<int>(index));
+  if (size.kind() == proto::Size::CONSTANT)
+    return size.lhs();
+  if (size.kind() == proto::Size::SYMBOL)
+    return Size::symbol(size.lhs());
+  Size lhs = decodeSize(program, size.lhs());
+  Size rhs = decodeSize(program, size.rhs());
+  switch (size.kind()) {
+  case proto::Size::ADD:
+    return lhs + rhs;
+  case proto::Size::MUL:
+    return lhs * rhs;
+  case proto::Size::FLOOR_DIV:
+    return Size::apply(Size::Kind::FloorDiv, lhs, rhs);
+  case proto::Size::MOD:
+    return Size::apply(Size::Kind::Mod, lhs, rhs);
+  case proto::Size::MIN:
+    return Size::apply(Size::Kind::Min, lhs, rhs);
+  default:
+    return Size::apply(Size::Kind::Max, lhs, rhs);
+  }
+}
+
+std::string nameView(const proto::Program &program,
+                     const proto::Function &function, int index) {
+  const proto::View &view = function.views(index);
+  const proto::Buffer &buffer = function.buffers(view.buffer());
+  std::string name =
+      (buffer.has_literal() ? "literal" : "t") + std::to_string(view.buffer());
+  if (buffer.has_binding()) {
+    const proto::Binding &binding = function.bindings(buffer.binding());
+    name = lower(proto::Binding::Role_Name(binding.role())) +
+           std::to_string(binding.index());
+  }
+  Size offset = decodeSize(program, view.offset());
+  return offset == 0 ? name : name + "+(" + offset.str() + ")";
+}
+
+std::string nameAction(const proto::Instruction &instruction) {
+  if (instruction.has_launch())
+    return instruction.launch().symbol();
+  if (instruction.has_dispatch())
+    return instruction.dispatch().op();
+  if (instruction.has_collective())
+    return lower(proto::Collective::Kind_Name(instruction.collective().kind()));
+  if (instruction.has_wait())
+    return "wait #" + std::to_string(instruction.wait().instruction());
+  if (instruction.has_copy() && instruction.inputs().empty())
+    return "clear";
+  if (instruction.has_copy() && instruction.copy().has_add_when())
+    return "accumulate";
+  return proto::Instruction::descriptor()
+      ->FindFieldByNumber(instruction.action_case())
+      ->name();
+}
+
+} // namespace
+
+void printListing(const proto::Program &program, llvm::raw_ostream &out) {
+  for (const proto::Function &function : program.functions()) {
+    out << function.name() << ":\n";
+    auto printViews = [&](const auto &views) {
+      const char *separator = " ";
+      for (int view : views)
+        out << std::exchange(separator, ", ")
+            << nameView(program, function, view);
+    };
+    for (auto [index, instruction] : llvm::enumerate(function.instructions())) {
+      out << "  #" << index << " " << nameAction(instruction);
+      printViews(instruction.inputs());
+      out << (instruction.outputs().empty() ? "" : " ->");
+      printViews(instruction.outputs());
+      if (instruction.has_when())
+        out << " if "
+            << lower(proto::Condition::Kind_Name(
+                   function.conditions(instruction.when()).kind()));
+      if (!instruction.source().empty())
+        out << "  // " << instruction.source();
+      out << "\n";
+    }
+  }
+}
+
+} // namespace dsx

@@ -1,0 +1,17 @@
+// Prints a program's instructions for people to read.
+
+#pragma once
+
+#include "runtime/program/Program.pb.h"
+
+namespace llvm {
+class raw_ostream;
+} // namespace llvm
+
+namespace dsx {
+
+/// One line for each instruction: `action inputs -> outputs`, with each view
+/// shown as its buffer and any offset in bytes.
+void printListing(const proto::Program &program, llvm::raw_ostream &out);
+
+} // namespace dsx

@@ -1,0 +1,64 @@
+// Chooses where each tensor of a function lies, so that little is copied.
+
+#pragma once
+
+#include "codegen/Strided.h"
+#include "dialect/Ops.h"
+#include "runtime/program/Program.pb.h"
+
+#include <deque>
+
+namespace dsx {
+
+/// A piece of memory: the caller's if it has a role, otherwise the arena's.
+struct Storage {
+  /// What it holds, in row-major order.
+  TensorType type;
+  std::optional<proto::Binding::Role> role = std::nullopt;
+  int64_t index = 0;
+  /// Where it starts in its binding, in bytes. Only the frame has several.
+  Size offset = 0;
+  /// The elements, if they are known now.
+  mlir::Attribute literal = nullptr;
+  /// Some op overwrites a value in it with another.
+  bool reused = false;
+};
+
+/// Walks a function from its end. An op that wants an operand in a certain
+/// place (an output, a slot of a bucket or of a concatenation, its own result)
+/// offers that place to the op that computes the operand.
+class Placement {
+public:
+  Placement(FuncOp function, mlir::SymbolTable &symbols);
+
+  /// The view that the op defining `value` is to write it to.
+  Strided getDestination(mlir::Value value) const {
+    return destinations.at(value);
+  }
+
+  /// Where each operand of a dsx.concat or a dsx.pack goes.
+  llvm::SmallVector<Strided> getSlots(mlir::Operation *op) const;
+
+  Strided allocate(TensorType type) { return add({type}); }
+  Strided add(Storage storage);
+  /// The whole of one of the caller's tensors.
+  Strided bind(proto::Binding::Role role, int64_t index, TensorType type);
+
+  std::deque<Storage> storages;
+
+private:
+  void visit(mlir::Operation *op);
+  void offer(mlir::Value value, const Strided &view);
+  /// Offers a place that another value will then overwrite.
+  void lend(mlir::Value value, const Strided &view);
+
+  mlir::SymbolTable &symbols;
+  llvm::DenseMap<mlir::Value, Strided> destinations;
+  llvm::DenseMap<std::pair<int, int64_t>, size_t> bound;
+  llvm::DenseMap<uint64_t, llvm::SmallVector<InputOp, 1>> inputs;
+};
+
+/// The tensor that a value is, or that a token will yield.
+TensorType payloadOf(mlir::Value value);
+
+} // namespace dsx

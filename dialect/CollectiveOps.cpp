@@ -1,0 +1,68 @@
+// Verifiers of collectives. Each takes one layout to another, which is what
+// makes a missing or doubled reduction a type error.
+
+#include "dialect/Ops.h"
+
+using namespace mlir;
+
+namespace dsx {
+namespace {
+
+template <typename Op>
+LogicalResult verifyCollective(Op op, LayoutKind from, LayoutKind to) {
+  StringAttr axis = op.getAxisAttr();
+  int64_t ranks = getMesh(op).getAxisSize(axis);
+  if (!ranks)
+    return op.emitOpError() << "names axis " << axis << ", which the mesh "
+                            << getMesh(op) << " does not have";
+  TensorType input = op.getInput().getType();
+  bool splits = from == LayoutKind::Split || to == LayoutKind::Split;
+  if (splits && input.getRank() == 0)
+    return op.emitOpError("needs a tensor with a dimension to split");
+  if (TensorType wanted = input.withAxis({axis, from}); input != wanted)
+    return op.emitOpError() << "needs an operand of type " << describe(wanted)
+                            << ", not " << describe(input);
+
+  Shape shape(input.getShape());
+  if (from == LayoutKind::Split)
+    shape[0] = shape[0] * ranks;
+  if (to == LayoutKind::Split) {
+    if (Size::apply(Size::Kind::Mod, shape[0], ranks) != 0)
+      return op.emitOpError() << "cannot split " << shape[0].str()
+                              << " rows evenly over " << ranks << " ranks";
+    shape[0] = ceilDiv(shape[0], ranks);
+  }
+  TensorType result = input.withShape(shape).withAxis({axis, to});
+  if (op.getType().getPayload() != result)
+    return op.emitOpError() << "yields " << describe(result) << ", not "
+                            << describe(op.getType().getPayload());
+  return success();
+}
+
+} // namespace
+
+LogicalResult AllGatherOp::verify() {
+  return verifyCollective(*this, LayoutKind::Split, LayoutKind::Replicated);
+}
+
+LogicalResult AllReduceOp::verify() {
+  return verifyCollective(*this, LayoutKind::Partial, LayoutKind::Replicated);
+}
+
+LogicalResult ReduceScatterOp::verify() {
+  return verifyCollective(*this, LayoutKind::Partial, LayoutKind::Split);
+}
+
+LogicalResult ReplicateOp::verify() {
+  return verifyCollective(*this, LayoutKind::Varying, LayoutKind::Replicated);
+}
+
+LogicalResult WaitOp::verify() {
+  TensorType payload = getToken().getType().getPayload();
+  if (getType() != payload)
+    return emitOpError() << "yields " << describe(payload) << ", not "
+                         << describe(getType());
+  return success();
+}
+
+} // namespace dsx

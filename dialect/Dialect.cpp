@@ -1,0 +1,61 @@
+// Registers the dialect and holds the code that TableGen writes for its ops.
+
+#include "dialect/Ops.h"
+
+#include "mlir/IR/Builders.h"
+
+using namespace mlir;
+
+#include "dialect/Dialect.cpp.inc"
+
+#define GET_OP_CLASSES
+#include "dialect/Ops.cpp.inc"
+
+namespace dsx {
+
+void DsxDialect::initialize() {
+  addAttributesAndTypes();
+  addOperations<
+#define GET_OP_LIST
+#include "dialect/Ops.cpp.inc"
+      >();
+}
+
+LogicalResult DsxDialect::verifyOperationAttribute(Operation *op,
+                                                   NamedAttribute attribute) {
+  StringRef name = attribute.getName();
+  Attribute value = attribute.getValue();
+  if (name == formatAttrName && isa<IntegerAttr>(value)) {
+    APInt format = cast<IntegerAttr>(value).getValue();
+    if (format == modelFormat)
+      return success();
+    return emitError(op->getLoc())
+           << "this file has model format " << format.getLimitedValue()
+           << ", and this dsx reads format " << modelFormat
+           << "; upgrade dsx, or export the model again";
+  }
+  bool known = (name == meshAttrName && isa<MeshAttr>(value)) ||
+               (name == phaseAttrName && isa<StringAttr>(value)) ||
+               (name == keepsDeferredAttrName && isa<UnitAttr>(value));
+  if (known && isa<ModuleOp>(op))
+    return success();
+  return emitError(op->getLoc())
+         << "unexpected attribute " << name << " = " << value;
+}
+
+LogicalResult expectTensor(Operation *op, StringRef what, Value value,
+                           ArrayRef<Size> shape, Type element) {
+  if (shapeOf(value) == shape && elementOf(value) == element)
+    return success();
+  TensorType expected = typeOf(value).withShape(shape).withElementType(element);
+  return op->emitOpError() << "needs " << what << " of type "
+                           << describe(expected) << ", not "
+                           << describe(value.getType());
+}
+
+LogicalResult expectLike(Operation *op, StringRef what, Value value,
+                         TensorType like) {
+  return expectTensor(op, what, value, like.getShape(), like.getElementType());
+}
+
+} // namespace dsx

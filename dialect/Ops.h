@@ -1,0 +1,124 @@
+// The ops of the dsx dialect and their traits.
+
+#pragma once
+
+#include "dialect/Types.h"
+
+#include "mlir/Bytecode/BytecodeOpInterface.h"
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/IR/OpImplementation.h"
+#include "mlir/IR/SymbolTable.h"
+#include "mlir/Interfaces/SideEffectInterfaces.h"
+
+namespace dsx {
+
+mlir::ParseResult parseCommonSyntax(mlir::OpAsmParser &parser,
+                                    mlir::OperationState &state);
+void printCommonSyntax(mlir::OpAsmPrinter &printer, mlir::Operation *op);
+
+namespace trait {
+
+enum class Elements : uint8_t { Any, Float, Integer };
+
+mlir::LogicalResult verifyBroadcast(mlir::Operation *op);
+mlir::LogicalResult verifyElements(mlir::Operation *op, Elements allowed);
+mlir::LogicalResult verifyComparison(mlir::Operation *op);
+
+/// Each element of the result depends on the same element of each operand.
+template <typename Op>
+struct Elementwise : mlir::OpTrait::TraitBase<Op, Elementwise> {
+  static mlir::LogicalResult verifyRegionTrait(mlir::Operation *op) {
+    return verifyBroadcast(op);
+  }
+};
+
+/// Each element follows from its index, so the op needs no memory of its own.
+template <typename Op>
+struct Generator : mlir::OpTrait::TraitBase<Op, Generator> {};
+
+/// Picks and rearranges elements of its one operand; strides can express it.
+template <typename Op>
+struct View : mlir::OpTrait::TraitBase<Op, View> {};
+
+/// Starts a collective along its `axis` and yields a token.
+template <typename Op>
+struct Collective : mlir::OpTrait::TraitBase<Op, Collective> {};
+
+template <typename Op>
+struct SameElements : mlir::OpTrait::TraitBase<Op, SameElements> {
+  static mlir::LogicalResult verifyRegionTrait(mlir::Operation *op) {
+    return verifyElements(op, Elements::Any);
+  }
+};
+
+template <typename Op>
+struct FloatElements : mlir::OpTrait::TraitBase<Op, FloatElements> {
+  static mlir::LogicalResult verifyRegionTrait(mlir::Operation *op) {
+    return verifyElements(op, Elements::Float);
+  }
+};
+
+template <typename Op>
+struct IntegerElements : mlir::OpTrait::TraitBase<Op, IntegerElements> {
+  static mlir::LogicalResult verifyRegionTrait(mlir::Operation *op) {
+    return verifyElements(op, Elements::Integer);
+  }
+};
+
+template <typename Op>
+struct Comparison : mlir::OpTrait::TraitBase<Op, Comparison> {
+  static mlir::LogicalResult verifyRegionTrait(mlir::Operation *op) {
+    return verifyComparison(op);
+  }
+};
+
+} // namespace trait
+
+class FusionOp;
+
+} // namespace dsx
+
+#define GET_OP_CLASSES
+#include "dialect/Ops.h.inc"
+
+namespace dsx {
+
+/// Fails, showing both, unless `value` has this shape and element type.
+mlir::LogicalResult expectTensor(mlir::Operation *op, llvm::StringRef what,
+                                 mlir::Value value, llvm::ArrayRef<Size> shape,
+                                 mlir::Type element);
+
+/// As expectTensor, with the shape and element type of `like`.
+mlir::LogicalResult expectLike(mlir::Operation *op, llvm::StringRef what,
+                               mlir::Value value, TensorType like);
+
+/// The first op of a joint function's backward, or the end of the function.
+mlir::Block::iterator findBackward(FuncOp function);
+
+/// The iteration space of a fusion.
+struct Domain {
+  Shape shape;
+  /// The dimensions that its reductions run over.
+  llvm::SmallVector<int64_t> reduced;
+
+  /// The space of one op that can be fused.
+  static Domain of(mlir::Operation *op);
+  /// The space that covers both, if there is one.
+  std::optional<Domain> join(const Domain &other) const;
+  /// Whether a kernel visits each element of such a tensor exactly once.
+  bool canStore(llvm::ArrayRef<Size> tensor) const;
+};
+
+/// Whether `op` may stand inside a dsx.fusion.
+bool isFusible(mlir::Operation *op);
+
+/// The domain of a valid fusion.
+Domain getDomain(FusionOp fusion);
+
+/// A type as signatures show it, for messages.
+std::string describe(mlir::Type type);
+
+/// A location as "model.norm (modeling_llama.py:41)".
+std::string describe(mlir::Location location);
+
+} // namespace dsx

@@ -1,0 +1,255 @@
+// Keeps size expressions in a normal form.
+
+#include "dialect/Size.h"
+
+#include "llvm/ADT/STLExtras.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+namespace dsx {
+
+struct Size::Polynomial {
+  llvm::SmallVector<Term> terms;
+  std::string text;
+};
+
+namespace {
+
+// Overflow wraps here. The runtime refuses sizes that overflow.
+int64_t wrappingAdd(int64_t lhs, int64_t rhs) {
+  return static_cast<int64_t>(static_cast<uint64_t>(lhs) +
+                              static_cast<uint64_t>(rhs));
+}
+
+int64_t wrappingMul(int64_t lhs, int64_t rhs) {
+  return static_cast<int64_t>(static_cast<uint64_t>(lhs) *
+                              static_cast<uint64_t>(rhs));
+}
+
+int64_t applyToIntegers(Size::Kind kind, int64_t lhs, int64_t rhs) {
+  if (kind == Size::Kind::Min)
+    return std::min(lhs, rhs);
+  if (kind == Size::Kind::Max)
+    return std::max(lhs, rhs);
+  // A size hint can make a divisor zero where no real input would.
+  if (rhs == 0)
+    return 0;
+  int64_t quotient = rhs == -1 ? wrappingMul(lhs, -1) : lhs / rhs;
+  if (rhs != -1 && lhs % rhs != 0 && (lhs < 0) != (rhs < 0))
+    --quotient;
+  if (kind == Size::Kind::FloorDiv)
+    return quotient;
+  return wrappingAdd(lhs, wrappingMul(wrappingMul(quotient, rhs), -1));
+}
+
+/// The one object with the text of `value`.
+template <typename T>
+const T *intern(T value) {
+  static std::mutex mutex;
+  static std::map<std::string, T> table;
+  std::scoped_lock lock(mutex);
+  std::string key = value.text;
+  return &table.try_emplace(std::move(key), std::move(value)).first->second;
+}
+
+bool atomBefore(const Size::Atom *lhs, const Size::Atom *rhs) {
+  return lhs->text < rhs->text;
+}
+
+/// Higher degrees come first, so the constant is last.
+bool termBefore(const Size::Term &lhs, const Size::Term &rhs) {
+  if (lhs.factors.size() != rhs.factors.size())
+    return lhs.factors.size() > rhs.factors.size();
+  return std::ranges::lexicographical_compare(lhs.factors, rhs.factors,
+                                              atomBefore);
+}
+
+std::string printTerms(llvm::ArrayRef<Size::Term> terms) {
+  std::string text;
+  for (const Size::Term &term : terms) {
+    std::string digits = std::to_string(term.coefficient);
+    bool negative = term.coefficient < 0;
+    if (negative)
+      digits.erase(0, 1);
+    if (!text.empty())
+      text += negative ? " - " : " + ";
+    else if (negative)
+      text += "-";
+    const char *separator = "";
+    if (digits != "1" || term.factors.empty()) {
+      text += digits;
+      separator = "*";
+    }
+    for (const Size::Atom *factor : term.factors) {
+      text += separator + factor->text;
+      separator = "*";
+    }
+  }
+  return text;
+}
+
+/// Divides each term by `divisor`, if all go evenly.
+bool divideTerms(llvm::SmallVector<Size::Term> &terms,
+                 const Size::Term &divisor) {
+  for (Size::Term &term : terms) {
+    if (divisor.coefficient <= 0 || term.coefficient % divisor.coefficient != 0)
+      return false;
+    term.coefficient /= divisor.coefficient;
+    for (const Size::Atom *factor : divisor.factors) {
+      auto *found = llvm::find(term.factors, factor);
+      if (found == term.factors.end())
+        return false;
+      term.factors.erase(found);
+    }
+  }
+  return true;
+}
+
+} // namespace
+
+Size Size::fromTerms(llvm::SmallVector<Term> terms) {
+  for (Term &term : terms)
+    llvm::sort(term.factors, atomBefore);
+  llvm::sort(terms, termBefore);
+  llvm::SmallVector<Term> merged;
+  for (Term &term : terms) {
+    if (!merged.empty() && merged.back().factors == term.factors)
+      merged.back().coefficient =
+          wrappingAdd(merged.back().coefficient, term.coefficient);
+    else
+      merged.push_back(std::move(term));
+  }
+  llvm::erase_if(merged, [](const Term &term) { return !term.coefficient; });
+  if (merged.empty())
+    return 0;
+  if (merged.front().factors.empty())
+    return merged.front().coefficient;
+  Size size;
+  size.polynomial = intern(Polynomial{merged, printTerms(merged)});
+  return size;
+}
+
+Size Size::fromAtom(Atom atom) {
+  return fromTerms({Term{1, {intern(std::move(atom))}}});
+}
+
+Size Size::symbol(int64_t index) {
+  return fromAtom({Kind::Symbol, index, 0, "s" + std::to_string(index)});
+}
+
+Size Size::apply(Kind kind, Size lhs, Size rhs) {
+  if (!lhs.polynomial && !rhs.polynomial)
+    return applyToIntegers(kind, lhs.constant, rhs.constant);
+  if (kind == Kind::Min || kind == Kind::Max) {
+    if (std::optional<int64_t> difference = (lhs - rhs).getConstant())
+      return (*difference < 0) == (kind == Kind::Min) ? lhs : rhs;
+    if (rhs.str() < lhs.str())
+      std::swap(lhs, rhs);
+  } else if (llvm::SmallVector<Term> divisor = rhs.getTerms();
+             divisor.size() == 1) {
+    llvm::SmallVector<Term> terms = lhs.getTerms();
+    if (divideTerms(terms, divisor.front()))
+      return kind == Kind::Mod ? Size(0) : fromTerms(std::move(terms));
+  }
+  static constexpr const char *names[] = {"", "floordiv", "mod", "min", "max"};
+  std::string name = names[static_cast<size_t>(kind)];
+  return fromAtom(
+      {kind, lhs, rhs, name + "(" + lhs.str() + ", " + rhs.str() + ")"});
+}
+
+std::optional<int64_t> Size::getConstant() const {
+  return polynomial ? std::nullopt : std::optional(constant);
+}
+
+llvm::SmallVector<Size::Term> Size::getTerms() const {
+  if (polynomial)
+    return polynomial->terms;
+  return {Term{constant, {}}};
+}
+
+int64_t Size::evaluate(llvm::function_ref<int64_t(int64_t)> symbolValue) const {
+  if (!polynomial)
+    return constant;
+  int64_t sum = 0;
+  for (const Term &term : polynomial->terms) {
+    int64_t value = term.coefficient;
+    for (const Atom *atom : term.factors) {
+      int64_t lhs = atom->lhs.evaluate(symbolValue);
+      value = wrappingMul(
+          value, atom->kind == Kind::Symbol
+                     ? symbolValue(lhs)
+                     : applyToIntegers(atom->kind, lhs,
+                                       atom->rhs.evaluate(symbolValue)));
+    }
+    sum = wrappingAdd(sum, value);
+  }
+  return sum;
+}
+
+std::string Size::str() const {
+  return polynomial ? polynomial->text : std::to_string(constant);
+}
+
+Size operator+(Size lhs, Size rhs) {
+  if (!lhs.polynomial && !rhs.polynomial)
+    return wrappingAdd(lhs.constant, rhs.constant);
+  llvm::SmallVector<Size::Term> terms = lhs.getTerms();
+  terms.append(rhs.getTerms());
+  return Size::fromTerms(std::move(terms));
+}
+
+Size operator*(Size lhs, Size rhs) {
+  if (!lhs.polynomial && !rhs.polynomial)
+    return wrappingMul(lhs.constant, rhs.constant);
+  llvm::SmallVector<Size::Term> terms;
+  for (const Size::Term &left : lhs.getTerms()) {
+    for (Size::Term term : rhs.getTerms()) {
+      term.coefficient = wrappingMul(term.coefficient, left.coefficient);
+      term.factors.append(left.factors);
+      terms.push_back(std::move(term));
+    }
+  }
+  return Size::fromTerms(std::move(terms));
+}
+
+Size product(llvm::ArrayRef<Size> sizes) {
+  Size result = 1;
+  for (Size size : sizes)
+    result = result * size;
+  return result;
+}
+
+Size ceilDiv(Size size, int64_t divisor) {
+  Size quotient = Size::apply(Size::Kind::FloorDiv, size, divisor);
+  if (Size::apply(Size::Kind::Mod, size, divisor) == 0)
+    return quotient;
+  return Size::apply(Size::Kind::FloorDiv, size + (divisor - 1), divisor);
+}
+
+Shape padShape(llvm::ArrayRef<Size> shape, size_t rank) {
+  Shape padded(rank - shape.size(), 1);
+  padded.append(shape.begin(), shape.end());
+  return padded;
+}
+
+std::optional<Shape> broadcastShapes(llvm::ArrayRef<Size> lhs,
+                                     llvm::ArrayRef<Size> rhs) {
+  size_t rank = std::max(lhs.size(), rhs.size());
+  Shape result = padShape(lhs, rank);
+  for (auto [size, other] : llvm::zip(result, padShape(rhs, rank))) {
+    if (size == 1)
+      size = other;
+    else if (other != 1 && other != size)
+      return std::nullopt;
+  }
+  return result;
+}
+
+bool broadcastsTo(llvm::ArrayRef<Size> from, llvm::ArrayRef<Size> to) {
+  std::optional<Shape> joined = broadcastShapes(from, to);
+  return joined && llvm::ArrayRef(*joined) == to;
+}
+
+} // namespace dsx

@@ -1,0 +1,251 @@
+// Verifiers and queries of the ops on parameters and buckets.
+
+#include "dialect/Ops.h"
+
+using namespace mlir;
+
+namespace dsx {
+namespace {
+
+/// The declaration that `name` refers to, or null after an error.
+template <typename Declaration>
+Declaration resolve(Operation *op, SymbolTableCollection &symbols,
+                    FlatSymbolRefAttr name) {
+  auto found = symbols.lookupSymbolIn<Declaration>(
+      op->getParentOfType<ModuleOp>(), name);
+  if (!found)
+    op->emitOpError() << "names " << name << ", which is not a "
+                      << Declaration::getOperationName();
+  return found;
+}
+
+/// Checks that `value` has the shape and element type of parameter `name`.
+LogicalResult expectParameter(Operation *op, SymbolTableCollection &symbols,
+                              FlatSymbolRefAttr name, Value value) {
+  auto parameter = resolve<ParameterOp>(op, symbols, name);
+  if (!parameter)
+    return failure();
+  return expectLike(op, "a tensor", value, parameter.getType());
+}
+
+LogicalResult verifyUpdate(Operation *op, int64_t settings, size_t minState,
+                           size_t maxState) {
+  size_t state = op->getNumOperands() - 4;
+  if (state < minState || state > maxState)
+    return op->emitOpError()
+           << "needs " << minState << " to " << maxState << " state operands";
+  if (op->getNumResults() != state + 1)
+    return op->emitOpError("needs a result for the weight and for each state");
+  TensorType weight = typeOf(op->getOperand(2));
+  if (!isa<FloatType>(weight.getElementType()))
+    return op->emitOpError("needs floating-point weights");
+  for (Value value :
+       llvm::concat<Value>(op->getOperands().drop_front(3), op->getResults()))
+    if (value.getType() != weight)
+      return op->emitOpError() << "mixes " << describe(value.getType())
+                               << " with weights of " << describe(weight);
+  MLIRContext *context = op->getContext();
+  return failure(failed(expectTensor(op, "settings", op->getOperand(0),
+                                     {settings}, Float64Type::get(context))) ||
+                 failed(expectTensor(op, "a scale", op->getOperand(1), {},
+                                     Float32Type::get(context))));
+}
+
+} // namespace
+
+LogicalResult ParameterOp::verify() {
+  bool fixed = llvm::all_of(getType().getShape(), [](Size size) {
+    return size.getConstant().has_value();
+  });
+  if (!fixed || !getType().getLayout().empty())
+    return emitOpError("needs fixed sizes and no layout, not ")
+           << describe(getType());
+  return success();
+}
+
+LogicalResult WeightOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  return expectParameter(*this, symbols, getTargetAttr(), getResult());
+}
+
+void WeightOp::getAsmResultNames(OpAsmSetValueNameFn setName) {
+  setName(getResult(), getTarget());
+}
+
+LogicalResult GradientOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  return expectParameter(*this, symbols, getTargetAttr(), getValue());
+}
+
+StringAttr BucketOp::getSplitAxis() {
+  ArrayRef<AxisLayout> layout = getType().getLayout();
+  return layout.empty() ? StringAttr() : layout.front().axis;
+}
+
+TensorType BucketOp::getWholeType() {
+  StringAttr axis = getSplitAxis();
+  if (!axis)
+    return getType();
+  Size elements = getType().getShape()[0] * getMesh(*this).getAxisSize(axis);
+  return getType().withShape({elements}).withLayout({});
+}
+
+std::optional<int64_t> BucketOp::findOffset(FlatSymbolRefAttr member) {
+  for (auto [name, offset] : llvm::zip(getMembers(), getOffsets()))
+    if (name == member)
+      return offset;
+  return std::nullopt;
+}
+
+LogicalResult BucketOp::verify() {
+  ArrayRef<AxisLayout> layout = getType().getLayout();
+  if (getType().getRank() != 1 || !getType().getShape()[0].getConstant() ||
+      layout.size() > 1 ||
+      (!layout.empty() && layout.front().kind != LayoutKind::Split))
+    return emitOpError("needs one fixed dimension, whole or split once, not ")
+           << describe(getType());
+  if (getMembers().size() != getOffsets().size())
+    return emitOpError("needs one offset for each member");
+  if (getWhole() && (getSplitAxis() || getResident()))
+    return emitOpError("is `whole`, so it cannot be split or `resident`");
+  if (getSplitAxis() && !getMesh(*this).getAxisSize(getSplitAxis()))
+    return emitOpError("is split over an axis that the mesh does not have");
+  return success();
+}
+
+LogicalResult BucketOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  Size room = getWholeType().getShape()[0];
+  int64_t end = 0;
+  for (auto [name, offset] :
+       llvm::zip(getMembers().getAsRange<FlatSymbolRefAttr>(), getOffsets())) {
+    auto parameter = resolve<ParameterOp>(*this, symbols, name);
+    if (!parameter)
+      return failure();
+    TensorType type = parameter.getType();
+    int64_t elements = type.getNumElements().getConstant().value_or(0);
+    if (type.getElementType() != getType().getElementType() || offset < end ||
+        offset > room.getConstant().value_or(0) - elements)
+      return emitOpError() << "has no room for " << name << ", "
+                           << describe(type) << ", at offset " << offset;
+    end = offset + elements;
+  }
+  return success();
+}
+
+LogicalResult ReadOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  auto bucket = resolve<BucketOp>(*this, symbols, getTargetAttr());
+  if (!bucket)
+    return failure();
+  if (getType() == bucket.getType() ||
+      (bucket.getResident() && getType() == bucket.getWholeType()))
+    return success();
+  return emitOpError() << "yields " << describe(bucket.getType()) << ", not "
+                       << describe(getType());
+}
+
+void ReadOp::getAsmResultNames(OpAsmSetValueNameFn setName) {
+  setName(getResult(), getTarget());
+}
+
+LogicalResult RefreshOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  auto bucket = resolve<BucketOp>(*this, symbols, getTargetAttr());
+  if (!bucket)
+    return failure();
+  if (!bucket.getResident() || bucket.getSplitAxis() != getAxisAttr() ||
+      getType().getPayload() != bucket.getWholeType())
+    return emitOpError("needs a resident bucket split over ")
+           << getAxisAttr() << ", and yields all of it";
+  return success();
+}
+
+LogicalResult UnpackOp::verify() {
+  TensorType bucket = getInput().getType();
+  Size room = bucket.getNumElements() - getType().getNumElements();
+  int64_t offset = getOffsetAttr().getInt();
+  if (bucket.getRank() != 1 || !bucket.getLayout().empty() ||
+      bucket.getElementType() != getType().getElementType() || offset < 0 ||
+      offset > room.getConstant().value_or(-1))
+    return emitOpError() << "cannot find " << describe(getType())
+                         << " at offset " << offset << " of "
+                         << describe(bucket);
+  return success();
+}
+
+LogicalResult UnpackOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  return expectParameter(*this, symbols, getTargetAttr(), getResult());
+}
+
+void UnpackOp::getAsmResultNames(OpAsmSetValueNameFn setName) {
+  setName(getResult(), getTarget());
+}
+
+LogicalResult PackOp::verify() {
+  if (getMembers().size() != getInputs().size())
+    return emitOpError("needs one member for each operand");
+  return success();
+}
+
+LogicalResult PackOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  auto bucket = resolve<BucketOp>(*this, symbols, getTargetAttr());
+  if (!bucket)
+    return failure();
+  int64_t previous = -1;
+  for (auto [name, input] :
+       llvm::zip(getMembers().getAsRange<FlatSymbolRefAttr>(), getInputs())) {
+    int64_t offset = bucket.findOffset(name).value_or(-1);
+    if (offset < previous || offset < 0)
+      return emitOpError() << "needs members of " << getTargetAttr()
+                           << " in their order, not " << name;
+    previous = offset;
+    if (failed(expectParameter(*this, symbols, name, input)))
+      return failure();
+  }
+  return expectLike(*this, "a result", getResult(), bucket.getWholeType());
+}
+
+LogicalResult DeferOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  auto bucket = resolve<BucketOp>(*this, symbols, getTargetAttr());
+  if (!bucket)
+    return failure();
+  if (getType() != getInput().getType())
+    return emitOpError("yields the type of its operand");
+  return expectLike(*this, "an operand", getInput(), bucket.getWholeType());
+}
+
+LogicalResult AccumulateOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  auto bucket = resolve<BucketOp>(*this, symbols, getTargetAttr());
+  if (!bucket)
+    return failure();
+  if (getValue().getType() == bucket.getType())
+    return success();
+  InFlightDiagnostic error = emitOpError();
+  error << "gets " << describe(getValue().getType()) << " for a bucket of "
+        << describe(bucket.getType())
+        << "; gradients must be reduced once over each axis";
+  error.attachNote(bucket.getLoc()) << "the bucket is declared here";
+  return error;
+}
+
+LogicalResult GradNormOp::verify() {
+  for (Value gradient : getGradients())
+    if (!isa<FloatType>(elementOf(gradient)) ||
+        llvm::any_of(typeOf(gradient).getLayout(), [](AxisLayout layout) {
+          return layout.kind != LayoutKind::Split;
+        }))
+      return emitOpError("needs reduced floating-point gradients, not ")
+             << describe(gradient.getType());
+  return expectTensor(*this, "a result", getResult(), {},
+                      Float32Type::get(getContext()));
+}
+
+LogicalResult ClipScaleOp::verify() {
+  for (Value value : {Value(getNorm()), Value(getLimit()), Value(getResult())})
+    if (failed(expectTensor(*this, "scalars", value, {},
+                            Float32Type::get(getContext()))))
+      return failure();
+  return success();
+}
+
+LogicalResult AdamOp::verify() { return verifyUpdate(*this, 6, 2, 3); }
+
+LogicalResult SgdOp::verify() { return verifyUpdate(*this, 4, 0, 1); }
+
+} // namespace dsx

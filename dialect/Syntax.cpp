@@ -1,0 +1,490 @@
+// The text of sizes, types, meshes and ops.
+
+#include "dialect/Ops.h"
+
+#include "mlir/IR/Builders.h"
+#include "mlir/IR/DialectImplementation.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSwitch.h"
+#include "llvm/Support/MathExtras.h"
+
+using namespace mlir;
+
+namespace dsx {
+namespace {
+
+/// Parses a size by recursive descent. The limits keep a hostile file from
+/// exhausting the stack, or memory by expanding a product of sums.
+class SizeParser {
+public:
+  explicit SizeParser(AsmParser &parser) : parser(parser) {}
+
+  ParseResult parseSum(Size &size) {
+    if (parseProduct(size))
+      return failure();
+    while (true) {
+      bool plus = succeeded(parser.parseOptionalPlus());
+      if (!plus && failed(parser.parseOptionalMinus()))
+        return success();
+      Size next;
+      if (parseProduct(next))
+        return failure();
+      size = plus ? size + next : size - next;
+    }
+  }
+
+private:
+  static constexpr int maxFactors = 200;
+  static constexpr size_t maxTerms = 256;
+  static constexpr int64_t maxSymbol = 100000;
+
+  ParseResult fail(const Twine &message) {
+    return parser.emitError(parser.getCurrentLocation(), message);
+  }
+
+  ParseResult parseProduct(Size &size) {
+    size = 1;
+    do {
+      Size factor;
+      if (parseFactor(factor))
+        return failure();
+      size = size * factor;
+      if (size.getTerms().size() > maxTerms)
+        return fail("this size expression is too long");
+    } while (succeeded(parser.parseOptionalStar()));
+    return success();
+  }
+
+  ParseResult parseFactor(Size &size) {
+    if (++factors > maxFactors)
+      return fail("this size expression is too long");
+    if (succeeded(parser.parseOptionalMinus())) {
+      if (parseFactor(size))
+        return failure();
+      size = size * -1;
+      return success();
+    }
+    if (succeeded(parser.parseOptionalLParen()))
+      return failure(parseSum(size) || parser.parseRParen());
+    int64_t number = 0;
+    if (OptionalParseResult parsed = parser.parseOptionalInteger(number);
+        parsed.has_value()) {
+      size = number;
+      return *parsed;
+    }
+    StringRef name;
+    if (failed(parser.parseOptionalKeyword(&name)))
+      return fail("expected a size, such as 64 or s0");
+    if (name.starts_with("s") && !name.drop_front().getAsInteger(10, number) &&
+        number < maxSymbol) {
+      size = Size::symbol(number);
+      return success();
+    }
+    return parseCall(name, size);
+  }
+
+  ParseResult parseCall(StringRef name, Size &size) {
+    Size::Kind kind = llvm::StringSwitch<Size::Kind>(name)
+                          .Case("floordiv", Size::Kind::FloorDiv)
+                          .Case("mod", Size::Kind::Mod)
+                          .Case("min", Size::Kind::Min)
+                          .Case("max", Size::Kind::Max)
+                          .Default(Size::Kind::Symbol);
+    if (kind == Size::Kind::Symbol)
+      return fail("unknown size '" + name + "'; symbols are s0, s1, ...");
+    Size lhs, rhs;
+    if (parser.parseLParen() || parseSum(lhs) || parser.parseComma() ||
+        parseSum(rhs) || parser.parseRParen())
+      return failure();
+    if (rhs == 0 && (kind == Size::Kind::FloorDiv || kind == Size::Kind::Mod))
+      return fail("this size divides by zero");
+    size = Size::apply(kind, lhs, rhs);
+    return success();
+  }
+
+  AsmParser &parser;
+  int factors = 0;
+};
+
+bool isElementType(Type type) {
+  if (auto complex = dyn_cast<ComplexType>(type))
+    return isa<Float32Type, Float64Type>(complex.getElementType());
+  if (isa<Float16Type, BFloat16Type, Float32Type, Float64Type>(type))
+    return true;
+  return type.isUnsignedInteger(8) ||
+         (type.isSignlessInteger() &&
+          llvm::is_contained({1U, 8U, 16U, 32U, 64U},
+                             type.getIntOrFloatBitWidth()));
+}
+
+ParseResult parseAxisLayout(AsmParser &parser, TensorType &type) {
+  SMLoc where = parser.getCurrentLocation();
+  StringRef axis, kind;
+  if (parser.parseKeyword(&axis) || parser.parseColon() ||
+      parser.parseKeyword(&kind))
+    return failure();
+  AxisLayout layout{parser.getBuilder().getStringAttr(axis),
+                    llvm::StringSwitch<LayoutKind>(kind)
+                        .Case("varying", LayoutKind::Varying)
+                        .Case("partial", LayoutKind::Partial)
+                        .Case("split", LayoutKind::Split)
+                        .Default(LayoutKind::Replicated)};
+  if (layout.kind == LayoutKind::Replicated)
+    return parser.emitError(where, "expected varying, partial or split");
+  if (layout.kind == LayoutKind::Split) {
+    if (parser.parseInteger(layout.dim))
+      return failure();
+    if (layout.dim < 0 || layout.dim >= type.getRank())
+      return parser.emitError(where, "there is no dimension ") << layout.dim;
+  }
+  type = type.withAxis(layout);
+  return success();
+}
+
+ParseResult parseTensor(AsmParser &parser, TensorType &type) {
+  constexpr size_t maxRank = 32;
+  constexpr int64_t maxElements = int64_t{1} << 48;
+  SMLoc where = parser.getCurrentLocation();
+  Type element;
+  Shape shape;
+  if (parser.parseType(element) ||
+      parser.parseCommaSeparatedList(AsmParser::Delimiter::Square, [&] {
+        return SizeParser(parser).parseSum(shape.emplace_back());
+      }))
+    return failure();
+  if (!isElementType(element))
+    return parser.emitError(where, "unsupported element type ") << element;
+  int64_t elements = 1;
+  for (Size size : shape) {
+    int64_t known = size.getConstant().value_or(1);
+    if (known < 0)
+      return parser.emitError(where, "a size cannot be negative");
+    if (llvm::MulOverflow(elements, known, elements) ||
+        elements > maxElements || shape.size() > maxRank)
+      return parser.emitError(where, "this tensor is too large");
+  }
+  type = TensorType::get(parser.getContext(), element, shape, {});
+  if (failed(parser.parseOptionalLBrace()))
+    return success();
+  return failure(parser.parseCommaSeparatedList([&] {
+    return parseAxisLayout(parser, type);
+  }) || parser.parseRBrace());
+}
+
+/// Parses a type as signatures show it, without the dialect's prefix.
+ParseResult parseShortType(AsmParser &parser, Type &type) {
+  if (succeeded(parser.parseOptionalKeyword("call"))) {
+    type = CallType::get(parser.getContext());
+    return success();
+  }
+  if (succeeded(parser.parseOptionalKeyword("token"))) {
+    type = TokenType::parse(parser);
+    return success(type != nullptr);
+  }
+  TensorType tensor;
+  if (parseTensor(parser, tensor))
+    return failure();
+  type = tensor;
+  return success();
+}
+
+ParseResult parseShortTypes(AsmParser &parser, AsmParser::Delimiter delimiter,
+                            SmallVectorImpl<Type> &types) {
+  return parser.parseCommaSeparatedList(
+      delimiter, [&] { return parseShortType(parser, types.emplace_back()); });
+}
+
+/// Parses `: type`, or `: (types) -> types`, and resolves the operands.
+ParseResult parseSignature(OpAsmParser &parser, OperationState &state,
+                           ArrayRef<OpAsmParser::UnresolvedOperand> operands) {
+  SMLoc where = parser.getCurrentLocation();
+  SmallVector<Type> types;
+  if (parser.parseColon() ||
+      parseShortTypes(parser, AsmParser::Delimiter::OptionalParen, types))
+    return failure();
+  if (succeeded(parser.parseOptionalArrow())) {
+    bool none = succeeded(parser.parseOptionalLParen());
+    if (none ? parser.parseRParen()
+             : parseShortTypes(parser, AsmParser::Delimiter::None, state.types))
+      return failure();
+  } else {
+    Type type;
+    if (!types.empty())
+      return parser.parseArrow();
+    if (parseShortType(parser, type))
+      return failure();
+    types.assign(operands.size(), type);
+    if (!state.name.hasTrait<OpTrait::ZeroResults>())
+      state.addTypes(type);
+  }
+  return parser.resolveOperands(operands, types, where, state.operands);
+}
+
+void printTypes(OpAsmPrinter &printer, TypeRange types) {
+  llvm::interleaveComma(types, printer,
+                        [&](Type type) { printer << describe(type); });
+}
+
+void printSignature(OpAsmPrinter &printer, Operation *op) {
+  SmallVector<Type> all(op->getOperandTypes());
+  llvm::append_range(all, op->getResultTypes());
+  size_t implied = op->hasTrait<OpTrait::ZeroResults>() ? 0 : 1;
+  printer << " : ";
+  if (!all.empty() && llvm::all_equal(all) && op->getNumResults() == implied) {
+    printer << describe(all.front());
+    return;
+  }
+  printer << "(";
+  printTypes(printer, op->getOperandTypes());
+  printer << ") -> " << (op->getNumResults() ? "" : "()");
+  printTypes(printer, op->getResultTypes());
+}
+
+/// Parses attributes, and checks their kinds before they become properties.
+ParseResult parseAttributes(OpAsmParser &parser, OperationState &state) {
+  SMLoc where = parser.getCurrentLocation();
+  if (parser.parseOptionalAttrDict(state.attributes))
+    return failure();
+  for (NamedAttribute attribute : state.attributes)
+    if (!llvm::is_contained(state.name.getAttributeNames(),
+                            attribute.getName()))
+      return parser.emitError(where)
+             << "'" << state.name << "' has no attribute "
+             << attribute.getName();
+  return state.name.verifyInherentAttrs(state.attributes, [&] {
+    return parser.emitError(where) << "'" << state.name << "' op ";
+  });
+}
+
+/// Parses `@name {attributes} : type`.
+ParseResult parseDeclaration(OpAsmParser &parser, OperationState &state) {
+  StringAttr name;
+  TensorType type;
+  if (parser.parseSymbolName(name, "sym_name", state.attributes) ||
+      parseAttributes(parser, state) || parser.parseColon() ||
+      parseTensor(parser, type))
+    return failure();
+  state.attributes.set("type", TypeAttr::get(type));
+  return success();
+}
+
+void printDeclaration(OpAsmPrinter &printer, Operation *op, TensorType type) {
+  printer << " ";
+  printer.printSymbolName(SymbolTable::getSymbolName(op));
+  printer.printOptionalAttrDict(op->getAttrs(), {"sym_name", "type"});
+  printer << " : " << describe(type);
+}
+
+} // namespace
+
+std::string describe(Type type) {
+  if (isa<CallType>(type))
+    return "call";
+  if (auto token = dyn_cast<TokenType>(type))
+    return "token<" + describe(token.getPayload()) + ">";
+  std::string text;
+  llvm::raw_string_ostream out(text);
+  auto tensor = dyn_cast<TensorType>(type);
+  if (!tensor) {
+    out << type;
+    return text;
+  }
+  out << tensor.getElementType() << "[";
+  llvm::interleaveComma(tensor.getShape(), out,
+                        [&](Size size) { out << size.str(); });
+  out << "]";
+  if (tensor.getLayout().empty())
+    return text;
+  out << "{";
+  llvm::interleaveComma(tensor.getLayout(), out, [&](const AxisLayout &layout) {
+    out << layout.axis.getValue() << ": ";
+    if (layout.kind == LayoutKind::Split)
+      out << "split " << layout.dim;
+    else
+      out << (layout.kind == LayoutKind::Varying ? "varying" : "partial");
+  });
+  out << "}";
+  return text;
+}
+
+std::string describe(Location location) {
+  if (auto file = dyn_cast<FileLineColLoc>(location))
+    return file.getFilename().str() + ":" + std::to_string(file.getLine());
+  auto named = dyn_cast<NameLoc>(location);
+  if (!named)
+    return "";
+  std::string name = named.getName().str();
+  std::string inner = describe(named.getChildLoc());
+  if (name.empty() || inner.empty())
+    return name + inner;
+  return name == "grad" ? "gradient of " + inner : name + " (" + inner + ")";
+}
+
+Attribute SizeAttr::parse(AsmParser &parser, Type) {
+  Size size;
+  if (parser.parseLess() || SizeParser(parser).parseSum(size) ||
+      parser.parseGreater())
+    return {};
+  return get(parser.getContext(), size);
+}
+
+void SizeAttr::print(AsmPrinter &printer) const {
+  printer << "<" << getValue().str() << ">";
+}
+
+Attribute MeshAttr::parse(AsmParser &parser, Type) {
+  constexpr int64_t maxRanks = 1 << 20;
+  SmallVector<MeshAxis> axes;
+  int64_t ranks = 1;
+  auto parseAxis = [&]() -> ParseResult {
+    SMLoc where = parser.getCurrentLocation();
+    StringRef name;
+    int64_t size = 0;
+    if (parser.parseKeyword(&name) || parser.parseEqual() ||
+        parser.parseInteger(size))
+      return failure();
+    if (size < 1 || size > maxRanks / ranks)
+      return parser.emitError(where, "a mesh has 1 to ")
+             << maxRanks << " ranks";
+    if (llvm::any_of(axes, [&](MeshAxis axis) { return axis.name == name; }))
+      return parser.emitError(where, "two axes are named ") << name;
+    ranks *= size;
+    axes.push_back({parser.getBuilder().getStringAttr(name), size});
+    return success();
+  };
+  if (parser.parseCommaSeparatedList(AsmParser::Delimiter::LessGreater,
+                                     parseAxis))
+    return {};
+  return get(parser.getContext(), axes);
+}
+
+void MeshAttr::print(AsmPrinter &printer) const {
+  printer << "<";
+  llvm::interleaveComma(getAxes(), printer, [&](const MeshAxis &axis) {
+    printer << axis.name.getValue() << " = " << axis.size;
+  });
+  printer << ">";
+}
+
+Type TensorType::parse(AsmParser &parser) {
+  TensorType type;
+  if (parser.parseLess() || parseTensor(parser, type) || parser.parseGreater())
+    return {};
+  return type;
+}
+
+void TensorType::print(AsmPrinter &printer) const {
+  printer << "<" << describe(*this) << ">";
+}
+
+Type TokenType::parse(AsmParser &parser) {
+  Type payload = TensorType::parse(parser);
+  if (!payload)
+    return {};
+  return get(parser.getContext(), mlir::cast<TensorType>(payload));
+}
+
+void TokenType::print(AsmPrinter &printer) const {
+  getPayload().print(printer);
+}
+
+ParseResult parseCommonSyntax(OpAsmParser &parser, OperationState &state) {
+  StringAttr target;
+  if (succeeded(parser.parseOptionalSymbolName(target)))
+    state.addAttribute("target", FlatSymbolRefAttr::get(target));
+  SmallVector<OpAsmParser::UnresolvedOperand> operands;
+  return failure(parser.parseOperandList(operands) ||
+                 parseAttributes(parser, state) ||
+                 parseSignature(parser, state, operands));
+}
+
+void printCommonSyntax(OpAsmPrinter &printer, Operation *op) {
+  if (Attribute target = op->getAttr("target"))
+    printer << " " << target;
+  if (op->getNumOperands())
+    printer << " " << op->getOperands();
+  SmallVector<NamedAttribute> attributes(op->getAttrs());
+  llvm::erase_if(attributes, [](NamedAttribute attribute) {
+    return attribute.getName() == "target";
+  });
+  if (!attributes.empty()) {
+    printer << " {";
+    llvm::interleaveComma(attributes, printer, [&](NamedAttribute attribute) {
+      printer << attribute.getName().getValue();
+      // Integers are always i64, which is what a bare one parses as.
+      if (auto integer = dyn_cast<IntegerAttr>(attribute.getValue()))
+        printer << " = " << integer.getInt();
+      else if (!isa<UnitAttr>(attribute.getValue()))
+        printer << " = " << attribute.getValue();
+    });
+    printer << "}";
+  }
+  printSignature(printer, op);
+}
+
+ParseResult ParameterOp::parse(OpAsmParser &parser, OperationState &state) {
+  return parseDeclaration(parser, state);
+}
+
+void ParameterOp::print(OpAsmPrinter &printer) {
+  printDeclaration(printer, *this, getType());
+}
+
+ParseResult BucketOp::parse(OpAsmParser &parser, OperationState &state) {
+  return parseDeclaration(parser, state);
+}
+
+void BucketOp::print(OpAsmPrinter &printer) {
+  printDeclaration(printer, *this, getType());
+}
+
+ParseResult FuncOp::parse(OpAsmParser &parser, OperationState &state) {
+  if (succeeded(parser.parseOptionalKeyword("private")))
+    state.addAttribute("sym_visibility",
+                       parser.getBuilder().getStringAttr("private"));
+  StringAttr name;
+  Region *region = state.addRegion();
+  if (parser.parseSymbolName(name, "sym_name", state.attributes) ||
+      parser.parseRegion(*region))
+    return failure();
+  if (region->empty())
+    region->emplaceBlock();
+  return success();
+}
+
+void FuncOp::print(OpAsmPrinter &printer) {
+  printer << (isPrivate() ? " private " : " ");
+  printer.printSymbolName(getSymName());
+  printer << " ";
+  printer.printRegion(getRegion());
+}
+
+// dsx.fusion (%arg0 = %x, ...) : signature { ... }
+ParseResult FusionOp::parse(OpAsmParser &parser, OperationState &state) {
+  SmallVector<OpAsmParser::Argument> arguments;
+  SmallVector<OpAsmParser::UnresolvedOperand> operands;
+  if (parser.parseAssignmentList(arguments, operands) ||
+      parseSignature(parser, state, operands))
+    return failure();
+  for (auto [argument, operand] : llvm::zip(arguments, state.operands))
+    argument.type = operand.getType();
+  // The keyword keeps the region's brace from being read as a layout.
+  return failure(parser.parseKeyword("where") ||
+                 parser.parseRegion(*state.addRegion(), arguments,
+                                    /*enableNameShadowing=*/true));
+}
+
+void FusionOp::print(OpAsmPrinter &printer) {
+  printer << " (";
+  llvm::interleaveComma(llvm::zip(getBody()->getArguments(), getInputs()),
+                        printer, [&](auto pair) {
+                          printer << std::get<0>(pair) << " = "
+                                  << std::get<1>(pair);
+                        });
+  printer << ")";
+  printSignature(printer, *this);
+  printer << " where ";
+  printer.printRegion(getRegion(), /*printEntryBlockArgs=*/false);
+}
+
+} // namespace dsx

@@ -1,0 +1,96 @@
+// Queries on types and attributes. Their text is in Syntax.cpp.
+
+#include "dialect/Types.h"
+
+#include "mlir/IR/Builders.h"
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/IR/DialectImplementation.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+
+#define GET_ATTRDEF_CLASSES
+#include "dialect/Attributes.cpp.inc"
+
+#define GET_TYPEDEF_CLASSES
+#include "dialect/Types.cpp.inc"
+
+namespace dsx {
+
+void DsxDialect::addAttributesAndTypes() {
+  addAttributes<
+#define GET_ATTRDEF_LIST
+#include "dialect/Attributes.cpp.inc"
+      >();
+  addTypes<
+#define GET_TYPEDEF_LIST
+#include "dialect/Types.cpp.inc"
+      >();
+}
+
+int64_t MeshAttr::getAxisSize(StringAttr axis) const {
+  for (const MeshAxis &candidate : getAxes())
+    if (candidate.name == axis)
+      return candidate.size;
+  return 0;
+}
+
+int64_t MeshAttr::getNumRanks() const {
+  int64_t ranks = 1;
+  for (const MeshAxis &axis : getAxes())
+    ranks *= axis.size;
+  return ranks;
+}
+
+MeshAttr getMesh(Operation *op) {
+  Operation *module = isa<ModuleOp>(op) ? op : op->getParentOfType<ModuleOp>();
+  if (auto mesh = module->getAttrOfType<MeshAttr>(meshAttrName))
+    return mesh;
+  return MeshAttr::get(op->getContext(), {});
+}
+
+int64_t TensorType::getElementBytes() const {
+  if (auto complex = mlir::dyn_cast<ComplexType>(getElementType()))
+    return complex.getElementType().getIntOrFloatBitWidth() / 4;
+  return (getElementType().getIntOrFloatBitWidth() + 7) / 8;
+}
+
+Size TensorType::getNumElements() const { return product(getShape()); }
+
+Size TensorType::getBytes() const {
+  return getNumElements() * getElementBytes();
+}
+
+AxisLayout TensorType::getLayout(StringAttr axis) const {
+  for (const AxisLayout &layout : getLayout())
+    if (layout.axis == axis)
+      return layout;
+  return {axis, LayoutKind::Replicated};
+}
+
+TensorType TensorType::withShape(ArrayRef<Size> shape) const {
+  return get(getContext(), getElementType(), shape, getLayout());
+}
+
+TensorType TensorType::withElementType(Type type) const {
+  return get(getContext(), type, getShape(), getLayout());
+}
+
+TensorType TensorType::withLayout(ArrayRef<AxisLayout> layout) const {
+  return get(getContext(), getElementType(), getShape(), layout);
+}
+
+TensorType TensorType::withAxis(AxisLayout along) const {
+  SmallVector<AxisLayout> layout(getLayout());
+  llvm::erase_if(layout,
+                 [&](const AxisLayout &old) { return old.axis == along.axis; });
+  if (along.kind != LayoutKind::Replicated)
+    layout.push_back(along);
+  // Sorted, so that one layout has one type.
+  llvm::sort(layout, [](const AxisLayout &lhs, const AxisLayout &rhs) {
+    return lhs.axis.getValue() < rhs.axis.getValue();
+  });
+  return withLayout(layout);
+}
+
+} // namespace dsx

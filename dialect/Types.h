@@ -1,0 +1,80 @@
+// The types and attributes of the dsx dialect.
+
+#pragma once
+
+#include "dialect/Size.h"
+
+#include "mlir/IR/BuiltinAttributes.h"
+#include "mlir/IR/BuiltinTypes.h"
+#include "mlir/IR/Dialect.h"
+#include "mlir/IR/Value.h"
+
+namespace dsx {
+
+struct MeshAxis {
+  mlir::StringAttr name;
+  int64_t size;
+
+  friend bool operator==(const MeshAxis &, const MeshAxis &) = default;
+  // NOLINTNEXTLINE(readability-identifier-naming): LLVM looks for this name.
+  friend llvm::hash_code hash_value(const MeshAxis &axis) {
+    return llvm::hash_combine(axis.name, axis.size);
+  }
+};
+
+enum class LayoutKind : uint8_t { Replicated, Varying, Partial, Split };
+
+/// How a tensor lies along one axis of the mesh.
+struct AxisLayout {
+  mlir::StringAttr axis;
+  LayoutKind kind;
+  /// The dimension that is split.
+  int64_t dim = 0;
+
+  friend bool operator==(const AxisLayout &, const AxisLayout &) = default;
+  // NOLINTNEXTLINE(readability-identifier-naming): LLVM looks for this name.
+  friend llvm::hash_code hash_value(const AxisLayout &layout) {
+    return llvm::hash_combine(layout.axis, layout.kind, layout.dim);
+  }
+};
+
+} // namespace dsx
+
+#include "dialect/Dialect.h.inc"
+
+#define GET_ATTRDEF_CLASSES
+#include "dialect/Attributes.h.inc"
+
+#define GET_TYPEDEF_CLASSES
+#include "dialect/Types.h.inc"
+
+namespace dsx {
+
+/// The version of model.mlir that this build writes, in `dsx.format`.
+inline constexpr int64_t modelFormat = 1;
+
+// The attributes of a module.
+inline constexpr llvm::StringLiteral formatAttrName = "dsx.format";
+inline constexpr llvm::StringLiteral meshAttrName = "dsx.mesh";
+/// The last phase of the pipeline that ran.
+inline constexpr llvm::StringLiteral phaseAttrName = "dsx.phase";
+/// Set where a rank has room for whole gradients between backwards.
+inline constexpr llvm::StringLiteral keepsDeferredAttrName =
+    "dsx.keeps_deferred";
+
+/// The mesh of the module around `op`.
+MeshAttr getMesh(mlir::Operation *op);
+
+inline TensorType typeOf(mlir::Value tensor) {
+  return mlir::cast<TensorType>(tensor.getType());
+}
+
+inline llvm::ArrayRef<Size> shapeOf(mlir::Value tensor) {
+  return typeOf(tensor).getShape();
+}
+
+inline mlir::Type elementOf(mlir::Value tensor) {
+  return typeOf(tensor).getElementType();
+}
+
+} // namespace dsx

@@ -1,0 +1,23 @@
+dsx_compiler_library(dsx_passes
+  Pipeline.cpp
+  analysis/GradientFlow.cpp
+  analysis/Liveness.cpp
+  analysis/MaskStructure.cpp
+  analysis/MinCut.cpp
+  simplify/InlineBlocks.cpp
+  simplify/RecognizeAttention.cpp
+  simplify/Simplify.cpp
+  partition/BucketState.cpp
+  partition/DataParallel.cpp
+  partition/Zero.cpp
+  memory/KeepGathered.cpp
+  memory/SpecializeBackward.cpp
+  memory/SplitPhases.cpp
+  schedule/Overlap.cpp
+  lower/ExpandLosses.cpp
+  lower/ExpandUpdate.cpp
+  lower/Fuse.cpp
+  verify/Verify.cpp)
+target_link_libraries(dsx_passes PUBLIC dsx_dialect)
+
+dsx_tablegen(dsx_passes Passes.td Passes.h.inc -gen-pass-decls -name Dsx)

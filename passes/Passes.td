@@ -1,0 +1,184 @@
+// What each pass needs and what it ensures. Pipeline.cpp sets their order.
+
+include "mlir/Pass/PassBase.td"
+
+class Dsx_Pass<string flag> : Pass<flag, "mlir::ModuleOp">;
+
+def InlineBlocks : Dsx_Pass<"dsx-inline-blocks"> {
+  let summary = "Replaces calls of blocks with their bodies";
+  let description = [{
+    A block's forward takes the place of `dsx.call` and its backward that of
+    `dsx.call_grad`. Locations get the instance's module path, and each instance
+    gets its own random streams. What only an absent cotangent reaches is
+    dropped, so a parameter without a gradient does not get zeros.
+
+    Ensures that no private function is left.
+  }];
+}
+
+def Simplify : Dsx_Pass<"dsx-simplify"> {
+  let summary = "Folds views and identities, and merges equal ops";
+  let description = [{
+    Also lets matmuls and embedding gradients add into an earlier result, so a
+    tied weight has one gradient buffer:
+
+    ```mlir
+    %a = dsx.matmul %x, %y            %a = dsx.matmul %x, %y
+    %b = dsx.embedding_grad %g, %i    %c = dsx.embedding_grad %g, %i, %a
+    %c = dsx.add %a, %b
+    ```
+  }];
+}
+
+def RecognizeAttention : Dsx_Pass<"dsx-recognize-attention"> {
+  let summary = "Finds the structure in attention's masks and heads";
+  let description = [{
+    Needs simplified IR. A mask is taken apart into conditions that must all
+    hold. One that says `key index <= query index` becomes `causal`, ones that
+    always hold are dropped, and the rest keep their smallest shape. Keys and
+    values that were repeated for each head are passed grouped.
+  }];
+}
+
+def BucketState : Dsx_Pass<"dsx-bucket-state"> {
+  let summary = "Lays parameters and their gradients out in buckets";
+  let description = [{
+    Needs inlined IR. Buckets fill in the order of first use; frozen parameters
+    and each element type have their own. If state is to be split, the smallest
+    tensors, up to 1% of the parameters, go into `whole` buckets. Buckets that
+    the module already declares are kept.
+
+    ```mlir
+    %w = dsx.weight @w                %b = dsx.read @bucket0
+                                      %w = dsx.unpack @w %b {offset = 0}
+    dsx.gradient @w %g                %p = dsx.pack @bucket0 %g {members = [@w]}
+                                      dsx.accumulate @bucket0 %p {scale = 1.0}
+    ```
+  }];
+  let options = [
+    Option<"bucketBytes", "bucket-bytes", "int64_t", "0",
+           "The size that a bucket stays under; 0 chooses from the model's">,
+    Option<"shards", "shards", "int64_t", "1",
+           "The number of slices that buckets will be split into">];
+}
+
+def DataParallel : Dsx_Pass<"dsx-data-parallel"> {
+  let summary = "Gives each rank its own batch and averages the gradients";
+  let description = [{
+    Needs buckets. Sets the mesh: `dp`, or `replica` and `shard`. What depends
+    on the batch becomes `varying`, and packed gradients become pending sums
+    that are all-reduced and scaled by 1/dp. Updated buffers take rank 0's
+    values. One rank leaves the IR as it is.
+
+    ```mlir
+    %p = dsx.pack @bucket0 %g         : f32[64]{dp: partial}
+    %d = dsx.defer @bucket0 %p
+    %t = dsx.all_reduce %d {axis = "dp"}
+    %s = dsx.wait %t                  : f32[64]
+    dsx.accumulate @bucket0 %s {scale = 0.5}
+    ```
+  }];
+  let options = [
+    Option<"ranks", "ranks", "int64_t", "2", "The number of data ranks">,
+    Option<"shards", "shards", "int64_t", "0",
+           "The size of an inner axis for state to be split over, if any">];
+}
+
+def Zero : Dsx_Pass<"dsx-zero"> {
+  let summary = "Splits weights, gradients and so optimizer state over ranks";
+  let description = [{
+    Needs `dsx-data-parallel`. Buckets are split over the mesh's last axis,
+    reads of them become all-gathers, and all-reduces reduce-scatters. At stages
+    1 and 2 the buckets are `resident`. Stage 1 also keeps room for whole
+    gradients, so that micro-batches need one reduction in all.
+
+    ```mlir
+    %b = dsx.read @bucket0 : f32[64]  %b = dsx.read @bucket0 : f32[32]{dp: split 0}
+                                      %t = dsx.all_gather %b {axis = "dp"}
+                                      %w = dsx.wait %t : f32[64]
+    ```
+  }];
+  let options = [Option<"stage", "stage", "int", "3", "1, 2 or 3">];
+}
+
+def SplitPhases : Dsx_Pass<"dsx-split-phases"> {
+  let summary = "Cuts `@step` into `@forward` and `@backward`";
+  let description = [{
+    A minimum cut chooses the fewest bytes to save, given that elementwise ops
+    and views can be computed again. Weights are never saved: the backward reads
+    or gathers them again. Which buckets it gathers does not depend on sizes, so
+    ranks that compile for different shapes still agree.
+  }];
+}
+
+def KeepGathered : Dsx_Pass<"dsx-keep-gathered"> {
+  let summary = "Keeps gathered weights in memory where there is room";
+  let description = [{
+    Needs split phases. Makes as many buckets `resident` as the budget allows,
+    counting weights, gradients, two moments for the optimizer, saved values and
+    temporaries. A budget that is too small even for none is an error. The
+    forward then refreshes resident buckets and the backward just reads them.
+  }];
+  let options = [
+    Option<"budget", "budget", "int64_t", "0", "Bytes for each rank; 0 for none">,
+    ListOption<"hints", "hints", "int64_t", "Typical values of the symbols">];
+}
+
+def SpecializeBackward : Dsx_Pass<"dsx-specialize-backward"> {
+  let summary = "Drops the part of `@backward` that no cotangent reaches";
+  let description = [{
+    Needs split phases, and leaves the forward alone, so one forward serves
+    every specialisation.
+  }];
+  let options = [
+    ListOption<"outputs", "outputs", "int64_t",
+               "The outputs that a gradient arrives for">];
+}
+
+def Overlap : Dsx_Pass<"dsx-overlap"> {
+  let summary = "Moves communication under computation";
+  let description = [{
+    Each gather starts as soon as the one before it is done, one bucket ahead of
+    its use. Each reduction is awaited only when the next bucket of gradients is
+    complete. So two gathered buckets and two of gradients are live at a time.
+  }];
+}
+
+def ExpandLosses : Dsx_Pass<"dsx-expand-losses"> {
+  let summary = "Writes cross-entropy as ops that can be fused";
+  let description = [{
+    No table of log-probabilities is stored: the forward reduces the logits, and
+    the backward makes its result from them and the log-sum-exp.
+  }];
+}
+
+def ExpandUpdate : Dsx_Pass<"dsx-expand-update"> {
+  let summary = "Writes the optimizer's ops as ops that can be fused";
+  let description = [{
+    The gradient norm gets one all-reduce for all split pieces together, and
+    counts replicated tensors once. Clipping and the update then fuse into one
+    pass over each segment.
+  }];
+}
+
+def Fuse : Dsx_Pass<"dsx-fuse"> {
+  let summary = "Groups elementwise ops and reductions into `dsx.fusion` ops";
+  let description = [{
+    A group grows along dataflow until an op outside it needs one of its values.
+    Constants, iotas and random numbers are copied into each group that uses
+    them. Views stay outside, as strides of the operands.
+
+    Ensures that every op that can be fused is in a fusion.
+  }];
+}
+
+def Verify : Dsx_Pass<"dsx-verify"> {
+  let summary = "Checks layouts and collectives across ops";
+  let description = [{
+    Refuses a varying value that passes for replicated, a pending sum that
+    reaches anything but a reduction, a collective that is not awaited exactly
+    once, and gradients that are not scaled and accumulated exactly once. All
+    ranks run one program, and wait only for what they started, so a module that
+    passes cannot deadlock.
+  }];
+}

@@ -1,0 +1,142 @@
+// Sets the order of the passes, and dumps the IR between phases.
+
+#include "passes/Pipeline.h"
+
+#include "passes/Passes.h"
+
+#include "mlir/Pass/PassManager.h"
+#include "mlir/Support/FileUtilities.h"
+#include "mlir/Transforms/Passes.h"
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/ToolOutputFile.h"
+
+using namespace mlir;
+
+namespace dsx {
+namespace {
+
+#define GEN_PASS_REGISTRATION
+#include "passes/Passes.h.inc"
+
+struct Phase {
+  StringRef name;
+  OpPassManager passes{ModuleOp::getOperationName()};
+};
+
+template <typename... Passes>
+void addPhase(std::vector<Phase> &phases, StringRef name, Passes... passes) {
+  Phase &phase = phases.emplace_back(Phase{name});
+  ((passes ? phase.passes.addPass(std::move(passes)) : void()), ...);
+}
+
+std::vector<Phase> getPhases(const PipelineOptions &options) {
+  std::vector<Phase> phases;
+  addPhase(phases, "inline", createInlineBlocks());
+  // Masks and repeated heads are matched in their simplified form, and leave
+  // dead ops behind.
+  addPhase(phases, "simplify", createSimplify(), createRecognizeAttention(),
+           createSimplify());
+  // Bucket first: a rank owns a slice of a bucket, not of each tensor.
+  addPhase(phases, "bucket",
+           createBucketState({options.bucketBytes, options.shards}));
+  addPhase(phases, "data-parallel",
+           createDataParallel({options.dataRanks, options.shards}));
+  addPhase(phases, "zero",
+           options.shards > 1 ? createZero({options.zero}) : nullptr);
+  // Cut after ZeRO, so that gathered weights are not saved for the backward.
+  // Specialise after the cut, so that every backward has the same forward.
+  addPhase(phases, "split", createSplitPhases(),
+           createKeepGathered(
+               {options.memoryBudget, llvm::to_vector(options.sizeHints)}),
+           options.cotangents ? createSpecializeBackward(
+                                    {llvm::to_vector(*options.cotangents)})
+                              : nullptr,
+           createExpandUpdate(), createSimplify());
+  // Overlap needs the final set of collectives.
+  addPhase(phases, "overlap", createOverlap(), createVerify());
+  // Fuse last: no other pass has to look inside a fusion.
+  addPhase(phases, "fuse", createExpandLosses(), createSimplify(), createFuse(),
+           createVerify());
+  return phases;
+}
+
+class PipelinePass : public PassWrapper<PipelinePass, OperationPass<ModuleOp>> {
+public:
+  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(PipelinePass)
+
+  explicit PipelinePass(PipelineOptions options)
+      : options(std::move(options)) {}
+
+  StringRef getName() const override { return "Pipeline"; }
+
+  void runOnOperation() override {
+    if (failed(runPhases()))
+      signalPassFailure();
+  }
+
+private:
+  LogicalResult runPhases() {
+    ModuleOp module = getOperation();
+    if (!module->hasAttr(formatAttrName))
+      return emitError(module.getLoc())
+             << "this is not a dsx model: the module has no " << formatAttrName
+             << " attribute; write one with dsx.export";
+    std::vector<Phase> phases = getPhases(options);
+    size_t next = 0;
+    if (auto done = module->getAttrOfType<StringAttr>(phaseAttrName)) {
+      auto found = llvm::find_if(
+          phases, [&](const Phase &phase) { return done == phase.name; });
+      if (found == phases.end())
+        return emitError(module.getLoc())
+               << "unknown phase " << done
+               << "; an IR dump belongs to the dsx version that wrote it";
+      next = found - phases.begin() + 1;
+    } else if (failed(dump(0, "model"))) {
+      return failure();
+    }
+    size_t end = phases.size() - (options.lower ? 0 : 1);
+    for (; next < end; ++next) {
+      Phase &phase = phases[next];
+      if (failed(runPipeline(phase.passes, module)))
+        return failure();
+      module->setAttr(phaseAttrName,
+                      StringAttr::get(&getContext(), phase.name));
+      if (failed(dump(next + 1, phase.name)))
+        return failure();
+    }
+    return success();
+  }
+
+  LogicalResult dump(size_t number, StringRef name) {
+    if (options.dumpDir.empty())
+      return success();
+    // Opening the file reports a folder that could not be made.
+    std::ignore = llvm::sys::fs::create_directories(options.dumpDir);
+    std::string path =
+        llvm::formatv("{0}/{1,0+2}-{2}.mlir", options.dumpDir, number, name);
+    std::string error;
+    std::unique_ptr<llvm::ToolOutputFile> file = openOutputFile(path, &error);
+    if (!file)
+      return emitError(UnknownLoc::get(&getContext()), error);
+    getOperation()->print(file->os(),
+                          OpPrintingFlags().enableDebugInfo().assumeVerified());
+    file->keep();
+    return success();
+  }
+
+  PipelineOptions options;
+};
+
+} // namespace
+
+void buildPipeline(OpPassManager &manager, const PipelineOptions &options) {
+  manager.addPass(std::make_unique<PipelinePass>(options));
+}
+
+void registerPasses() {
+  registerDsxPasses();
+  registerCSEPass();
+}
+
+} // namespace dsx

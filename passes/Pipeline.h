@@ -1,0 +1,42 @@
+// The order of the passes, in named phases.
+
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace mlir {
+class OpPassManager;
+} // namespace mlir
+
+namespace dsx {
+
+/// Options that have already been checked.
+struct PipelineOptions {
+  int zero = 0;
+  int64_t dataRanks = 1;
+  /// The ranks that state is split over.
+  int64_t shards = 1;
+  /// 0 leaves the choice to the passes.
+  int64_t bucketBytes = 0;
+  /// 0 for no budget.
+  int64_t memoryBudget = 0;
+  std::vector<int64_t> sizeHints;
+  /// The outputs that a gradient arrives for, if not all.
+  std::optional<std::vector<int64_t>> cotangents;
+  /// Go on from partitioned IR to the form that code is generated from.
+  bool lower = false;
+  /// Where to write the IR after each phase, if anywhere.
+  std::string dumpDir;
+};
+
+/// Adds the pipeline. It skips the phases that its input has been through.
+void buildPipeline(mlir::OpPassManager &manager,
+                   const PipelineOptions &options);
+
+/// Makes each pass available as a flag.
+void registerPasses();
+
+} // namespace dsx

@@ -1,0 +1,19 @@
+// Which values a function still needs, and how much memory they take.
+
+#pragma once
+
+#include "dialect/Ops.h"
+
+namespace dsx {
+
+/// Erases the ops whose results nothing uses, gathers of weights included.
+void eraseDeadOps(FuncOp function);
+
+/// The bytes of a tensor. Symbols without a hint get a typical value.
+int64_t estimateBytes(TensorType type, llvm::ArrayRef<int64_t> hints = {});
+
+/// The most bytes that the function's own values take at one time, not counting
+/// inputs, state and saved values. Fusion only lowers it.
+int64_t estimatePeakBytes(FuncOp function, llvm::ArrayRef<int64_t> hints);
+
+} // namespace dsx

@@ -1,0 +1,79 @@
+// Starts gathers early and awaits reductions late.
+
+#include "passes/Passes.h"
+
+using namespace mlir;
+
+namespace dsx {
+
+#define GEN_PASS_DEF_OVERLAP
+#include "passes/Passes.h.inc"
+
+namespace {
+
+/// Whether `op` gathers weights, which no computation has to come before.
+bool gathersWeights(Operation *op) {
+  auto gather = dyn_cast<AllGatherOp>(op);
+  return isa<RefreshOp>(op) ||
+         (gather && gather.getInput().getDefiningOp<ReadOp>());
+}
+
+void prefetchGathers(FuncOp function) {
+  Operation *previous = nullptr;
+  for (WaitOp wait : llvm::to_vector(function.getOps<WaitOp>())) {
+    Operation *gather = wait.getToken().getDefiningOp();
+    if (!gathersWeights(gather))
+      continue;
+    // The first one starts with the function.
+    Operation *position =
+        previous ? previous->getNextNode() : &function.getBody()->front();
+    if (position->isBeforeInBlock(gather)) {
+      gather->moveBefore(position);
+      for (Value operand : gather->getOperands())
+        if (gather->isBeforeInBlock(operand.getDefiningOp()))
+          operand.getDefiningOp()->moveBefore(gather);
+    }
+    previous = wait;
+  }
+}
+
+/// Moves `wait`, and the ops that need its result, to just after the next
+/// bucket of gradients is complete. A second reduction of the same bucket then
+/// starts there, and is awaited a bucket later in its turn.
+void delay(WaitOp wait) {
+  llvm::SetVector<Operation *> moved;
+  moved.insert(wait);
+  Block::iterator end = wait->getBlock()->end();
+  Block::iterator position = std::next(wait->getIterator());
+  for (bool packed = false; position != end && !packed; ++position) {
+    packed = isa<PackOp>(*position);
+    if (llvm::any_of(position->getOperands(), [&](Value operand) {
+          return moved.contains(operand.getDefiningOp());
+        }))
+      moved.insert(&*position);
+  }
+  for (Operation *op : moved)
+    op->moveBefore(wait->getBlock(), position);
+}
+
+/// Whether `token` is that of a reduction of packed gradients.
+bool reducesGradients(Value token) {
+  Operation *op = token.getDefiningOp();
+  while (isa<AllReduceOp, ReduceScatterOp, WaitOp, DeferOp>(op))
+    op = op->getOperand(0).getDefiningOp();
+  return isa<PackOp>(op);
+}
+
+struct OverlapPass : impl::OverlapBase<OverlapPass> {
+  void runOnOperation() override {
+    for (FuncOp function : getOperation().getOps<FuncOp>()) {
+      prefetchGathers(function);
+      for (WaitOp wait : llvm::to_vector(function.getOps<WaitOp>()))
+        if (reducesGradients(wait.getToken()))
+          delay(wait);
+    }
+  }
+};
+
+} // namespace
+} // namespace dsx

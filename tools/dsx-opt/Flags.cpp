@@ -1,0 +1,104 @@
+// Flags fill the same Options message as Python's keywords do.
+
+#include "tools/dsx-opt/Flags.h"
+
+#include "runtime/program/Options.h"
+
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/Support/CommandLine.h"
+
+#include <google/protobuf/util/json_util.h>
+
+namespace dsx {
+namespace {
+
+namespace cl = llvm::cl;
+
+cl::OptionCategory category("dsx options");
+
+enum class Stage : uint8_t { One = 1, Two, Three };
+cl::list<Stage>
+    stages(cl::desc("ZeRO stage:"), cl::cat(category),
+           cl::values(clEnumValN(Stage::One, "zero1", "Split optimizer state"),
+                      clEnumValN(Stage::Two, "zero2", "Also split gradients"),
+                      clEnumValN(Stage::Three, "zero3", "Also split weights")));
+cl::opt<int> dataRanks("dp", cl::cat(category),
+                       cl::desc("Data ranks (default: 2 with ZeRO, else 1)"));
+cl::opt<int>
+    shardSize("shard-size", cl::cat(category),
+              cl::desc("Split state within groups of this many ranks"));
+cl::opt<double>
+    bucketMb("bucket-mb", cl::cat(category),
+             cl::desc("The size that a bucket stays under, in MiB"));
+cl::opt<std::string>
+    memoryBudget("memory-budget", cl::cat(category),
+                 cl::desc("Memory for each rank, such as 40GiB"));
+cl::opt<std::string>
+    json("options", cl::cat(category),
+         cl::desc("The Options message as JSON; other flags override it"));
+cl::opt<std::string>
+    dumpDir("dump-dir", cl::cat(category),
+            cl::desc("Write the IR after each phase to this folder"));
+
+llvm::Expected<proto::Options> fillMessage() {
+  proto::Options options;
+  if (!json.empty()) {
+    auto status =
+        google::protobuf::util::JsonStringToMessage(json.getValue(), &options);
+    if (!status.ok())
+      return llvm::createStringError("cannot read --options: " +
+                                     std::string(status.message()));
+  }
+  if (!llvm::all_equal(stages))
+    return llvm::createStringError("give one of --zero1, --zero2 and --zero3");
+  if (!stages.empty())
+    options.set_zero(static_cast<int>(stages.front()));
+  if (dataRanks.getNumOccurrences())
+    options.set_dp(dataRanks);
+  else if (!options.dp())
+    options.set_dp(options.zero() ? 2 : 1);
+  if (shardSize.getNumOccurrences())
+    options.set_shard_size(shardSize);
+  if (bucketMb.getNumOccurrences())
+    options.set_bucket_mb(bucketMb);
+  if (memoryBudget.getNumOccurrences())
+    options.set_memory_budget(memoryBudget);
+  if (std::optional<std::string> error = findOptionsError(options))
+    return llvm::createStringError(*error);
+  return options;
+}
+
+} // namespace
+
+llvm::Expected<PipelineOptions> readOptionFlags() {
+  llvm::Expected<proto::Options> message = fillMessage();
+  if (!message)
+    return message.takeError();
+  PipelineOptions options;
+  options.zero = message->zero();
+  options.dataRanks = message->dp();
+  if (options.zero)
+    options.shards =
+        message->has_shard_size() ? message->shard_size() : message->dp();
+  if (message->has_bucket_mb())
+    options.bucketBytes = static_cast<int64_t>(
+        std::clamp(message->bucket_mb() * 0x1p20, 1.0, 0x1p60));
+  options.memoryBudget = parseByteSize(message->memory_budget()).value_or(0);
+  llvm::append_range(options.sizeHints, message->size_hints());
+  if (message->has_cotangents())
+    llvm::append_range(options.cotangents.emplace(),
+                       message->cotangents().indices());
+  options.dumpDir = dumpDir;
+  return options;
+}
+
+bool hasOptionFlags() {
+  return !stages.empty() ||
+         llvm::any_of(
+             std::initializer_list<cl::Option *>{&dataRanks, &shardSize,
+                                                 &bucketMb, &memoryBudget,
+                                                 &json, &dumpDir},
+             [](cl::Option *flag) { return flag->getNumOccurrences() > 0; });
+}
+
+} // namespace dsx
