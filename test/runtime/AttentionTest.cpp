@@ -1,0 +1,139 @@
+// Compares both paths of attention with the formula, differentiated by
+// autograd.
+
+#include "test/runtime/RunProgram.h"
+
+#include <ATen/ops/_safe_softmax.h>
+#include <ATen/ops/eye.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/randn.h>
+
+using namespace dsx;
+
+namespace {
+
+struct Problem {
+  at::Tensor query = at::randn({2, 4, 6, 8});
+  at::Tensor key = at::randn({2, 2, 8, 8});
+  at::Tensor value = at::randn({2, 2, 8, 8});
+  at::Tensor mask;
+  bool maskGrad = false;
+  bool causal = false;
+  double dropout = 0;
+  uint64_t seed = 0;
+
+  std::vector<at::Tensor> getOperands() const {
+    std::vector<at::Tensor> operands{query, key, value};
+    if (mask.defined())
+      operands.push_back(mask);
+    return operands;
+  }
+};
+
+at::Tensor makeOutput(at::IntArrayRef shape) { return at::full(shape, NAN); }
+
+void runAttention(const Problem &problem, std::vector<at::Tensor> tensors,
+                  const std::vector<at::Tensor> &outputs, bool backward) {
+  for (const at::Tensor &operand : problem.getOperands())
+    tensors.push_back(operand);
+  ProgramBuilder builder;
+  auto bindAll = [&](const std::vector<at::Tensor> &list) {
+    std::vector<int> views;
+    views.reserve(list.size());
+    for (const at::Tensor &tensor : list)
+      views.push_back(
+          builder.bind(tensor.sizes().vec(), bindTensor(tensor).type));
+    return views;
+  };
+  std::vector<int> inputs = bindAll(tensors);
+  proto::Attention &attention =
+      *builder.add(inputs, bindAll(outputs)).mutable_attention();
+  attention.set_backward(backward);
+  attention.set_scale(0.3);
+  attention.set_causal(problem.causal);
+  attention.set_dropout(problem.dropout);
+  tensors.insert(tensors.end(), outputs.begin(), outputs.end());
+  Call call;
+  call.seed = problem.seed;
+  run(builder, tensors, call);
+}
+
+std::vector<at::Tensor> runForward(const Problem &problem) {
+  std::vector outputs{makeOutput({2, 4, 6, problem.value.size(3)}),
+                      makeOutput({2, 4, 6})};
+  runAttention(problem, {}, outputs, false);
+  return outputs;
+}
+
+/// With the identity for values, the output is the weights after dropout.
+at::Tensor findKept(Problem problem) {
+  problem.value = at::eye(8).expand({2, 2, 8, 8}).contiguous();
+  return runForward(problem)[0].ne(0);
+}
+
+void expectFormula(const Problem &problem) {
+  std::vector<at::Tensor> leaves;
+  for (const at::Tensor &operand : problem.getOperands())
+    leaves.push_back(
+        operand.clone().requires_grad_(operand.is_floating_point()));
+  at::Tensor scores =
+      leaves[0].matmul(leaves[1].repeat_interleave(2, 1).mT()) * 0.3;
+  if (problem.causal)
+    scores = scores + at::full({6, 8}, -INFINITY).triu(1);
+  if (problem.mask.defined())
+    scores = problem.mask.is_floating_point()
+                 ? scores + leaves[3]
+                 : scores.masked_fill(problem.mask.logical_not(), -INFINITY);
+  at::Tensor weights = at::_safe_softmax(scores, -1);
+  if (problem.dropout > 0)
+    weights = weights * findKept(problem) / (1 - problem.dropout);
+  at::Tensor expected = weights.matmul(leaves[2].repeat_interleave(2, 1));
+  at::Tensor grad = at::randn(expected.sizes());
+  expected.backward(grad);
+
+  std::vector<at::Tensor> results = runForward(problem);
+  EXPECT_TRUE(results[0].allclose(expected, 1e-4, 1e-5));
+  EXPECT_TRUE(results[1].allclose(scores.logsumexp(-1).nan_to_num(0, 0, 0),
+                                  1e-4, 1e-5));
+  std::vector<at::Tensor> grads;
+  grads.reserve(4);
+  for (int index = 0; index < 3 + problem.maskGrad; ++index)
+    grads.push_back(makeOutput(leaves[index].sizes()));
+  runAttention(problem, {grad, results[0], results[1]}, grads, true);
+  for (size_t index = 0; index < grads.size(); ++index)
+    EXPECT_TRUE(grads[index].allclose(leaves[index].grad(), 1e-4, 1e-5))
+        << index;
+}
+
+} // namespace
+
+TEST(Attention, MatchesTheFormula) {
+  for (int variant = 0; variant < 32; ++variant) {
+    SCOPED_TRACE(variant);
+    Problem problem;
+    problem.causal = variant & 1;
+    problem.dropout = variant & 2 ? 0.25 : 0;
+    if (variant & 4)
+      problem.value = at::randn({2, 2, 8, 3});
+    if (variant / 8 == 1) {
+      // Left padding: with `causal`, the first queries see no key.
+      problem.mask = at::full({2, 1, 1, 8}, true);
+      problem.mask[1].narrow(-1, 0, 2).fill_(false);
+    } else if (variant / 8 > 1) {
+      problem.mask = at::randn({1, 4, 6, 8});
+      problem.maskGrad = variant / 8 == 3;
+    }
+    expectFormula(problem);
+  }
+}
+
+TEST(Attention, DropoutFollowsTheSeed) {
+  Problem problem;
+  problem.dropout = 0.25;
+  at::Tensor first = findKept(problem);
+  EXPECT_NEAR(first.to(at::kFloat).mean().item<float>(), 0.75, 0.08);
+  EXPECT_FALSE(first[0].equal(first[1]));
+  EXPECT_TRUE(findKept(problem).equal(first));
+  problem.seed = 1;
+  EXPECT_FALSE(findKept(problem).equal(first));
+}

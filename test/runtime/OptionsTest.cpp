@@ -1,0 +1,48 @@
+// Tests byte sizes and size expressions. test_options.py covers the messages.
+
+#include "runtime/program/Options.h"
+#include "runtime/program/Sizes.h"
+#include "test/runtime/ProgramBuilder.h"
+
+using namespace dsx;
+
+TEST(Options, ParsesByteSizes) {
+  EXPECT_EQ(parseByteSize("40GiB"), int64_t{40} << 30);
+  EXPECT_EQ(parseByteSize("1.5 GB"), 1'500'000'000);
+  EXPECT_EQ(parseByteSize("1048576"), 1 << 20);
+  for (const char *text : {"", "GiB", "-1", "nan", "inf", "1e30", "4 bits"})
+    EXPECT_EQ(parseByteSize(text), std::nullopt) << text;
+}
+
+TEST(Options, NeedsAMeshThatDivides) {
+  proto::Options options;
+  EXPECT_THAT(findOptionsError(options),
+              testing::Optional(testing::HasSubstr("dp=0")));
+  options.set_dp(6);
+  options.set_zero(3);
+  options.set_shard_size(3);
+  EXPECT_EQ(findOptionsError(options), std::nullopt);
+  options.set_shard_size(4);
+  EXPECT_THAT(findOptionsError(options),
+              testing::Optional(testing::HasSubstr("the 6 data ranks")));
+}
+
+TEST(Sizes, RoundDownAndRefuseToOverflow) {
+  auto evaluate = [](proto::Size::Kind kind, int64_t lhs, int64_t rhs) {
+    ProgramBuilder builder;
+    builder.symbol();
+    builder.symbol();
+    proto::Size &size = *builder.program.add_sizes();
+    size.set_kind(kind);
+    size.set_rhs(1);
+    return evaluateSizes(builder.program, Shape{lhs, rhs}).back();
+  };
+  EXPECT_EQ(evaluate(proto::Size::FLOOR_DIV, -7, 2), -4);
+  EXPECT_EQ(evaluate(proto::Size::FLOOR_DIV, 0, 0), 0);
+  EXPECT_EQ(evaluate(proto::Size::MOD, -7, 2), 1);
+  EXPECT_EQ(evaluate(proto::Size::MOD, 7, -2), -1);
+  EXPECT_THAT([&] { evaluate(proto::Size::MUL, INT64_MAX, 2); },
+              failsWith("overflows"));
+  EXPECT_THAT([&] { evaluate(proto::Size::FLOOR_DIV, INT64_MIN, -1); },
+              failsWith("overflows"));
+}

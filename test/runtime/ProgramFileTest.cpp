@@ -1,0 +1,143 @@
+// Tests that damaged and ill-formed programs get an error, never a crash.
+
+#include "runtime/program/ProgramFile.h"
+#include "runtime/executor/Plan.h"
+#include "runtime/program/Validation.h"
+#include "test/runtime/ProgramBuilder.h"
+
+#include <google/protobuf/stubs/logging.h>
+
+#include <random>
+
+using namespace dsx;
+
+namespace {
+
+/// Gathers a weight (views 0 and 1) and multiplies by it (views 2 and 3).
+ProgramBuilder makeSample() {
+  ProgramBuilder builder;
+  int piece = builder.bind({8});
+  int weight = builder.scratch({4, 4});
+  int input = builder.bind({2, 4});
+  int output = builder.bind({2, 4});
+  builder.wait(builder.start(proto::Collective::ALL_GATHER, {piece}, weight));
+  builder.add({input, weight}, {output}).mutable_matmul();
+  return builder;
+}
+
+void plan(const proto::Program &program) {
+  validateProgram(program);
+  for (const proto::Function &function : program.functions())
+    makePlan(program, function, Shape{3});
+}
+
+} // namespace
+
+TEST(ProgramFile, RoundTrips) {
+  proto::Program program = makeSample().program;
+  EXPECT_EQ(decodeProgram(encodeProgram(program)).SerializeAsString(),
+            program.SerializeAsString());
+}
+
+TEST(ProgramFile, RefusesEveryTruncationAndEveryFlippedBit) {
+  std::string file = encodeProgram(makeSample().program);
+  for (size_t index = 0; index < file.size(); ++index) {
+    EXPECT_THAT([&] { decodeProgram(file.substr(0, index)); },
+                failsWith("cut short"));
+    for (int bit = 0; bit < 8; ++bit) {
+      std::string damaged = file;
+      damaged[index] = static_cast<char>(damaged[index] ^ (1 << bit));
+      EXPECT_THROW(decodeProgram(damaged), Error) << index;
+    }
+  }
+}
+
+TEST(ProgramFile, NamesOtherVersionsAndOtherFiles) {
+  std::string file = encodeProgram(makeSample().program);
+  file[4] = 9;
+  EXPECT_THAT([&] { decodeProgram(file); }, failsWith("(format 9)"));
+  EXPECT_THAT([] { decodeProgram("module {}"); },
+              failsWith("not a dsx program"));
+}
+
+TEST(Validation, SurvivesRandomEdits) {
+  google::protobuf::LogSilencer quiet;
+  std::string original = makeSample().program.SerializeAsString();
+  int refused = 0;
+  for (unsigned seed = 0; seed < 20'000; ++seed) {
+    std::mt19937 random(seed);
+    std::string bytes = original;
+    for (unsigned edit = 0; edit <= seed % 3; ++edit)
+      bytes[random() % bytes.size()] = static_cast<char>(random() % 48);
+    proto::Program program;
+    try {
+      if (program.ParseFromString(bytes))
+        plan(program);
+    } catch (const Error &) {
+      ++refused;
+    }
+  }
+  EXPECT_GT(refused, 1000);
+}
+
+TEST(Validation, NamesEachFault) {
+  using Edit = std::function<void(ProgramBuilder &, proto::Function &)>;
+  std::vector<std::pair<std::string, Edit>> faults{
+      {"instruction 2: view 9 is out of range",
+       [](auto &, auto &f) { f.mutable_instructions(2)->set_inputs(0, 9); }},
+      {"it has 1 inputs but needs 2 to 3",
+       [](auto &b, auto &) { b.add({2}, {3}).mutable_matmul(); }},
+      {"it has no action", [](auto &b, auto &) { b.add({}, {}); }},
+      {"not marked as written",
+       [](auto &, auto &f) { f.mutable_bindings(2)->set_written(false); }},
+      {"never awaited",
+       [](auto &b, auto &) { b.start(proto::Collective::ALL_REDUCE, {3}, 3); }},
+      {"not a collective in flight", [](auto &b, auto &) { b.wait(0); }},
+      {"under another condition",
+       [](auto &b, auto &f) {
+         f.mutable_instructions(1)->set_when(
+             b.condition(proto::Condition::REDUCING));
+       }},
+      {"bucket0 (instruction 0) has it in flight",
+       [](auto &, auto &f) { f.mutable_instructions()->SwapElements(1, 2); }},
+      {"spans bytes 4 to 68 of buffer 1, which has 64",
+       [](auto &b, auto &) { b.view(1, {16}, {}, 4); }},
+      {"is negative", [](auto &b, auto &) { b.view(1, {2}, {-1}); }},
+      {"overflows", [](auto &b, auto &) { b.view(1, {4}, {INT64_MAX}); }},
+      {"must be 8 contiguous elements",
+       [](auto &b, auto &f) {
+         f.mutable_instructions(0)->set_inputs(0, b.view(0, {7}));
+       }},
+  };
+  for (const auto &[message, edit] : faults) {
+    ProgramBuilder builder = makeSample();
+    edit(builder, builder.getFunction());
+    EXPECT_THAT([&] { plan(builder.program); }, failsWith(message));
+  }
+}
+
+TEST(Validation, JudgesRacesByBytes) {
+  auto writeDuringReduction = [](int64_t offset) {
+    ProgramBuilder builder;
+    builder.scratch({8});
+    int half = builder.view(0, {4});
+    int start = builder.start(proto::Collective::ALL_REDUCE, {half}, half);
+    builder.add({}, {builder.view(0, {4}, {}, offset)}).mutable_copy();
+    builder.wait(start);
+    plan(builder.program);
+  };
+  EXPECT_NO_THROW(writeDuringReduction(16));
+  EXPECT_THAT([&] { writeDuringReduction(12); }, failsWith("in flight"));
+}
+
+TEST(Plan, ACollectiveHoldsItsInputUntilTheWait) {
+  ProgramBuilder builder;
+  int input = builder.scratch({16});
+  int other = builder.scratch({16});
+  int start = builder.start(proto::Collective::REDUCE_SCATTER, {input},
+                            builder.bind({8}));
+  builder.add({}, {other}).mutable_copy();
+  builder.wait(start);
+  EXPECT_EQ(makePlan(builder.program, builder.getFunction(), {}).arenaBytes,
+            128);
+}
