@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import types
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,11 +23,9 @@ def export(
             f"the batch is a {type(batch).__name__}; "
             "pass a dict of the forward's keyword arguments"
         )
-    forward = model.forward
-    # `dsx.compile` shadows the class's forward with one that runs the program.
-    owner = getattr(forward, "__self__", forward)
-    if type(owner).__module__.startswith("dsx.") or _is_defined_by_dsx(forward):
-        forward = types.MethodType(type(model).forward, model)
+    # On a compiled model `forward` runs the program, and wraps the model's own.
+    is_compiled = type(model.forward).__module__.startswith("dsx.")
+    forward = vars(model.forward)["__wrapped__"] if is_compiled else model.forward
     graph = Tracer(model, forward).capture((), batch)
     for remark in graph.remarks:
         warnings.warn(remark, stacklevel=2)
@@ -36,9 +33,3 @@ def export(
         Path(path).write_text(graph.mlir())
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from error
-
-
-def _is_defined_by_dsx(function: Any) -> bool:
-    # `functools.wraps` copies `__module__`, but not the globals.
-    name = getattr(function, "__globals__", {}).get("__name__", "")
-    return str(name).startswith("dsx.")

@@ -17,8 +17,6 @@ def verify(tmp_path):
         path = tmp_path / "model.mlir"
         path.write_text(graph.mlir())
         tool = Path(dsx.__file__).parent / "bin" / "dsx-opt"
-        if not tool.exists():
-            return
         done = subprocess.run(
             [tool, "--verify-only", path], capture_output=True, text=True, check=False
         )

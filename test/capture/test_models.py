@@ -111,6 +111,14 @@ def test_pytorch_transformer_encoder(verify):
     verify(pair.graphs[0])
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_layers(kind):
+    pair = Pair(kind(4, 5, batch_first=True))
+    for rows in (3, 2):
+        pair.check(torch.randn(rows, 2, 4))
+    assert len(pair.graphs) == 1
+
+
 def test_bfloat16_and_autocast(verify):
     pair = Pair(models.build("llama").bfloat16(), 5e-2)
     pair.check(**models.batch("llama", 2, 5))

@@ -67,7 +67,7 @@ class Handle(Tensor):
     value: Tensor | None = None
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, *args: Any, **kwargs: Any
     ) -> Any:
         raise RuntimeError("this tensor was left behind by dsx's trace of the model")
@@ -154,7 +154,7 @@ class Block:
         if name in _AUTOGRAD_CALLS:
             raise Unshareable(self.kind, f"it uses {name} on a tensor")
         modes = _Modes.current(self._device)
-        key: list[Hashable] = [function, modes, len(args), *kwargs]
+        key: list[Any] = [function, modes, len(args), *kwargs]
         args, kwargs = map_leaves(lambda v: self._argument(v, key), (args, kwargs), key)
         invocation = _Invocation(function, args, kwargs, modes, location)
         self._log.append(invocation)
@@ -186,7 +186,7 @@ class Block:
         for handle, value in zip(handles, template.call(path, inputs), strict=True):
             handle.value = value
 
-    def _argument(self, value: Any, key: list[Hashable]) -> Any:
+    def _argument(self, value: Any, key: list[Any]) -> Any:
         if isinstance(value, Handle) and value.block is self:
             value = _Number(value.number)
         elif isinstance(value, Tensor):

@@ -20,7 +20,7 @@ from dsx.capture.blocks import Block, Handle, Step, find_blocks
 from dsx.capture.locations import locate
 from dsx.capture.patching import patched
 from dsx.capture.recorder import Recorder, Ref
-from dsx.capture.signals import Unshareable, UntraceableError
+from dsx.capture.signals import Retreats, UnseenFunction, Unshareable, UntraceableError
 from dsx.capture.standins import StandIns
 from dsx.capture.structure import map_leaves
 
@@ -37,7 +37,7 @@ def _sets_a_mode(function: Any) -> bool:
 
 class Interceptor(TorchFunctionMode):
     def __init__(
-        self, model: nn.Module, stand_ins: StandIns, inline: dict[type, str]
+        self, model: nn.Module, stand_ins: StandIns, retreats: Retreats
     ) -> None:
         super().__init__()
         self.remarks: dict[str, None] = {}
@@ -45,7 +45,7 @@ class Interceptor(TorchFunctionMode):
         self.means: dict[Ref, Ref] = {}
         self._stand_ins = stand_ins
         self._recorder: Recorder = stand_ins.recorder
-        self._inline = inline
+        self._retreats = retreats
         self._paths = {id(module): name for name, module in model.named_modules()}
         self._blocks = find_blocks(model)
         self._tries: dict[type, Step] = {}
@@ -66,7 +66,6 @@ class Interceptor(TorchFunctionMode):
             return self._call_module(module, lambda: call(module, *args, **kwargs))
 
         def find_member(module: nn.Module, name: str) -> Any:
-            # A custom function may get a parameter without our seeing the call.
             member = find(module, name)
             if isinstance(member, nn.Parameter) and self._is_active():
                 with torch._C.DisableTorchFunction():
@@ -86,10 +85,11 @@ class Interceptor(TorchFunctionMode):
             self.remarks[_CHECKPOINTING] = None
             yield
 
+        swap = self._retreats.swap_parameters
         checkpoint = "_checkpoint_without_reentrant_generator_impl"
         with (
             patched(nn.Module, "__call__", call_module),
-            patched(nn.Module, "__getattr__", find_member),
+            patched(nn.Module, "__getattr__", find_member if swap else find),
             patched(torch.autograd.Function, "apply", classmethod(apply_function)),
             patched(torch.utils.checkpoint, checkpoint, skip_checkpoint),
             self,
@@ -106,7 +106,9 @@ class Interceptor(TorchFunctionMode):
         outer = self._path
         self._path = self._paths.get(id(module), outer)
         try:
-            is_block = id(module) in self._blocks and type(module) not in self._inline
+            is_block = (
+                id(module) in self._blocks and type(module) not in self._retreats.inline
+            )
             if is_block and self._block is None and not self._in_function:
                 return self._call_block(type(module), call)
             return call()
@@ -174,6 +176,8 @@ class Interceptor(TorchFunctionMode):
                 reason = "it calls a custom function through an alias of `apply`"
                 raise Unshareable(self._block.kind, reason)
             return self._call_in_block(self._block, func, args, kwargs)
+        if unseen and not self._retreats.swap_parameters:
+            raise UnseenFunction
         resolve = (
             self._resolve_in_unseen_function if unseen else self._stand_ins.resolve
         )

@@ -129,10 +129,10 @@ def _signature(op: ir.Op) -> str:
         results[0] = "call"
     elif op.name == "call_grad":
         operands[0] = "call"
-    elif len(results) <= 1 and len({*operands, *results}) == 1:
-        # The short form says nothing of results, and `aten` may have none.
-        if results or op.name != "aten":
-            return (operands + results)[0]
+    # The short form does not say whether there is a result, and `aten` may have none.
+    fits = len(results) == 1 or (not results and op.name != "aten")
+    if fits and len({*operands, *results}) == 1 and op.name != "call":
+        return (operands + results)[0]
     return f"({', '.join(operands)}) -> {', '.join(results) or '()'}"
 
 

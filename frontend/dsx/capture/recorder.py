@@ -28,6 +28,19 @@ from dsx.capture.locations import Location
 from dsx.capture.signals import Unshareable, UntraceableError
 
 aten = torch.ops.aten
+# These belong to a function as a whole, and to no line of the model.
+_BOUNDARIES = {
+    f"dsx.{name}"
+    for name in (
+        "input",
+        "weight",
+        "output",
+        "assign",
+        "cotangent",
+        "input_grad",
+        "gradient",
+    )
+}
 
 
 class Ref:
@@ -214,7 +227,8 @@ class Recorder(TorchDispatchMode):
     ) -> Node:
         """Records one of our own steps, whose results are the blank `outputs`."""
         values = map_nested(self._argument, args)
-        node = Node(op, values, [*map(self.recording.define, outputs)], self._here())
+        location = None if op in _BOUNDARIES else self._here()
+        node = Node(op, values, [*map(self.recording.define, outputs)], location)
         self.recording.nodes.append(node)
         return node
 
@@ -358,7 +372,7 @@ def differentiate(
         cotangents.append(
             recorder.blank(output.shape, None, output.dtype, output.device)
         )
-        recorder.emit("dsx.cotangent", [index], cotangents[-1:]).location = None
+        recorder.emit("dsx.cotangent", [index], cotangents[-1:])
     # Not `torch.autograd.grad`, whose own checks of the shapes are slow on symbols.
     return torch.autograd.graph._engine_run_backward(
         tuple(outputs.values()),

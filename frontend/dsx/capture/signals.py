@@ -1,6 +1,8 @@
-"""The exceptions that end one attempt at a trace."""
+"""The exceptions that end one attempt at a trace, and what the next one avoids."""
 
 from __future__ import annotations
+
+from dataclasses import dataclass, field
 
 
 class UntraceableError(Exception):
@@ -9,6 +11,10 @@ class UntraceableError(Exception):
 
 class NeedsStaticError(Exception):
     """A size or number cannot be written in the size symbols."""
+
+
+class UnseenFunction(BaseException):
+    """A custom function was called through an alias of `apply` that we cannot hook."""
 
 
 class Unshareable(BaseException):
@@ -21,3 +27,12 @@ class Unshareable(BaseException):
         super().__init__(reason)
         self.kind = kind
         self.reason = reason
+
+
+@dataclass
+class Retreats:
+    # The classes of blocks to trace in line, with the reason for each.
+    inline: dict[type, str] = field(default_factory=dict)
+    # Whether modules hand out stand-ins for their parameters. Then even an unseen
+    # function gets them, but code that compares parameters by identity is misled.
+    swap_parameters: bool = False

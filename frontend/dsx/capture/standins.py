@@ -87,7 +87,7 @@ class StandIns:
             raise UntraceableError("sparse and nested tensors are not supported")
         fake = self.recorder.blank(shape, None, real.dtype, _device(real))
         with self.recorder.into(self.main):
-            self.recorder.emit(op, args, [fake]).location = None
+            self.recorder.emit(op, args, [fake])
         return fake.requires_grad_(real.requires_grad)
 
     def _adopt(self, tensor: Tensor) -> Tensor:

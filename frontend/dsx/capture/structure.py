@@ -139,7 +139,7 @@ def flatten(
         return Constant(value)
     if depth > _DEEPEST:
         raise UntraceableError(
-            f"`{name[:40]}` contains itself; pass and return tensors in plain containers"
+            f"`{name[:40]}` contains itself; keep tensors in plain containers"
         )
 
     def parts(members: dict[Any, Any]) -> dict[Any, Outline]:

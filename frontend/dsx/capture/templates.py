@@ -120,7 +120,7 @@ class Template:
             )
             for index, grad in zip(wanted, grads, strict=True):
                 if grad is not None:
-                    self.recorder.emit("dsx.input_grad", [grad, index]).location = None
+                    self.recorder.emit("dsx.input_grad", [grad, index])
                     backward.inputs.append(index)
         if writes != [storage.writes for storage in storages]:
             raise Unshareable(self.kind, "its backward changes an input")

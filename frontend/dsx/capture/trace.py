@@ -18,7 +18,7 @@ from dsx.capture.attention import whole_attention
 from dsx.capture.interception import Interceptor
 from dsx.capture.recorder import differentiate
 from dsx.capture.request import Request, take_apart
-from dsx.capture.signals import UntraceableError
+from dsx.capture.signals import Retreats, UntraceableError
 from dsx.capture.sizes import Plan, Sizes
 from dsx.capture.standins import StandIns
 from dsx.capture.structure import Constant, Outline, flatten, is_cache
@@ -59,6 +59,15 @@ def _no_python_randomness() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _disabled(backend: Any) -> Iterator[None]:
+    enabled, backend.enabled = backend.enabled, False
+    try:
+        yield
+    finally:
+        backend.enabled = enabled
+
+
+@contextlib.contextmanager
 def _tracing_settings() -> Iterator[None]:
     collects, caches = gc.isenabled(), torch.is_autocast_cache_enabled()
     grad = torch.is_grad_enabled()
@@ -73,6 +82,9 @@ def _tracing_settings() -> Iterator[None]:
             torch.autograd.set_multithreading_enabled(False),
             # Or the backward of a write through a view would use `as_strided`.
             torch.autograd._force_original_view_tracking(True),
+            # Their fused layers keep workspaces whose sizes only they know.
+            _disabled(torch.backends.mkldnn),
+            _disabled(torch.backends.cudnn),
             enable_python_dispatcher(),
         ):
             yield
@@ -98,7 +110,7 @@ class Trace:
         model: nn.Module,
         request: Request,
         loss_only: bool,
-        inline: dict[type, str],
+        retreats: Retreats,
         counters: list[Place],
     ) -> None:
         self.model = model
@@ -108,7 +120,7 @@ class Trace:
         self.watch = Watch(model)
         self.stand_ins = StandIns(model, request.tensors, self.sizes)
         self.recorder = self.stand_ins.recorder
-        self.interceptor = Interceptor(model, self.stand_ins, inline)
+        self.interceptor = Interceptor(model, self.stand_ins, retreats)
         self.counters = counters
         self.results = Results(Constant(None))
         self.shapes: list[list[Any]] = []
@@ -209,8 +221,7 @@ class Trace:
             leaf = self.stand_ins.resolve(leaf)
             if isinstance(leaf, Tensor):
                 if id(leaf) not in outputs:
-                    node = self.recorder.emit("dsx.output", [leaf, len(outputs), name])
-                    node.location = None
+                    self.recorder.emit("dsx.output", [leaf, len(outputs), name])
                     outputs[id(leaf)] = len(outputs), leaf
                 leaf = outputs[id(leaf)][0]
             results.leaves.append(leaf)
@@ -230,7 +241,7 @@ class Trace:
         for index, writes in enumerate(self._writes_to_inputs()):
             if writes:
                 value = self.recorder.slot(self.stand_ins.inputs[index].fake).storage
-                self.recorder.emit("dsx.assign", [value.value, index]).location = None
+                self.recorder.emit("dsx.assign", [value.value, index])
                 self.assigned.append(index)
 
     def _record_backward(self, outputs: list[Tensor]) -> None:

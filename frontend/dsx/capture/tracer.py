@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from dsx.capture.graph import Graph
 from dsx.capture.locations import blame
 from dsx.capture.request import Request
-from dsx.capture.signals import Unshareable, UntraceableError
+from dsx.capture.signals import Retreats, UnseenFunction, Unshareable, UntraceableError
 from dsx.capture.sizes import History, Plan
 from dsx.capture.trace import Trace
 from dsx.capture.watching import Place
@@ -115,17 +115,19 @@ class Tracer:
     def _build(
         self, request: Request, loss_only: bool, plan: Plan, remarks: list[str]
     ) -> Graph:
-        inline: dict[type, str] = {}
-        trace = self._trace(request, loss_only, plan, inline, [])
+        retreats = Retreats()
+        trace = self._trace(request, loss_only, plan, retreats, [])
         remarks = remarks + trace.remarks(plan)
         remarks += [
             f"{kind.__name__} is traced once for each use: {reason}"
-            for kind, reason in inline.items()
+            for kind, reason in retreats.inline.items()
         ]
         if trace.counted:
             # Or each step would see a new value, and be captured again.
             try:
-                counting = self._trace(request, loss_only, plan, inline, trace.counted)
+                counting = self._trace(
+                    request, loss_only, plan, retreats, trace.counted
+                )
                 return Graph(counting, remarks)
             except Exception as error:
                 remarks.append(f"each value of a counter is captured anew: {error}")
@@ -136,19 +138,21 @@ class Tracer:
         request: Request,
         loss_only: bool,
         plan: Plan,
-        inline: dict[type, str],
+        retreats: Retreats,
         counters: list[Place],
     ) -> Trace:
         while True:
-            trace = Trace(self._model, request, loss_only, inline, counters)
+            trace = Trace(self._model, request, loss_only, retreats, counters)
             try:
                 trace.run(self._forward, plan)
+            except UnseenFunction:
+                retreats.swap_parameters = True
             except Unshareable as signal:
-                if signal.kind in inline:
+                if signal.kind in retreats.inline:
                     raise UntraceableError(
                         "a tensor from an earlier trace is in use; keep the tensors "
                         "that the forward computes in attributes or in its result"
                     ) from signal
-                inline[signal.kind] = signal.reason
+                retreats.inline[signal.kind] = signal.reason
             else:
                 return trace

@@ -73,7 +73,8 @@ def _logical(name: str, b: Builder, out: Type, *operands: Value) -> Value:
     return b.unary(name, *truths) if name == "not" else b.binary(name, *truths)
 
 
-for _name in "neg abs exp log sqrt rsqrt sigmoid tanh erf sin cos floor".split():
+_FUNCTIONS = ("exp", "log", "sqrt", "rsqrt", "sigmoid", "tanh", "erf", "sin", "cos")
+for _name in ("neg", "abs", "floor", *_FUNCTIONS):
     rule(_name)(functools.partial(_unary, _name))
 rule("bitwise_not")(functools.partial(_unary, "not"))
 rule("mul")(functools.partial(_binary, "mul"))

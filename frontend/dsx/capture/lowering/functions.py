@@ -102,7 +102,7 @@ class Lowering:
         return [self._b.cast(value, type.dtype) for value, type in pairs]
 
     def _aten(self, node: Node, op: OpOverload, args: list[Any]) -> list[Value]:
-        returns = [ref and self._type(ref) for ref in node.results]
+        returns = [None if ref is None else self._type(ref) for ref in node.results]
         updates = [self._type(r) for refs in node.updates.values() for r in refs]
         if op in _COPIES:
             return [args[0]]
