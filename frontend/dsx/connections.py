@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from dsx.errors import Error
 from dsx.native import runtime
@@ -61,7 +62,7 @@ class Switchboard:
     def __init__(self) -> None:
         self.rank = dist.get_rank()
         store = dist.distributed_c10d._get_default_store()
-        self._store = dist.PrefixStore("dsx", store)
+        self._store = PrefixStore("dsx", store)
         self._meetings: collections.Counter[range] = collections.Counter()
         self._connections: dict[tuple[range, str], Connection] = {}
         self._models = 0
@@ -168,7 +169,7 @@ class Switchboard:
         return transport if transport and not problems else str(problems[0])
 
     def _open_gloo(self, members: range, timeout: float) -> runtime.Transport:
-        store = dist.PrefixStore(self._name_meeting(members), self._store)
+        store = PrefixStore(self._name_meeting(members), self._store)
         limit = datetime.timedelta(seconds=timeout)
         try:
             group = dist.ProcessGroupGloo(

@@ -199,12 +199,12 @@ class _CompiledCall(torch.autograd.Function):
         if function is not None:
             tensors.update({("COTANGENT", i): tensor for i, tensor in arrived.items()})
             tensors.update(_take_spares(ctx.spares, function))
-        if not torch._C._autograd._get_current_graph_task_keep_graph():  # type: ignore[attr-defined]
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.spares.clear()
         if function is not None:
             # autograd.grad() for an input asks for no parameter's gradient.
             anchor, _ = ctx.next_functions[0]
-            accumulate = torch._C._will_engine_execute_node(anchor)  # type: ignore[attr-defined]
+            accumulate = torch._C._will_engine_execute_node(anchor)
             invocation.run_backward(function, tensors, accumulate)
         gradients = [tensors.get(("INPUT_GRAD", i)) for i in range(ctx.inputs)]
         return None, None, *gradients

@@ -9,7 +9,7 @@ import torch
 
 from dsx.native import runtime
 
-_DTYPES = {
+DTYPES = {
     "F32": torch.float32,
     "F64": torch.float64,
     "F16": torch.float16,
@@ -54,7 +54,7 @@ class Function:
         self.random: bool = head["random"]
         self.gradients = frozenset[str](head["gradients"])
         self.bindings = [
-            Binding(b["role"], b["index"], _DTYPES[b["type"]], b["written"])
+            Binding(b["role"], b["index"], DTYPES[b["type"]], b["written"])
             for b in head["bindings"]
         ]
         self.conditions = [
@@ -87,7 +87,7 @@ class Program:
         self.buckets = [
             BucketLayout(
                 {member["name"]: int(member["start"]) for member in bucket["members"]},
-                _DTYPES[bucket["type"]],
+                DTYPES[bucket["type"]],
                 int(bucket["elements"]),
                 bucket.get("axis"),
                 bucket["resident"],

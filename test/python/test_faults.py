@@ -9,12 +9,12 @@ from collections.abc import Iterator
 
 import pytest
 import torch
-from launch import host_store, launch
 
 import dsx
 from dsx import connections
 from dsx.options import Options
 from dsx.ranks import Ranks
+from launch import host_store, launch
 
 each_transport = pytest.mark.parametrize("transport", ["shm", "gloo"])
 
@@ -117,7 +117,7 @@ def disagree(transport: str) -> None:
     with pytest.raises(dsx.Error, match="pass the same on all ranks"):
         dsx.compile(torch.nn.Linear(2, 2), zero=rank, transport=transport)
     if rank == 0:
-        with pytest.raises(dsx.Error, match="rank 1 did not reach dsx.compile"):
+        with pytest.raises(dsx.Error, match=r"rank 1 did not reach dsx\.compile"):
             dsx.compile(torch.nn.Linear(2, 2), transport=transport, timeout=0.2)
 
 
@@ -133,7 +133,7 @@ def connect_without_shared_memory(transport: str) -> None:
         real_open = segments.open
         segments.open = lambda address, ranks: real_open(address + "0", ranks)  # type: ignore[method-assign]
     if transport == "shm":
-        with pytest.raises(dsx.Error, match="'shm' is not possible.*different hosts"):
+        with pytest.raises(dsx.Error, match=r"'shm' is not possible.*different hosts"):
             dsx.compile(torch.nn.Linear(2, 2), transport="shm")
     else:
         report = str(dsx.explain(dsx.compile(torch.nn.Linear(2, 2))))

@@ -8,7 +8,6 @@ from typing import Any
 
 import pytest
 import torch
-from launch import launch
 from torch.testing import assert_close
 
 import dsx
@@ -18,6 +17,7 @@ from dsx.ranks import Ranks
 from dsx.state import stock_optimizers
 from dsx.state.buckets import Bucket
 from dsx.state.sharded import ShardedTensor
+from launch import launch
 
 # On three ranks, pieces are whole, cut in the middle of a row, and empty.
 SHAPES = {"a": (5, 3), "b": (7,), "c": (), "d": (2, 2), "whole": (3,)}

@@ -66,7 +66,7 @@ class Update:
         self._settings = torch.zeros(sum(widths), dtype=torch.float64, device="cpu")
         self._limit = torch.zeros((), dtype=torch.float32, device="cpu")
         self._norm = torch.zeros_like(self._limit)
-        self._inputs = list(self._settings.split(widths)) + [self._limit] * clips
+        self._inputs = list(torch.split(self._settings, widths)) + [self._limit] * clips
         self._symbols = []
         # Parameters in no bucket, and their input. Their tensors may change.
         self._loose: list[tuple[torch.Tensor, int]] = []

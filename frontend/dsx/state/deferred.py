@@ -8,11 +8,10 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch.optim import optimizer
-from torch.utils import _foreach_utils
 from torch.utils._pytree import tree_leaves
 
 from dsx.errors import Error
+from dsx.state.sharded import allow_foreach
 
 aten = torch.ops.aten
 
@@ -43,7 +42,7 @@ class DeferredGradient(torch.Tensor):
     def __init__(self, *args: Any) -> None:
         pass
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"DeferredGradient({self.owner}, shape={list(self.shape)})"
 
     @classmethod
@@ -64,5 +63,4 @@ class DeferredGradient(torch.Tensor):
 
 
 # So that a list with one of these gets the error above, not one about foreach.
-optimizer._foreach_supported_types.append(DeferredGradient)
-_foreach_utils._foreach_supported_types.append(DeferredGradient)
+allow_foreach(DeferredGradient)

@@ -73,7 +73,7 @@ def _to_piece(op: Any, value: Any, place: Place | None, written: bool) -> Any:
         refuse(f"{op} into an ordinary tensor", place)
     if value.dim() == 0:
         return value
-    if torch.broadcast_shapes(value.shape, place.shape) != place.shape:
+    if torch._C._infer_size(value.shape, place.shape) != place.shape:
         refuse(f"{op} with a tensor of shape {list(value.shape)}", place)
     return place.cut(value)
 

@@ -30,7 +30,8 @@ def _keep(result: torch.Tensor, tensor: torch.Tensor, keepdim: bool) -> torch.Te
 def _norm_piece(piece: torch.Tensor, order: float, dtype: Any) -> torch.Tensor:
     if piece.numel() == 0:
         piece = piece.new_full([1], math.inf if order < 0 else 0)
-    return torch.linalg.vector_norm(piece, order, dtype=dtype)
+    norm: torch.Tensor = torch.linalg.vector_norm(piece, order, dtype=dtype)
+    return norm
 
 
 def _norms(

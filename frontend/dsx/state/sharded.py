@@ -85,7 +85,7 @@ class ShardedTensor(torch.Tensor):
         place.ranks.merge(whole, place.name, place.axis)
         return whole
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return self.detach()
 
@@ -99,7 +99,7 @@ class ShardedTensor(torch.Tensor):
                 "use copy_() or `with dsx.gathered(model, write=True):`"
             )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         place = self.place
         return (
             f"ShardedTensor({place.name}, shape={list(place.shape)}, {self.dtype}, "
@@ -131,9 +131,14 @@ class ShardedTensor(torch.Tensor):
         refuse("DLPack", self.place)
 
 
+def allow_foreach(kind: Any) -> None:
+    """Lets optimizers and clipping pass tensors of a subclass in whole lists."""
+    optimizer._foreach_supported_types.append(kind)
+    _foreach_utils._foreach_supported_types.append(kind)
+
+
 # Otherwise clipping would issue one collective for each tensor, not for the list.
-optimizer._foreach_supported_types.append(ShardedTensor)
-_foreach_utils._foreach_supported_types.append(ShardedTensor)
+allow_foreach(ShardedTensor)
 
 
 def convert_parameter(parameter: torch.Tensor, sharded: ShardedTensor) -> None:
@@ -144,4 +149,4 @@ def convert_parameter(parameter: torch.Tensor, sharded: ShardedTensor) -> None:
     parameter.data = parameter.new_empty(0)
     sharded.__class__, parameter.__class__ = type(parameter), ShardedTensor  # type: ignore[assignment]
     sharded.__dict__, parameter.__dict__ = {}, attributes
-    torch._C._swap_tensor_impl(parameter, sharded)  # type: ignore[attr-defined]
+    torch._C._swap_tensor_impl(parameter, sharded)
