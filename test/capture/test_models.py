@@ -105,7 +105,8 @@ def test_pytorch_transformer_encoder(verify):
     pair = Pair(nn.TransformerEncoder(layer, 2))
     for rows, length in [(3, 5), (1, 7)]:
         padding = torch.arange(length).expand(rows, -1) > 3
-        pair.check(torch.randn(rows, length, 8), src_key_padding_mask=padding)
+        x = torch.randn(rows, length, 8, requires_grad=True)
+        pair.check(x, src_key_padding_mask=padding)
     assert len(pair.graphs) == 1
     assert ops(pair.graphs[0]).count("attention") == 1
     verify(pair.graphs[0])
