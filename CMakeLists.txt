@@ -1,4 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
+include(cmake/Toolchain.cmake)
 project(dsx VERSION 0.1.0 LANGUAGES C CXX)
 
 option(DSX_BUILD_COMPILER "Build dsx-opt (needs MLIR)" ON)

@@ -8,6 +8,8 @@
 #include "llvm/ADT/StringRef.h"
 #include "llvm/Support/raw_ostream.h"
 
+#include <map>
+
 namespace dsx {
 namespace {
 
@@ -39,20 +41,33 @@ Size decodeSize(const proto::Program &program, int64_t index) {
   }
 }
 
-std::string nameView(const proto::Program &program,
-                     const proto::Function &function, int index) {
-  const proto::View &view = function.views(index);
-  const proto::Buffer &buffer = function.buffers(view.buffer());
-  std::string name =
-      (buffer.has_literal() ? "literal" : "t") + std::to_string(view.buffer());
-  if (buffer.has_binding()) {
-    const proto::Binding &binding = function.bindings(buffer.binding());
-    name = lower(proto::Binding::Role_Name(binding.role())) +
-           std::to_string(binding.index());
+/// Names views. Offsets in the frame are long sums, so they are numbered.
+class ViewNames {
+public:
+  explicit ViewNames(const proto::Program &program) : program(program) {}
+
+  std::string get(const proto::Function &function, int index) {
+    const proto::View &view = function.views(index);
+    const proto::Buffer &buffer = function.buffers(view.buffer());
+    std::string name = (buffer.has_literal() ? "literal" : "t") +
+                       std::to_string(view.buffer());
+    if (buffer.has_binding()) {
+      const proto::Binding &binding = function.bindings(buffer.binding());
+      if (binding.role() == proto::Binding::FRAME) {
+        auto place = places.try_emplace(view.offset(), places.size()).first;
+        return "frame." + std::to_string(place->second);
+      }
+      name = lower(proto::Binding::Role_Name(binding.role())) +
+             std::to_string(binding.index());
+    }
+    Size offset = decodeSize(program, view.offset());
+    return offset == 0 ? name : name + "+(" + offset.str() + ")";
   }
-  Size offset = decodeSize(program, view.offset());
-  return offset == 0 ? name : name + "+(" + offset.str() + ")";
-}
+
+private:
+  const proto::Program &program;
+  std::map<int32_t, size_t> places;
+};
 
 std::string nameAction(const proto::Instruction &instruction) {
   if (instruction.has_launch())
@@ -75,13 +90,13 @@ std::string nameAction(const proto::Instruction &instruction) {
 } // namespace
 
 void printListing(const proto::Program &program, llvm::raw_ostream &out) {
+  ViewNames names(program);
   for (const proto::Function &function : program.functions()) {
     out << function.name() << ":\n";
     auto printViews = [&](const auto &views) {
       const char *separator = " ";
       for (int view : views)
-        out << std::exchange(separator, ", ")
-            << nameView(program, function, view);
+        out << std::exchange(separator, ", ") << names.get(function, view);
     };
     for (auto [index, instruction] : llvm::enumerate(function.instructions())) {
       out << "  #" << index << " " << nameAction(instruction);

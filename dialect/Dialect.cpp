@@ -36,6 +36,7 @@ LogicalResult DsxDialect::verifyOperationAttribute(Operation *op,
   }
   bool known = (name == meshAttrName && isa<MeshAttr>(value)) ||
                (name == phaseAttrName && isa<StringAttr>(value)) ||
+               (name == optionsAttrName && isa<DictionaryAttr>(value)) ||
                (name == keepsDeferredAttrName && isa<UnitAttr>(value));
   if (known && isa<ModuleOp>(op))
     return success();

@@ -8,6 +8,8 @@
 #include "llvm/ADT/StringSwitch.h"
 #include "llvm/Support/MathExtras.h"
 
+#include <charconv>
+
 using namespace mlir;
 
 namespace dsx {
@@ -240,6 +242,25 @@ void printSignature(OpAsmPrinter &printer, Operation *op) {
   printTypes(printer, op->getResultTypes());
 }
 
+/// Numbers are always i64 or f64, which is what bare ones parse as.
+void printValue(OpAsmPrinter &printer, Attribute value) {
+  auto real = dyn_cast<FloatAttr>(value);
+  if (auto integer = dyn_cast<IntegerAttr>(value)) {
+    printer << integer.getInt();
+  } else if (real && real.getValue().isFinite()) {
+    // The fewest digits that read back the same, with the point that MLIR
+    // needs.
+    std::array<char, 32> digits{};
+    std::to_chars(digits.begin(), digits.end(), real.getValueAsDouble());
+    std::string text = digits.data();
+    if (text.find('.') == std::string::npos)
+      text.insert(std::min(text.find('e'), text.size()), ".0");
+    printer << text;
+  } else {
+    printer << value;
+  }
+}
+
 /// Parses attributes, and checks their kinds before they become properties.
 ParseResult parseAttributes(OpAsmParser &parser, OperationState &state) {
   SMLoc where = parser.getCurrentLocation();
@@ -411,11 +432,10 @@ void printCommonSyntax(OpAsmPrinter &printer, Operation *op) {
     printer << " {";
     llvm::interleaveComma(attributes, printer, [&](NamedAttribute attribute) {
       printer << attribute.getName().getValue();
-      // Integers are always i64, which is what a bare one parses as.
-      if (auto integer = dyn_cast<IntegerAttr>(attribute.getValue()))
-        printer << " = " << integer.getInt();
-      else if (!isa<UnitAttr>(attribute.getValue()))
-        printer << " = " << attribute.getValue();
+      if (isa<UnitAttr>(attribute.getValue()))
+        return;
+      printer << " = ";
+      printValue(printer, attribute.getValue());
     });
     printer << "}";
   }

@@ -58,6 +58,8 @@ inline constexpr llvm::StringLiteral formatAttrName = "dsx.format";
 inline constexpr llvm::StringLiteral meshAttrName = "dsx.mesh";
 /// The last phase of the pipeline that ran.
 inline constexpr llvm::StringLiteral phaseAttrName = "dsx.phase";
+/// The options that it ran with.
+inline constexpr llvm::StringLiteral optionsAttrName = "dsx.options";
 /// Set where a rank has room for whole gradients between backwards.
 inline constexpr llvm::StringLiteral keepsDeferredAttrName =
     "dsx.keeps_deferred";

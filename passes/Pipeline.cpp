@@ -43,7 +43,8 @@ std::vector<Phase> getPhases(const PipelineOptions &options) {
   addPhase(phases, "data-parallel",
            createDataParallel({options.dataRanks, options.shards}));
   addPhase(phases, "zero",
-           options.shards > 1 ? createZero({options.zero}) : nullptr);
+           options.shards > 1 ? createZero({static_cast<int>(options.zero)})
+                              : nullptr);
   // Cut after ZeRO, so that gathered weights are not saved for the backward.
   // Specialise after the cut, so that every backward has the same forward.
   addPhase(phases, "split", createSplitPhases(),
@@ -59,6 +60,51 @@ std::vector<Phase> getPhases(const PipelineOptions &options) {
   addPhase(phases, "fuse", createExpandLosses(), createSimplify(), createFuse(),
            createVerify());
   return phases;
+}
+
+/// The options that shape the IR, by the names that a dump records them under.
+constexpr std::pair<llvm::StringLiteral, int64_t PipelineOptions::*>
+    recordedOptions[] = {{"zero", &PipelineOptions::zero},
+                         {"dp", &PipelineOptions::dataRanks},
+                         {"shards", &PipelineOptions::shards},
+                         {"bucket_bytes", &PipelineOptions::bucketBytes},
+                         {"memory_budget", &PipelineOptions::memoryBudget}};
+
+/// Those that are not at their default.
+DictionaryAttr record(const PipelineOptions &options, MLIRContext *context) {
+  mlir::Builder builder(context);
+  NamedAttrList values;
+  for (auto [name, field] : recordedOptions)
+    if (options.*field != PipelineOptions().*field)
+      values.set(name, builder.getI64IntegerAttr(options.*field));
+  return values.getDictionary(context);
+}
+
+/// Takes over a dump's options, unless others were given. Those may differ only
+/// while no phase has acted on them.
+LogicalResult resume(ModuleOp module, PipelineOptions &options) {
+  constexpr uint64_t mostRanks = 1 << 20;
+  auto earlier = module->getAttrOfType<DictionaryAttr>(optionsAttrName);
+  DictionaryAttr given = record(options, module.getContext());
+  if (!earlier || earlier == given)
+    return success();
+  if (!given.empty()) {
+    if (module.getOps<BucketOp>().empty())
+      return success();
+    return emitError(module.getLoc())
+           << "this dump was made with " << earlier << ", not " << given
+           << "; pass no options, or start from an earlier dump";
+  }
+  for (auto [name, field] : recordedOptions)
+    if (auto value = earlier.getAs<IntegerAttr>(name))
+      options.*field =
+          static_cast<int64_t>(value.getValue().getLimitedValue(INT64_MAX));
+  if (options.zero > 3 || options.shards < 1 || options.dataRanks < 1 ||
+      std::cmp_greater(options.dataRanks, mostRanks) ||
+      options.dataRanks % options.shards != 0)
+    return emitError(module.getLoc(), "these are not valid options: ")
+           << earlier;
+  return success();
 }
 
 class PipelinePass : public PassWrapper<PipelinePass, OperationPass<ModuleOp>> {
@@ -82,6 +128,8 @@ private:
       return emitError(module.getLoc())
              << "this is not a dsx model: the module has no " << formatAttrName
              << " attribute; write one with dsx.export";
+    if (failed(resume(module, options)))
+      return failure();
     std::vector<Phase> phases = getPhases(options);
     size_t next = 0;
     if (auto done = module->getAttrOfType<StringAttr>(phaseAttrName)) {
@@ -102,6 +150,7 @@ private:
         return failure();
       module->setAttr(phaseAttrName,
                       StringAttr::get(&getContext(), phase.name));
+      module->setAttr(optionsAttrName, record(options, &getContext()));
       if (failed(dump(next + 1, phase.name)))
         return failure();
     }

@@ -15,7 +15,7 @@ namespace dsx {
 
 /// Options that have already been checked.
 struct PipelineOptions {
-  int zero = 0;
+  int64_t zero = 0;
   int64_t dataRanks = 1;
   /// The ranks that state is split over.
   int64_t shards = 1;
@@ -32,7 +32,8 @@ struct PipelineOptions {
   std::string dumpDir;
 };
 
-/// Adds the pipeline. It skips the phases that its input has been through.
+/// Adds the pipeline. It skips the phases that its input has been through, and
+/// given only default options it goes on with those that the input records.
 void buildPipeline(mlir::OpPassManager &manager,
                    const PipelineOptions &options);
 

@@ -41,16 +41,39 @@ constexpr llvm::StringLiteral llvmPasses =
     "loop-mssa(loop-rotate,licm),loop(indvars,loop-deletion),"
     "instcombine<no-verify-fixpoint>,simplifycfg)";
 
+/// LLVM has intrinsics for the C library's other functions, but not for this.
+void callErf(math::ErfOp op, ModuleOp module) {
+  ImplicitLocOpBuilder builder(op.getLoc(), module.getContext());
+  auto function = module.lookupSymbol<LLVM::LLVMFuncOp>("erf");
+  if (!function) {
+    Type f64 = builder.getF64Type();
+    builder.setInsertionPointToStart(module.getBody());
+    function = LLVM::LLVMFuncOp::create(builder, "erf",
+                                        LLVM::LLVMFunctionType::get(f64, f64));
+  }
+  builder.setInsertionPoint(op);
+  Value lanes = op.getOperand();
+  for (int64_t lane : llvm::seq(cast<VectorType>(op.getType()).getDimSize(0))) {
+    Value input = vector::ExtractOp::create(builder, lanes, lane);
+    Value output = LLVM::CallOp::create(builder, function, input).getResult();
+    lanes = vector::InsertOp::create(builder, output, lanes, lane);
+  }
+  op.replaceAllUsesWith(lanes);
+  op.erase();
+}
+
 LogicalResult lowerToLlvmDialect(ModuleOp module) {
   MLIRContext *context = module.getContext();
   // In f32 these become polynomials, good to a few units in the last place.
   // Other functions and f64 call the C library, lane by lane.
   RewritePatternSet polynomials(context);
   populateMathPolynomialApproximationPatterns(polynomials, [](StringRef name) {
-    return llvm::is_contained({"exp", "log", "tanh", "erf"}, name);
+    return llvm::is_contained({"math.exp", "math.log", "math.tanh", "math.erf"},
+                              name);
   });
   if (failed(applyPatternsGreedily(module, std::move(polynomials))))
     return failure();
+  module.walk([&](math::ErfOp op) { callErf(op, module); });
 
   LLVMTypeConverter types(context);
   RewritePatternSet patterns(context);

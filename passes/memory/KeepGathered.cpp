@@ -82,14 +82,19 @@ LogicalResult chooseResident(ModuleOp module, int64_t budget,
   return success();
 }
 
-void useResident(FuncOp function, SymbolTable &symbols) {
+/// `fresh` collects the buckets that the forward refreshes. A custom backward
+/// may need others, which it then refreshes itself.
+void useResident(FuncOp function, SymbolTable &symbols,
+                 DenseSet<StringRef> &fresh) {
   for (WaitOp wait : llvm::to_vector(function.getOps<WaitOp>())) {
     auto gather = wait.getToken().getDefiningOp<AllGatherOp>();
     auto read = gather ? gather.getInput().getDefiningOp<ReadOp>() : nullptr;
     if (!read || !symbols.lookup<BucketOp>(read.getTarget()).getResident())
       continue;
     Builder builder(gather);
-    if (function.getSymName() == "backward")
+    if (function.getSymName() == "forward")
+      fresh.insert(read.getTarget());
+    if (function.getSymName() == "backward" && fresh.contains(read.getTarget()))
       wait->replaceAllUsesWith(
           ReadOp::create(builder, wait.getType(), read.getTarget()));
     else
@@ -108,8 +113,9 @@ struct KeepGatheredPass : impl::KeepGatheredBase<KeepGatheredPass> {
         failed(chooseResident(module, budget, llvm::to_vector(hints))))
       return signalPassFailure();
     SymbolTable symbols(module);
+    DenseSet<StringRef> fresh;
     for (FuncOp function : module.getOps<FuncOp>())
-      useResident(function, symbols);
+      useResident(function, symbols, fresh);
   }
 };
 

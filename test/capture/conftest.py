@@ -1,14 +1,11 @@
 """Checks captured text with the compiler's own parser and verifiers."""
 
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import dsx
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 
 @pytest.fixture

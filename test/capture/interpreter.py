@@ -204,12 +204,15 @@ class Frame:
     def _attention(
         self, a: dict[str, Any], q: Tensor, k: Tensor, v: Tensor, mask: Any = None
     ) -> tuple[Tensor, Tensor]:
-        assert q.dim() == 4 and q.shape[0] == k.shape[0] and k.shape[:3] == v.shape[:3]
+        assert q.dim() == 4
+        assert q.shape[0] == k.shape[0]
+        assert k.shape[:3] == v.shape[:3]
         dtype, wide = q.dtype, torch.promote_types(q.dtype, torch.float32)
         k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
         scores = q.to(wide) @ k.to(wide).mT * a["scale"]
         if mask is not None:
-            assert mask.dim() == 4 and mask.dtype in (torch.bool, dtype)
+            assert mask.dim() == 4
+            assert mask.dtype in (torch.bool, dtype)
             is_bias = mask.dtype != torch.bool
             scores = scores + mask if is_bias else scores.where(mask, -torch.inf)
         if a.get("causal"):

@@ -6,11 +6,11 @@ import copy
 from typing import Any
 
 import torch
-from interpreter import Frame
 from torch import Tensor, nn
 
 from dsx.capture import Call, Graph, Tracer
 from dsx.capture.structure import flatten, is_cache
+from interpreter import Frame
 
 
 class _Step(torch.autograd.Function):

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from oracle import Pair
 from torch import nn
+
+from oracle import Pair
 
 
 class Layer(nn.Module):

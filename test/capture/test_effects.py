@@ -4,12 +4,12 @@ import random
 
 import pytest
 import torch
-from op_cases import Function
-from oracle import Captured, Pair
 from torch import nn
 
 import dsx
 from dsx.capture import Tracer
+from op_cases import Function
+from oracle import Captured, Pair
 
 
 class Stateful(nn.Module):

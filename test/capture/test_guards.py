@@ -5,11 +5,11 @@ import types
 
 import pytest
 import torch
-from op_cases import Function
-from oracle import Captured, Pair
 from torch import nn
 
 from dsx.capture import Call, Tracer
+from op_cases import Function
+from oracle import Captured, Pair
 
 TEMPERATURE = 2.0
 

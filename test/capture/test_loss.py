@@ -1,15 +1,15 @@
 """Capture of the loss alone, and of the count of targets that it averages over."""
 
-import models
 import pytest
 import torch
 import torch.nn.functional as F  # noqa: N812
-from interpreter import Frame
-from oracle import run
 from torch import nn
 
 import dsx
+import models
 from dsx.capture import Call, Tracer
+from interpreter import Frame
+from oracle import run
 
 
 def count_targets(graph, call):

@@ -1,13 +1,13 @@
 """Unmodified models match eager PyTorch, at other shapes than the traced one."""
 
-import models
 import pytest
 import torch
-from oracle import Captured, Pair, ops
 from torch import nn
 
 import dsx.exporting
+import models
 from dsx.capture import Tracer
+from oracle import Captured, Pair, ops
 
 _SHAPES = [(1, 6), (3, 9), (17, 4), (2, 5)]
 _ATEN = {

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F  # noqa: N812
+
 from op_cases import CASES, Function
 from oracle import Captured, Pair, ops
 

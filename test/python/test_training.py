@@ -88,7 +88,8 @@ def check_accumulation(model: Net, oracle: Net) -> None:
     report = dsx.explain(model)
     assert report.compiles == 1
     parameters = get_engine(model, "explain").parameters
-    assert parameters and (report.deferred_bytes > 0) == parameters.keeps_deferred
+    assert parameters
+    assert (report.deferred_bytes > 0) == parameters.keeps_deferred
     assert report.bytes_sent > sent
 
     for set_to_none in (True, False):

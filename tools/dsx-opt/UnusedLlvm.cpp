@@ -8,5 +8,6 @@ extern "C" void dsxSkipBackEnd() {}
 
 /// Debian builds the Polly optimiser into LLVM's LTO, but packages it apart.
 llvm::PassPluginLibraryInfo getPollyPluginInfo() {
-  return {LLVM_PLUGIN_API_VERSION, "Polly", "unused", [](llvm::PassBuilder &) {}};
+  return {LLVM_PLUGIN_API_VERSION, "Polly", "unused",
+          [](llvm::PassBuilder &) {}};
 }

@@ -1,0 +1,188 @@
+"""Times dsx beside DDP, FSDP2 and DeepSpeed, and prints a table for each workload.
+
+The first round runs every variant of each peer. Later rounds repeat dsx and each
+peer's fastest variant in turn. Run nothing else meanwhile.
+"""
+
+import argparse
+import ctypes.util
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+RANKS = 2
+OURS = ("dsx", "dsx-gloo")
+ZERO3_PEERS = ("fsdp2", "deepspeed")
+PEERS = ("ddp", *ZERO3_PEERS)
+STEPS = {"wide": 3, "gpt2": 3, "deep": 8}
+LOSS_TOLERANCE = 1e-3
+TIME_LIMIT = 900
+
+
+@dataclass
+class Variant:
+    system: str
+    compiled: bool = False
+    allocator: str | None = None
+    runs: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        extras = ["compile"] * self.compiled + ["tcmalloc"] * bool(self.allocator)
+        return " + ".join([self.system, *extras])
+
+    @property
+    def times(self) -> list[float]:
+        return [seconds for run in self.runs for seconds in run["times"]]
+
+    @property
+    def peak_mb(self) -> float:
+        return float(min(run["peak_bytes"] for run in self.runs) / 1e6)
+
+
+def launch(workload: str, variant: Variant, folder: Path) -> None:
+    """Adds a run to `variant`, or says why there is none."""
+    output, log = folder / "result.json", folder / "log.txt"
+    output.unlink(missing_ok=True)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    environment = os.environ | {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(RANKS),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "DS_ACCELERATOR": "cpu",
+        "DSX_CACHE_DIR": str(folder / "cache"),
+        "LD_PRELOAD": variant.allocator or "",
+    }
+    command = [sys.executable, str(Path(__file__).with_name("worker.py"))]
+    command += [workload, variant.system, str(output), f"--steps={STEPS[workload]}"]
+    with log.open("w") as file:
+        ranks = [
+            subprocess.Popen(
+                command + ["--compile"] * variant.compiled,
+                env=environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+                stdout=file,
+                stderr=file,
+            )
+            for rank in range(RANKS)
+        ]
+        deadline = time.monotonic() + TIME_LIMIT
+        while time.monotonic() < deadline:
+            time.sleep(0.5)
+            codes = [rank.poll() for rank in ranks]
+            if any(codes) or None not in codes:
+                break
+        for rank in ranks:
+            rank.kill()
+            rank.wait()
+    if output.exists():
+        variant.runs.append(json.loads(output.read_text()))
+        outcome = f"{median(variant.runs[-1]['times']):.3f} s"
+    else:
+        outcome = "failed\n" + "\n".join(log.read_text().splitlines()[-8:])
+    print(f"{workload}: {variant.name}: {outcome}", file=sys.stderr, flush=True)
+
+
+def find_fastest(variants: list[Variant], *systems: str) -> list[Variant]:
+    """The fastest variant of these systems, if any ran."""
+    found = [each for each in variants if each.system in systems and each.runs]
+    # A variant that was not repeated does not win by one lucky round.
+    return sorted(found, key=lambda each: (-len(each.runs), median(each.times)))[:1]
+
+
+def agrees(variant: Variant, reference: Variant) -> bool:
+    expected = reference.runs[0]["losses"]
+    return all(
+        abs(found - wanted) <= LOSS_TOLERANCE * abs(wanted)
+        for run in variant.runs
+        for found, wanted in zip(run["losses"], expected, strict=True)
+    )
+
+
+def describe_ratio(peer: Variant, ours: Variant) -> str:
+    rounds = [
+        median(theirs["times"]) / median(mine["times"])
+        for theirs, mine in zip(peer.runs, ours.runs, strict=False)
+    ]
+    ratio = median(peer.times) / median(ours.times)
+    spread = f"{min(rounds):.2f} to {max(rounds):.2f}"
+    return f"{peer.name} / {ours.name}: {ratio:.2f} (rounds: {spread})"
+
+
+def report(workload: str, variants: list[Variant]) -> bool:
+    """Prints the table, and says whether dsx ran and all losses agree with it."""
+    ours = variants[0]
+    if not ours.runs:
+        return False
+    variants = [variant for variant in variants if variant.runs]
+    print(f"\n## {workload}\n")
+    print("| System | Step, s | Range | Rounds | Peak RSS, MB | Losses |")
+    print("|---|---|---|---|---|---|")
+    for each in variants:
+        print(
+            f"| {each.name} | {median(each.times):.3f} "
+            f"| {min(each.times):.3f} to {max(each.times):.3f} | {len(each.runs)} "
+            f"| {each.peak_mb:.0f} | {'agree' if agrees(each, ours) else 'VOID'} |"
+        )
+    floor = median(run["floor"] for each in variants for run in each.runs)
+    print(f"\n- matmul floor: {floor:.3f} s")
+    print(
+        f"- dsx's first step, with an empty cache: {ours.runs[0]['first_step']:.1f} s"
+    )
+    valid = [each for each in variants if agrees(each, ours)]
+    for peer in find_fastest(valid, *ZERO3_PEERS) + find_fastest(valid, "ddp"):
+        for mine in valid:
+            if mine.system in OURS:
+                print(f"- {describe_ratio(peer, mine)}")
+    peaks = [each.peak_mb for each in valid if each.system in ZERO3_PEERS]
+    if peaks:
+        print(f"- dsx's peak RSS / the leanest ZeRO-3: {ours.peak_mb / min(peaks):.2f}")
+    sys.stdout.flush()
+    return len(valid) == len(variants)
+
+
+def measure(workload: str, peers: list[str], rounds: int) -> bool:
+    tcmalloc = ctypes.util.find_library("tcmalloc_minimal")
+    if peers and not tcmalloc:
+        sys.exit("The peers need tcmalloc to run at their best; use scripts/bench.")
+    variants = [Variant(system) for system in OURS]
+    variants += [
+        Variant(system, compiled, allocator)
+        for system in peers
+        for compiled in (False, True)
+        for allocator in (None, tcmalloc)
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        for variant in variants:
+            launch(workload, variant, Path(folder))
+        best = [
+            each for name in (*OURS, *peers) for each in find_fastest(variants, name)
+        ]
+        for variant in best * (rounds - 1):
+            launch(workload, variant, Path(folder))
+    return report(workload, variants)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=STEPS, default=list(STEPS))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    valid = [measure(name, args.peers, args.rounds) for name in args.workloads]
+    if not all(valid):
+        sys.exit("dsx failed, or some losses disagree")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""One training step under dsx and under each peer: forward, backward, clip, AdamW."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+Step = Callable[[dict[str, torch.Tensor]], torch.Tensor]
+LEARNING_RATE = 3e-4
+MAX_NORM = 1.0
+
+
+def _fused_adamw(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
+
+
+def _find_blocks(model: nn.Module) -> list[nn.Module]:
+    lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+    return list(next(lists))
+
+
+def _plain_loop(model: Any, optimizer: torch.optim.Optimizer, clip: bool) -> Step:
+    def step(batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        loss: torch.Tensor = model(**batch).loss
+        torch.autograd.backward(loss)
+        if clip:
+            nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def _dsx(model: nn.Module, compiled: bool, transport: str) -> Step:
+    import dsx
+
+    dsx.compile(model, zero=3, transport=transport)
+    optimizer = dsx.optim.AdamW(
+        model.parameters(), lr=LEARNING_RATE, max_grad_norm=MAX_NORM
+    )
+    return _plain_loop(model, optimizer, clip=False)
+
+
+def _compile_blocks(model: nn.Module) -> None:
+    """As torchtitan does: the peers' hooks stay outside the compiled code."""
+    for block in _find_blocks(model):
+        block.compile()
+
+
+def _ddp(model: nn.Module, compiled: bool) -> Step:
+    wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    runner = torch.compile(wrapped) if compiled else wrapped
+    return _plain_loop(runner, _fused_adamw(model), clip=True)
+
+
+def _fsdp2(model: nn.Module, compiled: bool) -> Step:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    if compiled:
+        _compile_blocks(model)
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in [*_find_blocks(model), model]:
+        fully_shard(module, mesh=mesh)
+    return _plain_loop(model, _fused_adamw(model), clip=True)
+
+
+def _deepspeed(model: nn.Module, compiled: bool) -> Step:
+    import deepspeed
+
+    if compiled:
+        _compile_blocks(model)
+    engine, *_ = deepspeed.initialize(
+        model=model,
+        optimizer=_fused_adamw(model),
+        config={
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_clipping": MAX_NORM,
+            "zero_optimization": {"stage": 3},
+        },
+    )
+
+    def step(batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        loss: torch.Tensor = engine(**batch).loss
+        engine.backward(loss)
+        engine.step()
+        return loss.detach()
+
+    return step
+
+
+# Each takes the model, and whether to use torch.compile.
+SYSTEMS: dict[str, Callable[[nn.Module, bool], Step]] = {
+    "dsx": partial(_dsx, transport="auto"),
+    "dsx-gloo": partial(_dsx, transport="gloo"),
+    "ddp": _ddp,
+    "fsdp2": _fsdp2,
+    "deepspeed": _deepspeed,
+}

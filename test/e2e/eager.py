@@ -1,0 +1,74 @@
+"""The oracle: one eager process that runs each data rank's batches in turn."""
+
+import copy
+import os
+
+import torch
+
+import dsx
+
+
+def get_rank():
+    return int(os.environ.get("RANK", 0))
+
+
+def count_ranks():
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def compile_beside_eager(model, **options):
+    """The model compiled, and a plain copy of it."""
+    oracle = copy.deepcopy(model)
+    return dsx.compile(model, **options), oracle
+
+
+def backward_on_both(model, oracle, compute_loss):
+    """`compute_loss(model, rank)` is that rank's loss. Gradients are averaged."""
+    loss = compute_loss(model, get_rank())
+    loss.backward()
+    # As under DDP, all ranks go on with the buffers that rank 0's batch gives.
+    before, kept = copy.deepcopy(list(oracle.buffers())), None
+    for rank in range(count_ranks()):
+        _set_buffers(oracle, before)
+        expected = compute_loss(oracle, rank)
+        (expected / count_ranks()).backward()
+        kept = kept or copy.deepcopy(list(oracle.buffers()))
+        if rank == get_rank():
+            torch.testing.assert_close(loss, expected, rtol=1e-4, atol=1e-5)
+    _set_buffers(oracle, kept)
+
+
+def _set_buffers(model, values):
+    for buffer, value in zip(model.buffers(), values, strict=True):
+        buffer.copy_(value)
+
+
+def assert_tensors_match(found, expected):
+    """Each error is at most 1e-4 of its tensor's norm plus 1e-6 of the global norm."""
+    assert found.keys() == expected.keys()
+    whole = torch.nn.utils.get_total_norm(list(expected.values()))
+    for name, wanted in expected.items():
+        error, bound = (
+            (found[name] - wanted).norm(),
+            1e-4 * wanted.norm() + 1e-6 * whole,
+        )
+        assert error <= bound, f"{name} is off by {error:.3g}, more than {bound:.3g}"
+
+
+def _list_gradients(model):
+    return {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
+
+
+def assert_gradients_match(model, oracle):
+    expected = _list_gradients(oracle)
+    assert expected
+    with dsx.gathered(model, grads=True):
+        assert_tensors_match(_list_gradients(model), expected)
+
+
+def assert_weights_match(model, oracle):
+    with dsx.gathered(model), torch.no_grad():
+        assert_tensors_match(*(dict(m.named_parameters()) for m in (model, oracle)))
+    torch.testing.assert_close(
+        *(dict(m.named_buffers()) for m in (model, oracle)), rtol=1e-4, atol=1e-5
+    )

@@ -1,0 +1,119 @@
+"""The example script and files, run as a user would."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+import transformers
+
+import dsx
+from dsx.compiler import DSX_OPT, compile_module
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "examples"
+
+
+def run_finetune(folder, *arguments, **environment):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    return subprocess.run(
+        [*torchrun, "--local-addr=127.0.0.1", EXAMPLES / "finetune.py", *arguments],
+        cwd=folder,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | environment,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+
+
+def read_losses(run):
+    assert run.returncode == 0, run.stderr
+    found = re.search(r"Mean loss: (\S+) over the first \d+ steps, (\S+) ", run.stdout)
+    return float(found[1]), float(found[2])
+
+
+def test_finetune_trains_from_scratch_without_a_hub(tmp_path):
+    (tmp_path / "text.txt").write_text("the quick brown fox. " * 99, encoding="utf-16")
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
+    run = run_finetune(tmp_path, "--text=text.txt", "--steps=24", **offline)
+    first, last = read_losses(run)
+    assert last < first / 2
+    assert "No model hub in reach" in run.stdout
+    dump = Path(re.search(r"Partitioned IR: (.*)", run.stdout)[1])
+    assert "dsx.reduce_scatter" in dump.read_text()
+
+    # Each dump goes on to the same program as the model itself.
+    listings = {
+        subprocess.check_output([DSX_OPT, "--zero3", "--emit=listing", path])
+        for path in dump.parent.glob("0[0-5]-*.mlir")
+    }
+    assert len(listings) == 1
+
+
+@pytest.mark.full
+def test_finetune_follows_eager_on_the_pretrained_model(tmp_path):
+    """With dropout off, so that the two see the same network."""
+    name = "distilbert/distilgpt2"
+    no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        name, **no_dropout
+    ).train()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "model")
+    found = read_losses(
+        run_finetune(tmp_path, "--model=model", "--steps=16", "--rows=1")
+    )
+
+    windows = torch.tensor(tokenizer.encode("\n".join(topics.values()))).unfold(
+        0, 128, 1
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    samplers = [torch.Generator().manual_seed(rank) for rank in range(2)]
+    losses = []
+    for _ in range(16):
+        for sampler in reversed(samplers):
+            batch = windows[torch.randint(len(windows), (1,), generator=sampler)]
+            loss = model(input_ids=batch, labels=batch).loss
+            (loss / 2).backward()
+        losses.append(loss.item())
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert found == pytest.approx((sum(losses[:2]) / 2, sum(losses[-2:]) / 2), abs=2e-3)
+
+
+def test_the_example_ir_is_what_its_script_writes(tmp_path):
+    subprocess.run([sys.executable, EXAMPLES / "model.py"], cwd=tmp_path, check=True)
+    assert (tmp_path / "model.mlir").read_text() == (
+        EXAMPLES / "model.mlir"
+    ).read_text()
+
+
+def test_the_walkthrough_quotes_real_ir():
+    printed = subprocess.check_output(
+        [DSX_OPT, "--zero3", EXAMPLES / "model.mlir"], text=True
+    )
+    real = printed + (EXAMPLES / "model.mlir").read_text()
+    for page in (ROOT / "README.md", ROOT / "docs" / "ir.md"):
+        quoted = "".join(re.findall(r"```mlir\n(.*?)```", page.read_text(), re.DOTALL))
+        assert quoted
+        for line in quoted.splitlines():
+            assert line.strip().removesuffix("...").strip() in real, page.name
+
+
+def test_a_model_file_of_format_1_still_compiles():
+    text = (ROOT / "test" / "formats" / "model-1.mlir").read_text()
+    program = compile_module(text, '{"zero": 3, "dp": 2}')
+    names = set(re.findall(r'dsx\.parameter @"?([\w.]+)', text))
+    assert program.functions["backward"].gradients == names
+
+
+def test_a_model_file_of_a_later_format_is_refused():
+    with pytest.raises(dsx.Error, match="model format 2"):
+        compile_module("module attributes {dsx.format = 2} {}", '{"dp": 1}')

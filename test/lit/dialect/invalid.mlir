@@ -1,0 +1,161 @@
+// RUN: dsx-opt --verify-only --split-input-file --verify-diagnostics %s
+
+dsx.func @step {
+  %x = dsx.input {index = 0} : f32[s0, 4]
+  %b = dsx.input {index = 1} : f32[3]
+  // expected-error @+1 {{cannot broadcast f32[3] against f32[s0, 4]}}
+  %y = dsx.add %x, %b : (f32[s0, 4], f32[3]) -> f32[s0, 4]
+}
+
+// -----
+
+dsx.func @step {
+  %x = dsx.input {index = 0} : f32[s0, 4]
+  %b = dsx.input {index = 1} : i64[4]
+  // expected-error @+1 {{needs an operand of type f32[4], not i64[4]}}
+  %y = dsx.add %x, %b : (f32[s0, 4], i64[4]) -> f32[s0, 4]
+}
+
+// -----
+
+dsx.func @step {
+  %b = dsx.input {index = 1} : i64[4]
+  // expected-error @+1 {{needs floating-point elements, not 'i64'}}
+  %y = dsx.exp %b : i64[4]
+}
+
+// -----
+
+dsx.func @step {
+  %x = dsx.input {index = 0} : f32[s0, 4]
+  // expected-error @+1 {{turns 4*s0 elements into 3*s0}}
+  %y = dsx.reshape %x : (f32[s0, 4]) -> f32[3*s0]
+}
+
+// -----
+
+dsx.func @step {
+  %x = dsx.input {index = 0} : f32[s0, 4]
+  // expected-error @+1 {{needs a permutation of 2 dimensions}}
+  %y = dsx.transpose %x {permutation = array<i64: 0, 2>} : f32[s0, 4]
+}
+
+// -----
+
+dsx.func @step {
+  %x = dsx.input {index = 0} : f32[s0, 4]
+  // expected-error @+1 {{takes 3 elements from 2 on, of 4}}
+  %y = dsx.slice %x {dim = 1, start = #dsx.size<2>} : (f32[s0, 4]) -> f32[s0, 3]
+}
+
+// -----
+
+dsx.func @step {
+  %x = dsx.input {index = 0} : f32[s0, 4]
+  // expected-error @+1 {{names dimension 2, which f32[s0, 4] does not have}}
+  %y = dsx.reduce %x {kind = "sum", dims = array<i64: 2>} : f32[s0, 4]
+}
+
+// -----
+
+dsx.func @step {
+  %x = dsx.input {index = 0} : f32[s0, 4]
+  // expected-error @+1 {{needs a right operand of type f32[4, 4], not f32[s0, 4]}}
+  %y = dsx.matmul %x, %x : f32[s0, 4]
+}
+
+// -----
+
+dsx.func @step {
+  %q = dsx.input {index = 1} : f32[1, 4, 2, 8]
+  %k = dsx.input {index = 2} : f32[1, 3, 2, 8]
+  // expected-error @+1 {{cannot share 3 key heads among 4 heads}}
+  %y, %l = dsx.attention %q, %k, %k {scale = 1.0} : (f32[1, 4, 2, 8], f32[1, 3, 2, 8], f32[1, 3, 2, 8]) -> f32[1, 4, 2, 8], f32[1, 4, 2]
+}
+
+// -----
+
+dsx.func @step {
+  %x = dsx.input {index = 0} : f32[s0, 4]
+  // expected-error @+1 {{has no operand 1}}
+  %y = dsx.aten %x {op = "aten::relu", args = [#dsx.operand<1>]} : f32[s0, 4]
+}
+
+// -----
+
+dsx.func @step {
+  // expected-error @+1 {{names @missing, which is not a dsx.parameter}}
+  %w = dsx.weight @missing : f32[4]
+}
+
+// -----
+
+dsx.func @step {
+  // expected-error @+1 {{refers to output 3, which does not exist}}
+  %c = dsx.cotangent {index = 3} : f32[]
+}
+
+// -----
+
+dsx.func @step {
+  %x = dsx.input {index = 0} : f32[s0, 4]
+  // expected-error @+1 {{belongs in the backward}}
+  dsx.input_grad %x {index = 0} : f32[s0, 4]
+}
+
+// -----
+
+dsx.func @step {
+  %x = dsx.input {index = 0} : f32[s0, 4]
+  // expected-error @+1 {{which the mesh #dsx.mesh<> does not have}}
+  %t = dsx.all_reduce %x {axis = "dp"} : (f32[s0, 4]) -> token<f32[s0, 4]>
+}
+
+// -----
+
+dsx.func @step {
+  // expected-error @+1 {{has no attribute "dimm"}}
+  %y = dsx.iota {dimm = 0} : i64[4]
+}
+
+// -----
+
+dsx.func @step {
+  // expected-error @+1 {{unknown size 'batch'}}
+  %y = dsx.input {index = 1} : f32[batch]
+}
+
+// -----
+
+dsx.func @step {
+  // expected-error @+1 {{this size divides by zero}}
+  %y = dsx.input {index = 1} : f32[mod(s0, 0)]
+}
+
+// -----
+
+dsx.func @step {
+  // expected-error @+1 {{a size cannot be negative}}
+  %y = dsx.input {index = 1} : f32[-1]
+}
+
+// -----
+
+dsx.func @step {
+  // expected-error @+1 {{this tensor is too large}}
+  %y = dsx.input {index = 1} : f32[4294967296, 4294967296]
+}
+
+// -----
+
+dsx.func @step {
+  // expected-error @+1 {{unsupported element type}}
+  %y = dsx.input {index = 1} : i7[4]
+}
+
+// -----
+
+dsx.func @step {
+  // expected-error @+1 {{there is no dimension 1}}
+  %y = dsx.input {index = 1} : f32[4]{dp: split 1}
+}

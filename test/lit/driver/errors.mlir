@@ -1,0 +1,23 @@
+// RUN: not dsx-opt %s 2>&1 | FileCheck %s --check-prefix=PLAIN
+// PLAIN: error: this is not a dsx model
+
+// RUN: not dsx-opt %t.missing 2>&1 | FileCheck %s --check-prefix=MISSING
+// MISSING: dsx-opt: error: cannot open input file
+
+// RUN: head -c 700 %examples/model.mlir | not dsx-opt --zero3 2>&1 | FileCheck %s --check-prefix=CUT
+// CUT: <stdin>:{{[0-9]+}}:{{[0-9]+}}: error:
+
+// RUN: not dsx-opt --zero4 %s 2>&1 | FileCheck %s --check-prefix=UNKNOWN
+// UNKNOWN: Unknown command line argument '--zero4'
+
+// RUN: not dsx-opt --zero1 --zero3 %s 2>&1 | FileCheck %s --check-prefix=TWO
+// TWO: give one of --zero1, --zero2 and --zero3
+
+// RUN: not dsx-opt --zero3 --dp=4 --shard-size=3 %s 2>&1 | FileCheck %s --check-prefix=MESH
+// MESH: dsx-opt: error: shard_size
+
+// A compile that fails leaves an earlier output alone.
+// RUN: echo earlier > %t && not dsx-opt %s -o %t && FileCheck %s --check-prefix=KEPT < %t
+// KEPT: earlier
+
+module {}

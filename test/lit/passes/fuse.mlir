@@ -1,0 +1,47 @@
+// RUN: dsx-opt --dsx-fuse %s | FileCheck %s
+
+// A norm is one kernel, which also stores the row statistic that is saved.
+// CHECK-LABEL: @norm
+// CHECK:      %[[F:.*]]:2 = dsx.fusion (%{{.*}} = %x) : (f32[s0, 8]) -> f32[s0, 1], f32[s0, 8]
+// CHECK:      dsx.yield
+// CHECK-NEXT: }
+// CHECK-NEXT: dsx.save %[[F]]#0
+// CHECK-NEXT: dsx.output %[[F]]#1
+dsx.func @norm {
+  %x = dsx.input {index = 0, name = "x"} : f32[s0, 8]
+  %a = dsx.mul %x, %x : f32[s0, 8]
+  %b = dsx.reduce %a {kind = "sum", dims = array<i64: 1>} : (f32[s0, 8]) -> f32[s0, 1]
+  %c = dsx.rsqrt %b : f32[s0, 1]
+  dsx.save %c {index = 0} : f32[s0, 1]
+  %d = dsx.mul %x, %c : (f32[s0, 8], f32[s0, 1]) -> f32[s0, 8]
+  dsx.output %d {index = 0} : f32[s0, 8]
+}
+
+// Fusing the first op with the last would make a cycle through the matmul.
+// CHECK-LABEL: @around_a_matmul
+// CHECK: %[[A:.*]] = dsx.fusion
+// CHECK: %[[M:.*]] = dsx.matmul %[[A]]
+// CHECK: dsx.fusion (%{{.*}} = %[[A]], %{{.*}} = %[[M]])
+dsx.func @around_a_matmul {
+  %x = dsx.input {index = 0} : f32[8, 8]
+  %a = dsx.neg %x : f32[8, 8]
+  %m = dsx.matmul %a, %a : f32[8, 8]
+  %b = dsx.add %a, %m : f32[8, 8]
+  dsx.output %b {index = 0} : f32[8, 8]
+}
+
+// A costly op is not repeated for each row, and rows and columns do not mix.
+// CHECK-LABEL: @apart
+// CHECK: dsx.fusion {{.*}} : f32[8] where
+// CHECK: dsx.fusion {{.*}} -> f32[s0, 8], f32[1, 8] where
+// CHECK: dsx.fusion {{.*}} -> f32[s0, 1] where
+dsx.func @apart {
+  %x = dsx.input {index = 0} : f32[s0, 8]
+  %w = dsx.input {index = 1} : f32[8]
+  %e = dsx.exp %w : f32[8]
+  %a = dsx.mul %x, %e : (f32[s0, 8], f32[8]) -> f32[s0, 8]
+  %columns = dsx.reduce %a {kind = "sum", dims = array<i64: 0>} : (f32[s0, 8]) -> f32[1, 8]
+  %rows = dsx.reduce %a {kind = "sum", dims = array<i64: 1>} : (f32[s0, 8]) -> f32[s0, 1]
+  dsx.output %columns {index = 0} : f32[1, 8]
+  dsx.output %rows {index = 1} : f32[s0, 1]
+}

@@ -1,0 +1,117 @@
+// RUN: dsx-opt --dsx-verify --split-input-file --verify-diagnostics %s
+
+// A missing reduction.
+module attributes {dsx.mesh = #dsx.mesh<dp = 2>} {
+  dsx.parameter @w : f32[16]
+  // expected-note @+1 {{declared here}}
+  dsx.bucket @b {members = [@w], offsets = array<i64: 0>} : f32[16]
+  dsx.func @backward {
+    %g = dsx.cotangent {index = 0} : f32[16]{dp: varying}
+    %p = dsx.pack @b %g {members = [@w]} : (f32[16]{dp: varying}) -> f32[16]{dp: partial}
+    // expected-error @+1 {{gradients must be reduced once over each axis}}
+    dsx.accumulate @b %p {scale = 0.5} : f32[16]{dp: partial}
+  }
+}
+
+// -----
+
+// A doubled one.
+module attributes {dsx.mesh = #dsx.mesh<dp = 2>} {
+  dsx.parameter @w : f32[16]
+  dsx.bucket @b {members = [@w], offsets = array<i64: 0>} : f32[16]
+  dsx.func @backward {
+    %g = dsx.cotangent {index = 0} : f32[16]{dp: varying}
+    %p = dsx.pack @b %g {members = [@w]} : (f32[16]{dp: varying}) -> f32[16]{dp: partial}
+    %t = dsx.all_reduce %p {axis = "dp"} : (f32[16]{dp: partial}) -> token<f32[16]>
+    %s = dsx.wait %t : (token<f32[16]>) -> f32[16]
+    // expected-error @+1 {{needs an operand of type f32[16]{dp: partial}, not f32[16]}}
+    %u = dsx.all_reduce %s {axis = "dp"} : (f32[16]) -> token<f32[16]>
+  }
+}
+
+// -----
+
+// A sum in the place of the mean.
+module attributes {dsx.mesh = #dsx.mesh<dp = 2>} {
+  dsx.parameter @w : f32[16]
+  dsx.bucket @b {members = [@w], offsets = array<i64: 0>} : f32[16]
+  dsx.func @backward {
+    %g = dsx.cotangent {index = 0} : f32[16]{dp: varying}
+    %p = dsx.pack @b %g {members = [@w]} : (f32[16]{dp: varying}) -> f32[16]{dp: partial}
+    %t = dsx.all_reduce %p {axis = "dp"} : (f32[16]{dp: partial}) -> token<f32[16]>
+    %s = dsx.wait %t : (token<f32[16]>) -> f32[16]
+    // expected-error @+1 {{must scale by 1/2}}
+    dsx.accumulate @b %s {scale = 1.0} : f32[16]
+  }
+}
+
+// -----
+
+// Gradients that count twice.
+module attributes {dsx.mesh = #dsx.mesh<dp = 2>} {
+  dsx.parameter @w : f32[16]
+  dsx.bucket @b {members = [@w], offsets = array<i64: 0>} : f32[16]
+  dsx.func @backward {
+    %g = dsx.cotangent {index = 0} : f32[16]{dp: varying}
+    %p = dsx.pack @b %g {members = [@w]} : (f32[16]{dp: varying}) -> f32[16]{dp: partial}
+    %t = dsx.all_reduce %p {axis = "dp"} : (f32[16]{dp: partial}) -> token<f32[16]>
+    %s = dsx.wait %t : (token<f32[16]>) -> f32[16]
+    dsx.accumulate @b %s {scale = 0.5} : f32[16]
+    // expected-error @+1 {{adds to its bucket a second time}}
+    dsx.accumulate @b %s {scale = 0.5} : f32[16]
+  }
+}
+
+// -----
+
+// Gradients that are lost.
+module attributes {dsx.mesh = #dsx.mesh<dp = 2>} {
+  dsx.parameter @w : f32[16]
+  dsx.bucket @b {members = [@w], offsets = array<i64: 0>} : f32[16]
+  dsx.func @backward {
+    %g = dsx.cotangent {index = 0} : f32[16]{dp: varying}
+    // expected-error @+1 {{packs gradients that are never accumulated}}
+    %p = dsx.pack @b %g {members = [@w]} : (f32[16]{dp: varying}) -> f32[16]{dp: partial}
+  }
+}
+
+// -----
+
+// A collective that nobody waits for.
+module attributes {dsx.mesh = #dsx.mesh<dp = 2>} {
+  dsx.parameter @w : f32[16]
+  dsx.bucket @b {members = [@w], offsets = array<i64: 0>} : f32[16]
+  dsx.func @backward {
+    %g = dsx.cotangent {index = 0} : f32[16]{dp: varying}
+    %p = dsx.pack @b %g {members = [@w]} : (f32[16]{dp: varying}) -> f32[16]{dp: partial}
+    // expected-error @+1 {{must be awaited exactly once}}
+    %t = dsx.all_reduce %p {axis = "dp"} : (f32[16]{dp: partial}) -> token<f32[16]>
+  }
+}
+
+// -----
+
+// A function of a pending sum.
+module attributes {dsx.mesh = #dsx.mesh<dp = 2>} {
+  dsx.parameter @w : f32[16]
+  dsx.bucket @b {members = [@w], offsets = array<i64: 0>} : f32[16]
+  dsx.func @backward {
+    %g = dsx.cotangent {index = 0} : f32[16]{dp: varying}
+    %p = dsx.pack @b %g {members = [@w]} : (f32[16]{dp: varying}) -> f32[16]{dp: partial}
+    // expected-error @+1 {{uses a sum that is still pending}}
+    %e = dsx.exp %p : f32[16]{dp: partial}
+  }
+}
+
+// -----
+
+// A rank's own values passed off as everyone's.
+module attributes {dsx.mesh = #dsx.mesh<dp = 2>} {
+  dsx.parameter @w : f32[16]
+  dsx.bucket @b {members = [@w], offsets = array<i64: 0>} : f32[16]
+  dsx.func @backward {
+    %g = dsx.cotangent {index = 0} : f32[16]{dp: varying}
+    // expected-error @+1 {{so its results must too}}
+    %e = dsx.neg %g : (f32[16]{dp: varying}) -> f32[16]
+  }
+}
