@@ -26,11 +26,12 @@ bool canOverwrite(AssignOp assign, ArrayRef<InputOp> inputs) {
   auto fusion = assign.getValue().getDefiningOp<FusionOp>();
   if (!fusion || !getDomain(fusion).reduced.empty())
     return false;
+  // Views, collectives and assigns read the input later than where they stand.
   for (InputOp input : inputs)
     for (Operation *user : input->getUsers())
       if (user != fusion &&
           (!user->isBeforeInBlock(fusion) || user->hasTrait<trait::View>() ||
-           user->hasTrait<trait::Collective>()))
+           user->hasTrait<trait::Collective>() || isa<AssignOp>(user)))
         return false;
   return true;
 }

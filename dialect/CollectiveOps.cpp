@@ -54,7 +54,11 @@ LogicalResult ReduceScatterOp::verify() {
 }
 
 LogicalResult ReplicateOp::verify() {
-  return verifyCollective(*this, LayoutKind::Varying, LayoutKind::Replicated);
+  // Types do not show that a value was computed from a rank's own sizes.
+  LayoutKind from = getInput().getType().getLayout(getAxisAttr()).kind;
+  return verifyCollective(
+      *this, from == LayoutKind::Replicated ? from : LayoutKind::Varying,
+      LayoutKind::Replicated);
 }
 
 LogicalResult WaitOp::verify() {

@@ -75,7 +75,8 @@ LogicalResult FuncOp::verifyRegions() {
     inBackward |= isa<CotangentOp>(op);
     if (inBackward && isa<OutputOp, AssignOp, CallOp, SaveOp>(op))
       return op.emitOpError("belongs in the forward, before any dsx.cotangent");
-    if (!inBackward && isa<GradientOp, InputGradOp, CallGradOp>(op))
+    if ((!inBackward && isa<InputGradOp, ReachedOp>(op)) ||
+        (!(inBackward && joint) && isa<GradientOp, CallGradOp>(op)))
       return op.emitOpError("belongs in the backward, after a dsx.cotangent");
     if (!isa<OutputOp, AssignOp, InputGradOp, SaveOp, GradientOp>(op))
       continue;
@@ -84,6 +85,10 @@ LogicalResult FuncOp::verifyRegions() {
       return op.emitOpError("appears twice for ") << port;
   }
   return success();
+}
+
+LogicalResult ReachedOp::verify() {
+  return expectLike(*this, "a result", getResult(), getValue().getType());
 }
 
 void InputOp::getAsmResultNames(OpAsmSetValueNameFn setName) {
@@ -206,6 +211,9 @@ LogicalResult FusionOp::verifyRegions() {
     if (!domain.join(Domain::of(&op)))
       return op.emitOpError("does not fit the domain of its fusion");
   }
+  for (Value input : getInputs())
+    if (!broadcastsTo(shapeOf(input), domain.shape))
+      return emitOpError("has no use for ") << describe(input.getType());
   for (Value result : body->back().getOperands())
     if (isa<BlockArgument>(result) || !domain.canStore(shapeOf(result)))
       return emitOpError("cannot yield ") << describe(result.getType());

@@ -64,6 +64,17 @@ def InputGradOp : Dsx_Op<"input_grad"> {
   let hasVerifier = 0;
 }
 
+def ReachedOp : Dsx_Op<"reached", [Pure]> {
+  let summary = "`value`, as a gradient that exists if any of `cotangents` does";
+  let description = [{
+    Autograd runs a custom backward if any gradient reaches it, and that
+    backward may ignore them, as an auxiliary loss does. This op marks what goes
+    into one and what comes out, until the backward is specialised.
+  }];
+  let arguments = (ins Dsx_Tensor:$value, Variadic<Dsx_Tensor>:$cotangents);
+  let results = (outs Dsx_Tensor:$result);
+}
+
 def SaveOp : Dsx_Op<"save"> {
   let summary = "Keeps a value of `@forward` for `@backward`";
   let arguments = (ins Dsx_Tensor:$value, Dsx_Index:$index);

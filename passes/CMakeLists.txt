@@ -13,6 +13,7 @@ dsx_compiler_library(dsx_passes
   memory/KeepGathered.cpp
   memory/SpecializeBackward.cpp
   memory/SplitPhases.cpp
+  schedule/OrderCollectives.cpp
   schedule/Overlap.cpp
   lower/ExpandLosses.cpp
   lower/ExpandUpdate.cpp

@@ -128,11 +128,21 @@ def SpecializeBackward : Dsx_Pass<"dsx-specialize-backward"> {
   let summary = "Drops the part of `@backward` that no cotangent reaches";
   let description = [{
     Needs split phases, and leaves the forward alone, so one forward serves
-    every specialisation.
+    every specialisation. Ensures that no `dsx.reached` is left.
   }];
   let options = [
+    Option<"all", "all", "bool", "false", "A gradient arrives for every output">,
     ListOption<"outputs", "outputs", "int64_t",
                "The outputs that a gradient arrives for">];
+}
+
+def OrderCollectives : Dsx_Pass<"dsx-order-collectives"> {
+  let summary = "Gathers and reduces buckets in the order of an earlier compile";
+  let description = [{
+    A graph for one row may lack a sum or a broadcast, and so reach its buckets
+    in another order than a peer's graph for many. Where buckets have `turns`,
+    each gather or reduction that comes late moves up, with the ops it needs.
+  }];
 }
 
 def Overlap : Dsx_Pass<"dsx-overlap"> {

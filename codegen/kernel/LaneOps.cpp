@@ -139,6 +139,28 @@ Value LaneOps::convert(Value value, Type from, Type to) {
   return round(value, to);
 }
 
+// MLIR's polynomials flush subnormal numbers, so these shift the range.
+Value LaneOps::exp(Value x) {
+  constexpr double shift = 32;
+  Type type = getElementTypeOrSelf(x);
+  Value tiny = make<arith::CmpFOp>(CmpFPredicate::OLT, x, real(-80, type));
+  Value raised = make<arith::AddFOp>(x, real(shift, type));
+  Value power = make<math::ExpOp>(make<arith::SelectOp>(tiny, raised, x));
+  Value lowered = real(std::exp(-shift), type);
+  return make<arith::MulFOp>(
+      power, make<arith::SelectOp>(tiny, lowered, real(1, type)));
+}
+
+Value LaneOps::log(Value x) {
+  constexpr double factor = 0x1p32;
+  Type type = getElementTypeOrSelf(x);
+  Value tiny = make<arith::CmpFOp>(CmpFPredicate::OLT, x, real(0x1p-120, type));
+  Value raised = make<arith::MulFOp>(x, real(factor, type));
+  Value result = make<math::LogOp>(make<arith::SelectOp>(tiny, raised, x));
+  Value lowered = make<arith::SubFOp>(result, real(std::log(factor), type));
+  return make<arith::SelectOp>(tiny, lowered, result);
+}
+
 Value LaneOps::applyToReals(Operation *op, Value lhs, Value rhs) {
   auto compare = [&](CmpFPredicate predicate) {
     return make<arith::CmpFOp>(predicate, lhs, rhs);
@@ -147,8 +169,8 @@ Value LaneOps::applyToReals(Operation *op, Value lhs, Value rhs) {
   return llvm::TypeSwitch<Operation *, Value>(op)
       .Case([&](NegOp) { return make<arith::NegFOp>(lhs); })
       .Case([&](AbsOp) { return make<math::AbsFOp>(lhs); })
-      .Case([&](ExpOp) { return make<math::ExpOp>(lhs); })
-      .Case([&](LogOp) { return make<math::LogOp>(lhs); })
+      .Case([&](ExpOp) { return exp(lhs); })
+      .Case([&](LogOp) { return log(lhs); })
       .Case([&](SqrtOp) { return make<math::SqrtOp>(lhs); })
       .Case([&](RsqrtOp) { return make<math::RsqrtOp>(lhs); })
       .Case([&](TanhOp) { return make<math::TanhOp>(lhs); })

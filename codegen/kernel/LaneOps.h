@@ -48,6 +48,8 @@ public:
 private:
   mlir::Type registerType(mlir::Type element) const;
   mlir::Value round(mlir::Value value, mlir::Type element);
+  mlir::Value exp(mlir::Value x);
+  mlir::Value log(mlir::Value x);
   mlir::Value applyToReals(mlir::Operation *op, mlir::Value lhs,
                            mlir::Value rhs);
   mlir::Value applyToIntegers(mlir::Operation *op, mlir::Value lhs,

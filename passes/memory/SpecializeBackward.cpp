@@ -22,9 +22,14 @@ struct SpecializeBackwardPass
       return;
     DenseSet<Value> absent;
     for (CotangentOp cotangent : backward.getOps<CotangentOp>())
-      if (!llvm::is_contained(outputs, cotangent.getIndexAttr().getInt()))
+      if (!all &&
+          !llvm::is_contained(outputs, cotangent.getIndexAttr().getInt()))
         absent.insert(cotangent);
     dropAbsentGradients(backward, std::move(absent));
+    for (ReachedOp reached : llvm::to_vector(backward.getOps<ReachedOp>())) {
+      reached.replaceAllUsesWith(reached.getValue());
+      reached.erase();
+    }
   }
 };
 

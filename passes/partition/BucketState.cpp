@@ -122,7 +122,8 @@ void declareBuckets(ModuleOp module, int64_t bucketBytes, int64_t shards) {
     symbols.insert(BucketOp::create(
         builder, "bucket" + std::to_string(number),
         draft.like.withShape({elements}), builder.getArrayAttr(draft.members),
-        draft.offsets, draft.whole, /*resident=*/false, /*fixed=*/false));
+        draft.offsets, draft.whole, /*resident=*/false, /*fixed=*/false,
+        /*turns=*/nullptr));
   }
 }
 

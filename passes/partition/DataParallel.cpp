@@ -59,8 +59,8 @@ void averageGradients(AccumulateOp accumulate, MeshAttr mesh) {
   accumulate.setScale(APFloat(1.0 / static_cast<double>(mesh.getNumRanks())));
 }
 
-/// Gives buffers that were updated from a rank's own batch the values of rank
-/// 0, as DDP does, with one message for each element type.
+/// Gives updated buffers the values of rank 0, as DDP does, with one message
+/// for each element type. Even a count of rows differs from rank to rank.
 void replicateBuffers(FuncOp function, MeshAttr mesh) {
   DenseSet<uint64_t> shared;
   for (InputOp input : function.getOps<InputOp>())
@@ -68,7 +68,7 @@ void replicateBuffers(FuncOp function, MeshAttr mesh) {
       shared.insert(input.getIndex());
   llvm::MapVector<Type, SmallVector<AssignOp>> byElement;
   for (AssignOp assign : function.getOps<AssignOp>())
-    if (shared.contains(assign.getIndex()) && hasLayout(assign.getValue()))
+    if (shared.contains(assign.getIndex()))
       byElement[elementOf(assign.getValue())].push_back(assign);
 
   for (auto &[element, assigns] : byElement) {

@@ -107,6 +107,8 @@ class Frame:
             return self._structure(op, a, *x)
         shape, dtype = self._shape(op.results[0]), op.results[0].dtype
         match op.name:
+            case "reached":
+                return x[0]
             case "weight":
                 return self.weights[op.target].detach()
             case "cotangent":

@@ -90,10 +90,13 @@ def test_any_size_and_number_of_threads(shape, dtype, threads):
 def test_extreme_values(dtype):
     def apply(x):
         functions = (torch.exp, torch.log, torch.tanh, torch.erf, torch.sigmoid)
+        functions += (lambda x: x.float().exp().log().round(),)
         return [function(x) for function in functions] + [x.relu(), x.amax(), x.bool()]
 
     inf, nan = float("inf"), float("nan")
-    x = torch.tensor([-inf, -1e4, -80, -1, 0, 1e-30, 1, 80, 1e4, inf, nan], dtype=dtype)
+    x = torch.tensor(
+        [-inf, -1e4, -95, 1e-40, -1, 0, 1e-30, 1, 80, 1e4, inf, nan], dtype=dtype
+    )
     torch.testing.assert_close(
         dsx.compile(Function(apply))(x), apply(x), equal_nan=True
     )

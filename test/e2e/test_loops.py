@@ -13,6 +13,7 @@ import models
 from eager import (
     assert_gradients_match,
     assert_tensors_match,
+    assert_weights_match,
     backward_on_both,
     compile_beside_eager,
     count_ranks,
@@ -223,3 +224,57 @@ def use_dropout():
 
 def test_dropout_is_the_same_forward_and_backward():
     launch(2, use_dropout)
+
+
+class _AuxiliaryLoss(torch.autograd.Function):
+    """Gives `loss` a gradient of 1 whenever `x` gets any, as expert layers do."""
+
+    @staticmethod
+    def forward(ctx, x, loss):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, torch.ones(())
+
+
+class Awkward(nn.Module):
+    """`len` makes the rows static, and one row needs no sum for `position`."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.position = nn.Parameter(torch.randn(1, 16, 16))
+        self.a, self.b, self.gate = (nn.Parameter(torch.randn(16, 16)) for _ in "abc")
+        for name in ("last", "total", "rows"):
+            self.register_buffer(name, torch.ones(()))
+
+    def forward(self, x):
+        self.last.copy_(self.total)
+        self.total.zero_()
+        self.rows += x.shape[0]
+        hidden = x.view(len(x), 16, 16) + self.position
+        hidden = hidden + torch.tanh(x @ self.a) @ self.b
+        balance = (x @ self.gate).square().mean()
+        return _AuxiliaryLoss.apply(hidden, balance), hidden, balance
+
+
+def train_with_other_graphs():
+    model, oracle = compile_beside_eager(Awkward(), zero=3)
+    x = torch.randn(3, 16, 16, generator=torch.Generator().manual_seed(1))
+    for step, output in enumerate((0, 1, 0)):
+
+        def compute_loss(either, rank, step=step, output=output):
+            rows = 1 if rank == step % 2 else 3
+            return either(x[:rows])[output].square().mean()
+
+        backward_on_both(model, oracle, compute_loss)
+        assert_gradients_match(model, oracle)
+        assert_weights_match(model, oracle)
+        assert (model.gate.grad is None) == (output == 1)
+        model.zero_grad()
+        oracle.zero_grad()
+
+
+def test_ranks_with_different_graphs_buffers_and_an_auxiliary_loss():
+    launch(2, train_with_other_graphs)

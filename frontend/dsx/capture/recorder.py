@@ -359,27 +359,3 @@ class Recorder(TorchDispatchMode):
             node.updates[position] = [Ref(tensor) for tensor in tensors]
             for tensor, value in zip(tensors, node.updates[position], strict=True):
                 self.write(tensor, value)
-
-
-def differentiate(
-    recorder: Recorder, outputs: dict[int, torch.Tensor], inputs: list[torch.Tensor]
-) -> Sequence[torch.Tensor | None]:
-    """Records the backward from a cotangent for each output, to the inputs."""
-    if not outputs or not inputs:
-        return [None] * len(inputs)
-    cotangents = []
-    for index, output in outputs.items():
-        cotangents.append(
-            recorder.blank(output.shape, None, output.dtype, output.device)
-        )
-        recorder.emit("dsx.cotangent", [index], cotangents[-1:])
-    # Not `torch.autograd.grad`, whose own checks of the shapes are slow on symbols.
-    return torch.autograd.graph._engine_run_backward(
-        tuple(outputs.values()),
-        tuple(cotangents),
-        True,  # Keep the graph: a block may be differentiated for other outputs.
-        False,
-        tuple(inputs),
-        True,
-        accumulate_grad=False,
-    )

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsx.capture.recorder import Node, Recorder, Recording, Ref, differentiate
+from dsx.capture.backward import differentiate
+from dsx.capture.recorder import Node, Recorder, Recording, Ref
 from dsx.capture.signals import Unshareable
 
 

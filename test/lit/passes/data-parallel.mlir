@@ -24,12 +24,11 @@ dsx.func @step {
   dsx.accumulate @b %p {scale = 1.0} : f32[64]
 }
 
-// A buffer that saw the batch takes rank 0's values; a counter needs none.
+// Updated buffers take rank 0's values, with one message for each type.
 // CHECK-LABEL: @buffers
-// CHECK:      dsx.assign %{{.*}} {index = 2} : i64[]
-// CHECK-NEXT: dsx.concat
-// CHECK-NEXT: dsx.replicate
-// CHECK:      dsx.assign %{{.*}} {index = 1} : f32[4]
+// CHECK: dsx.replicate {{.*}} -> token<f32[4]>
+// CHECK: dsx.assign %{{.*}} {index = 1} : f32[4]
+// CHECK: dsx.replicate {{.*}} -> token<i64[1]>
 dsx.func @buffers {
   %x = dsx.input {index = 0} : f32[4]
   %mean = dsx.input {index = 1, shared} : f32[4]

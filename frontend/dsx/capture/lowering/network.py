@@ -86,6 +86,11 @@ def _attention_grad(
     return b.emit("attention_grad", operands, types, forward.attributes)
 
 
+@rule("dsx.reached")
+def _reached(b: Builder, out: Type, value: Value, cotangents: list[Value]) -> Value:
+    return b.emit("reached", [value, *cotangents], [value.type])[0]
+
+
 class _LossGrad(NamedTuple):
     """Noted on the gradient of log-probabilities that only a likelihood uses."""
 

@@ -1,0 +1,69 @@
+"""Runs autograd under the recorder, which gives a function its backward."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from dsx.capture.patching import patched
+from dsx.capture.recorder import Recorder
+
+
+@contextlib.contextmanager
+def _marking_custom_backwards(recorder: Recorder) -> Iterator[None]:
+    """Puts `dsx.reached` on all that enters and leaves a user's backward."""
+    find = BackwardCFunction._get_user_fn
+
+    def find_marked(node: Any) -> Any:
+        backward = find(node)
+        if node._forward_cls.__module__.startswith("dsx."):
+            return backward
+
+        def run(ctx: Any, *grads: Any) -> Any:
+            arrived = [g for g in tree_leaves(grads) if isinstance(g, torch.Tensor)]
+            # A real backward, as on another thread, is none of the trace's business.
+            if not any(id(grad) in recorder.recording.slots for grad in arrived):
+                return backward(ctx, *grads)
+
+            def mark(tensor: torch.Tensor) -> torch.Tensor:
+                marked = recorder.blank(tensor.shape, None, tensor.dtype, tensor.device)
+                recorder.emit("dsx.reached", [tensor, arrived], [marked])
+                return marked
+
+            results = backward(ctx, *tree_map_only(torch.Tensor, mark, grads))
+            return tree_map_only(torch.Tensor, mark, results)
+
+        return run
+
+    with patched(BackwardCFunction, "_get_user_fn", find_marked):
+        yield
+
+
+def differentiate(
+    recorder: Recorder, outputs: dict[int, torch.Tensor], inputs: list[torch.Tensor]
+) -> Sequence[torch.Tensor | None]:
+    """Records the backward from a cotangent for each output, to the inputs."""
+    if not outputs or not inputs:
+        return [None] * len(inputs)
+    cotangents = []
+    for index, output in outputs.items():
+        cotangents.append(
+            recorder.blank(output.shape, None, output.dtype, output.device)
+        )
+        recorder.emit("dsx.cotangent", [index], cotangents[-1:])
+    # Not `torch.autograd.grad`, whose own checks of the shapes are slow on symbols.
+    with _marking_custom_backwards(recorder):
+        return torch.autograd.graph._engine_run_backward(
+            tuple(outputs.values()),
+            tuple(cotangents),
+            True,  # Keep the graph: a block may be differentiated for other outputs.
+            False,
+            tuple(inputs),
+            True,
+            accumulate_grad=False,
+        )

@@ -1,0 +1,69 @@
+// Follows the order in which an earlier program used its buckets.
+
+#include "passes/Passes.h"
+
+#include "llvm/ADT/SetVector.h"
+
+using namespace mlir;
+
+namespace dsx {
+
+#define GEN_PASS_DEF_ORDERCOLLECTIVES
+#include "passes/Passes.h.inc"
+
+namespace {
+
+/// The collective that a turn starts with, or its dsx.pack.
+Operation *findStart(const Turn &turn) {
+  auto wait = dyn_cast<WaitOp>(turn.op);
+  return wait ? wait.getToken().getDefiningOp() : turn.op;
+}
+
+/// Moves a turn before `position`, with all that it needs from later on.
+void hoist(const Turn &turn, Operation *position) {
+  llvm::SetVector<Operation *> needed;
+  needed.insert(turn.op);
+  // A reduction is all that follows from its pack.
+  for (size_t next = 0; isa<PackOp>(turn.op) && next < needed.size(); ++next)
+    needed.insert_range(needed[next]->getUsers());
+  for (size_t next = 0; next < needed.size(); ++next)
+    for (Value operand : needed[next]->getOperands())
+      if (!operand.getDefiningOp()->isBeforeInBlock(position))
+        needed.insert(operand.getDefiningOp());
+  // The turn that stands there has to come first after all.
+  if (needed.contains(position))
+    return;
+  SmallVector<Operation *> ops = llvm::to_vector(needed);
+  llvm::sort(ops,
+             [](Operation *a, Operation *b) { return a->isBeforeInBlock(b); });
+  for (Operation *op : ops)
+    op->moveBefore(position);
+}
+
+void followTurns(FuncOp function, SymbolTable &symbols) {
+  SmallVector<std::pair<int64_t, Turn>> due;
+  for (const Turn &turn : listTurns(function))
+    if (auto numbers = symbols.lookup<BucketOp>(turn.bucket).getTurns();
+        numbers && (*numbers)[turn.slot] >= 0)
+      due.emplace_back((*numbers)[turn.slot], turn);
+  llvm::sort(due, llvm::less_first());
+  for (auto [index, entry] : llvm::enumerate(due)) {
+    Operation *own = findStart(entry.second), *first = own;
+    for (const auto &[number, later] : ArrayRef(due).drop_front(index))
+      if (findStart(later)->isBeforeInBlock(first))
+        first = findStart(later);
+    if (first != own)
+      hoist(entry.second, first);
+  }
+}
+
+struct OrderCollectivesPass : impl::OrderCollectivesBase<OrderCollectivesPass> {
+  void runOnOperation() override {
+    SymbolTable symbols(getOperation());
+    for (FuncOp function : getOperation().getOps<FuncOp>())
+      followTurns(function, symbols);
+  }
+};
+
+} // namespace
+} // namespace dsx
