@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch._dispatch.python import enable_python_dispatcher
 
 from dsx.capture.attention import whole_attention
+from dsx.capture.backward import differentiate
 from dsx.capture.interception import Interceptor
-from dsx.capture.recorder import differentiate
 from dsx.capture.request import Request, take_apart
 from dsx.capture.signals import Retreats, UntraceableError
 from dsx.capture.sizes import Plan, Sizes
