@@ -6,25 +6,22 @@ peer's fastest variant in turn. Run nothing else meanwhile.
 
 import argparse
 import ctypes.util
+import functools
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import IO, Any
 
-RANKS = 2
 OURS = ("dsx", "dsx-gloo")
 ZERO3_PEERS = ("fsdp2", "deepspeed")
 PEERS = ("ddp", *ZERO3_PEERS)
 STEPS = {"wide": 3, "gpt2": 3, "deep": 8}
 LOSS_TOLERANCE = 1e-3
-TIME_LIMIT = 900
 
 
 @dataclass
@@ -48,43 +45,44 @@ class Variant:
         return float(min(run["peak_bytes"] for run in self.runs) / 1e6)
 
 
+@functools.cache
+def start_worker(allocator: str | None) -> tuple[IO[str], IO[str]]:
+    """The pipes to and from a worker. It ends when this process does."""
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "DS_ACCELERATOR": "cpu",
+        "LD_PRELOAD": allocator or "",
+    }
+    worker = subprocess.Popen(
+        [sys.executable, Path(__file__).with_name("worker.py")],
+        env=environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    if not (worker.stdin and worker.stdout and worker.stdout.readline()):
+        sys.exit("The worker did not start.")
+    return worker.stdin, worker.stdout
+
+
 def launch(workload: str, variant: Variant, folder: Path) -> None:
     """Adds a run to `variant`, or says why there is none."""
     output, log = folder / "result.json", folder / "log.txt"
     output.unlink(missing_ok=True)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    environment = os.environ | {
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "WORLD_SIZE": str(RANKS),
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-        "DS_ACCELERATOR": "cpu",
-        "DSX_CACHE_DIR": str(folder / "cache"),
-        "LD_PRELOAD": variant.allocator or "",
+    log.write_text("")
+    job = {
+        "workload": workload,
+        "system": variant.system,
+        "compiled": variant.compiled,
+        "steps": STEPS[workload],
+        "output": str(output),
+        "log": str(log),
+        "cache": str(folder / "cache"),
     }
-    command = [sys.executable, str(Path(__file__).with_name("worker.py"))]
-    command += [workload, variant.system, str(output), f"--steps={STEPS[workload]}"]
-    with log.open("w") as file:
-        ranks = [
-            subprocess.Popen(
-                command + ["--compile"] * variant.compiled,
-                env=environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-                stdout=file,
-                stderr=file,
-            )
-            for rank in range(RANKS)
-        ]
-        deadline = time.monotonic() + TIME_LIMIT
-        while time.monotonic() < deadline:
-            time.sleep(0.5)
-            codes = [rank.poll() for rank in ranks]
-            if any(codes) or None not in codes:
-                break
-        for rank in ranks:
-            rank.kill()
-            rank.wait()
+    jobs, answers = start_worker(variant.allocator)
+    print(json.dumps(job), file=jobs, flush=True)
+    answers.readline()
     if output.exists():
         variant.runs.append(json.loads(output.read_text()))
         outcome = f"{median(variant.runs[-1]['times']):.3f} s"

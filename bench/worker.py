@@ -1,11 +1,21 @@
-"""One rank of one timed run. Rank 0 writes the measurements as JSON."""
+"""Runs the jobs that run.py sends, one JSON line each, and answers each with a line.
 
-import argparse
+Ranks are forked from this process, which has done the imports, since those would
+otherwise take a third of the benchmark's time.
+"""
+
+import importlib
 import json
+import multiprocessing
+import multiprocessing.connection
+import os
 import resource
+import socket
 import statistics
+import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +23,9 @@ import torch.distributed as dist
 from systems import SYSTEMS
 from workloads import WORKLOADS
 
+RANKS = 2
 WARM_UP_STEPS = 2
+TIME_LIMIT = 900
 
 
 def measure_flops() -> float:
@@ -28,24 +40,23 @@ def measure_flops() -> float:
     return 2 * 1024**3 / statistics.median(times)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("system", choices=SYSTEMS)
-    parser.add_argument("output", type=Path)
-    parser.add_argument("--steps", type=int, required=True)
-    parser.add_argument("--compile", action="store_true")
-    args = parser.parse_args()
-
+def run_rank(job: dict[str, Any], rank: int, port: int) -> None:
+    """Rank 0 writes the measurements to the job's `output`."""
+    with open(job["log"], "a") as log:
+        os.dup2(log.fileno(), sys.stdout.fileno())
+        os.dup2(log.fileno(), sys.stderr.fileno())
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ.update(DSX_CACHE_DIR=job["cache"])
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    workload = WORKLOADS[args.workload]
+    workload = WORKLOADS[job["workload"]]
     model = workload.build()
     flops = workload.count_matmul_flops(model)
-    step = SYSTEMS[args.system](model, args.compile)
+    step = SYSTEMS[job["system"]](model, job["compiled"])
 
     times, losses = [], []
-    for number in range(WARM_UP_STEPS + args.steps):
+    for number in range(WARM_UP_STEPS + job["steps"]):
         batch = workload.batch(model, number, dist.get_rank())
         dist.barrier()
         start = time.perf_counter()
@@ -65,8 +76,32 @@ def main() -> None:
             "floor": floor,
             "losses": losses,
         }
-        args.output.write_text(json.dumps(result))
+        Path(job["output"]).write_text(json.dumps(result))
     dist.destroy_process_group()
+
+
+def run_job(job: dict[str, Any]) -> None:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=run_rank, args=(job, r, port)) for r in range(RANKS)]
+    for rank in ranks:
+        rank.start()
+    multiprocessing.connection.wait([rank.sentinel for rank in ranks], TIME_LIMIT)
+    # Once one rank has ended, the other is either done or waits in vain.
+    for rank in ranks:
+        rank.join(10)
+        rank.kill()
+        rank.join()
+
+
+def main() -> None:
+    for name in ("llama", "gpt2"):
+        importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+    print("ready", flush=True)
+    for line in sys.stdin:
+        run_job(json.loads(line))
+        print("done", flush=True)
 
 
 if __name__ == "__main__":

@@ -12,12 +12,10 @@ namespace dsx {
 namespace {
 
 /// The bucket as a later module should declare it: not yet split, and fixed.
-std::string printLayout(BucketOp bucket, ArrayRef<int64_t> turns) {
+std::string printLayout(BucketOp bucket) {
   OwningOpRef<BucketOp> copy = bucket.clone();
   copy->setType(bucket.getWholeType());
   copy->setFixed(true);
-  if (!turns.empty() && !bucket.getFixed())
-    copy->setTurns(turns);
   std::string text;
   llvm::raw_string_ostream out(text);
   (*copy)->print(out, OpPrintingFlags().assumeVerified().useLocalScope());
@@ -68,16 +66,10 @@ void writeInterface(ModuleOp module, ProgramParts &parts,
     axis.set_name(source.name.str());
     axis.set_ranks(static_cast<int32_t>(source.size));
   }
-  llvm::StringMap<SmallVector<int64_t>> turns;
-  for (FuncOp function : module.getOps<FuncOp>())
-    for (auto [number, turn] : llvm::enumerate(listTurns(function)))
-      turns.try_emplace(turn.bucket, Turn::slots, -1).first->second[turn.slot] =
-          static_cast<int64_t>(number);
   for (BucketOp bucket : module.getOps<BucketOp>()) {
     parts.bucketNumbers[bucket.getSymName()] = interface.buckets_size();
     writeBucket(bucket, *interface.add_buckets());
-    interface.mutable_layout()->append(
-        printLayout(bucket, turns[bucket.getSymName()]));
+    interface.mutable_layout()->append(printLayout(bucket));
   }
   interface.set_keeps_deferred(module->hasAttr(keepsDeferredAttrName));
   writeRemarks(module, interface);

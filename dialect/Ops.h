@@ -95,20 +95,6 @@ mlir::LogicalResult expectLike(mlir::Operation *op, llvm::StringRef what,
 /// The first op of a joint function's backward, or the end of the function.
 mlir::Block::iterator findBackward(FuncOp function);
 
-/// A point where a function needs the other ranks for a bucket.
-struct Turn {
-  /// The dsx.wait of a gather, or the dsx.pack of a reduction.
-  mlir::Operation *op;
-  llvm::StringRef bucket;
-  /// Which of the bucket's `turns` this is.
-  size_t slot;
-
-  static constexpr size_t slots = 3;
-};
-
-/// The turns of @forward or @backward, in order.
-llvm::SmallVector<Turn> listTurns(FuncOp function);
-
 /// The iteration space of a fusion.
 struct Domain {
   Shape shape;

@@ -46,12 +46,11 @@ int64_t applyToIntegers(Size::Kind kind, int64_t lhs, int64_t rhs) {
 
 /// The one object with the text of `value`.
 template <typename T>
-const T *intern(T value) {
+const T *intern(const T &value) {
   static std::mutex mutex;
   static std::map<std::string, T> table;
   std::scoped_lock lock(mutex);
-  std::string key = value.text;
-  return &table.try_emplace(std::move(key), std::move(value)).first->second;
+  return &table.try_emplace(value.text, value).first->second;
 }
 
 bool atomBefore(const Size::Atom *lhs, const Size::Atom *rhs) {
@@ -131,8 +130,8 @@ Size Size::fromTerms(llvm::SmallVector<Term> terms) {
   return size;
 }
 
-Size Size::fromAtom(Atom atom) {
-  return fromTerms({Term{1, {intern(std::move(atom))}}});
+Size Size::fromAtom(const Atom &atom) {
+  return fromTerms({Term{1, {intern(atom)}}});
 }
 
 Size Size::symbol(int64_t index) {

@@ -48,7 +48,7 @@ public:
 private:
   struct Polynomial;
   static Size fromTerms(llvm::SmallVector<Term> terms);
-  static Size fromAtom(Atom atom);
+  static Size fromAtom(const Atom &atom);
 
   int64_t constant = 0;
   /// Null for a constant.

@@ -95,24 +95,6 @@ std::optional<int64_t> BucketOp::findOffset(FlatSymbolRefAttr member) {
   return std::nullopt;
 }
 
-SmallVector<Turn> listTurns(FuncOp function) {
-  size_t gatherSlot = function.getSymName() == "backward" ? 1 : 0;
-  SmallVector<Turn> turns;
-  for (Operation &op : *function.getBody()) {
-    if (auto pack = dyn_cast<PackOp>(op))
-      turns.push_back({pack, pack.getTarget(), 2});
-    auto wait = dyn_cast<WaitOp>(op);
-    Operation *source = wait ? wait.getToken().getDefiningOp() : nullptr;
-    if (auto gather = dyn_cast_if_present<AllGatherOp>(source))
-      source = gather.getInput().getDefiningOp();
-    if (isa_and_present<ReadOp, RefreshOp>(source))
-      turns.push_back(
-          {wait, source->getAttrOfType<FlatSymbolRefAttr>("target").getValue(),
-           gatherSlot});
-  }
-  return turns;
-}
-
 LogicalResult BucketOp::verify() {
   ArrayRef<AxisLayout> layout = getType().getLayout();
   if (getType().getRank() != 1 || !getType().getShape()[0].getConstant() ||
@@ -122,7 +104,7 @@ LogicalResult BucketOp::verify() {
            << describe(getType());
   if (getMembers().size() != getOffsets().size())
     return emitOpError("needs one offset for each member");
-  if (auto turns = getTurns(); turns && turns->size() != Turn::slots)
+  if (auto turns = getTurns(); turns && turns->size() != 3)
     return emitOpError("needs three turns");
   if (getWhole() && (getSplitAxis() || getResident()))
     return emitOpError("is `whole`, so it cannot be split or `resident`");

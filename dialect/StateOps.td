@@ -38,8 +38,8 @@ def BucketOp : Dsx_BareOp<"bucket", [
     bucket is never split. A rank keeps room for all the weights of a
     `resident` one, with its own slice in place. A `fixed` bucket comes from an
     earlier compile, whose state already exists: passes keep these choices.
-    Its `turns` say when that program gathered it in the forward, gathered it in
-    the backward and reduced it, counting within each function; -1 is never.
+    `turns` say when it is gathered in the forward, gathered in the backward and
+    reduced, counting within each function; -1 is never.
 
     ```mlir
     dsx.bucket @bucket0 {members = [@a, @b], offsets = array<i64: 0, 96>}

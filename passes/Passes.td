@@ -140,8 +140,9 @@ def OrderCollectives : Dsx_Pass<"dsx-order-collectives"> {
   let summary = "Gathers and reduces buckets in the order of an earlier compile";
   let description = [{
     A graph for one row may lack a sum or a broadcast, and so reach its buckets
-    in another order than a peer's graph for many. Where buckets have `turns`,
-    each gather or reduction that comes late moves up, with the ops it needs.
+    in another order than a peer's graph for many. So the first compile records
+    each bucket's `turns`. In later ones, a gather or reduction that comes late
+    moves up, with the ops that it needs.
   }];
 }
 

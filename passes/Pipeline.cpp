@@ -46,18 +46,18 @@ std::vector<Phase> getPhases(const PipelineOptions &options) {
            options.shards > 1 ? createZero({static_cast<int>(options.zero)})
                               : nullptr);
   // Cut after ZeRO, so that gathered weights are not saved for the backward.
-  // Specialise after the cut, so that every backward has the same forward.
+  // Specialise last, so that every backward has the same forward and order.
   addPhase(
       phases, "split", createSplitPhases(),
       createKeepGathered(
           {options.memoryBudget, llvm::to_vector(options.sizeHints)}),
+      createOrderCollectives(),
       createSpecializeBackward(
           {!options.cotangents, llvm::to_vector(options.cotangents.value_or(
                                     std::vector<int64_t>()))}),
       createExpandUpdate(), createSimplify());
-  // Overlap needs the final set of collectives, in their final order.
-  addPhase(phases, "overlap", createOrderCollectives(), createOverlap(),
-           createVerify());
+  // Overlap needs the final set of collectives.
+  addPhase(phases, "overlap", createOverlap(), createVerify());
   // Fuse last: no other pass has to look inside a fusion.
   addPhase(phases, "fuse", createExpandLosses(), createSimplify(), createFuse(),
            createVerify());

@@ -1,4 +1,4 @@
-// Follows the order in which an earlier program used its buckets.
+// Records the order in which buckets are used, or follows an earlier program's.
 
 #include "passes/Passes.h"
 
@@ -12,6 +12,36 @@ namespace dsx {
 #include "passes/Passes.h.inc"
 
 namespace {
+
+/// A point where a function needs the other ranks for a bucket.
+struct Turn {
+  /// The dsx.wait of a gather, or the dsx.pack of a reduction.
+  Operation *op;
+  StringRef bucket;
+  /// Which of the bucket's `turns` this is.
+  size_t slot;
+
+  static constexpr size_t slots = 3;
+};
+
+/// The turns of @forward or @backward, in order.
+SmallVector<Turn> listTurns(FuncOp function) {
+  size_t gatherSlot = function.getSymName() == "backward" ? 1 : 0;
+  SmallVector<Turn> turns;
+  for (Operation &op : *function.getBody()) {
+    if (auto pack = dyn_cast<PackOp>(op))
+      turns.push_back({pack, pack.getTarget(), 2});
+    auto wait = dyn_cast<WaitOp>(op);
+    Operation *source = wait ? wait.getToken().getDefiningOp() : nullptr;
+    if (auto gather = dyn_cast_if_present<AllGatherOp>(source))
+      source = gather.getInput().getDefiningOp();
+    if (isa_and_present<ReadOp, RefreshOp>(source))
+      turns.push_back(
+          {wait, source->getAttrOfType<FlatSymbolRefAttr>("target").getValue(),
+           gatherSlot});
+  }
+  return turns;
+}
 
 /// The collective that a turn starts with, or its dsx.pack.
 Operation *findStart(const Turn &turn) {
@@ -57,11 +87,26 @@ void followTurns(FuncOp function, SymbolTable &symbols) {
   }
 }
 
+void recordTurns(FuncOp function, SymbolTable &symbols) {
+  for (auto [number, turn] : llvm::enumerate(listTurns(function))) {
+    auto bucket = symbols.lookup<BucketOp>(turn.bucket);
+    if (bucket.getFixed())
+      continue;
+    SmallVector<int64_t> numbers(Turn::slots, -1);
+    if (std::optional<ArrayRef<int64_t>> earlier = bucket.getTurns())
+      numbers.assign(*earlier);
+    numbers[turn.slot] = static_cast<int64_t>(number);
+    bucket.setTurns(numbers);
+  }
+}
+
 struct OrderCollectivesPass : impl::OrderCollectivesBase<OrderCollectivesPass> {
   void runOnOperation() override {
     SymbolTable symbols(getOperation());
-    for (FuncOp function : getOperation().getOps<FuncOp>())
+    for (FuncOp function : getOperation().getOps<FuncOp>()) {
       followTurns(function, symbols);
+      recordTurns(function, symbols);
+    }
   }
 };
 

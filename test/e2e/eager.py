@@ -28,14 +28,22 @@ def backward_on_both(model, oracle, compute_loss):
     loss.backward()
     # As under DDP, all ranks go on with the buffers that rank 0's batch gives.
     before, kept = copy.deepcopy(list(oracle.buffers())), None
+    # Not by dividing the loss: a custom backward need not be linear in it.
+    _scale_gradients(oracle, count_ranks())
     for rank in range(count_ranks()):
         _set_buffers(oracle, before)
         expected = compute_loss(oracle, rank)
-        (expected / count_ranks()).backward()
+        expected.backward()
         kept = kept or copy.deepcopy(list(oracle.buffers()))
         if rank == get_rank():
             torch.testing.assert_close(loss, expected, rtol=1e-4, atol=1e-5)
     _set_buffers(oracle, kept)
+    _scale_gradients(oracle, 1 / count_ranks())
+
+
+def _scale_gradients(model, factor):
+    for gradient in _list_gradients(model).values():
+        gradient.mul_(factor)
 
 
 def _set_buffers(model, values):

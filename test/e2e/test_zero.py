@@ -22,21 +22,24 @@ from launch import launch
 MAX_NORM = 0.5
 
 
+def measure_storages(tensors):
+    """The bytes of each distinct storage behind the tensors."""
+    storages = (getattr(t, "piece", t).untyped_storage() for t in tensors)
+    return list({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
 def count_held_bytes(tensors):
-    """The memory behind the tensors, measured from their storages."""
-    storages = (
-        getattr(tensor, "piece", tensor).untyped_storage() for tensor in tensors
-    )
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    return sum(measure_storages(tensors))
 
 
 def assert_holds(tensors, model, shards):
     """A rank holds its share of the model, 1% left whole, and padding."""
-    sizes = [parameter.numel() * 4 for parameter in model.parameters()]
-    # Members and slices are aligned to 64 bytes.
-    padding = sum(-size % 64 for size in sizes) / shards + 64 * min(len(sizes), 32)
-    most = sum(sizes) * (0.99 / shards + 0.01) + padding
-    assert sum(sizes) / shards <= count_held_bytes(tensors) <= most
+    sizes = [parameter.nbytes for parameter in model.parameters()]
+    held = measure_storages(tensors)
+    # Each member of a bucket, and each rank's slice, is aligned to 64 bytes.
+    padding = sum(-size % 64 for size in sizes) + 64 * (count_ranks() - 1) * len(held)
+    most = sum(sizes) * (0.99 / shards + 0.01) + padding / shards
+    assert sum(sizes) / shards <= sum(held) <= most
 
 
 def train(name, options):

@@ -219,6 +219,7 @@ TEST(Executable, ARankThatRaisesTellsItsPeer) {
   };
   auto other = std::async(std::launch::async, runRank, 1);
   runRank(0);
+  other.get();
 }
 
 TEST(Arena, OnlyGrowsAndIsNeverLentTwice) {

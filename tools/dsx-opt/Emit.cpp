@@ -7,8 +7,6 @@
 #include "codegen/host/HostCompiler.h"
 #include "runtime/program/ProgramFile.h"
 
-#include "mlir/Pass/Pass.h"
-
 using namespace mlir;
 
 namespace dsx {

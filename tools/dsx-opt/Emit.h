@@ -2,16 +2,7 @@
 
 #pragma once
 
-#include <memory>
-#include <string>
-
-namespace llvm {
-class raw_ostream;
-} // namespace llvm
-
-namespace mlir {
-class Pass;
-} // namespace mlir
+#include "mlir/Pass/Pass.h"
 
 namespace dsx {
 

@@ -81,7 +81,7 @@ def _tracing_settings() -> Iterator[None]:
             torch.set_grad_enabled(grad),
             torch.autograd.set_multithreading_enabled(False),
             # Or the backward of a write through a view would use `as_strided`.
-            torch.autograd._force_original_view_tracking(True),
+            torch.autograd.grad_mode._force_original_view_tracking(True),
             # Their fused layers keep workspaces whose sizes only they know.
             _disabled(torch.backends.mkldnn),
             _disabled(torch.backends.cudnn),

@@ -171,9 +171,8 @@ class Watch:
         if not isinstance(getattr(value, "__dict__", None), dict):
             return
         table = self.table(vars(value), name)
-        plain = (
-            kind in self._classes or kind.__getattribute__ is object.__getattribute__
-        )
+        lookup: object = kind.__getattribute__
+        plain = kind in self._classes or lookup is object.__getattribute__
         if plain and kind.__flags__ & _HEAP_TYPE:
             self._objects[id(value)] = table
             self._log_reads(kind)
