@@ -120,7 +120,7 @@ class CompiledOptimizer(torch.optim.Optimizer):
             if state.get(key) is None:
                 state[key] = parameter.new_zeros(parameter.shape)
             state[key] = state[key].contiguous()
-            return state[key]  # type: ignore[no-any-return]
+            return state[key]
         if (bucket, key) not in self._flats:
             self._flats[bucket, key] = bucket.allocate_slice()
         flat = self._flats[bucket, key]
