@@ -7,7 +7,7 @@ if(DSX_BUILD_RUNTIME)
   add_executable(dsx-runtime-tests
     runtime/ArenaPlannerTest.cpp runtime/AttentionTest.cpp
     runtime/ExecutableTest.cpp runtime/LoopbackGroup.cpp
-    runtime/OptionsTest.cpp
+    runtime/MappedTensorTest.cpp runtime/OptionsTest.cpp
     runtime/ProgramBuilder.cpp runtime/ProgramFileTest.cpp
     runtime/TransportTest.cpp)
   target_link_libraries(dsx-runtime-tests PRIVATE dsx_cpu

@@ -2,6 +2,7 @@
 
 #include "runtime/cpu/Arena.h"
 #include "runtime/cpu/CpuBackend.h"
+#include "runtime/cpu/MappedTensor.h"
 #include "runtime/cpu/Tensors.h"
 #include "runtime/program/Error.h"
 #include "runtime/program/Json.h"
@@ -170,9 +171,7 @@ PYBIND11_MODULE(_runtime, module) {
     return findOptionsError(parseOptionsJson(json));
   });
   module.def("arena_bytes", [] { return Arena::getShared().getBytes(); });
-  module.def("advise_huge_pages", [](const at::Tensor &tensor) {
-    adviseHugePages(tensor.data_ptr(), static_cast<int64_t>(tensor.nbytes()));
-  });
+  module.def("allocate", allocateTensor);
   bindTransports(module);
   bindExecutable(module);
 }

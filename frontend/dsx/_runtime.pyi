@@ -9,7 +9,8 @@ torch_version: str
 
 def find_options_error(json: str, /) -> str | None: ...
 def arena_bytes() -> int: ...
-def advise_huge_pages(tensor: torch.Tensor, /) -> None: ...
+def allocate(shape: Sequence[int], dtype: torch.dtype, /) -> torch.Tensor:
+    """An uninitialised tensor, with pages of its own where it is large."""
 
 class SharedSegment:
     @staticmethod

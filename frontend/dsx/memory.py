@@ -1,18 +1,12 @@
 """Host memory for tensors that are large or made anew at every step."""
 
 import ctypes
-from collections.abc import Sequence
 
 import torch
 
 from dsx.native import runtime
 
-
-def allocate(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """An uninitialised tensor, on huge pages where it is large enough."""
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    runtime.advise_huge_pages(tensor)
-    return tensor
+allocate = runtime.allocate
 
 
 def release_freed() -> None:

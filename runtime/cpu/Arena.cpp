@@ -8,17 +8,7 @@
 #include <c10/util/ScopeExit.h>
 #include <sys/mman.h>
 
-#include <memory>
-
 namespace dsx {
-
-constexpr int64_t kHugePage = int64_t{2} << 20;
-
-void adviseHugePages(void *data, int64_t bytes) {
-  auto room = static_cast<size_t>(bytes);
-  if (std::align(kHugePage, kHugePage, data, room))
-    madvise(data, room / kHugePage * kHugePage, MADV_HUGEPAGE);
-}
 
 Arena::~Arena() {
   if (data)

@@ -9,6 +9,9 @@
 
 namespace dsx {
 
+/// Pages of this size make first touches much cheaper.
+constexpr int64_t kHugePage = int64_t{2} << 20;
+
 /// It only grows, so a steady step neither allocates nor faults pages in.
 class Arena {
 public:
@@ -32,8 +35,5 @@ private:
   std::atomic<int64_t> capacity = 0;
   std::atomic<bool> lent = false;
 };
-
-/// Asks for huge pages within a range, which makes first touches much cheaper.
-void adviseHugePages(void *data, int64_t bytes);
 
 } // namespace dsx

@@ -1,11 +1,12 @@
 // Attention: libtorch's flash kernels where they apply, and otherwise plain
-// matrix products, one sequence at a time to bound the memory for scores.
+// matrix products. Both go part by part, which bounds their temporaries.
 
 #include "runtime/cpu/Actions.h"
 #include "runtime/cpu/HostCode.h"
 #include "runtime/cpu/Tensors.h"
 #include "runtime/program/Error.h"
 
+#include <ATen/Parallel.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 #include <ATen/ops/_softmax_backward_data.h>
@@ -18,6 +19,8 @@ namespace dsx {
 namespace {
 
 constexpr double kHidden = -std::numeric_limits<double>::infinity();
+/// Enough for a call into libtorch to cost little beside its work.
+constexpr int64_t kPartElements = 1 << 15;
 
 uint64_t mix(uint64_t bits) {
   bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
@@ -41,11 +44,37 @@ void drawDropoutRow(float *row, int64_t length, uint64_t key,
   }
 }
 
-/// The flash kernels take rows to be contiguous and apart from each other.
-at::Tensor withDenseRows(const at::Tensor &tensor) {
-  bool dense = tensor.stride(3) == 1 && tensor.stride(2) >= tensor.size(3);
-  return dense ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
-}
+/// The stretch from `begin` to `end` of a dimension that has `count` steps.
+struct Stretch {
+  int64_t begin;
+  int64_t end;
+  int64_t count;
+
+  /// A dimension of size 1 is broadcast, and stays.
+  at::Tensor of(const at::Tensor &tensor, int64_t dim) const {
+    if (tensor.size(dim) == 1 || end - begin >= count)
+      return tensor;
+    int64_t step = tensor.size(dim) / count;
+    return tensor.slice(dim, begin * step, end * step);
+  }
+};
+
+/// Some sequences, and some groups of heads that share their keys.
+struct Part {
+  Stretch sequences;
+  Stretch groups;
+
+  at::Tensor of(const at::Tensor &tensor) const {
+    return groups.of(sequences.of(tensor, 0), 1);
+  }
+
+  /// The flash kernels take rows to be contiguous and apart from each other.
+  at::Tensor read(const at::Tensor &tensor) const {
+    at::Tensor part = of(tensor);
+    bool dense = part.stride(3) == 1 && part.stride(2) >= part.size(3);
+    return dense ? part : part.clone(at::MemoryFormat::Contiguous);
+  }
+};
 
 /// The mask as a contiguous addend, with broadcast dimensions of size 1.
 at::Tensor toBias(at::Tensor mask, at::ScalarType type) {
@@ -111,24 +140,52 @@ private:
            ", key ", key.sizes(), ", value ", value.sizes());
   }
 
+  /// Cuts the work into as many parts as keep all threads busy. The flash
+  /// kernels allocate their results, and small ones are copied out of the cache
+  /// and leave no large holes in the heap.
+  std::vector<Part> cutParts() const {
+    int64_t sequences = query.size(0), groups = key.size(1);
+    int64_t groupElements =
+        std::max(query.numel(), key.numel()) / (sequences * groups);
+    int64_t wanted = std::max(kPartElements / groupElements,
+                              int64_t{8} * (at::get_num_threads() - 1) + 1);
+    int64_t groupStep = std::min(wanted, groups);
+    int64_t sequenceStep = wanted / groupStep;
+    std::vector<Part> parts;
+    for (int64_t sequence = 0; sequence < sequences; sequence += sequenceStep)
+      for (int64_t first = 0; first < groups; first += groupStep)
+        parts.push_back({{sequence, sequence + sequenceStep, sequences},
+                         {first, first + groupStep, groups}});
+    return parts;
+  }
+
+  std::optional<at::Tensor> getBias(const Part &part) const {
+    return bias ? std::optional(part.of(*bias)) : std::nullopt;
+  }
+
   void runFlashForward() const {
-    auto [output, lse] = at::_scaled_dot_product_flash_attention_for_cpu(
-        withDenseRows(query), withDenseRows(key), withDenseRows(value), 0,
-        action.causal(), bias, action.scale());
-    storeResult(output, task.outputs[0]);
-    storeResult(lse, task.outputs[1]);
+    for (const Part &part : cutParts()) {
+      auto [output, lse] = at::_scaled_dot_product_flash_attention_for_cpu(
+          part.read(query), part.read(key), part.read(value), 0,
+          action.causal(), getBias(part), action.scale());
+      part.of(toTensor(task.outputs[0])).copy_(output);
+      part.of(toTensor(task.outputs[1])).copy_(lse);
+    }
   }
 
   void runFlashBackward() const {
-    auto [queryGrad, keyGrad, valueGrad] =
-        at::_scaled_dot_product_flash_attention_for_cpu_backward(
-            withDenseRows(toTensor(task.inputs[0])), withDenseRows(query),
-            withDenseRows(key), withDenseRows(value),
-            withDenseRows(toTensor(task.inputs[1])), toTensor(task.inputs[2]),
-            0, action.causal(), bias, action.scale());
-    storeResult(queryGrad, task.outputs[0]);
-    storeResult(keyGrad, task.outputs[1]);
-    storeResult(valueGrad, task.outputs[2]);
+    for (const Part &part : cutParts()) {
+      auto [queryGrad, keyGrad, valueGrad] =
+          at::_scaled_dot_product_flash_attention_for_cpu_backward(
+              part.read(toTensor(task.inputs[0])), part.read(query),
+              part.read(key), part.read(value),
+              part.read(toTensor(task.inputs[1])),
+              part.of(toTensor(task.inputs[2])), 0, action.causal(),
+              getBias(part), action.scale());
+      part.of(toTensor(task.outputs[0])).copy_(queryGrad);
+      part.of(toTensor(task.outputs[1])).copy_(keyGrad);
+      part.of(toTensor(task.outputs[2])).copy_(valueGrad);
+    }
   }
 
   /// One sequence as [g, rows, width]: the heads of a group become more rows.

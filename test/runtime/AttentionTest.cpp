@@ -3,6 +3,7 @@
 
 #include "test/runtime/RunProgram.h"
 
+#include <ATen/Parallel.h>
 #include <ATen/ops/_safe_softmax.h>
 #include <ATen/ops/eye.h>
 #include <ATen/ops/full.h>
@@ -59,8 +60,10 @@ void runAttention(const Problem &problem, std::vector<at::Tensor> tensors,
 }
 
 std::vector<at::Tensor> runForward(const Problem &problem) {
-  std::vector outputs{makeOutput({2, 4, 6, problem.value.size(3)}),
-                      makeOutput({2, 4, 6})};
+  std::vector<int64_t> shape = problem.query.sizes().vec();
+  shape[3] = problem.value.size(3);
+  std::vector outputs{makeOutput(shape),
+                      makeOutput(problem.query.sizes().slice(0, 3))};
   runAttention(problem, {}, outputs, false);
   return outputs;
 }
@@ -79,7 +82,7 @@ void expectFormula(const Problem &problem) {
   at::Tensor scores =
       leaves[0].matmul(leaves[1].repeat_interleave(2, 1).mT()) * 0.3;
   if (problem.causal)
-    scores = scores + at::full({6, 8}, -INFINITY).triu(1);
+    scores = scores + at::full(scores.sizes().slice(2), -INFINITY).triu(1);
   if (problem.mask.defined())
     scores = problem.mask.is_floating_point()
                  ? scores + leaves[3]
@@ -125,6 +128,25 @@ TEST(Attention, MatchesTheFormula) {
     }
     expectFormula(problem);
   }
+}
+
+TEST(Attention, PartsCoverAllSequencesAndHeads) {
+  int threads = at::get_num_threads();
+  at::set_num_threads(1);
+  // Parts of two sequences, one sequence, two groups and one group.
+  for (int64_t length : {80, 160, 250, 400})
+    for (int variant = 0; variant < 3; ++variant) {
+      SCOPED_TRACE(testing::Message() << length << ", " << variant);
+      Problem problem;
+      problem.query = at::randn({3, 6, length, 32}) * 0.1;
+      problem.key = at::randn({3, 3, 8, 32});
+      problem.value = at::randn({3, 3, 8, 32});
+      if (variant > 0)
+        problem.mask = variant == 1 ? at::randn({3, 1, 1, 8})
+                                    : at::randn({1, 6, length, 8});
+      expectFormula(problem);
+    }
+  at::set_num_threads(threads);
 }
 
 TEST(Attention, DropoutFollowsTheSeed) {
