@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
+from torch._guards import SLoc
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -118,6 +119,12 @@ class Sizes(ShapeEnv):
         self._finals: dict[sympy.Basic, ir.Size] = {}
         self.variables: list[sympy.Symbol] = []
         self.dimension_symbols: list[sympy.Symbol] = []
+
+    def _get_stack_summary(
+        self, is_debug: bool = False, framework_loc: str | None = None
+    ) -> tuple[SLoc, str]:
+        """PyTorch's own imports most of its compiler, for logs that nobody reads."""
+        return SLoc(framework_loc, None), ""
 
     def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
         condition = sym_node.expr
