@@ -18,6 +18,7 @@ from statistics import median
 from typing import IO, Any
 
 OURS = ("dsx", "dsx-gloo")
+MIXED = ("dsx-bf16", "dsx-fp16")
 ZERO3_PEERS = ("fsdp2", "deepspeed")
 PEERS = ("ddp", *ZERO3_PEERS)
 STEPS = {"wide": 3, "gpt2": 3, "deep": 8}
@@ -142,6 +143,9 @@ def report(workload: str, variants: list[Variant]) -> bool:
         for mine in valid:
             if mine.system in OURS:
                 print(f"- {describe_ratio(peer, mine)}")
+    for mixed in valid:
+        if mixed.system in MIXED:
+            print(f"- {describe_ratio(mixed, ours)}")
     peaks = [each.peak_mb for each in valid if each.system in ZERO3_PEERS]
     if peaks:
         print(f"- dsx's peak RSS / the leanest ZeRO-3: {ours.peak_mb / min(peaks):.2f}")
@@ -149,11 +153,11 @@ def report(workload: str, variants: list[Variant]) -> bool:
     return len(valid) == len(variants)
 
 
-def measure(workload: str, peers: list[str], rounds: int) -> bool:
+def measure(workload: str, ours: list[str], peers: list[str], rounds: int) -> bool:
     tcmalloc = ctypes.util.find_library("tcmalloc_minimal")
     if peers and not tcmalloc:
         sys.exit("The peers need tcmalloc to run at their best; use scripts/bench.")
-    variants = [Variant(system) for system in OURS]
+    variants = [Variant(system) for system in ours]
     variants += [
         Variant(system, compiled, allocator)
         for system in peers
@@ -164,7 +168,7 @@ def measure(workload: str, peers: list[str], rounds: int) -> bool:
         for variant in variants:
             launch(workload, variant, Path(folder))
         best = [
-            each for name in (*OURS, *peers) for each in find_fastest(variants, name)
+            each for name in (*ours, *peers) for each in find_fastest(variants, name)
         ]
         for variant in best * (rounds - 1):
             launch(workload, variant, Path(folder))
@@ -176,8 +180,10 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=STEPS, default=list(STEPS))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--mixed", action="store_true", help="add dsx in bf16 and fp16")
     args = parser.parse_args()
-    valid = [measure(name, args.peers, args.rounds) for name in args.workloads]
+    ours = [*OURS, *MIXED] if args.mixed else list(OURS)
+    valid = [measure(name, ours, args.peers, args.rounds) for name in args.workloads]
     if not all(valid):
         sys.exit("dsx failed, or some losses disagree")
 

@@ -35,10 +35,10 @@ def _plain_loop(model: Any, optimizer: torch.optim.Optimizer, clip: bool) -> Ste
     return step
 
 
-def _dsx(model: nn.Module, compiled: bool, transport: str) -> Step:
+def _dsx(model: nn.Module, compiled: bool, **options: str) -> Step:
     import dsx
 
-    dsx.compile(model, zero=3, transport=transport)
+    dsx.compile(model, zero=3, **options)
     optimizer = dsx.optim.AdamW(
         model.parameters(), lr=LEARNING_RATE, max_grad_norm=MAX_NORM
     )
@@ -95,8 +95,10 @@ def _deepspeed(model: nn.Module, compiled: bool) -> Step:
 
 # Each takes the model, and whether to use torch.compile.
 SYSTEMS: dict[str, Callable[[nn.Module, bool], Step]] = {
-    "dsx": partial(_dsx, transport="auto"),
+    "dsx": _dsx,
     "dsx-gloo": partial(_dsx, transport="gloo"),
+    "dsx-bf16": partial(_dsx, precision="bf16"),
+    "dsx-fp16": partial(_dsx, precision="fp16"),
     "ddp": _ddp,
     "fsdp2": _fsdp2,
     "deepspeed": _deepspeed,

@@ -57,7 +57,7 @@ private:
         .Case<InputOp, CotangentOp, OutputOp, InputGradOp, SaveOp, LiteralOp,
               BroadcastOp, ReshapeOp, TransposeOp, SliceOp, UnpackOp, ConcatOp,
               FusionOp, MatmulOp, EmbeddingOp, EmbeddingGradOp, AttentionOp,
-              AttentionGradOp, ReadOp, PackOp, DeferOp, AccumulateOp,
+              AttentionGradOp, LossScaleOp, ReadOp, PackOp, DeferOp, AccumulateOp,
               AllGatherOp, AllReduceOp, ReduceScatterOp, ReplicateOp, RefreshOp,
               WaitOp>([&](auto known) {
           emit(known);
@@ -111,6 +111,9 @@ private:
   }
   void emit(CotangentOp op) {
     views[op] = bindValue(Binding::COTANGENT, op.getIndexAttr(), op);
+  }
+  void emit(LossScaleOp op) {
+    views[op] = placement.bind(Binding::LOSS_SCALE, 0, op.getType());
   }
   void emit(OutputOp op) {
     Strided output =
@@ -262,9 +265,19 @@ private:
     return placement.bind(role, parts.bucketNumbers.at(bucket), type);
   }
 
-  void emit(ReadOp op) {
-    views[op] = bindBucket(Binding::WEIGHTS, op.getTarget(), op.getType());
+  TensorType getStoredType(StringRef bucket) {
+    return parts.symbols.lookup<BucketOp>(bucket).getType();
   }
+
+  /// Weights in another type than they are stored in are the bucket's copy.
+  Strided bindWeights(StringRef bucket, TensorType type) {
+    bool stored =
+        type.getElementType() == getStoredType(bucket).getElementType();
+    return bindBucket(stored ? Binding::WEIGHTS : Binding::WEIGHT_COPY, bucket,
+                      type);
+  }
+
+  void emit(ReadOp op) { views[op] = bindWeights(op.getTarget(), op.getType()); }
 
   void emit(PackOp op) {
     Strided whole = place(op);
@@ -315,8 +328,8 @@ private:
   /// The bucket that a collective carries, or else the type of its tensor.
   static std::string findLabel(Operation *collective) {
     Operation *op = collective;
-    while (isa<WaitOp>(op) ||
-           (op->hasTrait<trait::Collective>() && op->getNumOperands() == 1))
+    while (op->getNumOperands() == 1 &&
+           (isa<WaitOp, FusionOp>(op) || op->hasTrait<trait::Collective>()))
       op = op->getOperand(0).getDefiningOp();
     if (auto target = op->getAttrOfType<FlatSymbolRefAttr>("target"))
       return target.getValue().str();
@@ -349,10 +362,16 @@ private:
   }
 
   void emit(RefreshOp op) {
-    views[op] = bindBucket(Binding::WEIGHTS, op.getTarget(), payloadOf(op));
+    views[op] = bindWeights(op.getTarget(), payloadOf(op));
     int32_t stale = bucketCondition(Condition::STALE, op.getTarget());
     out.setOrigin(describe(op.getLoc()), stale);
-    start(op, proto::Collective::ALL_GATHER, {});
+    TensorType stored = getStoredType(op.getTarget());
+    TensorType sent = getComputeType(op, stored);
+    if (sent == stored)
+      return start(op, proto::Collective::ALL_GATHER, {});
+    Strided slice = placement.allocate(sent);
+    copy(bindWeights(op.getTarget(), stored), slice);
+    start(op, proto::Collective::ALL_GATHER, slice);
   }
 
   void emit(WaitOp op) {

@@ -26,7 +26,11 @@ void writeBucket(BucketOp source, proto::Bucket &bucket) {
   TensorType type = source.getWholeType();
   bucket.set_type(encodeElement(type.getElementType()).value_or(proto::F32));
   bucket.set_elements(type.getNumElements().getConstant().value_or(0));
-  bucket.set_resident(source.getResident());
+  Type gathered = source.getGatheredType().getElementType();
+  if (source.getResident() && gathered != type.getElementType())
+    bucket.set_copy_type(encodeElement(gathered).value_or(proto::F32));
+  else
+    bucket.set_resident(source.getResident());
   for (auto [index, axis] : llvm::enumerate(getMesh(source).getAxes()))
     if (axis.name == source.getSplitAxis())
       bucket.set_axis(static_cast<int32_t>(index));

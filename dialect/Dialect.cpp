@@ -34,7 +34,10 @@ LogicalResult DsxDialect::verifyOperationAttribute(Operation *op,
            << ", and this dsx reads format " << modelFormat
            << "; upgrade dsx, or export the model again";
   }
-  bool known = (name == meshAttrName && isa<MeshAttr>(value)) ||
+  auto type = dyn_cast<TypeAttr>(value);
+  bool isNarrow = type && isa<Float16Type, BFloat16Type>(type.getValue());
+  bool known = (name == precisionAttrName && isNarrow) ||
+               (name == meshAttrName && isa<MeshAttr>(value)) ||
                (name == phaseAttrName && isa<StringAttr>(value)) ||
                (name == optionsAttrName && isa<DictionaryAttr>(value)) ||
                (name == keepsDeferredAttrName && isa<UnitAttr>(value));

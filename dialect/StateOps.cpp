@@ -19,13 +19,17 @@ Declaration resolve(Operation *op, SymbolTableCollection &symbols,
   return found;
 }
 
-/// Checks that `value` has the shape and element type of parameter `name`.
+/// Checks that `value` has the shape and element type of parameter `name`: as
+/// it is read if `op` yields the value, otherwise as it is stored.
 LogicalResult expectParameter(Operation *op, SymbolTableCollection &symbols,
                               FlatSymbolRefAttr name, Value value) {
   auto parameter = resolve<ParameterOp>(op, symbols, name);
   if (!parameter)
     return failure();
-  return expectLike(op, "a tensor", value, parameter.getType());
+  TensorType type = parameter.getType();
+  return expectLike(op, "a tensor", value,
+                    value.getDefiningOp() == op ? getComputeType(op, type)
+                                                : type);
 }
 
 LogicalResult verifyUpdate(Operation *op, int64_t settings, size_t minState,
@@ -52,6 +56,15 @@ LogicalResult verifyUpdate(Operation *op, int64_t settings, size_t minState,
 }
 
 } // namespace
+
+TensorType getComputeType(Operation *op, TensorType stored) {
+  auto module = op->getParentOfType<ModuleOp>();
+  auto narrow =
+      module ? module->getAttrOfType<TypeAttr>(precisionAttrName) : nullptr;
+  return narrow && stored.getElementType().isF32()
+             ? stored.withElementType(narrow.getValue())
+             : stored;
+}
 
 LogicalResult ParameterOp::verify() {
   bool fixed = llvm::all_of(getType().getShape(), [](Size size) {
@@ -86,6 +99,10 @@ TensorType BucketOp::getWholeType() {
     return getType();
   Size elements = getType().getShape()[0] * getMesh(*this).getAxisSize(axis);
   return getType().withShape({elements}).withLayout({});
+}
+
+TensorType BucketOp::getGatheredType() {
+  return getComputeType(*this, getWholeType());
 }
 
 std::optional<int64_t> BucketOp::findOffset(FlatSymbolRefAttr member) {
@@ -137,7 +154,7 @@ LogicalResult ReadOp::verifySymbolUses(SymbolTableCollection &symbols) {
   if (!bucket)
     return failure();
   if (getType() == bucket.getType() ||
-      (bucket.getResident() && getType() == bucket.getWholeType()))
+      (bucket.getResident() && getType() == bucket.getGatheredType()))
     return success();
   return emitOpError() << "yields " << describe(bucket.getType()) << ", not "
                        << describe(getType());
@@ -152,7 +169,7 @@ LogicalResult RefreshOp::verifySymbolUses(SymbolTableCollection &symbols) {
   if (!bucket)
     return failure();
   if (!bucket.getResident() || bucket.getSplitAxis() != getAxisAttr() ||
-      getType().getPayload() != bucket.getWholeType())
+      getType().getPayload() != bucket.getGatheredType())
     return emitOpError("needs a resident bucket split over ")
            << getAxisAttr() << ", and yields all of it";
   return success();
@@ -224,6 +241,11 @@ LogicalResult AccumulateOp::verifySymbolUses(SymbolTableCollection &symbols) {
         << "; gradients must be reduced once over each axis";
   error.attachNote(bucket.getLoc()) << "the bucket is declared here";
   return error;
+}
+
+LogicalResult LossScaleOp::verify() {
+  return expectTensor(*this, "a result", getResult(), {},
+                      Float32Type::get(getContext()));
 }
 
 LogicalResult GradNormOp::verify() {

@@ -18,6 +18,9 @@ def ParameterOp : Dsx_BareOp<"parameter", [
 
 def WeightOp : Dsx_Op<"weight", [Pure, UsesSymbol, NamesResults]> {
   let summary = "The value of a parameter";
+  let description = [{
+    In a module with a `dsx.precision`, an `f32` parameter is read in that type.
+  }];
   let arguments = (ins FlatSymbolRefAttr:$target);
   let results = (outs Dsx_Tensor:$result);
   let hasVerifier = 0;
@@ -55,6 +58,8 @@ def BucketOp : Dsx_BareOp<"bucket", [
   let extraClassDeclaration = [{
     /// The type of all the ranks' parts together.
     TensorType getWholeType();
+    /// The same in the type that the weights are read in.
+    TensorType getGatheredType();
     /// The axis that the bucket is split over, or null.
     mlir::StringAttr getSplitAxis();
     /// Where `member` starts, if the bucket holds it.
@@ -66,7 +71,7 @@ def ReadOp : Dsx_Op<"read", [Pure, UsesSymbol, NamesResults]> {
   let summary = "The weights that this rank holds of a bucket";
   let description = [{
     Its own part, or all of a resident bucket that `dsx.refresh` brought up to
-    date in the forward.
+    date in the forward. Under a `dsx.precision`, that is a 16-bit copy.
   }];
   let arguments = (ins FlatSymbolRefAttr:$target);
   let results = (outs Dsx_Tensor:$result);
@@ -110,6 +115,14 @@ def AccumulateOp : Dsx_Op<"accumulate", [UsesSymbol]> {
   let arguments = (ins FlatSymbolRefAttr:$target, Dsx_Tensor:$value,
                        F64Attr:$scale);
   let hasVerifier = 0;
+}
+
+def LossScaleOp : Dsx_Op<"loss_scale", [Pure]> {
+  let summary = "The `f32[]` factor on gradients while they are in `f16`";
+  let description = [{
+    The caller passes it to each backward: a power of two, equal on all ranks.
+  }];
+  let results = (outs Dsx_Tensor:$result);
 }
 
 def GradNormOp : Dsx_Op<"grad_norm", [Pure]> {

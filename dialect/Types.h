@@ -60,12 +60,18 @@ inline constexpr llvm::StringLiteral meshAttrName = "dsx.mesh";
 inline constexpr llvm::StringLiteral phaseAttrName = "dsx.phase";
 /// The options that it ran with.
 inline constexpr llvm::StringLiteral optionsAttrName = "dsx.options";
+/// The 16-bit type that f32 weights are read in, under mixed precision.
+inline constexpr llvm::StringLiteral precisionAttrName = "dsx.precision";
 /// Set where a rank has room for whole gradients between backwards.
 inline constexpr llvm::StringLiteral keepsDeferredAttrName =
     "dsx.keeps_deferred";
 
 /// The mesh of the module around `op`.
 MeshAttr getMesh(mlir::Operation *op);
+
+/// The type that weights stored as `stored` are read in, in the module around
+/// `op`.
+TensorType getComputeType(mlir::Operation *op, TensorType stored);
 
 inline TensorType typeOf(mlir::Value tensor) {
   return mlir::cast<TensorType>(tensor.getType());

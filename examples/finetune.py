@@ -20,6 +20,7 @@ parser.add_argument("--text", type=Path, help="default: Python's own help topics
 parser.add_argument("--steps", type=int, default=40)
 parser.add_argument("--rows", type=int, default=2, help="sequences for each rank")
 parser.add_argument("--length", type=int, default=128, help="tokens in a sequence")
+parser.add_argument("--precision", choices=("bf16", "fp16"), help="default: fp32")
 parser.add_argument("--dump-dir", type=Path, default=Path("dsx-ir"))
 args = parser.parse_args()
 if min(args.steps, args.rows, args.length - 1) < 1:
@@ -35,7 +36,9 @@ if len(tokens) < args.length:
     sys.exit(f"The text has {len(tokens)} tokens, fewer than --length {args.length}.")
 windows = tokens.unfold(0, args.length, 1)
 
-model = dsx.compile(model.train(), zero=3, dump_dir=args.dump_dir)
+model = dsx.compile(
+    model.train(), zero=3, precision=args.precision, dump_dir=args.dump_dir
+)
 optimizer = dsx.optim.AdamW(model.parameters(), lr=rate, max_grad_norm=1.0)
 rank, ranks = dsx.data_shard(model)
 sampler = torch.Generator().manual_seed(rank)

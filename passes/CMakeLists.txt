@@ -6,6 +6,7 @@ dsx_compiler_library(dsx_passes
   analysis/MinCut.cpp
   simplify/InlineBlocks.cpp
   simplify/RecognizeAttention.cpp
+  simplify/SetPrecision.cpp
   simplify/Simplify.cpp
   partition/BucketState.cpp
   partition/DataParallel.cpp

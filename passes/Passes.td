@@ -40,6 +40,26 @@ def RecognizeAttention : Dsx_Pass<"dsx-recognize-attention"> {
   }];
 }
 
+def SetPrecision : Dsx_Pass<"dsx-set-precision"> {
+  let summary = "Reads weights and computes products in 16 bits";
+  let description = [{
+    Needs inlined IR with `f32` parameters. Matmuls, attention and convolutions
+    that depend on a weight or a cotangent get 16-bit operands and results. All
+    other arithmetic, inputs, outputs and the parameters' gradients stay `f32`.
+    Under `fp16`, a gradient is multiplied by `dsx.loss_scale` on its way into
+    16 bits and divided on its way out.
+
+    ```mlir
+    %w = dsx.weight @w : f32[4, 4]    %w = dsx.weight @w : bf16[4, 4]
+                                      %n = dsx.cast %x
+    %y = dsx.matmul %x, %w            %p = dsx.matmul %n, %w
+                                      %y = dsx.cast %p
+    ```
+  }];
+  let options = [
+    Option<"precision", "precision", "std::string", "\"bf16\"", "bf16 or fp16">];
+}
+
 def BucketState : Dsx_Pass<"dsx-bucket-state"> {
   let summary = "Lays parameters and their gradients out in buckets";
   let description = [{
@@ -88,9 +108,10 @@ def Zero : Dsx_Pass<"dsx-zero"> {
   let summary = "Splits weights, gradients and so optimizer state over ranks";
   let description = [{
     Needs `dsx-data-parallel`. Buckets are split over the mesh's last axis,
-    reads of them become all-gathers, and all-reduces reduce-scatters. At stages
-    1 and 2 the buckets are `resident`. Stage 1 also keeps room for whole
-    gradients, so that micro-batches need one reduction in all.
+    reads of them become all-gathers, and all-reduces reduce-scatters. A cast to
+    16 bits moves before the gather. At stages 1 and 2 the buckets are
+    `resident`. Stage 1 also keeps room for whole gradients, so that
+    micro-batches need one reduction in all.
 
     ```mlir
     %b = dsx.read @bucket0 : f32[64]  %b = dsx.read @bucket0 : f32[32]{dp: split 0}
@@ -105,9 +126,10 @@ def SplitPhases : Dsx_Pass<"dsx-split-phases"> {
   let summary = "Cuts `@step` into `@forward` and `@backward`";
   let description = [{
     A minimum cut chooses the fewest bytes to save, given that elementwise ops
-    and views can be computed again. Weights are never saved: the backward reads
-    or gathers them again. Which buckets it gathers does not depend on sizes, so
-    ranks that compile for different shapes still agree.
+    and views can be computed again, except for residual sums. Weights are never
+    saved: the backward reads or gathers them again. Which buckets it gathers
+    does not depend on sizes, so ranks that compile for different shapes still
+    agree.
   }];
 }
 

@@ -37,6 +37,11 @@ std::vector<Phase> getPhases(const PipelineOptions &options) {
   // dead ops behind.
   addPhase(phases, "simplify", createSimplify(), createRecognizeAttention(),
            createSimplify());
+  // Before bucketing, which has to know the type that weights are read in.
+  bool mixed = !options.precision.empty();
+  addPhase(phases, "precision",
+           mixed ? createSetPrecision({options.precision}) : nullptr,
+           mixed ? createSimplify() : nullptr);
   // Bucket first: a rank owns a slice of a bucket, not of each tensor.
   addPhase(phases, "bucket",
            createBucketState({options.bucketBytes, options.shards}));
@@ -79,6 +84,8 @@ DictionaryAttr record(const PipelineOptions &options, MLIRContext *context) {
   for (auto [name, field] : recordedOptions)
     if (options.*field != PipelineOptions().*field)
       values.set(name, builder.getI64IntegerAttr(options.*field));
+  if (!options.precision.empty())
+    values.set("precision", builder.getStringAttr(options.precision));
   return values.getDictionary(context);
 }
 
@@ -91,7 +98,10 @@ LogicalResult resume(ModuleOp module, PipelineOptions &options) {
   if (!earlier || earlier == given)
     return success();
   if (!given.empty()) {
-    if (module.getOps<BucketOp>().empty())
+    auto done = module->getAttrOfType<StringAttr>(phaseAttrName);
+    bool precisionFits = !done || done != "precision" ||
+                         earlier.get("precision") == given.get("precision");
+    if (module.getOps<BucketOp>().empty() && precisionFits)
       return success();
     return emitError(module.getLoc())
            << "this dump was made with " << earlier << ", not " << given
@@ -101,6 +111,8 @@ LogicalResult resume(ModuleOp module, PipelineOptions &options) {
     if (auto value = earlier.getAs<IntegerAttr>(name))
       options.*field =
           static_cast<int64_t>(value.getValue().getLimitedValue(INT64_MAX));
+  if (auto precision = earlier.getAs<StringAttr>("precision"))
+    options.precision = precision.str();
   if (options.zero > 3 || options.shards < 1 || options.dataRanks < 1 ||
       std::cmp_greater(options.dataRanks, mostRanks) ||
       options.dataRanks % options.shards != 0)

@@ -19,6 +19,8 @@ struct PipelineOptions {
   int64_t dataRanks = 1;
   /// The ranks that state is split over.
   int64_t shards = 1;
+  /// "bf16" or "fp16"; empty for the model's own.
+  std::string precision;
   /// 0 leaves the choice to the passes.
   int64_t bucketBytes = 0;
   /// 0 for no budget.

@@ -25,6 +25,8 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
     Options:
         zero: the ZeRO stage, 0 (default) to 3.
         shard_size: shard within groups of this many ranks, replicate across them.
+        precision: "bf16" or "fp16" for 16-bit products and gathers, with fp32 master
+            weights. dsx scales the loss itself.
         bucket_mb: the size of the buckets that weights and gradients travel in.
         memory_budget: what a rank may use, such as "40GiB"; with room to spare,
             gathered weights are kept.

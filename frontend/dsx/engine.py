@@ -15,6 +15,7 @@ from dsx.errors import Error
 from dsx.execution import Invocation
 from dsx.memory import FramePool
 from dsx.options import Options
+from dsx.precision import Precision
 from dsx.program import Function, Program
 from dsx.ranks import Ranks
 from dsx.state.parameters import Parameters
@@ -89,6 +90,7 @@ class Engine:
         self.gathered = 0
         self._size_hints: Sequence[int] = ()
         self._layout = ""
+        self._precision = Precision(model, options.precision)
         self._tracer = Tracer(model, model.forward)
         model.forward = CompiledForward(self, model.forward)
         _engines[id(model)] = self
@@ -107,6 +109,17 @@ class Engine:
         """Finds or compiles a graph. `loss` is the tracer's `loss_fn` and `target`."""
         if self.parameters is not None:
             self.parameters.check()
+        args, kwargs, loss = self._precision.widen_inputs((args, kwargs, loss))
+        with self._precision.without_autocast():
+            return self._match(args, kwargs, loss_only, loss)
+
+    def _match(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        loss_only: bool,
+        loss: dict[str, Any],
+    ) -> Prepared:
         reason = None
         for position, graph in enumerate(self.graphs):
             if graph.loss_only != loss_only:
@@ -142,7 +155,8 @@ class Engine:
             with self.ranks.compiling():
                 graph = CompiledGraph(self, graph.captured, graph.loss_only)
         self.ranks.arrange(graph.program.mesh)
-        self.parameters = Parameters(self.model, graph.program, self.ranks)
+        scaled = self.options.precision == "fp16"
+        self.parameters = Parameters(self.model, graph.program, self.ranks, scaled)
         # A budget judged at different sizes must not make ranks defer differently.
         keeps = self.ranks.exchange(graph.program.keeps_deferred, "the memory plan")
         self.parameters.keeps_deferred = all(keeps)

@@ -57,6 +57,8 @@ class Invocation:
         ):
             if role == "WEIGHTS":
                 tensors[role, number] = self._buckets[number].weights
+            elif role == "WEIGHT_COPY":
+                tensors[role, number] = self._buckets[number].copy
             elif (role, number) not in tensors and (written or 0 in shape):
                 tensors[role, number] = (
                     self._engine.frames.take(shape[0])
@@ -112,7 +114,7 @@ class Invocation:
         return tensors
 
     def _check_weights(self, function: Function) -> None:
-        for number in function.numbers("WEIGHTS"):
+        for number in function.numbers("WEIGHTS") + function.numbers("WEIGHT_COPY"):
             bucket = self._buckets[number]
             if bucket.get_version() != self._versions[number]:
                 raise Error(
@@ -126,6 +128,8 @@ class Invocation:
     ) -> None:
         """Without `accumulate`, parameters' gradients are computed and dropped."""
         self._check_weights(function)
+        if (scale := self._parameters.loss_scale) is not None:
+            tensors["LOSS_SCALE", 0] = scale.start_backward()
         deferrable = function.numbers("DEFERRED")
         if not accumulate:
             tensors.update({("DEFERRED", number): None for number in deferrable})

@@ -18,6 +18,7 @@ _NUMBER = ((numbers.Real,), "a number")
 _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
     "zero": _WHOLE,
     "shard_size": _WHOLE,
+    "precision": ((str,), '"bf16" or "fp16"'),
     "bucket_mb": _NUMBER,
     "memory_budget": ((str, numbers.Real), 'a size such as "40GiB"'),
     "fullgraph": ((bool,), "True or False"),
@@ -35,7 +36,6 @@ _UNAVAILABLE: dict[str, object] = {
     "sp_mode": "ulysses",
     "tp": 1,
     "ep": 1,
-    "precision": None,
     "fp8_comm": False,
     "fp8_matmul": False,
     "compress_grads": None,
@@ -55,6 +55,7 @@ class Options:
     dp: int = 1
     zero: int = 0
     shard_size: int | None = None
+    precision: str | None = None
     bucket_mb: float | None = None
     memory_budget: str | int | None = None
     # A graph break is always an error for now, so either value is honoured.
@@ -70,6 +71,8 @@ class Options:
         message: dict[str, Any] = {"zero": int(self.zero), "dp": self.dp}
         if self.shard_size is not None:
             message["shard_size"] = int(self.shard_size)
+        if self.precision is not None:
+            message["precision"] = self.precision
         if self.bucket_mb is not None:
             # Protobuf wants infinities and NaN in quotes.
             size = float(self.bucket_mb)

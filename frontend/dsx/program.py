@@ -45,6 +45,7 @@ class BucketLayout:
     elements: int
     axis: int | None
     resident: bool
+    copy_dtype: torch.dtype | None
 
 
 class Function:
@@ -91,6 +92,7 @@ class Program:
                 int(bucket["elements"]),
                 bucket.get("axis"),
                 bucket["resident"],
+                DTYPES.get(bucket.get("copy_type")),
             )
             for bucket in interface["buckets"]
         ]
@@ -103,4 +105,6 @@ class Program:
             if bucket.axis is not None and not bucket.resident:
                 ranks = self.mesh[bucket.axis][1]
             total += bucket.elements * bucket.dtype.itemsize // ranks
+            if bucket.copy_dtype is not None:
+                total += bucket.elements * bucket.copy_dtype.itemsize
         return total

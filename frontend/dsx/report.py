@@ -31,6 +31,9 @@ class Report:
     frame_bytes: int
     arena_bytes: int
     """Shared by all models of the process."""
+    loss_scale: float
+    """1 unless the precision is fp16."""
+    skipped_steps: int
     details: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
@@ -91,6 +94,11 @@ def _describe(engine: Engine, report: Report) -> Iterator[str]:
     for name, transport in ranks.transports.items():
         yield f"Transport of {name}: {transport}"
     yield f"Sent so far: {_format_bytes(report.bytes_sent)}"
+    if engine.options.precision == "fp16":
+        scale, skipped = report.loss_scale, report.skipped_steps
+        yield f"Precision: fp16, loss scale {scale:g}, skipped steps: {skipped}"
+    elif engine.options.precision:
+        yield f"Precision: {engine.options.precision}"
     yield "Memory on this rank"
     for name, size in (
         ("weights", report.weight_bytes),
@@ -114,17 +122,20 @@ def explain(model: torch.nn.Module) -> Report:
     """A printable report on a compiled model. It does not communicate."""
     engine = get_engine(model, "explain")
     buckets = engine.parameters.buckets if engine.parameters else []
-    weights = [bucket.weights for bucket in buckets] or list(model.parameters())
+    weights = [held for bucket in buckets for held in (bucket.weights, bucket.copy)]
+    scale = engine.parameters.loss_scale if engine.parameters else None
     report = Report(
         compiles=engine.compiles,
         variants=sum(len(graph.variants) - 1 for graph in engine.graphs),
         # What cannot be captured is an error for now.
         graph_breaks=0,
         bytes_sent=engine.ranks.mesh.bytes_sent if engine.ranks.mesh else 0,
-        weight_bytes=_count_bytes(weights),
+        weight_bytes=_count_bytes(weights or model.parameters()),
         gradient_bytes=_count_bytes(bucket.gradients for bucket in buckets),
         deferred_bytes=_count_bytes(bucket.deferred for bucket in buckets),
         frame_bytes=engine.frames.nbytes,
         arena_bytes=runtime.arena_bytes(),
+        loss_scale=scale.value if scale else 1.0,
+        skipped_steps=scale.skipped if scale else 0,
     )
     return dataclasses.replace(report, details=tuple(_describe(engine, report)))

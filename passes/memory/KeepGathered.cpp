@@ -3,6 +3,7 @@
 #include "dialect/Builder.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Liveness.h"
+#include "passes/analysis/WeightGathers.h"
 
 #include "llvm/Support/FormatVariadic.h"
 
@@ -72,8 +73,10 @@ LogicalResult chooseResident(ModuleOp module, int64_t budget,
   // The last buckets first: the backward needs them at once, with no
   // computation to hide their gathers under.
   for (BucketOp bucket : llvm::reverse(buckets)) {
-    int64_t extra =
-        estimateBytes(bucket.getWholeType()) - estimateBytes(bucket.getType());
+    // The rank's own slice lies in the whole, unless that is a 16-bit copy.
+    int64_t extra = estimateBytes(bucket.getGatheredType());
+    if (bucket.getGatheredType() == bucket.getWholeType())
+      extra -= estimateBytes(bucket.getType());
     if (bucket.getSplitAxis() && extra <= room) {
       bucket.setResident(true);
       room -= extra;
@@ -88,7 +91,7 @@ void useResident(FuncOp function, SymbolTable &symbols,
                  DenseSet<StringRef> &fresh) {
   for (WaitOp wait : llvm::to_vector(function.getOps<WaitOp>())) {
     auto gather = wait.getToken().getDefiningOp<AllGatherOp>();
-    auto read = gather ? gather.getInput().getDefiningOp<ReadOp>() : nullptr;
+    ReadOp read = findGatheredRead(gather);
     if (!read || !symbols.lookup<BucketOp>(read.getTarget()).getResident())
       continue;
     Builder builder(gather);

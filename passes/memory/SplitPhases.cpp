@@ -27,6 +27,8 @@ public:
   }
 
   bool allows(Operation *op) {
+    if (closesSkipConnection(op))
+      return false;
     if (auto input = dyn_cast<InputOp>(op))
       return !overwritten.contains(input.getIndex());
     bool cheap = op->hasTrait<trait::Elementwise>() ||
@@ -55,6 +57,21 @@ public:
   }
 
 private:
+  /// Were the sums of a residual stream computed again, the backward would
+  /// start by making those of all layers at once.
+  bool closesSkipConnection(Operation *op) {
+    int depth = 0;
+    for (Value operand : op->getOperands())
+      depth = std::max(depth, depths.lookup(operand));
+    for (Value result : op->getResults())
+      depths[result] = depth + (isa<MatmulOp, AtenOp>(op) ? 1 : 0);
+    auto sum = dyn_cast<AddOp>(op);
+    return sum && shapeOf(sum.getLhs()) == shapeOf(sum.getRhs()) &&
+           depths.lookup(sum.getLhs()) != depths.lookup(sum.getRhs());
+  }
+
+  /// The most products on a path to each value.
+  DenseMap<Value, int> depths;
   DenseSet<uint64_t> overwritten;
   /// Values that follow cheaply from weights and constants alone.
   DenseSet<Value> fromWeights;

@@ -145,7 +145,9 @@ void unpackWeights(FuncOp function, const Places &places) {
       Builder builder(&op);
       Value &read = reads[bucket];
       if (!read)
-        read = ReadOp::create(builder, bucket.getType(), bucket.getSymName());
+        read = builder.cast(
+            ReadOp::create(builder, bucket.getType(), bucket.getSymName()),
+            elementOf(weight));
       weight.replaceAllUsesWith(UnpackOp::create(builder, weight.getType(),
                                                  weight.getTarget(), read,
                                                  offset)

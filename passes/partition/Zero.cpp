@@ -22,8 +22,13 @@ void gatherWeights(ReadOp read, MeshAxis axis) {
   Builder builder(read);
   Value slice = ReadOp::create(builder, splitType(read.getType(), axis),
                                read.getTarget());
-  read.replaceAllUsesWith(
-      builder.collective<AllGatherOp>(slice, axis.name, read.getType()));
+  auto cast =
+      read->hasOneUse() ? dyn_cast<CastOp>(*read->user_begin()) : nullptr;
+  Value whole = cast ? cast.getResult() : read.getResult();
+  whole.replaceAllUsesWith(builder.collective<AllGatherOp>(
+      builder.cast(slice, elementOf(whole)), axis.name, typeOf(whole)));
+  if (cast)
+    cast.erase();
   read.erase();
 }
 

@@ -1,6 +1,7 @@
 // Records the order in which buckets are used, or follows an earlier program's.
 
 #include "passes/Passes.h"
+#include "passes/analysis/WeightGathers.h"
 
 #include "llvm/ADT/SetVector.h"
 
@@ -33,8 +34,8 @@ SmallVector<Turn> listTurns(FuncOp function) {
       turns.push_back({pack, pack.getTarget(), 2});
     auto wait = dyn_cast<WaitOp>(op);
     Operation *source = wait ? wait.getToken().getDefiningOp() : nullptr;
-    if (auto gather = dyn_cast_if_present<AllGatherOp>(source))
-      source = gather.getInput().getDefiningOp();
+    if (ReadOp read = findGatheredRead(source))
+      source = read;
     if (isa_and_present<ReadOp, RefreshOp>(source))
       turns.push_back(
           {wait, source->getAttrOfType<FlatSymbolRefAttr>("target").getValue(),

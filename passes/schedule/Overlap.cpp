@@ -1,6 +1,7 @@
 // Starts gathers early and awaits reductions late.
 
 #include "passes/Passes.h"
+#include "passes/analysis/WeightGathers.h"
 
 using namespace mlir;
 
@@ -13,9 +14,16 @@ namespace {
 
 /// Whether `op` gathers weights, which no computation has to come before.
 bool gathersWeights(Operation *op) {
-  auto gather = dyn_cast<AllGatherOp>(op);
-  return isa<RefreshOp>(op) ||
-         (gather && gather.getInput().getDefiningOp<ReadOp>());
+  return isa<RefreshOp>(op) || findGatheredRead(op);
+}
+
+/// Moves `op` up to before `position`, with the ops that make its operands.
+void hoist(Operation *op, Operation *position) {
+  if (!position->isBeforeInBlock(op))
+    return;
+  op->moveBefore(position);
+  for (Value operand : op->getOperands())
+    hoist(operand.getDefiningOp(), op);
 }
 
 void prefetchGathers(FuncOp function) {
@@ -27,12 +35,7 @@ void prefetchGathers(FuncOp function) {
     // The first one starts with the function.
     Operation *position =
         previous ? previous->getNextNode() : &function.getBody()->front();
-    if (position->isBeforeInBlock(gather)) {
-      gather->moveBefore(position);
-      for (Value operand : gather->getOperands())
-        if (gather->isBeforeInBlock(operand.getDefiningOp()))
-          operand.getDefiningOp()->moveBefore(gather);
-    }
+    hoist(gather, position);
     previous = wait;
   }
 }

@@ -110,8 +110,15 @@ Value sinkBroadcasts(Builder &builder, Operation *op) {
 /// The operand that an elementwise op returns unchanged, if there is one.
 Value findIdentity(Operation *op) {
   Value first = op->getOperand(0), last = op->getOperands().back();
-  if (isa<CastOp>(op))
-    return elementOf(first) == elementOf(op->getResult(0)) ? first : nullptr;
+  if (isa<CastOp>(op)) {
+    Type element = elementOf(op->getResult(0));
+    // 16-bit floats come back from f32 as they were.
+    if (auto inner = first.getDefiningOp<CastOp>();
+        inner && elementOf(first).isF32() &&
+        isa<Float16Type, BFloat16Type>(element))
+      first = inner.getInput();
+    return elementOf(first) == element ? first : nullptr;
+  }
   if (isa<SelectOp>(op)) {
     std::optional<double> condition = matchConstant(first);
     return condition ? op->getOperand(*condition != 0 ? 1 : 2) : nullptr;

@@ -4,6 +4,7 @@
 #include "runtime/cpu/Actions.h"
 #include "runtime/cpu/HostCode.h"
 #include "runtime/cpu/Tensors.h"
+#include "runtime/cpu/Widening.h"
 #include "runtime/program/Error.h"
 
 #include <ATen/Parallel.h>
@@ -70,7 +71,7 @@ struct Part {
 
   /// The flash kernels take rows to be contiguous and apart from each other.
   at::Tensor read(const at::Tensor &tensor) const {
-    at::Tensor part = of(tensor);
+    at::Tensor part = of(tensor).to(getProductType(tensor.scalar_type()));
     bool dense = part.stride(3) == 1 && part.stride(2) >= part.size(3);
     return dense ? part : part.clone(at::MemoryFormat::Contiguous);
   }
@@ -104,7 +105,8 @@ public:
     }
     if (operands.size() == 4) {
       at::Tensor mask = toTensor(operands[3]);
-      bias = toBias(mask.expand(getScoreShape()), query.scalar_type());
+      bias = toBias(mask.expand(getScoreShape()),
+                    getProductType(query.scalar_type()));
     }
     bool flash = action.dropout() == 0 && task.outputs.size() < 4 &&
                  value.size(3) == query.size(3);

@@ -2,6 +2,7 @@
 
 #include "runtime/cpu/Actions.h"
 #include "runtime/cpu/Tensors.h"
+#include "runtime/cpu/Widening.h"
 #include "runtime/program/Error.h"
 
 #include <ATen/ScalarOps.h>
@@ -118,6 +119,10 @@ void call(const c10::OperatorHandle &op, const Task &task) {
   const proto::Dispatch &dispatch = task.instruction.dispatch();
   const std::vector<c10::Argument> &formals = op.schema().arguments();
   Converter converter(task);
+  bool widens = dispatch.op().starts_with("aten::convolution");
+  if (widens)
+    for (at::Tensor &input : converter.inputs)
+      input = input.to(getProductType(input.scalar_type()));
   torch::jit::Stack stack;
   stack.reserve(formals.size());
   for (int index = 0; index < dispatch.arguments_size(); ++index)
@@ -133,7 +138,10 @@ void call(const c10::OperatorHandle &op, const Task &task) {
   for (int index = 0; index < dispatch.picks_size(); ++index) {
     if (dispatch.picks(index) >= std::ssize(results))
       fail("there is no result ", dispatch.picks(index));
-    storeResult(results[dispatch.picks(index)], task.outputs[index]);
+    at::Tensor result = results[dispatch.picks(index)];
+    if (widens && result.defined())
+      result = result.to(toScalarType(task.outputs[index].view->type));
+    storeResult(result, task.outputs[index]);
   }
 }
 

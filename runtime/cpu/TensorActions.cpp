@@ -1,8 +1,8 @@
 // Copies, matrix products and embeddings, written straight to their outputs.
 
 #include "runtime/cpu/Actions.h"
-#include "runtime/cpu/HostCode.h"
 #include "runtime/cpu/Tensors.h"
+#include "runtime/cpu/Widening.h"
 #include "runtime/program/Error.h"
 
 #include <ATen/ScalarOps.h>
@@ -47,17 +47,6 @@ static void multiply(const at::Tensor &lhs, const at::Tensor &rhs,
             : at::addmm_out(output, addend, lhs, rhs);
 }
 
-/// Without instructions for them, 16-bit products are tens of times slower than
-/// 32-bit ones.
-static bool isEmulated(at::ScalarType type) {
-  static const bool kNoBFloat16 =
-      lacksHostFeature("avx512bf16") || lacksHostFeature("bf16");
-  static const bool kNoHalf =
-      lacksHostFeature("avx512fp16") || lacksHostFeature("fullfp16");
-  return (type == at::kBFloat16 && kNoBFloat16) ||
-         (type == at::kHalf && kNoHalf);
-}
-
 void runMatmul(const Task &task) {
   at::Tensor lhs = toTensor(task.inputs[0]);
   at::Tensor rhs = toTensor(task.inputs[1]);
@@ -78,12 +67,14 @@ void runMatmul(const Task &task) {
         addend.strides() == output.strides())
       addend = output;
   }
-  if (!isEmulated(output.scalar_type()))
+  if (getProductType(output.scalar_type()) == output.scalar_type())
     return multiply(lhs, rhs, addend, output);
-  at::Tensor wide = output.new_empty(output.sizes(), at::kFloat);
-  multiply(lhs.to(at::kFloat), rhs.to(at::kFloat),
-           addend.defined() ? addend.to(at::kFloat) : addend, wide);
-  output.copy_(wide);
+  lendWideMatrices({lhs, rhs, output}, [&](at::TensorList wide) {
+    at::Tensor sum = wide[2];
+    multiply(wide[0].copy_(lhs), wide[1].copy_(rhs),
+             addend.defined() ? sum.copy_(addend) : addend, sum);
+    output.copy_(sum);
+  });
 }
 
 /// The indices as a flat list, checked against the rows of `table`.

@@ -88,6 +88,10 @@ std::optional<std::string> findOptionsError(const proto::Options &options) {
                   "use a positive number of megabytes, or leave it unset");
   if (auto error = findBudgetError(options))
     return error;
+  if (options.has_precision() && options.precision() != "bf16" &&
+      options.precision() != "fp16")
+    return concat("precision=\"", options.precision(), "\" is unknown; use ",
+                  "\"bf16\" or \"fp16\", or leave it unset for the model's own");
   for (int index : options.cotangents().indices())
     if (index < 0)
       return concat("the cotangent index ", index,

@@ -101,6 +101,7 @@ private:
     checkIndices(binding.sizes(), program.sizes_size(), "size");
     checkIndex(binding.index(), kAny, "index");
     if (binding.role() == proto::Binding::WEIGHTS ||
+        binding.role() == proto::Binding::WEIGHT_COPY ||
         binding.role() == proto::Binding::GRADIENTS ||
         binding.role() == proto::Binding::DEFERRED)
       checkBucket(binding.index());
@@ -247,6 +248,7 @@ private:
 
 void checkBucket(const proto::Bucket &bucket, const proto::Interface &owner) {
   checkType(bucket.type());
+  checkType(bucket.copy_type());
   if (bucket.elements() < 0)
     fail("it has ", bucket.elements(), " elements");
   for (const proto::Bucket::Member &member : bucket.members())

@@ -50,7 +50,7 @@ def test_finetune_trains_from_scratch_without_a_hub(tmp_path):
     # Each dump goes on to the same program as the model itself.
     listings = {
         subprocess.check_output([DSX_OPT, "--zero3", "--emit=listing", path])
-        for path in dump.parent.glob("0[0-5]-*.mlir")
+        for path in dump.parent.glob("0[0-6]-*.mlir")
     }
     assert len(listings) == 1
 
@@ -86,6 +86,16 @@ def test_finetune_follows_eager_on_the_pretrained_model(tmp_path):
         optimizer.step()
         optimizer.zero_grad()
     assert found == pytest.approx((sum(losses[:2]) / 2, sum(losses[-2:]) / 2), abs=2e-3)
+
+
+@pytest.mark.full
+def test_finetune_in_16_bits_tracks_fp32(tmp_path):
+    def train(*arguments):
+        return read_losses(run_finetune(tmp_path, "--steps=16", "--rows=1", *arguments))
+
+    expected = train()
+    for precision in ("bf16", "fp16"):
+        assert train(f"--precision={precision}") == pytest.approx(expected, rel=0.02)
 
 
 def test_the_example_ir_is_what_its_script_writes(tmp_path):

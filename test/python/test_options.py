@@ -19,6 +19,8 @@ import dsx
         ({"zeros": 3}, "no option `zeros`; did you mean `zero`"),
         ({"shard_size": 1}, "no effect with zero=0"),
         ({"zero": 3, "shard_size": 2}, "shard_size=2 does not divide the 1 data rank"),
+        ({"precision": "fp8"}, 'precision="fp8" is unknown; use "bf16" or "fp16"'),
+        ({"precision": torch.bfloat16}, 'must be "bf16" or "fp16"'),
         ({"bucket_mb": 0}, "bucket_mb=0 is not a bucket size"),
         ({"bucket_mb": float("inf")}, "bucket_mb=inf is not a bucket size"),
         ({"zero": 3, "memory_budget": "lots"}, "is not a positive size"),

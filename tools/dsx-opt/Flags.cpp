@@ -34,6 +34,9 @@ cl::opt<std::string>
     memoryBudget("memory-budget", cl::cat(category),
                  cl::desc("Memory for each rank, such as 40GiB"));
 cl::opt<std::string>
+    precision("precision", cl::cat(category),
+              cl::desc("Compute in bf16 or fp16, with f32 master weights"));
+cl::opt<std::string>
     json("options", cl::cat(category),
          cl::desc("The Options message as JSON; other flags override it"));
 cl::opt<std::string>
@@ -63,6 +66,8 @@ llvm::Expected<proto::Options> fillMessage() {
     options.set_bucket_mb(bucketMb);
   if (memoryBudget.getNumOccurrences())
     options.set_memory_budget(memoryBudget);
+  if (precision.getNumOccurrences())
+    options.set_precision(precision);
   if (std::optional<std::string> error = findOptionsError(options))
     return llvm::createStringError(*error);
   return options;
@@ -88,6 +93,7 @@ llvm::Expected<PipelineOptions> readOptionFlags() {
   if (message->has_cotangents())
     llvm::append_range(options.cotangents.emplace(),
                        message->cotangents().indices());
+  options.precision = message->precision();
   options.dumpDir = dumpDir;
   return options;
 }
@@ -97,7 +103,7 @@ bool hasOptionFlags() {
          llvm::any_of(
              std::initializer_list<cl::Option *>{&dataRanks, &shardSize,
                                                  &bucketMb, &memoryBudget,
-                                                 &json, &dumpDir},
+                                                 &precision, &json, &dumpDir},
              [](cl::Option *flag) { return flag->getNumOccurrences() > 0; });
 }
 

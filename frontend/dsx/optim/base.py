@@ -181,6 +181,7 @@ class CompiledOptimizer(torch.optim.Optimizer):
                 age = cohort.age + self._steps_since_plan
                 settings += self._list_settings(self.param_groups[cohort.group], age)
             self.grad_norm = self._update.run(settings, self.max_grad_norm)
-            self._counters += 1
-            self._steps_since_plan += 1
+            if not self._update.skipped:
+                self._counters += 1
+                self._steps_since_plan += 1
         return loss

@@ -1,6 +1,7 @@
 """A compiled step, bound to the tensors that it updates."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -15,16 +16,18 @@ from dsx.program import Program
 
 
 def _find_engine(segments: Sequence[Segment]) -> Engine | None:
-    """A model whose ranks hold the other parts of the split segments."""
-    owners = {s.bucket.ranks for s in segments if s.bucket and s.axis}
-    if len({ranks.axes for ranks in owners}) > 1:
+    """A model whose ranks hold the other parts of the split segments, or if none is
+    split, any model that they belong to."""
+    split = {s.bucket.ranks for s in segments if s.bucket and s.axis}
+    if len({ranks.axes for ranks in split}) > 1:
         raise Error(
             "these parameters belong to models with different shard_size; "
             "give each model an optimizer of its own"
         )
+    owners = split or {s.bucket.ranks for s in segments if s.bucket}
     engines = (engine for engine in list_engines() if engine.ranks in owners)
     engine = next(engines, None)
-    if owners and engine is None:
+    if split and engine is None:
         raise Error("the compiled model that these parameters belong to is gone")
     return engine
 
@@ -32,7 +35,7 @@ def _find_engine(segments: Sequence[Segment]) -> Engine | None:
 def _compile(text: str, engine: Engine | None) -> Program:
     if engine is None:
         return compile_module(text, Options().to_json())
-    options = dataclasses.replace(engine.options, memory_budget=None)
+    options = dataclasses.replace(engine.options, memory_budget=None, precision=None)
     with engine.ranks.compiling():
         return engine.compiler.compile(text, options.to_json(), "update")
 
@@ -57,7 +60,12 @@ class Update:
         engine = _find_engine(segments)
         self._mesh = engine.ranks.mesh if engine else None
         axes = engine.ranks.axes if engine else ()
-        text = write_update(segments, self.cohorts, axes, clips)
+        self._buckets = {segment.bucket for segment in segments if segment.bucket}
+        self._scales = {b.loss_scale for b in self._buckets if b.loss_scale}
+        self.skipped = False
+        # The norm is also what shows an overflow.
+        clips = clips or bool(self._scales)
+        text = write_update(segments, self.cohorts, axes, clips, bool(self._scales))
         if text not in programs:
             programs[text] = _compile(text, engine)
         self._function = programs[text].functions["update"]
@@ -79,7 +87,6 @@ class Update:
                 pair = [flat[segment.own] for flat in flats]
             self._inputs += pair + get_state(segment)
             self._symbols.append(pair[0].numel())
-        self._buckets = {segment.bucket for segment in segments if segment.bucket}
         self._whole = [p for s in segments if not s.axis for p in s.parameters]
 
     def run(
@@ -87,8 +94,7 @@ class Update:
     ) -> torch.Tensor | None:
         """Takes the cohorts' settings end to end. Returns the norm if it clips."""
         self._settings.copy_(self._settings.new_tensor(settings))
-        if limit is not None:
-            self._limit.fill_(limit)
+        self._limit.fill_(math.inf if limit is None else limit)
         inputs = self._inputs.copy()
         for parameter, index in self._loose:
             inputs[index : index + 2] = (
@@ -107,4 +113,7 @@ class Update:
         for bucket in self._buckets:
             bucket.touch()
         torch.autograd.graph.increment_version(self._whole)
+        self.skipped = bool(self._scales) and not math.isfinite(self._norm)
+        for scale in self._scales:
+            scale.note_step(self.skipped)
         return None if limit is None else self._norm.clone()

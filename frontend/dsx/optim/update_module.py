@@ -2,7 +2,8 @@
 
 The inputs are, in order: the settings of each cohort; the limit on the norm, if
 there is one; then each segment's weights, gradients and state. Segment `i` has the
-size symbol `si`. The one output, if there is a limit, is the norm.
+size symbol `si`. The one output, if there is a limit, is the norm. A step
+that `skips` needs a limit, and changes nothing if the norm is not finite.
 """
 
 import itertools
@@ -34,6 +35,7 @@ def write_update(
     cohorts: Sequence[Cohort],
     mesh: Sequence[tuple[str, int]],
     clips: bool,
+    skips: bool,
 ) -> str:
     lines = []
     numbers = itertools.count()
@@ -66,6 +68,10 @@ def write_update(
         lines.append("dsx.output %norm {index = 0} : f32[]")
     else:
         lines.append("%scale = dsx.constant {value = 1.0} : f32[]")
+    if skips:
+        largest = torch.finfo(torch.float32).max
+        lines.append(f"%largest = dsx.constant {{value = {largest!r}}} : f32[]")
+        lines.append("%finite = dsx.le %norm, %largest : (f32[], f32[]) -> i1[]")
     if any(cohort.rule.maximize for cohort in cohorts):
         lines.append("%ascent = dsx.neg %scale : f32[]")
 
@@ -82,7 +88,13 @@ def write_update(
             f"{', '.join([type_] * len(names))}) -> {', '.join([type_] * len(results))}"
         )
         for result, name in zip(results, written, strict=True):
-            lines.append(f"dsx.assign {result} {{index = {indices[name]}}} : {type_}")
+            kept = f"%kept_{name[1:]}" if skips else result
+            if skips:
+                lines.append(
+                    f"{kept} = dsx.select %finite, {result}, {name} "
+                    f": (i1[], {type_}, {type_}) -> {type_}"
+                )
+            lines.append(f"dsx.assign {kept} {{index = {indices[name]}}} : {type_}")
 
     header = "dsx.format = 1 : i64"
     if mesh:

@@ -10,6 +10,7 @@ from dsx.errors import Error
 from dsx.program import BucketLayout
 from dsx.ranks import Ranks
 from dsx.state.deferred import DeferredGradient, refuse_deferred
+from dsx.state.loss_scale import LossScale
 from dsx.state.sharded import Place, ShardedTensor, convert_parameter
 
 _members: weakref.WeakValueDictionary[int, "Member"] = weakref.WeakValueDictionary()
@@ -141,11 +142,16 @@ class Bucket:
     """How many buckets the process has made, for caches of `find_member`."""
 
     def __init__(
-        self, layout: BucketLayout, parameters: dict[str, torch.Tensor], ranks: Ranks
+        self,
+        layout: BucketLayout,
+        parameters: dict[str, torch.Tensor],
+        ranks: Ranks,
+        loss_scale: LossScale | None,
     ) -> None:
         Bucket.made += 1
         self.layout = layout
         self.ranks = ranks
+        self.loss_scale = loss_scale
         index, count = (0, 1) if layout.axis is None else ranks.locate(layout.axis)
         # This rank's slice, in elements.
         self.length = layout.elements // count
@@ -156,7 +162,11 @@ class Bucket:
         self.own = self.weights[first : first + self.length]
         self.gradients: torch.Tensor | None = None
         self.deferred: torch.Tensor | None = None
-        self.stale = False
+        # The gathered weights in 16 bits, if they are kept.
+        self.copy: torch.Tensor | None = None
+        if layout.copy_dtype is not None:
+            self.copy = memory.allocate([layout.elements], layout.copy_dtype)
+        self.stale = self.copy is not None
         self._writes = 0
         self.members = [
             Member(self, name, parameters[name], start)

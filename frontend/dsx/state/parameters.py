@@ -12,6 +12,7 @@ from dsx.program import Program
 from dsx.ranks import Ranks
 from dsx.state import stock_optimizers
 from dsx.state.buckets import Bucket, find_member
+from dsx.state.loss_scale import LossScale
 from dsx.state.sharded import ShardedTensor
 
 Slot = tuple[torch.nn.Module, str, torch.nn.Parameter]
@@ -74,7 +75,9 @@ def _average_outside_gradient(
 class Parameters:
     """Moves a model's parameters into the buckets of its first program."""
 
-    def __init__(self, model: torch.nn.Module, program: Program, ranks: Ranks) -> None:
+    def __init__(
+        self, model: torch.nn.Module, program: Program, ranks: Ranks, scaled: bool
+    ) -> None:
         self.layout = program.layout
         self.keeps_deferred = program.keeps_deferred
         self._slots = list_slots(model)
@@ -84,8 +87,9 @@ class Parameters:
             check_no_hooks(name, parameter)
         self.buckets = []
         with torch.inference_mode(False), torch.no_grad():
+            self.loss_scale = LossScale() if scaled else None
             for layout in program.buckets:
-                self.buckets.append(Bucket(layout, named, ranks))
+                self.buckets.append(Bucket(layout, named, ranks, self.loss_scale))
                 memory.release_freed()
         self._members = [m for bucket in self.buckets for m in bucket.members]
         stock_optimizers.watch()

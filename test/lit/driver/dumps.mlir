@@ -3,20 +3,21 @@
 // RUN: ls %t | FileCheck %s
 // RUN: dsx-opt --zero3 %t/00-model.mlir --emit=program -o %t.again && cmp %t.dsx %t.again
 // RUN: dsx-opt %t/01-inline.mlir --emit=program -o %t.again && cmp %t.dsx %t.again
-// RUN: dsx-opt %t/03-bucket.mlir --emit=program -o %t.again && cmp %t.dsx %t.again
-// RUN: dsx-opt --zero3 %t/05-zero.mlir --emit=program -o %t.again && cmp %t.dsx %t.again
-// RUN: dsx-opt %t/08-fuse.mlir --emit=program -o %t.again && cmp %t.dsx %t.again
+// RUN: dsx-opt %t/04-bucket.mlir --emit=program -o %t.again && cmp %t.dsx %t.again
+// RUN: dsx-opt --zero3 %t/06-zero.mlir --emit=program -o %t.again && cmp %t.dsx %t.again
+// RUN: dsx-opt %t/09-fuse.mlir --emit=program -o %t.again && cmp %t.dsx %t.again
 
 // CHECK:      00-model.mlir
 // CHECK-NEXT: 01-inline.mlir
 // CHECK-NEXT: 02-simplify.mlir
-// CHECK-NEXT: 03-bucket.mlir
-// CHECK-NEXT: 04-data-parallel.mlir
-// CHECK-NEXT: 05-zero.mlir
-// CHECK-NEXT: 06-split.mlir
-// CHECK-NEXT: 07-overlap.mlir
-// CHECK-NEXT: 08-fuse.mlir
+// CHECK-NEXT: 03-precision.mlir
+// CHECK-NEXT: 04-bucket.mlir
+// CHECK-NEXT: 05-data-parallel.mlir
+// CHECK-NEXT: 06-zero.mlir
+// CHECK-NEXT: 07-split.mlir
+// CHECK-NEXT: 08-overlap.mlir
+// CHECK-NEXT: 09-fuse.mlir
 
 // Options that contradict what a dump has been through are refused.
-// RUN: not dsx-opt --zero3 --dp=4 %t/05-zero.mlir 2>&1 | FileCheck %s --check-prefix=OTHER
+// RUN: not dsx-opt --zero3 --dp=4 %t/06-zero.mlir 2>&1 | FileCheck %s --check-prefix=OTHER
 // OTHER: error: this dump was made with

@@ -43,3 +43,23 @@ dsx.func @step {
   %dx = dsx.mul %dy, %old : f32[4]
   dsx.input_grad %dx {index = 0} : f32[4]
 }
+
+// -----
+
+// A residual sum is saved, although its 16-bit term would take less room.
+// CHECK-LABEL: dsx.func @forward
+// CHECK:      %[[SUM:.*]] = dsx.add
+// CHECK-NEXT: dsx.save %[[SUM]]
+// CHECK-NOT:  dsx.save
+// CHECK-LABEL: dsx.func @backward
+dsx.func @step {
+  %x = dsx.input {index = 0} : f32[4, 4]
+  %n = dsx.cast %x : (f32[4, 4]) -> bf16[4, 4]
+  %m = dsx.matmul %n, %n : bf16[4, 4]
+  %w = dsx.cast %m : (bf16[4, 4]) -> f32[4, 4]
+  %y = dsx.add %x, %w : f32[4, 4]
+  dsx.output %y {index = 0} : f32[4, 4]
+  %dy = dsx.cotangent {index = 0} : f32[4, 4]
+  %dx = dsx.mul %dy, %y : f32[4, 4]
+  dsx.input_grad %dx {index = 0} : f32[4, 4]
+}
