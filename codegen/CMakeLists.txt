@@ -1,14 +1,23 @@
 dsx_compiler_library(dsx_codegen
   Assembler.cpp
   FunctionWriter.cpp
+  KernelLibrary.cpp
   Listing.cpp
   Placement.cpp
   ProgramWriter.cpp
   Strided.cpp
   Tables.cpp
+  kernel/KernelFunction.cpp
   kernel/LaneOps.cpp
+  kernel/LaneValues.cpp
   kernel/LoopNest.cpp
+  kernel/Lowering.cpp
+  kernel/Rounds.cpp
+  gpu/GpuKernel.cpp
+  gpu/PtxCompiler.cpp
+  gpu/Simulation.cpp
+  gpu/Teams.cpp
   host/HostCompiler.cpp
   host/HostKernel.cpp
-  host/HostLibrary.cpp)
+  host/HostLinker.cpp)
 target_link_libraries(dsx_codegen PUBLIC dsx_dialect dsx_program)

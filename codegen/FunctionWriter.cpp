@@ -4,7 +4,7 @@
 #include "codegen/FunctionWriter.h"
 
 #include "codegen/Assembler.h"
-#include "codegen/host/HostLibrary.h"
+#include "codegen/KernelLibrary.h"
 
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -57,9 +57,9 @@ private:
         .Case<InputOp, CotangentOp, OutputOp, InputGradOp, SaveOp, LiteralOp,
               BroadcastOp, ReshapeOp, TransposeOp, SliceOp, UnpackOp, ConcatOp,
               FusionOp, MatmulOp, EmbeddingOp, EmbeddingGradOp, AttentionOp,
-              AttentionGradOp, LossScaleOp, ReadOp, PackOp, DeferOp, AccumulateOp,
-              AllGatherOp, AllReduceOp, ReduceScatterOp, ReplicateOp, RefreshOp,
-              WaitOp>([&](auto known) {
+              AttentionGradOp, LossScaleOp, ReadOp, PackOp, DeferOp,
+              AccumulateOp, AllGatherOp, AllReduceOp, ReduceScatterOp,
+              ReplicateOp, RefreshOp, WaitOp>([&](auto known) {
           emit(known);
           return success();
         })
@@ -213,14 +213,22 @@ private:
   }
 
   void emit(FusionOp op) {
-    proto::Launch &launch = *compute(op).mutable_launch();
-    KernelCall call = parts.kernels.add(op, viewsOf(op.getInputs()),
-                                        viewsOf(op.getResults()));
-    launch.set_symbol(call.symbol);
-    for (Size scalar : call.scalars)
-      launch.add_scalars(parts.sizes.add(scalar));
-    launch.set_work(parts.sizes.add(call.work));
-    launch.set_item_size(parts.sizes.add(call.itemSize));
+    SmallVector<Strided> inputs = viewsOf(op.getInputs());
+    auto outputs = llvm::map_to_vector(
+        op.getResults(), [&](Value result) { return place(result); });
+    auto calls = parts.kernels.add(op, inputs, outputs);
+    if (Size scratch = calls.front().scratch; scratch != 0)
+      outputs.push_back(placement.allocate(TensorType::get(
+          op.getContext(), Float64Type::get(op.getContext()), {scratch}, {})));
+    for (const KernelCall &call : calls) {
+      proto::Launch &launch = *out.add(inputs, outputs).mutable_launch();
+      launch.set_symbol(call.symbol);
+      for (Size scalar : call.scalars)
+        launch.add_scalars(parts.sizes.add(scalar));
+      launch.set_work(parts.sizes.add(call.work));
+      launch.set_item_size(parts.sizes.add(call.itemSize));
+      launch.set_threads(call.threads);
+    }
     if (!op.getOps<RandomOp>().empty())
       function.set_random(true);
   }
@@ -277,7 +285,9 @@ private:
                       type);
   }
 
-  void emit(ReadOp op) { views[op] = bindWeights(op.getTarget(), op.getType()); }
+  void emit(ReadOp op) {
+    views[op] = bindWeights(op.getTarget(), op.getType());
+  }
 
   void emit(PackOp op) {
     Strided whole = place(op);

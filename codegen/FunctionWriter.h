@@ -7,7 +7,7 @@
 
 namespace dsx {
 
-class HostLibrary;
+class KernelLibrary;
 
 /// What a forward leaves for its backward.
 struct Frame {
@@ -24,7 +24,7 @@ struct Frame {
 struct ProgramParts {
   mlir::SymbolTable symbols;
   SizeTable sizes;
-  HostLibrary &kernels;
+  KernelLibrary &kernels;
   llvm::StringMap<int32_t> bucketNumbers;
   Frame frame;
 };

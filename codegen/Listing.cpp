@@ -1,4 +1,4 @@
-// The text of --emit=listing.
+// The text of --emit=listing and --emit=report.
 
 #include "codegen/Listing.h"
 
@@ -86,7 +86,75 @@ std::string nameAction(const proto::Instruction &instruction) {
       ->name();
 }
 
+/// The condition and the source, which end an instruction's line.
+void printOrigin(const proto::Function &function,
+                 const proto::Instruction &instruction,
+                 llvm::raw_ostream &out) {
+  if (instruction.has_when())
+    out << " if "
+        << lower(proto::Condition::Kind_Name(
+               function.conditions(instruction.when()).kind()));
+  if (!instruction.source().empty())
+    out << "  // " << instruction.source();
+  out << "\n";
+}
+
+void printCollective(const proto::Program &program,
+                     const proto::Function &function,
+                     const proto::Instruction &instruction,
+                     llvm::raw_ostream &out) {
+  // In the order of proto::Collective::Kind.
+  constexpr const char *ncclCalls[] = {"ncclAllGather", "ncclReduceScatter",
+                                       "ncclAllReduce", "ncclBroadcast"};
+  const proto::Collective &collective = instruction.collective();
+  bool scatters = collective.kind() == proto::Collective::REDUCE_SCATTER;
+  const proto::View &whole =
+      function.views(scatters ? instruction.inputs(0) : instruction.outputs(0));
+  Size elements = 1;
+  for (int size : whole.sizes())
+    elements = elements * decodeSize(program, size);
+  out << (program.chip().empty() ? nameAction(instruction)
+                                 : ncclCalls[collective.kind()])
+      << " of " << collective.label() << ", "
+      << lower(proto::ElementType_Name(whole.type())) << "[" << elements.str()
+      << "], over " << program.interface().mesh(collective.axis()).name();
+}
+
 } // namespace
+
+void printReport(const proto::Program &program, llvm::raw_ostream &out) {
+  out << "Target: "
+      << (program.chip().empty() ? "cpu" : "cuda:" + program.chip())
+      << "\nMesh:";
+  for (const proto::MeshAxis &axis : program.interface().mesh())
+    out << " " << axis.name() << " = " << axis.ranks() << ",";
+  out << (program.interface().mesh().empty()
+              ? " one rank\n"
+              : " with one program for all ranks\n");
+  for (const proto::Function &function : program.functions()) {
+    for (bool communicates : {false, true}) {
+      auto listed = llvm::make_filter_range(
+          llvm::enumerate(function.instructions()), [&](const auto &entry) {
+            return entry.value().has_collective() == communicates;
+          });
+      if (!listed.empty())
+        out << "\n"
+            << function.name() << ", "
+            << (communicates ? "communication" : "compute") << " stream:\n";
+      for (auto [index, instruction] : listed) {
+        out << "  #" << index << " ";
+        if (communicates)
+          printCollective(program, function, instruction, out);
+        else
+          out << nameAction(instruction);
+        if (int threads = instruction.launch().threads())
+          out << "<<<" << decodeSize(program, instruction.launch().work()).str()
+              << ", " << threads << ">>>";
+        printOrigin(function, instruction, out);
+      }
+    }
+  }
+}
 
 void printListing(const proto::Program &program, llvm::raw_ostream &out) {
   ViewNames names(program);
@@ -102,13 +170,7 @@ void printListing(const proto::Program &program, llvm::raw_ostream &out) {
       printViews(instruction.inputs());
       out << (instruction.outputs().empty() ? "" : " ->");
       printViews(instruction.outputs());
-      if (instruction.has_when())
-        out << " if "
-            << lower(proto::Condition::Kind_Name(
-                   function.conditions(instruction.when()).kind()));
-      if (!instruction.source().empty())
-        out << "  // " << instruction.source();
-      out << "\n";
+      printOrigin(function, instruction, out);
     }
   }
 }

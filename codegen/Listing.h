@@ -12,4 +12,7 @@ namespace dsx {
 /// shown as its buffer and any offset in bytes.
 void printListing(const proto::Program &program, llvm::raw_ostream &out);
 
+/// Each function's kernels and collectives by stream, with their sizes.
+void printReport(const proto::Program &program, llvm::raw_ostream &out);
+
 } // namespace dsx

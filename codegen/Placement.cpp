@@ -13,7 +13,8 @@ namespace {
 /// Whether the op writes its results to memory that can be chosen for it.
 bool writesResults(Operation *op) {
   return !op->hasTrait<trait::View>() &&
-         !isa<InputOp, CotangentOp, LossScaleOp, SavedOp, ReadOp, LiteralOp>(op);
+         !isa<InputOp, CotangentOp, LossScaleOp, SavedOp, ReadOp, LiteralOp>(
+             op);
 }
 
 bool needsDense(Operation *op) {

@@ -3,8 +3,7 @@
 #include "codegen/ProgramWriter.h"
 
 #include "codegen/FunctionWriter.h"
-#include "codegen/host/HostCompiler.h"
-#include "codegen/host/HostLibrary.h"
+#include "codegen/KernelLibrary.h"
 
 using namespace mlir;
 
@@ -81,21 +80,17 @@ void writeInterface(ModuleOp module, ProgramParts &parts,
 
 } // namespace
 
-FailureOr<proto::Program> writeProgram(ModuleOp module, StringRef kernelCache) {
+FailureOr<proto::Program> writeProgram(ModuleOp module,
+                                       const CodegenOptions &options) {
   proto::Program program;
-  HostLibrary kernels;
+  KernelLibrary kernels(options);
   ProgramParts parts{SymbolTable(module), SizeTable(program), kernels, {}, {}};
   writeInterface(module, parts, *program.mutable_interface());
   for (FuncOp function : module.getOps<FuncOp>())
     if (failed(writeFunction(function, parts, *program.add_functions())))
       return failure();
-
-  llvm::Expected<std::string> code = kernels.link(kernelCache);
-  if (!code)
-    return emitError(module.getLoc(), llvm::toString(code.takeError()));
-  program.set_host_code(*code);
-  for (const std::string &feature : getHostFeatures())
-    program.add_host_features(feature);
+  if (llvm::Error error = kernels.compileInto(program))
+    return emitError(module.getLoc(), llvm::toString(std::move(error)));
   return program;
 }
 

@@ -2,14 +2,15 @@
 
 #pragma once
 
+#include "codegen/CodegenOptions.h"
 #include "runtime/program/Program.pb.h"
 
 #include "mlir/IR/BuiltinOps.h"
 
 namespace dsx {
 
-/// Compiled kernels are kept in `kernelCache`, unless that is empty.
+/// The context must have the dialects of the target's kernels loaded.
 llvm::FailureOr<proto::Program> writeProgram(mlir::ModuleOp module,
-                                             llvm::StringRef kernelCache);
+                                             const CodegenOptions &options);
 
 } // namespace dsx

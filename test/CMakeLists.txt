@@ -20,3 +20,6 @@ if(DSX_BUILD_RUNTIME)
 
   add_test(NAME runtime COMMAND dsx-runtime-tests)
 endif()
+
+# pytest loads this before it runs programs for cuda:simulated.
+add_library(dsx_gpu_simulator MODULE gpu/Simulator.cpp)

@@ -2,29 +2,16 @@
 
 #include "codegen/host/HostCompiler.h"
 
-#include "mlir/Conversion/ArithToLLVM/ArithToLLVM.h"
-#include "mlir/Conversion/ControlFlowToLLVM/ControlFlowToLLVM.h"
-#include "mlir/Conversion/LLVMCommon/ConversionTarget.h"
-#include "mlir/Conversion/LLVMCommon/TypeConverter.h"
-#include "mlir/Conversion/MathToLLVM/MathToLLVM.h"
-#include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
-#include "mlir/Conversion/UBToLLVM/UBToLLVM.h"
-#include "mlir/Conversion/VectorToLLVM/ConvertVectorToLLVM.h"
-#include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
+#include "codegen/kernel/Lowering.h"
+
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Math/Transforms/Passes.h"
-#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
-#include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
-#include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
-#include "mlir/Target/LLVMIR/Export.h"
 #include "mlir/Transforms/GreedyPatternRewriteDriver.h"
 #include "llvm/ADT/StringExtras.h"
-#include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Module.h"
 #include "llvm/MC/TargetRegistry.h"
-#include "llvm/Passes/PassBuilder.h"
 #include "llvm/Support/TargetSelect.h"
 #include "llvm/Support/xxhash.h"
 #include "llvm/Target/TargetMachine.h"
@@ -62,7 +49,7 @@ void callErf(math::ErfOp op, ModuleOp module) {
   op.erase();
 }
 
-LogicalResult lowerToLlvmDialect(ModuleOp module) {
+LogicalResult expandFunctions(ModuleOp module) {
   MLIRContext *context = module.getContext();
   // In f32 these become polynomials, good to a few units in the last place.
   // Other functions and f64 call the C library, lane by lane.
@@ -74,18 +61,7 @@ LogicalResult lowerToLlvmDialect(ModuleOp module) {
   if (failed(applyPatternsGreedily(module, std::move(polynomials))))
     return failure();
   module.walk([&](math::ErfOp op) { callErf(op, module); });
-
-  LLVMTypeConverter types(context);
-  RewritePatternSet patterns(context);
-  populateSCFToControlFlowConversionPatterns(patterns);
-  cf::populateControlFlowToLLVMConversionPatterns(types, patterns);
-  arith::populateArithToLLVMConversionPatterns(types, patterns);
-  populateMathToLLVMConversionPatterns(types, patterns);
-  populateVectorToLLVMConversionPatterns(types, patterns);
-  ub::populateUBToLLVMConversionPatterns(types, patterns);
-  LLVMConversionTarget target(*context);
-  target.addLegalOp<ModuleOp>();
-  return applyFullConversion(module, target, std::move(patterns));
+  return success();
 }
 
 std::string getFeatureString() {
@@ -110,33 +86,7 @@ llvm::Expected<std::unique_ptr<llvm::TargetMachine>> createMachine() {
                                   getFeatureString(), {}, llvm::Reloc::PIC_));
 }
 
-llvm::Error optimize(llvm::Module &module, llvm::TargetMachine &machine) {
-  llvm::LoopAnalysisManager loops;
-  llvm::FunctionAnalysisManager functions;
-  llvm::CGSCCAnalysisManager components;
-  llvm::ModuleAnalysisManager modules;
-  llvm::PassBuilder builder(&machine);
-  builder.registerModuleAnalyses(modules);
-  builder.registerCGSCCAnalyses(components);
-  builder.registerFunctionAnalyses(functions);
-  builder.registerLoopAnalyses(loops);
-  builder.crossRegisterProxies(loops, functions, components, modules);
-  llvm::ModulePassManager passes;
-  if (llvm::Error error = builder.parsePassPipeline(passes, llvmPasses))
-    return error;
-  passes.run(module, modules);
-  return llvm::Error::success();
-}
-
 } // namespace
-
-void registerKernelDialects(DialectRegistry &registry) {
-  registry
-      .insert<arith::ArithDialect, cf::ControlFlowDialect, LLVM::LLVMDialect,
-              math::MathDialect, scf::SCFDialect, vector::VectorDialect>();
-  registerBuiltinDialectTranslation(registry);
-  registerLLVMDialectTranslation(registry);
-}
 
 std::vector<std::string> getHostFeatures() {
   std::vector<std::string> features;
@@ -155,29 +105,19 @@ std::string getHostId() {
 }
 
 llvm::Expected<std::string> compileForHost(ModuleOp module) {
-  llvm::LLVMContext context;
-  std::unique_ptr<llvm::Module> translated;
-  if (succeeded(lowerToLlvmDialect(module)))
-    translated = translateModuleToLLVMIR(module, context);
-  if (!translated)
-    return llvm::createStringError("a kernel could not be lowered to LLVM IR");
   llvm::Expected<std::unique_ptr<llvm::TargetMachine>> machine =
       createMachine();
   if (!machine)
     return machine.takeError();
-  translated->setTargetTriple((*machine)->getTargetTriple());
-  translated->setDataLayout((*machine)->createDataLayout());
-  if (llvm::Error error = optimize(*translated, **machine))
-    return error;
-
-  SmallString<0> object;
-  llvm::raw_svector_ostream out(object);
-  llvm::legacy::PassManager passes;
-  if ((*machine)->addPassesToEmitFile(passes, out, nullptr,
-                                      llvm::CodeGenFileType::ObjectFile))
-    return llvm::createStringError("LLVM cannot write objects for this host");
-  passes.run(*translated);
-  return std::string(object);
+  if (failed(expandFunctions(module)))
+    return llvm::createStringError(
+        "a kernel's functions could not be expanded");
+  llvm::LLVMContext context;
+  auto translated = lowerToLlvm(module, context, **machine);
+  if (!translated)
+    return translated.takeError();
+  return optimizeAndEmit(**translated, **machine, llvmPasses,
+                         llvm::CodeGenFileType::ObjectFile);
 }
 
 } // namespace dsx

@@ -8,14 +8,10 @@
 #include <vector>
 
 namespace mlir {
-class DialectRegistry;
 class ModuleOp;
 } // namespace mlir
 
 namespace dsx {
-
-/// The dialects that kernels are written in, and their translations.
-void registerKernelDialects(mlir::DialectRegistry &registry);
 
 /// The features that compiled code may use, sorted.
 std::vector<std::string> getHostFeatures();

@@ -2,23 +2,11 @@
 
 #pragma once
 
-#include "codegen/Strided.h"
-#include "dialect/Ops.h"
+#include "codegen/kernel/KernelFunction.h"
+#include "codegen/kernel/LoopNest.h"
 
 namespace dsx {
 
-/// How to launch a kernel; see Launch in Program.proto.
-struct KernelCall {
-  std::string symbol;
-  llvm::SmallVector<Size> scalars;
-  Size work, itemSize;
-};
-
-/// Fills the empty `module` with one function, named `kernel`, in the scf,
-/// vector, arith and math dialects on LLVM pointers. Sizes that are not
-/// constant become scalars, so equal fusions give equal functions.
-KernelCall buildHostKernel(mlir::ModuleOp module, FusionOp fusion,
-                           llvm::ArrayRef<Strided> inputs,
-                           llvm::ArrayRef<Strided> outputs);
+Kernel buildHostKernel(FusionOp fusion, const LoopNest &nest);
 
 } // namespace dsx

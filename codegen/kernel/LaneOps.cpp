@@ -69,6 +69,10 @@ Value LaneOps::splat(Value scalar) {
   return make<vector::BroadcastOp>(vectorOf(scalar.getType()), scalar);
 }
 
+Value LaneOps::extract(Value vector, int64_t lane) {
+  return make<vector::ExtractOp>(vector, lane);
+}
+
 Value LaneOps::laneNumbers() {
   return make<arith::ConstantOp>(
       builder.getI64VectorAttr(llvm::to_vector(llvm::seq(width))));

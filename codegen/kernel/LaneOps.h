@@ -23,6 +23,7 @@ public:
   mlir::Value real(double value, mlir::Type scalar);
   mlir::Value integer(int64_t value, unsigned bits = 64);
   mlir::Value splat(mlir::Value scalar);
+  mlir::Value extract(mlir::Value vector, int64_t lane);
   /// 0, 1, 2, ... as i64.
   mlir::Value laneNumbers();
 

@@ -58,4 +58,16 @@ LoopNest::LoopNest(FusionOp fusion, ArrayRef<Strided> inputs,
     strides[value] = {0};
 }
 
+bool LoopNest::reduces() const {
+  return llvm::any_of(loops, [](const Loop &loop) { return loop.reduced; });
+}
+
+SmallVector<size_t> LoopNest::getSwept() const {
+  if (!reduces())
+    return {loops.size() - 1};
+  return llvm::filter_to_vector(llvm::seq(loops.size()), [&](size_t index) {
+    return loops[index].reduced;
+  });
+}
+
 } // namespace dsx

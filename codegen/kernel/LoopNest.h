@@ -18,6 +18,10 @@ struct LoopNest {
   LoopNest(FusionOp fusion, llvm::ArrayRef<Strided> inputs,
            llvm::ArrayRef<Strided> outputs);
 
+  bool reduces() const;
+  /// The loops that are reduced, or else the last one.
+  llvm::SmallVector<size_t> getSwept() const;
+
   /// Outermost first.
   llvm::SmallVector<Loop> loops;
   /// A stride for each loop. The keys are the arguments of the fusion's body,

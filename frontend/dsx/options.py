@@ -63,12 +63,15 @@ class Options:
     transport: str = "auto"
     timeout: float = 1800.0
     dump_dir: str | Path | None = None
+    # No keyword sets this.
+    target: str = "cpu"
 
     def to_json(
         self, size_hints: Sequence[int] = (), cotangents: Sequence[int] | None = None
     ) -> str:
         """The Options message that dsx-opt takes."""
         message: dict[str, Any] = {"zero": int(self.zero), "dp": self.dp}
+        message["target"] = self.target
         if self.shard_size is not None:
             message["shard_size"] = int(self.shard_size)
         if self.precision is not None:

@@ -95,6 +95,9 @@ void runInParallel(int64_t work, int64_t grain,
 }
 
 HostCode::HostCode(const proto::Program &program) {
+  if (!program.chip().empty())
+    fail("the program is for cuda:", program.chip(),
+         ", and this runtime runs programs only on the CPU");
   for (const std::string &feature : program.host_features())
     if (lacksHostFeature(feature))
       fail("the program needs a processor with ", feature,

@@ -40,6 +40,32 @@ std::optional<int64_t> parseByteSize(std::string_view text) {
   return std::nullopt;
 }
 
+/// PTX for one of these also runs on later chips.
+static constexpr std::array kChips{"sm_80", "sm_86",  "sm_89",
+                                   "sm_90", "sm_100", "sm_120"};
+
+std::optional<Target> parseTarget(const proto::Options &options) {
+  if (!options.has_target() || options.target() == "cpu")
+    return Target();
+  if (options.target() == "cuda:simulated")
+    return Target{Target::Kind::Simulated, ""};
+  for (const char *chip : kChips)
+    if (options.target() == concat("cuda:", chip))
+      return Target{Target::Kind::Cuda, chip};
+  return std::nullopt;
+}
+
+static std::optional<std::string>
+findTargetError(const proto::Options &options) {
+  if (parseTarget(options))
+    return std::nullopt;
+  std::string error =
+      concat("target=\"", options.target(), "\" is unknown; use cpu");
+  for (const char *chip : kChips)
+    error += concat(", cuda:", chip);
+  return error;
+}
+
 static std::optional<std::string> findMeshError(const proto::Options &options) {
   int dp = options.dp();
   if (dp < 1)
@@ -88,10 +114,13 @@ std::optional<std::string> findOptionsError(const proto::Options &options) {
                   "use a positive number of megabytes, or leave it unset");
   if (auto error = findBudgetError(options))
     return error;
+  if (auto error = findTargetError(options))
+    return error;
   if (options.has_precision() && options.precision() != "bf16" &&
       options.precision() != "fp16")
-    return concat("precision=\"", options.precision(), "\" is unknown; use ",
-                  "\"bf16\" or \"fp16\", or leave it unset for the model's own");
+    return concat(
+        "precision=\"", options.precision(), "\" is unknown; use ",
+        "\"bf16\" or \"fp16\", or leave it unset for the model's own");
   for (int index : options.cotangents().indices())
     if (index < 0)
       return concat("the cotangent index ", index,

@@ -11,6 +11,17 @@
 
 namespace dsx {
 
+struct Target {
+  /// `Simulated` is the host running kernels as they are mapped for a GPU.
+  enum class Kind : uint8_t { Cpu, Cuda, Simulated };
+  Kind kind = Kind::Cpu;
+  /// For `Cuda`, such as "sm_90".
+  std::string chip;
+};
+
+/// Nothing if the options name a target that dsx does not know.
+std::optional<Target> parseTarget(const proto::Options &options);
+
 /// Says what is wrong with `options` and how to mend it, if anything is.
 std::optional<std::string> findOptionsError(const proto::Options &options);
 

@@ -181,8 +181,10 @@ private:
   }
 
   void checkLaunch(const proto::Launch &launch) {
-    if (program.host_code().empty())
+    if (program.chip().empty() && program.host_code().empty())
       fail("it launches ", launch.symbol(), " but there is no host code");
+    if (!program.chip().empty() && program.ptx().empty())
+      fail("it launches ", launch.symbol(), " but there is no PTX");
     checkIndices(launch.scalars(), program.sizes_size(), "size");
     checkSize(launch.work());
     checkSize(launch.item_size());

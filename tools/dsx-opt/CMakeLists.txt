@@ -5,7 +5,7 @@ target_link_options(dsx-opt PRIVATE $<$<CONFIG:Release>:-s>)
 
 # See UnusedLlvm.cpp.
 set(unused ${LLVM_TARGETS_TO_BUILD})
-list(REMOVE_ITEM unused ${LLVM_NATIVE_ARCH})
+list(REMOVE_ITEM unused ${LLVM_NATIVE_ARCH} NVPTX)
 foreach(target ${unused})
   foreach(part Target TargetInfo TargetMC AsmPrinter AsmParser)
     target_link_options(dsx-opt PRIVATE

@@ -19,7 +19,7 @@ namespace {
 
 namespace cl = llvm::cl;
 
-enum class Output : uint8_t { Ir, Fused, Listing, Program };
+using dsx::Output;
 
 cl::OptionCategory category("dsx output");
 cl::opt<Output> emit(
@@ -27,11 +27,17 @@ cl::opt<Output> emit(
     cl::values(clEnumValN(Output::Ir, "ir", "Partitioned IR (the default)"),
                clEnumValN(Output::Fused, "fused", "The IR after fusion"),
                clEnumValN(Output::Listing, "listing", "The program, as text"),
+               clEnumValN(Output::Report, "report",
+                          "Kernels and collectives by stream"),
+               clEnumValN(Output::Ptx, "ptx", "The kernels of a CUDA target"),
                clEnumValN(Output::Program, "program", "A program.dsx file")));
 cl::opt<bool> verifyOnly("verify-only", cl::cat(category),
                          cl::desc("Check the input and print it unchanged"));
 cl::opt<std::string> kernelCache("kernel-cache", cl::cat(category),
                                  cl::desc("A folder for compiled kernels"));
+cl::opt<std::string> libdevice(
+    "libdevice", cl::cat(category),
+    cl::desc("NVIDIA's libdevice.10.bc (default: the CUDA toolkit's)"));
 cl::opt<bool> hostId("host-id", cl::cat(category),
                      cl::desc("Print the host that kernels are compiled for"));
 
@@ -42,10 +48,13 @@ int fail(const llvm::Twine &message) {
 
 int compile(const std::string &inputPath, const std::string &outputPath,
             DialectRegistry &registry) {
-  llvm::Expected<dsx::PipelineOptions> options = dsx::readOptionFlags();
+  llvm::Expected<dsx::FlagOptions> options = dsx::readOptionFlags();
   if (!options)
     return fail(llvm::toString(options.takeError()));
-  options->lower = emit != Output::Ir;
+  options->pipeline.lower = emit != Output::Ir;
+  if (emit == Output::Ptx && options->target.kind != dsx::Target::Kind::Cuda)
+    return fail(
+        "--emit=ptx needs a GPU to compile for, as in --target cuda:sm_90");
   bool wantsPipeline = dsx::hasOptionFlags() || emit.getNumOccurrences();
   if (verifyOnly && wantsPipeline)
     return fail(
@@ -59,7 +68,7 @@ int compile(const std::string &inputPath, const std::string &outputPath,
   std::string result;
   llvm::raw_string_ostream out(result);
 
-  bool generates = emit == Output::Listing || emit == Output::Program;
+  bool generates = emit != Output::Ir && emit != Output::Fused;
   const MlirOptMainConfig given = MlirOptMainConfig::createFromCLOptions();
   MlirOptMainConfig config = given;
   config.setPassPipelineSetupFn([&](PassManager &manager) {
@@ -67,10 +76,10 @@ int compile(const std::string &inputPath, const std::string &outputPath,
       return failure();
     // Passes named by their flags run alone, unless a dsx flag asks for more.
     if (wantsPipeline || (manager.empty() && !verifyOnly))
-      dsx::buildPipeline(manager, *options);
+      dsx::buildPipeline(manager, options->pipeline);
     if (generates)
-      manager.addPass(
-          dsx::createEmitPass(out, emit == Output::Listing, kernelCache));
+      manager.addPass(dsx::createEmitPass(
+          out, emit, {options->target, kernelCache, libdevice}));
     return success();
   });
   if (failed(MlirOptMain(generates ? llvm::nulls() : out, std::move(input),

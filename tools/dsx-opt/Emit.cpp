@@ -4,7 +4,8 @@
 
 #include "codegen/Listing.h"
 #include "codegen/ProgramWriter.h"
-#include "codegen/host/HostCompiler.h"
+#include "codegen/gpu/PtxCompiler.h"
+#include "codegen/kernel/Lowering.h"
 #include "runtime/program/ProgramFile.h"
 
 using namespace mlir;
@@ -16,22 +17,28 @@ class EmitPass : public PassWrapper<EmitPass, OperationPass<ModuleOp>> {
 public:
   MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(EmitPass)
 
-  EmitPass(llvm::raw_ostream &out, bool listing, std::string kernelCache)
-      : out(out), listing(listing), kernelCache(std::move(kernelCache)) {}
+  EmitPass(llvm::raw_ostream &out, Output output, CodegenOptions options)
+      : out(out), output(output), options(std::move(options)) {}
 
   StringRef getName() const override { return "Emit"; }
 
   void getDependentDialects(DialectRegistry &registry) const override {
     registerKernelDialects(registry);
+    if (options.target.kind != Target::Kind::Cpu)
+      registerGpuDialects(registry);
   }
 
   void runOnOperation() override {
     std::optional<proto::Program> program =
-        writeProgram(getOperation(), kernelCache);
+        writeProgram(getOperation(), options);
     if (!program)
       return signalPassFailure();
-    if (listing)
+    if (output == Output::Listing)
       printListing(*program, out);
+    else if (output == Output::Report)
+      printReport(*program, out);
+    else if (output == Output::Ptx)
+      out << program->ptx();
     else
       out << encodeProgram(*program);
     // mlir-opt goes on to verify and print the module, which nobody reads.
@@ -40,15 +47,15 @@ public:
 
 private:
   llvm::raw_ostream &out;
-  bool listing;
-  std::string kernelCache;
+  Output output;
+  CodegenOptions options;
 };
 
 } // namespace
 
-std::unique_ptr<Pass> createEmitPass(llvm::raw_ostream &out, bool listing,
-                                     std::string kernelCache) {
-  return std::make_unique<EmitPass>(out, listing, std::move(kernelCache));
+std::unique_ptr<Pass> createEmitPass(llvm::raw_ostream &out, Output output,
+                                     CodegenOptions options) {
+  return std::make_unique<EmitPass>(out, output, std::move(options));
 }
 
 } // namespace dsx

@@ -2,13 +2,18 @@
 
 #pragma once
 
+#include "codegen/CodegenOptions.h"
+
 #include "mlir/Pass/Pass.h"
 
 namespace dsx {
 
-/// A pass that writes the module's program to `out`, or with `listing` its
-/// instructions as text, and leaves the module empty.
-std::unique_ptr<mlir::Pass> createEmitPass(llvm::raw_ostream &out, bool listing,
-                                           std::string kernelCache);
+/// The first two are IR, and the others need codegen.
+enum class Output : uint8_t { Ir, Fused, Listing, Report, Ptx, Program };
+
+/// A pass that writes the module's program to `out`, whole or as the text that
+/// `output` names, and leaves the module empty.
+std::unique_ptr<mlir::Pass>
+createEmitPass(llvm::raw_ostream &out, Output output, CodegenOptions options);
 
 } // namespace dsx

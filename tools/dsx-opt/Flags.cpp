@@ -2,8 +2,6 @@
 
 #include "tools/dsx-opt/Flags.h"
 
-#include "runtime/program/Options.h"
-
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/Support/CommandLine.h"
 
@@ -37,6 +35,9 @@ cl::opt<std::string>
     precision("precision", cl::cat(category),
               cl::desc("Compute in bf16 or fp16, with f32 master weights"));
 cl::opt<std::string>
+    target("target", cl::cat(category),
+           cl::desc("cpu (the default), or a GPU such as cuda:sm_90"));
+cl::opt<std::string>
     json("options", cl::cat(category),
          cl::desc("The Options message as JSON; other flags override it"));
 cl::opt<std::string>
@@ -66,6 +67,8 @@ llvm::Expected<proto::Options> fillMessage() {
     options.set_bucket_mb(bucketMb);
   if (memoryBudget.getNumOccurrences())
     options.set_memory_budget(memoryBudget);
+  if (target.getNumOccurrences())
+    options.set_target(target);
   if (precision.getNumOccurrences())
     options.set_precision(precision);
   if (std::optional<std::string> error = findOptionsError(options))
@@ -75,7 +78,7 @@ llvm::Expected<proto::Options> fillMessage() {
 
 } // namespace
 
-llvm::Expected<PipelineOptions> readOptionFlags() {
+llvm::Expected<FlagOptions> readOptionFlags() {
   llvm::Expected<proto::Options> message = fillMessage();
   if (!message)
     return message.takeError();
@@ -95,15 +98,15 @@ llvm::Expected<PipelineOptions> readOptionFlags() {
                        message->cotangents().indices());
   options.precision = message->precision();
   options.dumpDir = dumpDir;
-  return options;
+  return FlagOptions{options, parseTarget(*message).value_or(Target())};
 }
 
 bool hasOptionFlags() {
   return !stages.empty() ||
          llvm::any_of(
-             std::initializer_list<cl::Option *>{&dataRanks, &shardSize,
-                                                 &bucketMb, &memoryBudget,
-                                                 &precision, &json, &dumpDir},
+             std::initializer_list<cl::Option *>{
+                 &dataRanks, &shardSize, &bucketMb, &memoryBudget, &precision,
+                 &target, &json, &dumpDir},
              [](cl::Option *flag) { return flag->getNumOccurrences() > 0; });
 }
 

@@ -3,13 +3,19 @@
 #pragma once
 
 #include "passes/Pipeline.h"
+#include "runtime/program/Options.h"
 
 #include "llvm/Support/Error.h"
 
 namespace dsx {
 
+struct FlagOptions {
+  PipelineOptions pipeline;
+  Target target;
+};
+
 /// The checked options that the parsed flags ask for.
-llvm::Expected<PipelineOptions> readOptionFlags();
+llvm::Expected<FlagOptions> readOptionFlags();
 
 /// Whether any of those flags was given.
 bool hasOptionFlags();

@@ -18,6 +18,11 @@
 // CHECK-NEXT: 08-overlap.mlir
 // CHECK-NEXT: 09-fuse.mlir
 
+// RUN: dsx-opt --precision=fp16 %examples/model.mlir --dump-dir=%t/fp16 --emit=program -o %t.dsx
+// RUN: dsx-opt %t/fp16/02-simplify.mlir --emit=program -o %t.again && cmp %t.dsx %t.again
+// RUN: dsx-opt %t/fp16/07-split.mlir --emit=program -o %t.again && cmp %t.dsx %t.again
+
 // Options that contradict what a dump has been through are refused.
 // RUN: not dsx-opt --zero3 --dp=4 %t/06-zero.mlir 2>&1 | FileCheck %s --check-prefix=OTHER
+// RUN: not dsx-opt --precision=bf16 %t/03-precision.mlir 2>&1 | FileCheck %s --check-prefix=OTHER
 // OTHER: error: this dump was made with

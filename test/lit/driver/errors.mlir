@@ -16,6 +16,16 @@
 // RUN: not dsx-opt --zero3 --dp=4 --shard-size=3 %s 2>&1 | FileCheck %s --check-prefix=MESH
 // MESH: dsx-opt: error: shard_size
 
+// RUN: not dsx-opt --target cuda:sm_52 %s 2>&1 | FileCheck %s --check-prefix=CHIP
+// CHIP: error: target="cuda:sm_52" is unknown; use cpu, cuda:sm_80
+
+// RUN: not dsx-opt --emit=ptx %s 2>&1 | FileCheck %s --check-prefix=PTX
+// PTX: error: --emit=ptx needs a GPU to compile for
+
+// RUN: not dsx-opt --target cuda:sm_90 --emit=ptx --libdevice=%s %examples/model.mlir 2>&1 \
+// RUN:   | FileCheck %s --check-prefix=LIBDEVICE
+// LIBDEVICE: error: '{{.*}}errors.mlir': {{.*}}bitcode
+
 // A compile that fails leaves an earlier output alone.
 // RUN: echo earlier > %t && not dsx-opt %s -o %t && FileCheck %s --check-prefix=KEPT < %t
 // KEPT: earlier

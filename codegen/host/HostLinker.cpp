@@ -1,14 +1,13 @@
-// Names kernels by their content, caches their objects, and links with LLD.
+// Caches kernels' objects, and links with LLD.
 
-#include "codegen/host/HostLibrary.h"
+#include "codegen/host/HostLinker.h"
 
 #include "codegen/host/HostCompiler.h"
+#include "codegen/kernel/Digest.h"
 
 #include "lld/Common/Driver.h"
 #include "mlir/IR/Threading.h"
 #include "llvm/ADT/ScopeExit.h"
-#include "llvm/ADT/StringExtras.h"
-#include "llvm/Support/BLAKE3.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/MemoryBuffer.h"
 
@@ -20,14 +19,6 @@ using namespace mlir;
 
 namespace dsx {
 namespace {
-
-constexpr size_t digestBytes = 10;
-
-std::string digest(StringRef bytes) {
-  return llvm::toHex(
-      llvm::BLAKE3::hash<digestBytes>(llvm::arrayRefFromStringRef(bytes)),
-      /*LowerCase=*/true);
-}
 
 /// Writes through a temporary file, so that a reader never sees a part.
 llvm::Error writeFile(const std::string &path, StringRef bytes) {
@@ -45,7 +36,7 @@ llvm::Expected<std::string> loadOrCompile(ModuleOp kernel,
     return compileForHost(kernel);
   if (auto file = llvm::MemoryBuffer::getFile(entry)) {
     StringRef bytes = (*file)->getBuffer();
-    StringRef object = bytes.substr(2 * digestBytes);
+    StringRef object = bytes.substr(digestLength);
     if (bytes.starts_with(digest(object)))
       return object.str();
   }
@@ -73,23 +64,8 @@ llvm::Expected<std::string> linkObjects(ArrayRef<std::string> objects,
 
 } // namespace
 
-KernelCall HostLibrary::add(FusionOp fusion, ArrayRef<Strided> inputs,
-                            ArrayRef<Strided> outputs) {
-  OwningOpRef<ModuleOp> module =
-      ModuleOp::create(UnknownLoc::get(fusion.getContext()));
-  KernelCall call = buildHostKernel(*module, fusion, inputs, outputs);
-  std::string text;
-  llvm::raw_string_ostream out(text);
-  (*module)->print(out, OpPrintingFlags().assumeVerified().useLocalScope());
-  call.symbol = "kernel_" + digest(text);
-  SymbolTable::setSymbolName(&module->getBody()->front(), call.symbol);
-  kernels.try_emplace(call.symbol, std::move(module));
-  return call;
-}
-
-llvm::Expected<std::string> HostLibrary::link(StringRef cacheDir) {
-  if (kernels.empty())
-    return std::string();
+llvm::Expected<std::string> linkForHost(ArrayRef<Kernel *> kernels,
+                                        StringRef cacheDir) {
   SmallString<128> scratch;
   if (std::error_code error =
           llvm::sys::fs::createUniqueDirectory("dsx-link", scratch))
@@ -103,18 +79,17 @@ llvm::Expected<std::string> HostLibrary::link(StringRef cacheDir) {
     std::ignore = llvm::sys::fs::create_directories(cache);
   }
 
-  auto pathOf = [&](const std::string &name) {
-    return (scratch + "/" + name + ".o").str();
+  auto pathOf = [&](const Kernel *kernel) {
+    return (scratch + "/" + kernel->call.symbol + ".o").str();
   };
   std::mutex mutex;
   std::string failure;
-  auto entries = llvm::to_vector(llvm::make_pointer_range(kernels));
   parallelForEach(
-      entries.front()->second->getContext(), entries, [&](auto *entry) {
-        auto &[symbol, module] = *entry;
+      kernels.front()->module->getContext(), kernels, [&](Kernel *kernel) {
         llvm::Expected<std::string> object =
-            loadOrCompile(*module, cache.empty() ? cache : cache + symbol);
-        if (llvm::Error error = object ? writeFile(pathOf(symbol), *object)
+            loadOrCompile(*kernel->module,
+                          cache.empty() ? cache : cache + kernel->call.symbol);
+        if (llvm::Error error = object ? writeFile(pathOf(kernel), *object)
                                        : object.takeError()) {
           std::scoped_lock lock(mutex);
           failure = llvm::toString(std::move(error));
@@ -122,9 +97,8 @@ llvm::Expected<std::string> HostLibrary::link(StringRef cacheDir) {
       });
   if (!failure.empty())
     return llvm::createStringError(failure);
-  return linkObjects(
-      llvm::map_to_vector(llvm::make_first_range(kernels), pathOf),
-      (scratch + "/kernels.so").str());
+  return linkObjects(llvm::map_to_vector(kernels, pathOf),
+                     (scratch + "/kernels.so").str());
 }
 
 } // namespace dsx

@@ -1,0 +1,19 @@
+// What code is generated for, and with.
+
+#pragma once
+
+#include "runtime/program/Options.h"
+
+#include <string>
+
+namespace dsx {
+
+struct CodegenOptions {
+  Target target;
+  /// Where compiled host kernels are kept, if anywhere.
+  std::string kernelCache;
+  /// NVIDIA's libdevice.10.bc, if not that of the CUDA toolkit.
+  std::string libdevice;
+};
+
+} // namespace dsx

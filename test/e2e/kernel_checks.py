@@ -1,0 +1,42 @@
+"""Compares a compiled function with eager PyTorch, on any target."""
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+
+def observe(module, inputs):
+    """The module's results, and the gradients of a fixed mix of them."""
+    inputs = [x.detach().clone().requires_grad_(x.requires_grad) for x in inputs]
+    outputs = [t for t in tree_leaves(module(*inputs)) if isinstance(t, torch.Tensor)]
+    roots = [output for output in outputs if output.requires_grad]
+    generator = torch.Generator().manual_seed(0)
+    if roots:
+        weights = [torch.randn(t.shape, generator=generator).to(t) for t in roots]
+        torch.autograd.backward(roots, weights)
+    return outputs + [x.grad for x in inputs if x.grad is not None]
+
+
+def assert_same_results(compiled, eager, inputs, tolerance):
+    pairs = zip(observe(compiled, inputs), observe(eager, inputs), strict=True)
+    for index, (found, expected) in enumerate(pairs):
+        assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+        found, expected = (t.detach().to(torch.complex128) for t in (found, expected))
+        same = (found == expected) | (found.isnan() & expected.isnan())
+        error = torch.where(same, 0, found - expected).norm()
+        scale = torch.where(expected.isfinite(), expected, 0).norm()
+        assert error <= tolerance * (scale + 0.05), f"result {index}"
+
+
+def sweep_every_way(x):
+    """Each kind of loop nest, on dense, transposed and broadcast operands."""
+    centred = x - x.mean(-1, keepdim=True)
+    return [
+        torch.erf(x) * x.sigmoid() + x.tanh(),
+        centred * centred.square().sum(-1, keepdim=True).add(1).rsqrt(),
+        x.softmax(0),
+        x.amax((0, 2)) + x.sum((0, 2)),
+        x.square().sum(),
+        x.transpose(0, 2).exp() * x[:, :1, :1].transpose(0, 2),
+        (x > 0).sum(1),
+        torch.cat([x.relu(), -x], -1).tril(),
+    ]

@@ -1,0 +1,26 @@
+// RUN: dsx-opt --zero3 --precision=bf16 --target cuda:sm_90 --emit=report %s | FileCheck %s
+
+// CHECK:      Target: cuda:sm_90
+// CHECK-NEXT: Mesh: dp = 2
+// CHECK:      forward, compute stream:
+// CHECK-NEXT: #0 kernel_{{.*}}<<<1, 256>>>
+// CHECK:      wait #1
+// CHECK:      matmul
+// CHECK:      forward, communication stream:
+// CHECK-NEXT: #1 ncclAllGather of bucket0, bf16[64], over dp
+// CHECK:      backward, communication stream:
+// CHECK-NEXT: ncclReduceScatter of bucket0, f32[64], over dp if reducing
+
+module attributes {dsx.format = 1} {
+  dsx.parameter @w : f32[8, 8]
+  dsx.func @step {
+    %w = dsx.weight @w : f32[8, 8]
+    %x = dsx.input {index = 0} : f32[8, 8]
+    %y = dsx.matmul %w, %x : f32[8, 8]
+    dsx.output %y {index = 0} : f32[8, 8]
+    %dy = dsx.cotangent {index = 0} : f32[8, 8]
+    %xt = dsx.transpose %x {permutation = array<i64: 1, 0>} : f32[8, 8]
+    %dw = dsx.matmul %dy, %xt : f32[8, 8]
+    dsx.gradient @w %dw : f32[8, 8]
+  }
+}
