@@ -55,7 +55,8 @@ LogicalResult verifyAttention(Op op) {
     if (failed(expectRank(op, "a mask", mask, 4)))
       return failure();
     if (!broadcastsTo(shapeOf(mask), {batch, heads, queries, keys}) ||
-        (elementOf(mask) != element && !elementOf(mask).isInteger(1)))
+        (elementOf(mask) != element && !elementOf(mask).isInteger(1) &&
+         !elementOf(mask).isF32()))
       return op.emitOpError("cannot apply a mask of type ")
              << describe(mask.getType());
   }

@@ -43,10 +43,10 @@ def AttentionOp : Dsx_Op<"attention", [Pure]> {
     `f32`.
 
     With `causal`, query `i` sees keys `0` to `i`. `mask` has four dimensions
-    and broadcasts to `[b, h, q, k]`: `i1` says which keys a query sees, and the
-    query's element type is added to the scores. Key padding is a mask of shape
-    `[b, 1, 1, k]`. A query that sees no key gives zeros. `dropout` draws from
-    `stream`, as `dsx.random` does.
+    and broadcasts to `[b, h, q, k]`: `i1` says which keys a query sees, and
+    `f32` or the query's element type is added to the scores. Key padding is a
+    mask of shape `[b, 1, 1, k]`. A query that sees no key gives zeros.
+    `dropout` draws from `stream`, as `dsx.random` does.
   }];
   let arguments = !con((ins Dsx_Tensor:$query, Dsx_Tensor:$key,
                             Dsx_Tensor:$value, Optional<Dsx_Tensor>:$mask),

@@ -120,7 +120,7 @@ def AccumulateOp : Dsx_Op<"accumulate", [UsesSymbol]> {
 def LossScaleOp : Dsx_Op<"loss_scale", [Pure]> {
   let summary = "The `f32[]` factor on gradients while they are in `f16`";
   let description = [{
-    The caller passes it to each backward: a power of two, equal on all ranks.
+    The caller passes it to each backward: a power of two.
   }];
   let results = (outs Dsx_Tensor:$result);
 }

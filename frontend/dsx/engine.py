@@ -90,7 +90,7 @@ class Engine:
         self.gathered = 0
         self._size_hints: Sequence[int] = ()
         self._layout = ""
-        self._precision = Precision(model, options.precision)
+        self.precision = Precision(model, options.precision)
         self._tracer = Tracer(model, model.forward)
         model.forward = CompiledForward(self, model.forward)
         _engines[id(model)] = self
@@ -109,8 +109,8 @@ class Engine:
         """Finds or compiles a graph. `loss` is the tracer's `loss_fn` and `target`."""
         if self.parameters is not None:
             self.parameters.check()
-        args, kwargs, loss = self._precision.widen_inputs((args, kwargs, loss))
-        with self._precision.without_autocast():
+        args, kwargs, loss = self.precision.widen_inputs((args, kwargs, loss))
+        with self.precision.without_autocast():
             return self._match(args, kwargs, loss_only, loss)
 
     def _match(
@@ -189,6 +189,7 @@ class CompiledForward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._engine.gathered:
+            args, kwargs = self._engine.precision.widen_inputs((args, kwargs))
             return self._original(*args, **kwargs)
         return self._engine.prepare(args, kwargs).run()
 

@@ -8,6 +8,7 @@ import torch
 from dsx import memory
 from dsx.errors import Error
 from dsx.program import Function
+from dsx.state.loss_scale import downstream
 
 if TYPE_CHECKING:
     from dsx.engine import CompiledGraph, Engine
@@ -130,6 +131,7 @@ class Invocation:
         self._check_weights(function)
         if (scale := self._parameters.loss_scale) is not None:
             tensors["LOSS_SCALE", 0] = scale.start_backward()
+        downstream.note_backward(scale, bool(function.numbers("INPUT_GRAD")))
         deferrable = function.numbers("DEFERRED")
         if not accumulate:
             tensors.update({("DEFERRED", number): None for number in deferrable})

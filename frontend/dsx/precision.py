@@ -1,16 +1,39 @@
 """Presents a model to the precision pass as that expects it: in fp32."""
 
 import contextlib
+import functools
 import itertools
 from typing import Any
 
 import torch
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+from dsx.state import stock_overflow
+
+# The parameters that were in 16 bits before dsx.compile.
+_widened = WeakIdKeyDictionary()
+
+
+def _is_narrow(tensor: Any) -> bool:
+    return getattr(tensor, "dtype", None) in (torch.float16, torch.bfloat16)
 
 
 def _widen(tensor: torch.Tensor) -> torch.Tensor:
-    narrow = tensor.dtype in (torch.float16, torch.bfloat16)
-    return tensor.float() if narrow else tensor
+    return tensor.float() if _is_narrow(tensor) else tensor
+
+
+def _widen_state(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    """State that an optimizer made earlier follows its parameter."""
+    for parameter, state in optimizer.state.items():
+        if isinstance(parameter, torch.Tensor) and parameter in _widened:
+            state.update({k: v.float() for k, v in state.items() if _is_narrow(v)})
+
+
+@functools.cache
+def _watch_state() -> None:
+    register_optimizer_step_pre_hook(_widen_state)
 
 
 class Precision:
@@ -18,23 +41,23 @@ class Precision:
 
     def __init__(self, model: torch.nn.Module, precision: str | None) -> None:
         self._mixed = precision is not None
-        self._widened = self._mixed and any(
-            parameter.is_floating_point() and parameter.element_size() == 2
-            for parameter in model.parameters()
-        )
-        if self._widened:
+        if precision == "fp16":
+            # Already, since the model's first call may be in a step's closure.
+            stock_overflow.watch()
+        narrow = [p for p in model.parameters() if _is_narrow(p)]
+        if self._mixed and narrow:
+            _widened.update(dict.fromkeys(narrow))
+            _watch_state()
             for tensor in itertools.chain(model.parameters(), model.buffers()):
                 gradient, tensor.grad = tensor.grad, None
                 tensor.data = _widen(tensor.data)
                 tensor.grad = None if gradient is None else _widen(gradient)
 
     def widen_inputs(self, inputs: Any) -> Any:
-        """Those of a 16-bit model follow its parameters."""
-        return tree_map_only(torch.Tensor, _widen, inputs) if self._widened else inputs
+        return tree_map_only(torch.Tensor, _widen, inputs) if self._mixed else inputs
 
     def without_autocast(self) -> contextlib.AbstractContextManager[Any]:
-        """The caller's autocast would hide products from the pass, and so leave
-        their gradients unscaled."""
+        """The caller's autocast would hide products from the pass."""
         if self._mixed:
             return torch.autocast("cpu", enabled=False)
         return contextlib.nullcontext()

@@ -40,6 +40,48 @@ bool isProduct(Operation *op) {
          isBackwardOfProduct(op);
 }
 
+/// Attention's log-sum-exp, and its mask: in 16 bits, the large numbers that
+/// hide keys would be infinite, or too small to hide all the keys of a query
+/// alike.
+bool staysWide(OpOperand &operand) {
+  unsigned number = operand.getOperandNumber();
+  if (isa<AttentionGradOp>(operand.getOwner()))
+    return number == 2 || number == 6;
+  return isa<AttentionOp>(operand.getOwner()) && number == 3;
+}
+
+/// Refuses models that the precision would not act on as promised.
+LogicalResult checkModel(ModuleOp module, FloatType narrow) {
+  auto parameters = module.getOps<ParameterOp>();
+  bool anyWide = parameters.empty();
+  for (ParameterOp parameter : parameters) {
+    Type stored = parameter.getType().getElementType();
+    if (stored.isF16() || stored.isBF16())
+      return parameter.emitError()
+             << parameter.getSymName() << " is " << stored
+             << ", but master weights are f32; export the model in f32, or "
+                "leave the precision unset";
+    anyWide |= stored.isF32();
+  }
+  if (!anyWide)
+    return emitError(
+        module.getLoc(),
+        "the precision acts on f32 parameters, and this model has "
+        "none; convert it with .float(), or leave the precision unset");
+  return failure(
+      module
+          .walk([&](Operation *op) -> WalkResult {
+            if (!narrow.isF16() || !isProduct(op) || op->getNumResults() == 0 ||
+                elementOf(op->getResult(0)) != narrow)
+              return success();
+            return op->emitError(
+                "the model computes this in fp16 by itself, where the loss "
+                "scale "
+                "cannot reach its gradient; remove the autocast or the cast");
+          })
+          .wasInterrupted());
+}
+
 class Narrowing {
 public:
   Narrowing(FuncOp function, FloatType narrow)
@@ -79,6 +121,10 @@ private:
   /// Products of inputs and buffers alone, such as rotary angles, need their
   /// digits. One of two gradients would be scaled twice.
   bool suits(Operation *op) const {
+    // It must see the very operands that gave the log-sum-exp.
+    if (auto attention = dyn_cast<AttentionGradOp>(op);
+        attention && !widened.contains(attention.getOutput()))
+      return false;
     ValueRange factors = op->getOperands();
     if (isa<MatmulOp>(op))
       factors = factors.take_front(2);
@@ -137,48 +183,30 @@ private:
     return twins[value] = builder.cast(scaled, narrow);
   }
 
-  /// Masks hide keys with f32's lowest number, which must not become infinite:
-  /// a query that sees no key would then get another result.
-  Value narrowMask(Builder &builder, Value mask) {
-    double lowest =
-        APFloat::getLargest(narrow.getFloatSemantics(), true).convertToDouble();
-    Value infinite = builder.map<EqOp>(mask, builder.scalar(-HUGE_VAL, mask));
-    Value clamped = builder.map<MaxOp>(mask, builder.scalar(lowest, mask));
-    return builder.cast(builder.map<SelectOp>(infinite, mask, clamped), narrow);
-  }
-
-  Value narrowOperand(Builder &builder, OpOperand &operand) {
-    Value value = operand.get();
-    unsigned number = operand.getOperandNumber();
-    bool forward = isa<AttentionOp>(operand.getOwner());
-    bool backward = isa<AttentionGradOp>(operand.getOwner());
-    if (!isWide(value) || (backward && number == 2))
-      return value;
-    if (!(forward && number == 3) && !(backward && number == 6))
-      return getTwin(value);
-    if (!masks.contains(value))
-      masks[value] = narrowMask(builder, value);
-    return masks[value];
-  }
-
   /// Makes `op` work on twins, and returns its first result widened.
   Value computeNarrow(Operation *op) {
     Builder builder(op);
     bool scaled =
         llvm::any_of(op->getOperands(), [&](Value v) { return isGradient(v); });
     for (OpOperand &operand : op->getOpOperands())
-      operand.set(narrowOperand(builder, operand));
+      if (isWide(operand.get()) && !staysWide(operand))
+        operand.set(getTwin(operand.get()));
     builder.setInsertionPointAfter(op);
     Value first;
     // The log-sum-exp of attention is f32 in any case.
     for (Value result : op->getResults().drop_back(isa<AttentionOp>(op))) {
       TensorType type = typeOf(result);
-      result.setType(type.withElementType(narrow));
+      auto attention = dyn_cast<AttentionGradOp>(op);
+      bool ofMask = attention && result == attention.getMaskGrad();
+      if (!ofMask)
+        result.setType(type.withElementType(narrow));
       auto cast = CastOp::create(builder, type, result);
       Value wide = scaled ? rescale(builder, cast, /*up=*/false) : cast;
       result.replaceAllUsesExcept(wide, cast);
-      twins[wide] = result;
-      widened.insert(wide);
+      if (!ofMask) {
+        twins[wide] = result;
+        widened.insert(wide);
+      }
       learned.insert(wide);
       if (scaled)
         gradients.insert(wide);
@@ -223,7 +251,7 @@ private:
   FloatType narrow;
   /// Values that depend on a cotangent, and on a cotangent or a weight.
   DenseSet<Value> gradients, learned;
-  DenseMap<Value, Value> twins, masks;
+  DenseMap<Value, Value> twins;
   /// Values that are computed from their twins.
   DenseSet<Value> widened;
   Value scale, inverse;
@@ -238,19 +266,11 @@ struct SetPrecisionPass : impl::SetPrecisionBase<SetPrecisionPass> {
       emitError(module.getLoc(), "the precision must be bf16 or fp16");
       return signalPassFailure();
     }
-    for (ParameterOp parameter : module.getOps<ParameterOp>()) {
-      Type stored = parameter.getType().getElementType();
-      if (stored.isF16() || stored.isBF16()) {
-        parameter.emitError()
-            << parameter.getSymName() << " is " << stored
-            << ", but master weights are f32; export the model in f32, or "
-               "leave the precision unset";
-        return signalPassFailure();
-      }
-    }
     mlir::Builder builder(module);
     FloatType narrow =
         precision == "bf16" ? builder.getBF16Type() : builder.getF16Type();
+    if (failed(checkModel(module, narrow)))
+      return signalPassFailure();
     module->setAttr(precisionAttrName, TypeAttr::get(narrow));
     for (FuncOp function : module.getOps<FuncOp>())
       Narrowing(function, narrow).run();

@@ -105,8 +105,7 @@ public:
     }
     if (operands.size() == 4) {
       at::Tensor mask = toTensor(operands[3]);
-      bias = toBias(mask.expand(getScoreShape()),
-                    getProductType(query.scalar_type()));
+      bias = toBias(mask.expand(getScoreShape()), wide);
     }
     bool flash = action.dropout() == 0 && task.outputs.size() < 4 &&
                  value.size(3) == query.size(3);

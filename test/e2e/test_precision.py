@@ -167,6 +167,91 @@ def test_the_loss_scale_saves_small_gradients_and_adapts():
         step(float("nan"))
 
 
+def overflow_in_the_first_closure():
+    model = dsx.compile(nn.Linear(8, 8), precision="fp16")
+    before, optimizer = model.weight.clone(), torch.optim.AdamW(model.parameters())
+    optimizer.step(lambda: (model(torch.ones(4, 8)).sum() * 100).backward())
+    assert model.weight.equal(before)
+    assert dsx.explain(model).skipped_steps == 1
+
+
+def test_the_first_call_may_be_in_a_closure():
+    launch(1, overflow_in_the_first_closure)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, dsx.optim.SGD])
+def test_an_overflow_that_reaches_a_parameter_before_the_model(kind):
+    model = dsx.compile(nn.Linear(8, 8).requires_grad_(False), precision="fp16")
+    prompt = nn.Parameter(torch.ones(4, 8))
+    optimizer = kind([prompt], lr=0.1)
+    # The scale lets 100 through once it has halved.
+    for skips in (True, False):
+        optimizer.zero_grad()
+        (model(prompt)[:, 0].sum() * 100).backward()
+        optimizer.step()
+        assert prompt.isfinite().all()
+        assert prompt.eq(1).all() == skips
+    assert dsx.explain(model).skipped_steps == 1
+
+
+class Attends(nn.Linear):
+    def __init__(self, learned):
+        super().__init__(8, 8)
+        self.learned = learned
+
+    def forward(self, x, mask):
+        x = super().forward(x) if self.learned else 4 * x
+        return super().forward(
+            nn.functional.scaled_dot_product_attention(x, x, x, mask)
+        )
+
+
+@pytest.mark.parametrize("learned", [False, True])
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_a_query_whose_keys_are_all_hidden(learned, precision):
+    torch.manual_seed(0)
+    model, oracle = compile_beside_eager(Attends(learned), precision=precision)
+    mask = torch.zeros(5, 5)
+    mask[0] = torch.finfo(torch.float32).min
+    x = torch.randn(2, 3, 5, 8, requires_grad=True)
+    outputs = [either(x, mask) for either in (model, oracle)]
+    grads = [torch.autograd.grad(output.square().sum(), x)[0] for output in outputs]
+    for found, expected in (outputs, grads):
+        assert (found - expected).norm() < TOLERANCES[precision] * expected.norm()
+
+
+class Autocasts(nn.Linear):
+    def forward(self, x):
+        with torch.autocast("cpu", dtype=torch.float16):
+            return super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (Autocasts(2, 2), "remove the autocast"),
+        (nn.Linear(2, 2, dtype=torch.float64), "acts on f32 parameters"),
+    ],
+)
+def test_a_precision_that_would_not_act_is_refused(model, message):
+    dsx.compile(model, precision="fp16")
+    with pytest.raises(dsx.Error, match=message):
+        model(torch.ones(2, 2, dtype=model.weight.dtype))
+
+
+def test_state_and_inputs_follow_a_16_bit_model_into_fp32():
+    model, x = nn.Linear(4, 4).bfloat16(), torch.ones(2, 4).bfloat16()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for compiles in (False, True):
+        if compiles:
+            dsx.compile(model, precision="bf16")
+        model(x).sum().backward()
+        optimizer.step()
+    assert optimizer.state[model.weight]["exp_avg"].dtype == torch.float32
+    with dsx.gathered(model):
+        assert model(x).dtype == torch.float32
+
+
 class Shifted(nn.Linear):
     def __init__(self):
         super().__init__(4, 4)

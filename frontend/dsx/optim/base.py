@@ -11,6 +11,7 @@ from dsx.optim.segments import Cohort, Rule, Segment, cut_segments
 from dsx.optim.update import Update
 from dsx.program import Program
 from dsx.state.buckets import Bucket, Member, find_member
+from dsx.state.loss_scale import downstream
 from dsx.state.sharded import ShardedTensor
 
 Group = dict[str, Any]
@@ -100,7 +101,8 @@ class CompiledOptimizer(torch.optim.Optimizer):
         states = [
             id(value) for state in self.state.values() for value in state.values()
         ]
-        return [roster, present, rules, states, self.max_grad_norm is None]
+        modes = [self.max_grad_norm is None, not downstream.scales]
+        return [roster, present, rules, states, modes]
 
     def _get_age(self, parameter: torch.Tensor, rule: Rule) -> int:
         state = self.state.get(parameter, {})

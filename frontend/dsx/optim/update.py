@@ -13,6 +13,7 @@ from dsx.optim.segments import Segment
 from dsx.optim.update_module import write_update
 from dsx.options import Options
 from dsx.program import Program
+from dsx.state.loss_scale import downstream
 
 
 def _find_engine(segments: Sequence[Segment]) -> Engine | None:
@@ -63,9 +64,10 @@ class Update:
         self._buckets = {segment.bucket for segment in segments if segment.bucket}
         self._scales = {b.loss_scale for b in self._buckets if b.loss_scale}
         self.skipped = False
+        self._skips = bool(self._scales or downstream.scales)
         # The norm is also what shows an overflow.
-        clips = clips or bool(self._scales)
-        text = write_update(segments, self.cohorts, axes, clips, bool(self._scales))
+        clips = clips or self._skips
+        text = write_update(segments, self.cohorts, axes, clips, self._skips)
         if text not in programs:
             programs[text] = _compile(text, engine)
         self._function = programs[text].functions["update"]
@@ -113,7 +115,6 @@ class Update:
         for bucket in self._buckets:
             bucket.touch()
         torch.autograd.graph.increment_version(self._whole)
-        self.skipped = bool(self._scales) and not math.isfinite(self._norm)
-        for scale in self._scales:
-            scale.note_step(self.skipped)
+        self.skipped = self._skips and not math.isfinite(self._norm)
+        downstream.note_step(self._scales, self.skipped)
         return None if limit is None else self._norm.clone()

@@ -39,7 +39,6 @@ class LossScale:
         return self._tensor.fill_(self.value)
 
     def note_step(self, overflowed: bool) -> None:
-        """All ranks must say the same."""
         if self._overflowed:
             return
         self._overflowed = overflowed
@@ -55,3 +54,28 @@ class LossScale:
                 f"row, down to a loss scale of {2 * self.value:g}. If the loss is not "
                 "finite either, activations may overflow fp16; try precision='bf16'"
             )
+
+
+class Downstream:
+    """The scales of the models whose backward has returned gradients for inputs
+    since the optimizers last stepped. Their overflow can reach any parameter."""
+
+    def __init__(self) -> None:
+        self.scales: set[LossScale] = set()
+        self._stepped = False
+
+    def note_backward(self, scale: LossScale | None, reaches_inputs: bool) -> None:
+        if self._stepped:
+            self.scales.clear()
+            self._stepped = False
+        if scale and reaches_inputs:
+            self.scales.add(scale)
+
+    def note_step(self, own: set[LossScale], overflowed: bool) -> None:
+        """`own` are the scales of the optimizer's own parameters."""
+        self._stepped = True
+        for scale in own | self.scales:
+            scale.note_step(overflowed)
+
+
+downstream = Downstream()
