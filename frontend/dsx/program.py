@@ -45,7 +45,7 @@ class BucketLayout:
     elements: int
     axis: int | None
     resident: bool
-    copy_dtype: torch.dtype | None
+    copy_dtype: torch.dtype | None = None
 
 
 class Function:

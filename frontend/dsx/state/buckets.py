@@ -146,7 +146,7 @@ class Bucket:
         layout: BucketLayout,
         parameters: dict[str, torch.Tensor],
         ranks: Ranks,
-        loss_scale: LossScale | None,
+        loss_scale: LossScale | None = None,
     ) -> None:
         Bucket.made += 1
         self.layout = layout
