@@ -32,6 +32,7 @@ endif()
 
 if(DSX_BUILD_RUNTIME)
   include(cmake/Torch.cmake)
+  include(cmake/Cuda.cmake)
   add_subdirectory(runtime)
   add_subdirectory(frontend)
 endif()

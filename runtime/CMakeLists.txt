@@ -2,4 +2,8 @@
 
 add_subdirectory(transport)
 add_subdirectory(executor)
+add_subdirectory(libtorch)
 add_subdirectory(cpu)
+if(DSX_HAS_CUDA)
+  add_subdirectory(cuda)
+endif()

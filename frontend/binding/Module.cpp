@@ -1,20 +1,21 @@
-// Exposes the runtime to Python as dsx._runtime; _runtime.pyi documents it.
+// Exposes the runtime to Python as dsx._runtime.
 
+#include "frontend/binding/Binding.h"
 #include "runtime/cpu/Arena.h"
 #include "runtime/cpu/CpuBackend.h"
 #include "runtime/cpu/MappedTensor.h"
-#include "runtime/cpu/Tensors.h"
+#include "runtime/libtorch/StagedTransport.h"
+#include "runtime/libtorch/Tensors.h"
 #include "runtime/program/Error.h"
 #include "runtime/program/Json.h"
 #include "runtime/program/Options.h"
-#include "runtime/program/ProgramFile.h"
 #include "runtime/program/Sizes.h"
 #include "runtime/transport/GlooLink.h"
+#include "runtime/transport/HostTransport.h"
 #include "runtime/transport/SharedLink.h"
 
 #include <pybind11/functional.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
-#include <torch/csrc/utils/pybind.h>
 #include <torch/headeronly/version.h>
 
 namespace py = pybind11;
@@ -24,7 +25,6 @@ using namespace py::literals;
 namespace {
 
 using Excuse = std::function<bool(int)>;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 using Symbols = std::vector<int64_t>;
 
 void translateErrors(std::exception_ptr thrown) {
@@ -40,22 +40,27 @@ void translateErrors(std::exception_ptr thrown) {
 
 void runCollective(Mesh &mesh, const std::string &kindName, int axis,
                    const std::optional<at::Tensor> &input,
-                   const at::Tensor &output, const std::string &label) {
+                   const at::Tensor &output, const std::string &label,
+                   bool blocking) {
   proto::Collective::Kind kind{};
   if (!proto::Collective::Kind_Parse(kindName, &kind))
     fail("there is no collective named ", kindName);
   int64_t ranks = mesh.getAxis(axis).getRanks();
   bool gathers = kind == proto::Collective::ALL_GATHER;
   bool scatters = kind == proto::Collective::REDUCE_SCATTER;
-  BoundTensor to = bindTensor(output);
-  BoundTensor from = input ? bindTensor(*input) : to;
+  if (output.is_cpu() != mesh.getAxis(axis).isOnHost())
+    fail("the transport for ", label, " cannot reach ", output.device());
+  BoundTensor to = bindTensor(output, output.device());
+  BoundTensor from = input ? bindTensor(*input, output.device()) : to;
   int64_t whole = to.elements * (scatters ? ranks : 1);
   bool inPlace = gathers && !input;
   if (from.type != to.type || (gathers && whole % ranks != 0) ||
       (!inPlace && from.elements * (gathers ? ranks : 1) != whole))
     fail("the tensors of ", label, " do not fit ", ranks, " ranks");
-  mesh.run(axis, {kind, to.type, inPlace ? nullptr : from.data, to.data, whole,
-                  concat(getCollectiveName(kind), " of ", label)});
+  mesh.run(axis,
+           {kind, to.type, inPlace ? nullptr : from.data, to.data, whole,
+            concat(getCollectiveName(kind), " of ", label)},
+           blocking);
 }
 
 void bindTransports(py::module_ &module) {
@@ -76,23 +81,26 @@ void bindTransports(py::module_ &module) {
           "shared",
           [](std::unique_ptr<SharedSegment> segment, int rank,
              std::vector<int> members, Excuse isExcused, bool worker,
-             bool spin) {
+             bool spin) -> std::shared_ptr<Transport> {
             auto link = makeSharedLink(std::move(segment), rank,
                                        static_cast<int>(members.size()), spin);
-            return std::make_shared<Transport>(
-                std::move(link), TransportOptions{std::move(members), worker,
-                                                  std::move(isExcused)});
+            return std::make_shared<HostTransport>(
+                std::move(link),
+                Group{rank, std::move(members), std::move(isExcused)}, worker);
           },
           "segment"_a, "rank"_a, "members"_a, "is_excused"_a, "worker"_a,
           "spin"_a)
       .def_static("gloo",
                   [](c10::intrusive_ptr<c10d::Backend> group,
-                     std::vector<int> members, Excuse isExcused) {
-                    return std::make_shared<Transport>(
-                        makeGlooLink(std::move(group)),
-                        TransportOptions{std::move(members), true,
-                                         std::move(isExcused)});
+                     std::vector<int> members,
+                     Excuse isExcused) -> std::shared_ptr<Transport> {
+                    Group ranks{group->getRank(), std::move(members),
+                                std::move(isExcused)};
+                    return std::make_shared<HostTransport>(
+                        makeGlooLink(std::move(group)), std::move(ranks),
+                        /*worker=*/true);
                   })
+      .def_static("staged", makeStagedTransport)
       .def_property_readonly("broken", &Transport::isBroken);
 
   py::class_<Mesh>(module, "Mesh")
@@ -100,25 +108,27 @@ void bindTransports(py::module_ &module) {
           [](std::shared_ptr<Transport> world, int model, double timeout) {
             return Mesh(std::move(world), model, Seconds(timeout));
           }))
+      .def("set_world", &Mesh::setWorld)
       .def("set_axes", &Mesh::setAxes)
       .def("agree", &Mesh::agree, WithoutGil())
       .def("collective", runCollective, WithoutGil())
       .def_property_readonly("bytes_sent", &Mesh::getBytesSent);
 }
 
-void runFunction(Executable &executable, const std::string &name,
+void runFunction(TorchExecutable &executable, const std::string &name,
                  Symbols symbols,
                  const std::vector<std::optional<at::Tensor>> &tensors,
                  std::vector<bool> conditions, uint64_t seed, Mesh *mesh) {
   Call call{std::move(symbols), {}, std::move(conditions), seed, mesh};
   call.bindings.reserve(tensors.size());
   for (const std::optional<at::Tensor> &tensor : tensors)
-    call.bindings.push_back(tensor ? std::optional(bindTensor(*tensor))
-                                   : std::nullopt);
+    call.bindings.push_back(
+        tensor ? std::optional(bindTensor(*tensor, executable.device))
+               : std::nullopt);
   executable.run(name, call);
 }
 
-py::list listCollectives(Executable &executable, const std::string &name,
+py::list listCollectives(TorchExecutable &executable, const std::string &name,
                          const Symbols &symbols) {
   const proto::Function &function = executable.getFunction(name);
   std::shared_ptr<const Plan> plan = executable.getPlan(name, symbols);
@@ -136,15 +146,17 @@ py::list listCollectives(Executable &executable, const std::string &name,
 }
 
 void bindExecutable(py::module_ &module) {
-  py::class_<Executable>(module, "Executable")
+  py::class_<TorchExecutable>(module, "Executable")
       .def(py::init([](const py::bytes &file) {
-        return std::make_unique<Executable>(
-            decodeProgram(static_cast<std::string_view>(file)), makeCpuBackend);
+        return std::make_unique<TorchExecutable>(file, at::kCPU,
+                                                 makeCpuBackend);
       }))
       .def("describe",
-           [](Executable &self) { return describeProgram(self.getProgram()); })
+           [](TorchExecutable &self) {
+             return describeProgram(self.getProgram());
+           })
       .def("shapes",
-           [](Executable &self, const std::string &name,
+           [](TorchExecutable &self, const std::string &name,
               const Symbols &symbols) {
              std::shared_ptr<const Plan> plan = self.getPlan(name, symbols);
              std::vector<std::vector<int64_t>> shapes;
@@ -153,7 +165,7 @@ void bindExecutable(py::module_ &module) {
              return shapes;
            })
       .def("arena_bytes",
-           [](Executable &self, const std::string &name,
+           [](TorchExecutable &self, const std::string &name,
               const Symbols &symbols) {
              return self.getPlan(name, symbols)->arenaBytes;
            })
@@ -174,4 +186,7 @@ PYBIND11_MODULE(_runtime, module) {
   module.def("allocate", allocateTensor);
   bindTransports(module);
   bindExecutable(module);
+#ifdef DSX_HAS_CUDA
+  bindCuda(module);
+#endif
 }

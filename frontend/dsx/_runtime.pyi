@@ -34,11 +34,15 @@ class Transport:
     def gloo(
         group: object, members: Sequence[int], is_excused: Callable[[int], bool], /
     ) -> Transport: ...
+    @staticmethod
+    def staged(host: Transport, device: torch.device, /) -> Transport:
+        """For tensors on `device`, which go through the host's memory."""
     @property
     def broken(self) -> bool: ...
 
 class Mesh:
-    def __init__(self, world: Transport, model: int, timeout: float, /) -> None: ...
+    def __init__(self, hosts: Transport, model: int, timeout: float, /) -> None: ...
+    def set_world(self, world: Transport, /) -> None: ...
     def set_axes(self, axes: Sequence[Transport], /) -> None: ...
     def agree(self, activity: str, hash: int, /) -> None: ...
     def collective(
@@ -48,9 +52,12 @@ class Mesh:
         input: torch.Tensor | None,
         output: torch.Tensor,
         label: str,
+        blocking: bool,
         /,
     ) -> None:
-        """Runs one collective along `axis`, or over all ranks if that is -1."""
+        """Runs one collective along `axis`, or over all ranks: -1 for tensors on the
+        model's device, -2 for those on the host. Unless `blocking`, a GPU may still
+        be at it on return."""
     @property
     def bytes_sent(self) -> int: ...
 
@@ -75,3 +82,34 @@ class Executable:
         mesh: Mesh | None,
         /,
     ) -> None: ...
+
+# These three are only in builds with the CUDA back end.
+class Gpu:
+    def __init__(self, device: torch.device, driver_library: str, /) -> None: ...
+    @property
+    def chip(self) -> str: ...
+    @property
+    def identity(self) -> str:
+        """The same in all processes that use this GPU."""
+    @property
+    def arena_bytes(self) -> int: ...
+    def load(self, file: bytes, /) -> Executable: ...
+
+class Lane:
+    """The stream that a GPU's communicators share. They break together."""
+    def __init__(self, gpu: Gpu, nccl_library: str, /) -> None: ...
+    @property
+    def broken(self) -> bool: ...
+
+class NcclTransport(Transport):
+    def __init__(
+        self,
+        lane: Lane,
+        rank: int,
+        members: Sequence[int],
+        store: torch.distributed.Store,
+        timeout: float,
+        /,
+    ) -> None: ...
+    def close(self) -> None:
+        """Lets queued collectives finish, and disconnects."""

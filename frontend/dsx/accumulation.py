@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from dsx import memory
 from dsx.engine import Engine, Prepared, get_engine
 from dsx.errors import Error
 
@@ -41,29 +42,33 @@ def _count_rows(arguments: Any) -> int:
 
 def _plan_steps(
     engine: Engine, calls: list[Prepared], rows: list[int]
-) -> tuple[list[tuple[Prepared, float]], float]:
-    """The calls to make with the weight of each, and the total over all ranks."""
+) -> list[tuple[Prepared, torch.Tensor]]:
+    """The calls to make, each with its share of the weight over all ranks. The
+    shares stay on the device, where the targets are counted."""
     graphs = [call.invocation.graph for call in calls]
-    targets = []
-    if all(graph.captured.has_targets for graph in graphs):
-        targets = [call.invocation.count_targets(call.call.inputs) for call in calls]
+    has_targets = all(graph.captured.has_targets for graph in graphs)
     writes = any(graph.written_inputs for graph in graphs)
-    own = [len(calls), len(targets), sum(targets), sum(rows), writes]
+    own = [len(calls), has_targets, sum(rows), writes]
     facts = engine.ranks.gather(
         torch.tensor(own, dtype=torch.float64, device="cpu"), "the micro-batch counts"
     )
     counts = [int(count) for count in facts[:, 0]]
-    all_calls, with_targets, all_targets, all_rows, any_writes = facts.sum(0).tolist()
+    _, with_targets, all_rows, any_writes = facts.sum(0).tolist()
     if min(counts) == 0 or (any_writes and min(counts) != max(counts)):
         raise Error(
             f"the ranks have {counts} micro-batches. Each needs at least one, and a "
             "model that updates buffers needs the same number on all"
         )
-    by_targets = with_targets == all_calls
-    steps = list(zip(calls, targets if by_targets else map(float, rows), strict=True))
+    if with_targets == len(counts):
+        targets = [call.invocation.count_targets(call.call.inputs) for call in calls]
+        weights = torch.stack([count.double() for count in targets])
+        total = engine.ranks.gather(weights.sum(), "the number of targets").sum()
+    else:
+        weights, total = memory.upload(rows, engine.ranks.device), all_rows
     # A rank that runs out keeps its peers company, at no weight.
-    steps += [(calls[-1], 0.0)] * (max(counts) - len(calls))
-    return steps, all_targets if by_targets else all_rows
+    idle = max(counts) - len(calls)
+    shares = torch.nn.functional.pad((weights / total).nan_to_num(0), (0, idle))
+    return list(zip(calls + calls[-1:] * idle, shares, strict=True))
 
 
 def forward_backward(
@@ -86,23 +91,21 @@ def forward_backward(
             raise Error("dsx.forward_backward takes a list of batches; pass [batch]")
         items = [_read_item(item, loss_fn) for item in micro_batches]
     calls = [engine.prepare(a, k, loss_only=True, **loss) for a, k, loss in items]
-    steps, total = _plan_steps(engine, calls, [_count_rows(item) for item in items])
+    steps = _plan_steps(engine, calls, [_count_rows(item) for item in items])
 
     assert engine.parameters is not None
     outside = engine.deferring
-    summed = torch.zeros((), dtype=torch.float64, device="cpu")
+    summed = torch.zeros((), dtype=torch.float64, device=engine.ranks.device)
     try:
-        for number, (call, weight) in enumerate(steps, start=1):
+        for number, (call, share) in enumerate(steps, start=1):
             loss = call.run()
             # The mean over no targets is NaN.
-            share = weight / total if weight else 0.0
-            if share:
-                summed += loss.detach().double().reshape(()) * share
+            summed += (loss.detach() * share).masked_fill(share == 0, 0)
             if torch.is_grad_enabled():
                 more = engine.parameters.keeps_deferred and number < len(steps)
                 engine.deferring = outside or more
                 # The program averages over the ranks, and the shares already do.
-                loss.backward(torch.full_like(loss, share * engine.ranks.count))
+                loss.backward((share * engine.ranks.count).to(loss))
     finally:
         engine.deferring = outside
     whole = engine.ranks.gather(summed, "the loss").sum()

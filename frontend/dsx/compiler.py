@@ -9,8 +9,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import torch
+
+from dsx.devices import CPU
 from dsx.errors import Error
 from dsx.program import Program
+from dsx_opt import offer_libdevice
 
 DSX_OPT = Path(__file__).parent / "bin" / "dsx-opt"
 
@@ -53,6 +57,7 @@ def get_cache_folder() -> Path:
 def _build(text: str, options: str, entry: Path, dump_dir: Path | None) -> None:
     flags = [f"--options={options}", "--emit=program", "-o", "program.dsx"]
     flags.append(f"--kernel-cache={get_cache_folder() / 'kernels'}")
+    flags += offer_libdevice()
     if dump_dir is not None:
         flags.append(f"--dump-dir={dump_dir.absolute()}")
     # Beside the entry, so that the finished file moves into place at one stroke.
@@ -62,7 +67,9 @@ def _build(text: str, options: str, entry: Path, dump_dir: Path | None) -> None:
         Path(folder, "program.dsx").replace(entry)
 
 
-def compile_module(text: str, options: str, dump_dir: Path | None = None) -> Program:
+def compile_module(
+    text: str, options: str, device: torch.device = CPU, dump_dir: Path | None = None
+) -> Program:
     """The program for a module's IR and the Options message, as JSON."""
     key = hashlib.sha256("\0".join([_identify_compiler(), options, text]).encode())
     entry = get_cache_folder() / "programs" / f"{key.hexdigest()[:32]}.dsx"
@@ -75,9 +82,9 @@ def compile_module(text: str, options: str, dump_dir: Path | None = None) -> Pro
                 fcntl.flock(lock, fcntl.LOCK_EX)
             if dump_dir is None:
                 with contextlib.suppress(FileNotFoundError, Error):
-                    return Program(entry.read_bytes())
+                    return Program(entry.read_bytes(), device)
             _build(text, options, entry, dump_dir)
-            return Program(entry.read_bytes())
+            return Program(entry.read_bytes(), device)
     except OSError as error:
         raise Error(
             f"cannot use the compile cache: {error}; "
@@ -92,9 +99,11 @@ class Compiler:
         self._dump_dir = None if dump_dir is None else Path(dump_dir)
         self._count = 0
 
-    def compile(self, text: str, options: str, purpose: str) -> Program:
+    def compile(
+        self, text: str, options: str, device: torch.device, purpose: str
+    ) -> Program:
         folder = self._dump_dir
         if folder is not None and self._count > 0:
             folder /= f"{self._count}-{purpose}"
         self._count += 1
-        return compile_module(text, options, folder)
+        return compile_module(text, options, device, folder)

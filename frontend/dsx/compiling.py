@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from dsx.connections import count_ranks
+from dsx.connections import count_ranks, start_distributed
 from dsx.engine import Engine, find_engine, get_engine
 from dsx.errors import Error
 from dsx.options import parse_options
 from dsx.ranks import Ranks
-from dsx.state.parameters import check_compilable, copy_from_first_rank
+from dsx.state.parameters import check_compilable, copy_from_first_rank, find_device
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -19,8 +19,8 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 def compile(model: Model, config: Any = None, **options: Any) -> Model:
     """Makes `model` run as a compiled, distributed program, and returns it.
 
-    All ranks call this, and get rank 0's weights and buffers. The model is captured
-    and its parameters are sharded at its first call.
+    All ranks call this, and get rank 0's weights and buffers. Move the model to its
+    device first. It is captured and its parameters are sharded at its first call.
 
     Options:
         zero: the ZeRO stage, 0 (default) to 3.
@@ -31,7 +31,7 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
         memory_budget: what a rank may use, such as "40GiB"; with room to spare,
             gathered weights are kept.
         fullgraph: a graph break is an error, as it always is for now.
-        transport: "auto" (default), "shm" or "gloo".
+        transport: "auto" (default), "nccl", "shm" or "gloo".
         timeout: how many seconds to wait for another rank; 1800 by default.
         dump_dir: a folder for the IR after each phase.
     """
@@ -40,9 +40,11 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
     chosen = parse_options({"config": config, **options}, count_ranks())
     if find_engine(model):
         raise Error("this model is already compiled; call dsx.compile on it only once")
+    start_distributed(chosen.timeout, any(p.is_cuda for p in model.parameters()))
     ranks = Ranks(chosen)
     with ranks.sharing_errors():
         check_compilable(model)
+        device = find_device(model)
     offers = ranks.exchange(chosen.to_json(), "the options")
     for rank, offer in enumerate(offers):
         if offer != offers[0]:
@@ -50,6 +52,8 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
                 f"rank 0 has the options {offers[0]} but rank {rank} has {offer}; "
                 "pass the same on all ranks"
             )
+    if device is not None:
+        ranks.use_device(device)
     copy_from_first_rank(model, ranks)
     Engine(model, chosen, ranks)
     return model

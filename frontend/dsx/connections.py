@@ -1,4 +1,5 @@
-"""Starts torch.distributed and joins groups of ranks by shared memory or Gloo."""
+"""Starts torch.distributed and joins groups of ranks by shared memory, Gloo or
+NCCL."""
 
 import atexit
 import collections
@@ -9,6 +10,7 @@ import json
 import math
 import os
 import time
+import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +19,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
+from dsx import devices
 from dsx.errors import Error
 from dsx.native import runtime
 
@@ -28,12 +31,15 @@ def count_ranks() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
-def start_distributed(timeout: float) -> None:
+def start_distributed(timeout: float, on_cuda: bool = False) -> None:
     """Does nothing if the script has done it, or if there is no launcher."""
     if dist.is_initialized() or "WORLD_SIZE" not in os.environ:
         return
+    # For the script's own collectives; dsx uses only the group's store.
+    nccl = on_cuda and dist.is_nccl_available()
+    backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
     try:
-        dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=timeout))
+        dist.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout))
     except (RuntimeError, ValueError) as error:
         raise Error(
             f"cannot start torch.distributed: {error}. Launch every rank with "
@@ -64,7 +70,8 @@ class Switchboard:
         store = dist.distributed_c10d._get_default_store()
         self._store = PrefixStore("dsx", store)
         self._meetings: collections.Counter[range] = collections.Counter()
-        self._connections: dict[tuple[range, str], Connection] = {}
+        self._connections: dict[tuple[range, str, torch.device], Connection] = {}
+        self._lanes: dict[torch.device, runtime.Lane] = {}
         self._models = 0
 
     def number_model(self) -> int:
@@ -72,16 +79,27 @@ class Switchboard:
         self._models += 1
         return self._models
 
-    def connect(self, members: range, kind: str, timeout: float) -> Connection:
+    def connect(
+        self,
+        members: range,
+        kind: str,
+        timeout: float,
+        device: torch.device = devices.CPU,
+    ) -> Connection:
         """Called by all of `members`. Replaces a connection that has broken."""
-        known = self._connections.get((members, kind))
+        if device == devices.CPU and kind == "nccl":
+            kind = "auto"
+        known = self._connections.get((members, kind, device))
         usable = known is not None and not known.transport.broken
         kinds, usables = zip(*self._meet(members, [kind, usable], timeout), strict=True)
         if len(set(kinds)) > 1:
             raise Error(f"the ranks ask for different transports, {kinds}; use one")
         if known is None or not all(usables):
-            known = self._open(members, kind, timeout)
-            self._connections[members, kind] = known
+            if device == devices.CPU:
+                known = self._open_hosts(members, kind, timeout)
+            else:
+                known = self._open_gpus(members, kind, timeout, device)
+            self._connections[members, kind, device] = known
         return known
 
     @contextlib.contextmanager
@@ -131,7 +149,50 @@ class Switchboard:
             raise Error(f"lost the other ranks while connecting: {error}") from error
         return values
 
-    def _open(self, members: range, kind: str, timeout: float) -> Connection:
+    def _open_gpus(
+        self, members: range, kind: str, timeout: float, device: torch.device
+    ) -> Connection:
+        description = "through the host"
+        if kind in ("auto", "nccl"):
+            gpus = self._meet(members, devices.open_gpu(device).identity, timeout)
+            sharing = [
+                r for r, g in zip(members, gpus, strict=True) if gpus.count(g) > 1
+            ]
+            if not sharing:
+                return Connection(self._open_nccl(members, timeout, device), "nccl")
+            problem = (
+                f"ranks {sharing} share GPUs, which NCCL does not allow. Put each "
+                "rank's model on cuda:$LOCAL_RANK"
+            )
+            if kind == "nccl":
+                raise Error(problem)
+            warnings.warn(f"dsx is slow here: {problem}", stacklevel=2)
+            description += ", since ranks share a GPU"
+        host = self.connect(members, kind, timeout)
+        transport = runtime.Transport.staged(host.transport, device)
+        return Connection(transport, f"{host.description}, {description}")
+
+    def _open_nccl(
+        self, members: range, timeout: float, device: torch.device
+    ) -> runtime.Transport:
+        problem = None
+        try:
+            if device not in self._lanes or self._lanes[device].broken:
+                library = devices.LIBRARIES[device.type].nccl
+                self._lanes[device] = runtime.Lane(devices.open_gpu(device), library)
+        except Error as error:
+            problem = f"rank {self.rank}: {error}"
+        for found in filter(None, self._meet(members, problem, timeout)):
+            raise Error(found)
+        store = PrefixStore(self._name_meeting(members), self._store)
+        transport = runtime.NcclTransport(
+            self._lanes[device], members.index(self.rank), members, store, timeout
+        )
+        # A script may end while its GPU still has collectives that peers wait for.
+        atexit.register(transport.close)
+        return transport
+
+    def _open_hosts(self, members: range, kind: str, timeout: float) -> Connection:
         if kind == "gloo":
             return Connection(self._open_gloo(members, timeout), "gloo")
         shared = self._open_shared(members, timeout)

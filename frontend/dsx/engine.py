@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
+from dsx import devices
 from dsx.capture import Call, Graph, Tracer
 from dsx.compiler import Compiler
 from dsx.errors import Error
@@ -18,7 +20,7 @@ from dsx.options import Options
 from dsx.precision import Precision
 from dsx.program import Function, Program
 from dsx.ranks import Ranks
-from dsx.state.parameters import Parameters
+from dsx.state.parameters import Parameters, find_device
 
 MAX_GRAPHS = 64
 
@@ -68,7 +70,10 @@ class Prepared:
     call: Call
 
     def run(self) -> Any:
-        return self.call.finish(self.invocation.call(self.call.inputs))
+        outputs = self.invocation.call(self.call.inputs)
+        # A program has one device, and the model may have moved some results off it.
+        places = self.invocation.graph.captured.output_devices
+        return self.call.finish(list(map(torch.Tensor.to, outputs, places)))
 
 
 class Engine:
@@ -78,8 +83,6 @@ class Engine:
         self.ranks = ranks
         self.compiler = Compiler(options.dump_dir if ranks.index == 0 else None)
         self.frames = FramePool()
-        with torch.inference_mode(False):
-            self.anchor = torch.empty(0, device="cpu", requires_grad=True)
         # None until the first call has fixed the layout.
         self.parameters: Parameters | None = None
         # The most recently used comes first.
@@ -97,7 +100,9 @@ class Engine:
 
     def compile(self, captured: Graph, cotangents: Sequence[int], why: str) -> Program:
         options = self.options.to_json(self._size_hints, cotangents or None)
-        return self.compiler.compile(captured.mlir(self._layout), options, why)
+        return self.compiler.compile(
+            captured.mlir(self._layout), options, self.ranks.device, why
+        )
 
     def prepare(
         self,
@@ -109,9 +114,22 @@ class Engine:
         """Finds or compiles a graph. `loss` is the tracer's `loss_fn` and `target`."""
         if self.parameters is not None:
             self.parameters.check()
+        else:
+            self._settle_device((args, kwargs))
         args, kwargs, loss = self.precision.widen_inputs((args, kwargs, loss))
-        with self.precision.without_autocast():
+        with self.precision.without_autocast(self.ranks.device):
             return self._match(args, kwargs, loss_only, loss)
+
+    def _settle_device(self, arguments: Any) -> None:
+        """A model that holds no tensors runs where its first arguments are."""
+        with self.ranks.sharing_errors():
+            given = (x.device for x in tree_leaves(arguments) if torch.is_tensor(x))
+            device = find_device(self.model) or next(given, devices.CPU)
+        if device != self.ranks.device or self.options.transport == "nccl":
+            self.ranks.use_device(device)
+        if device != devices.CPU:
+            target = devices.find_target(device)
+            self.options = dataclasses.replace(self.options, target=target)
 
     def _match(
         self,

@@ -19,10 +19,6 @@ Tensors = dict[tuple[str, int], torch.Tensor | None]
 _FROM_FORWARD = ("INPUT", "OUTPUT", "FRAME")
 
 
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.resolve_conj().resolve_neg().contiguous()
-
-
 def _draw_seed(rank: int) -> int:
     """Follows torch.manual_seed, and differs from rank to rank."""
     drawn = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
@@ -39,10 +35,16 @@ class Invocation:
         self._engine = engine
         self._parameters = engine.parameters
         self._buckets = engine.parameters.buckets
+        self.device = engine.ranks.device
         self._symbols = graph.last_symbols = tuple(symbols)
         self._seed = 0
         self._versions: list[int] = []
         self.graph = graph
+
+    def adapt(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`tensor` as a program takes it."""
+        plain = tensor.resolve_conj().resolve_neg()
+        return memory.move(plain, self.device).contiguous()
 
     def _run(
         self,
@@ -62,9 +64,9 @@ class Invocation:
                 tensors[role, number] = self._buckets[number].copy
             elif (role, number) not in tensors and (written or 0 in shape):
                 tensors[role, number] = (
-                    self._engine.frames.take(shape[0])
+                    self._engine.frames.take(shape[0], self.device)
                     if role == "FRAME"
-                    else memory.allocate(shape, dtype)
+                    else memory.allocate(shape, dtype, self.device)
                 )
             bound.append(tensors.get((role, number)))
         facts = facts or {}
@@ -85,17 +87,22 @@ class Invocation:
             if kind == "STALE":
                 self._buckets[number].stale = False
 
-    def count_targets(self, inputs: Sequence[torch.Tensor]) -> float:
-        tensors: Tensors = {("INPUT", i): _dense(x) for i, x in enumerate(inputs)}
+    def count_targets(self, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        tensors: Tensors = {("INPUT", i): self.adapt(x) for i, x in enumerate(inputs)}
         self._run(self.graph.program.functions["targets"], tensors)
-        return float(tensors["OUTPUT", 0])  # type: ignore[arg-type]
+        count = tensors["OUTPUT", 0]
+        assert count is not None
+        return count
 
     def call(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The graph's outputs, on which `backward()` works where it should."""
         if not (torch.is_grad_enabled() and any(self.graph.captured.differentiable)):
             return self.list_outputs(self.run_forward(inputs))
         self._versions = [bucket.get_version() for bucket in self._buckets]
-        return list(_CompiledCall.apply(self, self._engine.anchor, *inputs))
+        # A new one each time: autograd then orders the stream that calls backward()
+        # after the one that is current now, on which the gradients are written.
+        anchor = torch.empty(0, device=self.device, requires_grad=True)
+        return list(_CompiledCall.apply(self, anchor, *inputs))
 
     def list_outputs(self, tensors: Tensors) -> list[Any]:
         count = len(self.graph.captured.differentiable)
@@ -105,7 +112,7 @@ class Invocation:
         functions = self.graph.program.functions
         if any(function.random for function in functions.values()):
             self._seed = _draw_seed(self._engine.ranks.index)
-        dense = [_dense(tensor) for tensor in inputs]
+        dense = [self.adapt(tensor) for tensor in inputs]
         tensors: Tensors = {("INPUT", i): tensor for i, tensor in enumerate(dense)}
         self._run(functions["forward"], tensors)
         for number in self.graph.written_inputs:
@@ -173,7 +180,7 @@ class _CompiledCall(torch.autograd.Function):
         )
         ctx.set_materialize_grads(False)
         ctx.invocation = invocation
-        ctx.inputs = len(inputs)
+        ctx.devices = [tensor.device for tensor in inputs]
         read = {("FRAME", number) for role, number in tensors if role == "FRAME"}
         if likely := invocation.graph.program.functions.get("backward"):
             read |= {(binding.role, binding.number) for binding in likely.bindings}
@@ -200,7 +207,9 @@ class _CompiledCall(torch.autograd.Function):
             )
         invocation: Invocation = ctx.invocation
         tensors: Tensors = dict(zip(ctx.saved_keys, ctx.saved_tensors, strict=True))
-        arrived = {i: _dense(c) for i, c in enumerate(cotangents) if c is not None}
+        arrived = {
+            i: invocation.adapt(c) for i, c in enumerate(cotangents) if c is not None
+        }
         function = invocation.graph.find_backward(tuple(arrived)) if arrived else None
         if function is not None:
             tensors.update({("COTANGENT", i): tensor for i, tensor in arrived.items()})
@@ -212,7 +221,12 @@ class _CompiledCall(torch.autograd.Function):
             anchor, _ = ctx.next_functions[0]
             accumulate = torch._C._will_engine_execute_node(anchor)
             invocation.run_backward(function, tensors, accumulate)
-        gradients = [tensors.get(("INPUT_GRAD", i)) for i in range(ctx.inputs)]
+        gradients = (
+            None
+            if (grad := tensors.get(("INPUT_GRAD", i))) is None
+            else grad.to(device)
+            for i, device in enumerate(ctx.devices)
+        )
         return None, None, *gradients
 
 

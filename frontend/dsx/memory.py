@@ -1,12 +1,56 @@
-"""Host memory for tensors that are large or made anew at every step."""
+"""Memory for tensors that are large or made anew at every step, and ways between
+the host and a GPU on which neither waits for the other."""
 
+import collections
 import ctypes
+from collections.abc import Iterator, Sequence
 
 import torch
 
+from dsx.devices import CPU
 from dsx.native import runtime
 
-allocate = runtime.allocate
+
+def allocate(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    if device == CPU:
+        return runtime.allocate(shape, dtype)
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if tensor.device == device or not tensor.is_cpu:
+        return tensor.to(device)
+    # A copy even if it is pinned already: its owner may change it at once.
+    pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+    return pinned.to(device, non_blocking=True)
+
+
+def upload(numbers: Sequence[object], device: torch.device) -> torch.Tensor:
+    return move(torch.tensor(numbers, dtype=torch.float64, device=CPU), device)
+
+
+class Readback:
+    """Brings scalars to the host, in order, as a GPU gets round to them."""
+
+    def __init__(self) -> None:
+        self._pending: collections.deque[tuple[torch.Tensor, torch.Event | None]]
+        self._pending = collections.deque()
+
+    def post(self, scalar: torch.Tensor) -> None:
+        copy, event = scalar.to(CPU, non_blocking=True), None
+        if not scalar.is_cpu:
+            event = torch.accelerator.current_stream(scalar.device).record_event()
+        self._pending.append((copy, event))
+
+    def take_arrived(self) -> Iterator[float]:
+        while self._pending:
+            copy, event = self._pending[0]
+            if event is not None and not event.query():
+                return
+            self._pending.popleft()
+            yield float(copy)
 
 
 def release_freed() -> None:
@@ -25,20 +69,25 @@ class FramePool:
 
     def __init__(self) -> None:
         self._blocks: list[torch.Tensor] = []
-        self._idle_users = _count_users(torch.empty(1))
+        self._idle_users = _count_users(torch.empty(1, device=CPU))
+        self._stream: torch.Stream | None = None
 
     @property
     def nbytes(self) -> int:
         return sum(map(torch.numel, self._blocks))
 
-    def take(self, size: int) -> torch.Tensor:
-        busy = []
-        for block in self._blocks:
-            if _count_users(block) > self._idle_users:
-                busy.append(block)
-            elif block.numel() >= size:
-                return block[:size]
-        # The idle blocks are all too small, and go before the new one comes.
-        self._blocks = busy
-        self._blocks.append(allocate([size], torch.uint8))
-        return self._blocks[-1][:size]
+    def take(self, size: int, device: torch.device) -> torch.Tensor:
+        # A GPU may still be reading an idle block, so only its stream may reuse it.
+        stream = None if device == CPU else torch.accelerator.current_stream(device)
+        if stream != self._stream:
+            self._blocks, self._stream = [], stream
+        reusable = (b for b in self._blocks if b.numel() >= size and self._is_idle(b))
+        if (block := next(reusable, None)) is None:
+            # The idle blocks are all too small, and go before the new one comes.
+            self._blocks = [b for b in self._blocks if not self._is_idle(b)]
+            block = allocate([size], torch.uint8, device)
+            self._blocks.append(block)
+        return block[:size]
+
+    def _is_idle(self, block: torch.Tensor) -> bool:
+        return _count_users(block) <= self._idle_users

@@ -63,7 +63,7 @@ class Options:
     transport: str = "auto"
     timeout: float = 1800.0
     dump_dir: str | Path | None = None
-    # No keyword sets this.
+    # The model's device sets this.
     target: str = "cpu"
 
     def to_json(
@@ -115,14 +115,10 @@ def parse_options(keywords: Mapping[str, Any], ranks: int) -> Options:
         _check_keyword(name, value)
     given = {k: v for k, v in keywords.items() if k in _KINDS and v is not None}
     options = Options(dp=ranks, **given)
-    if options.transport == "nccl":
+    if options.transport not in ("auto", "shm", "gloo", "nccl"):
         raise Error(
-            "transport='nccl' is not available in this release of dsx; "
-            "use 'auto', 'shm' or 'gloo'"
-        )
-    if options.transport not in ("auto", "shm", "gloo"):
-        raise Error(
-            f"transport={options.transport!r} is unknown; use 'auto', 'shm' or 'gloo'"
+            f"transport={options.transport!r} is unknown; "
+            "use 'auto', 'shm', 'gloo' or 'nccl'"
         )
     if not 0 < options.timeout < 1e9:
         raise Error(

@@ -56,8 +56,10 @@ class Precision:
     def widen_inputs(self, inputs: Any) -> Any:
         return tree_map_only(torch.Tensor, _widen, inputs) if self._mixed else inputs
 
-    def without_autocast(self) -> contextlib.AbstractContextManager[Any]:
+    def without_autocast(
+        self, device: torch.device
+    ) -> contextlib.AbstractContextManager[Any]:
         """The caller's autocast would hide products from the pass."""
         if self._mixed:
-            return torch.autocast("cpu", enabled=False)
+            return torch.autocast(device.type, enabled=False)
         return contextlib.nullcontext()

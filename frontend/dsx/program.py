@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dsx import devices
 from dsx.native import runtime
 
 DTYPES = {
@@ -74,8 +75,8 @@ class Function:
 
 
 class Program:
-    def __init__(self, file: bytes) -> None:
-        executable = runtime.Executable(file)
+    def __init__(self, file: bytes, device: torch.device = devices.CPU) -> None:
+        executable = devices.load(file, device)
         outline = json.loads(executable.describe())
         interface = outline["interface"]
         self.functions = {

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from dsx import connections
+from dsx import connections, devices
 from dsx.errors import Error
 from dsx.native import runtime
 from dsx.options import Options
 
 WORLD = -1
 """Stands for all ranks where a mesh axis is asked for."""
+_HOSTS = -2
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -28,6 +29,7 @@ class Ranks:
         self._options = options
         self.count = options.dp
         self.index = 0
+        self.device = devices.CPU
         self.axes: tuple[tuple[str, int], ...] = ()
         self.mesh: runtime.Mesh | None = None
         self.transports: dict[str, str] = {}
@@ -35,14 +37,32 @@ class Ranks:
         if self.count > 1:
             self._board = connections.get_switchboard()
             self.index = self._board.rank
-            world = self._connect("all ranks", range(self.count))
-            self.mesh = runtime.Mesh(world, self._board.number_model(), options.timeout)
+            hosts = self._connect("all ranks", range(self.count))
+            self.mesh = runtime.Mesh(hosts, self._board.number_model(), options.timeout)
 
     def _connect(self, name: str, members: range) -> runtime.Transport:
         options = self._options
-        connection = self._board.connect(members, options.transport, options.timeout)
+        connection = self._board.connect(
+            members, options.transport, options.timeout, self.device
+        )
         self.transports[name] = connection.description
         return connection.transport
+
+    def use_device(self, device: torch.device) -> None:
+        """Called by all ranks, each with its own, before `arrange`."""
+        with self.sharing_errors():
+            devices.find_target(device)
+            if device == devices.CPU and self._options.transport == "nccl":
+                raise Error(
+                    "transport='nccl' joins GPUs, and the model is on the CPU; move "
+                    "it before dsx.compile, or leave `transport` out"
+                )
+        kinds = self.exchange(device.type, "the kind of device")
+        if len(set(kinds)) > 1:
+            raise Error(f"the ranks have their models on {kinds}; use one kind")
+        before, self.device = self.device, device
+        if self.mesh is not None and device != before:
+            self.mesh.set_world(self._connect("all devices", range(self.count)))
 
     def arrange(self, axes: Sequence[tuple[str, int]]) -> None:
         """Connects the ranks along each axis of a program's mesh."""
@@ -89,12 +109,34 @@ class Ranks:
         with self.sharing_errors(), self._board.excused(self._options.timeout):
             yield
 
+    def _communicate(
+        self,
+        kind: str,
+        axis: int,
+        input: torch.Tensor | None,
+        output: torch.Tensor,
+        label: str,
+        blocking: bool = False,
+    ) -> None:
+        """With `blocking`, a GPU's failure raises here and not at a later call."""
+        if self.mesh is None:
+            return
+        if output.is_cpu and axis == WORLD:
+            self.mesh.collective(kind, _HOSTS, input, output, label, blocking)
+            return
+        # The state of a sharded parameter may have been moved off its device.
+        there = output.to(self.device)
+        input = None if input is None else input.to(self.device)
+        self.mesh.collective(kind, axis, input, there, label, blocking)
+        if there is not output:
+            output.copy_(there)
+
     def gather(self, part: torch.Tensor, label: str, axis: int = WORLD) -> torch.Tensor:
         """Each rank's `part`, stacked."""
         if self.mesh is None:
             return part[None]
         parts = part.new_empty(self.locate(axis)[1], *part.shape)
-        self.mesh.collective("ALL_GATHER", axis, part.contiguous(), parts, label)
+        self._communicate("ALL_GATHER", axis, part.contiguous(), parts, label)
         return parts
 
     def exchange(self, value: Any, label: str) -> list[Any]:
@@ -106,14 +148,12 @@ class Ranks:
 
     def merge(self, tensor: torch.Tensor, label: str, axis: int) -> None:
         """Combines contiguous tensors of which at most one is not zero at any place."""
-        if self.mesh is not None:
-            # Adding bytes keeps every bit, as adding floats would not.
-            self.mesh.collective("ALL_REDUCE", axis, None, _as_bytes(tensor), label)
+        # Adding bytes keeps every bit, as adding floats would not.
+        self._communicate("ALL_REDUCE", axis, None, _as_bytes(tensor), label, True)
 
     def average(self, tensor: torch.Tensor, label: str) -> torch.Tensor:
         mean = (tensor / self.count).contiguous()
-        if self.mesh is not None:
-            self.mesh.collective("ALL_REDUCE", WORLD, None, mean, label)
+        self._communicate("ALL_REDUCE", WORLD, None, mean, label)
         return mean
 
     def broadcast(self, tensor: torch.Tensor, label: str) -> None:
@@ -122,7 +162,7 @@ class Ranks:
             return
         target = tensor.detach()
         dense = target.contiguous()
-        self.mesh.collective("BROADCAST", WORLD, None, _as_bytes(dense), label)
+        self._communicate("BROADCAST", WORLD, None, _as_bytes(dense), label, True)
         # An expanded buffer cannot be written, but is equal on all ranks as a rule.
         if dense is not target and not dense.equal(target):
             target.copy_(dense)

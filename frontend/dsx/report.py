@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from dsx.devices import count_arena_bytes
 from dsx.engine import CompiledGraph, Engine, get_engine
-from dsx.native import runtime
 from dsx.program import Function, Program
 
 _CONDITIONS = {
@@ -86,6 +86,7 @@ def _describe_graph(graph: CompiledGraph) -> Iterator[str]:
 def _describe(engine: Engine, report: Report) -> Iterator[str]:
     ranks = engine.ranks
     yield f"{type(engine.model).__name__} on rank {ranks.index} of {ranks.count}"
+    yield f"Device: {ranks.device}"
     if engine.parameters is None:
         yield "Mesh: fixed at the first call, which has not come yet"
     else:
@@ -119,7 +120,8 @@ def _describe(engine: Engine, report: Report) -> Iterator[str]:
 
 
 def explain(model: torch.nn.Module) -> Report:
-    """A printable report on a compiled model. It does not communicate."""
+    """A printable report on a compiled model. It does not communicate, but under
+    fp16 it waits for a GPU."""
     engine = get_engine(model, "explain")
     buckets = engine.parameters.buckets if engine.parameters else []
     weights = [held for bucket in buckets for held in (bucket.weights, bucket.copy)]
@@ -134,7 +136,7 @@ def explain(model: torch.nn.Module) -> Report:
         gradient_bytes=_count_bytes(bucket.gradients for bucket in buckets),
         deferred_bytes=_count_bytes(bucket.deferred for bucket in buckets),
         frame_bytes=engine.frames.nbytes,
-        arena_bytes=runtime.arena_bytes(),
+        arena_bytes=count_arena_bytes(engine.ranks.device),
         loss_scale=scale.value if scale else 1.0,
         skipped_steps=scale.skipped if scale else 0,
     )

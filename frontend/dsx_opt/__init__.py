@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 
-def _offer_libdevice(arguments: list[str]) -> list[str]:
-    """Triton has a copy, which spares users of PyTorch a CUDA toolkit."""
+def offer_libdevice() -> list[str]:
+    """The flag for Triton's copy, which spares users of PyTorch a CUDA toolkit."""
     triton = importlib.util.find_spec("triton")
-    if not (triton and triton.origin) or any("-libdevice" in a for a in arguments):
+    if not (triton and triton.origin):
         return []
     file = Path(triton.origin).parent / "backends/nvidia/lib/libdevice.10.bc"
     return [f"--libdevice={file}"] if file.exists() else []
@@ -17,7 +17,10 @@ def _offer_libdevice(arguments: list[str]) -> list[str]:
 
 def main() -> None:
     binary = Path(__file__).parent.parent / "dsx" / "bin" / "dsx-opt"
+    arguments = sys.argv[1:]
+    if not any("-libdevice" in argument for argument in arguments):
+        arguments = offer_libdevice() + arguments
     try:
-        os.execv(binary, ["dsx-opt", *_offer_libdevice(sys.argv[1:]), *sys.argv[1:]])
+        os.execv(binary, ["dsx-opt", *arguments])
     except OSError as error:
         sys.exit(f"cannot run {binary}: {error.strerror}; reinstall dsx")

@@ -1,64 +1,51 @@
-// Picks the CPU's action for each instruction.
+// What the CPU does in a way of its own.
 
 #include "runtime/cpu/CpuBackend.h"
 
-#include "runtime/cpu/Actions.h"
 #include "runtime/cpu/Arena.h"
+#include "runtime/cpu/HostAttention.h"
 #include "runtime/cpu/HostCode.h"
-#include "runtime/program/Error.h"
-
-#include <c10/core/GradMode.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
+#include "runtime/cpu/Widening.h"
+#include "runtime/libtorch/TorchBackend.h"
 
 namespace dsx {
 namespace {
 
-/// libtorch's own message ends in a C++ stack trace.
-Backend::Action withoutBacktrace(void (*action)(const Task &)) {
-  return [action](const Task &task) {
-    try {
-      action(task);
-    } catch (const c10::Error &error) {
-      fail(error.what_without_backtrace());
-    }
-  };
-}
-
-class CpuBackend final : public Backend {
+class CpuBackend final : public TorchBackend {
 public:
-  explicit CpuBackend(const proto::Program &program) : code(program) {}
+  explicit CpuBackend(const proto::Program &program)
+      : TorchBackend(at::kCPU, getProductType), code(program) {}
 
-  Action prepare(const proto::Instruction &instruction) override {
-    switch (instruction.action_case()) {
-    case proto::Instruction::kLaunch:
-      return code.prepare(instruction.launch());
-    case proto::Instruction::kCopy:
-      return withoutBacktrace(runCopy);
-    case proto::Instruction::kMatmul:
-      return withoutBacktrace(runMatmul);
-    case proto::Instruction::kEmbedding:
-      return withoutBacktrace(runEmbedding);
-    case proto::Instruction::kEmbeddingGrad:
-      return withoutBacktrace(runEmbeddingGrad);
-    case proto::Instruction::kAttention:
-      return withoutBacktrace(runAttention);
-    case proto::Instruction::kDispatch:
-      return prepareDispatch(instruction.dispatch());
-    default:
-      fail("the CPU has no action for this instruction");
-    }
+private:
+  Action prepareLaunch(const proto::Launch &launch) override {
+    return code.prepare(launch);
   }
 
-  void enter(int64_t bytes,
-             const std::function<void(std::byte *)> &body) override {
-    // The program already holds the gradients and the casts.
-    c10::AutoGradMode noGrad(false);
-    c10::impl::ExcludeDispatchKeyGuard noAutocast(
-        c10::autocast_dispatch_keyset);
+  void multiply(Product product) override {
+    at::ScalarType type = product.output.scalar_type();
+    if (getProductType(type) == type)
+      return product.compute();
+    lendWideMatrices(
+        {product.lhs, product.rhs, product.output}, [&](at::TensorList wide) {
+          const at::Tensor &sum = wide[2];
+          Product{wide[0].copy_(product.lhs), wide[1].copy_(product.rhs),
+                  product.addend.defined() ? sum.copy_(product.addend)
+                                           : at::Tensor(),
+                  sum}
+              .compute();
+          product.output.copy_(sum);
+        });
+  }
+
+  void attend(const Attention &attention) override {
+    runHostAttention(attention);
+  }
+
+  void lendArena(int64_t bytes,
+                 const std::function<void(std::byte *)> &body) override {
     Arena::getShared().lend(bytes, body);
   }
 
-private:
   HostCode code;
 };
 

@@ -2,11 +2,9 @@
 
 #include "runtime/cpu/HostCode.h"
 
+#include "runtime/libtorch/Parallel.h"
 #include "runtime/program/Error.h"
 
-#include <ATen/Parallel.h>
-#include <ATen/TensorIterator.h>
-#include <ATen/ops/empty.h>
 #include <c10/util/SmallVector.h>
 
 #include <dlfcn.h>
@@ -16,6 +14,7 @@
 #include <sys/auxv.h>
 #endif
 
+#include <algorithm>
 #include <system_error>
 
 namespace dsx {
@@ -73,31 +72,9 @@ bool lacksHostFeature(std::string_view feature) {
   return found != kFeatures.end() && !found->second;
 }
 
-void runInParallel(int64_t work, int64_t grain,
-                   const std::function<void(int64_t, int64_t)> &body) {
-  int64_t tasks = std::min<int64_t>(at::get_num_threads(), work / grain);
-  if (tasks <= 1)
-    return body(0, work);
-  // at::parallel_for is inline OpenMP, which here would be serial or start a
-  // second pool of threads. An iterator calls the copy inside libtorch; the
-  // address of each byte that it visits numbers a task.
-  at::Tensor slots = at::empty({tasks}, at::kByte);
-  const auto *first = static_cast<const char *>(slots.const_data_ptr());
-  int64_t share = (work + tasks - 1) / tasks;
-  auto loop = [&](char **data, const int64_t *, int64_t count, int64_t) {
-    int64_t task = data[0] - first;
-    if (task * share < work)
-      body(task * share, std::min(work, (task + count) * share));
-  };
-  at::TensorIterator iterator =
-      at::TensorIteratorConfig().add_const_input(slots).build();
-  iterator.for_each(at::TensorIterator::loop2d_t(loop), /*grain_size=*/1);
-}
-
 HostCode::HostCode(const proto::Program &program) {
   if (!program.chip().empty())
-    fail("the program is for cuda:", program.chip(),
-         ", and this runtime runs programs only on the CPU");
+    fail("the program is for cuda:", program.chip(), ", not for the CPU");
   for (const std::string &feature : program.host_features())
     if (lacksHostFeature(feature))
       fail("the program needs a processor with ", feature,

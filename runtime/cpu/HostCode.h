@@ -24,8 +24,4 @@ private:
 /// Whether this processor is known to lack the feature with that LLVM name.
 bool lacksHostFeature(std::string_view feature);
 
-/// Splits [0, work) among PyTorch's threads, in ranges of at least `grain`.
-void runInParallel(int64_t work, int64_t grain,
-                   const std::function<void(int64_t, int64_t)> &body);
-
 } // namespace dsx

@@ -37,6 +37,10 @@ public:
   /// is valid as long as the back end is.
   virtual Action prepare(const proto::Instruction &instruction) = 0;
 
+  /// An aligned copy of `bytes` on the device, which lives as the back end
+  /// does.
+  virtual std::byte *keep(std::string_view bytes) = 0;
+
   /// Calls `body` with an arena of at least `bytes`, and with the thread in the
   /// state that actions expect.
   virtual void enter(int64_t bytes,

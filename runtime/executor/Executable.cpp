@@ -113,7 +113,7 @@ private:
     if (buffer.has_bytes())
       return arena + plan.offsets[index];
     if (buffer.has_literal())
-      return reinterpret_cast<std::byte *>(loaded.literals.at(index).data());
+      return loaded.literals.at(index);
     const auto &tensor = call.bindings[buffer.binding()];
     if (!tensor)
       fail(describeBinding(buffer.binding()), " is needed but absent");
@@ -178,14 +178,9 @@ Executable::Loaded Executable::load(const proto::Function &function) {
       failAt(instruction, error);
     }
   }
-  for (int index = 0; index < function.buffers_size(); ++index) {
-    if (!function.buffers(index).has_literal())
-      continue;
-    const std::string &bytes = function.buffers(index).literal();
-    std::vector<int64_t> &words = loaded.literals[index];
-    words.resize(bytes.size() / sizeof(int64_t) + 1);
-    bytes.copy(reinterpret_cast<char *>(words.data()), bytes.size());
-  }
+  for (int index = 0; index < function.buffers_size(); ++index)
+    if (function.buffers(index).has_literal())
+      loaded.literals[index] = backend->keep(function.buffers(index).literal());
   return loaded;
 }
 

@@ -46,8 +46,8 @@ private:
     const proto::Function *function;
     /// By instruction; empty for collectives and waits.
     std::vector<Backend::Action> actions;
-    /// By buffer. The message's own bytes are not aligned.
-    std::map<int, std::vector<int64_t>> literals;
+    /// By buffer.
+    std::map<int, std::byte *> literals;
     /// The most recently used comes first.
     std::list<std::pair<std::vector<int64_t>, std::shared_ptr<const Plan>>>
         plans;

@@ -55,6 +55,14 @@ std::optional<Target> parseTarget(const proto::Options &options) {
   return std::nullopt;
 }
 
+std::optional<std::string> findChip(int capability) {
+  std::optional<std::string> newest;
+  for (std::string chip : kChips)
+    if (std::stoi(chip.substr(chip.find('_') + 1)) <= capability)
+      newest = std::move(chip);
+  return newest;
+}
+
 static std::optional<std::string>
 findTargetError(const proto::Options &options) {
   if (parseTarget(options))

@@ -22,6 +22,10 @@ struct Target {
 /// Nothing if the options name a target that dsx does not know.
 std::optional<Target> parseTarget(const proto::Options &options);
 
+/// The chip to compile for, given a compute capability such as 90. Nothing if
+/// that is older than all.
+std::optional<std::string> findChip(int capability);
+
 /// Says what is wrong with `options` and how to mend it, if anything is.
 std::optional<std::string> findOptionsError(const proto::Options &options);
 

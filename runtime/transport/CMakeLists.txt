@@ -1,7 +1,8 @@
 find_package(Threads REQUIRED)
 
 add_library(dsx_transport STATIC
-  GlooLink.cpp Mesh.cpp SharedLink.cpp SharedSegment.cpp Sum.cpp Transport.cpp)
+  GlooLink.cpp HostTransport.cpp Mesh.cpp SharedLink.cpp SharedSegment.cpp
+  Sum.cpp Transport.cpp)
 target_link_libraries(dsx_transport
   PUBLIC dsx_program Threads::Threads
   PRIVATE dsx_torch)

@@ -56,7 +56,19 @@ uint64_t hashTransfer(const Transfer &transfer, int axis, uint64_t before) {
   return checksum(transfer.label, checksum(bytes, before));
 }
 
+template <typename Action>
+auto Mesh::guard(Action action) {
+  try {
+    return action();
+  } catch (const Error &error) {
+    abort(error.what());
+    throw;
+  }
+}
+
 Transport &Mesh::getAxis(int axis) const {
+  if (axis == kHosts)
+    return *hosts;
   if (axis == kWorld)
     return *world;
   if (axis < 0 || axis >= getAxisCount())
@@ -65,8 +77,13 @@ Transport &Mesh::getAxis(int axis) const {
 }
 
 void Mesh::agree(std::string_view activity, uint64_t hash) {
-  std::vector<Header> headers(world->getRanks());
-  Header &own = headers[world->getRank()];
+  guard([&] {
+    world->reportLateFailure();
+    for (const auto &axis : axes)
+      axis->reportLateFailure();
+  });
+  std::vector<Header> headers(hosts->getRanks());
+  Header &own = headers[hosts->getRank()];
   own.hash = hash;
   own.model = model;
   activity.copy(own.activity.data(), own.activity.size() - 1);
@@ -76,7 +93,7 @@ void Mesh::agree(std::string_view activity, uint64_t hash) {
                     reinterpret_cast<std::byte *>(headers.data()),
                     static_cast<int64_t>(headers.size() * sizeof(Header)),
                     std::string(activity)};
-  wait(kWorld, world->start(std::move(exchange)));
+  wait(kHosts, hosts->start(std::move(exchange)));
   if (std::ranges::count(headers, own) != std::ssize(headers))
     fail(describeMismatch(headers));
 }
@@ -84,24 +101,22 @@ void Mesh::agree(std::string_view activity, uint64_t hash) {
 Transport::Ticket Mesh::start(int axis, Transfer transfer) {
   Transport &transport = getAxis(axis);
   bytesSent += transport.countBytesSent(transfer);
-  return transport.start(std::move(transfer));
+  return guard([&] { return transport.start(std::move(transfer)); });
 }
 
 void Mesh::wait(int axis, Transport::Ticket ticket) {
-  try {
-    getAxis(axis).wait(ticket, timeout);
-  } catch (const Error &error) {
-    abort(error.what());
-    throw;
-  }
+  guard([&] { getAxis(axis).wait(ticket, timeout); });
 }
 
-void Mesh::run(int axis, const Transfer &transfer) {
+void Mesh::run(int axis, const Transfer &transfer, bool blocking) {
   agree(transfer.label, hashTransfer(transfer, axis, kEmptyChecksum));
   wait(axis, start(axis, transfer));
+  if (blocking)
+    guard([&] { getAxis(axis).synchronize(); });
 }
 
 void Mesh::abort(const std::string &reason) {
+  hosts->abort(reason);
   world->abort(reason);
   for (const auto &axis : axes)
     axis->abort(reason);

@@ -5,6 +5,7 @@
 
 #include "runtime/transport/Transport.h"
 
+#include <memory>
 #include <string_view>
 
 namespace dsx {
@@ -17,13 +18,21 @@ uint64_t hashTransfer(const Transfer &transfer, int axis, uint64_t before);
 
 class Mesh {
 public:
-  /// Stands for all ranks where an axis is asked for.
+  /// These stand for all ranks where an axis is asked for: for tensors on the
+  /// model's device, and for those on the host.
   static constexpr int kWorld = -1;
+  static constexpr int kHosts = -2;
 
-  /// `model` tells apart the models that share `world`.
-  Mesh(std::shared_ptr<Transport> world, int model, Seconds timeout)
-      : world(std::move(world)), model(model), timeout(timeout) {}
+  /// `model` tells apart the models that share `hosts`, which carries the
+  /// handshakes.
+  Mesh(std::shared_ptr<Transport> hosts, int model, Seconds timeout)
+      : hosts(std::move(hosts)), world(this->hosts), model(model),
+        timeout(timeout) {}
 
+  /// For a model that is not on the host.
+  void setWorld(std::shared_ptr<Transport> transport) {
+    world = std::move(transport);
+  }
   void setAxes(std::vector<std::shared_ptr<Transport>> transports) {
     axes = std::move(transports);
   }
@@ -31,13 +40,15 @@ public:
   Transport &getAxis(int axis) const;
 
   /// Returns once all ranks have made the same call. If they differ it throws
-  /// on all of them, saying who does what, and the mesh stays usable.
+  /// on all of them, saying who does what, and the mesh stays usable. It
+  /// waits for the other hosts, never for a device.
   void agree(std::string_view activity, uint64_t hash);
 
   Transport::Ticket start(int axis, Transfer transfer);
   void wait(int axis, Transport::Ticket ticket);
-  /// Agrees on one collective and runs it.
-  void run(int axis, const Transfer &transfer);
+  /// Agrees on one collective and runs it. With `blocking`, it has ended on
+  /// return even on a device.
+  void run(int axis, const Transfer &transfer, bool blocking = false);
 
   /// Breaks all transports, so that no peer goes on waiting for this rank.
   void abort(const std::string &reason);
@@ -46,6 +57,11 @@ public:
   int64_t getBytesSent() const { return bytesSent; }
 
 private:
+  /// Aborts the mesh if `action` throws.
+  template <typename Action>
+  auto guard(Action action);
+
+  std::shared_ptr<Transport> hosts;
   std::shared_ptr<Transport> world;
   std::vector<std::shared_ptr<Transport>> axes;
   int model;

@@ -1,16 +1,14 @@
-// Asynchronous collectives among one group of ranks, over any link. This is
-// where a dead or late peer becomes an error.
+// Asynchronous collectives among one group of ranks: the interface that the
+// host's links and NCCL share.
 
 #pragma once
 
-#include "runtime/transport/Link.h"
+#include "runtime/program/Program.pb.h"
 
 #include <chrono>
-#include <condition_variable>
-#include <deque>
-#include <memory>
-#include <mutex>
-#include <thread>
+#include <cstddef>
+#include <functional>
+#include <string>
 #include <vector>
 
 namespace dsx {
@@ -30,70 +28,64 @@ struct Transfer {
   std::string label;
 };
 
-struct TransportOptions {
+/// The ranks that a transport joins.
+struct Group {
+  int rank;
   /// The rank in the whole job of each member, for errors.
   std::vector<int> members;
-  /// Whether a thread moves data while the caller computes. Without one, data
-  /// moves inside `wait`, and the link must poll `Watch::onIdle`.
-  bool worker = false;
-  /// Asked about a rank that is late. Returns true to go on waiting.
+  /// Asked about a member that is late. Returns true to go on waiting.
   std::function<bool(int member)> isExcused;
 };
 
 /// Collectives finish in the order they start. After any failure the transport
 /// is broken for good, on all its ranks.
+///
+/// On a device, "after" means on PyTorch's current stream: a collective follows
+/// what was queued there before `start`, and precedes what comes after `wait`.
 class Transport {
 public:
   using Ticket = uint64_t;
 
-  Transport(std::unique_ptr<Link> link, TransportOptions options);
+  explicit Transport(Group group);
   Transport(const Transport &) = delete;
   Transport &operator=(const Transport &) = delete;
-  ~Transport();
+  virtual ~Transport() = default;
 
-  int getRank() const { return link->rank; }
-  int getRanks() const { return link->ranks; }
-  int getMember(int rank) const { return options.members[rank]; }
+  const Group &getGroup() const { return group; }
+  int getRank() const { return group.rank; }
+  int getRanks() const { return static_cast<int>(group.members.size()); }
+  int getMember(int rank) const { return group.members[rank]; }
 
-  /// Never blocks.
-  Ticket start(Transfer transfer);
-  /// Throws dsx::Error, naming the rank at fault and the collective.
-  void wait(Ticket ticket, Seconds timeout);
-  /// Breaks the transport. On return, no transfer's memory is in use.
-  void abort(const std::string &reason);
-  bool isBroken();
+  /// Whether transfers point to the host's memory, or else to a device's.
+  virtual bool isOnHost() const = 0;
+
+  /// Does not wait for the data to move.
+  virtual Ticket start(Transfer transfer) = 0;
+  /// Throws dsx::Error, naming the rank at fault and the collective. On a
+  /// device it may return before the outcome is known.
+  virtual void wait(Ticket ticket, Seconds timeout) = 0;
+  /// Blocks until the collectives that were awaited have really ended, and
+  /// throws if they failed.
+  virtual void synchronize() {}
+  /// Throws the failure of a collective whose `wait` has already returned.
+  virtual void reportLateFailure() {}
+
+  /// Breaks the transport. After it, no transfer's memory is in use.
+  virtual void abort(const std::string &reason) = 0;
+  virtual bool isBroken() = 0;
 
   /// The bytes that `transfer` takes from this rank to the others.
   int64_t countBytesSent(const Transfer &transfer) const;
 
-private:
+protected:
+  /// Rank r owns the bytes from entry r to entry r + 1.
   std::vector<int64_t> divide(const Transfer &transfer) const;
-  void perform(const Transfer &transfer);
-  void runNext(std::unique_lock<std::mutex> &lock);
-  void work();
-  void checkDeadline();
-  void breakLink(const std::string &reason);
+  std::string describeLateness(int rank, Seconds timeout) const;
+  std::string describeFailure(const std::string &label,
+                              const std::string &reason) const;
 
-  std::unique_ptr<Link> link;
-  TransportOptions options;
-  Watch watch;
-
-  // Only the thread that calls `wait` uses these.
-  std::chrono::steady_clock::time_point waitingSince;
-  Seconds patience{};
-  Seconds extension{};
-
-  std::mutex mutex;
-  std::condition_variable changed;
-  /// The front stays in the queue while it runs.
-  std::deque<Transfer> queue;
-  Ticket started = 0;
-  Ticket finished = 0;
-  bool running = false;
-  bool stopping = false;
-  /// Empty until the transport breaks.
-  std::string failure;
-  std::thread worker;
+private:
+  Group group;
 };
 
 } // namespace dsx

@@ -32,9 +32,9 @@ def check_collectives(transport: str) -> None:
         expected = (terms[0].to(wide) + terms[1] + terms[2] + terms[3]).to(dtype)
         own = terms[index].clone()
         piece = own.new_empty(count // 4)
-        mesh.collective("REDUCE_SCATTER", WORLD, own, piece, "terms")
+        mesh.collective("REDUCE_SCATTER", WORLD, own, piece, "terms", True)
         assert torch.equal(ranks.gather(piece, "pieces").flatten(), expected), dtype
-        mesh.collective("ALL_REDUCE", WORLD, None, own, "terms")
+        mesh.collective("ALL_REDUCE", WORLD, None, own, "terms", True)
         assert torch.equal(own, expected), dtype
         own = terms[index].clone().view(2, -1).t()
         ranks.broadcast(own, "terms")

@@ -26,7 +26,7 @@ import dsx
         ({"zero": 3, "memory_budget": "lots"}, "is not a positive size"),
         ({"zero": 2, "memory_budget": "1GiB"}, "no effect with zero=2"),
         ({"transport": "pigeon"}, "'pigeon' is unknown"),
-        ({"transport": "nccl"}, "not available in this release"),
+        ({"transport": "nccl"}, "joins GPUs, and the model is on the CPU"),
         ({"timeout": 0}, "must be a positive"),
         ({"tp": 2}, "tp=2 is not available in this release"),
         ({"config": {}}, "config={} is not available in this release"),

@@ -1,12 +1,13 @@
-// Compares both paths of attention with the formula, differentiated by
-// autograd.
+// Compares each path of attention on each back end with the formula,
+// differentiated by autograd.
 
-#include "test/runtime/RunProgram.h"
+#include "test/runtime/Devices.h"
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/_safe_softmax.h>
 #include <ATen/ops/eye.h>
 #include <ATen/ops/full.h>
+#include <ATen/ops/promote_types.h>
 #include <ATen/ops/randn.h>
 
 using namespace dsx;
@@ -22,6 +23,8 @@ struct Problem {
   bool causal = false;
   double dropout = 0;
   uint64_t seed = 0;
+  /// Of the operands but the mask, as the instruction gets them.
+  at::ScalarType type = at::kFloat;
 
   std::vector<at::Tensor> getOperands() const {
     std::vector<at::Tensor> operands{query, key, value};
@@ -31,19 +34,24 @@ struct Problem {
   }
 };
 
-at::Tensor makeOutput(at::IntArrayRef shape) { return at::full(shape, NAN); }
+class AttentionTest : public DeviceTest {};
+
+at::Tensor makeOutput(at::IntArrayRef shape, at::ScalarType type) {
+  return at::full(shape, NAN, type);
+}
 
 void runAttention(const Problem &problem, std::vector<at::Tensor> tensors,
                   const std::vector<at::Tensor> &outputs, bool backward) {
   for (const at::Tensor &operand : problem.getOperands())
-    tensors.push_back(operand);
+    tensors.push_back(operand.is_same(problem.mask) ? operand
+                                                    : operand.to(problem.type));
   ProgramBuilder builder;
   auto bindAll = [&](const std::vector<at::Tensor> &list) {
     std::vector<int> views;
     views.reserve(list.size());
     for (const at::Tensor &tensor : list)
-      views.push_back(
-          builder.bind(tensor.sizes().vec(), bindTensor(tensor).type));
+      views.push_back(builder.bind(tensor.sizes().vec(),
+                                   bindTensor(tensor, at::kCPU).type));
     return views;
   };
   std::vector<int> inputs = bindAll(tensors);
@@ -56,21 +64,22 @@ void runAttention(const Problem &problem, std::vector<at::Tensor> tensors,
   tensors.insert(tensors.end(), outputs.begin(), outputs.end());
   Call call;
   call.seed = problem.seed;
-  run(builder, tensors, call);
+  runOn(getDevice(AttentionTest::GetParam()), builder, tensors, call);
 }
 
 std::vector<at::Tensor> runForward(const Problem &problem) {
   std::vector<int64_t> shape = problem.query.sizes().vec();
   shape[3] = problem.value.size(3);
-  std::vector outputs{makeOutput(shape),
-                      makeOutput(problem.query.sizes().slice(0, 3))};
+  std::vector outputs{makeOutput(shape, problem.type),
+                      makeOutput(problem.query.sizes().slice(0, 3),
+                                 at::promote_types(problem.type, at::kFloat))};
   runAttention(problem, {}, outputs, false);
   return outputs;
 }
 
 /// With the identity for values, the output is the weights after dropout.
 at::Tensor findKept(Problem problem) {
-  problem.value = at::eye(8).expand({2, 2, 8, 8}).contiguous();
+  problem.value = at::eye(problem.key.size(2)).repeat({2, 2, 1, 1});
   return runForward(problem)[0].ne(0);
 }
 
@@ -95,22 +104,26 @@ void expectFormula(const Problem &problem) {
   expected.backward(grad);
 
   std::vector<at::Tensor> results = runForward(problem);
-  EXPECT_TRUE(results[0].allclose(expected, 1e-4, 1e-5));
-  EXPECT_TRUE(results[1].allclose(scores.logsumexp(-1).nan_to_num(0, 0, 0),
-                                  1e-4, 1e-5));
+  auto isClose = [&](const at::Tensor &found, const at::Tensor &wanted) {
+    double tolerance = c10::elementSize(problem.type) == 2 ? 1e-2 : 1e-5;
+    return found.to(at::kFloat).allclose(wanted, 10 * tolerance, tolerance);
+  };
+  EXPECT_TRUE(isClose(results[0], expected));
+  EXPECT_TRUE(isClose(results[1], scores.logsumexp(-1).nan_to_num(0, 0, 0)));
   std::vector<at::Tensor> grads;
   grads.reserve(4);
   for (int index = 0; index < 3 + problem.maskGrad; ++index)
-    grads.push_back(makeOutput(leaves[index].sizes()));
-  runAttention(problem, {grad, results[0], results[1]}, grads, true);
+    grads.push_back(makeOutput(leaves[index].sizes(),
+                               index < 3 ? problem.type : at::kFloat));
+  runAttention(problem, {grad.to(problem.type), results[0], results[1]}, grads,
+               true);
   for (size_t index = 0; index < grads.size(); ++index)
-    EXPECT_TRUE(grads[index].allclose(leaves[index].grad(), 1e-4, 1e-5))
-        << index;
+    EXPECT_TRUE(isClose(grads[index], leaves[index].grad())) << index;
 }
 
 } // namespace
 
-TEST(Attention, MatchesTheFormula) {
+TEST_P(AttentionTest, MatchesTheFormula) {
   for (int variant = 0; variant < 32; ++variant) {
     SCOPED_TRACE(variant);
     Problem problem;
@@ -130,7 +143,24 @@ TEST(Attention, MatchesTheFormula) {
   }
 }
 
-TEST(Attention, PartsCoverAllSequencesAndHeads) {
+TEST_P(AttentionTest, TakesOtherTypesAndUnalignedSizes) {
+  for (at::ScalarType type : {at::kHalf, at::kDouble})
+    for (int variant = 0; variant < 16; ++variant) {
+      SCOPED_TRACE(testing::Message() << type << ", " << variant);
+      Problem problem;
+      problem.type = type;
+      problem.query = at::randn({2, 4, variant & 1 ? 5 : 3, 5});
+      problem.key = at::randn({2, 2, 5, 5});
+      problem.value = at::randn({2, 2, 5, 5});
+      problem.causal = variant & 2;
+      problem.dropout = variant & 4 ? 0.25 : 0;
+      if (variant & 8)
+        problem.mask = at::randn({2, 1, 1, 5});
+      expectFormula(problem);
+    }
+}
+
+TEST_P(AttentionTest, PartsCoverAllSequencesAndHeads) {
   int threads = at::get_num_threads();
   at::set_num_threads(1);
   // Parts of two sequences, one sequence, two groups and one group.
@@ -149,7 +179,7 @@ TEST(Attention, PartsCoverAllSequencesAndHeads) {
   at::set_num_threads(threads);
 }
 
-TEST(Attention, DropoutFollowsTheSeed) {
+TEST_P(AttentionTest, DropoutFollowsTheSeed) {
   Problem problem;
   problem.dropout = 0.25;
   at::Tensor first = findKept(problem);
@@ -159,3 +189,6 @@ TEST(Attention, DropoutFollowsTheSeed) {
   problem.seed = 1;
   EXPECT_FALSE(findKept(problem).equal(first));
 }
+
+INSTANTIATE_TEST_SUITE_P(, AttentionTest, testing::ValuesIn(listBackends()),
+                         DeviceTest::getName);

@@ -1,8 +1,8 @@
-// Runs each kind of instruction but attention, and compares with libtorch.
+// Runs each kind of instruction but attention on each back end, and compares
+// with libtorch.
 
 #include "runtime/cpu/Arena.h"
-#include "runtime/transport/SharedLink.h"
-#include "test/runtime/RunProgram.h"
+#include "test/runtime/Devices.h"
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/arange.h>
@@ -11,23 +11,18 @@
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
-#include <fstream>
-#include <future>
-
 using namespace dsx;
 
 namespace {
 
 at::Tensor makeIndices(const Shape &values) { return at::tensor(values); }
 
-void addKernels(ProgramBuilder &builder) {
-  std::ifstream file(DSX_TEST_KERNELS, std::ios::binary);
-  builder.program.set_host_code(concat(file.rdbuf()));
-}
+class ExecutableTest : public DeviceTest {};
+class RanksTest : public DeviceTest {};
 
 } // namespace
 
-TEST(Executable, MultipliesStridedViews) {
+TEST_P(ExecutableTest, MultipliesStridedViews) {
   for (proto::ElementType type : {proto::F32, proto::BF16}) {
     ProgramBuilder builder;
     int lhs = builder.bind({3, 4}, type);
@@ -48,7 +43,7 @@ TEST(Executable, MultipliesStridedViews) {
   }
 }
 
-TEST(Executable, AnEmptyProductIsZero) {
+TEST_P(ExecutableTest, AnEmptyProductIsZero) {
   ProgramBuilder builder;
   int lhs = builder.bind({2, 3, 0});
   int rhs = builder.scratch({2, 0, 3});
@@ -58,7 +53,7 @@ TEST(Executable, AnEmptyProductIsZero) {
   EXPECT_TRUE(out.equal(at::zeros({2, 3, 3})));
 }
 
-TEST(Executable, CopiesUnderConditions) {
+TEST_P(ExecutableTest, CopiesUnderConditions) {
   ProgramBuilder builder;
   int input = builder.bind({1});
   int output = builder.bind({3});
@@ -83,7 +78,7 @@ TEST(Executable, CopiesUnderConditions) {
               failsWith("INPUT 2 of f is needed but absent"));
 }
 
-TEST(Executable, ChecksBindings) {
+TEST_P(ExecutableTest, ChecksBindings) {
   ProgramBuilder builder;
   builder.bind({2, 3});
   EXPECT_THAT([&] { run(builder, {}); }, failsWith("takes 1 bindings"));
@@ -95,7 +90,7 @@ TEST(Executable, ChecksBindings) {
               failsWith("contiguous"));
 }
 
-TEST(Executable, LooksUpAndAccumulatesRows) {
+TEST_P(ExecutableTest, LooksUpAndAccumulatesRows) {
   ProgramBuilder builder;
   int table = builder.bind({4, 2});
   int indices = builder.bind({4}, proto::I64);
@@ -109,10 +104,11 @@ TEST(Executable, LooksUpAndAccumulatesRows) {
   run(builder, {values, makeIndices({3, 1, 0, 3})});
   EXPECT_TRUE(values.allclose(expected));
   EXPECT_THAT([&] { run(builder, {values, makeIndices({3, 1, 4, 3})}); },
-              failsWith("model.py:7: index 4 is out of range"));
+              failsWith(isOnHost() ? "model.py:7: index 4 is out of range"
+                                   : "out of range"));
 }
 
-TEST(Executable, DispatchesOnCopiesOfWhatItWrites) {
+TEST_P(ExecutableTest, DispatchesOnCopiesOfWhatItWrites) {
   ProgramBuilder builder;
   int input = builder.bind({3});
   proto::Dispatch &add =
@@ -134,7 +130,7 @@ TEST(Executable, DispatchesOnCopiesOfWhatItWrites) {
   EXPECT_THAT([&] { run(builder, {in, out}); }, failsWith("has no op"));
 }
 
-TEST(Executable, DispatchesListsAndChecksResults) {
+TEST_P(ExecutableTest, DispatchesListsAndChecksResults) {
   ProgramBuilder builder;
   int input = builder.bind({2, 3});
   proto::Dispatch &sum =
@@ -153,45 +149,59 @@ TEST(Executable, DispatchesListsAndChecksResults) {
               failsWith("the result is Float[2], but Double[2] was planned"));
 }
 
-TEST(Executable, LaunchesKernelsOnSeveralThreads) {
+TEST_P(ExecutableTest, ReadsLiterals) {
+  ProgramBuilder builder;
+  int output = builder.bind({3});
+  builder.getFunction().add_buffers()->set_literal("\1\2\3");
+  builder.add({builder.view(1, {3}, {}, 0, proto::U8)}, {output})
+      .mutable_copy();
+  at::Tensor out = at::zeros({3});
+  run(builder, {out});
+  EXPECT_TRUE(out.equal(at::arange(1.0, 4.0)));
+}
+
+TEST_P(ExecutableTest, LaunchesKernelsOnSeveralWorkers) {
   constexpr int64_t kCount = 100'001;
   ProgramBuilder builder;
-  addKernels(builder);
+  builder.addKernels(!isOnHost());
   int values = builder.bind({kCount}, proto::I64);
-  int threads = builder.bind({kCount}, proto::I64);
-  proto::Launch &launch = *builder.add({}, {values, threads}).mutable_launch();
-  launch.set_symbol("count");
-  launch.add_scalars(builder.symbol());
-  launch.set_work(builder.constant(kCount));
-  launch.set_item_size(builder.constant(1));
+  int workers = builder.bind({kCount}, proto::I64);
+  builder.launchCount(values, workers, 0);
+  proto::Launch &launch = builder.launchCount(values, workers, kCount);
 
   at::set_num_threads(3);
   at::Tensor out = at::zeros({kCount}, at::kLong), ids = out.clone();
   Call call;
-  call.symbols = {5};
+  call.symbols = {0, 5};
   call.seed = 2;
   run(builder, {out, ids}, call);
-  EXPECT_TRUE(out.equal(at::arange(kCount) + 7));
-  EXPECT_EQ(ids.diff().count_nonzero().item<int64_t>(), 2);
+  EXPECT_TRUE(out.equal(at::arange(kCount) + 25));
+  EXPECT_EQ(ids.diff().count_nonzero().item<int64_t>() + 1,
+            isOnHost() ? 3 : kCount);
   at::set_num_threads(1);
 
   launch.set_symbol("other");
   EXPECT_THAT([&] { run(builder, {}); }, failsWith("no kernel named other"));
-  builder.program.set_host_code("not an object file");
+  *(isOnHost() ? builder.program.mutable_host_code()
+               : builder.program.mutable_ptx()) = "no code";
   EXPECT_THAT([&] { run(builder, {}); }, failsWith("cannot load"));
 }
 
+INSTANTIATE_TEST_SUITE_P(, ExecutableTest, testing::ValuesIn(listBackends()),
+                         DeviceTest::getName);
+
 #ifdef __x86_64__
-TEST(Executable, RefusesCodeForAnotherProcessor) {
+TEST(HostCode, RefusesCodeForAnotherProcessor) {
   ProgramBuilder builder;
   // No processor has both.
   builder.program.add_host_features("xop");
   builder.program.add_host_features("avx512f");
-  EXPECT_THAT([&] { run(builder, {}); }, failsWith("which this one lacks"));
+  EXPECT_THAT([&] { runOn(at::kCPU, builder, {}); },
+              failsWith("which this one lacks"));
 }
 #endif
 
-TEST(Executable, ARankThatRaisesTellsItsPeer) {
+TEST_P(RanksTest, ARankThatRaisesTellsItsPeer) {
   ProgramBuilder builder;
   int table = builder.bind({2, 2});
   int index = builder.bind({1}, proto::I64);
@@ -199,28 +209,26 @@ TEST(Executable, ARankThatRaisesTellsItsPeer) {
   builder.add({table, index}, {row}).mutable_embedding();
   builder.wait(builder.start(proto::Collective::ALL_GATHER, {row}, table));
 
-  auto segment = SharedSegment::create(getSharedLinkBytes(2));
-  auto runRank = [&](int rank) {
-    auto memory =
-        SharedSegment::open(segment->getAddress(), getSharedLinkBytes(2));
-    auto transport = std::make_shared<Transport>(
-        makeSharedLink(std::move(memory), rank, 2, false),
-        TransportOptions{{0, 1}, false, nullptr});
-    Mesh mesh(transport, 1, Seconds(30));
-    mesh.setAxes({transport});
-    Call call;
-    call.mesh = &mesh;
+  onMeshes(GetParam(), 2, [&](Mesh &mesh, int rank) {
+    auto gatherRow = [&](const at::Tensor &values, int64_t row) {
+      runOn(getDevice(GetParam(), rank), builder, {values, makeIndices({row})},
+            {{}, {}, {}, 0, &mesh});
+      mesh.agree("the next call", 0);
+    };
     at::Tensor values = at::full({2, 2}, rank + 1.0);
-    run(builder, {values, makeIndices({0})}, call);
+    gatherRow(values, 0);
     EXPECT_TRUE(values.view(-1).equal(makeIndices({1, 1, 2, 2})));
     EXPECT_EQ(mesh.getBytesSent(), 8);
-    EXPECT_THAT([&] { run(builder, {values, makeIndices({rank + 1})}, call); },
-                failsWith(rank ? "index 2" : "rank 1 raised in f: index 2"));
-  };
-  auto other = std::async(std::launch::async, runRank, 1);
-  runRank(0);
-  other.get();
+    // Gloo cannot say why.
+    const char *heard =
+        GetParam() == "gloo" ? "rank 1" : "rank 1 raised in f: index";
+    EXPECT_THAT([&] { gatherRow(values, rank + 1); },
+                failsWith(rank ? "out of range" : heard));
+  });
 }
+
+INSTANTIATE_TEST_SUITE_P(, RanksTest, testing::ValuesIn(listTransports()),
+                         DeviceTest::getName);
 
 TEST(Arena, OnlyGrowsAndIsNeverLentTwice) {
   Arena arena;

@@ -2,6 +2,8 @@
 
 #include "test/runtime/ProgramBuilder.h"
 
+#include <fstream>
+
 namespace dsx {
 
 ProgramBuilder::ProgramBuilder() { program.add_functions()->set_name("f"); }
@@ -87,6 +89,25 @@ proto::Instruction &ProgramBuilder::wait(int instruction) {
   proto::Instruction &wait = add({}, {});
   wait.mutable_wait()->set_instruction(instruction);
   return wait;
+}
+
+void ProgramBuilder::addKernels(bool forGpu) {
+  std::ifstream file(forGpu ? DSX_TEST_PTX : DSX_TEST_KERNELS,
+                     std::ios::binary);
+  *(forGpu ? program.mutable_ptx() : program.mutable_host_code()) =
+      concat(file.rdbuf());
+  program.set_chip(forGpu ? "sm_80" : "");
+}
+
+proto::Launch &ProgramBuilder::launchCount(int values, int workers,
+                                           int64_t work) {
+  proto::Launch &launch = *add({}, {values, workers}).mutable_launch();
+  launch.set_symbol("count");
+  launch.add_scalars(symbol());
+  launch.set_work(constant(work));
+  launch.set_item_size(constant(1));
+  launch.set_threads(1);
+  return launch;
 }
 
 } // namespace dsx

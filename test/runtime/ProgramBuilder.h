@@ -36,6 +36,11 @@ public:
             int output);
   proto::Instruction &wait(int instruction);
 
+  /// Gives the program the kernel `count`, of Kernels.cpp or Kernels.ptx.
+  void addKernels(bool forGpu);
+  /// Its scalar is a new symbol.
+  proto::Launch &launchCount(int values, int workers, int64_t work);
+
   proto::Function &getFunction() { return *program.mutable_functions(0); }
 
   proto::Program program;

@@ -47,6 +47,7 @@ class Graph:
         self.module: ir.Module = lower(trace)
         self._head, self._body = print_module(self.module)
         self.differentiable = results.differentiable
+        self.output_devices = results.devices
         self.has_targets = self.module.functions[-1].name == "targets"
         self.remarks = remarks
 

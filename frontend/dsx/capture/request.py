@@ -34,7 +34,7 @@ class Request:
             devices = (
                 v.device for v in (*args, *kwargs.values()) if torch.is_tensor(v)
             )
-            count = torch.tensor(kwargs[_COUNT], device=next(devices, None))
+            count = torch.full((), kwargs[_COUNT], device=next(devices, None))
             kwargs = {**kwargs, _COUNT: count}
         self.loss_fn = loss_fn
         self.outlines, leaves = take_apart(args, kwargs, target)

@@ -33,6 +33,7 @@ class Results:
     writes: list[tuple[Place, Outline]] = field(default_factory=list)
     leaves: list[Any] = field(default_factory=list)
     differentiable: list[bool] = field(default_factory=list)
+    devices: list[torch.device] = field(default_factory=list)
 
 
 def _random_states() -> tuple[Any, ...]:
@@ -223,6 +224,7 @@ class Trace:
                 if id(leaf) not in outputs:
                     self.recorder.emit("dsx.output", [leaf, len(outputs), name])
                     outputs[id(leaf)] = len(outputs), leaf
+                    results.devices.append(leaf.device)
                 leaf = outputs[id(leaf)][0]
             results.leaves.append(leaf)
         return [tensor for _, tensor in outputs.values()]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from dsx import memory
 from dsx.errors import Error
 from dsx.optim.segments import Cohort, Rule, Segment, cut_segments
 from dsx.optim.update import Update
@@ -59,7 +60,7 @@ class CompiledOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _forget_plan(self) -> None:
-        self._programs: dict[str, Program] = {}
+        self._programs: dict[tuple[str, torch.device], Program] = {}
         self._flats: dict[tuple[Bucket, str], torch.Tensor] = {}
         self._members: list[tuple[torch.Tensor, Member | None]] = []
         self._roster: list[Any] = []
@@ -67,8 +68,9 @@ class CompiledOptimizer(torch.optim.Optimizer):
         self._update: Update | None = None
         # The state dicts that the plan refers to, kept so that their ids stay theirs.
         self._states: list[Any] = []
-        self._counters = torch.empty(0)
-        self._steps_since_plan = 0
+        # Each parameter's steps, and those since the plan. The host does not know
+        # them, since a GPU decides by itself to skip one.
+        self._counters = self._taken = torch.empty(0)
 
     def __getstate__(self) -> dict[str, Any]:
         limits = {"max_grad_norm": self.max_grad_norm, "grad_norm": self.grad_norm}
@@ -151,15 +153,15 @@ class CompiledOptimizer(torch.optim.Optimizer):
                 cohort = Cohort(index, self._get_age(parameter, rule), rule)
                 entries.append((parameter, member, cohort))
         self._update = None
-        self._steps_since_plan = 0
         if entries:
             clips = self.max_grad_norm is not None
             segments = cut_segments(entries)
             self._update = Update(segments, clips, self._place_state, self._programs)
-        if self._counts_steps:
+            self._taken = self._update.settings.new_zeros(())
             # The counts share one tensor, so that one addition advances them all.
             ages = [cohort.age for _, _, cohort in entries]
-            self._counters = torch.tensor(ages, dtype=torch.float32, device="cpu")
+            self._counters = memory.upload(ages, self._update.device).float()
+        if self._counts_steps:
             for index, (parameter, _, _) in enumerate(entries):
                 self.state[parameter]["step"] = self._counters[index].detach()
         self._states = [list(state.values()) for state in self.state.values()]
@@ -178,12 +180,26 @@ class CompiledOptimizer(torch.optim.Optimizer):
                 clips = self.max_grad_norm is not None
                 self.grad_norm = torch.zeros(()) if clips else None
                 return loss
-            settings = []
-            for cohort in self._update.cohorts:
-                age = cohort.age + self._steps_since_plan
-                settings += self._list_settings(self.param_groups[cohort.group], age)
-            self.grad_norm = self._update.run(settings, self.max_grad_norm)
-            if not self._update.skipped:
-                self._counters += 1
-                self._steps_since_plan += 1
+            self._run(self._update)
         return loss
+
+    def _run(self, update: Update) -> None:
+        # A rule that counts steps has settings that are linear in the count. For the
+        # others, only the first step differs.
+        ends = [
+            [
+                setting
+                for cohort in update.cohorts
+                for setting in self._list_settings(
+                    self.param_groups[cohort.group], cohort.age + later
+                )
+            ]
+            for later in (0, 1)
+        ]
+        first, second = memory.upload(ends, update.device)
+        taken = self._taken if self._counts_steps else self._taken.clamp(max=1)
+        torch.lerp(first, second, taken, out=update.settings)
+        took = update.run(self.max_grad_norm)
+        self.grad_norm = None if self.max_grad_norm is None else update.norm.clone()
+        self._counters += took
+        self._taken += took

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from dsx import devices
 from dsx.compiler import compile_module
 from dsx.engine import Engine, list_engines
 from dsx.errors import Error
@@ -13,7 +14,7 @@ from dsx.optim.segments import Segment
 from dsx.optim.update_module import write_update
 from dsx.options import Options
 from dsx.program import Program
-from dsx.state.loss_scale import downstream
+from dsx.state.loss_scale import LossScale, downstream
 
 
 def _find_engine(segments: Sequence[Segment]) -> Engine | None:
@@ -33,12 +34,23 @@ def _find_engine(segments: Sequence[Segment]) -> Engine | None:
     return engine
 
 
-def _compile(text: str, engine: Engine | None) -> Program:
+def _find_device(segments: Sequence[Segment]) -> torch.device:
+    found = {segment.parameters[0].device for segment in segments}
+    if len(found) > 1:
+        raise Error(
+            f"these parameters are on {' and '.join(sorted(map(str, found)))}; "
+            "give those of each device an optimizer of their own"
+        )
+    return found.pop()
+
+
+def _compile(text: str, engine: Engine | None, device: torch.device) -> Program:
     if engine is None:
-        return compile_module(text, Options().to_json())
+        options = Options(target=devices.find_target(device))
+        return compile_module(text, options.to_json(), device)
     options = dataclasses.replace(engine.options, memory_budget=None, precision=None)
     with engine.ranks.compiling():
-        return engine.compiler.compile(text, options.to_json(), "update")
+        return engine.compiler.compile(text, options.to_json(), device, "update")
 
 
 def _read_gradient(parameter: torch.Tensor) -> torch.Tensor:
@@ -48,35 +60,37 @@ def _read_gradient(parameter: torch.Tensor) -> torch.Tensor:
 
 
 class Update:
-    """`get_state` gives a segment's flat state; `programs` is a cache by text."""
+    """`get_state` gives a segment's flat state; `programs` is a cache."""
 
     def __init__(
         self,
         segments: list[Segment],
         clips: bool,
         get_state: Callable[[Segment], list[torch.Tensor]],
-        programs: dict[str, Program],
+        programs: dict[tuple[str, torch.device], Program],
     ) -> None:
         self.cohorts = list(dict.fromkeys(segment.cohort for segment in segments))
         engine = _find_engine(segments)
         self._mesh = engine.ranks.mesh if engine else None
         axes = engine.ranks.axes if engine else ()
         self._buckets = {segment.bucket for segment in segments if segment.bucket}
-        self._scales = {b.loss_scale for b in self._buckets if b.loss_scale}
-        self.skipped = False
-        self._skips = bool(self._scales or downstream.scales)
+        self.device = _find_device(segments)
+        self._skips = bool(self._find_scales())
         # The norm is also what shows an overflow.
         clips = clips or self._skips
         text = write_update(segments, self.cohorts, axes, clips, self._skips)
-        if text not in programs:
-            programs[text] = _compile(text, engine)
-        self._function = programs[text].functions["update"]
+        if (text, self.device) not in programs:
+            programs[text, self.device] = _compile(text, engine, self.device)
+        self._function = programs[text, self.device].functions["update"]
 
         widths = [cohort.rule.settings for cohort in self.cohorts]
-        self._settings = torch.zeros(sum(widths), dtype=torch.float64, device="cpu")
-        self._limit = torch.zeros((), dtype=torch.float32, device="cpu")
-        self._norm = torch.zeros_like(self._limit)
-        self._inputs = list(torch.split(self._settings, widths)) + [self._limit] * clips
+        # The cohorts' settings end to end, for the caller to fill.
+        self.settings = torch.zeros(
+            sum(widths), dtype=torch.float64, device=self.device
+        )
+        self._limit = self.settings.new_zeros((), dtype=torch.float32)
+        self.norm = torch.zeros_like(self._limit)
+        self._inputs = list(torch.split(self.settings, widths)) + [self._limit] * clips
         self._symbols = []
         # Parameters in no bucket, and their input. Their tensors may change.
         self._loose: list[tuple[torch.Tensor, int]] = []
@@ -91,11 +105,11 @@ class Update:
             self._symbols.append(pair[0].numel())
         self._whole = [p for s in segments if not s.axis for p in s.parameters]
 
-    def run(
-        self, settings: Sequence[float], limit: float | None
-    ) -> torch.Tensor | None:
-        """Takes the cohorts' settings end to end. Returns the norm if it clips."""
-        self._settings.copy_(self._settings.new_tensor(settings))
+    def _find_scales(self) -> set[LossScale]:
+        return downstream.find_scales(bucket.loss_scale for bucket in self._buckets)
+
+    def run(self, limit: float | None) -> torch.Tensor | bool:
+        """Returns whether it took the step, which only the device may know."""
         self._limit.fill_(math.inf if limit is None else limit)
         inputs = self._inputs.copy()
         for parameter, index in self._loose:
@@ -105,7 +119,7 @@ class Update:
             )
         function = self._function
         bound = [
-            inputs[binding.number] if binding.role == "INPUT" else self._norm
+            inputs[binding.number] if binding.role == "INPUT" else self.norm
             for binding in function.bindings
         ]
         function.executable.run("update", self._symbols, bound, [], 0, self._mesh)
@@ -115,6 +129,8 @@ class Update:
         for bucket in self._buckets:
             bucket.touch()
         torch.autograd.graph.increment_version(self._whole)
-        self.skipped = self._skips and not math.isfinite(self._norm)
-        downstream.note_step(self._scales, self.skipped)
-        return None if limit is None else self._norm.clone()
+        if not self._skips:
+            return True
+        good = self.norm < math.inf
+        downstream.note_step(self._find_scales(), good)
+        return good

@@ -157,7 +157,7 @@ class Bucket:
         self.length = layout.elements // count
         self.start = index * self.length
         held = layout.elements if layout.resident else self.length
-        self.weights = memory.allocate([held], layout.dtype).zero_()
+        self.weights = self._allocate(held).zero_()
         first = self.start if layout.resident else 0
         self.own = self.weights[first : first + self.length]
         self.gradients: torch.Tensor | None = None
@@ -165,7 +165,7 @@ class Bucket:
         # The gathered weights in 16 bits, if they are kept.
         self.copy: torch.Tensor | None = None
         if layout.copy_dtype is not None:
-            self.copy = memory.allocate([layout.elements], layout.copy_dtype)
+            self.copy = self._allocate(layout.elements, layout.copy_dtype)
         self.stale = self.copy is not None
         self._writes = 0
         self.members = [
@@ -194,8 +194,11 @@ class Bucket:
             return self._writes
         return self._writes + sum(m.parameter._version for m in self.members)
 
+    def _allocate(self, count: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return memory.allocate([count], dtype or self.layout.dtype, self.ranks.device)
+
     def allocate_slice(self) -> torch.Tensor:
-        return memory.allocate([self.length], self.layout.dtype).zero_()
+        return self._allocate(self.length).zero_()
 
     def get_gradients(self) -> torch.Tensor:
         if self.gradients is None:
@@ -215,8 +218,7 @@ class Bucket:
         """The same for deferred gradients, which `zero_grad` may have discarded."""
         if self.deferred is None:
             if deferring:
-                layout = self.layout
-                self.deferred = memory.allocate([layout.elements], layout.dtype)
+                self.deferred = self._allocate(self.layout.elements)
             return False
         absent = [member for member in self.members if not member.is_deferred()]
         if len(absent) == len(self.members):

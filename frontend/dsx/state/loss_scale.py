@@ -1,8 +1,12 @@
 """The factor that keeps small gradients from vanishing in fp16."""
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 import torch
 
 from dsx.errors import Error
+from dsx.memory import Readback
 
 FIRST_SCALE = 2.0**10
 LARGEST_SCALE = 2.0**24
@@ -14,45 +18,61 @@ WINDOW = 1000
 MOST_SKIPS_IN_A_ROW = 30
 
 
+class _State(NamedTuple):
+    """Scalars on the device, so that the host need not know how a step went."""
+
+    value: torch.Tensor
+    # Good steps since the scale last changed.
+    clean: torch.Tensor
+    skipped: torch.Tensor
+    skips_in_a_row: torch.Tensor
+
+    def advance(self, good: torch.Tensor) -> "_State":
+        quick = (self.skipped == 0) & (self.value < QUICK_UNTIL)
+        clean = (self.clean + 1) * good
+        grows = (clean >= WINDOW) | (quick & (clean >= QUICK_WINDOW))
+        value = (self.value * (0.5 + 0.5 * good + grows)).clamp(max=LARGEST_SCALE)
+        bad = ~good
+        run = (self.skips_in_a_row + 1) * bad
+        return _State(value.float(), clean * ~grows, self.skipped + bad, run)
+
+
 class LossScale:
     """Halves after a step that overflowed, and doubles after a window of others."""
 
-    def __init__(self) -> None:
-        self.value = FIRST_SCALE
-        self.skipped = 0
-        self._tensor = torch.zeros((), dtype=torch.float32, device="cpu")
-        self._clean = 0
-        self._skips_in_a_row = 0
+    def __init__(self, device: torch.device) -> None:
+        value = torch.full((), FIRST_SCALE, dtype=torch.float32, device=device)
+        zero = torch.zeros_like(value, dtype=torch.int64)
+        # For the last backward, and for the next.
+        self._used = self._next = _State(value, zero, zero, zero)
         # What optimizers have found since the last backward. There may be several.
-        self._overflowed: bool | None = None
+        self._good: torch.Tensor | None = None
+        self._runs = Readback()
+
+    @property
+    def value(self) -> float:
+        return float(self._next.value)
+
+    @property
+    def skipped(self) -> int:
+        return int(self._next.skipped)
 
     def start_backward(self) -> torch.Tensor:
         """The scale, as the program takes it."""
-        if self._overflowed is False:
-            self._skips_in_a_row = 0
-            self._clean += 1
-            quick = self.skipped == 0 and self.value < QUICK_UNTIL
-            if self._clean >= (QUICK_WINDOW if quick else WINDOW):
-                self.value = min(2 * self.value, LARGEST_SCALE)
-                self._clean = 0
-        self._overflowed = None
-        return self._tensor.fill_(self.value)
+        self._used, self._good = self._next, None
+        return self._used.value
 
-    def note_step(self, overflowed: bool) -> None:
-        if self._overflowed:
-            return
-        self._overflowed = overflowed
-        if not overflowed:
-            return
-        self.value /= 2
-        self.skipped += 1
-        self._clean = 0
-        self._skips_in_a_row += 1
-        if self._skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
+    def note_step(self, good: torch.Tensor) -> None:
+        """On a GPU, too many skips raise only once the host has heard of them."""
+        good = good.to(self._used.value.device)
+        self._good = good if self._good is None else self._good & good
+        self._next = self._used.advance(self._good)
+        self._runs.post(self._next.skips_in_a_row)
+        if (run := max(self._runs.take_arrived(), default=0)) >= MOST_SKIPS_IN_A_ROW:
             raise Error(
-                f"the gradients were not finite in {self._skips_in_a_row} steps in a "
-                f"row, down to a loss scale of {2 * self.value:g}. If the loss is not "
-                "finite either, activations may overflow fp16; try precision='bf16'"
+                f"the gradients were not finite in {run:.0f} steps in a row, down to a "
+                f"loss scale of {2 * self.value:g}. If the loss is not finite either, "
+                "activations may overflow fp16; try precision='bf16'"
             )
 
 
@@ -71,11 +91,14 @@ class Downstream:
         if scale and reaches_inputs:
             self.scales.add(scale)
 
-    def note_step(self, own: set[LossScale], overflowed: bool) -> None:
-        """`own` are the scales of the optimizer's own parameters."""
+    def find_scales(self, own: Iterable[LossScale | None]) -> set[LossScale]:
+        """Those that concern an optimizer whose parameters have the scales `own`."""
+        return self.scales.union(filter(None, own))
+
+    def note_step(self, scales: set[LossScale], good: torch.Tensor) -> None:
         self._stepped = True
-        for scale in own | self.scales:
-            scale.note_step(overflowed)
+        for scale in scales:
+            scale.note_step(good)
 
 
 downstream = Downstream()

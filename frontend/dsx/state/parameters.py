@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from dsx import memory
+from dsx import devices, memory
 from dsx.errors import Error
 from dsx.program import Program
 from dsx.ranks import Ranks
@@ -36,16 +36,28 @@ def check_compilable(model: torch.nn.Module) -> None:
     for name, tensor in _list_tensors(model):
         if torch.nn.parameter.is_lazy(tensor):
             raise Error(f"`{name}` is not initialised; call the model once, first")
-        if not tensor.is_cpu:
+        if not devices.is_supported(tensor.device):
             raise Error(
-                f"`{name}` is on {tensor.device}, and this release of dsx runs only "
-                "on the CPU; put the model there before dsx.compile"
+                f"`{name}` is on {tensor.device}, and dsx runs on the CPU and on "
+                "NVIDIA's GPUs; put the model on one of those before dsx.compile"
             )
         if isinstance(tensor, ShardedTensor) or find_member(tensor):
             raise Error(
                 f"`{name}` already belongs to a compiled model; compile one module "
                 "that holds all the parts that share parameters"
             )
+
+
+def find_device(model: torch.nn.Module) -> torch.device | None:
+    """Where the parameters are, or else the first buffer."""
+    places = {p.device: name for name, p in reversed([*model.named_parameters()])}
+    if len(places) > 1:
+        found = " and ".join(f"`{name}` on {place}" for place, name in places.items())
+        raise Error(
+            f"the model has {found}. Put all of it on this rank's device; dsx does "
+            "the splitting"
+        )
+    return next(itertools.chain(places, (b.device for b in model.buffers())), None)
 
 
 def copy_from_first_rank(model: torch.nn.Module, ranks: Ranks) -> None:
@@ -87,7 +99,7 @@ class Parameters:
             check_no_hooks(name, parameter)
         self.buckets = []
         with torch.inference_mode(False), torch.no_grad():
-            self.loss_scale = LossScale() if scaled else None
+            self.loss_scale = LossScale(ranks.device) if scaled else None
             for layout in program.buckets:
                 self.buckets.append(Bucket(layout, named, ranks, self.loss_scale))
                 memory.release_freed()

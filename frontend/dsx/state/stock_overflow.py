@@ -1,7 +1,7 @@
 """Makes PyTorch's own optimizers skip a step whose gradients overflowed in fp16.
 
 An optimizer leaves alone the parameters that have no gradient, so these are hidden
-from it for the step.
+from it for the step. That is for the host to decide, which here waits for a GPU.
 """
 
 import functools
@@ -28,8 +28,8 @@ _hidden = weakref.WeakKeyDictionary()
 def _hide_overflow(optimizer: Optimizer) -> None:
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     buckets = [member.bucket for p in parameters if (member := find_member(p))]
-    scales = {bucket.loss_scale for bucket in buckets if bucket.loss_scale}
-    if not (scales or downstream.scales):
+    scales = downstream.find_scales(bucket.loss_scale for bucket in buckets)
+    if not scales:
         return
     pairs = [(p, p.grad) for p in parameters if p.grad is not None]
     if not pairs:
@@ -38,9 +38,9 @@ def _hide_overflow(optimizer: Optimizer) -> None:
     sums = torch.stack([piece.detach().sum().abs().double() for piece in pieces]).sum()
     if buckets:
         sums = buckets[0].ranks.gather(sums, "the overflow check")
-    overflowed = not sums.isfinite().all()
-    downstream.note_step(scales, overflowed)
-    if overflowed:
+    good = sums.isfinite().all()
+    downstream.note_step(scales, good)
+    if not good:
         _hidden[optimizer] = pairs
         for parameter, _ in pairs:
             parameter.grad = None

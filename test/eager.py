@@ -36,7 +36,7 @@ def backward_on_both(model, oracle, compute_loss):
         expected.backward()
         kept = kept or copy.deepcopy(list(oracle.buffers()))
         if rank == get_rank():
-            torch.testing.assert_close(loss, expected, rtol=1e-4, atol=1e-5)
+            torch.testing.assert_close(loss.cpu(), expected, rtol=1e-4, atol=1e-5)
     _set_buffers(oracle, kept)
     _scale_gradients(oracle, 1 / count_ranks())
 
@@ -57,7 +57,7 @@ def assert_tensors_match(found, expected):
     whole = torch.nn.utils.get_total_norm(list(expected.values()))
     for name, wanted in expected.items():
         error, bound = (
-            (found[name] - wanted).norm(),
+            (found[name].cpu() - wanted).norm(),
             1e-4 * wanted.norm() + 1e-6 * whole,
         )
         assert error <= bound, f"{name} is off by {error:.3g}, more than {bound:.3g}"
@@ -78,5 +78,8 @@ def assert_weights_match(model, oracle):
     with dsx.gathered(model), torch.no_grad():
         assert_tensors_match(*(dict(m.named_parameters()) for m in (model, oracle)))
     torch.testing.assert_close(
-        *(dict(m.named_buffers()) for m in (model, oracle)), rtol=1e-4, atol=1e-5
+        *(dict(m.named_buffers()) for m in (model, oracle)),
+        rtol=1e-4,
+        atol=1e-5,
+        check_device=False,
     )

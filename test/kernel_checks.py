@@ -4,20 +4,24 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 
-def observe(module, inputs):
+def observe(module, inputs, device="cpu"):
     """The module's results, and the gradients of a fixed mix of them."""
-    inputs = [x.detach().clone().requires_grad_(x.requires_grad) for x in inputs]
-    outputs = [t for t in tree_leaves(module(*inputs)) if isinstance(t, torch.Tensor)]
+    inputs = [
+        x.detach().to(device, copy=True).requires_grad_(x.requires_grad) for x in inputs
+    ]
+    with torch.device(device):
+        results = module(*inputs)
+    outputs = [t for t in tree_leaves(results) if isinstance(t, torch.Tensor)]
     roots = [output for output in outputs if output.requires_grad]
     generator = torch.Generator().manual_seed(0)
     if roots:
         weights = [torch.randn(t.shape, generator=generator).to(t) for t in roots]
         torch.autograd.backward(roots, weights)
-    return outputs + [x.grad for x in inputs if x.grad is not None]
+    return [t.cpu() for t in outputs + [x.grad for x in inputs if x.grad is not None]]
 
 
-def assert_same_results(compiled, eager, inputs, tolerance):
-    pairs = zip(observe(compiled, inputs), observe(eager, inputs), strict=True)
+def assert_same_results(compiled, eager, inputs, tolerance, device="cpu"):
+    pairs = zip(observe(compiled, inputs, device), observe(eager, inputs), strict=True)
     for index, (found, expected) in enumerate(pairs):
         assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
         found, expected = (t.detach().to(torch.complex128) for t in (found, expected))

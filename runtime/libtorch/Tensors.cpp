@@ -1,6 +1,6 @@
 // Implements the conversions to and from libtorch's tensors.
 
-#include "runtime/cpu/Tensors.h"
+#include "runtime/libtorch/Tensors.h"
 
 #include "runtime/program/Error.h"
 
@@ -22,23 +22,28 @@ at::ScalarType toScalarType(proto::ElementType type) {
   return kScalarTypes.at(type);
 }
 
-at::Tensor toTensor(const Operand &operand) {
+static at::Tensor toTensor(const Operand &operand, c10::Device device) {
   const PlannedView &view = *operand.view;
   return at::for_blob(operand.data, view.sizes)
       .strides(view.strides)
-      .options(toScalarType(view.type))
-      .target_device(at::kCPU)
+      .options(at::device(device).dtype(toScalarType(view.type)))
+      .target_device(device)
       .make_tensor();
 }
 
-BoundTensor bindTensor(const at::Tensor &tensor) {
+at::Tensor viewBytes(const std::byte *data, int64_t bytes, c10::Device device) {
+  PlannedView view{0, proto::U8, 0, bytes, bytes, {bytes}, {1}};
+  return toTensor({const_cast<std::byte *>(data), &view}, device);
+}
+
+BoundTensor bindTensor(const at::Tensor &tensor, c10::Device device) {
   const auto *type = std::ranges::find(kScalarTypes, tensor.scalar_type());
   if (type == kScalarTypes.end())
     fail("tensors of ", tensor.scalar_type(), " are not supported");
-  if (!tensor.is_cpu() || tensor.layout() != at::kStrided ||
+  if (tensor.device() != device || tensor.layout() != at::kStrided ||
       tensor.unsafeGetTensorImpl()->is_python_dispatch())
-    fail("expected a plain tensor on the CPU; got ", tensor.toString(), " on ",
-         tensor.device(), " or a subclass of it");
+    fail("expected a plain tensor on ", device, "; got ", tensor.toString(),
+         " on ", tensor.device(), " or a subclass of it");
   if (!tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg())
     fail("expected a contiguous tensor; got shape ", tensor.sizes(),
          " with strides ", tensor.strides());
@@ -47,8 +52,16 @@ BoundTensor bindTensor(const at::Tensor &tensor) {
           tensor.numel()};
 }
 
-void storeResult(const at::Tensor &result, const Operand &output) {
-  at::Tensor place = toTensor(output);
+at::Tensor TensorTask::getInput(size_t index) const {
+  return toTensor(inputs[index], device);
+}
+
+at::Tensor TensorTask::getOutput(size_t index) const {
+  return toTensor(outputs[index], device);
+}
+
+void TensorTask::store(size_t output, const at::Tensor &result) const {
+  at::Tensor place = getOutput(output);
   if (!result.defined())
     fail("the result is None, but ", place.sizes(), " was planned");
   if (result.sizes() != place.sizes() ||

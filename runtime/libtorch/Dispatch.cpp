@@ -1,8 +1,7 @@
 // Calls any op through libtorch's dispatcher, guided by the op's schema.
 
-#include "runtime/cpu/Actions.h"
-#include "runtime/cpu/Tensors.h"
-#include "runtime/cpu/Widening.h"
+#include "runtime/libtorch/Actions.h"
+
 #include "runtime/program/Error.h"
 
 #include <ATen/ScalarOps.h>
@@ -15,9 +14,10 @@ using proto::Argument;
 
 class Converter {
 public:
-  explicit Converter(const Task &task) : sizes(task.sizes) {
-    for (const Operand &operand : task.inputs)
-      inputs.push_back(toTensor(operand));
+  explicit Converter(const TensorTask &task)
+      : sizes(task.sizes), device(task.device) {
+    for (size_t index = 0; index < task.inputs.size(); ++index)
+      inputs.push_back(task.getInput(index));
     for (int index : task.instruction.dispatch().writes())
       inputs[index] = inputs[index].clone(at::MemoryFormat::Contiguous);
   }
@@ -60,7 +60,7 @@ private:
     case c10::TypeKind::BoolType:
       return number ? value.toScalar().toBool() : value;
     case c10::TypeKind::DeviceObjType:
-      return value.isString() ? c10::Device(at::kCPU) : value;
+      return value.isString() ? device : value;
     default:
       return value;
     }
@@ -102,6 +102,7 @@ private:
   }
 
   std::span<const int64_t> sizes;
+  c10::Device device;
 };
 
 void flatten(const c10::IValue &value, std::vector<at::Tensor> &results) {
@@ -115,7 +116,8 @@ void flatten(const c10::IValue &value, std::vector<at::Tensor> &results) {
   }
 }
 
-void call(const c10::OperatorHandle &op, const Task &task) {
+void call(const c10::OperatorHandle &op, const TensorTask &task,
+          ProductType getProductType) {
   const proto::Dispatch &dispatch = task.instruction.dispatch();
   const std::vector<c10::Argument> &formals = op.schema().arguments();
   Converter converter(task);
@@ -141,13 +143,14 @@ void call(const c10::OperatorHandle &op, const Task &task) {
     at::Tensor result = results[dispatch.picks(index)];
     if (widens && result.defined())
       result = result.to(toScalarType(task.outputs[index].view->type));
-    storeResult(result, task.outputs[index]);
+    task.store(index, result);
   }
 }
 
 } // namespace
 
-Backend::Action prepareDispatch(const proto::Dispatch &dispatch) {
+TensorAction prepareDispatch(const proto::Dispatch &dispatch,
+                             ProductType getProductType) {
   const std::string &name = dispatch.op();
   size_t dot = name.find('.');
   auto op = c10::Dispatcher::singleton().findSchema(
@@ -157,9 +160,9 @@ Backend::Action prepareDispatch(const proto::Dispatch &dispatch) {
     fail("PyTorch has no op ", name, "; import the module that registers it");
   if (std::ssize(op->schema().arguments()) != dispatch.arguments_size())
     fail(op->schema(), " was given ", dispatch.arguments_size(), " arguments");
-  return [op = *op, &name](const Task &task) {
+  return [op = *op, &name, getProductType](const TensorTask &task) {
     try {
-      call(op, task);
+      call(op, task, getProductType);
     } catch (const c10::Error &error) {
       fail(name, ": ", error.what_without_backtrace());
     } catch (const std::exception &error) {

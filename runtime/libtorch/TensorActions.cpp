@@ -1,8 +1,7 @@
 // Copies, matrix products and embeddings, written straight to their outputs.
 
-#include "runtime/cpu/Actions.h"
-#include "runtime/cpu/Tensors.h"
-#include "runtime/cpu/Widening.h"
+#include "runtime/libtorch/Actions.h"
+
 #include "runtime/program/Error.h"
 
 #include <ATen/ScalarOps.h>
@@ -15,16 +14,16 @@
 
 namespace dsx {
 
-void runCopy(const Task &task) {
+void runCopy(const TensorTask &task) {
   const proto::Copy &copy = task.instruction.copy();
   bool adds = copy.has_add_when() && task.conditions[copy.add_when()];
-  at::Tensor output = toTensor(task.outputs[0]);
+  at::Tensor output = task.getOutput(0);
   if (task.inputs.empty()) {
     if (!adds)
       output.zero_();
     return;
   }
-  at::Tensor input = toTensor(task.inputs[0]).expand(output.sizes());
+  at::Tensor input = task.getInput(0).expand(output.sizes());
   bool scales = copy.has_scale() && copy.scale() != 1;
   if (adds)
     output.add_(input, scales ? at::Scalar(copy.scale()) : at::Scalar(1));
@@ -34,9 +33,7 @@ void runCopy(const Task &task) {
     output.copy_(input);
 }
 
-/// `addend` may be undefined, or `output` itself.
-static void multiply(const at::Tensor &lhs, const at::Tensor &rhs,
-                     const at::Tensor &addend, at::Tensor &output) {
+void Product::compute() {
   bool batched = output.dim() == 3;
   if (!addend.defined())
     batched ? at::bmm_out(output, lhs, rhs) : at::mm_out(output, lhs, rhs);
@@ -47,10 +44,10 @@ static void multiply(const at::Tensor &lhs, const at::Tensor &rhs,
             : at::addmm_out(output, addend, lhs, rhs);
 }
 
-void runMatmul(const Task &task) {
-  at::Tensor lhs = toTensor(task.inputs[0]);
-  at::Tensor rhs = toTensor(task.inputs[1]);
-  at::Tensor output = toTensor(task.outputs[0]);
+Product readProduct(const TensorTask &task) {
+  at::Tensor lhs = task.getInput(0);
+  at::Tensor rhs = task.getInput(1);
+  at::Tensor output = task.getOutput(0);
   // The out= forms would resize an output that does not fit.
   int64_t rank = output.dim();
   if (rank < 2 || rank > 3 || lhs.dim() != rank || rhs.dim() != rank ||
@@ -61,29 +58,29 @@ void runMatmul(const Task &task) {
 
   at::Tensor addend;
   if (task.inputs.size() == 3) {
-    addend = toTensor(task.inputs[2]);
+    addend = task.getInput(2);
     if (task.inputs[2].data == task.outputs[0].data &&
         addend.sizes() == output.sizes() &&
         addend.strides() == output.strides())
       addend = output;
+    // cuBLAS adds a vector as it writes the product, but first copies a matrix.
+    else if (rank == 2 && addend.sizes() == output.sizes() &&
+             addend.stride(0) == 0 && addend.size(0) > 0)
+      addend = addend[0];
   }
-  if (getProductType(output.scalar_type()) == output.scalar_type())
-    return multiply(lhs, rhs, addend, output);
-  lendWideMatrices({lhs, rhs, output}, [&](at::TensorList wide) {
-    at::Tensor sum = wide[2];
-    multiply(wide[0].copy_(lhs), wide[1].copy_(rhs),
-             addend.defined() ? sum.copy_(addend) : addend, sum);
-    output.copy_(sum);
-  });
+  return {lhs, rhs, addend, output};
 }
 
 /// The indices as a flat list, checked against the rows of `table`.
-static at::Tensor readIndices(const Operand &operand, const at::Tensor &table,
+static at::Tensor readIndices(const TensorTask &task, const at::Tensor &table,
                               const at::Tensor &rows) {
-  at::Tensor indices = toTensor(operand).to(at::kLong).contiguous().view(-1);
+  at::Tensor indices = task.getInput(1).to(at::kLong).contiguous().view(-1);
   if (table.dim() != 2 || rows.numel() != indices.numel() * table.size(1))
     fail(indices.numel(), " rows of the table ", table.sizes(),
          " do not make a tensor of shape ", rows.sizes());
+  // A device asserts this in its own kernel, so that the host need not wait.
+  if (!indices.is_cpu())
+    return indices;
   for (int64_t index :
        std::span(indices.const_data_ptr<int64_t>(), indices.numel()))
     if (index < 0 || index >= table.size(0))
@@ -92,10 +89,10 @@ static at::Tensor readIndices(const Operand &operand, const at::Tensor &table,
   return indices;
 }
 
-void runEmbedding(const Task &task) {
-  at::Tensor table = toTensor(task.inputs[0]);
-  at::Tensor output = toTensor(task.outputs[0]);
-  at::Tensor indices = readIndices(task.inputs[1], table, output);
+void runEmbedding(const TensorTask &task) {
+  at::Tensor table = task.getInput(0);
+  at::Tensor output = task.getOutput(0);
+  at::Tensor indices = readIndices(task, table, output);
   if (output.is_contiguous()) {
     at::Tensor rows = output.view({indices.numel(), table.size(1)});
     at::index_select_out(rows, table, 0, indices);
@@ -104,10 +101,10 @@ void runEmbedding(const Task &task) {
   }
 }
 
-void runEmbeddingGrad(const Task &task) {
-  at::Tensor grad = toTensor(task.inputs[0]);
-  at::Tensor table = toTensor(task.outputs[0]);
-  at::Tensor indices = readIndices(task.inputs[1], table, grad);
+void runEmbeddingGrad(const TensorTask &task) {
+  at::Tensor grad = task.getInput(0);
+  at::Tensor table = task.getOutput(0);
+  at::Tensor indices = readIndices(task, table, grad);
   at::Tensor rows = grad.reshape({indices.numel(), table.size(1)});
   const proto::EmbeddingGrad &action = task.instruction.embedding_grad();
   // Putting one row back is cheaper than sifting all the gradients.

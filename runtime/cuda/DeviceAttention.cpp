@@ -1,0 +1,209 @@
+// Brings operands into the forms that libtorch's fused kernels demand. The
+// choice of kernel follows from the operands alone, not from PyTorch's
+// switches, so a backward makes the same one as its forward.
+
+#include "runtime/cuda/DeviceAttention.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/_scaled_dot_product_efficient_attention.h>
+#include <ATen/ops/_scaled_dot_product_efficient_attention_backward.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_backward.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/empty.h>
+#include <c10/util/ScopeExit.h>
+
+namespace dsx {
+namespace {
+
+/// Rows must start at multiples of this many elements.
+constexpr int64_t kAlignment = 8;
+/// The memory-efficient kernels keep the lse of whole blocks of queries.
+constexpr int64_t kQueryBlock = 32;
+constexpr int64_t kFlashWidest = 256;
+constexpr int64_t kFlashMostSequences = 65535;
+
+at::Tensor padRows(const at::Tensor &tensor, int64_t multiple,
+                   double with = 0) {
+  int64_t lacking = (multiple - tensor.size(-1) % multiple) % multiple;
+  return lacking ? at::constant_pad_nd(tensor, {0, lacking}, with) : tensor;
+}
+
+/// With each position's heads side by side, as the kernels write them.
+at::Tensor packHeads(const at::Tensor &tensor) {
+  at::Tensor packed = padRows(tensor, kAlignment).transpose(1, 2);
+  std::array strides{packed.size(1) * packed.size(2) * packed.size(3),
+                     packed.size(2) * packed.size(3), packed.size(3),
+                     int64_t{1}};
+  bool fits = packed.strides() == at::IntArrayRef(strides) &&
+              reinterpret_cast<uintptr_t>(packed.const_data_ptr()) % 16 == 0;
+  return (fits ? packed
+               : at::empty(packed.sizes(), packed.options()).copy_(packed))
+      .transpose(1, 2);
+}
+
+/// Zeros that widen a head change no score and no other result.
+at::Tensor alignRows(const at::Tensor &tensor) {
+  bool fits = tensor.stride(3) == 1 && tensor.size(3) % kAlignment == 0 &&
+              reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
+  for (int64_t stride : tensor.strides().slice(0, 3))
+    fits = fits && stride > 0 && stride % kAlignment == 0;
+  return fits ? tensor : packHeads(tensor);
+}
+
+/// What a forward kernel leaves for its backward.
+struct Saved {
+  at::Tensor output;
+  at::Tensor lse;
+  at::Tensor seed;
+  at::Tensor offset;
+};
+
+class FusedAttention : Attention {
+public:
+  explicit FusedAttention(const Attention &attention)
+      : Attention(attention), flash(suitsFlash()), queries(alignRows(query)),
+        keys(spreadHeads(key)), values(spreadHeads(value)), bias(alignBias()) {}
+
+  void runForward() const {
+    Saved saved = callForward();
+    task.getOutput(0).copy_(saved.output.narrow(3, 0, value.size(3)));
+    task.getOutput(1).copy_(saved.lse.narrow(2, 0, query.size(2)));
+  }
+
+  void runBackward() const {
+    // Only a forward kernel can describe its dropout mask, so it runs again.
+    Saved saved = action.dropout() > 0 ? callForward() : readSaved();
+    at::Tensor grad = packHeads(task.getInput(0));
+    std::array<at::Tensor, 4> grads;
+    if (flash)
+      std::tie(grads[0], grads[1], grads[2]) =
+          at::_scaled_dot_product_flash_attention_backward(
+              grad, queries, keys, values, saved.output, saved.lse, {}, {},
+              query.size(2), key.size(2), action.dropout(), action.causal(),
+              saved.seed, saved.offset, action.scale());
+    else
+      std::tie(grads[0], grads[1], grads[2], grads[3]) =
+          at::_scaled_dot_product_efficient_attention_backward(
+              grad, queries, keys, values, bias.value_or(at::Tensor()),
+              saved.output, saved.lse, saved.seed, saved.offset,
+              action.dropout(), {true, true, true, wantsMaskGrad()},
+              action.causal(), action.scale());
+    for (size_t index = 0; index < 3; ++index)
+      storeHeads(grads[index], task.getOutput(index));
+    if (wantsMaskGrad()) {
+      // The kernel does not visit what causality hides.
+      at::Tensor seen = action.causal() ? grads[3].tril() : grads[3];
+      at::Tensor place = task.getOutput(3);
+      place.copy_(seen.to(wide).sum_to_size(place.sizes()));
+    }
+  }
+
+private:
+  /// Flash's causal mask ends at the last key, and ours starts at the first.
+  bool suitsFlash() const {
+    return query.element_size() == 2 && !mask.defined() &&
+           query.size(3) == value.size(3) && query.size(3) <= kFlashWidest &&
+           query.size(0) <= kFlashMostSequences &&
+           (!action.causal() || query.size(2) == key.size(2));
+  }
+
+  /// Only flash lets heads share their keys.
+  at::Tensor spreadHeads(const at::Tensor &tensor) const {
+    int64_t copies = query.size(1) / tensor.size(1);
+    if (flash || copies == 1)
+      return alignRows(tensor);
+    return alignRows(
+        tensor.unsqueeze(2).expand({-1, -1, copies, -1, -1}).flatten(1, 2));
+  }
+
+  void storeHeads(const at::Tensor &grad, const at::Tensor &place) const {
+    at::Tensor own = grad.narrow(3, 0, place.size(3));
+    bool spread = own.size(1) != place.size(1);
+    place.copy_(spread ? own.unflatten(1, {place.size(1), -1}).sum(2) : own);
+  }
+
+  std::optional<at::Tensor> alignBias() const {
+    at::ScalarType type = query.scalar_type();
+    bool narrows = mask.defined() && mask.is_floating_point() &&
+                   mask.scalar_type() != type;
+    std::optional<at::Tensor> addend = makeBias(narrows ? wide : type);
+    if (!addend)
+      return std::nullopt;
+    if (narrows) {
+      // Rounding must not turn "very unlikely" into "hidden".
+      double lowest = type == at::kHalf
+                          ? double{std::numeric_limits<at::Half>::lowest()}
+                          : double{std::numeric_limits<at::BFloat16>::lowest()};
+      addend =
+          addend->where(addend->isinf(), addend->clamp_min(lowest)).to(type);
+    }
+    Shape shape = addend->sizes().vec();
+    shape[3] = (key.size(2) + kAlignment - 1) / kAlignment * kAlignment;
+    return at::empty(shape, addend->options())
+        .zero_()
+        .narrow(3, 0, key.size(2))
+        .copy_(*addend)
+        .expand(getScoreShape());
+  }
+
+  Saved readSaved() const {
+    at::Tensor lse = task.getInput(2);
+    // The kernels read the random state only if they drop.
+    at::TensorOptions state =
+        flash ? query.options().dtype(at::kUInt64) : at::dtype(at::kLong);
+    return {packHeads(task.getInput(1)),
+            padRows(lse, flash ? 1 : kQueryBlock, -kHidden)
+                .clone(at::MemoryFormat::Contiguous),
+            at::empty(flash ? Shape{2} : Shape{}, state), at::empty({}, state)};
+  }
+
+  /// The kernels take no generator, so the default one is lent to them.
+  Saved callForward() const {
+    if (action.dropout() == 0)
+      return callKernel();
+    at::Generator generator = at::globalContext().defaultGenerator(task.device);
+    at::Tensor before = generator.get_state();
+    auto restore = c10::make_scope_exit([&] { generator.set_state(before); });
+    generator.set_current_seed(getDropoutKey());
+    return callKernel();
+  }
+
+  Saved callKernel() const {
+    if (flash) {
+      auto results = at::_scaled_dot_product_flash_attention(
+          queries, keys, values, action.dropout(), action.causal(),
+          /*return_debug_mask=*/false, action.scale());
+      return {get<0>(results), get<1>(results), get<6>(results),
+              get<7>(results)};
+    }
+    auto [output, lse, seed, offset] =
+        at::_scaled_dot_product_efficient_attention(
+            queries, keys, values, bias, /*compute_log_sumexp=*/true,
+            action.dropout(), action.causal(), action.scale());
+    return {output, lse, seed, offset};
+  }
+
+  using Shape = std::vector<int64_t>;
+
+  bool flash;
+  /// The operands as the kernel takes them.
+  at::Tensor queries;
+  at::Tensor keys;
+  at::Tensor values;
+  std::optional<at::Tensor> bias;
+};
+
+} // namespace
+
+void runDeviceAttention(const Attention &attention) {
+  // The fused kernels also refuse to drop everything.
+  if (attention.wide == at::kDouble || attention.action.dropout() >= 1)
+    runPlainAttention(attention);
+  else if (attention.action.backward())
+    FusedAttention(attention).runBackward();
+  else
+    FusedAttention(attention).runForward();
+}
+
+} // namespace dsx

@@ -1,0 +1,119 @@
+// Collectives between GPUs. They run on a stream of their own, joined to
+// PyTorch's by events, and a thread watches for errors and for ranks that are
+// late. The host waits for neither.
+
+#pragma once
+
+#include "runtime/cuda/Communicator.h"
+#include "runtime/cuda/Gpu.h"
+
+#include <atomic>
+#include <deque>
+#include <map>
+#include <thread>
+
+namespace c10d {
+class Store;
+} // namespace c10d
+
+namespace dsx {
+
+/// The communication stream of one GPU. Its communicators all use it, and so
+/// cannot deadlock each other. They also break together: a collective that
+/// hangs holds up all those behind it.
+class Lane {
+public:
+  Lane(std::shared_ptr<Gpu> gpu, const std::string &ncclPath);
+  Lane(const Lane &) = delete;
+  Lane &operator=(const Lane &) = delete;
+  ~Lane();
+
+  struct Failure {
+    /// The collective that was under way; empty if none was.
+    std::string label;
+    std::string reason;
+  };
+
+  /// Only the first failure is kept.
+  void breakDown(Failure cause);
+  std::optional<Failure> findFailure();
+
+  const std::shared_ptr<Gpu> gpu;
+  const Nccl nccl;
+  CUstream stream = nullptr;
+
+private:
+  std::mutex mutex;
+  std::optional<Failure> failure;
+};
+
+class NcclTransport final : public Transport {
+public:
+  /// Returns once all members have connected. They meet in `store`, whose keys
+  /// must be this transport's alone.
+  NcclTransport(std::shared_ptr<Lane> lane, Group group,
+                c10::intrusive_ptr<c10d::Store> store, Seconds timeout);
+  ~NcclTransport() override;
+
+  bool isOnHost() const override { return false; }
+  Ticket start(Transfer transfer) override;
+  /// Sends and receives as one group, so that their order cannot deadlock.
+  /// Unlike a collective, this concerns only the peers that it names.
+  Ticket start(std::span<const Message> messages, std::string label);
+  void wait(Ticket ticket, Seconds timeout) override;
+  void synchronize() override;
+  void reportLateFailure() override;
+  void abort(const std::string &reason) override;
+  bool isBroken() override { return lane->findFailure().has_value(); }
+
+  /// Lets queued work finish, since peers may need it, and disconnects.
+  void close();
+
+private:
+  using Clock = std::chrono::steady_clock;
+
+  struct Work {
+    Ticket ticket;
+    std::string label;
+    /// How many collectives came before it; nothing for messages.
+    std::optional<uint64_t> number;
+    /// The communication stream has got this far, and past it.
+    Event begun;
+    Event ended;
+  };
+
+  /// The wait for other ranks that is under way.
+  struct Vigil {
+    std::optional<uint64_t> number;
+    Clock::time_point since = Clock::now();
+    Clock::time_point lastLook = since;
+    bool announced = false;
+  };
+
+  void connect();
+  Ticket enqueue(std::string label, std::optional<uint64_t> number,
+                 const std::function<void()> &call);
+  void awaitOnHost(const std::function<bool()> &isDone);
+  void checkPeers(Vigil &vigil);
+  std::optional<int> findLateRank(uint64_t number);
+  void watch();
+  std::optional<Work> retireFinished();
+  void throwIfBroken(const std::string &label);
+
+  std::shared_ptr<Lane> lane;
+  c10::intrusive_ptr<c10d::Store> store;
+  std::atomic<Seconds> patience;
+  std::unique_ptr<Communicator> communicator;
+
+  // Only the thread that starts and waits uses these.
+  Ticket started = 0;
+  uint64_t collectives = 0;
+  std::map<Ticket, Event> unawaited;
+
+  std::mutex mutex;
+  std::deque<Work> unfinished;
+  std::atomic<bool> stopping = false;
+  std::thread watchdog;
+};
+
+} // namespace dsx

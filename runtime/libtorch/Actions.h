@@ -1,0 +1,36 @@
+// The instructions that libtorch computes alike on every device. Program.proto
+// says what each one does.
+
+#pragma once
+
+#include "runtime/libtorch/Tensors.h"
+
+namespace dsx {
+
+using TensorAction = std::function<void(const TensorTask &)>;
+
+/// The type that a device best computes products of a given type in.
+using ProductType = at::ScalarType (*)(at::ScalarType);
+
+struct Product {
+  void compute();
+
+  at::Tensor lhs;
+  at::Tensor rhs;
+  /// May be undefined, or `output` itself.
+  at::Tensor addend;
+  at::Tensor output;
+};
+
+/// Throws dsx::Error if the shapes do not fit each other.
+Product readProduct(const TensorTask &task);
+
+void runCopy(const TensorTask &task);
+void runEmbedding(const TensorTask &task);
+void runEmbeddingGrad(const TensorTask &task);
+
+/// Throws dsx::Error if the dispatcher has no such op.
+TensorAction prepareDispatch(const proto::Dispatch &dispatch,
+                             ProductType getProductType);
+
+} // namespace dsx

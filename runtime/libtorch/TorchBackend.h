@@ -1,0 +1,35 @@
+// The part of a back end that is the same for all of PyTorch's devices.
+
+#pragma once
+
+#include "runtime/libtorch/Actions.h"
+#include "runtime/libtorch/Attention.h"
+
+namespace dsx {
+
+class TorchBackend : public Backend {
+public:
+  Action prepare(const proto::Instruction &instruction) final;
+  std::byte *keep(std::string_view bytes) final;
+  void enter(int64_t bytes, const std::function<void(std::byte *)> &body) final;
+
+protected:
+  TorchBackend(c10::Device device, ProductType productType)
+      : device(device), productType(productType) {}
+
+  virtual Action prepareLaunch(const proto::Launch &launch) = 0;
+  virtual void multiply(Product product) = 0;
+  /// No operand is empty.
+  virtual void attend(const Attention &attention) = 0;
+  virtual void lendArena(int64_t bytes,
+                         const std::function<void(std::byte *)> &body) = 0;
+
+private:
+  TensorAction prepareOnTensors(const proto::Instruction &instruction);
+
+  c10::Device device;
+  ProductType productType;
+  std::vector<at::Tensor> literals;
+};
+
+} // namespace dsx

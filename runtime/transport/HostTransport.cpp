@@ -1,0 +1,150 @@
+// Queues collectives, turns them into a link's steps and watches the clock.
+
+#include "runtime/transport/HostTransport.h"
+
+#include "runtime/program/Error.h"
+
+#include <cstring>
+
+using namespace std::chrono_literals;
+
+namespace dsx {
+
+HostTransport::HostTransport(std::unique_ptr<Link> link, Group group,
+                             bool worker)
+    : Transport(std::move(group)), link(std::move(link)) {
+  if (this->link->ranks != getRanks() || this->link->rank != getRank())
+    fail("a transport of ", this->link->ranks, " ranks was given ", getRanks(),
+         " members");
+  if (worker)
+    this->worker = std::thread([this] { work(); });
+  else
+    watch.onIdle = [this] { checkDeadline(); };
+}
+
+HostTransport::~HostTransport() {
+  std::unique_lock lock(mutex);
+  bool unfinished = !queue.empty();
+  stopping = true;
+  lock.unlock();
+  if (unfinished)
+    breakLink(concat("rank ", getMember(getRank()), " left"));
+  changed.notify_all();
+  if (worker.joinable())
+    worker.join();
+}
+
+void HostTransport::perform(const Transfer &transfer) {
+  std::vector<int64_t> bounds = divide(transfer);
+  int64_t ownBytes = bounds[getRank() + 1] - bounds[getRank()];
+  bool scatters = transfer.kind == proto::Collective::REDUCE_SCATTER;
+  bool reduces = scatters || transfer.kind == proto::Collective::ALL_REDUCE;
+  std::byte *own = transfer.output + (scatters ? 0 : bounds[getRank()]);
+  if (reduces && getRanks() > 1)
+    link->reduce(transfer.input, own, bounds, transfer.type, watch);
+  else if (transfer.input && transfer.input != own && ownBytes > 0)
+    std::memcpy(own, transfer.input, ownBytes);
+  if (!scatters && getRanks() > 1)
+    link->gather(transfer.output, bounds, watch);
+}
+
+void HostTransport::runNext(std::unique_lock<std::mutex> &lock) {
+  const Transfer &transfer = queue.front();
+  running = true;
+  lock.unlock();
+  std::string problem;
+  try {
+    perform(transfer);
+  } catch (const PeerLost &lost) {
+    problem = concat("rank ", getMember(lost.peer), " has exited or failed");
+  } catch (const std::exception &error) {
+    problem = error.what();
+  }
+  if (!problem.empty())
+    breakLink(problem);
+  lock.lock();
+  running = false;
+  if (problem.empty()) {
+    queue.pop_front();
+    ++finished;
+  }
+  changed.notify_all();
+}
+
+void HostTransport::work() {
+  std::unique_lock lock(mutex);
+  while (true) {
+    changed.wait(
+        lock, [&] { return stopping || (!queue.empty() && failure.empty()); });
+    if (stopping)
+      return;
+    runNext(lock);
+  }
+}
+
+Transport::Ticket HostTransport::start(Transfer transfer) {
+  std::scoped_lock lock(mutex);
+  queue.push_back(std::move(transfer));
+  changed.notify_all();
+  return ++started;
+}
+
+void HostTransport::checkDeadline() {
+  if (std::chrono::steady_clock::now() - waitingSince < patience + extension)
+    return;
+  int late = watch.awaited;
+  if (getGroup().isExcused && getGroup().isExcused(getMember(late)))
+    extension += 500ms;
+  else
+    breakLink(describeLateness(late, patience));
+}
+
+void HostTransport::wait(Ticket ticket, Seconds timeout) {
+  waitingSince = std::chrono::steady_clock::now();
+  patience = timeout;
+  extension = {};
+  std::unique_lock lock(mutex);
+  auto isOver = [&] {
+    return finished >= ticket || (!failure.empty() && !running);
+  };
+  while (!isOver()) {
+    if (!worker.joinable()) {
+      runNext(lock);
+    } else if (!changed.wait_for(lock, 20ms, isOver)) {
+      lock.unlock();
+      checkDeadline();
+      lock.lock();
+    }
+  }
+  if (finished >= ticket)
+    return;
+  std::string label = queue.empty() ? "a collective" : queue.front().label;
+  fail(describeFailure(label, failure));
+}
+
+void HostTransport::breakLink(const std::string &reason) {
+  {
+    std::scoped_lock lock(mutex);
+    if (!failure.empty())
+      return;
+    // The first cause is the one worth hearing, even if it was a peer's.
+    failure = link->findCloseReason();
+    if (failure.empty())
+      failure = reason;
+  }
+  link->close(reason);
+}
+
+void HostTransport::abort(const std::string &reason) {
+  breakLink(reason);
+  std::unique_lock lock(mutex);
+  changed.wait(lock, [&] { return !running; });
+  queue.clear();
+}
+
+bool HostTransport::isBroken() {
+  std::scoped_lock lock(mutex);
+  return !failure.empty() || !link->findCloseReason().empty();
+}
+
+} // namespace dsx

@@ -1,0 +1,58 @@
+// Collectives on host memory, over any link. This is where a dead or late peer
+// becomes an error.
+
+#pragma once
+
+#include "runtime/transport/Link.h"
+#include "runtime/transport/Transport.h"
+
+#include <condition_variable>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+namespace dsx {
+
+class HostTransport final : public Transport {
+public:
+  /// With `worker`, a thread moves data while the caller computes. Without,
+  /// data moves inside `wait`, and the link must poll `Watch::onIdle`.
+  HostTransport(std::unique_ptr<Link> link, Group group, bool worker);
+  ~HostTransport() override;
+
+  bool isOnHost() const override { return true; }
+  Ticket start(Transfer transfer) override;
+  void wait(Ticket ticket, Seconds timeout) override;
+  void abort(const std::string &reason) override;
+  bool isBroken() override;
+
+private:
+  void perform(const Transfer &transfer);
+  void runNext(std::unique_lock<std::mutex> &lock);
+  void work();
+  void checkDeadline();
+  void breakLink(const std::string &reason);
+
+  std::unique_ptr<Link> link;
+  Watch watch;
+
+  // Only the thread that calls `wait` uses these.
+  std::chrono::steady_clock::time_point waitingSince;
+  Seconds patience{};
+  Seconds extension{};
+
+  std::mutex mutex;
+  std::condition_variable changed;
+  /// The front stays in the queue while it runs.
+  std::deque<Transfer> queue;
+  Ticket started = 0;
+  Ticket finished = 0;
+  bool running = false;
+  bool stopping = false;
+  /// Empty until the transport breaks.
+  std::string failure;
+  std::thread worker;
+};
+
+} // namespace dsx

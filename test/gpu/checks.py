@@ -1,0 +1,257 @@
+"""What must hold on any device, with eager PyTorch on the CPU as the oracle.
+
+Each check takes the device first, and runs on every rank. The tests run them on the
+doubles of a GPU, and scripts/gpu-check on a real one.
+"""
+
+import copy
+import itertools
+
+import torch
+from torch import nn
+from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.utils import clip_grad_norm_
+
+import dsx
+from decoder import Decoder, make_batch
+from dsx import devices
+from dsx.native import runtime
+from eager import (
+    assert_gradients_match,
+    assert_weights_match,
+    backward_on_both,
+    count_ranks,
+    get_rank,
+)
+from kernel_checks import assert_same_results, sweep_every_way
+from op_cases import CASES, Function
+
+MAX_NORM = 0.5
+
+
+def compile_on(device, oracle, **options):
+    return dsx.compile(copy.deepcopy(oracle).to(device), **options)
+
+
+def move(batch, device):
+    return {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+def compute_loss(model, batch):
+    result = model(**move(batch, next(model.parameters()).device))
+    return getattr(result, "loss", result)
+
+
+def check_ops(device, part=0, parts=1):
+    failures = []
+    for case in CASES[part::parts]:
+        try:
+            compiled = compile_on(device, case.module())
+            for seed, shape in enumerate([(3, 5), (2, 20)]):
+                inputs = case.inputs(*shape, seed)
+                assert_same_results(
+                    compiled, case.module(), inputs, case.tolerance, device
+                )
+        except (AssertionError, RuntimeError) as error:
+            failures.append(f"{case.name}: {error}")
+    assert not failures, "\n".join(failures)
+
+
+def check_loop_nests(device):
+    """At sizes that are no multiples of a warp or a vector, and some that are."""
+    for dtype, tolerance in [(torch.float32, 1e-5), (torch.float64, 1e-12)]:
+        compiled, eager = (
+            dsx.compile(Function(sweep_every_way)),
+            Function(sweep_every_way),
+        )
+        for shape in [(3, 5, 37), (2, 3, 1028)]:
+            x = torch.randn(shape, dtype=dtype, requires_grad=True)
+            assert_same_results(compiled, eager, [x], tolerance, device)
+
+
+def check_attention(device):
+    """Each of the vendor's kernels, with heads and masks that it cannot take as is."""
+    kinds = [(torch.float32, 1e-4), (torch.bfloat16, 2e-2)]
+    for (dtype, tolerance), masked, width in itertools.product(kinds, (0, 1), (6, 64)):
+
+        def attend(query, key, value, mask=None):
+            return scaled_dot_product_attention(
+                query, key, value, mask, is_causal=mask is None, enable_gqa=True
+            )
+
+        shapes = [(2, 4, 37, width), *[(2, 2, 37, width)] * 2, *[(4, 37, 37)] * masked]
+        inputs = [torch.randn(s, dtype=dtype, requires_grad=True) for s in shapes]
+        compiled = dsx.compile(Function(attend))
+        assert_same_results(compiled, Function(attend), inputs, tolerance, device)
+
+
+def check_dropout(device):
+    """The result is linear in the values, so their gradient shows its mask."""
+
+    def drop(query, value):
+        dropped = nn.functional.dropout(value, 0.25)
+        return scaled_dot_product_attention(query, query, dropped, dropout_p=0.5)
+
+    for dtype, tolerance in [(torch.float32, 1e-4), (torch.bfloat16, 2e-2)]:
+        compiled = dsx.compile(Function(drop))
+        query, value = torch.randn(2, 2, 2, 9, 8).to(device, dtype)
+        first, second = (compiled(query, value.requires_grad_()) for _ in range(2))
+        assert not first.equal(second)
+        first.backward(first)
+        product = (value.grad * value).float().sum() / first.float().square().sum()
+        assert abs(product.item() - 1) < tolerance
+
+
+def check_training(device, name, options):
+    if name == "decoder":
+        oracle, draw = Decoder(), make_batch
+    else:
+        import models
+
+        oracle = models.build(name)
+
+        def draw(rows, length, seed):
+            return models.batch(name, rows, length, seed, padded=True)
+
+    model = compile_on(device, oracle, **options)
+    settings = {"lr": 0.1, "momentum": 0.9, "dampening": 0.1}
+    stock = torch.optim.SGD(model.parameters(), **settings)
+    compiled = dsx.optim.SGD(model.parameters(), **settings, max_grad_norm=MAX_NORM)
+    references = {
+        o: torch.optim.SGD(oracle.parameters(), **settings) for o in (stock, compiled)
+    }
+    for step, optimizer in enumerate([stock, compiled, compiled]):
+        batches = [draw(3, 5 + r + step, 10 * step + r) for r in range(count_ranks())]
+        backward_on_both(model, oracle, lambda m, r, b=batches: compute_loss(m, b[r]))
+        assert_gradients_match(model, oracle)
+        for either in [oracle] + [model] * (optimizer is stock):
+            clip_grad_norm_(either.parameters(), MAX_NORM)
+        for either in (optimizer, references[optimizer]):
+            either.step()
+            either.zero_grad()
+        assert_weights_match(model, oracle)
+    return str(dsx.explain(model))
+
+
+def check_micro_batches(device, options):
+    """Targets are counted on the device, and some micro-batches have none."""
+    oracle = Decoder()
+    model = compile_on(device, oracle, **options)
+    batches = [make_batch(2, 6, seed) for seed in range(2 * count_ranks())]
+    batches[0]["labels"][:] = -100
+    batches[-1]["labels"][:, :2] = -100
+    own = [move(batch, device) for batch in batches[get_rank() :: count_ranks()]]
+    loss = dsx.forward_backward(model, own)
+    expected = oracle(**{k: torch.cat([b[k] for b in batches]) for k in batches[0]})
+    expected.backward()
+    torch.testing.assert_close(loss.cpu(), expected.detach(), rtol=1e-4, atol=0)
+    assert_gradients_match(model, oracle)
+
+
+def check_precision(device, options):
+    """AdamW follows fp32. Under fp16, an overflow on one rank is no step on any."""
+    oracle = Decoder()
+    model = compile_on(device, oracle, **options)
+    optimizer = dsx.optim.AdamW(model.parameters(), 1e-2, max_grad_norm=MAX_NORM)
+    reference = torch.optim.AdamW(oracle.parameters(), 1e-2)
+    batch, skips = make_batch(3, 8, 0), int(options["precision"] == "fp16")
+    for step in range(3 + skips):
+        loss = compute_loss(model, batch)
+        expected = oracle(**batch)
+        assert abs(loss.item() / expected.item() - 1) < 0.01, step
+        overflows = skips and step == 1
+        (loss * (1e9 if overflows and get_rank() == 0 else 1)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if not overflows:
+            expected.backward()
+            norm = clip_grad_norm_(oracle.parameters(), MAX_NORM)
+            assert abs(optimizer.grad_norm.item() / norm - 1) < 0.03, step
+            reference.step()
+            reference.zero_grad()
+    assert dsx.explain(model).skipped_steps == skips
+    assert {int(state["step"]) for state in optimizer.state.values()} == {3}
+
+
+def check_no_waiting(device, options, forbid_waiting):
+    """`forbid_waiting()` is a block that raises if the host waits for the device."""
+    model = compile_on(device, Decoder(), **options)
+    optimizer = dsx.optim.AdamW(model.parameters(), max_grad_norm=MAX_NORM)
+    batches = [move(make_batch(2, 5 + seed, seed), device) for seed in range(4)]
+
+    def take_steps(batch):
+        model(**batch).backward()
+        clip_grad_norm_(model.parameters(), 1e9)
+        optimizer.step()
+        optimizer.zero_grad()
+        dsx.forward_backward(model, [batch, batch])
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for batch in batches[:2]:
+        take_steps(batch)
+    with forbid_waiting():
+        for batch in batches[2:]:
+            take_steps(batch)
+    assert optimizer.grad_norm.item() > 0
+
+
+def check_side_stream(device, options):
+    """The forward runs on another stream than backward() and the rest of the step."""
+    oracle = Decoder()
+    model = compile_on(device, oracle, **options)
+    batch = make_batch(2, 7, 0)
+    main = torch.accelerator.current_stream(device)
+    for stream in (main, torch.Stream(device), main):
+
+        def run(either, _, stream=stream):
+            if either is oracle:
+                return oracle(**batch)
+            stream.wait_stream(main)
+            with stream:
+                loss = compute_loss(either, batch)
+            main.wait_stream(stream)
+            return loss
+
+        backward_on_both(model, oracle, run)
+        assert_gradients_match(model, oracle)
+
+
+class Commutes(nn.Linear):
+    """Takes its input on the host, counts there, and answers there."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.calls = torch.zeros(())
+
+    def forward(self, x):
+        self.calls += 1
+        return (super().forward(x.to(self.weight.device)) * self.calls).cpu()
+
+
+def check_host_tensors(device):
+    oracle = Commutes()
+    model = compile_on(device, oracle)
+    for _ in range(2):
+        x = torch.randn(3, 4, requires_grad=True)
+        assert_same_results(model, oracle, [x], 1e-5)
+    assert model(x).is_cpu
+    assert model.calls.item() == 3
+
+
+def check_nccl_alone(device):
+    """A job of one rank has no transport, but NCCL can run with one."""
+    lane = runtime.Lane(devices.open_gpu(device), devices.LIBRARIES[device.type].nccl)
+    nccl = runtime.NcclTransport(lane, 0, [0], torch.distributed.HashStore(), 60)
+    segment = runtime.SharedSegment.create(1)
+    hosts = runtime.Transport.shared(segment, 0, [0], lambda _: False, False, False)
+    mesh = runtime.Mesh(hosts, 1, 60)
+    mesh.set_axes([nccl])
+    kinds = ("ALL_GATHER", "REDUCE_SCATTER", "ALL_REDUCE", "BROADCAST")
+    dtypes = (torch.float32, torch.bfloat16, torch.complex64, torch.bool)
+    for kind, dtype in itertools.product(kinds, dtypes):
+        values = torch.randn(100_003).relu().to(device, dtype)
+        result = torch.zeros_like(values)
+        mesh.collective(kind, 0, values, result, "values", False)
+        assert result.equal(values), (kind, dtype)
+    nccl.close()

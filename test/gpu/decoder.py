@@ -1,0 +1,68 @@
+"""A Llama-like language model in plain PyTorch, for machines without transformers."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+
+def _rotate(x, angles):
+    first, second = x.chunk(2, -1)
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+class Block(nn.Module):
+    def __init__(self, width, heads):
+        super().__init__()
+        self.head_width = width // heads
+        self.attention_norm, self.mlp_norm = nn.RMSNorm(width), nn.RMSNorm(width)
+        self.query, self.out = (nn.Linear(width, width, bias=False) for _ in range(2))
+        self.key, self.value = (nn.Linear(width, width // 2, bias=False) for _ in "kv")
+        self.gate, self.up = (nn.Linear(width, 3 * width, bias=False) for _ in "gu")
+        self.down = nn.Linear(3 * width, width, bias=False)
+
+    def forward(self, x, angles):
+        normed = self.attention_norm(x)
+        query, key, value = (
+            layer(normed).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
+            for layer in (self.query, self.key, self.value)
+        )
+        attended = functional.scaled_dot_product_attention(
+            _rotate(query, angles),
+            _rotate(key, angles),
+            value,
+            is_causal=True,
+            enable_gqa=True,
+        )
+        x = x + self.out(attended.transpose(1, 2).flatten(2))
+        normed = self.mlp_norm(x)
+        return x + self.down(functional.silu(self.gate(normed)) * self.up(normed))
+
+
+class Decoder(nn.Module):
+    """Returns its loss. Equal on every call and every rank."""
+
+    def __init__(self, words=61, width=32, heads=4, layers=2):
+        super().__init__()
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            self.embedding = nn.Embedding(words, width)
+            self.blocks = nn.ModuleList(Block(width, heads) for _ in range(layers))
+            self.norm = nn.RMSNorm(width)
+            self.head = nn.Linear(width, words, bias=False)
+        self.register_buffer("rates", torch.logspace(0, -4, width // heads // 2))
+
+    def forward(self, input_ids, labels):
+        positions = torch.arange(input_ids.shape[1], device=input_ids.device)
+        angles = positions[:, None] * self.rates
+        x = self.embedding(input_ids)
+        for block in self.blocks:
+            x = block(x, angles)
+        logits = self.head(self.norm(x)).float()
+        return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+def make_batch(rows, length, seed, words=61):
+    generator = torch.Generator().manual_seed(seed)
+    tokens = torch.randint(words, (rows, length + 1), generator=generator)
+    return {"input_ids": tokens[:, :-1].clone(), "labels": tokens[:, 1:].clone()}

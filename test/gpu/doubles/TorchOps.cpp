@@ -1,0 +1,160 @@
+// PyTorch's ops on the device. Copies are jobs on the current stream; any other
+// op copies its operands to the host, computes there, and copies back. What
+// would make the host wait for a real GPU is counted.
+
+#include "test/gpu/doubles/TorchDevice.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/native/CPUFallback.h>
+#include <ATen/ops/_reshape_alias_native.h>
+#include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/unfold_native.h>
+#include <ATen/ops/view_as_complex_native.h>
+#include <ATen/ops/view_as_real_native.h>
+#include <ATen/ops/view_native.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/library.h>
+
+namespace dsx::doubles {
+namespace {
+
+thread_local int emulations = 0;
+
+const c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
+
+at::Tensor makeEmpty(c10::IntArrayRef sizes, std::optional<at::ScalarType> type,
+                     std::optional<at::Layout>,
+                     std::optional<c10::Device> device, std::optional<bool>,
+                     std::optional<at::MemoryFormat> format) {
+  c10::OptionalDeviceGuard guard(device);
+  return at::detail::empty_generic(sizes, &getDeviceAllocator(), kKeys,
+                                   c10::dtype_or_default(type), format);
+}
+
+at::Tensor makeStrided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                       std::optional<at::ScalarType> type,
+                       std::optional<at::Layout>,
+                       std::optional<c10::Device> device, std::optional<bool>) {
+  c10::OptionalDeviceGuard guard(device);
+  return at::detail::empty_strided_generic(sizes, strides,
+                                           &getDeviceAllocator(), kKeys,
+                                           c10::dtype_or_default(type));
+}
+
+/// Only for an op's own results, so the elements need not be kept.
+const at::Tensor &resize(const at::Tensor &self, c10::IntArrayRef sizes,
+                         std::optional<at::MemoryFormat> format) {
+  if (self.sizes() != sizes) {
+    TORCH_CHECK(self.numel() == 0, "the double resizes only empty tensors");
+    self.unsafeGetTensorImpl()->set_storage_keep_dtype(
+        at::empty(sizes, self.options(), format).storage());
+    self.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+  }
+  return self;
+}
+
+/// A tensor as a job gets at it. A device's memory is not kept alive.
+std::function<at::Tensor(const Job &)> describe(const at::Tensor &tensor,
+                                                bool writes) {
+  if (tensor.is_cpu())
+    return
+        [kept = writes ? tensor.tensor_data() : tensor.clone().tensor_data()](
+            const Job &) { return kept; };
+  return [address = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()),
+          sizes = tensor.sizes().vec(), strides = tensor.strides().vec(),
+          type = tensor.scalar_type(), writes](const Job &job) {
+    auto bytes = static_cast<int64_t>(at::detail::computeStorageNbytes(
+        sizes, strides, c10::elementSize(type)));
+    return at::from_blob(job.touch(address, bytes, writes), sizes, strides,
+                         type);
+  };
+}
+
+at::Tensor copy(const at::Tensor &from, const at::Tensor &to,
+                bool nonBlocking) {
+  if (to.numel() == 0)
+    return to;
+  Stream &stream = getCurrentStream((to.is_cpu() ? from : to).device());
+  stream.push("an op of PyTorch's",
+              [source = describe(from, false),
+               target = describe(to, true)](const Job &job) {
+                c10::InferenceMode anyTensor;
+                target(job).copy_(source(job));
+              });
+  const at::Tensor &host = to.is_cpu() ? to : from;
+  if (emulations > 0 && to.is_cpu())
+    block(stream.getMark());
+  else if (emulations == 0 && host.is_cpu() && !(nonBlocking && isPinned(host)))
+    synchronize(stream.getMark());
+  return to;
+}
+
+at::Tensor copyResizing(const at::Tensor &from, const at::Tensor &to) {
+  return copy(from, resize(to, from.sizes(), std::nullopt), false);
+}
+
+/// As on CUDA, only indices and scalars that are read may be on the host.
+void checkDevices(const c10::FunctionSchema &schema,
+                  const torch::jit::Stack &stack) {
+  const std::vector<c10::Argument> &formals = schema.arguments();
+  for (size_t index = 0; index < formals.size(); ++index) {
+    const c10::IValue &value = torch::jit::peek(stack, index, formals.size());
+    if (!value.isTensor() && !value.isTensorList())
+      continue;
+    for (const at::Tensor &tensor : value.isTensor()
+                                        ? std::vector{value.toTensor()}
+                                        : value.toTensorVector())
+      TORCH_CHECK(!tensor.defined() || !tensor.is_cpu() ||
+                      (tensor.dim() == 0 && !formals[index].alias_info()),
+                  "Expected all tensors to be on the same device, but `",
+                  formals[index].name(), "` of ", schema.name(),
+                  " is on the CPU");
+  }
+}
+
+void computeOnHost(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
+  checkDevices(op.schema(), *stack);
+  bool sizesDependOnData = op.hasTag(at::Tag::dynamic_output_shape) &&
+                           op.schema().name() != "aten::index";
+  if (emulations == 0 &&
+      (sizesDependOnData || op.hasTag(at::Tag::data_dependent_output)))
+    countSynchronization();
+  Emulation emulation;
+  at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
+}
+
+} // namespace
+
+Emulation::Emulation() { ++emulations; }
+Emulation::~Emulation() { --emulations; }
+
+// NOLINTBEGIN(readability-identifier-naming)
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+  library.impl("empty.memory_format", makeEmpty);
+  library.impl("empty_strided", makeStrided);
+  library.impl("resize_", resize);
+  library.impl("_copy_from", copy);
+  library.impl("_copy_from_and_resize", copyResizing);
+  library.impl("as_strided", at::native::as_strided_tensorimpl);
+  library.impl("view", at::native::view);
+  library.impl("_reshape_alias", at::native::_reshape_alias);
+  library.impl("unfold", at::native::unfold);
+  library.impl("view_as_real", at::native::view_as_real);
+  library.impl("view_as_complex", at::native::view_as_complex);
+  // So that Module.to() keeps parameters tied, as it does for CUDA.
+  library.impl("_has_compatible_shallow_copy_type",
+               [](const at::Tensor &, const at::Tensor &) { return true; });
+  // Their defaults for an unknown device only raise.
+  for (const char *name : {"convolution", "convolution_backward"})
+    library.impl(name,
+                 torch::CppFunction::makeFromBoxedFunction<computeOnHost>());
+}
+
+TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<computeOnHost>());
+}
+// NOLINTEND(readability-identifier-naming)
+
+} // namespace dsx::doubles

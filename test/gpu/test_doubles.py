@@ -1,0 +1,231 @@
+"""Whole training runs on the doubles in doubles/, over real processes.
+
+Everything but the hardware is the product's: capture with tensors on a device, PTX,
+the CUDA back end and the NCCL transport. No GPU is involved.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+import types
+from pathlib import Path
+
+import pytest
+import torch
+
+import checks
+import dsx
+import models
+from decoder import Decoder, make_batch
+from dsx import devices
+from dsx.native import runtime
+from eager import get_rank
+from launch import launch
+
+DOUBLES = Path(__file__).parents[2] / "build/dev/test/libdsx_gpu_doubles.so"
+
+pytestmark = pytest.mark.skipif(
+    not hasattr(runtime, "Gpu"), reason="dsx was built without CUDA's headers"
+)
+
+
+def get_doubles():
+    library = ctypes.CDLL(DOUBLES)
+    library.dsxTakeGpuFault.restype = ctypes.c_char_p
+    return library
+
+
+def install_and_run(check, *args):
+    """A process cannot lose the device again, so each launch has its own."""
+    doubles = get_doubles()
+    torch.utils.rename_privateuse1_backend("gpu")
+    module = types.ModuleType("gpu")
+    module.is_available = module.is_initialized = lambda: True
+    module._is_in_bad_fork = lambda: False
+    module.manual_seed_all = lambda seed: None
+    module.current_device = torch.accelerator.current_device_index
+    module.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
+    torch._register_device_module("gpu", module)
+    devices.LIBRARIES["gpu"] = devices.Libraries(str(DOUBLES), str(DOUBLES))
+    torch.manual_seed(0)
+    # Not the current device: a script need not set that.
+    result = check(torch.device("gpu", 1 + get_rank()), *args)
+    assert not (fault := doubles.dsxTakeGpuFault()), fault
+    return result
+
+
+def on_doubles(ranks, check, *args, **settings):
+    return launch(ranks, install_and_run, check, *args, **settings)
+
+
+@contextlib.contextmanager
+def forbid_waiting():
+    count = get_doubles().dsxCountSynchronizations
+    before = count()
+    yield
+    assert count() == before, "the host has waited for the device"
+
+
+@pytest.mark.parametrize(
+    "part", [0, *(pytest.param(p, marks=pytest.mark.full) for p in (1, 2, 3))]
+)
+def test_ops(part):
+    on_doubles(1, checks.check_ops, part, 4)
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        checks.check_loop_nests,
+        checks.check_dropout,
+        checks.check_host_tensors,
+        checks.check_nccl_alone,
+    ],
+)
+def test_on_one_rank(check):
+    on_doubles(1, check)
+
+
+def count_attention_calls(device):
+    checks.check_attention(device)
+    return [get_doubles().dsxCountAttention(flash) for flash in (True, False)]
+
+
+def test_attention_goes_to_the_fused_kernels():
+    # Of eight forwards and backwards, two are in 16 bits and have no mask.
+    assert on_doubles(1, count_attention_calls) == [[4, 12]]
+
+
+def _matrix():
+    quick = {("llama", 3), ("resnet", 0)}
+    for number, name in enumerate(models.MAIN):
+        for zero in sorted({3, number % 3}):
+            marks = () if (name, zero) in quick else pytest.mark.full
+            yield pytest.param(name, zero, marks=marks)
+
+
+@pytest.mark.parametrize(("name", "zero"), list(_matrix()))
+def test_a_model_matches_eager(name, zero):
+    report, _ = on_doubles(2, checks.check_training, name, {"zero": zero})
+    assert "Device: gpu:1" in report
+    assert "Transport of dp: nccl" in report
+
+
+def test_each_mesh_axis_has_a_communicator():
+    options = {"zero": 3, "shard_size": 2}
+    report = on_doubles(4, checks.check_training, "decoder", options)[0]
+    assert "replica: nccl" in report
+    assert "shard: nccl" in report
+
+
+@pytest.mark.parametrize(
+    ("check", "options"),
+    [
+        (checks.check_micro_batches, {"zero": 2}),
+        (checks.check_side_stream, {"zero": 3}),
+        (checks.check_precision, {"zero": 1, "precision": "bf16"}),
+        (checks.check_precision, {"zero": 3, "precision": "fp16"}),
+    ],
+)
+def test_on_two_ranks(check, options):
+    on_doubles(2, check, options)
+
+
+def test_the_host_never_waits_within_a_step():
+    options = {"zero": 3, "precision": "fp16"}
+    on_doubles(2, checks.check_no_waiting, options, forbid_waiting)
+
+
+def wait_on_purpose(device):
+    x = torch.ones(2, device=device)
+    for wait in (x.sum().item, x.cpu, x.nonzero, lambda: torch.ones(2).to(device)):
+        with pytest.raises(AssertionError, match="has waited"), forbid_waiting():
+            wait()
+
+
+def test_the_doubles_see_the_host_wait():
+    on_doubles(1, wait_on_purpose)
+
+
+def drop_each_event_wait(device):
+    doubles = get_doubles()
+    model = checks.compile_on(device, torch.nn.Linear(8, 8, bias=False), zero=3)
+    x = torch.ones(2, 8, device=device)
+
+    def take_step():
+        before = doubles.dsxCountEventWaits()
+        model(x).sum().backward()
+        model.weight.data.sub_(model.weight.grad)
+        return doubles.dsxCountEventWaits() - before
+
+    take_step()
+    faults = []
+    for number in range(take_step()):
+        model.weight.data.mul_(0.5)
+        doubles.dsxDropEventWait(ctypes.c_int64(doubles.dsxCountEventWaits() + number))
+        take_step()
+        faults.append(doubles.dsxTakeGpuFault())
+    return faults
+
+
+def test_a_step_fails_without_any_one_of_its_event_waits():
+    for faults in on_doubles(2, drop_each_event_wait):
+        assert len(faults) >= 4
+        assert all(b"race between" in fault for fault in faults), faults
+
+
+def share_a_gpu(_):
+    device = torch.device("gpu", 0)
+    with pytest.raises(dsx.Error, match=r"ranks \[0, 1\] share GPUs"):
+        checks.compile_on(device, Decoder(), transport="nccl")
+    with pytest.warns(UserWarning, match="cuda:.LOCAL_RANK"):
+        return checks.check_training(device, "decoder", {"zero": 3})
+
+
+def test_ranks_that_share_a_gpu_go_through_the_host():
+    assert "dp: shm, through the host" in on_doubles(2, share_a_gpu)[0]
+
+
+def misplace(device):
+    split = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2).to(device))
+    with pytest.raises(dsx.Error, match="Put all of it on this rank's device"):
+        dsx.compile(split)
+    with pytest.raises(dsx.Error, match=r"their models on \['cpu', 'gpu'\]"):
+        dsx.compile(split[get_rank()])
+    for parameter in split.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    with pytest.raises(dsx.Error, match="an optimizer of their own"):
+        dsx.optim.SGD(split.parameters()).step()
+    get_doubles().dsxSetComputeCapability(70 if get_rank() else 80)
+    old = torch.device("gpu", 7)
+    with pytest.raises(dsx.Error, match=r"capability 7\.0, and dsx needs 8\.0"):
+        dsx.compile(split[0].to(old))
+
+
+def test_a_misplaced_model_is_refused_on_all_ranks():
+    on_doubles(2, misplace)
+
+
+def fail_in_a_step(device, how):
+    model = checks.compile_on(device, Decoder(layers=1), zero=3, timeout=60)
+    batch = make_batch(2, 5, 0)
+    checks.compute_loss(model, batch).item()
+    if get_rank() == 1 and how == "network":
+        get_doubles().dsxBreakNetwork(device.index)
+    elif get_rank() == 1:
+        time.sleep(0.3)
+        os.kill(os.getpid(), signal.SIGKILL)
+    start = time.monotonic()
+    message = "network error" if how == "network" else "rank 1 has exited"
+    with pytest.raises(dsx.Error, match=f"failed on rank {get_rank()}: .*{message}"):
+        [checks.compute_loss(model, batch).item() for _ in range(2)]
+    assert time.monotonic() - start < 10
+    if how == "network":
+        checks.check_micro_batches(device, {"zero": 3})
+
+
+@pytest.mark.parametrize("how", ["network", "death"])
+def test_a_failure_raises_and_a_later_model_connects_anew(how):
+    on_doubles(2, fail_in_a_step, how, may_die=[1] if how == "death" else [])
