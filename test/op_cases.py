@@ -106,7 +106,7 @@ def _attend(*args: Any, **kwargs: Any) -> Tensor:
 
 
 def _autocast(x: Tensor, w: Tensor) -> Any:
-    with torch.autocast("cpu", dtype=torch.bfloat16):
+    with torch.autocast(x.device.type, dtype=torch.bfloat16):
         y = F.linear(x, w)
         return y, _attend(x, y, y), F.mse_loss(y, x.detach())
 

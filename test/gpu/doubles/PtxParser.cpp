@@ -232,7 +232,7 @@ private:
     branches.clear();
     for (size_t end = findEndOfBody(); position < end;) {
       Word word = take();
-      if (word == ".local")
+      if (word == ".local" || word == ".shared")
         parseVariable(word, kernel);
       else if (word[0] == '.')
         while (take() != ";") {

@@ -5,6 +5,7 @@
 #include "test/gpu/doubles/TorchDevice.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/native/CPUFallback.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
@@ -44,8 +45,8 @@ at::Tensor makeStrided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
 }
 
 /// Only for an op's own results, so the elements need not be kept.
-const at::Tensor &resize(const at::Tensor &self, c10::IntArrayRef sizes,
-                         std::optional<at::MemoryFormat> format) {
+const at::Tensor &resizeEmpty(const at::Tensor &self, c10::IntArrayRef sizes,
+                              std::optional<at::MemoryFormat> format) {
   if (self.sizes() != sizes) {
     TORCH_CHECK(self.numel() == 0, "the double resizes only empty tensors");
     self.unsafeGetTensorImpl()->set_storage_keep_dtype(
@@ -72,8 +73,8 @@ std::function<at::Tensor(const Job &)> describe(const at::Tensor &tensor,
   };
 }
 
-at::Tensor copy(const at::Tensor &from, const at::Tensor &to,
-                bool nonBlocking) {
+at::Tensor copyOnStream(const at::Tensor &from, const at::Tensor &to,
+                        bool nonBlocking) {
   if (to.numel() == 0)
     return to;
   Stream &stream = getCurrentStream((to.is_cpu() ? from : to).device());
@@ -92,7 +93,7 @@ at::Tensor copy(const at::Tensor &from, const at::Tensor &to,
 }
 
 at::Tensor copyResizing(const at::Tensor &from, const at::Tensor &to) {
-  return copy(from, resize(to, from.sizes(), std::nullopt), false);
+  return copyOnStream(from, resizeEmpty(to, from.sizes(), std::nullopt), false);
 }
 
 /// As on CUDA, only indices and scalars that are read may be on the host.
@@ -125,6 +126,20 @@ void computeOnHost(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
   at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
 }
 
+/// Casts the operands to autocast's type, or to f32.
+template <bool Narrows>
+void autocast(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
+  c10::impl::ExcludeDispatchKeyGuard once(
+      c10::DispatchKey::AutocastPrivateUse1);
+  at::ScalarType type =
+      Narrows ? at::autocast::get_autocast_dtype(kDeviceType) : at::kFloat;
+  for (c10::IValue &value :
+       std::span(*stack).last(op.schema().arguments().size()))
+    if (value.isTensor())
+      value = at::autocast::cached_cast(type, value.toTensor(), kDeviceType);
+  op.callBoxed(stack);
+}
+
 } // namespace
 
 Emulation::Emulation() { ++emulations; }
@@ -134,8 +149,8 @@ Emulation::~Emulation() { --emulations; }
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty.memory_format", makeEmpty);
   library.impl("empty_strided", makeStrided);
-  library.impl("resize_", resize);
-  library.impl("_copy_from", copy);
+  library.impl("resize_", resizeEmpty);
+  library.impl("_copy_from", copyOnStream);
   library.impl("_copy_from_and_resize", copyResizing);
   library.impl("as_strided", at::native::as_strided_tensorimpl);
   library.impl("view", at::native::view);
@@ -154,6 +169,18 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<computeOnHost>());
+}
+
+TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, library) {
+  for (const char *name : {"linear", "matmul", "scaled_dot_product_attention"})
+    library.impl(name,
+                 torch::CppFunction::makeFromBoxedFunction<autocast<true>>());
+  library.impl("mse_loss",
+               torch::CppFunction::makeFromBoxedFunction<autocast<false>>());
+}
+
+TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) {
+  library.fallback(torch::CppFunction::makeFallthrough());
 }
 // NOLINTEND(readability-identifier-naming)
 
