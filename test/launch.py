@@ -17,8 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
+multiprocessing.set_forkserver_preload(
     ["torch", "torch._dynamo", "transformers.modeling_utils", "pytest", "dsx"]
 )
 
@@ -65,17 +64,20 @@ def launch(
     *args: Any,
     timeout: float = 300,
     may_die: Collection[int] = (),
+    fork: bool = True,
 ) -> list[Any]:
     """What `function(*args)` returns on each rank. It must be a module's global.
 
     Raises AssertionError, with the tracebacks, if a rank raises, hangs, or dies
-    without being in `may_die`. The result of one that does die is None.
+    without being in `may_die`. The result of one that does die is None. Without
+    `fork`, each rank is a new interpreter.
     """
+    context: Any = multiprocessing.get_context("forkserver" if fork else "spawn")
     _store, environments = host_store(ranks)
     processes, pending = [], {}
     for rank, environment in enumerate(environments):
-        reader, writer = _CONTEXT.Pipe(duplex=False)
-        process = _CONTEXT.Process(
+        reader, writer = context.Pipe(duplex=False)
+        process = context.Process(
             target=_run_rank, args=(environment, writer, function, args)
         )
         process.start()
@@ -102,7 +104,7 @@ def launch(
                 if not returned:
                     problems.append(f"rank {rank} raised:\n{results[rank]}")
         problems += [
-            f"rank {rank} still runs after {timeout} s" for rank in pending.values()
+            f"rank {rank} still runs after {timeout:.0f} s" for rank in pending.values()
         ]
     finally:
         for process in processes:

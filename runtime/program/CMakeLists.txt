@@ -26,6 +26,8 @@ endforeach()
 add_library(dsx_program STATIC
   ${generated} Checksum.cpp Json.cpp Options.cpp ProgramFile.cpp Sizes.cpp
   Validation.cpp)
+# The generated files use the same static names.
+set_target_properties(dsx_program PROPERTIES UNITY_BUILD OFF)
 target_compile_definitions(dsx_program PUBLIC DSX_VERSION="${PROJECT_VERSION}")
 
 # Users need not install Protobuf: executables link it in. Distributions do not

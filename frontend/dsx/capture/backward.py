@@ -17,30 +17,30 @@ from dsx.capture.recorder import Recorder
 @contextlib.contextmanager
 def _marking_custom_backwards(recorder: Recorder) -> Iterator[None]:
     """Puts `dsx.reached` on all that enters and leaves a user's backward."""
-    find = BackwardCFunction._get_user_fn
 
-    def find_marked(node: Any) -> Any:
-        backward = find(node)
-        if node._forward_cls.__module__.startswith("dsx."):
-            return backward
+    def run(apply: Any, node: Any, grads: tuple[Any, ...]) -> Any:
+        arrived = [g for g in tree_leaves(grads) if isinstance(g, torch.Tensor)]
+        # A real backward, as on another thread, is none of the trace's business.
+        traced = any(id(grad) in recorder.recording.slots for grad in arrived)
+        if not traced or node._forward_cls.__module__.startswith("dsx."):
+            return apply(node, *grads)
 
-        def run(ctx: Any, *grads: Any) -> Any:
-            arrived = [g for g in tree_leaves(grads) if isinstance(g, torch.Tensor)]
-            # A real backward, as on another thread, is none of the trace's business.
-            if not any(id(grad) in recorder.recording.slots for grad in arrived):
-                return backward(ctx, *grads)
+        def mark(tensor: torch.Tensor) -> torch.Tensor:
+            marked = recorder.blank(tensor.shape, None, tensor.dtype, tensor.device)
+            recorder.emit("dsx.reached", [tensor, arrived], [marked])
+            return marked
 
-            def mark(tensor: torch.Tensor) -> torch.Tensor:
-                marked = recorder.blank(tensor.shape, None, tensor.dtype, tensor.device)
-                recorder.emit("dsx.reached", [tensor, arrived], [marked])
-                return marked
+        results = apply(node, *tree_map_only(torch.Tensor, mark, grads))
+        return tree_map_only(torch.Tensor, mark, results)
 
-            results = backward(ctx, *tree_map_only(torch.Tensor, mark, grads))
-            return tree_map_only(torch.Tensor, mark, results)
+    def wrap(apply: Any) -> Any:
+        return lambda node, *grads: run(apply, node, grads)
 
-        return run
-
-    with patched(BackwardCFunction, "_get_user_fn", find_marked):
+    with contextlib.ExitStack() as stack:
+        # Older releases of PyTorch lack the second.
+        for name in ("apply", "apply_boxed"):
+            if apply := vars(BackwardCFunction).get(name):
+                stack.enter_context(patched(BackwardCFunction, name, wrap(apply)))
         yield
 
 

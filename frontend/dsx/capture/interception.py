@@ -87,6 +87,8 @@ class Interceptor(TorchFunctionMode):
 
         swap = self._retreats.swap_parameters
         checkpoint = "_checkpoint_without_reentrant_generator_impl"
+        if not hasattr(torch.utils.checkpoint, checkpoint):  # In older releases.
+            checkpoint = checkpoint.removesuffix("_impl")
         with (
             patched(nn.Module, "__call__", call_module),
             patched(nn.Module, "__getattr__", find_member if swap else find),
