@@ -4,6 +4,7 @@ torchrun --standalone --nproc-per-node 2 finetune.py [--model NAME] [--text FILE
 """
 
 import argparse
+import os
 import sys
 import time
 from pathlib import Path
@@ -21,23 +22,30 @@ parser.add_argument("--steps", type=int, default=40)
 parser.add_argument("--rows", type=int, default=2, help="sequences for each rank")
 parser.add_argument("--length", type=int, default=128, help="tokens in a sequence")
 parser.add_argument("--precision", choices=("bf16", "fp16"), help="default: fp32")
+parser.add_argument("--gpu", action="store_true", help="one for each rank")
 parser.add_argument("--dump-dir", type=Path, default=Path("dsx-ir"))
 args = parser.parse_args()
 if min(args.steps, args.rows, args.length - 1) < 1:
     parser.error("--steps and --rows must be at least 1, and --length at least 2")
+if args.gpu and not torch.cuda.is_available():
+    parser.error("--gpu: PyTorch sees no GPU")
+device = torch.device("cpu")
+if args.gpu:
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    device = torch.device("cuda", local_rank % torch.cuda.device_count())
 
 torch.manual_seed(0)
 text = read_text(args.text)
 model, tokenizer, rate = load_model(
     args.model, args.model == parser.get_default("model")
 )
-tokens = torch.tensor(tokenizer.encode(text))
+tokens = torch.tensor(tokenizer.encode(text), device=device)
 if len(tokens) < args.length:
     sys.exit(f"The text has {len(tokens)} tokens, fewer than --length {args.length}.")
 windows = tokens.unfold(0, args.length, 1)
 
 model = dsx.compile(
-    model.train(), zero=3, precision=args.precision, dump_dir=args.dump_dir
+    model.to(device).train(), zero=3, precision=args.precision, dump_dir=args.dump_dir
 )
 optimizer = dsx.optim.AdamW(model.parameters(), lr=rate, max_grad_norm=1.0)
 rank, ranks = dsx.data_shard(model)

@@ -107,7 +107,7 @@ class NcclTransport(Transport):
         lane: Lane,
         rank: int,
         members: Sequence[int],
-        store: torch.distributed.Store,
+        store: object,
         timeout: float,
         /,
     ) -> None: ...
