@@ -279,6 +279,15 @@ CASES = [
         "xx",
         lambda q, k: _attend(q[None, :, None], k[None, :, None], k, scale=0.3),
     ),
+    Case(
+        "kernels_that_assume_dense_operands",
+        "xw",
+        lambda x, w: [
+            x * torch._weight_norm(w, w[:, :1].clone(), 0).T.sum(1),
+            F.group_norm(x.mT.contiguous(), 1).mT.sum(1),
+        ],
+        aten=True,
+    ),
     Case("autocast", "hw", _autocast, aten=True),
     Case(
         "cross_entropy",

@@ -79,7 +79,7 @@ class FramePool:
     def take(self, size: int, device: torch.device) -> torch.Tensor:
         # A GPU may still be reading an idle block, so only its stream may reuse it.
         stream = None if device == CPU else torch.accelerator.current_stream(device)
-        if stream != self._stream:
+        if not stream == self._stream:  # noqa: SIM201 (`!=` is wrong in PyTorch 2.11)
             self._blocks, self._stream = [], stream
         reusable = (b for b in self._blocks if b.numel() >= size and self._is_idle(b))
         if (block := next(reusable, None)) is None:

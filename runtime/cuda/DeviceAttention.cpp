@@ -20,7 +20,6 @@ namespace {
 constexpr int64_t kAlignment = 8;
 /// The memory-efficient kernels keep the lse of whole blocks of queries.
 constexpr int64_t kQueryBlock = 32;
-constexpr int64_t kFlashWidest = 256;
 constexpr int64_t kFlashMostSequences = 65535;
 
 at::Tensor padRows(const at::Tensor &tensor, int64_t multiple,
@@ -102,8 +101,12 @@ public:
 private:
   /// Flash's causal mask ends at the last key, and ours starts at the first.
   bool suitsFlash() const {
+    // On some chips, its backward lacks the shared memory for the others.
+    int64_t width = query.size(3);
+    bool fits =
+        width <= 192 || (width > 224 && width <= 256 && action.dropout() == 0);
     return query.element_size() == 2 && !mask.defined() &&
-           query.size(3) == value.size(3) && query.size(3) <= kFlashWidest &&
+           width == value.size(3) && fits &&
            query.size(0) <= kFlashMostSequences &&
            (!action.causal() || query.size(2) == key.size(2));
   }

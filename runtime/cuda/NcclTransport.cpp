@@ -101,7 +101,7 @@ void NcclTransport::connect() {
 void NcclTransport::awaitOnHost(const std::function<bool()> &isDone) {
   Vigil vigil;
   while (!isDone()) {
-    if (Clock::now() - vigil.since < 1ms)
+    if (Clock::now() - vigil.since < 10ms)
       std::this_thread::yield();
     else
       std::this_thread::sleep_for(1ms);

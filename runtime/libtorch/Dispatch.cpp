@@ -7,17 +7,34 @@
 #include <ATen/ScalarOps.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <set>
+
 namespace dsx {
 namespace {
 
 using proto::Argument;
 
+/// Values have no strides, so the `contiguous()` that PyTorch or the model puts
+/// before a kernel is gone. Only ops that are known to do without it may.
+bool honoursStrides(const c10::OperatorHandle &op) {
+  static const std::set<std::string_view> kKnown{
+      "aten::convolution", "aten::convolution_backward",
+      "aten::gather",      "aten::index",
+      "aten::index_put",   "aten::scatter",
+      "aten::scatter_add"};
+  const c10::FunctionSchema &schema = op.schema();
+  bool isView = !schema.is_mutable() && schema.hasAnyAliasInfo();
+  return isView || op.hasTag(at::Tag::pointwise) ||
+         kKnown.contains(schema.name());
+}
+
 class Converter {
 public:
-  explicit Converter(const TensorTask &task)
+  Converter(const TensorTask &task, bool strided)
       : sizes(task.sizes), device(task.device) {
     for (size_t index = 0; index < task.inputs.size(); ++index)
-      inputs.push_back(task.getInput(index));
+      inputs.push_back(strided ? task.getInput(index)
+                               : task.getInput(index).contiguous());
     for (int index : task.instruction.dispatch().writes())
       inputs[index] = inputs[index].clone(at::MemoryFormat::Contiguous);
   }
@@ -120,7 +137,7 @@ void call(const c10::OperatorHandle &op, const TensorTask &task,
           ProductType getProductType) {
   const proto::Dispatch &dispatch = task.instruction.dispatch();
   const std::vector<c10::Argument> &formals = op.schema().arguments();
-  Converter converter(task);
+  Converter converter(task, honoursStrides(op));
   bool widens = dispatch.op().starts_with("aten::convolution");
   if (widens)
     for (at::Tensor &input : converter.inputs)

@@ -8,6 +8,7 @@
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/baddbmm.h>
 #include <ATen/ops/bmm.h>
+#include <ATen/ops/embedding_dense_backward.h>
 #include <ATen/ops/index_select.h>
 #include <ATen/ops/mm.h>
 #include <ATen/ops/mul.h>
@@ -107,6 +108,14 @@ void runEmbeddingGrad(const TensorTask &task) {
   at::Tensor indices = readIndices(task, table, grad);
   at::Tensor rows = grad.reshape({indices.numel(), table.size(1)});
   const proto::EmbeddingGrad &action = task.instruction.embedding_grad();
+  // A GPU's atomic additions would round to 16 bits after each term.
+  if (!table.is_cpu() && table.element_size() == 2) {
+    table.add_(at::embedding_dense_backward(
+        rows, indices, table.size(0),
+        action.has_padding() ? action.padding() : -1,
+        /*scale_grad_by_freq=*/false));
+    return;
+  }
   // Putting one row back is cheaper than sifting all the gradients.
   at::Tensor padding;
   if (action.has_padding() && action.padding() >= 0)

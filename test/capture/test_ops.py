@@ -19,6 +19,12 @@ def test_matches_eager(case, verify):
     verify(pair.graphs[0])
 
 
+def test_a_gradient_whose_size_only_a_guard_makes_right(verify):
+    pair = Pair(Function(lambda x: F.group_norm(x, 2)))
+    pair.check(torch.randn(3, 6, 5, requires_grad=True))
+    verify(pair.graphs[0])
+
+
 def test_dropout_uses_one_mask_forward_and_backward(verify):
     model = Captured(Function(lambda x: [F.dropout(x, 0.25), F.dropout(x, 0.25)]))
     x = torch.ones(100, 100, requires_grad=True)

@@ -91,21 +91,24 @@ TEST_P(ExecutableTest, ChecksBindings) {
 }
 
 TEST_P(ExecutableTest, LooksUpAndAccumulatesRows) {
-  ProgramBuilder builder;
-  int table = builder.bind({4, 2});
-  int indices = builder.bind({4}, proto::I64);
-  int rows = builder.scratch({4, 2});
-  builder.add({table, indices}, {rows}).mutable_embedding();
-  builder.add({rows, indices}, {table})
-      .mutable_embedding_grad()
-      ->set_padding(1);
-  at::Tensor values = at::randn({4, 2});
-  at::Tensor expected = values * makeIndices({2, 1, 1, 3}).view({4, 1});
-  run(builder, {values, makeIndices({3, 1, 0, 3})});
-  EXPECT_TRUE(values.allclose(expected));
-  EXPECT_THAT([&] { run(builder, {values, makeIndices({3, 1, 4, 3})}); },
-              failsWith(isOnHost() ? "model.py:7: index 4 is out of range"
-                                   : "out of range"));
+  for (proto::ElementType type : {proto::F32, proto::BF16}) {
+    ProgramBuilder builder;
+    int table = builder.bind({4, 2}, type);
+    int indices = builder.bind({4}, proto::I64);
+    builder.scratch({4, 2});
+    int rows = builder.view(2, {4, 2}, {}, 0, type);
+    builder.add({table, indices}, {rows}).mutable_embedding();
+    builder.add({rows, indices}, {table})
+        .mutable_embedding_grad()
+        ->set_padding(1);
+    at::Tensor values = at::arange(8, toScalarType(type)).view({4, 2});
+    at::Tensor expected = values * makeIndices({2, 1, 1, 3}).view({4, 1});
+    run(builder, {values, makeIndices({3, 1, 0, 3})});
+    EXPECT_TRUE(values.equal(expected));
+    EXPECT_THAT([&] { run(builder, {values, makeIndices({3, 1, 4, 3})}); },
+                failsWith(isOnHost() ? "model.py:7: index 4 is out of range"
+                                     : "out of range"));
+  }
 }
 
 TEST_P(ExecutableTest, DispatchesOnCopiesOfWhatItWrites) {

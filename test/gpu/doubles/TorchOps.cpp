@@ -18,6 +18,8 @@
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
+#include <span>
+
 namespace dsx::doubles {
 namespace {
 

@@ -65,6 +65,7 @@ class Lowering:
         self._blocks = blocks
         self._final = blocks.sizes.final
         self._calls: dict[Instance, Value] = {}
+        self._inputs: dict[int, Type] = {}
 
     def run(self, nodes: list[Node]) -> list[ir.Op]:
         for node in nodes:
@@ -128,6 +129,7 @@ class Lowering:
         match name, args:
             case "input", [index, label, shared]:
                 attributes = {"index": index, "name": label, "shared": shared}
+                self._inputs[index] = types[0]
                 return emit(name, [], types, attributes)
             case "weight", [target]:
                 return emit(name, [], types, target=target)
@@ -136,6 +138,8 @@ class Lowering:
             case "output", [value, index, label]:
                 return emit(name, [value], [], {"index": index, "name": label or None})
             case "assign" | "input_grad", [value, index]:
+                # A guard may be all that makes them equal, as for 2 * (s0 // 2).
+                require(value.shape == self._inputs[index].shape)
                 return emit(name, [value], [], {"index": index})
             case "gradient", [value, target]:
                 return emit(name, [value], [], target=target)
