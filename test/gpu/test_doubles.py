@@ -8,6 +8,8 @@ import contextlib
 import ctypes
 import os
 import signal
+import subprocess
+import sys
 import time
 import types
 from pathlib import Path
@@ -22,7 +24,7 @@ from decoder import Decoder, make_batch
 from dsx import devices
 from dsx.native import runtime
 from eager import get_rank
-from launch import launch
+from launch import host_store, launch
 
 DOUBLES = Path(__file__).parents[2] / "build/dev/test/libdsx_gpu_doubles.so"
 
@@ -37,9 +39,9 @@ def get_doubles():
     return library
 
 
-def install_and_run(check, *args):
-    """A process cannot lose the device again, so each launch has its own."""
-    doubles = get_doubles()
+def install():
+    """Returns the rank's device. A process cannot be rid of it again."""
+    get_doubles()
     torch.utils.rename_privateuse1_backend("gpu")
     module = types.ModuleType("gpu")
     module.is_available = module.is_initialized = lambda: True
@@ -49,10 +51,15 @@ def install_and_run(check, *args):
     module.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
     torch._register_device_module("gpu", module)
     devices.LIBRARIES["gpu"] = devices.Libraries(str(DOUBLES), str(DOUBLES))
-    torch.manual_seed(0)
     # Not the current device: a script need not set that.
-    result = check(torch.device("gpu", 1 + get_rank()), *args)
-    assert not (fault := doubles.dsxTakeGpuFault()), fault
+    return torch.device("gpu", 1 + get_rank())
+
+
+def install_and_run(check, *args):
+    device = install()
+    torch.manual_seed(0)
+    result = check(device, *args)
+    assert not (fault := get_doubles().dsxTakeGpuFault()), fault
     return result
 
 
@@ -229,3 +236,26 @@ def fail_in_a_step(device, how):
 @pytest.mark.parametrize("how", ["network", "death"])
 def test_a_failure_raises_and_a_later_model_connects_anew(how):
     on_doubles(2, fail_in_a_step, how, may_die=[1] if how == "death" else [])
+
+
+_UNFINISHED_SCRIPT = """
+import torch, checks, test_doubles
+device = test_doubles.install()
+model = checks.compile_on(device, torch.nn.Linear(8, 8), zero=3)
+model(torch.ones(2, 8, device=device)).sum().backward()
+"""
+
+
+def test_ranks_exit_cleanly_with_work_queued():
+    """In real interpreters: forked ranks skip the clean-up at exit."""
+    _store, environments = host_store(2)
+    path = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", _UNFINISHED_SCRIPT], env=env | path)
+        for env in environments
+    ]
+    try:
+        assert [rank.wait(120) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()

@@ -47,10 +47,9 @@ at::Tensor makeStrided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
 }
 
 /// Only for an op's own results, so the elements need not be kept.
-const at::Tensor &resizeEmpty(const at::Tensor &self, c10::IntArrayRef sizes,
-                              std::optional<at::MemoryFormat> format) {
+const at::Tensor &resizeResult(const at::Tensor &self, c10::IntArrayRef sizes,
+                               std::optional<at::MemoryFormat> format) {
   if (self.sizes() != sizes) {
-    TORCH_CHECK(self.numel() == 0, "the double resizes only empty tensors");
     self.unsafeGetTensorImpl()->set_storage_keep_dtype(
         at::empty(sizes, self.options(), format).storage());
     self.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
@@ -95,7 +94,8 @@ at::Tensor copyOnStream(const at::Tensor &from, const at::Tensor &to,
 }
 
 at::Tensor copyResizing(const at::Tensor &from, const at::Tensor &to) {
-  return copyOnStream(from, resizeEmpty(to, from.sizes(), std::nullopt), false);
+  return copyOnStream(from, resizeResult(to, from.sizes(), std::nullopt),
+                      false);
 }
 
 /// As on CUDA, only indices and scalars that are read may be on the host.
@@ -151,7 +151,7 @@ Emulation::~Emulation() { --emulations; }
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty.memory_format", makeEmpty);
   library.impl("empty_strided", makeStrided);
-  library.impl("resize_", resizeEmpty);
+  library.impl("resize_", resizeResult);
   library.impl("_copy_from", copyOnStream);
   library.impl("_copy_from_and_resize", copyResizing);
   library.impl("as_strided", at::native::as_strided_tensorimpl);
