@@ -1,3 +1,7 @@
+# Tables for pipelines, which need no MLIR.
+add_library(dsx_schedules STATIC
+  pipeline/Schedule.cpp pipeline/Schedules.cpp pipeline/Simulator.cpp)
+
 dsx_compiler_library(dsx_passes
   Pipeline.cpp
   analysis/GradientFlow.cpp

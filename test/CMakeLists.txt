@@ -2,6 +2,13 @@
 
 find_package(GTest REQUIRED)
 
+if(DSX_BUILD_COMPILER)
+  add_executable(dsx-pass-tests passes/ScheduleTest.cpp)
+  target_link_libraries(dsx-pass-tests PRIVATE dsx_schedules
+    GTest::gmock GTest::gtest_main)
+  add_test(NAME passes COMMAND dsx-pass-tests)
+endif()
+
 if(DSX_BUILD_RUNTIME)
   # One executable, since loading libtorch takes longer than the tests do.
   add_executable(dsx-runtime-tests

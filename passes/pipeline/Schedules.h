@@ -1,0 +1,17 @@
+// Makes the table of each kind of schedule.
+
+#pragma once
+
+#include "passes/pipeline/Simulator.h"
+
+namespace dsx {
+
+int countStages(ScheduleKind kind, int ranks);
+
+/// For any positive numbers of ranks and of micro-batches. `costs`, one for
+/// each stage, decide only where receives are started: the table cannot
+/// deadlock if they are wrong. Without `trains` it has forwards alone.
+Schedule makeSchedule(ScheduleKind kind, int ranks, int microBatches,
+                      const std::vector<StageCosts> &costs, bool trains = true);
+
+} // namespace dsx
