@@ -11,15 +11,6 @@
 
 namespace dsx {
 
-/// One of several sends and receives that proceed together.
-struct Message {
-  enum class Kind : uint8_t { Send, Receive };
-  Kind kind;
-  int peer;
-  std::byte *data;
-  int64_t bytes;
-};
-
 /// Any thread may call, within a Gpu::Scope. Members throw dsx::Error. After
 /// one that starts something, only `isBusy` and `abort` may be called until
 /// `isBusy` is false; by then the work is on its stream.

@@ -172,8 +172,8 @@ Transport::Ticket NcclTransport::start(Transfer transfer) {
   });
 }
 
-Transport::Ticket NcclTransport::start(std::span<const Message> messages,
-                                       std::string label) {
+Transport::Ticket NcclTransport::startGroup(std::vector<Message> messages,
+                                            std::string label) {
   return enqueue(std::move(label), std::nullopt,
                  [&] { communicator->start(messages, lane->stream); });
 }

@@ -57,9 +57,6 @@ public:
 
   bool isOnHost() const override { return false; }
   Ticket start(Transfer transfer) override;
-  /// Sends and receives as one group, so that their order cannot deadlock.
-  /// Unlike a collective, this concerns only the peers that it names.
-  Ticket start(std::span<const Message> messages, std::string label);
   void wait(Ticket ticket, Seconds timeout) override;
   void synchronize() override;
   void reportLateFailure() override;
@@ -90,6 +87,7 @@ private:
     bool announced = false;
   };
 
+  Ticket startGroup(std::vector<Message> messages, std::string label) override;
   void connect();
   Ticket enqueue(std::string label, std::optional<uint64_t> number,
                  const std::function<void()> &call);

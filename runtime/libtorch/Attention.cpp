@@ -43,6 +43,10 @@ void Attention::checkShapes() const {
            hasShape(results[1], query.sizes().slice(0, 3)) &&
            (!action.backward() || hasShape(task.inputs[0], shape));
   }
+  if (fits && action.backward())
+    fits = hasShape(task.outputs[0], query.sizes()) &&
+           hasShape(task.outputs[1], key.sizes()) &&
+           hasShape(task.outputs[2], value.sizes());
   if (!fits)
     fail("the shapes of attention do not fit: query ", query.sizes(), ", key ",
          key.sizes(), ", value ", value.sizes());

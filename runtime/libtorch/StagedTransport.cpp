@@ -1,4 +1,5 @@
-// Runs each collective when it is awaited: copy out, communicate, copy back.
+// Runs each collective, or group of messages, when it is awaited: copy out,
+// communicate, copy back.
 
 #include "runtime/libtorch/StagedTransport.h"
 
@@ -19,15 +20,17 @@ public:
   bool isOnHost() const override { return false; }
 
   Ticket start(Transfer transfer) override {
-    queue.push_back(std::move(transfer));
+    queue.emplace_back([this, transfer = std::move(transfer)](Seconds timeout) {
+      perform(transfer, timeout);
+    });
     return ++started;
   }
 
   void wait(Ticket ticket, Seconds timeout) override {
     while (!queue.empty() && started - queue.size() < ticket) {
-      Transfer next = std::move(queue.front());
+      auto next = std::move(queue.front());
       queue.pop_front();
-      perform(std::move(next), timeout);
+      next(timeout);
     }
   }
 
@@ -39,6 +42,30 @@ public:
   bool isBroken() override { return host->isBroken(); }
 
 private:
+  Ticket startGroup(std::vector<Message> messages, std::string label) override {
+    queue.emplace_back([this, messages = std::move(messages),
+                        label = std::move(label)](Seconds timeout) {
+      exchange(messages, label, timeout);
+    });
+    return ++started;
+  }
+
+  void exchange(std::vector<Message> messages, const std::string &label,
+                Seconds timeout) {
+    std::vector<at::Tensor> there, here;
+    for (Message &message : messages) {
+      there.push_back(viewBytes(message.data, message.bytes, device));
+      bool sends = message.kind == Message::Kind::Send;
+      here.push_back(sends ? there.back().cpu()
+                           : at::empty({message.bytes}, at::kByte));
+      message.data = static_cast<std::byte *>(here.back().data_ptr());
+    }
+    host->wait(host->startMessages(messages, label), timeout);
+    for (size_t index = 0; index < messages.size(); ++index)
+      if (messages[index].kind == Message::Kind::Receive)
+        there[index].copy_(here[index]);
+  }
+
   void perform(Transfer transfer, Seconds timeout) {
     std::vector<int64_t> bounds = divide(transfer);
     auto countBytes = [&](proto::Collective::Kind kindOfPiece) {
@@ -63,7 +90,7 @@ private:
 
   std::shared_ptr<Transport> host;
   c10::Device device;
-  std::deque<Transfer> queue;
+  std::deque<std::function<void(Seconds)>> queue;
   Ticket started = 0;
 };
 

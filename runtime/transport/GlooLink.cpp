@@ -29,14 +29,14 @@ public:
         group(std::move(backend)) {}
 
   void gather(std::byte *whole, Bounds bounds, Watch &watch) override {
-    std::vector<Message> messages;
+    std::vector<Posting> postings;
     for (int peer : getPeers()) {
-      post(messages, &c10d::Backend::recv, peer, whole + bounds[peer],
+      post(postings, &c10d::Backend::recv, peer, whole + bounds[peer],
            bounds[peer + 1] - bounds[peer]);
-      post(messages, &c10d::Backend::send, peer, whole + bounds[rank],
+      post(postings, &c10d::Backend::send, peer, whole + bounds[rank],
            bounds[rank + 1] - bounds[rank]);
     }
-    await(messages, watch);
+    await(postings, watch);
   }
 
   void reduce(const std::byte *whole, std::byte *piece, Bounds bounds,
@@ -55,18 +55,28 @@ public:
       auto getBytes = [&](int owner) {
         return std::min(part, bounds[owner + 1] - getStart(owner));
       };
-      std::vector<Message> messages;
+      std::vector<Posting> postings;
       for (int peer : getPeers()) {
         terms[peer] = staging.data() + peer * part;
-        post(messages, &c10d::Backend::recv, peer, terms[peer], getBytes(rank));
-        post(messages, &c10d::Backend::send, peer, whole + getStart(peer),
+        post(postings, &c10d::Backend::recv, peer, terms[peer], getBytes(rank));
+        post(postings, &c10d::Backend::send, peer, whole + getStart(peer),
              getBytes(peer));
       }
-      await(messages, watch);
+      await(postings, watch);
       terms[rank] = whole + getStart(rank);
       addTerms(type, terms, piece + (getStart(rank) - bounds[rank]),
                getBytes(rank));
     }
+  }
+
+  void exchange(std::span<const Message> messages, Watch &watch) override {
+    std::vector<Posting> postings;
+    for (const auto &[kind, peer, data, bytes] : messages)
+      post(postings,
+           kind == Message::Kind::Send ? &c10d::Backend::send
+                                       : &c10d::Backend::recv,
+           peer, data, bytes);
+    await(postings, watch);
   }
 
   /// Gloo has no call for this, but a receive that times out makes it drop all
@@ -85,7 +95,7 @@ public:
   std::string findCloseReason() const override { return {}; }
 
 private:
-  struct Message {
+  struct Posting {
     int peer;
     /// Null if the connection was already down.
     c10::intrusive_ptr<c10d::Work> work;
@@ -99,7 +109,7 @@ private:
     return peers;
   }
 
-  void post(std::vector<Message> &messages,
+  void post(std::vector<Posting> &postings,
             decltype(&c10d::Backend::send) direction, int peer,
             const std::byte *data, int64_t bytes) {
     if (bytes == 0)
@@ -107,28 +117,28 @@ private:
     std::vector<at::Tensor> tensors{
         at::from_blob(const_cast<std::byte *>(data), {bytes}, at::kByte)};
     try {
-      messages.push_back({peer, (*group.*direction)(tensors, peer, kDataTag)});
+      postings.push_back({peer, (*group.*direction)(tensors, peer, kDataTag)});
     } catch (const std::exception &) {
-      messages.push_back({peer, nullptr});
+      postings.push_back({peer, nullptr});
     }
   }
 
   /// Serves the peers that are left before it gives up, so that they all blame
   /// the one that went first.
-  static void await(const std::vector<Message> &messages, Watch &watch) {
+  static void await(const std::vector<Posting> &postings, Watch &watch) {
     // The transport keeps the time; Gloo's own limit must not come first.
     constexpr auto kForever = 24h * 365;
     int lost = -1;
-    for (const Message &message : messages) {
-      watch.awaited = message.peer;
+    for (const Posting &posting : postings) {
+      watch.awaited = posting.peer;
       bool arrived = false;
       try {
-        arrived = message.work && message.work->wait(kForever);
+        arrived = posting.work && posting.work->wait(kForever);
       } catch (const std::exception &) {
         arrived = false;
       }
       if (!arrived && lost < 0)
-        lost = message.peer;
+        lost = posting.peer;
     }
     if (lost >= 0)
       throw PeerLost(lost);

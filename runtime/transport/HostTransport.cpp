@@ -49,12 +49,12 @@ void HostTransport::perform(const Transfer &transfer) {
 }
 
 void HostTransport::runNext(std::unique_lock<std::mutex> &lock) {
-  const Transfer &transfer = queue.front();
+  const Job &job = queue.front();
   running = true;
   lock.unlock();
   std::string problem;
   try {
-    perform(transfer);
+    job.run();
   } catch (const PeerLost &lost) {
     problem = concat("rank ", getMember(lost.peer), " has exited or failed");
   } catch (const std::exception &error) {
@@ -83,8 +83,22 @@ void HostTransport::work() {
 }
 
 Transport::Ticket HostTransport::start(Transfer transfer) {
+  std::string label = transfer.label;
+  return enqueue({std::move(label), [this, transfer = std::move(transfer)] {
+                    perform(transfer);
+                  }});
+}
+
+Transport::Ticket HostTransport::startGroup(std::vector<Message> messages,
+                                            std::string label) {
+  return enqueue({std::move(label), [this, messages = std::move(messages)] {
+                    link->exchange(messages, watch);
+                  }});
+}
+
+Transport::Ticket HostTransport::enqueue(Job job) {
   std::scoped_lock lock(mutex);
-  queue.push_back(std::move(transfer));
+  queue.push_back(std::move(job));
   changed.notify_all();
   return ++started;
 }

@@ -28,6 +28,13 @@ public:
   bool isBroken() override;
 
 private:
+  struct Job {
+    std::string label;
+    std::function<void()> run;
+  };
+
+  Ticket startGroup(std::vector<Message> messages, std::string label) override;
+  Ticket enqueue(Job job);
   void perform(const Transfer &transfer);
   void runNext(std::unique_lock<std::mutex> &lock);
   void work();
@@ -45,7 +52,7 @@ private:
   std::mutex mutex;
   std::condition_variable changed;
   /// The front stays in the queue while it runs.
-  std::deque<Transfer> queue;
+  std::deque<Job> queue;
   Ticket started = 0;
   Ticket finished = 0;
   bool running = false;

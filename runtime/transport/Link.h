@@ -1,9 +1,10 @@
 // The narrow interface that a way of moving bytes implements. Every collective
-// is one of its two blocking steps, or one after the other.
+// is a gather, a reduction, or one after the other. Its steps block.
 
 #pragma once
 
 #include "runtime/program/Program.pb.h"
+#include "runtime/transport/Message.h"
 
 #include <atomic>
 #include <cstddef>
@@ -45,6 +46,9 @@ public:
   /// which may be that very piece. Terms are added in the order of the ranks.
   virtual void reduce(const std::byte *whole, std::byte *piece, Bounds bounds,
                       proto::ElementType type, Watch &watch) = 0;
+
+  /// Moves all `messages` at once, with only their peers taking part.
+  virtual void exchange(std::span<const Message> messages, Watch &watch) = 0;
 
   /// Makes the current and all later steps throw, here and at the peers. May be
   /// called from any thread.

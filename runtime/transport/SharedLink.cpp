@@ -1,6 +1,8 @@
 // Moves data in rounds through a ring of slots for each rank. In a round every
 // rank fills its next slot and reads the others'. The rings are small enough to
 // stay in cache, so the extra copy never goes to main memory.
+//
+// Messages concern only two ranks, so each ordered pair has a ring of its own.
 
 #include "runtime/transport/SharedLink.h"
 
@@ -17,6 +19,7 @@
 #include <chrono>
 #include <climits>
 #include <cstring>
+#include <set>
 #include <thread>
 #include <vector>
 
@@ -27,6 +30,7 @@ namespace {
 
 constexpr int64_t kSlots = 8;
 constexpr int64_t kSlotBytes = int64_t{128} << 10;
+constexpr int64_t kChannelSlots = 4;
 constexpr int64_t kCacheLine = 64;
 
 /// A count of rounds that one rank advances and others sleep on. It wraps.
@@ -55,14 +59,27 @@ struct alignas(kCacheLine) Counter {
   }
 };
 
+/// The messages from one rank to another. Its slots are in the sender's
+/// mailbox.
+struct alignas(kCacheLine) Channel {
+  std::atomic<uint32_t> filled;
+  std::atomic<uint32_t> read;
+  /// The size of the whole message that each slot holds a part of.
+  std::array<int64_t, kChannelSlots> sizes;
+};
+
 /// What one rank writes.
 struct Mailbox {
   Counter filled;
   Counter read;
+  /// Peers advance it when they have used a channel to or from this rank.
+  Counter bell;
   alignas(kCacheLine) std::atomic<pid_t> process;
   std::atomic<bool> closed;
   std::array<char, 1024> reason;
   alignas(4096) std::array<std::array<std::byte, kSlotBytes>, kSlots> slots;
+  /// Divided among the channels to the peers.
+  std::array<std::array<std::byte, kSlotBytes>, kChannelSlots> outgoing;
 };
 
 /// Whether a process has ended, even if its parent has not yet collected it.
@@ -89,6 +106,7 @@ public:
              bool spin)
       : Link(rank, ranks), segment(std::move(memory)), spin(spin),
         boxes(reinterpret_cast<Mailbox *>(segment->getData()), ranks),
+        channels(reinterpret_cast<Channel *>(boxes.data() + ranks)),
         terms(ranks) {
     boxes[rank].process = getpid();
   }
@@ -111,7 +129,7 @@ public:
   void reduce(const std::byte *whole, std::byte *piece, Bounds bounds,
               proto::ElementType type, Watch &watch) override {
     // A slot has a part for each peer, in the order of the ranks.
-    int64_t part = kSlotBytes / (ranks - 1) / kCacheLine * kCacheLine;
+    int64_t part = getPartBytes();
     auto getPart = [&](int from, int to, int64_t round) {
       return getSlot(from, round) + (to - (to > from)) * part;
     };
@@ -133,6 +151,24 @@ public:
     runRounds(bounds, part, watch, fill, read);
   }
 
+  void exchange(std::span<const Message> messages, Watch &watch) override {
+    std::vector<int64_t> done(messages.size());
+    while (true) {
+      uint32_t rung = boxes[rank].bell.value;
+      // The messages of one channel go in their order.
+      std::set<std::pair<int, Message::Kind>> blocked;
+      for (size_t index = 0; index < messages.size(); ++index) {
+        const Message &message = messages[index];
+        if (!blocked.contains({message.peer, message.kind}) &&
+            !advance(message, done[index]))
+          blocked.emplace(message.peer, message.kind);
+      }
+      if (blocked.empty())
+        return;
+      await(blocked.begin()->first, boxes[rank].bell, rung + 1, watch);
+    }
+  }
+
   void close(const std::string &reason) override {
     if (!findCloseReason().empty())
       return;
@@ -149,6 +185,38 @@ public:
   }
 
 private:
+  /// One peer's share of a slot.
+  int64_t getPartBytes() const {
+    return kSlotBytes / (ranks - 1) / kCacheLine * kCacheLine;
+  }
+
+  /// Moves as much as the channel allows. Returns whether that was the rest.
+  bool advance(const Message &message, int64_t &done) {
+    bool sends = message.kind == Message::Kind::Send;
+    int from = sends ? rank : message.peer, to = sends ? message.peer : rank;
+    Channel &channel = channels[from * ranks + to];
+    std::atomic<uint32_t> &own = sends ? channel.filled : channel.read;
+    while (done < message.bytes) {
+      if (channel.filled - channel.read == (sends ? kChannelSlots : 0))
+        return false;
+      size_t slot = own % kChannelSlots;
+      std::byte *part = boxes[from].outgoing[slot].data() +
+                        (to - (to > from)) * getPartBytes();
+      int64_t bytes = std::min(getPartBytes(), message.bytes - done);
+      if (sends)
+        channel.sizes[slot] = message.bytes;
+      else if (channel.sizes[slot] != message.bytes)
+        fail("a message of ", channel.sizes[slot], " bytes came where one of ",
+             message.bytes, " was due");
+      std::byte *data = message.data + done;
+      std::copy_n(sends ? data : part, bytes, sends ? part : data);
+      done += bytes;
+      ++own;
+      boxes[message.peer].bell.advance();
+    }
+    return true;
+  }
+
   std::byte *getSlot(int owner, int64_t round) {
     return boxes[owner].slots[(roundsBefore + round) % kSlots].data();
   }
@@ -209,6 +277,8 @@ private:
   std::unique_ptr<SharedSegment> segment;
   bool spin;
   std::span<Mailbox> boxes;
+  /// By sender, and then by receiver.
+  Channel *channels;
   std::vector<const std::byte *> terms;
   /// The rounds of all earlier steps, on which all ranks agree.
   int64_t roundsBefore = 0;
@@ -219,7 +289,7 @@ private:
 size_t getSharedLinkBytes(int ranks) {
   if (ranks < 1 || ranks > kSlotBytes / kCacheLine)
     fail("shared memory cannot join ", ranks, " ranks");
-  return ranks * sizeof(Mailbox);
+  return ranks * (sizeof(Mailbox) + ranks * sizeof(Channel));
 }
 
 std::unique_ptr<Link> makeSharedLink(std::unique_ptr<SharedSegment> segment,

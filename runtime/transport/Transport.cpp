@@ -12,6 +12,18 @@ Transport::Transport(Group ranks) : group(std::move(ranks)) {
     fail("there is no rank ", getRank(), " among ", getRanks(), " members");
 }
 
+Transport::Ticket Transport::startMessages(std::vector<Message> messages,
+                                           std::string label) {
+  for (const Message &message : messages)
+    if (message.peer < 0 || message.peer >= getRanks() ||
+        message.peer == getRank())
+      fail(label, " names ", message.peer, ", which is not another of the ",
+           getRanks(), " ranks");
+  std::erase_if(messages,
+                [](const Message &message) { return message.bytes == 0; });
+  return startGroup(std::move(messages), std::move(label));
+}
+
 std::vector<int64_t> Transport::divide(const Transfer &transfer) const {
   int64_t ranks = getRanks();
   // A broadcast is a gather in which the first rank owns everything.

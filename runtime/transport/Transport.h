@@ -1,9 +1,10 @@
-// Asynchronous collectives among one group of ranks: the interface that the
-// host's links and NCCL share.
+// Asynchronous collectives and messages among one group of ranks: the interface
+// that the host's links and NCCL share.
 
 #pragma once
 
 #include "runtime/program/Program.pb.h"
+#include "runtime/transport/Message.h"
 
 #include <chrono>
 #include <cstddef>
@@ -61,6 +62,9 @@ public:
 
   /// Does not wait for the data to move.
   virtual Ticket start(Transfer transfer) = 0;
+  /// Starts sends and receives as one group, so that their order cannot
+  /// deadlock. Unlike a collective, this concerns only the peers that it names.
+  Ticket startMessages(std::vector<Message> messages, std::string label);
   /// Throws dsx::Error, naming the rank at fault and the collective. On a
   /// device it may return before the outcome is known.
   virtual void wait(Ticket ticket, Seconds timeout) = 0;
@@ -78,6 +82,10 @@ public:
   int64_t countBytesSent(const Transfer &transfer) const;
 
 protected:
+  /// All of `messages` have bytes, and another rank for their peer.
+  virtual Ticket startGroup(std::vector<Message> messages,
+                            std::string label) = 0;
+
   /// Rank r owns the bytes from entry r to entry r + 1.
   std::vector<int64_t> divide(const Transfer &transfer) const;
   std::string describeLateness(int rank, Seconds timeout) const;

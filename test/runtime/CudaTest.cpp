@@ -136,22 +136,19 @@ TEST_F(CudaTest, SaysWhatIsMissing) {
               failsWith("is for the CPU"));
 }
 
-TEST_F(CudaTest, SendsAndReceivesInAGroupCannotDeadlock) {
-  onRanks("nccl", 3, [](const Shared &transport, int rank) {
-    constexpr int64_t kCount = 20'001;
-    at::Tensor own = fill(rank, kCount, rank), got = fill(rank, kCount, NAN);
-    // One after the other, all ranks would wait in their send.
-    std::array ring{
-        Message{Message::Kind::Send, (rank + 1) % 3, bytesOf(own), 4 * kCount},
-        Message{Message::Kind::Receive, (rank + 2) % 3, bytesOf(got),
-                4 * kCount}};
-    auto &nccl = dynamic_cast<NcclTransport &>(*transport);
-    nccl.wait(nccl.start(ring, "the ring"), kPatience);
-    EXPECT_TRUE(got.cpu().equal(at::full({kCount}, (rank + 2) % 3 * 1.0)));
-
-    nccl.wait(nccl.start(std::span(ring).first(1), "the send"), 200ms);
-    EXPECT_THAT([&] { nccl.synchronize(); },
-                failsWith("did not end within 0.2 s"));
+TEST_F(CudaTest, ASendLastsUntilItIsReceived) {
+  onRanks("nccl", 2, [](const Shared &transport, int rank) {
+    at::Tensor own = fill(rank, 1, 0);
+    EXPECT_THAT(
+        [&] {
+          transport->wait(
+              transport->startMessages(
+                  {{Message::Kind::Send, 1 - rank, bytesOf(own), 4}},
+                  "the send"),
+              200ms);
+          transport->synchronize();
+        },
+        failsWith("did not end within 0.2 s"));
   });
 }
 

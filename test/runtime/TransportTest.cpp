@@ -43,6 +43,16 @@ Transfer sumInPlace(const at::Tensor &values) {
           bytesOf(values),        values.numel(), "the sum"};
 }
 
+Message send(const at::Tensor &values, int peer) {
+  return {Message::Kind::Send, peer, bytesOf(values),
+          static_cast<int64_t>(values.nbytes())};
+}
+
+Message receive(const at::Tensor &values, int peer) {
+  return {Message::Kind::Receive, peer, bytesOf(values),
+          static_cast<int64_t>(values.nbytes())};
+}
+
 class TransportTest : public DeviceTest {
 protected:
   static at::Tensor place(int rank, const at::Tensor &values) {
@@ -101,6 +111,57 @@ TEST_P(TransportTest, MovesExactBitsAtAllSizes) {
       }
     });
   }
+}
+
+TEST_P(TransportTest, MessagesInAGroupCannotDeadlock) {
+  for (int ranks : {2, 3})
+    onRanks(GetParam(), ranks, [&](const Shared &transport, int rank) {
+      int next = (rank + 1) % ranks, previous = (rank + ranks - 1) % ranks;
+      for (int64_t count : {0, 1, 300'001}) {
+        at::Tensor large = place(rank, makeTerms(rank, count)),
+                   small = place(rank, makeTerms(rank + 9, 3));
+        at::Tensor gotLarge = place(rank, at::zeros({count})),
+                   gotSmall = place(rank, at::zeros({3}));
+        // One after the other, all ranks would wait in their first send.
+        transport->wait(
+            transport->startMessages({send(large, next), send(small, next),
+                                      receive(gotLarge, previous),
+                                      receive(gotSmall, previous)},
+                                     ""),
+            kPatience);
+        EXPECT_TRUE(gotLarge.cpu().equal(makeTerms(previous, count)));
+        EXPECT_TRUE(gotSmall.cpu().equal(makeTerms(previous + 9, 3)));
+      }
+    });
+}
+
+TEST_P(TransportTest, MessagesConcernOnlyTheirPeers) {
+  onRanks(GetParam(), 3, [](const Shared &transport, int rank) {
+    at::Tensor values = place(rank, at::ones({2}) * rank);
+    if (rank > 0)
+      transport->startMessages(
+          {rank == 2 ? send(values, 1) : receive(values, 2)}, "");
+    finish(*transport, values, kPatience);
+    EXPECT_EQ(values[1].item<float>(), 0 + 2 + 2);
+    for (int peer : {-1, rank, 3})
+      EXPECT_THAT([&] { transport->startMessages({send(values, peer)}, "it"); },
+                  failsWith("not another of the 3 ranks"));
+  });
+}
+
+TEST_P(TransportTest, AMessageThatDoesNotComeIsAnError) {
+  std::latch over(2);
+  onRanks(GetParam(), 2, [&](const Shared &transport, int rank) {
+    at::Tensor values = place(rank, at::zeros({2}));
+    auto await = [&] {
+      transport->wait(
+          transport->startMessages({receive(values, 1)}, "the receive"), 100ms);
+      transport->synchronize();
+    };
+    if (rank == 0)
+      EXPECT_THAT(await, failsWith("the receive failed on rank 0"));
+    over.arrive_and_wait();
+  });
 }
 
 TEST_P(TransportTest, CountsBytes) {
