@@ -55,6 +55,7 @@ namespace dsx {
 // clang-format on
 
 // cuda.h renames some functions to their current version, members included.
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define DSX_DECLARE_FUNCTION(name) std::add_pointer_t<decltype(::name)> name;
 
 /// Constructors throw dsx::Error if the library or a function is missing.

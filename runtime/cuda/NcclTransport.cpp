@@ -141,7 +141,7 @@ void NcclTransport::checkPeers(Vigil &vigil) {
     fail(describeLateness(*late, timeout));
 }
 
-Transport::Ticket NcclTransport::enqueue(std::string label,
+Transport::Ticket NcclTransport::enqueue(const std::string &label,
                                          std::optional<uint64_t> number,
                                          const std::function<void()> &call) {
   throwIfBroken(label);
@@ -174,7 +174,7 @@ Transport::Ticket NcclTransport::start(Transfer transfer) {
 
 Transport::Ticket NcclTransport::startGroup(std::vector<Message> messages,
                                             std::string label) {
-  return enqueue(std::move(label), std::nullopt,
+  return enqueue(label, std::nullopt,
                  [&] { communicator->start(messages, lane->stream); });
 }
 

@@ -89,7 +89,7 @@ private:
 
   Ticket startGroup(std::vector<Message> messages, std::string label) override;
   void connect();
-  Ticket enqueue(std::string label, std::optional<uint64_t> number,
+  Ticket enqueue(const std::string &label, std::optional<uint64_t> number,
                  const std::function<void()> &call);
   void awaitOnHost(const std::function<bool()> &isDone);
   void checkPeers(Vigil &vigil);

@@ -54,7 +54,7 @@ const at::Tensor &resizeResult(const at::Tensor &self, c10::IntArrayRef sizes,
         at::empty(sizes, self.options(), format).storage());
     self.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
   }
-  return self;
+  return self; // NOLINT(bugprone-return-const-ref-from-parameter)
 }
 
 /// A tensor as a job gets at it. A device's memory is not kept alive.
