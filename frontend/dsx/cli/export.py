@@ -51,7 +51,10 @@ def _build(source: str) -> Any:
         )
     # Its errors are of many kinds, some of them from the hub's own library.
     except Exception as error:
-        raise Error(f"cannot read the configuration of {source}: {error}") from None
+        raise Error(
+            f"cannot read the configuration of {source}, which must be a model's name, "
+            f"a folder or a config.json: {error}"
+        ) from None
     config.dtype, config.use_cache = torch.float32, False
     name = next(iter(config.architectures or []), None)
     if name and not hasattr(transformers, name):
