@@ -1,4 +1,5 @@
-"""Times dsx beside DDP, FSDP2 and DeepSpeed, and prints a table for each workload.
+"""Times dsx beside DDP, FSDP2, DeepSpeed and torch.distributed.pipelining, and prints a
+table for each workload.
 
 The first round runs every variant of each peer. Later rounds repeat dsx and each
 peer's fastest variant in turn. Run nothing else meanwhile.
@@ -21,7 +22,10 @@ OURS = ("dsx", "dsx-gloo")
 MIXED = ("dsx-bf16", "dsx-fp16")
 ZERO3_PEERS = ("fsdp2", "deepspeed")
 PEERS = ("ddp", *ZERO3_PEERS)
-STEPS = {"wide": 3, "gpt2": 3, "deep": 8}
+SCHEDULES = ("gpipe", "1f1b", "interleaved", "zb", "zbv")
+OUR_PIPELINES = (*(f"dsx-{name}" for name in SCHEDULES), "dsx-zb-gloo")
+PEER_PIPELINES = tuple(f"torch-{name}" for name in SCHEDULES)
+STEPS = {"wide": 3, "gpt2": 3, "deep": 8, "wide-pp": 3}
 LOSS_TOLERANCE = 1e-3
 
 
@@ -143,6 +147,10 @@ def report(workload: str, variants: list[Variant]) -> bool:
         for mine in valid:
             if mine.system in OURS:
                 print(f"- {describe_ratio(peer, mine)}")
+    for peer in find_fastest(valid, *PEER_PIPELINES):
+        for systems in (OUR_PIPELINES[:-1], OUR_PIPELINES[-1:]):
+            for mine in find_fastest(valid, *systems):
+                print(f"- {describe_ratio(peer, mine)}")
     for mixed in valid:
         if mixed.system in MIXED:
             print(f"- {describe_ratio(mixed, ours)}")
@@ -183,7 +191,13 @@ def main() -> None:
     parser.add_argument("--mixed", action="store_true", help="add dsx in bf16 and fp16")
     args = parser.parse_args()
     ours = [*OURS, *MIXED] if args.mixed else list(OURS)
-    valid = [measure(name, ours, args.peers, args.rounds) for name in args.workloads]
+    pipelines = list(OUR_PIPELINES), list(PEER_PIPELINES) if args.peers else []
+    valid = [
+        measure(
+            name, *(pipelines if name == "wide-pp" else (ours, args.peers)), args.rounds
+        )
+        for name in args.workloads
+    ]
     if not all(valid):
         sys.exit("dsx failed, or some losses disagree")
 

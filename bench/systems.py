@@ -13,7 +13,7 @@ LEARNING_RATE = 3e-4
 MAX_NORM = 1.0
 
 
-def _fused_adamw(model: nn.Module) -> torch.optim.Optimizer:
+def fused_adamw(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
 
 
@@ -54,7 +54,7 @@ def _compile_blocks(model: nn.Module) -> None:
 def _ddp(model: nn.Module, compiled: bool) -> Step:
     wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     runner = torch.compile(wrapped) if compiled else wrapped
-    return _plain_loop(runner, _fused_adamw(model), clip=True)
+    return _plain_loop(runner, fused_adamw(model), clip=True)
 
 
 def _fsdp2(model: nn.Module, compiled: bool) -> Step:
@@ -66,7 +66,7 @@ def _fsdp2(model: nn.Module, compiled: bool) -> Step:
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for module in [*_find_blocks(model), model]:
         fully_shard(module, mesh=mesh)
-    return _plain_loop(model, _fused_adamw(model), clip=True)
+    return _plain_loop(model, fused_adamw(model), clip=True)
 
 
 def _deepspeed(model: nn.Module, compiled: bool) -> Step:
@@ -76,7 +76,7 @@ def _deepspeed(model: nn.Module, compiled: bool) -> Step:
         _compile_blocks(model)
     engine, *_ = deepspeed.initialize(
         model=model,
-        optimizer=_fused_adamw(model),
+        optimizer=fused_adamw(model),
         config={
             "train_micro_batch_size_per_gpu": 1,
             "gradient_clipping": MAX_NORM,

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from pipelines import PIPELINES
 from systems import SYSTEMS
 from workloads import WORKLOADS
 
@@ -52,8 +53,8 @@ def run_rank(job: dict[str, Any], rank: int, port: int) -> None:
     dist.init_process_group("gloo")
     workload = WORKLOADS[job["workload"]]
     model = workload.build()
-    flops = workload.count_matmul_flops(model)
-    step = SYSTEMS[job["system"]](model, job["compiled"])
+    flops = workload.count_matmul_flops(model, RANKS)
+    step = (SYSTEMS | PIPELINES)[job["system"]](model, job["compiled"])
 
     times, losses = [], []
     for number in range(WARM_UP_STEPS + job["steps"]):

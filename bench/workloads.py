@@ -13,6 +13,8 @@ class Workload:
     """Makes the configuration, given the transformers module."""
     rows: int
     length: int
+    pipelined: bool = False
+    """All ranks then get the same batch, and each row is a micro-batch."""
 
     def build(self) -> Any:
         """The same model on every call."""
@@ -24,16 +26,18 @@ class Workload:
         return transformers.AutoModelForCausalLM.from_config(config).train()
 
     def batch(self, model: Any, step: int, rank: int) -> dict[str, torch.Tensor]:
-        generator = torch.Generator().manual_seed(1000 * step + rank)
+        generator = torch.Generator().manual_seed(
+            1000 * step + (0 if self.pipelined else rank)
+        )
         # A part of the vocabulary, so that there is something to learn and
         # agreeing losses say that the updates agree.
         words = model.config.vocab_size // 8
         tokens = torch.randint(words, (self.rows, self.length), generator=generator)
         return {"input_ids": tokens, "labels": tokens}
 
-    def count_matmul_flops(self, model: Any) -> int:
+    def count_matmul_flops(self, model: Any, ranks: int) -> int:
         """Of one rank's step: two for each weight and token, in three products."""
-        tokens = self.rows * self.length
+        tokens = self.rows * self.length // (ranks if self.pipelined else 1)
         weights = sum(
             module.weight.numel()
             for module in model.modules()
@@ -63,6 +67,9 @@ def _gpt2(transformers: Any) -> Any:
 
 WORKLOADS = {
     "wide": Workload(_llama(512, 1408, 8, 8, 8192), rows=2, length=256),
+    "wide-pp": Workload(
+        _llama(512, 1408, 8, 8, 8192), rows=8, length=256, pipelined=True
+    ),
     "gpt2": Workload(_gpt2, rows=1, length=128),
     "deep": Workload(_llama(128, 352, 24, 4, 2048), rows=2, length=64),
 }

@@ -47,8 +47,8 @@ int32_t Assembler::getCondition(proto::Condition::Kind kind, int32_t bucket) {
   return entry->second;
 }
 
-int32_t Assembler::addBuffer(const Storage &storage, Size frameBytes,
-                             SizeTable &sizes) {
+int32_t Assembler::addBuffer(const Storage &storage,
+                             const FrameBytes &frameBytes, SizeTable &sizes) {
   int32_t index = function.buffers_size();
   if (!storage.role) {
     proto::Buffer &buffer = *function.add_buffers();
@@ -69,7 +69,7 @@ int32_t Assembler::addBuffer(const Storage &storage, Size frameBytes,
   binding.set_index(static_cast<int32_t>(storage.index));
   if (storage.role == proto::Binding::FRAME) {
     binding.set_type(proto::U8);
-    binding.add_sizes(sizes.add(frameBytes));
+    binding.add_sizes(sizes.add(frameBytes.at(storage.index)));
     return index;
   }
   binding.set_type(elementCode(storage.type.getElementType()));
@@ -78,8 +78,8 @@ int32_t Assembler::addBuffer(const Storage &storage, Size frameBytes,
   return index;
 }
 
-void Assembler::finish(const std::deque<Storage> &storages, Size frameBytes,
-                       SizeTable &sizes) {
+void Assembler::finish(const std::deque<Storage> &storages,
+                       const FrameBytes &frameBytes, SizeTable &sizes) {
   DenseMap<size_t, int32_t> buffers;
   // Equal views become one, which is how the runtime knows work is in place.
   std::map<std::string, int32_t> distinct;

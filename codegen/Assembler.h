@@ -9,6 +9,9 @@ namespace dsx {
 
 class Assembler {
 public:
+  /// By the index of the frame.
+  using FrameBytes = std::map<int64_t, Size>;
+
   explicit Assembler(proto::Function &function) : function(function) {}
 
   /// Sets the source and the condition of the instructions that follow.
@@ -18,16 +21,20 @@ public:
   proto::Instruction &add(llvm::ArrayRef<Strided> inputs,
                           llvm::ArrayRef<Strided> outputs);
 
+  /// Makes the function bind `view`, even if no instruction uses it.
+  void declare(const Strided &view) { views.emplace_back(view, false); }
+
   /// The index of a condition.
   int32_t getCondition(proto::Condition::Kind kind, int32_t bucket = 0);
 
   /// Writes the views and the storages that they use. This comes last because a
   /// storage may move to the frame after instructions have used it.
-  void finish(const std::deque<Storage> &storages, Size frameBytes,
+  void finish(const std::deque<Storage> &storages, const FrameBytes &frameBytes,
               SizeTable &sizes);
 
 private:
-  int32_t addBuffer(const Storage &storage, Size frameBytes, SizeTable &sizes);
+  int32_t addBuffer(const Storage &storage, const FrameBytes &frameBytes,
+                    SizeTable &sizes);
 
   proto::Function &function;
   std::string source;

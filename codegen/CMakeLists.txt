@@ -5,6 +5,7 @@ dsx_compiler_library(dsx_codegen
   Listing.cpp
   Placement.cpp
   ProgramWriter.cpp
+  ScheduleWriter.cpp
   Strided.cpp
   Tables.cpp
   kernel/KernelFunction.cpp

@@ -20,17 +20,19 @@ class FunctionWriter {
 public:
   FunctionWriter(FuncOp source, ProgramParts &parts, proto::Function &function)
       : source(source), parts(parts), function(function),
-        placement(source, parts.symbols), out(function) {}
+        placement(source, parts.symbols, parts.bucketNumbers), out(function) {}
 
   LogicalResult run() {
     function.set_name(source.getSymName().str());
+    if (std::optional<int64_t> rank = source.getPipelineRank())
+      function.set_pipeline_rank(static_cast<int32_t>(*rank));
     for (Operation &op : *source.getBody()) {
       begin(&op);
       if (failed(write(&op)))
         return failure();
     }
     writeAssigns();
-    out.finish(placement.storages, parts.frame.bytes, parts.sizes);
+    out.finish(placement.storages, parts.frames.bytes, parts.sizes);
     return success();
   }
 
@@ -53,13 +55,15 @@ private:
           return encodeDispatch(aten, parts.sizes,
                                 *compute(op).mutable_dispatch());
         })
+        .Case([&](AllReduceOp reduce) { return startAllReduce(reduce); })
         .Case([&](SavedOp saved) { return restore(saved); })
         .Case<InputOp, CotangentOp, OutputOp, InputGradOp, SaveOp, LiteralOp,
               BroadcastOp, ReshapeOp, TransposeOp, SliceOp, UnpackOp, ConcatOp,
               FusionOp, MatmulOp, EmbeddingOp, EmbeddingGradOp, AttentionOp,
               AttentionGradOp, LossScaleOp, ReadOp, PackOp, DeferOp,
-              AccumulateOp, AllGatherOp, AllReduceOp, ReduceScatterOp,
-              ReplicateOp, RefreshOp, WaitOp>([&](auto known) {
+              AccumulateOp, AllGatherOp, ReduceScatterOp, ReplicateOp,
+              RefreshOp, WaitOp, SendOp, ReceiveOp, CollectedOp, CollectOp,
+              DeferredOp>([&](auto known) {
           emit(known);
           return success();
         })
@@ -124,6 +128,16 @@ private:
     copy(viewOf(op.getValue()),
          bindValue(Binding::INPUT_GRAD, op.getIndexAttr(), op.getValue()));
   }
+  void emit(ReceiveOp op) {
+    views[op] = bindValue(Binding::MESSAGE, op.getIndexAttr(), op);
+  }
+  void emit(SendOp op) {
+    Strided message =
+        bindValue(Binding::MESSAGE, op.getIndexAttr(), op.getValue());
+    copy(viewOf(op.getValue()), message);
+    out.declare(message);
+    function.add_sends(static_cast<int32_t>(op.getIndex()));
+  }
   void emit(LiteralOp op) {
     views[op] = placement.add({.type = op.getType(), .literal = op.getData()});
   }
@@ -134,23 +148,26 @@ private:
     Strided view = viewOf(op.getValue());
     const Storage &first = placement.storages[view.buffer];
     // Inputs may be overwritten before the backward runs; outputs are checked.
-    if (first.literal || (first.role && first.role != Binding::OUTPUT &&
-                          first.role != Binding::FRAME))
+    if (first.literal ||
+        (first.role && first.role != Binding::OUTPUT &&
+         first.role != Binding::MESSAGE && first.role != Binding::FRAME))
       view = copyOf(view);
     Storage &storage = placement.storages[view.buffer];
     if (!storage.role) {
       storage.role = Binding::FRAME;
-      storage.offset = parts.frame.bytes;
-      parts.frame.bytes =
-          parts.frame.bytes +
-          ceilDiv(storage.type.getBytes(), alignment) * alignment;
+      storage.index = 2 * getStage() + (source.getKind() == "backward" ? 1 : 0);
+      Size &bytes = parts.frames.bytes[storage.index];
+      storage.offset = bytes;
+      bytes = bytes + ceilDiv(storage.type.getBytes(), alignment) * alignment;
     }
-    parts.frame.saved[op.getIndex()] = {storage, view};
+    parts.frames.saved[{getStage(), op.getIndex()}] = {storage, view};
   }
 
+  int64_t getStage() { return source.getNumber().value_or(0); }
+
   LogicalResult restore(SavedOp op) {
-    auto found = parts.frame.saved.find(op.getIndex());
-    if (found == parts.frame.saved.end())
+    auto found = parts.frames.saved.find({getStage(), op.getIndex()});
+    if (found == parts.frames.saved.end())
       return op.emitOpError("has no dsx.save in @forward");
     Strided view = found->second.view;
     view.buffer = placement.add(found->second.storage).buffer;
@@ -324,6 +341,18 @@ private:
     conditions[op] = out.getCondition(Condition::REDUCING);
   }
 
+  void emit(CollectedOp op) { views[op] = placement.bindCollected(op); }
+
+  void emit(CollectOp op) {
+    copy(viewOf(op.getValue()), placement.bindCollected(op));
+    function.add_gradients(op.getTarget().str());
+  }
+
+  void emit(DeferredOp op) {
+    views[op] = bindBucket(Binding::DEFERRED, op.getTarget(), op.getType());
+    conditions[op] = bucketCondition(Condition::HAS_DEFERRED, op.getTarget());
+  }
+
   void emit(AccumulateOp op) {
     Strided gradients =
         bindBucket(Binding::GRADIENTS, op.getTarget(), op.getValue().getType());
@@ -365,10 +394,23 @@ private:
   }
 
   void emit(AllGatherOp op) { startInto(op, proto::Collective::ALL_GATHER); }
-  void emit(AllReduceOp op) { startInto(op, proto::Collective::ALL_REDUCE); }
   void emit(ReplicateOp op) { startInto(op, proto::Collective::BROADCAST); }
   void emit(ReduceScatterOp op) {
     startInto(op, proto::Collective::REDUCE_SCATTER);
+  }
+
+  LogicalResult startAllReduce(AllReduceOp op) {
+    startInto(op, proto::Collective::ALL_REDUCE);
+    std::optional<ArrayRef<int64_t>> among = op.getAmong();
+    if (!among)
+      return success();
+    auto group = parts.groups.find(llvm::to_vector(*among));
+    if (group == parts.groups.end())
+      return op.emitOpError("must be among the holders of a bucket");
+    function.mutable_instructions(started.at(op))
+        ->mutable_collective()
+        ->set_axis(group->second);
+    return success();
   }
 
   void emit(RefreshOp op) {

@@ -9,15 +9,17 @@ namespace dsx {
 
 class KernelLibrary;
 
-/// What a forward leaves for its backward.
-struct Frame {
+/// What a function leaves for a later one of its stage.
+struct Frames {
   struct Saved {
     Storage storage;
     /// Its buffer is the forward's; the backward gives it one of its own.
     Strided view;
   };
-  std::map<uint64_t, Saved> saved;
-  Size bytes = 0;
+  /// By stage and index.
+  std::map<std::pair<int64_t, uint64_t>, Saved> saved;
+  /// By the index of the frame's binding.
+  std::map<int64_t, Size> bytes;
 };
 
 /// What the functions of one program share.
@@ -25,8 +27,10 @@ struct ProgramParts {
   mlir::SymbolTable symbols;
   SizeTable sizes;
   KernelLibrary &kernels;
-  llvm::StringMap<int32_t> bucketNumbers;
-  Frame frame;
+  BucketNumbers bucketNumbers;
+  /// The index in Interface.mesh of each set of places along `pp`.
+  std::map<llvm::SmallVector<int64_t>, int32_t> groups;
+  Frames frames;
 };
 
 /// A forward must be written before its backward.

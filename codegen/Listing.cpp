@@ -6,6 +6,7 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringRef.h"
+#include "llvm/Support/FormatVariadic.h"
 
 #include <map>
 
@@ -53,7 +54,9 @@ public:
     if (buffer.has_binding()) {
       const proto::Binding &binding = function.bindings(buffer.binding());
       if (binding.role() == proto::Binding::FRAME) {
-        auto place = places.try_emplace(view.offset(), places.size()).first;
+        auto place =
+            places.try_emplace({binding.index(), view.offset()}, places.size())
+                .first;
         return "frame." + std::to_string(place->second);
       }
       name = lower(proto::Binding::Role_Name(binding.role())) +
@@ -65,7 +68,7 @@ public:
 
 private:
   const proto::Program &program;
-  std::map<int32_t, size_t> places;
+  std::map<std::pair<int32_t, int32_t>, size_t> places;
 };
 
 std::string nameAction(const proto::Instruction &instruction) {
@@ -120,6 +123,20 @@ void printCollective(const proto::Program &program,
       << "], over " << program.interface().mesh(collective.axis()).name();
 }
 
+void printSchedules(const proto::Interface &interface, llvm::raw_ostream &out) {
+  if (interface.schedules().empty())
+    return;
+  out << "\nPipeline, as simulated. F is a forward, B a backward and W weight "
+         "gradients,\nsmall in a rank's second stage; a dot is idle time.\n";
+  for (auto [rank, schedule] : llvm::enumerate(interface.schedules()))
+    out << llvm::formatv("  rank {0,2} {1}\n", rank, schedule.timeline());
+  for (auto [rank, schedule] : llvm::enumerate(interface.schedules()))
+    out << llvm::formatv("  rank {0,2} idle {1,2}%, peak {2:F2} MiB, {3}\n",
+                         rank, schedule.idle_percent(),
+                         static_cast<double>(schedule.peak_bytes()) / (1 << 20),
+                         schedule.stages());
+}
+
 } // namespace
 
 void printReport(const proto::Program &program, llvm::raw_ostream &out) {
@@ -127,10 +144,12 @@ void printReport(const proto::Program &program, llvm::raw_ostream &out) {
       << (program.chip().empty() ? "cpu" : "cuda:" + program.chip())
       << "\nMesh:";
   for (const proto::MeshAxis &axis : program.interface().mesh())
-    out << " " << axis.name() << " = " << axis.ranks() << ",";
+    if (axis.among().empty())
+      out << " " << axis.name() << " = " << axis.ranks() << ",";
   out << (program.interface().mesh().empty()
               ? " one rank\n"
               : " with one program for all ranks\n");
+  printSchedules(program.interface(), out);
   for (const proto::Function &function : program.functions()) {
     for (bool communicates : {false, true}) {
       auto listed = llvm::make_filter_range(
@@ -139,8 +158,12 @@ void printReport(const proto::Program &program, llvm::raw_ostream &out) {
           });
       if (!listed.empty())
         out << "\n"
-            << function.name() << ", "
-            << (communicates ? "communication" : "compute") << " stream:\n";
+            << function.name()
+            << (function.has_pipeline_rank()
+                    ? " on rank " + std::to_string(function.pipeline_rank())
+                    : "")
+            << ", " << (communicates ? "communication" : "compute")
+            << " stream:\n";
       for (auto [index, instruction] : listed) {
         out << "  #" << index << " ";
         if (communicates)

@@ -13,8 +13,8 @@ namespace {
 /// Whether the op writes its results to memory that can be chosen for it.
 bool writesResults(Operation *op) {
   return !op->hasTrait<trait::View>() &&
-         !isa<InputOp, CotangentOp, LossScaleOp, SavedOp, ReadOp, LiteralOp>(
-             op);
+         !isa<InputOp, CotangentOp, LossScaleOp, SavedOp, ReadOp, LiteralOp,
+              ReceiveOp, CollectedOp, DeferredOp>(op);
 }
 
 bool needsDense(Operation *op) {
@@ -44,7 +44,9 @@ TensorType payloadOf(Value value) {
   return token ? token.getPayload() : typeOf(value);
 }
 
-Placement::Placement(FuncOp function, SymbolTable &symbols) : symbols(symbols) {
+Placement::Placement(FuncOp function, SymbolTable &symbols,
+                     const BucketNumbers &bucketNumbers)
+    : symbols(symbols), bucketNumbers(bucketNumbers) {
   for (InputOp input : function.getOps<InputOp>())
     inputs[input.getIndex()].push_back(input);
   for (Operation &op : llvm::reverse(*function.getBody())) {
@@ -67,6 +69,18 @@ Strided Placement::bind(proto::Binding::Role role, int64_t index,
   if (first)
     add({type, role, index});
   return Strided::dense(entry->second, type);
+}
+
+Strided Placement::bindCollected(Operation *op) {
+  auto member = op->getAttrOfType<FlatSymbolRefAttr>("target");
+  auto bucket = symbols.lookup<BucketOp>(
+      op->getAttrOfType<FlatSymbolRefAttr>("bucket").getAttr());
+  auto role = bucket.needsReduction() ? proto::Binding::DEFERRED
+                                      : proto::Binding::GRADIENTS;
+  return bind(role, bucketNumbers.at(bucket.getSymName()),
+              bucket.getWholeType())
+      .member(bucket.findOffset(member).value_or(0),
+              symbols.lookup<ParameterOp>(member.getAttr()).getType());
 }
 
 SmallVector<Strided> Placement::getSlots(Operation *op) const {
@@ -121,6 +135,17 @@ void Placement::visit(Operation *op) {
                                       : proto::Binding::INPUT_GRAD;
         Value value = result.getValue();
         offer(value, bind(role, result.getIndex(), typeOf(value)));
+      })
+      .Case([&](SendOp send) {
+        Value value = send.getValue();
+        offer(value, bind(proto::Binding::MESSAGE, send.getIndexAttr().getInt(),
+                          typeOf(value)));
+      })
+      .Case([&](CollectOp collect) {
+        // A kernel with reductions may read an element after it has written it.
+        auto fusion = collect.getValue().getDefiningOp<FusionOp>();
+        if (!fusion || getDomain(fusion).reduced.empty())
+          lend(collect.getValue(), bindCollected(collect));
       })
       .Case([&](AssignOp assign) {
         Value value = assign.getValue();

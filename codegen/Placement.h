@@ -24,12 +24,15 @@ struct Storage {
   bool reused = false;
 };
 
+using BucketNumbers = llvm::StringMap<int32_t>;
+
 /// Walks a function from its end. An op that wants an operand in a certain
 /// place (an output, a slot of a bucket or of a concatenation, its own result)
 /// offers that place to the op that computes the operand.
 class Placement {
 public:
-  Placement(FuncOp function, mlir::SymbolTable &symbols);
+  Placement(FuncOp function, mlir::SymbolTable &symbols,
+            const BucketNumbers &bucketNumbers);
 
   /// The view that the op defining `value` is to write it to.
   Strided getDestination(mlir::Value value) const {
@@ -43,6 +46,8 @@ public:
   Strided add(Storage storage);
   /// The whole of one of the caller's tensors.
   Strided bind(proto::Binding::Role role, int64_t index, TensorType type);
+  /// Where the running sum of a dsx.collected or a dsx.collect lies.
+  Strided bindCollected(mlir::Operation *op);
 
   std::deque<Storage> storages;
 
@@ -53,6 +58,7 @@ private:
   void lend(mlir::Value value, const Strided &view);
 
   mlir::SymbolTable &symbols;
+  const BucketNumbers &bucketNumbers;
   llvm::DenseMap<mlir::Value, Strided> destinations;
   llvm::DenseMap<std::pair<int, int64_t>, size_t> bound;
   llvm::DenseMap<uint64_t, llvm::SmallVector<InputOp, 1>> inputs;

@@ -4,21 +4,30 @@
 
 #include "codegen/FunctionWriter.h"
 #include "codegen/KernelLibrary.h"
+#include "codegen/ScheduleWriter.h"
+
+#include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
 
 namespace dsx {
 namespace {
 
-/// The bucket as a later module should declare it: not yet split, and fixed.
-std::string printLayout(BucketOp bucket) {
-  OwningOpRef<BucketOp> copy = bucket.clone();
-  copy->setType(bucket.getWholeType());
+/// A declaration as a later module should have it.
+template <typename Op>
+std::string printFixed(OwningOpRef<Op> copy) {
   copy->setFixed(true);
   std::string text;
   llvm::raw_string_ostream out(text);
   (*copy)->print(out, OpPrintingFlags().assumeVerified().useLocalScope());
   return text + "\n";
+}
+
+/// There, the bucket is not yet split.
+std::string printLayout(BucketOp bucket) {
+  BucketOp copy = bucket.clone();
+  copy.setType(bucket.getWholeType());
+  return printFixed<BucketOp>(copy);
 }
 
 void writeBucket(BucketOp source, proto::Bucket &bucket) {
@@ -33,6 +42,9 @@ void writeBucket(BucketOp source, proto::Bucket &bucket) {
   for (auto [index, axis] : llvm::enumerate(getMesh(source).getAxes()))
     if (axis.name == source.getSplitAxis())
       bucket.set_axis(static_cast<int32_t>(index));
+  for (int64_t rank : source.getHolders())
+    bucket.add_holders(static_cast<int32_t>(rank));
+  bucket.set_collected(source.getCollected());
   for (auto [name, offset] :
        llvm::zip(source.getMembers().getAsValueRange<FlatSymbolRefAttr>(),
                  source.getOffsets())) {
@@ -40,6 +52,21 @@ void writeBucket(BucketOp source, proto::Bucket &bucket) {
     member.set_name(name.str());
     member.set_start(offset);
   }
+}
+
+/// The ranks that share a bucket between their stages get a mesh entry.
+void addGroup(ArrayRef<int64_t> holders, ProgramParts &parts,
+              proto::Interface &interface) {
+  if (holders.size() < 2 ||
+      !parts.groups.try_emplace(llvm::to_vector(holders), interface.mesh_size())
+           .second)
+    return;
+  proto::MeshAxis &group = *interface.add_mesh();
+  group.set_name(
+      llvm::formatv("{0}[{1}]", pipelineAxis,
+                    llvm::make_range(holders.begin(), holders.end())));
+  group.set_ranks(static_cast<int32_t>(holders.size()));
+  group.mutable_among()->Assign(holders.begin(), holders.end());
 }
 
 /// One line for each kind of slow path, with the first place that takes it.
@@ -50,6 +77,12 @@ void writeRemarks(ModuleOp module, proto::Interface &interface) {
     Value mask = attention ? attention.getMask() : Value();
     if (mask && shapeOf(mask)[2] != 1 && shapeOf(mask)[3] != 1)
       places["attention has a dense mask"].push_back(op->getLoc());
+    auto send = dyn_cast<SendOp>(op);
+    if (auto weight =
+            send ? send.getValue().getDefiningOp<UnpackOp>() : nullptr)
+      places
+          ["a weight is sent to a stage that the first call did not use it in"]
+              .push_back(NameLoc::get(weight.getTargetAttr().getAttr()));
     if (auto aten = dyn_cast<AtenOp>(op))
       places[aten.getOp().str() + " runs in libtorch, unfused"].push_back(
           op->getLoc());
@@ -69,7 +102,13 @@ void writeInterface(ModuleOp module, ProgramParts &parts,
     axis.set_name(source.name.str());
     axis.set_ranks(static_cast<int32_t>(source.size));
   }
+  if (PipelineOp pipeline = findPipeline(module)) {
+    interface.set_pipeline(printFixed<PipelineOp>(pipeline.clone()));
+    interface.set_layout(interface.pipeline());
+    writeSchedules(pipeline, interface);
+  }
   for (BucketOp bucket : module.getOps<BucketOp>()) {
+    addGroup(bucket.getHolders(), parts, interface);
     parts.bucketNumbers[bucket.getSymName()] = interface.buckets_size();
     writeBucket(bucket, *interface.add_buckets());
     interface.mutable_layout()->append(printLayout(bucket));
@@ -84,7 +123,8 @@ FailureOr<proto::Program> writeProgram(ModuleOp module,
                                        const CodegenOptions &options) {
   proto::Program program;
   KernelLibrary kernels(options);
-  ProgramParts parts{SymbolTable(module), SizeTable(program), kernels, {}, {}};
+  ProgramParts parts{
+      SymbolTable(module), SizeTable(program), kernels, {}, {}, {}};
   writeInterface(module, parts, *program.mutable_interface());
   for (FuncOp function : module.getOps<FuncOp>())
     if (failed(writeFunction(function, parts, *program.add_functions())))

@@ -52,14 +52,16 @@ def Dsx_MeshAttr : Dsx_Attr<"Mesh", "mesh"> {
   let summary = "The ranks, arranged along named axes";
   let description = [{
     `#dsx.mesh<replica = 2, shard = 4>` is the module's `dsx.mesh` attribute.
-    The last axis varies fastest with the rank. One rank has no axes.
+    The last axis varies fastest with the rank. One rank has no axes. A
+    pipeline's axis, `pp`, comes first; the others are the data axes.
   }];
   let parameters = (ins ArrayRefParameter<"MeshAxis">:$axes);
   let hasCustomAssemblyFormat = 1;
   let extraClassDeclaration = [{
     /// The ranks along `axis`, or 0 if the mesh has no such axis.
     int64_t getAxisSize(mlir::StringAttr axis) const;
-    int64_t getNumRanks() const;
+    llvm::ArrayRef<MeshAxis> getDataAxes() const;
+    int64_t getNumDataRanks() const;
   }];
 }
 

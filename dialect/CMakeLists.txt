@@ -3,6 +3,7 @@ dsx_compiler_library(dsx_dialect
   CollectiveOps.cpp
   Dialect.cpp
   NetworkOps.cpp
+  PipelineOps.cpp
   Size.cpp
   StateOps.cpp
   StructureOps.cpp

@@ -13,7 +13,17 @@ class Dsx_CollectiveOp<string mnemonic, string text>
 def AllGatherOp : Dsx_CollectiveOp<"all_gather",
     "Starts to join the pieces of a tensor that is `split 0` over `axis`">;
 def AllReduceOp : Dsx_CollectiveOp<"all_reduce",
-    "Starts to add up a pending sum over `axis`, for all ranks">;
+    "Starts to add up a pending sum over `axis`, for all ranks"> {
+  let description = [{
+    With `among`, only the ranks at those places along the axis take part.
+  }];
+  let arguments = (ins Dsx_Tensor:$input, StrAttr:$axis,
+                       OptionalAttr<DenseI64ArrayAttr>:$among);
+  let builders = [OpBuilder<(ins "mlir::Type":$token, "mlir::Value":$input,
+                                 "mlir::StringAttr":$axis), [{
+    build($_builder, $_state, token, input, axis, nullptr);
+  }]>];
+}
 def ReduceScatterOp : Dsx_CollectiveOp<"reduce_scatter",
     "Starts to add up a pending sum over `axis`, a piece for each rank">;
 def ReplicateOp : Dsx_CollectiveOp<"replicate",

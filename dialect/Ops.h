@@ -76,6 +76,21 @@ struct Comparison : mlir::OpTrait::TraitBase<Op, Comparison> {
 
 class FusionOp;
 
+/// One of the steps of a dsx.schedule.
+struct TableEntry {
+  enum class Action : uint8_t { Compute, Send, Receive };
+
+  /// The stage that the work's message goes to.
+  int64_t getNextStage() const { return stage + (work == 'F' ? 1 : -1); }
+  std::string str() const;
+
+  Action action = Action::Compute;
+  /// 'F', 'B' or 'W'.
+  char work = 'F';
+  uint16_t stage = 0;
+  uint16_t microBatch = 0;
+};
+
 } // namespace dsx
 
 #define GET_OP_CLASSES
@@ -92,8 +107,14 @@ mlir::LogicalResult expectTensor(mlir::Operation *op, llvm::StringRef what,
 mlir::LogicalResult expectLike(mlir::Operation *op, llvm::StringRef what,
                                mlir::Value value, TensorType like);
 
+/// Whether `op` is a cotangent, or a gradient from the next stage.
+bool bringsGradient(mlir::Operation &op);
+
 /// The first op of a joint function's backward, or the end of the function.
 mlir::Block::iterator findBackward(FuncOp function);
+
+/// The pipeline of the module around `op`, or null.
+PipelineOp findPipeline(mlir::Operation *op);
 
 /// The iteration space of a fusion.
 struct Domain {

@@ -32,6 +32,32 @@ LogicalResult expectParameter(Operation *op, SymbolTableCollection &symbols,
                                                 : type);
 }
 
+LogicalResult verifyStages(Operation *op, DenseI64ArrayAttr attribute) {
+  if (!attribute)
+    return success();
+  ArrayRef<int64_t> stages = attribute;
+  PipelineOp pipeline = findPipeline(op);
+  if (!pipeline || stages.empty() || stages.front() < 0 ||
+      stages.back() >= pipeline.getNumStages() ||
+      std::ranges::adjacent_find(stages, std::greater_equal()) != stages.end())
+    return op->emitOpError("needs stages of a dsx.pipeline, in rising order");
+  return success();
+}
+
+template <typename Op>
+LogicalResult verifyCollecting(Op op, SymbolTableCollection &symbols,
+                               Value value) {
+  auto bucket = resolve<BucketOp>(op, symbols, op.getBucketAttr());
+  if (!bucket)
+    return failure();
+  if (!bucket.getCollected() || !bucket.findOffset(op.getTargetAttr()))
+    return op.emitOpError("needs a `collected` bucket that holds ")
+           << op.getTargetAttr();
+  auto parameter = resolve<ParameterOp>(op, symbols, op.getTargetAttr());
+  return parameter ? expectLike(op, "a tensor", value, parameter.getType())
+                   : failure();
+}
+
 LogicalResult verifyUpdate(Operation *op, int64_t settings, size_t minState,
                            size_t maxState) {
   size_t state = op->getNumOperands() - 4;
@@ -73,7 +99,7 @@ LogicalResult ParameterOp::verify() {
   if (!fixed || !getType().getLayout().empty())
     return emitOpError("needs fixed sizes and no layout, not ")
            << describe(getType());
-  return success();
+  return verifyStages(*this, getStagesAttr());
 }
 
 LogicalResult WeightOp::verifySymbolUses(SymbolTableCollection &symbols) {
@@ -112,6 +138,19 @@ std::optional<int64_t> BucketOp::findOffset(FlatSymbolRefAttr member) {
   return std::nullopt;
 }
 
+SmallVector<int64_t> BucketOp::getHolders() {
+  SmallVector<int64_t> holders;
+  for (int64_t stage : getStages().value_or(ArrayRef<int64_t>()))
+    holders.push_back(findPipeline(*this).getRanks()[stage]);
+  llvm::sort(holders);
+  holders.erase(llvm::unique(holders), holders.end());
+  return holders;
+}
+
+bool BucketOp::needsReduction() {
+  return getMesh(*this).getNumDataRanks() > 1 || getHolders().size() > 1;
+}
+
 LogicalResult BucketOp::verify() {
   ArrayRef<AxisLayout> layout = getType().getLayout();
   if (getType().getRank() != 1 || !getType().getShape()[0].getConstant() ||
@@ -121,8 +160,14 @@ LogicalResult BucketOp::verify() {
            << describe(getType());
   if (getMembers().size() != getOffsets().size())
     return emitOpError("needs one offset for each member");
-  if (auto turns = getTurns(); turns && turns->size() != 3)
-    return emitOpError("needs three turns");
+  if (failed(verifyStages(*this, getStagesAttr())))
+    return failure();
+  int64_t stages = getStagesAttr() ? getStagesAttr().size() : 1;
+  if (getTurnsAttr() && getTurnsAttr().size() != 3 * stages)
+    return emitOpError("needs three turns") << (stages > 1 ? " a stage" : "");
+  if (getCollected() ? !getStagesAttr() : stages > 1)
+    return emitOpError("must be `collected` if it has several stages, and "
+                       "cannot be without any");
   if (getWhole() && (getSplitAxis() || getResident()))
     return emitOpError("is `whole`, so it cannot be split or `resident`");
   if (getSplitAxis() && !getMesh(*this).getAxisSize(getSplitAxis()))
@@ -241,6 +286,21 @@ LogicalResult AccumulateOp::verifySymbolUses(SymbolTableCollection &symbols) {
         << "; gradients must be reduced once over each axis";
   error.attachNote(bucket.getLoc()) << "the bucket is declared here";
   return error;
+}
+
+LogicalResult CollectedOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  return verifyCollecting(*this, symbols, getResult());
+}
+
+LogicalResult CollectOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  return verifyCollecting(*this, symbols, getValue());
+}
+
+LogicalResult DeferredOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  auto bucket = resolve<BucketOp>(*this, symbols, getTargetAttr());
+  if (!bucket)
+    return failure();
+  return expectLike(*this, "a result", getResult(), bucket.getWholeType());
 }
 
 LogicalResult LossScaleOp::verify() {

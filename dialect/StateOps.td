@@ -6,13 +6,16 @@ def ParameterOp : Dsx_BareOp<"parameter", [
     Symbol, HasParent<"mlir::ModuleOp">]> {
   let summary = "Declares a parameter under its `state_dict` name";
   let description = [{
+    In a pipeline, `stages` lists those that hold it.
+
     ```mlir
     dsx.parameter @lm_head.weight : f32[64, 16]
     dsx.parameter @"layers.0.bias" {frozen} : f32[16]
     ```
   }];
   let arguments = (ins SymbolNameAttr:$sym_name, TypeAttrOf<Dsx_Tensor>:$type,
-                       UnitAttr:$frozen);
+                       UnitAttr:$frozen,
+                       OptionalAttr<DenseI64ArrayAttr>:$stages);
   let hasVerifier = 1;
 }
 
@@ -44,6 +47,10 @@ def BucketOp : Dsx_BareOp<"bucket", [
     `turns` say when it is gathered in the forward, gathered in the backward and
     reduced, counting within each function; -1 is never.
 
+    In a pipeline only the ranks of its `stages` hold it, and it has three turns
+    for each. The gradients of a `collected` bucket add up on the rank, and are
+    reduced once a step.
+
     ```mlir
     dsx.bucket @bucket0 {members = [@a, @b], offsets = array<i64: 0, 96>}
         : f32[64]{dp: split 0}
@@ -53,7 +60,9 @@ def BucketOp : Dsx_BareOp<"bucket", [
                        FlatSymbolRefArrayAttr:$members,
                        DenseI64ArrayAttr:$offsets, UnitAttr:$whole,
                        UnitAttr:$resident, UnitAttr:$fixed,
-                       OptionalAttr<DenseI64ArrayAttr>:$turns);
+                       OptionalAttr<DenseI64ArrayAttr>:$turns,
+                       OptionalAttr<DenseI64ArrayAttr>:$stages,
+                       UnitAttr:$collected);
   let hasVerifier = 1;
   let extraClassDeclaration = [{
     /// The type of all the ranks' parts together.
@@ -64,6 +73,10 @@ def BucketOp : Dsx_BareOp<"bucket", [
     mlir::StringAttr getSplitAxis();
     /// Where `member` starts, if the bucket holds it.
     std::optional<int64_t> findOffset(mlir::FlatSymbolRefAttr member);
+    /// The places along `pp` that hold it, in order; none outside a pipeline.
+    llvm::SmallVector<int64_t> getHolders();
+    /// Whether other ranks compute terms of its gradients too.
+    bool needsReduction();
   }];
 }
 

@@ -58,27 +58,68 @@ LogicalResult verifyPort(Operation *op, const Ports &ports, bool joint) {
 
 } // namespace
 
+bool bringsGradient(Operation &op) {
+  auto receive = dyn_cast<ReceiveOp>(op);
+  return receive ? receive.getGradient() : isa<CotangentOp>(op);
+}
+
 Block::iterator findBackward(FuncOp function) {
-  return llvm::find_if(*function.getBody(), llvm::IsaPred<CotangentOp>);
+  return llvm::find_if(*function.getBody(), bringsGradient);
+}
+
+StringRef FuncOp::getKind() {
+  return isPrivate() ? "" : getSymName().rtrim("0123456789");
+}
+
+std::optional<int64_t> FuncOp::getNumber() {
+  int64_t number = 0;
+  if (isPrivate() ||
+      getSymName().drop_front(getKind().size()).getAsInteger(10, number))
+    return std::nullopt;
+  return number;
+}
+
+std::string FuncOp::nameSibling(StringRef kind) {
+  return (kind + getSymName().drop_front(getKind().size())).str();
+}
+
+std::optional<int64_t> FuncOp::getPipelineRank() {
+  std::optional<int64_t> number = getNumber();
+  PipelineOp pipeline = number ? findPipeline(*this) : nullptr;
+  if (!number || !pipeline)
+    return std::nullopt;
+  return getKind() == "reduce" ? *number : pipeline.getRanks()[*number];
 }
 
 LogicalResult FuncOp::verifyRegions() {
+  std::optional<int64_t> number = getNumber();
+  PipelineOp pipeline = number ? findPipeline(*this) : nullptr;
+  if (number && pipeline &&
+      (!pipeline->isBeforeInBlock(*this) ||
+       *number >= (getKind() == "reduce" ? pipeline.getNumRanks()
+                                         : pipeline.getNumStages())))
+    return emitOpError("must follow a dsx.pipeline that has its number");
   Ports ports(*this);
-  bool joint = getSymName() != "backward";
+  bool joint = getKind() != "backward" && getKind() != "weight_grad";
   bool inBackward = !joint;
   DenseSet<std::pair<OperationName, Attribute>> written;
   for (Operation &op : *getBody()) {
     if (op.getDialect() != getOperation()->getDialect())
       return op.emitOpError("cannot stand in a dsx.func");
-    if (failed(verifyPort(&op, ports, joint)))
+    if (!pipeline && isa<SendOp, ReceiveOp>(op))
+      return op.emitOpError("belongs in a stage of a dsx.pipeline");
+    // A stage may take the cotangent of another's output.
+    if (failed(verifyPort(&op, ports, joint && !pipeline)))
       return failure();
-    inBackward |= isa<CotangentOp>(op);
-    if (inBackward && isa<OutputOp, AssignOp, CallOp, SaveOp>(op))
+    inBackward |= bringsGradient(op);
+    bool mayKeep = pipeline && getKind() == "backward";
+    if (inBackward &&
+        (isa<OutputOp, AssignOp, CallOp>(op) || (isa<SaveOp>(op) && !mayKeep)))
       return op.emitOpError("belongs in the forward, before any dsx.cotangent");
     if ((!inBackward && isa<InputGradOp, ReachedOp>(op)) ||
         (!(inBackward && joint) && isa<GradientOp, CallGradOp>(op)))
       return op.emitOpError("belongs in the backward, after a dsx.cotangent");
-    if (!isa<OutputOp, AssignOp, InputGradOp, SaveOp, GradientOp>(op))
+    if (!isa<OutputOp, AssignOp, InputGradOp, SaveOp, SendOp, GradientOp>(op))
       continue;
     Attribute port = op.getAttr(isa<GradientOp>(op) ? "target" : "index");
     if (!written.insert({op.getName(), port}).second)

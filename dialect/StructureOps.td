@@ -10,7 +10,8 @@ def FuncOp : Dsx_BareOp<"func", [
     An entry is named `@step` (forward, then backward from the first
     `dsx.cotangent` on), `@targets` or `@update`. A `private` function is a
     block, the joint forward and backward of a module that `dsx.call` uses.
-    Passes split `@step` into `@forward` and `@backward`.
+    Passes split `@step` into `@forward` and `@backward`. In a pipeline each
+    stage has its own, with its number; see `dsx.pipeline`.
 
     ```mlir
     dsx.func @step {
@@ -24,6 +25,16 @@ def FuncOp : Dsx_BareOp<"func", [
                        OptionalAttr<StrAttr>:$sym_visibility);
   let regions = (region SizedRegion<1>:$region);
   let hasRegionVerifier = 1;
+  let extraClassDeclaration = [{
+    /// The name without a number: "forward" for `@forward2`. Empty for a block.
+    llvm::StringRef getKind();
+    /// The number of the stage, or for `@reduce` the rank, in a pipeline.
+    std::optional<int64_t> getNumber();
+    /// The name of the function of another kind with the same number.
+    std::string nameSibling(llvm::StringRef kind);
+    /// The place along `pp` of the ranks that run it, if not all do.
+    std::optional<int64_t> getPipelineRank();
+  }];
 }
 
 def InputOp : Dsx_Op<"input", [NamesResults]> {
@@ -76,7 +87,7 @@ def ReachedOp : Dsx_Op<"reached", [Pure]> {
 }
 
 def SaveOp : Dsx_Op<"save"> {
-  let summary = "Keeps a value of `@forward` for `@backward`";
+  let summary = "Keeps a value for `@backward`, or for `@weight_grad`";
   let arguments = (ins Dsx_Tensor:$value, Dsx_Index:$index);
   let hasVerifier = 0;
 }

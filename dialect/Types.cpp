@@ -35,9 +35,14 @@ int64_t MeshAttr::getAxisSize(StringAttr axis) const {
   return 0;
 }
 
-int64_t MeshAttr::getNumRanks() const {
+ArrayRef<MeshAxis> MeshAttr::getDataAxes() const {
+  return getAxes().drop_while(
+      [](const MeshAxis &axis) { return axis.name == pipelineAxis; });
+}
+
+int64_t MeshAttr::getNumDataRanks() const {
   int64_t ranks = 1;
-  for (const MeshAxis &axis : getAxes())
+  for (const MeshAxis &axis : getDataAxes())
     ranks *= axis.size;
   return ranks;
 }

@@ -66,6 +66,8 @@ inline constexpr llvm::StringLiteral precisionAttrName = "dsx.precision";
 inline constexpr llvm::StringLiteral keepsDeferredAttrName =
     "dsx.keeps_deferred";
 
+inline constexpr llvm::StringLiteral pipelineAxis = "pp";
+
 /// The mesh of the module around `op`.
 MeshAttr getMesh(mlir::Operation *op);
 

@@ -9,12 +9,15 @@ import dsx
 class Classifier(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.hidden = nn.Linear(64, 256, bias=False)
+        self.first = nn.Linear(64, 256, bias=False)
+        self.second = nn.Linear(256, 64, bias=False)
+        self.third = nn.Linear(64, 256, bias=False)
         self.head = nn.Linear(256, 16, bias=False)
 
     def forward(self, x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        logits = self.head(torch.tanh(self.hidden(x)))
-        return nn.functional.cross_entropy(logits, labels)
+        for layer in (self.first, self.second, self.third):
+            x = torch.tanh(layer(x))
+        return nn.functional.cross_entropy(self.head(x), labels)
 
 
 batch = {"x": torch.randn(8, 64), "labels": torch.randint(16, (8,))}

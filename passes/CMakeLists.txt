@@ -4,18 +4,30 @@ add_library(dsx_schedules STATIC
 
 dsx_compiler_library(dsx_passes
   Pipeline.cpp
+  analysis/Costs.cpp
+  analysis/Footprint.cpp
   analysis/GradientFlow.cpp
   analysis/Liveness.cpp
   analysis/MaskStructure.cpp
   analysis/MinCut.cpp
+  analysis/SumTerms.cpp
   simplify/InlineBlocks.cpp
   simplify/RecognizeAttention.cpp
   simplify/SetPrecision.cpp
   simplify/Simplify.cpp
+  pipeline/CollectGradients.cpp
+  pipeline/CutStages.cpp
+  pipeline/PlaceBackward.cpp
+  pipeline/PlaceForward.cpp
+  pipeline/ScheduleStages.cpp
+  pipeline/SplitWeightGrads.cpp
+  pipeline/StepGraph.cpp
+  pipeline/Tables.cpp
   partition/BucketState.cpp
   partition/DataParallel.cpp
   partition/Zero.cpp
   memory/KeepGathered.cpp
+  memory/Recompute.cpp
   memory/SpecializeBackward.cpp
   memory/SplitPhases.cpp
   schedule/OrderCollectives.cpp
@@ -23,7 +35,8 @@ dsx_compiler_library(dsx_passes
   lower/ExpandLosses.cpp
   lower/ExpandUpdate.cpp
   lower/Fuse.cpp
-  verify/Verify.cpp)
-target_link_libraries(dsx_passes PUBLIC dsx_dialect)
+  verify/Verify.cpp
+  verify/VerifyPipeline.cpp)
+target_link_libraries(dsx_passes PUBLIC dsx_dialect dsx_schedules)
 
 dsx_tablegen(dsx_passes Passes.td Passes.h.inc -gen-pass-decls -name Dsx)

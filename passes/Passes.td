@@ -4,6 +4,13 @@ include "mlir/Pass/PassBase.td"
 
 class Dsx_Pass<string flag> : Pass<flag, "mlir::ModuleOp">;
 
+defvar Hints =
+    ListOption<"hints", "hints", "int64_t", "Typical values of the symbols">;
+defvar OnGpu =
+    Option<"onGpu", "gpu", "bool", "false", "Judge costs for GPUs, not CPUs">;
+defvar MicroBatches = Option<"microBatches", "microbatches", "int64_t", "0",
+    "The micro-batches of a step; 0 for twice the pipeline's ranks">;
+
 def InlineBlocks : Dsx_Pass<"dsx-inline-blocks"> {
   let summary = "Replaces calls of blocks with their bodies";
   let description = [{
@@ -60,13 +67,42 @@ def SetPrecision : Dsx_Pass<"dsx-set-precision"> {
     Option<"precision", "precision", "std::string", "\"bf16\"", "bf16 or fp16">];
 }
 
+def CutStages : Dsx_Pass<"dsx-cut-stages"> {
+  let summary = "Cuts `@step` into a function for each stage of a pipeline";
+  let description = [{
+    Needs inlined IR. The cuts even out the stages' estimated times, forward and
+    backward together, at places where little is sent. A value that needs no
+    weight is computed again in each stage if that is quicker than sending it.
+    Each stage that uses a parameter holds it and gives its own term of the
+    gradient. If the module declares buckets, the cuts follow their `stages`.
+
+    ```mlir
+    dsx.func @step {                  dsx.func @step0 {
+      %h = dsx.matmul %x, %a            %h = dsx.matmul %x, %a
+                                        dsx.send %h {index = 0}
+                                      }
+                                      dsx.func @step1 {
+                                        %h = dsx.receive {index = 0}
+      %y = dsx.matmul %h, %b            %y = dsx.matmul %h, %b
+    }                                 }
+    ```
+  }];
+  let options = [
+    Option<"ranks", "ranks", "int", "2", "The number of ranks in a pipeline">,
+    Option<"schedule", "schedule", "std::string", "\"1f1b\"",
+           "gpipe, 1f1b, interleaved, zb or zbv">,
+    ListOption<"cutAt", "cut-at", "std::string",
+               "The module that each stage after the first starts with">,
+    OnGpu, Hints];
+}
+
 def BucketState : Dsx_Pass<"dsx-bucket-state"> {
   let summary = "Lays parameters and their gradients out in buckets";
   let description = [{
-    Needs inlined IR. Buckets fill in the order of first use; frozen parameters
-    and each element type have their own. If state is to be split, the smallest
-    tensors, up to 1% of the parameters, go into `whole` buckets. Buckets that
-    the module already declares are kept.
+    Needs inlined IR. Buckets fill in the order of first use; frozen parameters,
+    each element type and each set of stages have their own. If state is to be
+    split, the smallest tensors, up to 1% of the parameters, go into `whole`
+    buckets. Buckets that the module already declares are kept.
 
     ```mlir
     %w = dsx.weight @w                %b = dsx.read @bucket0
@@ -85,7 +121,7 @@ def BucketState : Dsx_Pass<"dsx-bucket-state"> {
 def DataParallel : Dsx_Pass<"dsx-data-parallel"> {
   let summary = "Gives each rank its own batch and averages the gradients";
   let description = [{
-    Needs buckets. Sets the mesh: `dp`, or `replica` and `shard`. What depends
+    Needs buckets. Adds `dp`, or `replica` and `shard`, to the mesh. What depends
     on the batch becomes `varying`, and packed gradients become pending sums
     that are all-reduced and scaled by 1/dp. Updated buffers take rank 0's
     values. One rank leaves the IR as it is.
@@ -140,22 +176,62 @@ def KeepGathered : Dsx_Pass<"dsx-keep-gathered"> {
     counting weights, gradients, two moments for the optimizer, saved values and
     temporaries. A budget that is too small even for none is an error. The
     forward then refreshes resident buckets and the backward just reads them.
+
+    In a pipeline each rank has its own account, with as many micro-batches
+    saved as its table calls for, and the room goes first to keeping buckets
+    `collected`.
   }];
   let options = [
     Option<"budget", "budget", "int64_t", "0", "Bytes for each rank; 0 for none">,
-    ListOption<"hints", "hints", "int64_t", "Typical values of the symbols">];
+    Hints, MicroBatches];
 }
 
 def SpecializeBackward : Dsx_Pass<"dsx-specialize-backward"> {
   let summary = "Drops the part of `@backward` that no cotangent reaches";
   let description = [{
     Needs split phases, and leaves the forward alone, so one forward serves
-    every specialisation. Ensures that no `dsx.reached` is left.
+    every specialisation. A gradient that a stage no longer has is not sent.
+    Ensures that no `dsx.reached` is left.
   }];
   let options = [
     Option<"all", "all", "bool", "false", "A gradient arrives for every output">,
     ListOption<"outputs", "outputs", "int64_t",
                "The outputs that a gradient arrives for">];
+}
+
+def SplitWeightGrads : Dsx_Pass<"dsx-split-weight-grads"> {
+  let summary = "Moves what no other stage waits for into `@weight_grad`";
+  let description = [{
+    Needs specialised backwards, and acts only under `zb` and `zbv`. Products
+    that no message or input gradient depends on move, with all that follows
+    from them. What they need is saved or computed again as in
+    `dsx-split-phases`.
+  }];
+}
+
+def CollectGradients : Dsx_Pass<"dsx-collect-gradients"> {
+  let summary = "Reduces the gradients of `collected` buckets once a step";
+  let description = [{
+    Each micro-batch adds to the rank's running sum in place. Each rank's
+    `@reduce` then sums over the data ranks, and over the stages that share the
+    bucket. Where there are neither, the running sum is the gradient itself.
+
+    ```mlir
+    %g = dsx.matmul %a, %b            %s = dsx.collected @w {bucket = @bucket0}
+    %p = dsx.pack @bucket0 %g         %g = dsx.matmul %a, %b, %s
+    ...                               dsx.collect @w %g {bucket = @bucket0}
+    ```
+  }];
+}
+
+def ScheduleStages : Dsx_Pass<"dsx-schedule-stages"> {
+  let summary = "Writes each rank's table for a count of micro-batches";
+  let description = [{
+    Records estimates in the `dsx.pipeline`, unless it is `fixed`. Those are all
+    that a table is made from, so a module of just that op gives the table for
+    another count. The simulator adds each rank's idle share and peak memory.
+  }];
+  let options = [MicroBatches, OnGpu, Hints];
 }
 
 def OrderCollectives : Dsx_Pass<"dsx-order-collectives"> {
@@ -211,7 +287,17 @@ def Verify : Dsx_Pass<"dsx-verify"> {
     Refuses a varying value that passes for replicated, a pending sum that
     reaches anything but a reduction, a collective that is not awaited exactly
     once, and gradients that are not scaled and accumulated exactly once. All
-    ranks run one program, and wait only for what they started, so a module that
-    passes cannot deadlock.
+    data ranks run the same functions, and wait only for what they started, so
+    their collectives cannot deadlock.
+  }];
+}
+
+def VerifyPipeline : Dsx_Pass<"dsx-verify-pipeline"> {
+  let summary = "Checks messages, holders and the table of a pipeline";
+  let description = [{
+    Refuses a send without its receive, a use of a bucket on a rank that lacks
+    it, and collected gradients that are never reduced. It then plays all ranks'
+    tables through, with each send blocking until it is received, and refuses
+    one that deadlocks or mixes up its messages.
   }];
 }

@@ -3,10 +3,12 @@
 #include "passes/Pipeline.h"
 
 #include "passes/Passes.h"
+#include "runtime/program/Limits.h"
 
 #include "mlir/Pass/PassManager.h"
 #include "mlir/Support/FileUtilities.h"
 #include "mlir/Transforms/Passes.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/ToolOutputFile.h"
@@ -32,6 +34,7 @@ void addPhase(std::vector<Phase> &phases, StringRef name, Passes... passes) {
 
 std::vector<Phase> getPhases(const PipelineOptions &options) {
   std::vector<Phase> phases;
+  auto hints = llvm::to_vector(options.sizeHints);
   addPhase(phases, "inline", createInlineBlocks());
   // Masks and repeated heads are matched in their simplified form, and leave
   // dead ops behind.
@@ -42,6 +45,11 @@ std::vector<Phase> getPhases(const PipelineOptions &options) {
   addPhase(phases, "precision",
            mixed ? createSetPrecision({options.precision}) : nullptr,
            mixed ? createSimplify() : nullptr);
+  // Costs depend on the precision, and no bucket may span stages by chance.
+  addPhase(phases, "stages",
+           createCutStages({static_cast<int>(options.pipelineRanks),
+                            options.schedule, llvm::to_vector(options.cutAt),
+                            options.onGpu, hints}));
   // Bucket first: a rank owns a slice of a bucket, not of each tensor.
   addPhase(phases, "bucket",
            createBucketState({options.bucketBytes, options.shards}));
@@ -52,20 +60,23 @@ std::vector<Phase> getPhases(const PipelineOptions &options) {
                               : nullptr);
   // Cut after ZeRO, so that gathered weights are not saved for the backward.
   // Specialise last, so that every backward has the same forward and order.
+  // Collect after the last split: a running sum must not be saved in between.
   addPhase(
       phases, "split", createSplitPhases(),
-      createKeepGathered(
-          {options.memoryBudget, llvm::to_vector(options.sizeHints)}),
+      createKeepGathered({options.memoryBudget, hints, options.microBatches}),
       createOrderCollectives(),
       createSpecializeBackward(
           {!options.cotangents, llvm::to_vector(options.cotangents.value_or(
                                     std::vector<int64_t>()))}),
-      createExpandUpdate(), createSimplify());
+      createSplitWeightGrads(), createCollectGradients(), createExpandUpdate(),
+      createSimplify());
   // Overlap needs the final set of collectives.
-  addPhase(phases, "overlap", createOverlap(), createVerify());
+  addPhase(phases, "overlap", createOverlap(),
+           createScheduleStages({options.microBatches, options.onGpu, hints}),
+           createVerify(), createVerifyPipeline());
   // Fuse last: no other pass has to look inside a fusion.
   addPhase(phases, "fuse", createExpandLosses(), createSimplify(), createFuse(),
-           createVerify());
+           createVerify(), createVerifyPipeline());
   return phases;
 }
 
@@ -74,6 +85,8 @@ constexpr std::pair<llvm::StringLiteral, int64_t PipelineOptions::*>
     recordedOptions[] = {{"zero", &PipelineOptions::zero},
                          {"dp", &PipelineOptions::dataRanks},
                          {"shards", &PipelineOptions::shards},
+                         {"pp", &PipelineOptions::pipelineRanks},
+                         {"microbatches", &PipelineOptions::microBatches},
                          {"bucket_bytes", &PipelineOptions::bucketBytes},
                          {"memory_budget", &PipelineOptions::memoryBudget}};
 
@@ -86,6 +99,10 @@ DictionaryAttr record(const PipelineOptions &options, MLIRContext *context) {
       values.set(name, builder.getI64IntegerAttr(options.*field));
   if (!options.precision.empty())
     values.set("precision", builder.getStringAttr(options.precision));
+  if (options.schedule != PipelineOptions().schedule)
+    values.set("schedule", builder.getStringAttr(options.schedule));
+  if (!options.cutAt.empty())
+    values.set("cut_at", builder.getStringAttr(llvm::join(options.cutAt, ",")));
   return values.getDictionary(context);
 }
 
@@ -99,9 +116,15 @@ LogicalResult resume(ModuleOp module, PipelineOptions &options) {
     return success();
   if (!given.empty()) {
     auto done = module->getAttrOfType<StringAttr>(phaseAttrName);
-    bool precisionFits = !done || done != "precision" ||
-                         earlier.get("precision") == given.get("precision");
-    if (module.getOps<BucketOp>().empty() && precisionFits)
+    SmallVector<StringRef> settled;
+    if (done && done == "stages")
+      settled = {"precision", "pp", "schedule", "cut_at"};
+    else if (done && done == "precision")
+      settled = {"precision"};
+    if (module.getOps<BucketOp>().empty() &&
+        llvm::all_of(settled, [&](StringRef name) {
+          return earlier.get(name) == given.get(name);
+        }))
       return success();
     return emitError(module.getLoc())
            << "this dump was made with " << earlier << ", not " << given
@@ -113,7 +136,14 @@ LogicalResult resume(ModuleOp module, PipelineOptions &options) {
           static_cast<int64_t>(value.getValue().getLimitedValue(INT64_MAX));
   if (auto precision = earlier.getAs<StringAttr>("precision"))
     options.precision = precision.str();
-  if (options.zero > 3 || options.shards < 1 || options.dataRanks < 1 ||
+  if (auto schedule = earlier.getAs<StringAttr>("schedule"))
+    options.schedule = schedule.str();
+  if (auto cutAt = earlier.getAs<StringAttr>("cut_at"))
+    for (StringRef name : llvm::split(cutAt.getValue(), ','))
+      options.cutAt.push_back(name.str());
+  if (options.pipelineRanks > kMostPipelineRanks ||
+      options.microBatches > kMostMicroBatches || options.zero > 3 ||
+      options.shards < 1 || options.dataRanks < 1 ||
       std::cmp_greater(options.dataRanks, mostRanks) ||
       options.dataRanks % options.shards != 0)
     return emitError(module.getLoc(), "these are not valid options: ")

@@ -19,6 +19,12 @@ struct PipelineOptions {
   int64_t dataRanks = 1;
   /// The ranks that state is split over.
   int64_t shards = 1;
+  int64_t pipelineRanks = 1;
+  std::string schedule = "1f1b";
+  /// 0 leaves the choice to the passes.
+  int64_t microBatches = 0;
+  std::vector<std::string> cutAt;
+  bool onGpu = false;
   /// "bf16" or "fp16"; empty for the model's own.
   std::string precision;
   /// 0 leaves the choice to the passes.

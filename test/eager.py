@@ -23,22 +23,39 @@ def compile_beside_eager(model, **options):
 
 
 def backward_on_both(model, oracle, compute_loss):
-    """`compute_loss(model, rank)` is that rank's loss. Gradients are averaged."""
-    loss = compute_loss(model, get_rank())
+    """`compute_loss(model, rank)` is that data rank's loss. Gradients are averaged."""
+    own, ranks = dsx.data_shard(model)
+    loss = compute_loss(model, own)
     loss.backward()
     # As under DDP, all ranks go on with the buffers that rank 0's batch gives.
     before, kept = copy.deepcopy(list(oracle.buffers())), None
     # Not by dividing the loss: a custom backward need not be linear in it.
-    _scale_gradients(oracle, count_ranks())
-    for rank in range(count_ranks()):
+    _scale_gradients(oracle, ranks)
+    for rank in range(ranks):
         _set_buffers(oracle, before)
         expected = compute_loss(oracle, rank)
         expected.backward()
         kept = kept or copy.deepcopy(list(oracle.buffers()))
-        if rank == get_rank():
+        if rank == own:
             torch.testing.assert_close(loss.cpu(), expected, rtol=1e-4, atol=1e-5)
     _set_buffers(oracle, kept)
-    _scale_gradients(oracle, 1 / count_ranks())
+    _scale_gradients(oracle, 1 / ranks)
+
+
+def forward_backward_on_both(model, oracle, list_batches, weigh, loss_fn=None):
+    """`list_batches(rank)` are that data rank's micro-batches, and `weigh(batch)` is
+    the number of a batch's targets or rows."""
+    own, ranks = dsx.data_shard(model)
+    loss = dsx.forward_backward(model, list_batches(own), loss_fn)
+    batches = [batch for rank in range(ranks) for batch in list_batches(rank)]
+    total, expected = sum(map(weigh, batches)), 0
+    for batch in filter(weigh, batches):
+        term = loss_fn(oracle(batch[0]), batch[1]) if loss_fn else oracle(**batch).loss
+        term = term * weigh(batch) / total
+        if torch.is_grad_enabled():
+            term.backward()
+        expected += term.detach()
+    torch.testing.assert_close(loss.cpu(), expected, rtol=1e-4, atol=1e-5)
 
 
 def _scale_gradients(model, factor):

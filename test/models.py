@@ -56,8 +56,34 @@ _MODELS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
+class _Adapted(nn.Module):
+    """A frozen linear layer with a LoRA adapter beside it."""
+
+    def __init__(self, base: nn.Linear) -> None:
+        super().__init__()
+        self.base = base
+        self.down = nn.Linear(base.in_features, 2, bias=False)
+        self.up = nn.Linear(2, base.out_features, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base(x) + 2.0 * self.up(self.down(x))
+
+
+def _build_lora(**settings: Any) -> nn.Module:
+    """Llama with a frozen, tied embedding, and adapters on queries and values."""
+    model = build("llama", tie_word_embeddings=True, **settings).requires_grad_(False)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        for attention in (layer.self_attn for layer in model.model.layers):
+            attention.q_proj = _Adapted(attention.q_proj)
+            attention.v_proj = _Adapted(attention.v_proj)
+    return model
+
+
 def build(name: str, **settings: Any) -> nn.Module:
     """In training mode with dropout off. Equal on every call and every rank."""
+    if name == "lora":
+        return _build_lora(**settings)
     class_name, defaults = _MODELS[name]
     kind = getattr(hf, class_name)
     with torch.random.fork_rng(devices=[]):
@@ -87,3 +113,9 @@ def batch(
         shape = (rows, length + 2)
         result["labels"] = torch.randint(3, VOCABULARY, shape, generator=generator)
     return result
+
+
+def count_targets(name: str, batch: dict[str, Tensor]) -> int:
+    """A decoder predicts no first token."""
+    shifted = name not in ("bert", "t5", "vit", "resnet")
+    return int((batch["labels"][..., shifted:] != -100).sum())

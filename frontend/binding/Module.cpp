@@ -63,6 +63,22 @@ void runCollective(Mesh &mesh, const std::string &kindName, int axis,
            blocking);
 }
 
+Transport::Ticket startMessages(Mesh &mesh, int axis, bool sends,
+                                const std::vector<int> &peers,
+                                const std::vector<at::Tensor> &tensors,
+                                std::string label) {
+  std::vector<Message> messages;
+  for (const at::Tensor &tensor : tensors) {
+    if (tensor.is_cpu() != mesh.getAxis(axis).isOnHost())
+      fail("the transport for ", label, " cannot reach ", tensor.device());
+    for (int peer : peers)
+      messages.push_back({sends ? Message::Kind::Send : Message::Kind::Receive,
+                          peer, bindTensor(tensor, tensor.device()).data,
+                          static_cast<int64_t>(tensor.nbytes())});
+  }
+  return mesh.startMessages(axis, std::move(messages), std::move(label));
+}
+
 void bindTransports(py::module_ &module) {
   py::classh<SharedSegment>(module, "SharedSegment")
       .def_static("create",
@@ -109,6 +125,10 @@ void bindTransports(py::module_ &module) {
             return Mesh(std::move(world), model, Seconds(timeout));
           }))
       .def("set_world", &Mesh::setWorld)
+      .def("set_peers", &Mesh::setPeers)
+      .def("start_messages", startMessages, WithoutGil())
+      .def("wait", &Mesh::wait, WithoutGil())
+      .def("abort", &Mesh::abort, WithoutGil())
       .def("set_axes", &Mesh::setAxes)
       .def("agree", &Mesh::agree, WithoutGil())
       .def("collective", runCollective, WithoutGil())

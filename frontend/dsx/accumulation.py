@@ -1,6 +1,6 @@
 """`dsx.forward_backward`: several micro-batches with the gradient of one batch."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -42,8 +42,8 @@ def _count_rows(arguments: Any) -> int:
 
 def _plan_steps(
     engine: Engine, calls: list[Prepared], rows: list[int]
-) -> list[tuple[Prepared, torch.Tensor]]:
-    """The calls to make, each with its share of the weight over all ranks. The
+) -> tuple[list[Prepared], torch.Tensor]:
+    """The calls to make, and each one's share of the weight over all ranks. The
     shares stay on the device, where the targets are counted."""
     graphs = [call.invocation.graph for call in calls]
     has_targets = all(graph.captured.has_targets for graph in graphs)
@@ -65,10 +65,34 @@ def _plan_steps(
         total = engine.ranks.gather(weights.sum(), "the number of targets").sum()
     else:
         weights, total = memory.upload(rows, engine.ranks.device), all_rows
+    # All ranks of a pipeline have counted the same batches.
+    total = total / engine.ranks.pipeline_count
     # A rank that runs out keeps its peers company, at no weight.
     idle = max(counts) - len(calls)
     shares = torch.nn.functional.pad((weights / total).nan_to_num(0), (0, idle))
-    return list(zip(calls + calls[-1:] * idle, shares, strict=True))
+    return calls + calls[-1:] * idle, shares
+
+
+def _run_in_turn(
+    engine: Engine, calls: Sequence[Prepared], cotangents: Sequence[torch.Tensor]
+) -> torch.Tensor:
+    """The loss of each call. With gradients on, its backward runs before the next."""
+    assert engine.parameters is not None
+    outside = engine.deferring
+    losses = torch.empty(0)
+    try:
+        for number, (call, cotangent) in enumerate(zip(calls, cotangents, strict=True)):
+            loss = call.run()
+            if number == 0:
+                losses = loss.new_empty(len(calls))
+            losses[number] = loss.detach()
+            if torch.is_grad_enabled():
+                more = engine.parameters.keeps_deferred and number + 1 < len(calls)
+                engine.deferring = outside or more
+                loss.backward(cotangent.to(loss))
+    finally:
+        engine.deferring = outside
+    return losses
 
 
 def forward_backward(
@@ -81,7 +105,8 @@ def forward_backward(
     Each micro-batch is a dict of the model's keywords, or with `loss_fn` a pair
     `(inputs, target)` whose loss is `loss_fn(output, target)`. It counts by its share
     of all targets where the loss is a mean cross-entropy, otherwise by its share of
-    rows. Under `torch.no_grad()` this only evaluates.
+    rows. Under `torch.no_grad()` this only evaluates. With `pp`, the micro-batches go
+    through the stages by the schedule, and all ranks of a pipeline pass the same ones.
     """
     engine = get_engine(model, "forward_backward")
     with engine.ranks.sharing_errors():
@@ -90,23 +115,19 @@ def forward_backward(
         if isinstance(micro_batches, Mapping):
             raise Error("dsx.forward_backward takes a list of batches; pass [batch]")
         items = [_read_item(item, loss_fn) for item in micro_batches]
+    engine.micro_batches = len(items)
     calls = [engine.prepare(a, k, loss_only=True, **loss) for a, k, loss in items]
-    steps = _plan_steps(engine, calls, [_count_rows(item) for item in items])
+    calls, shares = _plan_steps(engine, calls, [_count_rows(item) for item in items])
 
-    assert engine.parameters is not None
-    outside = engine.deferring
-    summed = torch.zeros((), dtype=torch.float64, device=engine.ranks.device)
-    try:
-        for number, (call, share) in enumerate(steps, start=1):
-            loss = call.run()
-            # The mean over no targets is NaN.
-            summed += (loss.detach() * share).masked_fill(share == 0, 0)
-            if torch.is_grad_enabled():
-                more = engine.parameters.keeps_deferred and number < len(steps)
-                engine.deferring = outside or more
-                # The program averages over the ranks, and the shares already do.
-                loss.backward((share * engine.ranks.count).to(loss))
-    finally:
-        engine.deferring = outside
-    whole = engine.ranks.gather(summed, "the loss").sum()
-    return whole.to(torch.promote_types(loss.dtype, torch.float32))
+    ranks = engine.ranks
+    # The program averages over the data ranks, and the shares already do.
+    cotangents = (shares * ranks.data_count).unbind()
+    if engine.pipeline is None:
+        losses = _run_in_turn(engine, calls, cotangents)
+    else:
+        losses = engine.pipeline.run_step(calls, cotangents)
+    terms = losses.to(shares) * shares
+    # The mean over no targets is NaN.
+    summed = terms.masked_fill(shares == 0, 0).sum() / ranks.pipeline_count
+    whole = ranks.gather(summed, "the loss").sum()
+    return whole.to(torch.promote_types(losses.dtype, torch.float32))

@@ -25,11 +25,15 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
     Options:
         zero: the ZeRO stage, 0 (default) to 3.
         shard_size: shard within groups of this many ranks, replicate across them.
+        pp: the number of ranks in a pipeline. The job is some number of these.
+        schedule: "1f1b" (default), "gpipe", "interleaved", "zb" or "zbv".
+        cut_at: the name of the module that each stage after the first starts with; by
+            default stages are cut by cost.
         precision: "bf16" or "fp16" for 16-bit products and gathers, with fp32 master
             weights. dsx scales the loss itself.
         bucket_mb: the size of the buckets that weights and gradients travel in.
         memory_budget: what a rank may use, such as "40GiB"; with room to spare,
-            gathered weights are kept.
+            gathered weights are kept, and in a pipeline whole gradients.
         fullgraph: a graph break is an error, as it always is for now.
         transport: "auto" (default), "nccl", "shm" or "gloo".
         timeout: how many seconds to wait for another rank; 1800 by default.
@@ -62,7 +66,7 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
 def data_shard(model: torch.nn.Module) -> tuple[int, int]:
     """`(index, count)` for a sampler. Ranks with one index take the same batch."""
     ranks = get_engine(model, "data_shard").ranks
-    return ranks.index, ranks.count
+    return ranks.data_index, ranks.data_count
 
 
 @contextlib.contextmanager

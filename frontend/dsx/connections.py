@@ -12,7 +12,7 @@ import os
 import time
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -69,9 +69,9 @@ class Switchboard:
         self.rank = dist.get_rank()
         store = dist.distributed_c10d._get_default_store()
         self._store = PrefixStore("dsx", store)
-        self._meetings: collections.Counter[range] = collections.Counter()
-        self._connections: dict[tuple[range, str, torch.device], Connection] = {}
-        self._lanes: dict[torch.device, runtime.Lane] = {}
+        self._meetings: collections.Counter[Sequence[int]] = collections.Counter()
+        self._connections: dict[tuple[object, ...], Connection] = {}
+        self._lanes: dict[tuple[torch.device, bool], runtime.Lane] = {}
         self._models = 0
 
     def number_model(self) -> int:
@@ -81,25 +81,28 @@ class Switchboard:
 
     def connect(
         self,
-        members: range,
+        members: Sequence[int],
         kind: str,
         timeout: float,
         device: torch.device = devices.CPU,
+        messages: bool = False,
     ) -> Connection:
-        """Called by all of `members`. Replaces a connection that has broken."""
+        """Called by all of `members`, a range or a tuple. Replaces a connection that
+        has broken. One for `messages` has a thread or a stream to itself, since a
+        receive may be under way for long."""
         if device == devices.CPU and kind == "nccl":
             kind = "auto"
-        known = self._connections.get((members, kind, device))
+        known = self._connections.get((members, kind, device, messages))
         usable = known is not None and not known.transport.broken
         kinds, usables = zip(*self._meet(members, [kind, usable], timeout), strict=True)
         if len(set(kinds)) > 1:
             raise Error(f"the ranks ask for different transports, {kinds}; use one")
         if known is None or not all(usables):
             if device == devices.CPU:
-                known = self._open_hosts(members, kind, timeout)
+                known = self._open_hosts(members, kind, timeout, messages)
             else:
-                known = self._open_gpus(members, kind, timeout, device)
-            self._connections[members, kind, device] = known
+                known = self._open_gpus(members, kind, timeout, device, messages)
+            self._connections[members, kind, device, messages] = known
         return known
 
     @contextlib.contextmanager
@@ -124,11 +127,11 @@ class Switchboard:
             )
         return False
 
-    def _name_meeting(self, members: range) -> str:
+    def _name_meeting(self, members: Sequence[int]) -> str:
         self._meetings[members] += 1
         return f"{members}/{self._meetings[members]}"
 
-    def _meet(self, members: range, value: Any, timeout: float) -> list[Any]:
+    def _meet(self, members: Sequence[int], value: Any, timeout: float) -> list[Any]:
         """Every member's `value`."""
         meeting = self._name_meeting(members)
         deadline = time.monotonic() + timeout
@@ -150,7 +153,12 @@ class Switchboard:
         return values
 
     def _open_gpus(
-        self, members: range, kind: str, timeout: float, device: torch.device
+        self,
+        members: Sequence[int],
+        kind: str,
+        timeout: float,
+        device: torch.device,
+        messages: bool,
     ) -> Connection:
         description = "through the host"
         if kind in ("auto", "nccl"):
@@ -159,7 +167,8 @@ class Switchboard:
                 r for r, g in zip(members, gpus, strict=True) if gpus.count(g) > 1
             ]
             if not sharing:
-                return Connection(self._open_nccl(members, timeout, device), "nccl")
+                nccl = self._open_nccl(members, timeout, device, messages)
+                return Connection(nccl, "nccl")
             problem = (
                 f"ranks {sharing} share GPUs, which NCCL does not allow. Put each "
                 "rank's model on cuda:$LOCAL_RANK"
@@ -168,34 +177,40 @@ class Switchboard:
                 raise Error(problem)
             warnings.warn(f"dsx is slow here: {problem}", stacklevel=2)
             description += ", since ranks share a GPU"
-        host = self.connect(members, kind, timeout)
+        host = self.connect(members, kind, timeout, messages=messages)
         transport = runtime.Transport.staged(host.transport, device)
         return Connection(transport, f"{host.description}, {description}")
 
     def _open_nccl(
-        self, members: range, timeout: float, device: torch.device
+        self,
+        members: Sequence[int],
+        timeout: float,
+        device: torch.device,
+        messages: bool,
     ) -> runtime.Transport:
-        problem = None
+        problem, key = None, (device, messages)
         try:
-            if device not in self._lanes or self._lanes[device].broken:
+            if key not in self._lanes or self._lanes[key].broken:
                 library = devices.LIBRARIES[device.type].nccl
-                self._lanes[device] = runtime.Lane(devices.open_gpu(device), library)
+                self._lanes[key] = runtime.Lane(devices.open_gpu(device), library)
         except Error as error:
             problem = f"rank {self.rank}: {error}"
         for found in filter(None, self._meet(members, problem, timeout)):
             raise Error(found)
         store = PrefixStore(self._name_meeting(members), self._store)
         transport = runtime.NcclTransport(
-            self._lanes[device], members.index(self.rank), members, store, timeout
+            self._lanes[key], members.index(self.rank), members, store, timeout
         )
         # A script may end while its GPU still has collectives that peers wait for.
         atexit.register(transport.close)
         return transport
 
-    def _open_hosts(self, members: range, kind: str, timeout: float) -> Connection:
+    def _open_hosts(
+        self, members: Sequence[int], kind: str, timeout: float, messages: bool
+    ) -> Connection:
         if kind == "gloo":
             return Connection(self._open_gloo(members, timeout), "gloo")
-        shared = self._open_shared(members, timeout)
+        shared = self._open_shared(members, timeout, messages)
         if not isinstance(shared, str):
             return Connection(shared, "shm")
         if kind == "shm":
@@ -204,7 +219,9 @@ class Switchboard:
             )
         return Connection(self._open_gloo(members, timeout), f"gloo ({shared})")
 
-    def _open_shared(self, members: range, timeout: float) -> runtime.Transport | str:
+    def _open_shared(
+        self, members: Sequence[int], timeout: float, messages: bool
+    ) -> runtime.Transport | str:
         """The transport, or on all members the reason why one of them has none."""
         index = members.index(self.rank)
         segment = transport = problem = None
@@ -217,7 +234,7 @@ class Switchboard:
         # A worker helps only if it need not take a core from the computation.
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", count_ranks()))
         wanted = neighbours * (torch.get_num_threads() + 1)
-        worker = len(os.sched_getaffinity(0)) >= wanted
+        worker = messages or len(os.sched_getaffinity(0)) >= wanted
         try:
             if address:
                 segment = segment or runtime.SharedSegment.open(address, len(members))
@@ -229,7 +246,7 @@ class Switchboard:
         problems = [found for found in self._meet(members, problem, timeout) if found]
         return transport if transport and not problems else str(problems[0])
 
-    def _open_gloo(self, members: range, timeout: float) -> runtime.Transport:
+    def _open_gloo(self, members: Sequence[int], timeout: float) -> runtime.Transport:
         store = PrefixStore(self._name_meeting(members), self._store)
         limit = datetime.timedelta(seconds=timeout)
         try:

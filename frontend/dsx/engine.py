@@ -1,5 +1,6 @@
 """What stands behind a compiled model: its graphs, their programs and its state."""
 
+import collections
 import dataclasses
 import functools
 import warnings
@@ -17,8 +18,10 @@ from dsx.errors import Error
 from dsx.execution import Invocation
 from dsx.memory import FramePool
 from dsx.options import Options
+from dsx.pipeline.agreement import digest
+from dsx.pipeline.running import Pipeline, PipelinedInvocation
 from dsx.precision import Precision
-from dsx.program import Function, Program
+from dsx.program import Program
 from dsx.ranks import Ranks
 from dsx.state.parameters import Parameters, find_device
 
@@ -50,16 +53,21 @@ class CompiledGraph:
         self.variants = {expected: self.program}
         self.written_inputs = [
             binding.number
-            for binding in self.program.functions["forward"].bindings
+            for function in self.program.forwards
+            for binding in function.bindings
             if binding.role == "INPUT" and binding.written
         ]
 
-    def find_backward(self, cotangents: tuple[int, ...]) -> Function | None:
+    @functools.cached_property
+    def digest(self) -> int:
+        return digest(self.captured.mlir())
+
+    def find_variant(self, cotangents: tuple[int, ...]) -> Program:
         if cotangents not in self.variants:
             with self._engine.ranks.compiling():
                 program = self._engine.compile(self.captured, cotangents, "backward")
             self.variants[cotangents] = program
-        return self.variants[cotangents].functions.get("backward")
+        return self.variants[cotangents]
 
 
 @dataclasses.dataclass
@@ -70,7 +78,9 @@ class Prepared:
     call: Call
 
     def run(self) -> Any:
-        outputs = self.invocation.call(self.call.inputs)
+        return self.finish(self.invocation.call(self.call.inputs))
+
+    def finish(self, outputs: Sequence[torch.Tensor]) -> Any:
         # A program has one device, and the model may have moved some results off it.
         places = self.invocation.graph.captured.output_devices
         return self.call.finish(list(map(torch.Tensor.to, outputs, places)))
@@ -82,9 +92,13 @@ class Engine:
         self.options = options
         self.ranks = ranks
         self.compiler = Compiler(options.dump_dir if ranks.index == 0 else None)
-        self.frames = FramePool()
+        # By the frame's number: those of different stages differ in size.
+        self.frames = collections.defaultdict[int, FramePool](FramePool)
         # None until the first call has fixed the layout.
         self.parameters: Parameters | None = None
+        self.pipeline: Pipeline | None = None
+        # What a memory budget is judged for, if the first call says.
+        self.micro_batches: int | None = None
         # The most recently used comes first.
         self.graphs: list[CompiledGraph] = []
         self.compiles = 0
@@ -99,7 +113,8 @@ class Engine:
         _engines[id(model)] = self
 
     def compile(self, captured: Graph, cotangents: Sequence[int], why: str) -> Program:
-        options = self.options.to_json(self._size_hints, cotangents or None)
+        count = self.micro_batches if self.parameters is None else None
+        options = self.options.to_json(self._size_hints, cotangents or None, count)
         return self.compiler.compile(
             captured.mlir(self._layout), options, self.ranks.device, why
         )
@@ -145,7 +160,7 @@ class Engine:
             call = graph.captured.bind(args, kwargs, **loss)
             if not isinstance(call, str):
                 self.graphs.insert(0, self.graphs.pop(position))
-                return Prepared(Invocation(self, graph, call.symbols), call)
+                return self._invoke(graph, call)
             reason = reason or call
 
         with self.ranks.compiling():
@@ -162,17 +177,27 @@ class Engine:
         if self.parameters is None:
             graph = self._fix_layout(graph)
         self._remember(graph, reason)
-        return Prepared(Invocation(self, graph, call.symbols), call)
+        return self._invoke(graph, call)
+
+    def _invoke(self, graph: CompiledGraph, call: Call) -> Prepared:
+        kind = PipelinedInvocation if self.pipeline else Invocation
+        return Prepared(kind(self, graph, call.symbols), call)
 
     def _fix_layout(self, graph: CompiledGraph) -> CompiledGraph:
         """Ranks with different first batches may have chosen different layouts."""
         program = graph.program
-        offer = [program.count_weight_bytes(), program.layout]
-        _, self._layout = min(self.ranks.exchange(offer, "the layout of parameters"))
-        if self._layout != program.layout:
+        own = list(self._size_hints)
+        offer = [program.count_weight_bytes(), program.layout, own]
+        offers = self.ranks.exchange(offer, "the layout of parameters")
+        _, self._layout, hints = min(offers)
+        # Sizes decide what stages send, so all must judge by the same.
+        self._size_hints = hints if program.pipeline else own
+        if self._layout != program.layout or self._size_hints != own:
             with self.ranks.compiling():
                 graph = CompiledGraph(self, graph.captured, graph.loss_only)
-        self.ranks.arrange(graph.program.mesh)
+        self.ranks.arrange(graph.program.mesh, graph.program.groups)
+        if program.pipeline:
+            self.pipeline = Pipeline(graph.program, self.ranks)
         scaled = self.options.precision == "fp16"
         self.parameters = Parameters(self.model, graph.program, self.ranks, scaled)
         # A budget judged at different sizes must not make ranks defer differently.

@@ -7,7 +7,8 @@ import torch
 
 from dsx import memory
 from dsx.errors import Error
-from dsx.program import Function
+from dsx.program import Function, Program
+from dsx.state.ledger import Ledger
 from dsx.state.loss_scale import downstream
 
 if TYPE_CHECKING:
@@ -16,13 +17,7 @@ if TYPE_CHECKING:
 Tensors = dict[tuple[str, int], torch.Tensor | None]
 """Tensors by the role and the number of their binding."""
 
-_FROM_FORWARD = ("INPUT", "OUTPUT", "FRAME")
-
-
-def _draw_seed(rank: int) -> int:
-    """Follows torch.manual_seed, and differs from rank to rank."""
-    drawn = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
-    return (drawn + rank * 0x9E3779B97F4A7C15) % 2**64
+_FROM_FORWARD = ("INPUT", "OUTPUT", "FRAME", "MESSAGE")
 
 
 class Invocation:
@@ -36,8 +31,8 @@ class Invocation:
         self._parameters = engine.parameters
         self._buckets = engine.parameters.buckets
         self.device = engine.ranks.device
-        self._symbols = graph.last_symbols = tuple(symbols)
-        self._seed = 0
+        self.symbols = graph.last_symbols = tuple(symbols)
+        self.seed = 0
         self._versions: list[int] = []
         self.graph = graph
 
@@ -46,16 +41,23 @@ class Invocation:
         plain = tensor.resolve_conj().resolve_neg()
         return memory.move(plain, self.device).contiguous()
 
-    def _run(
-        self,
-        function: Function,
-        tensors: Tensors,
-        facts: dict[tuple[str, int], bool] | None = None,
+    def allocate(self, function: Function, role: str, number: int) -> torch.Tensor:
+        """A tensor for one of the function's bindings."""
+        position = function.positions[role, number]
+        shape = function.shapes(self.symbols)[position]
+        if role == "FRAME":
+            return self._engine.frames[number].take(shape[0], self.device)
+        return memory.allocate(shape, function.bindings[position].dtype, self.device)
+
+    def run(
+        self, function: Function, tensors: Tensors, ledger: Ledger | None = None
     ) -> None:
         """Adds to `tensors` the results that `function` binds."""
         bound = []
-        shapes = function.shapes(self._symbols)
-        for (role, number, dtype, written), shape in zip(
+        shapes = function.shapes(self.symbols)
+        if ledger is not None:
+            tensors.update(ledger.tensors)
+        for (role, number, _, written), shape in zip(
             function.bindings, shapes, strict=True
         ):
             if role == "WEIGHTS":
@@ -63,13 +65,9 @@ class Invocation:
             elif role == "WEIGHT_COPY":
                 tensors[role, number] = self._buckets[number].copy
             elif (role, number) not in tensors and (written or 0 in shape):
-                tensors[role, number] = (
-                    self._engine.frames.take(shape[0], self.device)
-                    if role == "FRAME"
-                    else memory.allocate(shape, dtype, self.device)
-                )
+                tensors[role, number] = self.allocate(function, role, number)
             bound.append(tensors.get((role, number)))
-        facts = facts or {}
+        facts = ledger.facts if ledger else {}
         deferring = facts.get(("DEFERRING", 0), False)
         conditions = []
         for kind, number in function.conditions:
@@ -81,15 +79,17 @@ class Invocation:
                 conditions.append(facts.get((kind, number), False))
         mesh = self._engine.ranks.mesh
         function.executable.run(
-            function.name, self._symbols, bound, conditions, self._seed, mesh
+            function.name, self.symbols, bound, conditions, self.seed, mesh
         )
         for kind, number in function.conditions:
             if kind == "STALE":
                 self._buckets[number].stale = False
+        if ledger is not None:
+            ledger.note(function)
 
     def count_targets(self, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
         tensors: Tensors = {("INPUT", i): self.adapt(x) for i, x in enumerate(inputs)}
-        self._run(self.graph.program.functions["targets"], tensors)
+        self.run(self.graph.program.functions["targets"], tensors)
         count = tensors["OUTPUT", 0]
         assert count is not None
         return count
@@ -108,18 +108,30 @@ class Invocation:
         count = len(self.graph.captured.differentiable)
         return [tensors["OUTPUT", number] for number in range(count)]
 
+    def draw_seed(self) -> int:
+        """Follows torch.manual_seed, and differs from one data rank to the next."""
+        if not any(f.random for f in self.graph.program.functions.values()):
+            return 0
+        drawn = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+        return (drawn + self._engine.ranks.data_index * 0x9E3779B97F4A7C15) % 2**64
+
     def run_forward(self, inputs: Sequence[torch.Tensor]) -> Tensors:
-        functions = self.graph.program.functions
-        if any(function.random for function in functions.values()):
-            self._seed = _draw_seed(self._engine.ranks.index)
-        dense = [self.adapt(tensor) for tensor in inputs]
-        tensors: Tensors = {("INPUT", i): tensor for i, tensor in enumerate(dense)}
-        self._run(functions["forward"], tensors)
-        for number in self.graph.written_inputs:
-            if dense[number] is not inputs[number]:
-                inputs[number].detach().copy_(dense[number])
-            torch.autograd.graph.increment_version(inputs[number])
+        tensors: Tensors = {("INPUT", i): self.adapt(x) for i, x in enumerate(inputs)}
+        self._run_forwards(inputs, tensors)
+        self.write_back(inputs, tensors)
         return tensors
+
+    def _run_forwards(self, inputs: Sequence[torch.Tensor], tensors: Tensors) -> None:
+        self.seed = self.draw_seed()
+        self.run(self.graph.program.functions["forward"], tensors)
+
+    def write_back(self, inputs: Sequence[torch.Tensor], tensors: Tensors) -> None:
+        """Brings what the forward wrote to the caller's own tensors."""
+        for number in self.graph.written_inputs:
+            written = tensors["INPUT", number]
+            if written is not None and written is not inputs[number]:
+                inputs[number].detach().copy_(written)
+            torch.autograd.graph.increment_version(inputs[number])
 
     def _check_weights(self, function: Function) -> None:
         for number in function.numbers("WEIGHTS") + function.numbers("WEIGHT_COPY"):
@@ -131,37 +143,37 @@ class Invocation:
                     "optimizer's step, or run the forward again"
                 )
 
-    def run_backward(
-        self, function: Function, tensors: Tensors, accumulate: bool
-    ) -> None:
-        """Without `accumulate`, parameters' gradients are computed and dropped."""
-        self._check_weights(function)
+    def start_backward(self, program: Program, tensors: Tensors) -> None:
         if (scale := self._parameters.loss_scale) is not None:
             tensors["LOSS_SCALE", 0] = scale.start_backward()
-        downstream.note_backward(scale, bool(function.numbers("INPUT_GRAD")))
-        deferrable = function.numbers("DEFERRED")
-        if not accumulate:
-            tensors.update({("DEFERRED", number): None for number in deferrable})
-            self._run(function, tensors)
-            return
+        reaches_inputs = any(f.numbers("INPUT_GRAD") for f in program.backwards)
+        downstream.note_backward(scale, reaches_inputs)
 
-        deferring = self._engine.deferring
-        facts = {("DEFERRING", 0): deferring}
-        for number in deferrable:
-            bucket = self._buckets[number]
-            facts["HAS_DEFERRED", number] = bucket.prepare_deferred(deferring)
-            tensors["DEFERRED", number] = bucket.deferred
-        for number in function.numbers("GRADIENTS"):
-            bucket = self._buckets[number]
-            facts["HAS_GRADIENTS", number] = bucket.prepare_gradients()
-            tensors["GRADIENTS", number] = bucket.get_gradients()
-        self._run(function, tensors, facts)
-        for number in function.numbers("GRADIENTS"):
-            bucket = self._buckets[number]
-            held_back = deferring and ("HAS_DEFERRED", number) in facts
-            bucket.show_gradients(function.gradients, held_back)
-            if not held_back and not self._parameters.keeps_deferred:
-                bucket.deferred = None
+    def open_ledger(self, programs: Sequence[Program]) -> Ledger:
+        backwards = [function for each in programs for function in each.backwards]
+        reductions, deferring = programs[0].reductions, self._engine.deferring
+        return Ledger(self._parameters, backwards, reductions, deferring)
+
+    def run_backward(
+        self, program: Program, tensors: Tensors, accumulate: bool
+    ) -> None:
+        """Without `accumulate`, parameters' gradients are computed and dropped."""
+        for function in program.backwards:
+            self._check_weights(function)
+        self.start_backward(program, tensors)
+        if not accumulate:
+            for number, bucket in enumerate(self._buckets):
+                if not bucket.layout.collected:
+                    tensors["DEFERRED", number] = None
+        ledger = self.open_ledger([program]) if accumulate else None
+        self._run_backwards(program, tensors, ledger)
+
+    def _run_backwards(
+        self, program: Program, tensors: Tensors, ledger: Ledger | None
+    ) -> None:
+        self.run(program.functions["backward"], tensors, ledger)
+        if ledger is not None:
+            ledger.close()
 
 
 class _CompiledCall(torch.autograd.Function):
@@ -182,8 +194,8 @@ class _CompiledCall(torch.autograd.Function):
         ctx.invocation = invocation
         ctx.devices = [tensor.device for tensor in inputs]
         read = {("FRAME", number) for role, number in tensors if role == "FRAME"}
-        if likely := invocation.graph.program.functions.get("backward"):
-            read |= {(binding.role, binding.number) for binding in likely.bindings}
+        for likely in invocation.graph.program.backwards:
+            read.update(likely.positions)
         kept = {
             k: t for k, t in tensors.items() if k[0] in _FROM_FORWARD and t is not None
         }
@@ -210,17 +222,17 @@ class _CompiledCall(torch.autograd.Function):
         arrived = {
             i: invocation.adapt(c) for i, c in enumerate(cotangents) if c is not None
         }
-        function = invocation.graph.find_backward(tuple(arrived)) if arrived else None
-        if function is not None:
-            tensors.update({("COTANGENT", i): tensor for i, tensor in arrived.items()})
+        program = invocation.graph.find_variant(tuple(arrived)) if arrived else None
+        tensors.update({("COTANGENT", i): tensor for i, tensor in arrived.items()})
+        for function in program.backwards if program else ():
             tensors.update(_take_spares(ctx.spares, function))
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.spares.clear()
-        if function is not None:
+        if program and program.backwards:
             # autograd.grad() for an input asks for no parameter's gradient.
             anchor, _ = ctx.next_functions[0]
             accumulate = torch._C._will_engine_execute_node(anchor)
-            invocation.run_backward(function, tensors, accumulate)
+            invocation.run_backward(program, tensors, accumulate)
         gradients = (
             None
             if (grad := tensors.get(("INPUT_GRAD", i))) is None

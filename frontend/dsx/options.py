@@ -18,6 +18,9 @@ _NUMBER = ((numbers.Real,), "a number")
 _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
     "zero": _WHOLE,
     "shard_size": _WHOLE,
+    "pp": _WHOLE,
+    "schedule": ((str,), "a string"),
+    "cut_at": ((list, tuple), "a list of module names"),
     "precision": ((str,), '"bf16" or "fp16"'),
     "bucket_mb": _NUMBER,
     "memory_budget": ((str, numbers.Real), 'a size such as "40GiB"'),
@@ -30,8 +33,6 @@ _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
 # Options of the interface that are not built yet, and the value that asks nothing.
 _UNAVAILABLE: dict[str, object] = {
     "config": None,
-    "pp": 1,
-    "schedule": "1f1b",
     "sp": 1,
     "sp_mode": "ulysses",
     "tp": 1,
@@ -55,6 +56,9 @@ class Options:
     dp: int = 1
     zero: int = 0
     shard_size: int | None = None
+    pp: int = 1
+    schedule: str = "1f1b"
+    cut_at: Sequence[str] = ()
     precision: str | None = None
     bucket_mb: float | None = None
     memory_budget: str | int | None = None
@@ -67,11 +71,16 @@ class Options:
     target: str = "cpu"
 
     def to_json(
-        self, size_hints: Sequence[int] = (), cotangents: Sequence[int] | None = None
+        self,
+        size_hints: Sequence[int] = (),
+        cotangents: Sequence[int] | None = None,
+        micro_batches: int | None = None,
     ) -> str:
         """The Options message that dsx-opt takes."""
         message: dict[str, Any] = {"zero": int(self.zero), "dp": self.dp}
         message["target"] = self.target
+        message |= {"pp": int(self.pp), "schedule": self.schedule}
+        message["cut_at"] = list(self.cut_at)
         if self.shard_size is not None:
             message["shard_size"] = int(self.shard_size)
         if self.precision is not None:
@@ -82,6 +91,9 @@ class Options:
             message["bucket_mb"] = size if math.isfinite(size) else json.dumps(size)
         if self.memory_budget is not None:
             message["memory_budget"] = str(self.memory_budget)
+            if self.pp > 1 and micro_batches:
+                message["microbatches"] = micro_batches
+        if self.memory_budget is not None or self.pp > 1:
             message["size_hints"] = list(size_hints)
         if cotangents is not None:
             message["cotangents"] = {"indices": list(cotangents)}
@@ -114,7 +126,19 @@ def parse_options(keywords: Mapping[str, Any], ranks: int) -> Options:
     for name, value in keywords.items():
         _check_keyword(name, value)
     given = {k: v for k, v in keywords.items() if k in _KINDS and v is not None}
-    options = Options(dp=ranks, **given)
+    pp = given.get("pp", 1)
+    if pp >= 1 and ranks % pp != 0:
+        raise Error(
+            f"pp={pp} does not divide the {ranks} rank{'s' * (ranks > 1)} of this "
+            "job; launch a multiple of pp ranks with torchrun"
+        )
+    given["cut_at"] = names = tuple(given.get("cut_at", ()))
+    if not all(isinstance(name, str) for name in names):
+        raise Error(
+            f"cut_at must hold the names of modules, as model.named_modules() gives "
+            f"them, not {next(type(n).__name__ for n in names if type(n) is not str)}"
+        )
+    options = Options(dp=ranks // int(max(pp, 1)), **given)
     if options.transport not in ("auto", "shm", "gloo", "nccl"):
         raise Error(
             f"transport={options.transport!r} is unknown; "

@@ -26,7 +26,7 @@ DTYPES = {
 }
 
 
-# Program.proto explains the fields of these three.
+# Program.proto explains the fields of these five.
 class Binding(NamedTuple):
     role: str
     number: int
@@ -39,6 +39,20 @@ class Condition(NamedTuple):
     bucket: int
 
 
+class Step(NamedTuple):
+    kind: str
+    function: str
+    micro_batch: int
+    peer: int
+
+
+class Schedule(NamedTuple):
+    steps: list[Step]
+    stages: str
+    timeline: str
+    idle_percent: int
+
+
 @dataclasses.dataclass(frozen=True)
 class BucketLayout:
     starts: dict[str, int]
@@ -47,18 +61,24 @@ class BucketLayout:
     axis: int | None
     resident: bool
     copy_dtype: torch.dtype | None = None
+    holders: tuple[int, ...] = ()
+    collected: bool = False
 
 
 class Function:
     def __init__(self, executable: runtime.Executable, head: dict[str, Any]) -> None:
         self.executable = executable
         self.name: str = head["name"]
+        self.kind = self.name.rstrip("0123456789")
+        self.pipeline_rank: int | None = head.get("pipeline_rank")
+        self.sends: list[int] = head["sends"]
         self.random: bool = head["random"]
         self.gradients = frozenset[str](head["gradients"])
         self.bindings = [
             Binding(b["role"], b["index"], DTYPES[b["type"]], b["written"])
             for b in head["bindings"]
         ]
+        self.positions = {(b.role, b.number): i for i, b in enumerate(self.bindings)}
         self.conditions = [
             Condition(c["kind"], c["bucket"]) for c in head["conditions"]
         ]
@@ -82,7 +102,22 @@ class Program:
         self.functions = {
             head["name"]: Function(executable, head) for head in outline["functions"]
         }
-        self.mesh = [(axis["name"], axis["ranks"]) for axis in interface["mesh"]]
+        self.forwards = self._select("forward")
+        self.backwards = self._select("backward", "weight_grad")
+        self.reductions = self._select("reduce")
+        self.gradients = frozenset[str]().union(*(f.gradients for f in self.backwards))
+        axes = interface["mesh"]
+        self.axis_names: list[str] = [axis["name"] for axis in axes]
+        self.mesh = [(a["name"], a["ranks"]) for a in axes if not a["among"]]
+        self.groups = [(a["name"], a["among"]) for a in axes if a["among"]]
+        self.pipeline: str = interface["pipeline"]
+        self.schedules = [
+            Schedule(
+                [Step(**step) for step in schedule["steps"]],
+                *(schedule[field] for field in Schedule._fields[1:]),
+            )
+            for schedule in interface["schedules"]
+        ]
         self.layout: str = interface["layout"]
         self.keeps_deferred: bool = interface["keeps_deferred"]
         self.remarks: list[str] = interface["remarks"]
@@ -94,12 +129,17 @@ class Program:
                 bucket.get("axis"),
                 bucket["resident"],
                 DTYPES.get(bucket.get("copy_type")),
+                tuple(bucket["holders"]),
+                bucket["collected"],
             )
             for bucket in interface["buckets"]
         ]
 
+    def _select(self, *kinds: str) -> list[Function]:
+        return [each for each in self.functions.values() if each.kind in kinds]
+
     def count_weight_bytes(self) -> int:
-        """What one rank holds of the weights under this program's layout."""
+        """What one data rank holds of the weights under this program's layout."""
         total = 0
         for bucket in self.buckets:
             ranks = 1

@@ -16,6 +16,7 @@ from dsx.options import Options
 WORLD = -1
 """Stands for all ranks where a mesh axis is asked for."""
 _HOSTS = -2
+_PIPELINE = 0
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -27,7 +28,8 @@ class Ranks:
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self.count = options.dp
+        self.data_count, self.pipeline_count = options.dp, int(options.pp)
+        self.count = self.data_count * self.pipeline_count
         self.index = 0
         self.device = devices.CPU
         self.axes: tuple[tuple[str, int], ...] = ()
@@ -39,11 +41,15 @@ class Ranks:
             self.index = self._board.rank
             hosts = self._connect("all ranks", range(self.count))
             self.mesh = runtime.Mesh(hosts, self._board.number_model(), options.timeout)
+        # The pipeline's axis is the mesh's first.
+        self.pipeline_index, self.data_index = divmod(self.index, self.data_count)
 
-    def _connect(self, name: str, members: range) -> runtime.Transport:
-        options = self._options
+    def _connect(
+        self, name: str, members: Sequence[int], on_host: bool = False
+    ) -> runtime.Transport:
+        options, device = self._options, devices.CPU if on_host else self.device
         connection = self._board.connect(
-            members, options.transport, options.timeout, self.device
+            members, options.transport, options.timeout, device, messages=name == "pp"
         )
         self.transports[name] = connection.description
         return connection.transport
@@ -64,16 +70,29 @@ class Ranks:
         if self.mesh is not None and device != before:
             self.mesh.set_world(self._connect("all devices", range(self.count)))
 
-    def arrange(self, axes: Sequence[tuple[str, int]]) -> None:
-        """Connects the ranks along each axis of a program's mesh."""
+    def arrange(
+        self,
+        axes: Sequence[tuple[str, int]],
+        groups: Sequence[tuple[str, Sequence[int]]] = (),
+    ) -> None:
+        """Connects the ranks along each axis of a program's mesh, and those of each
+        group of places in a pipeline."""
         self.axes = tuple(axes)
-        if self.mesh is not None:
-            self.mesh.set_axes(
-                [
-                    self._connect(name, self._list_members(axis))
-                    for axis, (name, _) in enumerate(axes)
-                ]
-            )
+        if self.mesh is None:
+            return
+        transports: list[runtime.Transport | None] = [
+            self._connect(name, self._list_members(axis))
+            for axis, (name, _) in enumerate(axes)
+        ]
+        for name, places in groups:
+            members = tuple(self._list_members(_PIPELINE)[place] for place in places)
+            inside = self.index in members
+            transports.append(self._connect(name, members) if inside else None)
+        self.mesh.set_axes(transports)
+        if self.pipeline_count > 1 and self.data_count > 1:
+            first = self.index - self.data_index
+            peers = range(first, first + self.data_count)
+            self.mesh.set_peers(self._connect("the stage's hosts", peers, on_host=True))
 
     def _list_members(self, axis: int) -> range:
         if axis == WORLD:
@@ -98,6 +117,17 @@ class Ranks:
             if self.mesh is not None:
                 with contextlib.suppress(Error):
                     self.mesh.agree(f"raised {type(error).__name__}: {error}", 0)
+            raise
+
+    @contextlib.contextmanager
+    def aborting_on_error(self) -> Iterator[None]:
+        """If the block raises, the connections break, so that no peer waits on."""
+        try:
+            yield
+        except BaseException as error:
+            if self.mesh is not None:
+                kind = type(error).__name__
+                self.mesh.abort(f"rank {self.index} raised {kind}: {error}")
             raise
 
     @contextlib.contextmanager
@@ -166,3 +196,26 @@ class Ranks:
         # An expanded buffer cannot be written, but is equal on all ranks as a rule.
         if dense is not target and not dense.equal(target):
             target.copy_(dense)
+
+    def start_messages(
+        self,
+        sends: bool,
+        places: Sequence[int],
+        tensors: Sequence[torch.Tensor],
+        label: str,
+    ) -> int:
+        """Starts to send contiguous tensors to `places` in the pipeline, or to
+        receive them from one. They must live until the ticket has been awaited."""
+        assert self.mesh is not None
+        return self.mesh.start_messages(_PIPELINE, sends, places, tensors, label)
+
+    def wait(self, ticket: int) -> None:
+        assert self.mesh is not None
+        self.mesh.wait(_PIPELINE, ticket)
+
+    def spread(self, tensors: Sequence[torch.Tensor], source: int, label: str) -> None:
+        """Overwrites contiguous tensors with those at one place of the pipeline."""
+        sends = self.pipeline_index == source
+        others = [place for place in range(self.pipeline_count) if place != source]
+        places = others if sends else [source]
+        self.wait(self.start_messages(sends, places, tensors, label))

@@ -60,22 +60,24 @@ def _describe_function(
     arena = _format_bytes(executable.arena_bytes(function.name, symbols))
     yield f"  {title}: arena {arena}, {len(collectives)} collectives"
     for label, axis, size, condition, source in collectives:
-        line = f"    {label} over {program.mesh[axis][0]}, {_format_bytes(size)}"
+        line = f"    {label} over {program.axis_names[axis]}, {_format_bytes(size)}"
         if condition is not None:
             kind = function.conditions[condition].kind
             line += f", {_CONDITIONS.get(kind, kind)}"
         yield f"{line}  ({source})" if source else line
 
 
-def _describe_graph(graph: CompiledGraph) -> Iterator[str]:
+def _describe_graph(graph: CompiledGraph, place: int) -> Iterator[str]:
     symbols = graph.last_symbols
     sizes = ", ".join(f"s{i}={size}" for i, size in enumerate(symbols))
     entry = "forward_backward" if graph.loss_only else "the model"
     yield f"Graph of {entry}" + (f", last run with {sizes}" if sizes else "")
     for cotangents, program in graph.variants.items():
         for name, function in program.functions.items():
-            if name == "backward":
-                title = f"backward from outputs {list(cotangents)}"
+            if function.pipeline_rank not in (None, place):
+                continue
+            if function in program.backwards:
+                title = f"{name} from outputs {list(cotangents)}"
                 yield from _describe_function(title, function, program, symbols)
             elif program is graph.program:
                 yield from _describe_function(name, function, program, symbols)
@@ -92,6 +94,11 @@ def _describe(engine: Engine, report: Report) -> Iterator[str]:
     else:
         axes = ", ".join(f"{name} = {size}" for name, size in ranks.axes)
         yield f"Mesh: {axes or 'one rank'}"
+    if engine.pipeline is not None:
+        yield f"Pipeline: {engine.options.schedule}, as simulated for the last call"
+        for place, schedule in enumerate(engine.pipeline.last_schedules):
+            yield f"  {place}: {schedule.stages}; idle {schedule.idle_percent}%"
+            yield f"     {schedule.timeline}"
     for name, transport in ranks.transports.items():
         yield f"Transport of {name}: {transport}"
     yield f"Sent so far: {_format_bytes(report.bytes_sent)}"
@@ -116,7 +123,7 @@ def _describe(engine: Engine, report: Report) -> Iterator[str]:
     for reason in engine.recompile_reasons:
         yield f"  compiled again: {reason}"
     for graph in engine.graphs:
-        yield from _describe_graph(graph)
+        yield from _describe_graph(graph, ranks.pipeline_index)
 
 
 def explain(model: torch.nn.Module) -> Report:
@@ -135,7 +142,7 @@ def explain(model: torch.nn.Module) -> Report:
         weight_bytes=_count_bytes(weights or model.parameters()),
         gradient_bytes=_count_bytes(bucket.gradients for bucket in buckets),
         deferred_bytes=_count_bytes(bucket.deferred for bucket in buckets),
-        frame_bytes=engine.frames.nbytes,
+        frame_bytes=sum(pool.nbytes for pool in engine.frames.values()),
         arena_bytes=count_arena_bytes(engine.ranks.device),
         loss_scale=scale.value if scale else 1.0,
         skipped_steps=scale.skipped if scale else 0,

@@ -32,7 +32,7 @@ void dropAbsentGradients(FuncOp function, DenseSet<Value> absent) {
   SmallVector<Operation *> dropped;
   auto isAbsent = [&](Value value) { return absent.contains(value); };
   for (Operation &op : *function.getBody()) {
-    bool flows = isa<CotangentOp>(op) ||
+    bool flows = bringsGradient(op) ||
                  llvm::any_of(op.getOperands(), [&](Value operand) {
                    return flowing.contains(operand);
                  });

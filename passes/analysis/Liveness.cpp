@@ -19,9 +19,9 @@ Value findStorage(Value value) {
 
 int64_t ownBytes(Value storage, ArrayRef<int64_t> hints) {
   Operation *op = storage.getDefiningOp();
-  if (isa<InputOp, ReadOp, RefreshOp, SavedOp>(op) ||
+  if (isa<InputOp, ReadOp, RefreshOp, SavedOp, CollectedOp, DeferredOp>(op) ||
       op->hasTrait<trait::Generator>() ||
-      llvm::any_of(storage.getUsers(), llvm::IsaPred<SaveOp>))
+      llvm::any_of(storage.getUsers(), llvm::IsaPred<SaveOp, CollectOp>))
     return 0;
   if (auto token = dyn_cast<TokenType>(storage.getType()))
     return estimateBytes(token.getPayload(), hints);

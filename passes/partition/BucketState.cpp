@@ -74,6 +74,7 @@ int64_t chooseBucketBytes(ArrayRef<ParameterOp> parameters) {
 
 struct Draft {
   TensorType like;
+  DenseI64ArrayAttr stages;
   bool whole;
   SmallVector<Attribute> members;
   SmallVector<int64_t> offsets;
@@ -91,18 +92,20 @@ void declareBuckets(ModuleOp module, int64_t bucketBytes, int64_t shards) {
     small = chooseWhole(parameters);
 
   std::vector<Draft> drafts;
-  // The draft that is being filled for each element type, frozen and whole.
-  DenseMap<std::tuple<Type, int, int>, size_t> filling;
+  // The draft that is being filled for each element type, frozen, whole and set
+  // of stages.
+  DenseMap<std::tuple<Type, int, int, Attribute>, size_t> filling;
   for (ParameterOp parameter : parameters) {
     TensorType type = parameter.getType();
     bool whole = small.contains(parameter);
     int64_t elements = roundUp(countElements(parameter), alignment);
-    auto [current, first] = filling.try_emplace(
-        {type.getElementType(), parameter.getFrozen(), whole});
+    auto [current, first] =
+        filling.try_emplace({type.getElementType(), parameter.getFrozen(),
+                             whole, parameter.getStagesAttr()});
     if (first || drafts[current->second].elements + elements >
                      bucketBytes / type.getElementBytes()) {
       current->second = drafts.size();
-      drafts.push_back({type, whole, {}, {}});
+      drafts.push_back({type, parameter.getStagesAttr(), whole, {}, {}});
     }
     Draft &draft = drafts[current->second];
     draft.members.push_back(FlatSymbolRefAttr::get(parameter));
@@ -123,7 +126,8 @@ void declareBuckets(ModuleOp module, int64_t bucketBytes, int64_t shards) {
         builder, "bucket" + std::to_string(number),
         draft.like.withShape({elements}), builder.getArrayAttr(draft.members),
         draft.offsets, draft.whole, /*resident=*/false, /*fixed=*/false,
-        /*turns=*/nullptr));
+        /*turns=*/nullptr, draft.stages,
+        /*collected=*/draft.stages != nullptr));
   }
 }
 

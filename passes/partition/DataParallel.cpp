@@ -14,18 +14,24 @@ namespace dsx {
 
 namespace {
 
-MeshAttr makeMesh(MLIRContext *context, int64_t ranks, int64_t shards) {
-  auto axis = [&](StringRef name, int64_t size) {
-    return MeshAxis{StringAttr::get(context, name), size};
+/// Adds the data axes to those of `given` that are not.
+MeshAttr makeMesh(MeshAttr given, int64_t ranks, int64_t shards) {
+  SmallVector<MeshAxis> axes(
+      given.getAxes().drop_back(given.getDataAxes().size()));
+  auto add = [&](StringRef name, int64_t size) {
+    axes.push_back({StringAttr::get(given.getContext(), name), size});
   };
-  if (shards <= 1 || shards == ranks)
-    return MeshAttr::get(context, {axis("dp", ranks)});
-  return MeshAttr::get(
-      context, {axis("replica", ranks / shards), axis("shard", shards)});
+  if (shards <= 1 || shards == ranks) {
+    add("dp", ranks);
+  } else {
+    add("replica", ranks / shards);
+    add("shard", shards);
+  }
+  return MeshAttr::get(given.getContext(), axes);
 }
 
 void setLayout(Value value, MeshAttr mesh, LayoutKind kind) {
-  for (const MeshAxis &axis : mesh.getAxes())
+  for (const MeshAxis &axis : mesh.getDataAxes())
     value.setType(typeOf(value).withAxis({axis.name, kind}));
 }
 
@@ -36,7 +42,7 @@ bool differsByRank(Operation *op) {
     return !input.getShared();
   if (auto aten = dyn_cast<AtenOp>(op); aten && aten.getEffectsAttr())
     return true;
-  return isa<CotangentOp>(op) || op->hasAttr("stream") ||
+  return isa<CotangentOp, ReceiveOp>(op) || op->hasAttr("stream") ||
          llvm::any_of(op->getOperands(), hasLayout);
 }
 
@@ -44,7 +50,7 @@ bool differsByRank(Operation *op) {
 /// inner axis goes first: it is the one that state may be split over.
 template <typename Collective>
 Value unify(Builder &builder, Value value, MeshAttr mesh) {
-  for (const MeshAxis &axis : llvm::reverse(mesh.getAxes()))
+  for (const MeshAxis &axis : llvm::reverse(mesh.getDataAxes()))
     value = builder.collective<Collective>(
         value, axis.name,
         typeOf(value).withAxis({axis.name, LayoutKind::Replicated}));
@@ -56,7 +62,8 @@ void averageGradients(AccumulateOp accumulate, MeshAttr mesh) {
   Value own = accumulate.getValue();
   own = DeferOp::create(builder, own.getType(), accumulate.getTarget(), own);
   accumulate.getValueMutable().set(unify<AllReduceOp>(builder, own, mesh));
-  accumulate.setScale(APFloat(1.0 / static_cast<double>(mesh.getNumRanks())));
+  accumulate.setScale(
+      APFloat(1.0 / static_cast<double>(mesh.getNumDataRanks())));
 }
 
 /// Gives updated buffers the values of rank 0, as DDP does, with one message
@@ -116,9 +123,8 @@ struct DataParallelPass : impl::DataParallelBase<DataParallelPass> {
     ModuleOp module = getOperation();
     if (ranks <= 1)
       return;
-    MeshAttr mesh = makeMesh(&getContext(), ranks, shards);
-    if (MeshAttr given = getMesh(module);
-        !given.getAxes().empty() && given != mesh) {
+    MeshAttr given = getMesh(module), mesh = makeMesh(given, ranks, shards);
+    if (!given.getDataAxes().empty() && given != mesh) {
       emitError(module.getLoc()) << "the module is laid out for " << given
                                  << ", but the options ask for " << mesh;
       return signalPassFailure();

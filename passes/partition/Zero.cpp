@@ -63,10 +63,10 @@ struct ZeroPass : impl::ZeroBase<ZeroPass> {
   }
 
   LogicalResult partition(ModuleOp module) {
-    if (getMesh(module).getAxes().empty())
+    if (getMesh(module).getDataAxes().empty())
       return emitError(module.getLoc(),
                        "ZeRO needs a mesh; run dsx-data-parallel first");
-    MeshAxis axis = getMesh(module).getAxes().back();
+    MeshAxis axis = getMesh(module).getDataAxes().back();
     DenseSet<StringRef> split;
     for (BucketOp bucket : module.getOps<BucketOp>()) {
       if (bucket.getWhole() || bucket.getSplitAxis())

@@ -136,17 +136,26 @@ int countStages(ScheduleKind kind, int ranks) {
   return twice ? 2 * ranks : ranks;
 }
 
+std::vector<int> placeStages(ScheduleKind kind, int ranks) {
+  bool folds = kind == ScheduleKind::ZeroBubbleV;
+  std::vector<int> places(countStages(kind, ranks));
+  for (int stage = 0; stage < std::ssize(places); ++stage)
+    places[stage] =
+        folds && stage >= ranks ? 2 * ranks - 1 - stage : stage % ranks;
+  return places;
+}
+
+bool splitsBackward(ScheduleKind kind) {
+  return kind == ScheduleKind::ZeroBubble || kind == ScheduleKind::ZeroBubbleV;
+}
+
 Schedule makeSchedule(ScheduleKind kind, int ranks, int microBatches,
                       const std::vector<StageCosts> &costs, bool trains) {
   Schedule schedule;
   schedule.microBatches = microBatches;
-  bool folds = kind == ScheduleKind::ZeroBubbleV;
+  schedule.rankOfStage = placeStages(kind, ranks);
   if (trains)
-    schedule.backward =
-        folds || kind == ScheduleKind::ZeroBubble ? InputGrad : Backward;
-  for (int stage = 0; stage < countStages(kind, ranks); ++stage)
-    schedule.rankOfStage.push_back(
-        folds && stage >= ranks ? 2 * ranks - 1 - stage : stage % ranks);
+    schedule.backward = splitsBackward(kind) ? InputGrad : Backward;
 
   for (int rank = 0; rank < ranks; ++rank) {
     Order order(schedule, rank);

@@ -57,12 +57,15 @@ std::optional<std::string> findMissingOrStray(const Schedule &schedule,
   return std::nullopt;
 }
 
+enum class Messages : uint8_t { Ignored, Overlapped, Blocking };
+
 class Simulator {
 public:
   Simulator(const Schedule &schedule, const std::vector<StageCosts> &costs,
-            bool withMessages)
-      : schedule(schedule), costs(costs), withMessages(withMessages),
-        ranks(schedule.steps.size()) {
+            Messages messages)
+      : schedule(schedule), costs(costs),
+        withMessages(messages != Messages::Ignored),
+        blocking(messages == Messages::Blocking), ranks(schedule.steps.size()) {
     result.ranks.resize(ranks.size());
   }
 
@@ -115,7 +118,8 @@ private:
 
   bool startStep(int number) {
     Rank &rank = ranks[number];
-    if (rank.nextStep == schedule.steps[number].size())
+    if (rank.nextStep == schedule.steps[number].size() ||
+        (blocking && rank.findHead()))
       return false;
     const Step &step = schedule.steps[number][rank.nextStep];
     if (step.kind == Step::Kind::Compute && !compute(step.work, number))
@@ -208,6 +212,7 @@ private:
   const Schedule &schedule;
   const std::vector<StageCosts> &costs;
   bool withMessages;
+  bool blocking;
   std::vector<Rank> ranks;
   Simulation result;
 };
@@ -225,16 +230,21 @@ double Simulation::getIdleShare() const {
 
 Simulation simulate(const Schedule &schedule,
                     const std::vector<StageCosts> &costs) {
-  return Simulator(schedule, costs, /*withMessages=*/true).run();
+  return Simulator(schedule, costs, Messages::Overlapped).run();
 }
 
 Simulation simulateWorkAlone(const Schedule &schedule,
                              const std::vector<StageCosts> &costs) {
-  return Simulator(schedule, costs, /*withMessages=*/false).run();
+  return Simulator(schedule, costs, Messages::Ignored).run();
 }
 
-std::string drawTimeline(const Schedule &schedule, const Simulation &simulation,
-                         int width) {
+std::optional<std::string> findFault(const Schedule &schedule) {
+  std::vector<StageCosts> costs(schedule.countStages());
+  return Simulator(schedule, costs, Messages::Blocking).run().error;
+}
+
+std::vector<std::string> drawTimeline(const Schedule &schedule,
+                                      const Simulation &simulation, int width) {
   std::vector<std::string> rows(schedule.steps.size(), std::string(width, '.'));
   auto toColumn = [&](double time) {
     return static_cast<size_t>(
@@ -251,14 +261,7 @@ std::string drawTimeline(const Schedule &schedule, const Simulation &simulation,
     label.resize(length, '-');
     rows[schedule.rankOfStage[work.stage]].replace(begin, length, label);
   }
-  std::string text;
-  size_t digits = std::to_string(rows.size() - 1).size();
-  for (size_t rank = 0; rank < rows.size(); ++rank) {
-    std::string number = std::to_string(rank);
-    text += concat("rank ", std::string(digits - number.size(), ' '), number,
-                   " ", rows[rank], "\n");
-  }
-  return text;
+  return rows;
 }
 
 } // namespace dsx

@@ -53,9 +53,14 @@ Simulation simulate(const Schedule &schedule,
 Simulation simulateWorkAlone(const Schedule &schedule,
                              const std::vector<StageCosts> &costs);
 
+/// Why the table is refused, if it is, where a rank can do nothing else while a
+/// message is under way. A GPU need not run two of NCCL's kernels at once, and
+/// a table that passes this ends whatever overlaps.
+std::optional<std::string> findFault(const Schedule &schedule);
+
 /// A line for each rank, `width` columns long. Work is a letter (F, B or W, and
 /// small on a rank's second stage) and the number of its micro-batch.
-std::string drawTimeline(const Schedule &schedule, const Simulation &simulation,
-                         int width);
+std::vector<std::string> drawTimeline(const Schedule &schedule,
+                                      const Simulation &simulation, int width);
 
 } // namespace dsx

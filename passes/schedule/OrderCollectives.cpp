@@ -27,7 +27,7 @@ struct Turn {
 
 /// The turns of @forward or @backward, in order.
 SmallVector<Turn> listTurns(FuncOp function) {
-  size_t gatherSlot = function.getSymName() == "backward" ? 1 : 0;
+  size_t gatherSlot = function.getKind() == "backward" ? 1 : 0;
   SmallVector<Turn> turns;
   for (Operation &op : *function.getBody()) {
     if (auto pack = dyn_cast<PackOp>(op))
@@ -42,6 +42,14 @@ SmallVector<Turn> listTurns(FuncOp function) {
            gatherSlot});
   }
   return turns;
+}
+
+/// Where the bucket's `turns` have this one: it has a set for each stage.
+size_t findSlot(const Turn &turn, BucketOp bucket, FuncOp function) {
+  ArrayRef<int64_t> stages = bucket.getStages().value_or(ArrayRef<int64_t>());
+  const int64_t *own = llvm::find(stages, function.getNumber());
+  return turn.slot +
+         (own == stages.end() ? 0 : Turn::slots * (own - stages.begin()));
 }
 
 /// The collective that a turn starts with, or its dsx.pack.
@@ -73,10 +81,12 @@ void hoist(const Turn &turn, Operation *position) {
 
 void followTurns(FuncOp function, SymbolTable &symbols) {
   SmallVector<std::pair<int64_t, Turn>> due;
-  for (const Turn &turn : listTurns(function))
-    if (auto numbers = symbols.lookup<BucketOp>(turn.bucket).getTurns();
-        numbers && (*numbers)[turn.slot] >= 0)
-      due.emplace_back((*numbers)[turn.slot], turn);
+  for (const Turn &turn : listTurns(function)) {
+    auto bucket = symbols.lookup<BucketOp>(turn.bucket);
+    size_t slot = findSlot(turn, bucket, function);
+    if (auto numbers = bucket.getTurns(); numbers && (*numbers)[slot] >= 0)
+      due.emplace_back((*numbers)[slot], turn);
+  }
   llvm::sort(due, llvm::less_first());
   for (auto [index, entry] : llvm::enumerate(due)) {
     Operation *own = findStart(entry.second), *first = own;
@@ -93,10 +103,13 @@ void recordTurns(FuncOp function, SymbolTable &symbols) {
     auto bucket = symbols.lookup<BucketOp>(turn.bucket);
     if (bucket.getFixed())
       continue;
-    SmallVector<int64_t> numbers(Turn::slots, -1);
+    SmallVector<int64_t> numbers(
+        Turn::slots *
+            (bucket.getStagesAttr() ? bucket.getStagesAttr().size() : 1),
+        -1);
     if (std::optional<ArrayRef<int64_t>> earlier = bucket.getTurns())
       numbers.assign(*earlier);
-    numbers[turn.slot] = static_cast<int64_t>(number);
+    numbers[findSlot(turn, bucket, function)] = static_cast<int64_t>(number);
     bucket.setTurns(numbers);
   }
 }

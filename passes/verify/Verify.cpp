@@ -38,7 +38,7 @@ LogicalResult verifyLayouts(Operation *op, StringAttr axis) {
         all(op->getResults(), LayoutKind::Partial)))
     return op->emitOpError() << "uses a sum that is still pending over " << axis
                              << "; reduce it first";
-  if (isa<PackOp>(op)) {
+  if (isa<PackOp, DeferredOp>(op) && axis != pipelineAxis) {
     if (all(op->getResults(), LayoutKind::Partial))
       return success();
     return op->emitOpError("must yield a pending sum over ") << axis;
@@ -73,12 +73,12 @@ LogicalResult verifyOp(Operation *op, MeshAttr mesh) {
 
 LogicalResult verifyState(FuncOp function, MeshAttr mesh) {
   DenseSet<StringRef> accumulated;
-  double average = 1.0 / static_cast<double>(mesh.getNumRanks());
+  double average = 1.0 / static_cast<double>(mesh.getNumDataRanks());
   for (AccumulateOp op : function.getOps<AccumulateOp>()) {
     if (!accumulated.insert(op.getTarget()).second)
       return op.emitOpError("adds to its bucket a second time");
     if (op.getScale().convertToDouble() != average)
-      return op.emitOpError() << "must scale by 1/" << mesh.getNumRanks();
+      return op.emitOpError() << "must scale by 1/" << mesh.getNumDataRanks();
   }
   for (PackOp op : function.getOps<PackOp>())
     if (!accumulated.contains(op.getTarget()))

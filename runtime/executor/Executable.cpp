@@ -63,7 +63,9 @@ public:
   void execute(std::byte *memory) {
     arena = memory;
     std::optional<uint64_t> hash = hashCollectives();
-    if (hash)
+    if (hash && function.has_pipeline_rank())
+      call.mesh->agreeWithPeers(function.name(), *hash);
+    else if (hash)
       call.mesh->agree(function.name(), *hash);
     for (int index = 0; index < function.instructions_size(); ++index) {
       const proto::Instruction &instruction = function.instructions(index);

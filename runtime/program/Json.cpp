@@ -24,6 +24,9 @@ std::string describeProgram(const proto::Program &program) {
     proto::Function &head = *outline.add_functions();
     head.set_name(function.name());
     head.set_random(function.random());
+    if (function.has_pipeline_rank())
+      head.set_pipeline_rank(function.pipeline_rank());
+    *head.mutable_sends() = function.sends();
     *head.mutable_bindings() = function.bindings();
     *head.mutable_conditions() = function.conditions();
     *head.mutable_gradients() = function.gradients();

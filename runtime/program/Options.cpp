@@ -3,7 +3,9 @@
 #include "runtime/program/Options.h"
 
 #include "runtime/program/Error.h"
+#include "runtime/program/Limits.h"
 
+#include <algorithm>
 #include <array>
 #include <cctype>
 #include <charconv>
@@ -92,6 +94,31 @@ static std::optional<std::string> findMeshError(const proto::Options &options) {
 }
 
 static std::optional<std::string>
+findPipelineError(const proto::Options &options) {
+  constexpr std::array<std::string_view, 5> kSchedules{
+      "gpipe", "1f1b", "interleaved", "zb", "zbv"};
+  int pp = options.has_pp() ? options.pp() : 1;
+  if (pp < 1 || pp > kMostPipelineRanks)
+    return concat("pp=", pp, " is not a number of pipeline ranks; use 1 to ",
+                  kMostPipelineRanks);
+  std::string schedule = options.has_schedule() ? options.schedule() : "1f1b";
+  if (std::ranges::count(kSchedules, schedule) == 0)
+    return concat("schedule=\"", schedule, "\" is unknown; use gpipe, 1f1b, ",
+                  "interleaved, zb or zbv");
+  int count = options.microbatches();
+  if (options.has_microbatches() && (count < 1 || count > kMostMicroBatches))
+    return concat("a pipelined step has 1 to ", kMostMicroBatches,
+                  " micro-batches, not ", count);
+  for (auto [given, name] : {std::pair{schedule != "1f1b", "schedule"},
+                             {options.has_microbatches(), "microbatches"},
+                             {!options.cut_at().empty(), "cut_at"}})
+    if (given && pp == 1)
+      return concat(name, " has no effect without a pipeline; use pp=2 or ",
+                    "more, or drop ", name);
+  return std::nullopt;
+}
+
+static std::optional<std::string>
 findBudgetError(const proto::Options &options) {
   for (int64_t hint : options.size_hints())
     if (hint < 0)
@@ -103,10 +130,10 @@ findBudgetError(const proto::Options &options) {
   if (parseByteSize(budget).value_or(0) == 0)
     return concat("memory_budget=\"", budget, "\" is not a positive size; ",
                   "write one such as \"40GiB\", or a number of bytes");
-  if (options.zero() != 3)
+  if (options.zero() < (options.pp() > 1 ? 2 : 3))
     return concat("memory_budget has no effect with zero=", options.zero(),
-                  ": it only lets zero=3 keep gathered weights; use zero=3, ",
-                  "or drop memory_budget");
+                  ": it only decides what zero=3, or zero=2 in a pipeline, ",
+                  "keeps whole; use zero=3, or drop memory_budget");
   return std::nullopt;
 }
 
@@ -114,6 +141,8 @@ std::optional<std::string> findOptionsError(const proto::Options &options) {
   if (options.zero() < 0 || options.zero() > 3)
     return concat("zero=", options.zero(),
                   " is not a ZeRO stage; use 0, 1, 2 or 3");
+  if (auto error = findPipelineError(options))
+    return error;
   if (auto error = findMeshError(options))
     return error;
   if (options.has_bucket_mb() &&

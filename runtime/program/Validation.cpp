@@ -5,6 +5,7 @@
 #include "runtime/program/Error.h"
 #include "runtime/program/Sizes.h"
 
+#include <algorithm>
 #include <limits>
 #include <set>
 
@@ -81,6 +82,12 @@ public:
     checkEach(function.views(), "view", [&](auto &view, int) { check(view); });
     checkEach(function.instructions(), "instruction",
               [&](auto &instruction, int index) { check(instruction, index); });
+    for (int message : function.sends())
+      if (std::ranges::none_of(function.bindings(), [&](auto &binding) {
+            return binding.role() == proto::Binding::MESSAGE &&
+                   binding.index() == message;
+          }))
+        fail("it sends message ", message, ", which it does not bind");
     if (!inFlight.empty())
       fail("instruction ", *inFlight.begin(),
            ": the collective is never awaited");
@@ -273,6 +280,13 @@ void checkProgram(const proto::Program &program) {
   });
   checkEach(interface.buckets(), "bucket",
             [&](auto &bucket, int) { checkBucket(bucket, interface); });
+  checkEach(interface.schedules(), "schedule", [&](auto &schedule, int) {
+    for (const proto::Schedule::Step &step : schedule.steps()) {
+      checkIndex(step.kind(), proto::Schedule::Step::Kind_ARRAYSIZE, "kind");
+      checkIndex(step.peer(), interface.schedules_size(), "peer");
+      checkIndex(step.micro_batch(), kAny, "micro-batch");
+    }
+  });
   checkIndex(program.symbols(), kAny, "the symbol count");
   checkEach(program.sizes(), "size", [&](auto &size, int index) {
     checkIndex(size.kind(), proto::Size::Kind_ARRAYSIZE, "kind");

@@ -22,13 +22,15 @@ struct Header {
   bool operator==(const Header &) const = default;
 };
 
-std::string describeMismatch(const std::vector<Header> &headers) {
+std::string describeMismatch(const std::vector<Header> &headers,
+                             const Transport &among) {
   std::string message = "the ranks are out of step:";
   for (auto it = headers.begin(); it != headers.end(); ++it) {
     if (std::find(headers.begin(), it, *it) != it)
       continue;
     auto others = std::count(it + 1, headers.end(), *it);
-    message += concat("\n  rank ", it - headers.begin(),
+    message += concat("\n  rank ",
+                      among.getMember(static_cast<int>(it - headers.begin())),
                       others ? concat(" and ", others, " more") : "",
                       ", model ", it->model, ": ", it->activity.data());
     if (std::count_if(headers.begin(), headers.end(), [&](const Header &other) {
@@ -73,17 +75,31 @@ Transport &Mesh::getAxis(int axis) const {
     return *world;
   if (axis < 0 || axis >= getAxisCount())
     fail("there is no mesh axis ", axis, ": the mesh has ", axes.size());
+  if (!axes[axis])
+    fail("this rank has no part in mesh axis ", axis);
   return *axes[axis];
 }
 
 void Mesh::agree(std::string_view activity, uint64_t hash) {
+  shakeHands(hosts.get(), activity, hash);
+}
+
+void Mesh::agreeWithPeers(std::string_view activity, uint64_t hash) {
+  shakeHands(peers.get(), activity, hash);
+}
+
+void Mesh::shakeHands(Transport *among, std::string_view activity,
+                      uint64_t hash) {
   guard([&] {
     world->reportLateFailure();
     for (const auto &axis : axes)
-      axis->reportLateFailure();
+      if (axis)
+        axis->reportLateFailure();
   });
-  std::vector<Header> headers(hosts->getRanks());
-  Header &own = headers[hosts->getRank()];
+  if (!among)
+    return;
+  std::vector<Header> headers(among->getRanks());
+  Header &own = headers[among->getRank()];
   own.hash = hash;
   own.model = model;
   activity.copy(own.activity.data(), own.activity.size() - 1);
@@ -93,15 +109,25 @@ void Mesh::agree(std::string_view activity, uint64_t hash) {
                     reinterpret_cast<std::byte *>(headers.data()),
                     static_cast<int64_t>(headers.size() * sizeof(Header)),
                     std::string(activity)};
-  wait(kHosts, hosts->start(std::move(exchange)));
+  guard([&] { among->wait(among->start(std::move(exchange)), timeout); });
   if (std::ranges::count(headers, own) != std::ssize(headers))
-    fail(describeMismatch(headers));
+    fail(describeMismatch(headers, *among));
 }
 
 Transport::Ticket Mesh::start(int axis, Transfer transfer) {
   Transport &transport = getAxis(axis);
   bytesSent += transport.countBytesSent(transfer);
   return guard([&] { return transport.start(std::move(transfer)); });
+}
+
+Transport::Ticket Mesh::startMessages(int axis, std::vector<Message> messages,
+                                      std::string label) {
+  Transport &transport = getAxis(axis);
+  for (const Message &message : messages)
+    bytesSent += message.kind == Message::Kind::Send ? message.bytes : 0;
+  return guard([&] {
+    return transport.startMessages(std::move(messages), std::move(label));
+  });
 }
 
 void Mesh::wait(int axis, Transport::Ticket ticket) {
@@ -118,8 +144,11 @@ void Mesh::run(int axis, const Transfer &transfer, bool blocking) {
 void Mesh::abort(const std::string &reason) {
   hosts->abort(reason);
   world->abort(reason);
+  if (peers)
+    peers->abort(reason);
   for (const auto &axis : axes)
-    axis->abort(reason);
+    if (axis)
+      axis->abort(reason);
 }
 
 } // namespace dsx

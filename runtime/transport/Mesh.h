@@ -33,6 +33,12 @@ public:
   void setWorld(std::shared_ptr<Transport> transport) {
     world = std::move(transport);
   }
+  /// The hosts that run the same stages of a pipeline as this one. Without this
+  /// call there are no others.
+  void setPeers(std::shared_ptr<Transport> transport) {
+    peers = std::move(transport);
+  }
+  /// An entry is null if this rank is not among its ranks.
   void setAxes(std::vector<std::shared_ptr<Transport>> transports) {
     axes = std::move(transports);
   }
@@ -43,8 +49,12 @@ public:
   /// on all of them, saying who does what, and the mesh stays usable. It
   /// waits for the other hosts, never for a device.
   void agree(std::string_view activity, uint64_t hash);
+  /// The same with the peers alone.
+  void agreeWithPeers(std::string_view activity, uint64_t hash);
 
   Transport::Ticket start(int axis, Transfer transfer);
+  Transport::Ticket startMessages(int axis, std::vector<Message> messages,
+                                  std::string label);
   void wait(int axis, Transport::Ticket ticket);
   /// Agrees on one collective and runs it. With `blocking`, it has ended on
   /// return even on a device.
@@ -60,9 +70,11 @@ private:
   /// Aborts the mesh if `action` throws.
   template <typename Action>
   auto guard(Action action);
+  void shakeHands(Transport *among, std::string_view activity, uint64_t hash);
 
   std::shared_ptr<Transport> hosts;
   std::shared_ptr<Transport> world;
+  std::shared_ptr<Transport> peers;
   std::vector<std::shared_ptr<Transport>> axes;
   int model;
   Seconds timeout;

@@ -102,6 +102,7 @@ TEST(Schedule, NeverDeadlocksWhateverItWasToldOfCosts) {
               makeSchedule(kind, ranks, count, drawCosts(stages), trains);
           ASSERT_EQ(simulate(schedule, drawCosts(stages)).error, std::nullopt)
               << static_cast<int>(kind) << ", " << ranks << ", " << count;
+          ASSERT_EQ(findFault(schedule), std::nullopt);
         }
 }
 
@@ -151,6 +152,14 @@ TEST(Simulator, SendsBlock) {
             "  rank 1 waits to send the backward of stage 1 on micro-batch 0");
 }
 
+TEST(Simulator, FindsFaultWithAReceiveThatHoldsUpItsOwnCause) {
+  Case early(GPipe, 2, 1);
+  std::vector<Step> &steps = early.schedule.steps[0];
+  std::rotate(steps.begin(), steps.begin() + 2, steps.begin() + 3);
+  EXPECT_THAT(findFault(early.schedule).value_or(""),
+              HasSubstr("rank 0 waits to receive the backward of stage 1"));
+}
+
 TEST(Simulator, RefusesStepsThatAreMissingOrRepeated) {
   Case edited(ZeroBubble, 2, 2);
   std::vector<Step> &steps = edited.schedule.steps[1];
@@ -166,9 +175,9 @@ TEST(Simulator, RefusesStepsThatAreMissingOrRepeated) {
 
 TEST(Simulator, DrawsATimeline) {
   Case small(OneFOneB, 2, 3);
-  EXPECT_EQ(drawTimeline(small.schedule, small.run(), 24),
-            "rank 0 F0F1....B0--F2B1--..B2--\n"
-            "rank 1 ..F0B0--F1B1--F2B2--....\n");
+  EXPECT_THAT(drawTimeline(small.schedule, small.run(), 24),
+              testing::ElementsAre("F0F1....B0--F2B1--..B2--",
+                                   "..F0B0--F1B1--F2B2--...."));
 }
 
 TEST(Schedule, HasAName) {

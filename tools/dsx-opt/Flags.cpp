@@ -25,6 +25,17 @@ cl::opt<int> dataRanks("dp", cl::cat(category),
 cl::opt<int>
     shardSize("shard-size", cl::cat(category),
               cl::desc("Split state within groups of this many ranks"));
+cl::opt<int> pipelineRanks("pp", cl::cat(category),
+                           cl::desc("Ranks in a pipeline (default: 1)"));
+cl::opt<std::string>
+    schedule("schedule", cl::cat(category),
+             cl::desc("gpipe, 1f1b (the default), interleaved, zb or zbv"));
+cl::opt<int>
+    microBatches("microbatches", cl::cat(category),
+                 cl::desc("Micro-batches in a step (default: twice --pp)"));
+cl::list<std::string>
+    cutAt("cut-at", cl::cat(category), cl::CommaSeparated,
+          cl::desc("The module that each stage after the first starts with"));
 cl::opt<double>
     bucketMb("bucket-mb", cl::cat(category),
              cl::desc("The size that a bucket stays under, in MiB"));
@@ -63,6 +74,14 @@ llvm::Expected<proto::Options> fillMessage() {
     options.set_dp(options.zero() ? 2 : 1);
   if (shardSize.getNumOccurrences())
     options.set_shard_size(shardSize);
+  if (pipelineRanks.getNumOccurrences())
+    options.set_pp(pipelineRanks);
+  if (schedule.getNumOccurrences())
+    options.set_schedule(schedule);
+  if (microBatches.getNumOccurrences())
+    options.set_microbatches(microBatches);
+  if (!cutAt.empty())
+    options.mutable_cut_at()->Assign(cutAt.begin(), cutAt.end());
   if (bucketMb.getNumOccurrences())
     options.set_bucket_mb(bucketMb);
   if (memoryBudget.getNumOccurrences())
@@ -88,6 +107,11 @@ llvm::Expected<FlagOptions> readOptionFlags() {
   if (options.zero)
     options.shards =
         message->has_shard_size() ? message->shard_size() : message->dp();
+  options.pipelineRanks = std::max(message->pp(), 1);
+  if (message->has_schedule())
+    options.schedule = message->schedule();
+  options.microBatches = message->microbatches();
+  llvm::append_range(options.cutAt, message->cut_at());
   if (message->has_bucket_mb())
     options.bucketBytes = static_cast<int64_t>(
         std::clamp(message->bucket_mb() * 0x1p20, 1.0, 0x1p60));
@@ -98,15 +122,18 @@ llvm::Expected<FlagOptions> readOptionFlags() {
                        message->cotangents().indices());
   options.precision = message->precision();
   options.dumpDir = dumpDir;
-  return FlagOptions{options, parseTarget(*message).value_or(Target())};
+  Target chosen = parseTarget(*message).value_or(Target());
+  options.onGpu = chosen.kind != Target::Kind::Cpu;
+  return FlagOptions{options, chosen};
 }
 
 bool hasOptionFlags() {
-  return !stages.empty() ||
+  return !stages.empty() || !cutAt.empty() ||
          llvm::any_of(
              std::initializer_list<cl::Option *>{
-                 &dataRanks, &shardSize, &bucketMb, &memoryBudget, &precision,
-                 &target, &json, &dumpDir},
+                 &dataRanks, &shardSize, &pipelineRanks, &schedule,
+                 &microBatches, &bucketMb, &memoryBudget, &precision, &target,
+                 &json, &dumpDir},
              [](cl::Option *flag) { return flag->getNumOccurrences() > 0; });
 }
 

@@ -96,6 +96,10 @@ class Graph:
             layout += "\n"
         return self._head + layout + self._body
 
+    def count_arguments(self) -> int:
+        """How many of a call's inputs the caller passed. The model holds the rest."""
+        return len(self._dimensions)
+
     def bind(
         self,
         args: Sequence[Any],

@@ -40,11 +40,18 @@ class Segment:
     own: slice = dataclasses.field(default_factory=lambda: slice(None))
 
     @property
-    def axis(self) -> str | None:
-        """The name of the mesh axis that it is split over."""
-        if self.bucket is None or self.bucket.layout.axis is None:
-            return None
-        return self.bucket.ranks.axes[self.bucket.layout.axis][0]
+    def axes(self) -> list[str]:
+        """The names of the mesh axes that it is split over."""
+        if self.bucket is None:
+            return []
+        layout, mesh = self.bucket.layout, self.bucket.ranks.axes
+        axes = [0 if layout.holders else None, layout.axis]
+        return [mesh[axis][0] for axis in axes if axis is not None]
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether several ranks of a pipeline have a copy."""
+        return self.bucket is not None and len(self.bucket.layout.holders) > 1
 
 
 def _cut_bucket(bucket: Bucket, cohorts: dict[Member, Cohort]) -> list[Segment]:

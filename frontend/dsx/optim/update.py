@@ -20,10 +20,10 @@ from dsx.state.loss_scale import LossScale, downstream
 def _find_engine(segments: Sequence[Segment]) -> Engine | None:
     """A model whose ranks hold the other parts of the split segments, or if none is
     split, any model that they belong to."""
-    split = {s.bucket.ranks for s in segments if s.bucket and s.axis}
+    split = {s.bucket.ranks for s in segments if s.bucket and s.axes}
     if len({ranks.axes for ranks in split}) > 1:
         raise Error(
-            "these parameters belong to models with different shard_size; "
+            "these parameters belong to models with different shard_size or pp; "
             "give each model an optimizer of its own"
         )
     owners = split or {s.bucket.ranks for s in segments if s.bucket}
@@ -103,7 +103,12 @@ class Update:
                 pair = [flat[segment.own] for flat in flats]
             self._inputs += pair + get_state(segment)
             self._symbols.append(pair[0].numel())
-        self._whole = [p for s in segments if not s.axis for p in s.parameters]
+        self._symbols += [
+            size * segment.bucket.is_first_holder()
+            for segment, size in zip(segments, self._symbols, strict=True)
+            if segment.bucket and segment.is_tied and clips
+        ]
+        self._whole = [p for s in segments if not s.axes for p in s.parameters]
 
     def _find_scales(self) -> set[LossScale]:
         return downstream.find_scales(bucket.loss_scale for bucket in self._buckets)

@@ -2,8 +2,9 @@
 
 The inputs are, in order: the settings of each cohort; the limit on the norm, if
 there is one; then each segment's weights, gradients and state. Segment `i` has the
-size symbol `si`. The one output, if there is a limit, is the norm. A step
-that `skips` needs a limit, and changes nothing if the norm is not finite.
+size symbol `si`. The one output, if there is a limit, is the norm; each tied segment
+then has a further symbol, for how much of it this rank counts. A step that `skips`
+needs a limit, and changes nothing if the norm is not finite.
 """
 
 import itertools
@@ -26,7 +27,8 @@ def _format_type(segment: Segment, number: int) -> str:
     dtype = segment.parameters[0].dtype
     if dtype not in _TYPES:
         raise Error(f"dsx.optim cannot update parameters of {dtype}; use torch.optim")
-    layout = f"{{{segment.axis}: split 0}}" if segment.axis else ""
+    splits = ", ".join(f"{axis}: split 0" for axis in segment.axes)
+    layout = f"{{{splits}}}" if splits else ""
     return f"{_TYPES[dtype]}[s{number}]{layout}"
 
 
@@ -62,8 +64,19 @@ def write_update(
     ]
 
     if clips:
-        grads = ", ".join(names[1] for names in operands)
-        lines.append(f"%norm = dsx.grad_norm {grads} : ({', '.join(types)}) -> f32[]")
+        grads, counted = [names[1] for names in operands], types.copy()
+        tied = [number for number, segment in enumerate(segments) if segment.is_tied]
+        for symbol, number in enumerate(tied, start=len(segments)):
+            counted[number] = _format_type(segments[number], symbol)
+            lines.append(
+                f"%counted{number} = dsx.slice {grads[number]} {{dim = 0, start = "
+                f"#dsx.size<0>}} : ({types[number]}) -> {counted[number]}"
+            )
+            grads[number] = f"%counted{number}"
+        lines.append(
+            f"%norm = dsx.grad_norm {', '.join(grads)} "
+            f": ({', '.join(counted)}) -> f32[]"
+        )
         lines.append("%scale = dsx.clip_scale %norm, %limit : f32[]")
         lines.append("dsx.output %norm {index = 0} : f32[]")
     else:

@@ -8,7 +8,7 @@ import torch
 from dsx import memory
 from dsx.errors import Error
 from dsx.program import BucketLayout
-from dsx.ranks import Ranks
+from dsx.ranks import WORLD, Ranks
 from dsx.state.deferred import DeferredGradient, refuse_deferred
 from dsx.state.loss_scale import LossScale
 from dsx.state.sharded import Place, ShardedTensor, convert_parameter
@@ -33,14 +33,7 @@ class Member:
         # Where it lies in the whole bucket, and in this rank's slice.
         self.whole = slice(start, start + parameter.numel())
         self.own = bucket.clip(self.whole)
-        self.place: Place | None = None
-        if (axis := bucket.layout.axis) is not None:
-            first = min(max(bucket.start - start, 0), parameter.numel())
-            last = first + self.own.stop - self.own.start
-            alignment = (start, bucket.length)
-            self.place = Place(
-                name, self.shape, first, last, bucket.ranks, axis, alignment
-            )
+        self.place = bucket.locate(name, self.shape, self.whole)
         self._address = 0
         self._gradient: torch.Tensor | None = None
         self._gradient_address = 0
@@ -65,7 +58,7 @@ class Member:
             self._address = parameter.data_ptr()
             return
         piece = bucket.own[self.own]
-        if bucket.layout.resident:
+        if bucket.layout.resident and bucket.is_held:
             bucket.weights[self.whole].view(self.shape).copy_(values)
         else:
             piece.copy_(self.place.cut(values))
@@ -153,10 +146,14 @@ class Bucket:
         self.ranks = ranks
         self.loss_scale = loss_scale
         index, count = (0, 1) if layout.axis is None else ranks.locate(layout.axis)
+        # In a pipeline, the ranks of other stages have nothing of it.
+        self.is_held = not layout.holders or ranks.pipeline_index in layout.holders
+        self.is_sharded = layout.axis is not None or bool(layout.holders)
+        self._slices = count
         # This rank's slice, in elements.
-        self.length = layout.elements // count
+        self.length = layout.elements // count if self.is_held else 0
         self.start = index * self.length
-        held = layout.elements if layout.resident else self.length
+        held = layout.elements if layout.resident and self.is_held else self.length
         self.weights = self._allocate(held).zero_()
         first = self.start if layout.resident else 0
         self.own = self.weights[first : first + self.length]
@@ -164,7 +161,7 @@ class Bucket:
         self.deferred: torch.Tensor | None = None
         # The gathered weights in 16 bits, if they are kept.
         self.copy: torch.Tensor | None = None
-        if layout.copy_dtype is not None:
+        if layout.copy_dtype is not None and self.is_held:
             self.copy = self._allocate(layout.elements, layout.copy_dtype)
         self.stale = self.copy is not None
         self._writes = 0
@@ -183,6 +180,25 @@ class Bucket:
         )
         return slice(start, stop)
 
+    def locate(self, name: str, shape: torch.Size, whole: slice) -> Place | None:
+        """Where the rank's piece of a member lies in it; None if it has it all."""
+        if not self.is_sharded:
+            return None
+        layout, ranks, own = self.layout, self.ranks, self.clip(whole)
+        first = min(max(self.start - whole.start, 0), shape.numel())
+        last = first + own.stop - own.start
+        alignment = (whole.start, layout.elements // self._slices)
+        if layout.axis is not None and not layout.holders:
+            return Place(name, shape, first, last, ranks, layout.axis, alignment)
+        # Slices lie along the mesh's last axis, so the first data ranks have one each.
+        counts = self.is_first_holder() and ranks.data_index < self._slices
+        return Place(
+            name, shape, first, last, ranks, WORLD, alignment, layout.holders, counts
+        )
+
+    def is_first_holder(self) -> bool:
+        return self.layout.holders[:1] in ((), (self.ranks.pipeline_index,))
+
     def touch(self) -> None:
         """Notes that the weights were written."""
         self.stale = True
@@ -190,7 +206,7 @@ class Bucket:
 
     def get_version(self) -> int:
         """Changes when the weights do."""
-        if self.layout.axis is not None:
+        if self.is_sharded:
             return self._writes
         return self._writes + sum(m.parameter._version for m in self.members)
 

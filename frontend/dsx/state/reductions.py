@@ -43,7 +43,7 @@ def _norms(
     for index, tensor in enumerate(tensors):
         if isinstance(tensor, ShardedTensor):
             groups.setdefault((tensor.place.ranks, tensor.place.axis), []).append(index)
-            norms.append(_norm_piece(tensor.piece, order, dtype))
+            norms.append(_norm_piece(tensor.counted_piece, order, dtype))
         else:
             norms.append(torch.linalg.vector_norm(tensor, order, dtype=dtype))
     for (ranks, axis), indices in groups.items():
@@ -74,7 +74,7 @@ def _sum(
     dtype: Any = None,
 ) -> torch.Tensor:
     _check_whole(tensor, dim)
-    parts = _gather(tensor, tensor.piece.sum(dtype=dtype), "sum")
+    parts = _gather(tensor, tensor.counted_piece.sum(dtype=dtype), "sum")
     return _keep(parts.sum(dtype=parts.dtype), tensor, keepdim)
 
 
@@ -89,7 +89,7 @@ def _select(reduce: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., Any
         tensor: ShardedTensor, dim: Sequence[int] | None = None, keepdim: bool = False
     ) -> torch.Tensor:
         _check_whole(tensor, dim)
-        piece = tensor.piece
+        piece = tensor.counted_piece
         part = reduce(piece if piece.numel() else piece.new_zeros(1))
         present = part.new_tensor(piece.numel() > 0)
         parts = _gather(tensor, torch.stack([part, present]), reduce.__name__)

@@ -29,6 +29,10 @@ class Place:
     axis: int
     # With the length of a rank's slice, this fixes every other rank's piece too.
     alignment: tuple[int, int]
+    # The places in a pipeline that have pieces, of which several may have the same.
+    holders: tuple[int, ...] = ()
+    # Whether this is the copy of the piece that counts towards the whole.
+    counts: bool = dataclasses.field(default=True, compare=False)
 
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
         """The piece of a tensor that broadcasts to the shape."""
@@ -77,11 +81,17 @@ class ShardedTensor(torch.Tensor):
             return NotImplemented
         return dispatch(op, args, kwargs or {})
 
+    @property
+    def counted_piece(self) -> torch.Tensor:
+        """Those of all ranks along the axis hold each element once."""
+        return self.piece if self.place.counts else self.piece[:0]
+
     def full_tensor(self) -> torch.Tensor:
         """A copy of the whole tensor. All ranks must call this."""
         place = self.place
         whole = self.piece.new_zeros(place.shape)
-        whole.view(-1)[place.start : place.stop] = self.piece
+        if place.counts:
+            whole.view(-1)[place.start : place.stop] = self.piece
         place.ranks.merge(whole, place.name, place.axis)
         return whole
 

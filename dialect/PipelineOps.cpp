@@ -1,0 +1,94 @@
+// Verifiers and queries of pipelines and their tables.
+
+#include "dialect/Ops.h"
+
+#include "llvm/ADT/StringExtras.h"
+
+using namespace mlir;
+
+namespace dsx {
+
+PipelineOp findPipeline(Operation *op) {
+  auto module =
+      isa<ModuleOp>(op) ? cast<ModuleOp>(op) : op->getParentOfType<ModuleOp>();
+  if (!module)
+    return nullptr;
+  auto pipelines = module.getOps<PipelineOp>();
+  return pipelines.empty() ? nullptr : *pipelines.begin();
+}
+
+LogicalResult PipelineOp::verify() {
+  constexpr int64_t mostStages = 1 << 13, largestEstimate = int64_t{1} << 50;
+  if (findPipeline(*this) != *this)
+    return emitOpError("is the module's second");
+  int64_t stages = getNumStages();
+  if (stages < 1 || stages > mostStages || std::ssize(getStarts()) != stages ||
+      llvm::any_of(getRanks(),
+                   [&](int64_t rank) { return rank < 0 || rank >= stages; }))
+    return emitOpError("needs a rank and a start for each stage");
+  for (auto [estimates, count] : {std::pair(getNanoseconds(), 4 * stages),
+                                  {getSavedBytes(), stages},
+                                  {getOtherBytes(), getNumRanks()}})
+    if (estimates ? std::ssize(*estimates) != count ||
+                        llvm::any_of(*estimates,
+                                     [](int64_t estimate) {
+                                       return estimate < 0 ||
+                                              estimate > largestEstimate;
+                                     })
+                  : getFixed())
+      return emitOpError("needs 4 times and a size for each stage, and a size "
+                         "for each rank");
+  return success();
+}
+
+std::string TableEntry::str() const {
+  std::string text = action == Action::Compute ? ""
+                     : action == Action::Send  ? ">"
+                                               : "<";
+  return text + work + std::to_string(stage) + "." + std::to_string(microBatch);
+}
+
+std::optional<std::vector<TableEntry>> ScheduleOp::parseSteps() {
+  SmallVector<StringRef> words;
+  llvm::SplitString(getSteps(), words);
+  std::vector<TableEntry> entries;
+  for (StringRef word : words) {
+    TableEntry &entry = entries.emplace_back();
+    if (word.consume_front(">"))
+      entry.action = TableEntry::Action::Send;
+    else if (word.consume_front("<"))
+      entry.action = TableEntry::Action::Receive;
+    if (word.empty() || !StringRef("FBW").contains(word.front()))
+      return std::nullopt;
+    entry.work = word.front();
+    auto [stage, microBatch] = word.drop_front().split('.');
+    if (stage.getAsInteger(10, entry.stage) ||
+        microBatch.getAsInteger(10, entry.microBatch))
+      return std::nullopt;
+  }
+  return entries;
+}
+
+LogicalResult ScheduleOp::verify() {
+  PipelineOp pipeline = findPipeline(*this);
+  if (!pipeline || !pipeline->isBeforeInBlock(*this) ||
+      getRankAttr().getInt() >= pipeline.getNumRanks())
+    return emitOpError("must follow a dsx.pipeline that has its rank");
+  std::optional<std::vector<TableEntry>> entries = parseSteps();
+  if (!entries)
+    return emitOpError("needs steps such as \"<F0.3 F1.3 B1.3 >B1.3\"");
+  for (const TableEntry &entry : *entries) {
+    bool computes = entry.action == TableEntry::Action::Compute;
+    int64_t reached = computes ? entry.stage : entry.getNextStage();
+    if (entry.stage >= pipeline.getNumStages() || reached < 0 ||
+        reached >= pipeline.getNumStages())
+      return emitOpError("has no stage for ") << entry.str();
+  }
+  return success();
+}
+
+void ReceiveOp::getAsmResultNames(OpAsmSetValueNameFn setName) {
+  setName(getResult(), "message" + std::to_string(getIndex()));
+}
+
+} // namespace dsx

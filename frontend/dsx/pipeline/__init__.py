@@ -1,0 +1,1 @@
+"""Runs programs whose functions are spread over the ranks of a pipeline."""

@@ -1,0 +1,105 @@
+"""Makes sure that the ranks of one pipeline were given the same batches. Each stage
+reads its inputs on its own rank, so nothing else would show if they were not."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import NoReturn
+
+import torch
+
+from dsx import memory
+from dsx.errors import Error
+from dsx.ranks import Ranks
+
+# Of a larger tensor, this many elements at even distances are compared.
+_MOST_ELEMENTS = 1 << 16
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+def digest(value: object) -> int:
+    found = hashlib.blake2b(repr(value).encode(), digest_size=8).digest()
+    return int.from_bytes(found, signed=True)
+
+
+def _mix(tensor: torch.Tensor) -> torch.Tensor:
+    """Integer arithmetic on its bits, so that the order of the sum does not matter."""
+    flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
+    sample = flat[:: 1 + flat.numel() // _MOST_ELEMENTS]
+    dense = sample.clone(memory_format=torch.contiguous_format)
+    bits = dense.view(_INTEGERS.get(dense.element_size(), torch.int64))
+    odd = torch.arange(1, 2 * bits.numel() + 1, 2, device=bits.device)
+    return (odd * odd * odd * bits).sum()
+
+
+def _checksum(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    # In place: small results kept between large temporaries would fragment the heap.
+    total = torch.zeros((), dtype=torch.int64, device=tensors[0].device)
+    for tensor in tensors:
+        total.mul_(1_000_003).add_(_mix(tensor))
+    return total
+
+
+class Agreement:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._mismatches = memory.Readback()
+
+    def check(
+        self,
+        activity: str,
+        outline: object,
+        tensors: Iterable[torch.Tensor],
+        gradients: Iterable[str] = (),
+        seeds: Sequence[int] = (),
+    ) -> list[int]:
+        """Raises on all ranks unless those of each pipeline have the same `outline`
+        and `tensors`, and all compute the same `gradients`. Returns the `seeds` of
+        the pipeline's first rank.
+
+        Values that are on a GPU are compared there, and a later call raises."""
+        ranks = self._ranks
+        on_host, on_device = [], []
+        for tensor in tensors:
+            if tensor.is_cpu:
+                on_host.append(tensor)
+            else:
+                on_device.append(tensor.to(ranks.device))
+        own = [
+            digest(outline),
+            int(_checksum(on_host)) if on_host else 0,
+            digest(sorted(gradients)),
+            int(max(self._mismatches.take_arrived(), default=0)),
+            *(seed - 2**63 for seed in seeds),
+        ]
+        rows = self._by_pipeline(torch.tensor(own, device="cpu"), activity)
+        for column, what in enumerate(("shapes or options", "values")):
+            for place, data in (rows[..., column] != rows[0, :, column]).nonzero():
+                other = int(place * ranks.data_count + data)
+                self._refuse(f"ranks {int(data)} and {other}", what, f"in {activity}")
+        if rows[..., 3].any():
+            self._refuse("some ranks", "values", "in an earlier call")
+        if (rows[..., 2] != rows[0, 0, 2]).any():
+            raise Error(
+                f"in {activity}, the ranks would compute gradients for different "
+                "parameters. All must take the same branches of the model"
+            )
+        if ranks.device.type != "cpu":
+            nothing = torch.zeros((), dtype=torch.int64, device=ranks.device)
+            own_sum = _checksum(on_device) if on_device else nothing
+            sums = self._by_pipeline(own_sum, f"the checksums of {activity}")
+            self._mismatches.post((sums != sums[0]).any())
+        return [seed + 2**63 for seed in rows[0, ranks.data_index, 4:].tolist()]
+
+    def _by_pipeline(self, own: torch.Tensor, label: str) -> torch.Tensor:
+        """All ranks' tensors, by place in the pipeline and then by data rank."""
+        ranks = self._ranks
+        return ranks.gather(own, label).unflatten(0, (-1, ranks.data_count))
+
+    @staticmethod
+    def _refuse(who: str, what: str, when: str) -> NoReturn:
+        raise Error(
+            f"{who} are stages of one pipeline, but were given different batches "
+            f"{when}: their {what} differ. Ranks with the same index from "
+            "dsx.data_shard(model) must pass the same batches, and compute the same "
+            "loss from the outputs"
+        )

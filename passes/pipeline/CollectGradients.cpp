@@ -1,0 +1,143 @@
+// Lets gradients add up over the micro-batches, and reduces them after the
+// last.
+
+#include "dialect/Builder.h"
+#include "passes/Passes.h"
+#include "passes/analysis/SumTerms.h"
+
+using namespace mlir;
+
+namespace dsx {
+
+#define GEN_PASS_DEF_COLLECTGRADIENTS
+#include "passes/Passes.h.inc"
+
+namespace {
+
+TensorType onDataAxes(TensorType type, MeshAttr mesh, LayoutKind kind) {
+  for (const MeshAxis &axis : mesh.getDataAxes())
+    type = type.withAxis({axis.name, kind});
+  return type;
+}
+
+/// Adds each term to the running sum as soon as it is computed, and within the
+/// op that computes it where that can be done.
+void collectMember(PackOp pack, OpOperand &input, FlatSymbolRefAttr member) {
+  TensorType type =
+      onDataAxes(typeOf(input.get()), getMesh(pack), LayoutKind::Varying);
+  Builder builder(pack);
+  Value sum;
+  for (auto [term, exclusive] : takeTerms(input)) {
+    Operation *op = term.getDefiningOp();
+    bool addsItself = exclusive && term.getType() == type &&
+                      isa<MatmulOp, EmbeddingGradOp>(op) &&
+                      op->getNumOperands() == 2;
+    builder.setLoc(op->getLoc());
+    // A term may appear twice.
+    if (!sum || sum.getDefiningOp()->isBeforeInBlock(op))
+      builder.setInsertionPoint(addsItself ? op : op->getNextNode());
+    if (!sum)
+      sum = CollectedOp::create(builder, type, member, pack.getTargetAttr());
+    if (addsItself)
+      op->insertOperands(2, sum);
+    sum = addsItself ? term : builder.map<AddOp>(sum, term);
+    builder.setInsertionPointAfterValue(sum);
+  }
+  CollectOp::create(builder, member, sum, pack.getTargetAttr());
+}
+
+void eraseWithUsers(Operation *op) {
+  while (!op->use_empty())
+    eraseWithUsers(*op->user_begin());
+  op->erase();
+}
+
+/// The ranks that share the bucket between stages add up last, when they have
+/// the least to send.
+void reduce(Builder &builder, BucketOp bucket) {
+  MeshAttr mesh = getMesh(bucket);
+  TensorType type =
+      onDataAxes(bucket.getWholeType(), mesh, LayoutKind::Partial);
+  SmallVector<int64_t> holders = bucket.getHolders();
+  StringAttr across = builder.getStringAttr(pipelineAxis);
+  if (holders.size() > 1)
+    type = type.withAxis({across, LayoutKind::Partial});
+  Value sum = DeferredOp::create(builder, type, bucket.getSymName());
+  auto addUp = [&](StringAttr axis) {
+    type = type.withAxis({axis, LayoutKind::Replicated});
+    sum = builder.collective<AllReduceOp>(sum, axis, type);
+  };
+  for (const MeshAxis &axis : llvm::reverse(mesh.getDataAxes())) {
+    if (axis.name != bucket.getSplitAxis()) {
+      addUp(axis.name);
+      continue;
+    }
+    type = type.withShape(bucket.getType().getShape())
+               .withAxis({axis.name, LayoutKind::Split, 0});
+    sum = builder.collective<ReduceScatterOp>(sum, axis.name, type);
+  }
+  if (holders.size() > 1) {
+    addUp(across);
+    Value token = sum.getDefiningOp<WaitOp>().getToken();
+    token.getDefiningOp<AllReduceOp>().setAmong(ArrayRef(holders));
+  }
+  AccumulateOp::create(
+      builder, bucket.getSymName(), sum,
+      APFloat(1.0 / static_cast<double>(mesh.getNumDataRanks())));
+}
+
+/// All ranks take the buckets in one order, so those that share some cannot
+/// wait for each other in a circle.
+void addReductions(PipelineOp pipeline, SymbolTable &symbols) {
+  auto module = pipeline->getParentOfType<ModuleOp>();
+  Builder builder(pipeline);
+  std::vector<FuncOp> functions(pipeline.getNumRanks());
+  auto isFrozen = [&](StringRef member) {
+    return symbols.lookup<ParameterOp>(member).getFrozen();
+  };
+  for (BucketOp bucket : module.getOps<BucketOp>()) {
+    if (!bucket.getCollected() || !bucket.needsReduction() ||
+        llvm::all_of(bucket.getMembers().getAsValueRange<FlatSymbolRefAttr>(),
+                     isFrozen))
+      continue;
+    for (int64_t rank : bucket.getHolders()) {
+      if (!functions[rank]) {
+        builder.clearInsertionPoint();
+        functions[rank] =
+            FuncOp::create(builder, "reduce" + std::to_string(rank), nullptr);
+        functions[rank].getRegion().emplaceBlock();
+      }
+      builder.setInsertionPointToEnd(functions[rank].getBody());
+      reduce(builder, bucket);
+    }
+  }
+  for (FuncOp function : functions)
+    if (function)
+      module.push_back(function);
+}
+
+struct CollectGradientsPass : impl::CollectGradientsBase<CollectGradientsPass> {
+  void runOnOperation() override {
+    PipelineOp pipeline = findPipeline(getOperation());
+    if (!pipeline)
+      return;
+    SymbolTable symbols(getOperation());
+    bool trains = false;
+    for (FuncOp function : getOperation().getOps<FuncOp>()) {
+      trains |= function.getKind() == "backward";
+      for (PackOp pack : llvm::to_vector(function.getOps<PackOp>())) {
+        if (!symbols.lookup<BucketOp>(pack.getTarget()).getCollected())
+          continue;
+        for (auto [input, member] :
+             llvm::zip(pack->getOpOperands(), pack.getMembers()))
+          collectMember(pack, input, cast<FlatSymbolRefAttr>(member));
+        eraseWithUsers(pack);
+      }
+    }
+    if (trains)
+      addReductions(pipeline, symbols);
+  }
+};
+
+} // namespace
+} // namespace dsx
