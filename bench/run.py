@@ -191,11 +191,11 @@ def main() -> None:
     parser.add_argument("--mixed", action="store_true", help="add dsx in bf16 and fp16")
     args = parser.parse_args()
     ours = [*OURS, *MIXED] if args.mixed else list(OURS)
-    pipelines = list(OUR_PIPELINES), list(PEER_PIPELINES) if args.peers else []
+    pipelines = list(PEER_PIPELINES) if args.peers else []
     valid = [
-        measure(
-            name, *(pipelines if name == "wide-pp" else (ours, args.peers)), args.rounds
-        )
+        measure(name, list(OUR_PIPELINES), pipelines, args.rounds)
+        if name == "wide-pp"
+        else measure(name, ours, args.peers, args.rounds)
         for name in args.workloads
     ]
     if not all(valid):

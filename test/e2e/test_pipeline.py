@@ -194,21 +194,23 @@ def test_the_budget_decides_how_often_zero_communicates():
     assert default + 0.3 < tight < (4 + 4 + 4) / 2 + 0.1
 
 
-def measure_peak(schedule):
-    """The most resident memory that steps of each count take, in frames."""
-    torch.manual_seed(0)
-    layers = [m for _ in range(4) for m in (torch.nn.Linear(64, 64), torch.nn.Tanh())]
-    model = dsx.compile(torch.nn.Sequential(*layers), pp=2, schedule=schedule)
-    batch = (torch.randn(1 << 15, 64), torch.randn(1 << 15, 64))
+def measure_growth(schedule):
+    """How much higher the resident memory peaks with 16 micro-batches than with 4, in
+    what the rank saves of one."""
+    settings = {"hidden_size": 128, "intermediate_size": 256}
+    model = dsx.compile(models.build("llama", **settings), pp=2, schedule=schedule)
+    batch = models.batch("llama", 16, 128)
     peaks = []
-    for count in (4, 4, 32):
-        dsx.forward_backward(model, [batch] * count, torch.nn.functional.mse_loss)
+    for count in (1, 4, 4, 16):
+        dsx.forward_backward(model, [batch] * count)
         with open("/proc/self/status") as status:
             (line,) = (line for line in status if line.startswith("VmHWM"))
-        peaks.append(int(line.split()[1]) * 1024 / batch[0].nbytes)
-    return peaks[2] - peaks[1]
+        peaks.append(int(line.split()[1]) * 1024)
+        if count == 1:
+            frame = dsx.explain(model).frame_bytes
+    return (peaks[-1] - peaks[-2]) / frame
 
 
 def test_peak_memory_under_1f1b_does_not_grow_with_the_micro_batches():
-    assert max(launch(2, measure_peak, "1f1b")) < 2
-    assert min(launch(2, measure_peak, "gpipe")) > 28
+    assert max(launch(2, measure_growth, "1f1b")) < 0.5
+    assert min(launch(2, measure_growth, "gpipe")) > 11
