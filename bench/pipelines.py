@@ -137,6 +137,6 @@ def _peer(model: nn.Module, compiled: bool, schedule: str) -> Step:
 
 PIPELINES: dict[str, Callable[[nn.Module, bool], Step]] = {
     **{f"dsx-{name}": partial(_dsx, schedule=name) for name in _PEER_SCHEDULES},
-    "dsx-zb-gloo": partial(_dsx, schedule="zb", transport="gloo"),
+    "dsx-zbv-gloo": partial(_dsx, schedule="zbv", transport="gloo"),
     **{f"torch-{name}": partial(_peer, schedule=name) for name in _PEER_SCHEDULES},
 }

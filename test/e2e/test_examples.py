@@ -50,7 +50,7 @@ def test_finetune_trains_from_scratch_without_a_hub(tmp_path):
     # Each dump goes on to the same program as the model itself.
     listings = {
         subprocess.check_output([DSX_OPT, "--zero3", "--emit=listing", path])
-        for path in dump.parent.glob("0[0-6]-*.mlir")
+        for path in dump.parent.glob("0[0-7]-*.mlir")
     }
     assert len(listings) == 1
 
@@ -105,16 +105,19 @@ def test_the_example_ir_is_what_its_script_writes(tmp_path):
     ).read_text()
 
 
-def test_the_walkthrough_quotes_real_ir():
-    printed = subprocess.check_output(
-        [DSX_OPT, "--zero3", EXAMPLES / "model.mlir"], text=True
-    )
-    real = printed + (EXAMPLES / "model.mlir").read_text()
-    for page in (ROOT / "README.md", ROOT / "docs" / "ir.md"):
-        quoted = "".join(re.findall(r"```mlir\n(.*?)```", page.read_text(), re.DOTALL))
-        assert quoted
-        for line in quoted.splitlines():
-            assert line.strip().removesuffix("...").strip() in real, page.name
+@pytest.mark.parametrize(
+    ("page", "flags"),
+    [("docs/ir.md", []), ("README.md", ["--pp=4"]), ("docs/pipeline.md", ["--pp=4"])],
+)
+def test_the_docs_quote_real_ir(page, flags):
+    source = EXAMPLES / "model.mlir"
+    printed = subprocess.check_output([DSX_OPT, "--zero3", *flags, source], text=True)
+    real = printed + source.read_text()
+    blocks = re.findall(r"```mlir\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    for line in "".join(blocks).splitlines():
+        for part in line.split("..."):
+            assert part.strip() in real
 
 
 def test_a_model_file_of_format_1_still_compiles():

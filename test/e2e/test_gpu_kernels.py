@@ -227,6 +227,11 @@ def test_a_model_assembles_without_spills(export, name, chip, precision):
     assert_assembles(export(name), chip, "--zero3", *flags)
 
 
+def test_a_pipeline_assembles_without_spills(export):
+    flags = ("--zero3", "--pp=2", "--schedule=zbv", "--precision=bf16")
+    assert_assembles(export("gpt2"), "sm_90", *flags)
+
+
 @pytest.mark.parametrize("kind", [dsx.optim.AdamW, dsx.optim.SGD])
 def test_an_update_assembles_without_spills(tmp_path, kind):
     model = dsx.compile(torch.nn.Linear(4, 4), precision="fp16", dump_dir=tmp_path)

@@ -16,13 +16,7 @@ import dsx
 from decoder import Decoder, make_batch
 from dsx import devices
 from dsx.native import runtime
-from eager import (
-    assert_gradients_match,
-    assert_weights_match,
-    backward_on_both,
-    count_ranks,
-    get_rank,
-)
+from eager import assert_gradients_match, assert_weights_match, backward_on_both
 from kernel_checks import assert_same_results, sweep_every_way
 from op_cases import CASES, Function
 
@@ -120,8 +114,9 @@ def check_training(device, name, options):
     references = {
         o: torch.optim.SGD(oracle.parameters(), **settings) for o in (stock, compiled)
     }
+    _, ranks = dsx.data_shard(model)
     for step, optimizer in enumerate([stock, compiled, compiled]):
-        batches = [draw(3, 5 + r + step, 10 * step + r) for r in range(count_ranks())]
+        batches = [draw(3, 5 + r + step, 10 * step + r) for r in range(ranks)]
         backward_on_both(model, oracle, lambda m, r, b=batches: compute_loss(m, b[r]))
         assert_gradients_match(model, oracle)
         for either in [oracle] + [model] * (optimizer is stock):
@@ -137,10 +132,12 @@ def check_micro_batches(device, options):
     """Targets are counted on the device, and some micro-batches have none."""
     oracle = Decoder()
     model = compile_on(device, oracle, **options)
-    batches = [make_batch(2, 6, seed) for seed in range(2 * count_ranks())]
+    index, ranks = dsx.data_shard(model)
+    count = 2 * ranks * options.get("pp", 1)
+    batches = [make_batch(2, 6, seed) for seed in range(count)]
     batches[0]["labels"][:] = -100
     batches[-1]["labels"][:, :2] = -100
-    own = [move(batch, device) for batch in batches[get_rank() :: count_ranks()]]
+    own = [move(batch, device) for batch in batches[index::ranks]]
     loss = dsx.forward_backward(model, own)
     expected = oracle(**{k: torch.cat([b[k] for b in batches]) for k in batches[0]})
     expected.backward()
@@ -155,12 +152,13 @@ def check_precision(device, options):
     optimizer = dsx.optim.AdamW(model.parameters(), 1e-2, max_grad_norm=MAX_NORM)
     reference = torch.optim.AdamW(oracle.parameters(), 1e-2)
     batch, skips = make_batch(3, 8, 0), int(options["precision"] == "fp16")
+    index, _ = dsx.data_shard(model)
     for step in range(3 + skips):
         loss = compute_loss(model, batch)
         expected = oracle(**batch)
         assert abs(loss.item() / expected.item() - 1) < 0.01, step
         overflows = skips and step == 1
-        (loss * (1e9 if overflows and get_rank() == 0 else 1)).backward()
+        (loss * (1e9 if overflows and index == 0 else 1)).backward()
         optimizer.step()
         optimizer.zero_grad()
         if not overflows:

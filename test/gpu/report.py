@@ -52,6 +52,7 @@ def list_checks(gpus):
     jobs += [(2, checks.check_training, "decoder", {"zero": z}) for z in (0, 2, 3)]
     jobs += [
         (2, checks.check_micro_batches, {"zero": 3}),
+        (2, checks.check_micro_batches, {"pp": 2, "schedule": "zbv"}),
         (2, checks.check_precision, {"zero": 3, "precision": "fp16"}),
         (1, checks.check_precision, {"precision": "bf16"}),
         (1, checks.check_loop_nests),

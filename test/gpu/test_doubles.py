@@ -134,15 +134,48 @@ def test_each_mesh_axis_has_a_communicator():
         (checks.check_side_stream, {"zero": 3}),
         (checks.check_precision, {"zero": 1, "precision": "bf16"}),
         (checks.check_precision, {"zero": 3, "precision": "fp16"}),
+        (checks.check_precision, {"pp": 2, "precision": "fp16"}),
     ],
 )
 def test_on_two_ranks(check, options):
     on_doubles(2, check, options)
 
 
-def test_the_host_never_waits_within_a_step():
-    options = {"zero": 3, "precision": "fp16"}
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        "zbv",
+        *(
+            pytest.param(name, marks=pytest.mark.full)
+            for name in ("gpipe", "1f1b", "interleaved", "zb")
+        ),
+    ],
+)
+def test_a_pipeline_with_zero3(schedule):
+    options = {"pp": 2, "zero": 3, "schedule": schedule}
+    on_doubles(4, checks.check_micro_batches, options)
+
+
+def test_the_plain_loop_in_a_pipeline_with_tied_weights():
+    report = on_doubles(3, checks.check_training, "gpt2", {"pp": 3})[0]
+    assert "Transport of pp: nccl" in report
+
+
+@pytest.mark.parametrize("split", [{"zero": 3}, {"pp": 2, "schedule": "zb"}])
+def test_the_host_never_waits_within_a_step(split):
+    options = {**split, "precision": "fp16"}
     on_doubles(2, checks.check_no_waiting, options, forbid_waiting)
+
+
+def pass_different_values(device):
+    model = checks.compile_on(device, Decoder(), pp=2)
+    batches = [checks.move(make_batch(2, 5, get_rank()), device)]
+    with pytest.raises(dsx.Error, match="different batches in an earlier call"):
+        [dsx.forward_backward(model, batches).item() for _ in range(2)]
+
+
+def test_stages_given_different_values_are_refused_at_the_next_call():
+    on_doubles(2, pass_different_values)
 
 
 def wait_on_purpose(device):

@@ -84,3 +84,13 @@ def test_seventy_billion_parameters_take_little_time_and_memory(tmp_path):
     assert "70,553,706,496 parameters" in output
     assert time.monotonic() - start < 30
     assert usage.ru_maxrss * 1024 < 2e9
+
+    lines = set()
+    for dp in (2, 256):
+        command = [DSX_OPT, "--zero3", "--pp=4", f"--dp={dp}", "model.mlir"]
+        start = time.monotonic()
+        partitioned = subprocess.check_output(command, cwd=tmp_path)
+        assert time.monotonic() - start < 5
+        assert f"pp = 4, dp = {dp}".encode() in partitioned
+        lines.add(partitioned.count(b"\n"))
+    assert len(lines) == 1

@@ -16,6 +16,12 @@
 // RUN: not dsx-opt --zero3 --dp=4 --shard-size=3 %s 2>&1 | FileCheck %s --check-prefix=MESH
 // MESH: dsx-opt: error: shard_size
 
+// RUN: not dsx-opt --pp=2 --microbatches=0 %s 2>&1 | FileCheck %s --check-prefix=NONE
+// NONE: error: a pipelined step has 1 to {{[0-9]+}} micro-batches, not 0
+
+// RUN: not dsx-opt --microbatches=4 %s 2>&1 | FileCheck %s --check-prefix=ALONE
+// ALONE: error: microbatches has no effect without a pipeline
+
 // RUN: not dsx-opt --target cuda:sm_52 %s 2>&1 | FileCheck %s --check-prefix=CHIP
 // CHIP: error: target="cuda:sm_52" is unknown; use cpu, cuda:sm_80
 
