@@ -49,6 +49,12 @@ def _dsx(model: nn.Module, compiled: bool, **options: str) -> Step:
     return step
 
 
+def _dsx_on_the_peers_libraries(model: nn.Module, compiled: bool) -> Step:
+    """Shows the compiler's gain apart from those of shared memory and oneDNN."""
+    torch.backends.mkldnn.set_flags(False)
+    return _dsx(model, compiled, schedule="zbv", transport="gloo")
+
+
 class _HalfLayer(nn.Module):
     """The attention or the MLP of a layer, with its norm and its residual sum."""
 
@@ -137,6 +143,6 @@ def _peer(model: nn.Module, compiled: bool, schedule: str) -> Step:
 
 PIPELINES: dict[str, Callable[[nn.Module, bool], Step]] = {
     **{f"dsx-{name}": partial(_dsx, schedule=name) for name in _PEER_SCHEDULES},
-    "dsx-zbv-gloo": partial(_dsx, schedule="zbv", transport="gloo"),
+    "dsx-zbv-gloo-mkl": _dsx_on_the_peers_libraries,
     **{f"torch-{name}": partial(_peer, schedule=name) for name in _PEER_SCHEDULES},
 }

@@ -5,6 +5,7 @@
 #include "runtime/cpu/Arena.h"
 #include "runtime/cpu/HostAttention.h"
 #include "runtime/cpu/HostCode.h"
+#include "runtime/cpu/HostProduct.h"
 #include "runtime/cpu/Widening.h"
 #include "runtime/libtorch/TorchBackend.h"
 
@@ -24,15 +25,14 @@ private:
   void multiply(Product product) override {
     at::ScalarType type = product.output.scalar_type();
     if (getProductType(type) == type)
-      return product.compute();
+      return computeOnHost(std::move(product));
     lendWideMatrices(
         {product.lhs, product.rhs, product.output}, [&](at::TensorList wide) {
           const at::Tensor &sum = wide[2];
-          Product{wide[0].copy_(product.lhs), wide[1].copy_(product.rhs),
-                  product.addend.defined() ? sum.copy_(product.addend)
-                                           : at::Tensor(),
-                  sum}
-              .compute();
+          computeOnHost({wide[0].copy_(product.lhs), wide[1].copy_(product.rhs),
+                         product.addend.defined() ? sum.copy_(product.addend)
+                                                  : at::Tensor(),
+                         sum});
           product.output.copy_(sum);
         });
   }

@@ -2,6 +2,7 @@
 // with libtorch.
 
 #include "runtime/cpu/Arena.h"
+#include "runtime/cpu/HostProduct.h"
 #include "test/runtime/Devices.h"
 
 #include <ATen/Parallel.h>
@@ -40,6 +41,28 @@ TEST_P(ExecutableTest, MultipliesStridedViews) {
     at::Tensor out = draw({5, 3});
     run(builder, {a, b, c, out});
     EXPECT_TRUE(out.t().equal(a.mm(b).mul(2).add(c)));
+  }
+}
+
+TEST(HostProduct, LargeProductsAreExactInEveryLayout) {
+  constexpr int64_t kRows = 419, kDepth = 391, kColumns = 515;
+  // Whole numbers, so that the order of addition does not matter.
+  auto draw = [](int64_t rows, int64_t columns, int layout) {
+    auto dense = [](const Shape &shape) { return at::randn(shape).round(); };
+    if (layout == 2)
+      return dense({rows, columns + 3}).narrow(1, 1, columns);
+    return layout == 1 ? dense({columns, rows}).t() : dense({rows, columns});
+  };
+  for (int layouts = 0; layouts < 27; ++layouts) {
+    at::Tensor lhs = draw(kRows, kDepth, layouts % 3),
+               rhs = draw(kDepth, kColumns, layouts / 3 % 3),
+               output = draw(kRows, kColumns, layouts / 9).fill_(NAN),
+               bias = draw(1, kColumns, 0)[0], expected = lhs.mm(rhs);
+    computeOnHost({lhs, rhs, at::Tensor(), output});
+    EXPECT_TRUE(output.equal(expected)) << layouts;
+    computeOnHost({lhs, rhs, bias, output.fill_(NAN)});
+    computeOnHost({lhs, rhs, output, output});
+    EXPECT_TRUE(output.equal(expected * 2 + bias)) << layouts;
   }
 }
 
