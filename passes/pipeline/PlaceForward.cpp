@@ -83,7 +83,8 @@ public:
         for (size_t start = 0; start < end + follows; ++start) {
           size_t from = candidates[start], to = candidates[end];
           double cost =
-              least[start] + (misfits[to] - misfits[from]) + weigh(from, to);
+              least[start] + (misfits[to] - misfits[from]) +
+              (from == to ? getEmptyPenalty(staging) : weigh(from, to));
           if (cost < next[end])
             std::tie(next[end], starts.back()[end]) = std::pair(cost, start);
         }
@@ -239,11 +240,17 @@ private:
     return share * share * share * share;
   }
 
+  /// Worse than any imbalance, and better than sending a weight.
+  static double getEmptyPenalty(const Staging &staging) {
+    return static_cast<double>(staging.count + 1);
+  }
+
   /// For each position, the penalty if all ops before it were in `stage`. A
   /// weight can be sent from an earlier stage, but not from a later one.
   std::vector<double> sumMisfits(int64_t stage, const Staging &staging) const {
     std::vector<double> sums(ops.size() + 2);
-    auto sent = static_cast<double>(staging.count + 1);
+    double sent =
+        getEmptyPenalty(staging) * static_cast<double>(staging.count + 1);
     for (const WeightUse &use : uses) {
       if (staging.holders.empty())
         break;

@@ -224,8 +224,34 @@ TEST_P(TransportTest, AMismatchRaisesEverywhereAndMovesNothing) {
   });
 }
 
+TEST_P(TransportTest, AMeshCountsTheMessagesThatItSends) {
+  onMeshes(GetParam(), 2, [](Mesh &mesh, int rank) {
+    at::Tensor values = place(rank, makeTerms(rank, 5));
+    Message message = rank == 0 ? send(values, 1) : receive(values, 0);
+    mesh.wait(0, mesh.startMessages(0, {message}, "the message"));
+    EXPECT_TRUE(values.cpu().equal(makeTerms(0, 5)));
+    EXPECT_EQ(mesh.getBytesSent(), rank == 0 ? 20 : 0);
+    mesh.setAxes({nullptr});
+    EXPECT_THAT([&] { mesh.startMessages(0, {message}, "the message"); },
+                failsWith("no part in mesh axis 0"));
+  });
+}
+
 INSTANTIATE_TEST_SUITE_P(, TransportTest, testing::ValuesIn(listTransports()),
                          DeviceTest::getName);
+
+TEST(Mesh, OnlyPeersAgreeOnTheFunctionsOfAStage) {
+  std::vector<Shared> peers(3);
+  onRanks("shm", 2, [&](const Shared &pair, int rank) { peers[rank] = pair; });
+  onMeshes("shm", 3, [&](Mesh &mesh, int rank) {
+    mesh.setPeers(peers[rank]);
+    mesh.agreeWithPeers(rank < 2 ? "forward0" : "forward1", rank / 2);
+    if (rank < 2)
+      EXPECT_THAT([&] { mesh.agreeWithPeers("backward0", rank); },
+                  failsWith("rank 1, model 1: backward0"));
+    mesh.agree("the step", 7);
+  });
+}
 
 TEST(Sum, AddsSixteenBitFloatsInThirtyTwoBits) {
   // In bfloat16, 256 + 1 rounds back to 256; 256 + 1 + 1 is 258.

@@ -159,3 +159,50 @@ dsx.func @step {
   // expected-error @+1 {{there is no dimension 1}}
   %y = dsx.input {index = 1} : f32[4]{dp: split 1}
 }
+
+// -----
+
+// expected-error @+1 {{needs a rank and a start for each stage}}
+dsx.pipeline {schedule = "1f1b", ranks = array<i64: 0, 1>, starts = ["a"]}
+
+// -----
+
+// expected-error @+1 {{needs 4 times and a size for each stage}}
+dsx.pipeline {fixed, schedule = "1f1b", ranks = array<i64: 0, 1>, starts = ["a", "b"]}
+
+// -----
+
+// expected-error @+1 {{must follow a dsx.pipeline that has its rank}}
+dsx.schedule {rank = 0, idle_percent = 0, peak_bytes = 0, timeline = "", steps = "F0.0"}
+
+// -----
+
+dsx.pipeline {schedule = "1f1b", ranks = array<i64: 0, 1>, starts = ["a", "b"]}
+// expected-error @+1 {{needs steps such as}}
+dsx.schedule {rank = 0, idle_percent = 0, peak_bytes = 0, timeline = "", steps = "F0"}
+
+// -----
+
+dsx.pipeline {schedule = "1f1b", ranks = array<i64: 0, 1>, starts = ["a", "b"]}
+// expected-error @+1 {{has no stage for >F1.0}}
+dsx.schedule {rank = 1, idle_percent = 0, peak_bytes = 0, timeline = "", steps = ">F1.0"}
+
+// -----
+
+dsx.pipeline {schedule = "1f1b", ranks = array<i64: 0, 1>, starts = ["a", "b"]}
+// expected-error @+1 {{needs stages of a dsx.pipeline, in rising order}}
+dsx.parameter @w {stages = array<i64: 2>} : f32[64]
+
+// -----
+
+dsx.pipeline {schedule = "1f1b", ranks = array<i64: 0, 1>, starts = ["a", "b"]}
+dsx.parameter @w : f32[64]
+// expected-error @+1 {{must be `collected` if it has several stages}}
+dsx.bucket @b {members = [@w], offsets = array<i64: 0>, stages = array<i64: 0, 1>} : f32[64]
+
+// -----
+
+dsx.func @forward {
+  // expected-error @+1 {{belongs in a stage of a dsx.pipeline}}
+  %x = dsx.receive {index = 0} : f32[8]
+}

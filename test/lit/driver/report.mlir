@@ -11,6 +11,18 @@
 // CHECK:      backward, communication stream:
 // CHECK-NEXT: ncclReduceScatter of bucket0, f32[64], over dp if reducing
 
+// RUN: dsx-opt --zero3 --pp=2 --schedule=zb --microbatches=2 --target cuda:sm_90 --emit=report \
+// RUN:   %examples/model.mlir | FileCheck %s --check-prefix=STAGES
+
+// STAGES:      Mesh: pp = 2, dp = 2
+// STAGES:      Pipeline, as simulated
+// STAGES:      rank 0 F{{.*}}B{{.*}}W
+// STAGES-NEXT: rank 1 ...{{.*}}F{{.*}}B{{.*}}W
+// STAGES-NEXT: rank 0 idle {{[0-9]+}}%, peak {{.*}} MiB, stage 0 from first
+// STAGES:      weight_grad1 on rank 1, compute stream:
+// STAGES:      reduce1 on rank 1, communication stream:
+// STAGES-NEXT: ncclReduceScatter
+
 module attributes {dsx.format = 1} {
   dsx.parameter @w : f32[8, 8]
   dsx.func @step {
