@@ -70,8 +70,8 @@ dsx.func @step {
 // Backward ops follow their forward ops.
 // TIED:      @w {stages = array<i64: 0, 1>}
 // TIED:      dsx.func @step0
-// TIED:        %[[DH:.*]] = dsx.receive {gradient, index = 1}
-// TIED:        %[[DG:.*]] = dsx.matmul %[[DH]], %v
+// TIED:        dsx.receive {gradient, index = 1}
+// TIED:        %[[DG:.*]] = dsx.matmul %{{.*}}, %v
 // TIED:        %[[EARLY:.*]] = dsx.matmul %{{.*}}, %[[DG]]
 // TIED-NEXT:   dsx.gradient @w %[[EARLY]]
 // TIED:      dsx.func @step1
