@@ -1,7 +1,7 @@
 """`dsx export` writes modules that dsx-opt takes, and says what it cannot do."""
 
 import json
-import os
+import re
 import subprocess
 import sys
 import time
@@ -69,21 +69,15 @@ def test_says_what_is_wrong(config, message, tmp_path):
 
 @pytest.mark.full
 def test_seventy_billion_parameters_take_little_time_and_memory(tmp_path):
-    script = "from dsx.cli import main; main()"
-    command = [
-        sys.executable,
-        "-c",
-        script,
-        "export",
-        write_config(tmp_path, LLAMA_3_70B),
-    ]
+    # Not ru_maxrss, which starts at that of the process that forked.
+    script = "from dsx.cli import main; main(); print(open('/proc/self/status').read())"
+    source = write_config(tmp_path, LLAMA_3_70B)
+    command = [sys.executable, "-c", script, "export", source]
     start = time.monotonic()
-    process = subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True)
-    output = process.stdout.read()
-    _, process.returncode, usage = os.wait4(process.pid, 0)
-    assert "70,553,706,496 parameters" in output
+    output = subprocess.check_output(command, cwd=tmp_path, text=True)
     assert time.monotonic() - start < 30
-    assert usage.ru_maxrss * 1024 < 2e9
+    assert "70,553,706,496 parameters" in output
+    assert int(re.search(r"VmHWM:\s*(\d+) kB", output)[1]) * 1024 < 2e9
 
     lines = set()
     for dp in (2, 256):
