@@ -21,6 +21,7 @@ include_directories(${PROJECT_SOURCE_DIR})
 include_directories(SYSTEM ${PROJECT_BINARY_DIR})
 
 add_subdirectory(runtime/program)
+add_subdirectory(options)
 
 if(DSX_BUILD_COMPILER)
   include(cmake/Mlir.cmake)

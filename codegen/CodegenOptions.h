@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "runtime/program/Options.h"
+#include "runtime/program/Target.h"
 
 #include <string>
 

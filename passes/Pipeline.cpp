@@ -2,8 +2,8 @@
 
 #include "passes/Pipeline.h"
 
+#include "options/Limits.h"
 #include "passes/Passes.h"
-#include "runtime/program/Limits.h"
 
 #include "mlir/Pass/PassManager.h"
 #include "mlir/Support/FileUtilities.h"

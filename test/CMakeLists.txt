@@ -17,7 +17,7 @@ if(DSX_BUILD_RUNTIME)
     runtime/MappedTensorTest.cpp runtime/OptionsTest.cpp
     runtime/ProgramBuilder.cpp runtime/ProgramFileTest.cpp
     runtime/TransportTest.cpp)
-  target_link_libraries(dsx-runtime-tests PRIVATE dsx_cpu
+  target_link_libraries(dsx-runtime-tests PRIVATE dsx_cpu dsx_options
     GTest::gmock GTest::gtest_main)
 
   add_library(dsx_test_kernels MODULE runtime/Kernels.cpp)

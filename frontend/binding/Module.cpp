@@ -1,6 +1,7 @@
 // Exposes the runtime to Python as dsx._runtime.
 
 #include "frontend/binding/Binding.h"
+#include "options/Checks.h"
 #include "runtime/cpu/Arena.h"
 #include "runtime/cpu/CpuBackend.h"
 #include "runtime/cpu/MappedTensor.h"
@@ -8,7 +9,6 @@
 #include "runtime/libtorch/Tensors.h"
 #include "runtime/program/Error.h"
 #include "runtime/program/Json.h"
-#include "runtime/program/Options.h"
 #include "runtime/program/Sizes.h"
 #include "runtime/transport/GlooLink.h"
 #include "runtime/transport/HostTransport.h"

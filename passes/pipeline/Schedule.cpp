@@ -8,15 +8,6 @@
 
 namespace dsx {
 
-std::optional<ScheduleKind> parseScheduleKind(std::string_view name) {
-  // In the order of ScheduleKind.
-  constexpr std::array kNames{"gpipe", "1f1b", "interleaved", "zb", "zbv"};
-  for (size_t index = 0; index < kNames.size(); ++index)
-    if (name == kNames[index])
-      return static_cast<ScheduleKind>(index);
-  return std::nullopt;
-}
-
 std::string describe(const Work &work) {
   constexpr std::array kNames{"forward", "backward", "input gradient",
                               "weight gradient"};

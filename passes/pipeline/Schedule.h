@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include "options/ScheduleKind.h"
+
 #include <compare>
 #include <cstdint>
 #include <optional>
@@ -10,22 +12,6 @@
 #include <vector>
 
 namespace dsx {
-
-enum class ScheduleKind : uint8_t {
-  /// All forwards, then all backwards.
-  GPipe,
-  /// A backward after each forward, as soon as the pipeline is full.
-  OneFOneB,
-  /// The same with two stages a rank, which halves the idle time.
-  Interleaved,
-  /// ZB-H1: 1F1B whose weight gradients wait to fill the gaps at the end.
-  ZeroBubble,
-  /// ZB-V: stages run down the ranks and back up, and there are no gaps.
-  ZeroBubbleV,
-};
-
-/// Reads "gpipe", "1f1b", "interleaved", "zb" or "zbv".
-std::optional<ScheduleKind> parseScheduleKind(std::string_view name);
 
 /// One stage's work on one micro-batch.
 struct Work {

@@ -3,7 +3,7 @@
 #include "runtime/cuda/Gpu.h"
 
 #include "runtime/program/Error.h"
-#include "runtime/program/Options.h"
+#include "runtime/program/Target.h"
 
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/VirtualGuardImpl.h>

@@ -1,6 +1,6 @@
 // Tests byte sizes and size expressions. test_options.py covers the messages.
 
-#include "runtime/program/Options.h"
+#include "options/Checks.h"
 #include "runtime/program/Sizes.h"
 #include "test/runtime/ProgramBuilder.h"
 

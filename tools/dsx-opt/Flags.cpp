@@ -2,6 +2,7 @@
 
 #include "tools/dsx-opt/Flags.h"
 
+#include "options/Checks.h"
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/Support/CommandLine.h"
 

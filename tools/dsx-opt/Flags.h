@@ -3,7 +3,7 @@
 #pragma once
 
 #include "passes/Pipeline.h"
-#include "runtime/program/Options.h"
+#include "runtime/program/Target.h"
 
 #include "llvm/Support/Error.h"
 

@@ -1,15 +1,19 @@
-// The one place where options are checked, whoever filled them in.
+// The devices that programs are compiled for.
 
 #pragma once
 
 #include "runtime/program/Options.pb.h"
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <string_view>
 
 namespace dsx {
+
+/// PTX for one of these also runs on later chips.
+inline constexpr std::array kChips{"sm_80", "sm_86",  "sm_89",
+                                   "sm_90", "sm_100", "sm_120"};
 
 struct Target {
   /// `Simulated` is the host running kernels as they are mapped for a GPU.
@@ -25,11 +29,5 @@ std::optional<Target> parseTarget(const proto::Options &options);
 /// The chip to compile for, given a compute capability such as 90. Nothing if
 /// that is older than all.
 std::optional<std::string> findChip(int capability);
-
-/// Says what is wrong with `options` and how to mend it, if anything is.
-std::optional<std::string> findOptionsError(const proto::Options &options);
-
-/// Reads a size such as "40GiB", "1.5 GB" or "1048576".
-std::optional<int64_t> parseByteSize(std::string_view text);
 
 } // namespace dsx

@@ -1,11 +1,12 @@
 // Checks options, alone and in combination.
 
-#include "runtime/program/Options.h"
+#include "options/Checks.h"
 
+#include "options/Limits.h"
+#include "options/ScheduleKind.h"
 #include "runtime/program/Error.h"
-#include "runtime/program/Limits.h"
+#include "runtime/program/Target.h"
 
-#include <algorithm>
 #include <array>
 #include <cctype>
 #include <charconv>
@@ -42,29 +43,6 @@ std::optional<int64_t> parseByteSize(std::string_view text) {
   return std::nullopt;
 }
 
-/// PTX for one of these also runs on later chips.
-static constexpr std::array kChips{"sm_80", "sm_86",  "sm_89",
-                                   "sm_90", "sm_100", "sm_120"};
-
-std::optional<Target> parseTarget(const proto::Options &options) {
-  if (!options.has_target() || options.target() == "cpu")
-    return Target();
-  if (options.target() == "cuda:simulated")
-    return Target{Target::Kind::Simulated, ""};
-  for (const char *chip : kChips)
-    if (options.target() == concat("cuda:", chip))
-      return Target{Target::Kind::Cuda, chip};
-  return std::nullopt;
-}
-
-std::optional<std::string> findChip(int capability) {
-  std::optional<std::string> newest;
-  for (std::string chip : kChips)
-    if (std::stoi(chip.substr(chip.find('_') + 1)) <= capability)
-      newest = std::move(chip);
-  return newest;
-}
-
 static std::optional<std::string>
 findTargetError(const proto::Options &options) {
   if (parseTarget(options))
@@ -95,14 +73,12 @@ static std::optional<std::string> findMeshError(const proto::Options &options) {
 
 static std::optional<std::string>
 findPipelineError(const proto::Options &options) {
-  constexpr std::array<std::string_view, 5> kSchedules{
-      "gpipe", "1f1b", "interleaved", "zb", "zbv"};
   int pp = options.has_pp() ? options.pp() : 1;
   if (pp < 1 || pp > kMostPipelineRanks)
     return concat("pp=", pp, " is not a number of pipeline ranks; use 1 to ",
                   kMostPipelineRanks);
   std::string schedule = options.has_schedule() ? options.schedule() : "1f1b";
-  if (std::ranges::count(kSchedules, schedule) == 0)
+  if (!parseScheduleKind(schedule))
     return concat("schedule=\"", schedule, "\" is unknown; use gpipe, 1f1b, ",
                   "interleaved, zb or zbv");
   int count = options.microbatches();
