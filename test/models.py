@@ -12,6 +12,7 @@ VOCABULARY = 61
 CLASSES = 5
 MAIN = ("gpt2", "llama", "qwen3", "bert", "t5", "vit", "resnet")
 OTHERS = ("gemma2", "phi3", "bloom")
+MOE = ("mixtral", "deepseek_v3")
 
 _TOKENS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 _ENCODER = {
@@ -36,6 +37,19 @@ _MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "bloom": (
         "BloomForCausalLM",
         {"hidden_size": 16, "n_layer": 2, "n_head": 4, "vocab_size": VOCABULARY},
+    ),
+    "mixtral": (
+        "MixtralForCausalLM",
+        {**_DECODER, "num_local_experts": 4, "num_experts_per_tok": 2}
+        | {"output_router_logits": True},
+    ),
+    "deepseek_v3": (
+        "DeepseekV3ForCausalLM",
+        {**_DECODER, "num_key_value_heads": 4, "q_lora_rank": 8, "kv_lora_rank": 8}
+        | {"qk_nope_head_dim": 4, "qk_rope_head_dim": 4, "v_head_dim": 4}
+        | {"num_hidden_layers": 3, "first_k_dense_replace": 1}
+        | {"n_routed_experts": 8, "n_shared_experts": 1, "moe_intermediate_size": 12}
+        | {"n_group": 4, "topk_group": 2, "num_experts_per_tok": 3},
     ),
     "bert": ("BertForMaskedLM", {**_ENCODER, **_NO_DROPOUT, "vocab_size": VOCABULARY}),
     "t5": (
@@ -80,6 +94,15 @@ def _build_lora(**settings: Any) -> nn.Module:
     return model
 
 
+def _spread_scores(model: nn.Module) -> None:
+    """Sets the routers' scores far enough apart that rounding picks no other expert."""
+    for name, tensor in model.state_dict().items():
+        if name.endswith("mlp.gate.weight"):
+            tensor.normal_(std=0.3)
+        elif name.endswith("e_score_correction_bias"):
+            tensor.normal_(std=0.05)
+
+
 def build(name: str, **settings: Any) -> nn.Module:
     """In training mode with dropout off. Equal on every call and every rank."""
     if name == "lora":
@@ -89,6 +112,8 @@ def build(name: str, **settings: Any) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model: nn.Module = kind(kind.config_class(**{**defaults, **settings}))
+        if name in MOE:
+            _spread_scores(model)
     return model.train()
 
 
