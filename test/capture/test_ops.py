@@ -25,6 +25,22 @@ def test_a_gradient_whose_size_only_a_guard_makes_right(verify):
     verify(pair.graphs[0])
 
 
+@pytest.mark.parametrize(
+    "index", [slice(0, 12, 2), slice(1, 12, 2), slice(5, 9, 3), slice(7, 8, 12)]
+)
+def test_a_step_that_divides_its_dimension_needs_no_aten(index, verify):
+    def take(x):
+        changed = x.repeat(1, 1, 12).mT.clone()
+        changed[:, index].mul_(3)
+        return changed, (changed * torch.arange(12)[:, None])[:, index]
+
+    pair = Pair(Function(lambda x: (x * torch.arange(12))[:, index] ** 2))
+    pair.check(torch.randn(3, 1, requires_grad=True))
+    assert not [name for name in ops(pair.graphs[0]) if "::" in name]
+    verify(pair.graphs[0])
+    Pair(Function(take)).check(torch.randn(3, 5, 1, requires_grad=True))
+
+
 def test_dropout_uses_one_mask_forward_and_backward(verify):
     model = Captured(Function(lambda x: [F.dropout(x, 0.25), F.dropout(x, 0.25)]))
     x = torch.ones(100, 100, requires_grad=True)

@@ -90,6 +90,14 @@ def _rand(b: Builder, out: Type, *args: Any) -> Value:
     return b.random(out.shape)
 
 
+@rule("uniform")
+def _uniform(
+    b: Builder, out: Type, like: Value, low: float, high: float, generator: Any
+) -> Value:
+    require(generator is None and out.dtype == torch.float32)
+    return b.random(out.shape) * (high - low) + low
+
+
 @rule("bernoulli.p", "bernoulli.float", "bernoulli.Tensor")
 def _bernoulli(b: Builder, out: Type, like: Value, p: Any, generator: Any) -> Value:
     require(generator is None)

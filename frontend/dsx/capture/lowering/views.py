@@ -40,12 +40,23 @@ def _transpose(b: Builder, out: Type, x: Value, i: int = 0, j: int = -1) -> Valu
     return b.transpose(x, order)
 
 
+def _in_steps(shape: Shape, dim: int, start: Size, step: Size) -> Shape:
+    """`shape` with `dim` cut into runs of `step`, so that a slice takes a column."""
+    require(all(isinstance(n, int) for n in (shape[dim], start, step)))
+    require(shape[dim] % step == 0)
+    return (*shape[:dim], shape[dim] // step, step, *shape[dim + 1 :])
+
+
 @rule("slice.Tensor")
 def _slice(
     b: Builder, out: Type, x: Value, dim: int, start: Size, end: Size, step: Size
 ) -> Value:
-    require(step == 1)
-    return b.slice(x, dim % x.rank, start, out.shape[dim])
+    dim %= x.rank
+    if step == 1:
+        return b.slice(x, dim, start, out.shape[dim])
+    runs = b.reshape(x, _in_steps(x.shape, dim, start, step))
+    runs = b.slice(runs, dim, start // step, out.shape[dim])
+    return b.reshape(b.slice(runs, dim + 1, start % step, 1), out.shape)
 
 
 @rule("select.int")
@@ -103,9 +114,14 @@ def _pad(b: Builder, x: Value, dim: int, before: Size, after: Size, fill: Any) -
 def _slice_grad(
     b: Builder, out: Type, grad: Value, shape: Shape, dim: int, start: Size, *rest: Size
 ) -> Value:
-    require(rest[1] == 1)
-    after = out.shape[dim] - start - grad.shape[dim]
-    return _pad(b, grad, dim % grad.rank, start, after, 0)
+    dim, step, length = dim % grad.rank, rest[1], grad.shape[dim]
+    if step == 1:
+        return _pad(b, grad, dim, start, out.shape[dim] - start - length, 0)
+    runs = _in_steps(out.shape, dim, start, step)
+    run, column = divmod(start, step)
+    grad = b.reshape(grad, with_size(with_size(runs, dim, length), dim + 1, 1))
+    grad = _pad(b, grad, dim + 1, column, step - column - 1, 0)
+    return b.reshape(_pad(b, grad, dim, run, runs[dim] - run - length, 0), out.shape)
 
 
 @rule("select_backward")
