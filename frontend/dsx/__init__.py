@@ -1,6 +1,6 @@
 """dsx: a compiler for distributed PyTorch training."""
 
-from dsx import optim
+from dsx import nn, optim
 from dsx.accumulation import forward_backward
 from dsx.compiling import compile, data_shard, no_sync
 from dsx.errors import Error
@@ -16,6 +16,7 @@ __all__ = [
     "export",
     "forward_backward",
     "gathered",
+    "nn",
     "no_sync",
     "optim",
 ]

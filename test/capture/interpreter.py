@@ -149,6 +149,18 @@ class Frame:
                 rows, indices = x[0].reshape(-1, shape[1]), x[1].reshape(-1)
                 rows = rows * (indices != a.get("padding", -1))[:, None]
                 return torch.zeros(shape, dtype=dtype).index_add(0, indices, rows)
+            case "route":
+                experts = torch.arange(op.results[1].shape[0])
+                assert 0 <= x[0].min() <= x[0].max() <= len(experts)
+                return x[0].argsort(stable=True), (x[0] == experts[:, None]).sum(1)
+            case "dispatch":
+                return x[0][x[1]]
+            case "combine":
+                return x[0][x[1].argsort()]
+            case "grouped_matmul":
+                return (_by_expert(x[0], x[2]) @ x[1]).sum(0)
+            case "grouped_matmul_grad":
+                return _by_expert(x[0], x[2]).mT @ _by_expert(x[1], x[2])
             case "attention":
                 return self._attention(a, *x)
             case "attention_grad":
@@ -224,6 +236,13 @@ class Frame:
             kept = self._random(a["stream"], scores.shape) >= a["dropout"]
             weights = weights * kept / (1 - a["dropout"])
         return (weights @ v.to(wide)).to(dtype), scores.logsumexp(-1)
+
+
+def _by_expert(rows: Tensor, counts: Tensor) -> Tensor:
+    """A copy of `rows` for each expert, with zeros for those of the others."""
+    ends, index = counts.cumsum(0)[:, None], torch.arange(len(rows))
+    own = (ends - counts[:, None] <= index) & (index < ends)
+    return rows.where(own[..., None], 0)
 
 
 def _losses(logits: Tensor, targets: Tensor, ignore: int) -> Tensor:

@@ -14,6 +14,12 @@ from dsx.capture.patching import patched
 from dsx.capture.recorder import Recorder
 
 
+def _is_ours(function: type) -> bool:
+    """PyTorch generates the function of a custom op, and names it after the op."""
+    is_generated = function.__name__.startswith("GeneratedBackwardFor_dsx_")
+    return is_generated or function.__module__.startswith("dsx.")
+
+
 @contextlib.contextmanager
 def _marking_custom_backwards(recorder: Recorder) -> Iterator[None]:
     """Puts `dsx.reached` on all that enters and leaves a user's backward."""
@@ -22,7 +28,7 @@ def _marking_custom_backwards(recorder: Recorder) -> Iterator[None]:
         arrived = [g for g in tree_leaves(grads) if isinstance(g, torch.Tensor)]
         # A real backward, as on another thread, is none of the trace's business.
         traced = any(id(grad) in recorder.recording.slots for grad in arrived)
-        if not traced or node._forward_cls.__module__.startswith("dsx."):
+        if not traced or _is_ours(node._forward_cls):
             return apply(node, *grads)
 
         def mark(tensor: torch.Tensor) -> torch.Tensor:

@@ -22,6 +22,7 @@ from dsx.capture.signals import Retreats, UntraceableError
 from dsx.capture.sizes import Plan, Sizes
 from dsx.capture.standins import StandIns
 from dsx.capture.structure import Constant, Outline, flatten, is_cache
+from dsx.capture.transformers_experts import whole_experts
 from dsx.capture.watching import MISSING, Place, Watch
 
 
@@ -135,6 +136,7 @@ class Trace:
             _tracing_settings(),
             self.watch.installed(),
             whole_attention(self.recorder),
+            whole_experts(),
             self.recorder.fake_mode,
             self.recorder,
         ):

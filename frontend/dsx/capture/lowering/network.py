@@ -1,7 +1,8 @@
-"""Rules for matrix products, embeddings, attention and cross-entropy."""
+"""Rules for matrix products, embeddings, attention, experts and cross-entropy."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -84,6 +85,19 @@ def _attention_grad(
     types = [operand.type for operand in forward.operands[:count]]
     operands = [grad, *forward.results, *forward.operands]
     return b.emit("attention_grad", operands, types, forward.attributes)
+
+
+@rule("dsx::route")
+def _route(b: Builder, out: Type, choices: Value, experts: int) -> list[Value]:
+    return b.emit("route", [choices], [out, Type(torch.int64, (experts,))])
+
+
+def _on_routed_rows(name: str, b: Builder, out: Type, *operands: Value) -> Value:
+    return b.one(name, operands, out)
+
+
+for _name in ("dispatch", "combine", "grouped_matmul", "grouped_matmul_grad"):
+    rule(f"dsx::{_name}")(functools.partial(_on_routed_rows, _name))
 
 
 @rule("dsx.reached")

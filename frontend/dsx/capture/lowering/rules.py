@@ -19,7 +19,10 @@ RULES: dict[str, Rule] = {}
 
 
 def rule(*names: str) -> Callable[[_Rule], _Rule]:
-    """Registers for `name.overload`, or for all overloads of `name`."""
+    """Registers for `name.overload`, or for all overloads of `name`.
+
+    Our own PyTorch ops go by `dsx::name`, and the recorder's steps by `dsx.name`.
+    """
 
     def register(function: _Rule) -> _Rule:
         RULES.update(dict.fromkeys(names, function))
@@ -29,6 +32,8 @@ def rule(*names: str) -> Callable[[_Rule], _Rule]:
 
 
 def find_rule(op: OpOverload) -> Rule | None:
+    if op.namespace == "dsx":
+        return RULES.get(op.name())
     if op.namespace != "aten" or any(a.is_out for a in op._schema.arguments):
         return None
     name, overload = op.__name__.split(".")
