@@ -1,22 +1,20 @@
-"""Times dsx beside DDP, FSDP2, DeepSpeed and torch.distributed.pipelining, and prints a
-table for each workload.
+"""Times dsx beside DDP, FSDP2, DeepSpeed, and PyTorch's pipelines and tensor
+parallelism, and prints a table for each workload.
 
 The first round runs every variant of each peer. Later rounds repeat dsx and each
-peer's fastest variant in turn. Run nothing else meanwhile.
+peer's fastest variant in turn. On wide-tp, wide-sp and moe-ep, the systems stay alive
+together and take single steps in turn. Run nothing else meanwhile.
 """
 
 import argparse
-import ctypes.util
-import functools
 import json
-import os
-import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
-from typing import IO, Any
+
+from turns import CONTESTS, hold_contest
+from variants import Variant, agrees, describe_failure, list_variants, submit
 
 OURS = ("dsx", "dsx-gloo")
 MIXED = ("dsx-bf16", "dsx-fp16")
@@ -26,73 +24,18 @@ SCHEDULES = ("gpipe", "1f1b", "interleaved", "zb", "zbv")
 OUR_PIPELINES = (*(f"dsx-{name}" for name in SCHEDULES), "dsx-zbv-gloo-mkl")
 PEER_PIPELINES = tuple(f"torch-{name}" for name in SCHEDULES)
 STEPS = {"wide": 3, "gpt2": 3, "deep": 8, "wide-pp": 3}
-LOSS_TOLERANCE = 1e-3
-
-
-@dataclass
-class Variant:
-    system: str
-    compiled: bool = False
-    allocator: str | None = None
-    runs: list[dict[str, Any]] = field(default_factory=list)
-
-    @property
-    def name(self) -> str:
-        extras = ["compile"] * self.compiled + ["tcmalloc"] * bool(self.allocator)
-        return " + ".join([self.system, *extras])
-
-    @property
-    def times(self) -> list[float]:
-        return [seconds for run in self.runs for seconds in run["times"]]
-
-    @property
-    def peak_mb(self) -> float:
-        return float(min(run["peak_bytes"] for run in self.runs) / 1e6)
-
-
-@functools.cache
-def start_worker(allocator: str | None) -> tuple[IO[str], IO[str]]:
-    """The pipes to and from a worker. It ends when this process does."""
-    environment = os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-        "DS_ACCELERATOR": "cpu",
-        "LD_PRELOAD": allocator or "",
-    }
-    worker = subprocess.Popen(
-        [sys.executable, Path(__file__).with_name("worker.py")],
-        env=environment,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-    if not (worker.stdin and worker.stdout and worker.stdout.readline()):
-        sys.exit("The worker did not start.")
-    return worker.stdin, worker.stdout
 
 
 def launch(workload: str, variant: Variant, folder: Path) -> None:
     """Adds a run to `variant`, or says why there is none."""
     output, log = folder / "result.json", folder / "log.txt"
     output.unlink(missing_ok=True)
-    log.write_text("")
-    job = {
-        "workload": workload,
-        "system": variant.system,
-        "compiled": variant.compiled,
-        "steps": STEPS[workload],
-        "output": str(output),
-        "log": str(log),
-        "cache": str(folder / "cache"),
-    }
-    jobs, answers = start_worker(variant.allocator)
-    print(json.dumps(job), file=jobs, flush=True)
-    answers.readline()
+    submit(workload, variant, log, steps=STEPS[workload], output=str(output))
     if output.exists():
         variant.runs.append(json.loads(output.read_text()))
         outcome = f"{median(variant.runs[-1]['times']):.3f} s"
     else:
-        outcome = "failed\n" + "\n".join(log.read_text().splitlines()[-8:])
+        outcome = describe_failure(log)
     print(f"{workload}: {variant.name}: {outcome}", file=sys.stderr, flush=True)
 
 
@@ -101,15 +44,6 @@ def find_fastest(variants: list[Variant], *systems: str) -> list[Variant]:
     found = [each for each in variants if each.system in systems and each.runs]
     # A variant that was not repeated does not win by one lucky round.
     return sorted(found, key=lambda each: (-len(each.runs), median(each.times)))[:1]
-
-
-def agrees(variant: Variant, reference: Variant) -> bool:
-    expected = reference.runs[0]["losses"]
-    return all(
-        abs(found - wanted) <= LOSS_TOLERANCE * abs(wanted)
-        for run in variant.runs
-        for found, wanted in zip(run["losses"], expected, strict=True)
-    )
 
 
 def describe_ratio(peer: Variant, ours: Variant) -> str:
@@ -162,16 +96,8 @@ def report(workload: str, variants: list[Variant]) -> bool:
 
 
 def measure(workload: str, ours: list[str], peers: list[str], rounds: int) -> bool:
-    tcmalloc = ctypes.util.find_library("tcmalloc_minimal")
-    if peers and not tcmalloc:
-        sys.exit("The peers need tcmalloc to run at their best; use scripts/bench.")
     variants = [Variant(system) for system in ours]
-    variants += [
-        Variant(system, compiled, allocator)
-        for system in peers
-        for compiled in (False, True)
-        for allocator in (None, tcmalloc)
-    ]
+    variants += [each for system in peers for each in list_variants(system)]
     with tempfile.TemporaryDirectory() as folder:
         for variant in variants:
             launch(workload, variant, Path(folder))
@@ -185,19 +111,29 @@ def measure(workload: str, ours: list[str], peers: list[str], rounds: int) -> bo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=STEPS, default=list(STEPS))
+    workloads = [*STEPS, *CONTESTS]
+    parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--mixed", action="store_true", help="add dsx in bf16 and fp16")
+    turns = parser.add_argument_group(f"for {', '.join(CONTESTS)}")
+    systems = {name: None for c in CONTESTS.values() for name in (*c.ours, *c.peers)}
+    turns.add_argument("--systems", nargs="+", choices=systems, help="run only these")
+    turns.add_argument("--turns", type=int, help="timed steps of each system")
     args = parser.parse_args()
+    if args.turns is not None and args.turns < 1:
+        parser.error("--turns must be at least 1")
     ours = [*OURS, *MIXED] if args.mixed else list(OURS)
     pipelines = list(PEER_PIPELINES) if args.peers else []
-    valid = [
-        measure(name, list(OUR_PIPELINES), pipelines, args.rounds)
-        if name == "wide-pp"
-        else measure(name, ours, args.peers, args.rounds)
-        for name in args.workloads
-    ]
+    valid = []
+    for name in args.workloads:
+        if contest := CONTESTS.get(name):
+            chosen = args.systems or (systems if args.peers else contest.ours)
+            valid.append(hold_contest(name, chosen, args.turns or contest.turns))
+        elif name == "wide-pp":
+            valid.append(measure(name, list(OUR_PIPELINES), pipelines, args.rounds))
+        else:
+            valid.append(measure(name, ours, args.peers, args.rounds))
     if not all(valid):
         sys.exit("dsx failed, or some losses disagree")
 

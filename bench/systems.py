@@ -17,12 +17,12 @@ def fused_adamw(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
 
 
-def _find_blocks(model: nn.Module) -> list[nn.Module]:
+def find_blocks(model: nn.Module) -> list[nn.Module]:
     lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
     return list(next(lists))
 
 
-def _plain_loop(model: Any, optimizer: torch.optim.Optimizer, clip: bool) -> Step:
+def plain_loop(model: Any, optimizer: torch.optim.Optimizer, clip: bool) -> Step:
     def step(batch: dict[str, torch.Tensor]) -> torch.Tensor:
         loss: torch.Tensor = model(**batch).loss
         torch.autograd.backward(loss)
@@ -35,26 +35,26 @@ def _plain_loop(model: Any, optimizer: torch.optim.Optimizer, clip: bool) -> Ste
     return step
 
 
-def _dsx(model: nn.Module, compiled: bool, **options: str) -> Step:
+def start_dsx(model: nn.Module, compiled: bool, **options: Any) -> Step:
     import dsx
 
-    dsx.compile(model, zero=3, **options)
+    dsx.compile(model, **options)
     optimizer = dsx.optim.AdamW(
         model.parameters(), lr=LEARNING_RATE, max_grad_norm=MAX_NORM
     )
-    return _plain_loop(model, optimizer, clip=False)
+    return plain_loop(model, optimizer, clip=False)
 
 
-def _compile_blocks(model: nn.Module) -> None:
+def compile_blocks(model: nn.Module) -> None:
     """As torchtitan does: the peers' hooks stay outside the compiled code."""
-    for block in _find_blocks(model):
+    for block in find_blocks(model):
         block.compile()
 
 
 def _ddp(model: nn.Module, compiled: bool) -> Step:
     wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     runner = torch.compile(wrapped) if compiled else wrapped
-    return _plain_loop(runner, fused_adamw(model), clip=True)
+    return plain_loop(runner, fused_adamw(model), clip=True)
 
 
 def _fsdp2(model: nn.Module, compiled: bool) -> Step:
@@ -62,25 +62,26 @@ def _fsdp2(model: nn.Module, compiled: bool) -> Step:
     from torch.distributed.fsdp import fully_shard
 
     if compiled:
-        _compile_blocks(model)
+        compile_blocks(model)
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    for module in [*_find_blocks(model), model]:
+    for module in [*find_blocks(model), model]:
         fully_shard(module, mesh=mesh)
-    return _plain_loop(model, fused_adamw(model), clip=True)
+    return plain_loop(model, fused_adamw(model), clip=True)
 
 
-def _deepspeed(model: nn.Module, compiled: bool) -> Step:
+def start_deepspeed(model: nn.Module, compiled: bool, **config: Any) -> Step:
     import deepspeed
 
     if compiled:
-        _compile_blocks(model)
+        compile_blocks(model)
     engine, *_ = deepspeed.initialize(
         model=model,
-        optimizer=fused_adamw(model),
+        # A function, since the engine may replace parameters.
+        optimizer=partial(torch.optim.AdamW, lr=LEARNING_RATE, fused=True),
         config={
             "train_micro_batch_size_per_gpu": 1,
             "gradient_clipping": MAX_NORM,
-            "zero_optimization": {"stage": 3},
+            **config,
         },
     )
 
@@ -95,11 +96,11 @@ def _deepspeed(model: nn.Module, compiled: bool) -> Step:
 
 # Each takes the model, and whether to use torch.compile.
 SYSTEMS: dict[str, Callable[[nn.Module, bool], Step]] = {
-    "dsx": _dsx,
-    "dsx-gloo": partial(_dsx, transport="gloo"),
-    "dsx-bf16": partial(_dsx, precision="bf16"),
-    "dsx-fp16": partial(_dsx, precision="fp16"),
+    "dsx": partial(start_dsx, zero=3),
+    "dsx-gloo": partial(start_dsx, zero=3, transport="gloo"),
+    "dsx-bf16": partial(start_dsx, zero=3, precision="bf16"),
+    "dsx-fp16": partial(start_dsx, zero=3, precision="fp16"),
     "ddp": _ddp,
     "fsdp2": _fsdp2,
-    "deepspeed": _deepspeed,
+    "deepspeed": partial(start_deepspeed, zero_optimization={"stage": 3}),
 }

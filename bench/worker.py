@@ -1,7 +1,8 @@
 """Runs the jobs that run.py sends, one JSON line each, and answers each with a line.
 
 Ranks are forked from this process, which has done the imports, since those would
-otherwise take a third of the benchmark's time.
+otherwise take a third of the benchmark's time. A job with an `address` is answered at
+once, and its ranks take a step whenever they are asked to there.
 """
 
 import importlib
@@ -14,6 +15,7 @@ import socket
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +23,13 @@ import torch
 import torch.distributed as dist
 
 from pipelines import PIPELINES
+from splits import SPLITS
 from systems import SYSTEMS
+from variants import RANKS, WARM_UP_STEPS
 from workloads import WORKLOADS
 
-RANKS = 2
-WARM_UP_STEPS = 2
-TIME_LIMIT = 900
+TIME_LIMIT = 1800
+FORK = multiprocessing.get_context("fork")
 
 
 def measure_flops() -> float:
@@ -41,8 +44,14 @@ def measure_flops() -> float:
     return 2 * 1024**3 / statistics.median(times)
 
 
-def run_rank(job: dict[str, Any], rank: int, port: int) -> None:
-    """Rank 0 writes the measurements to the job's `output`."""
+def measure_peak() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def start_rank(
+    job: dict[str, Any], rank: int, port: int
+) -> tuple[Callable[[int], tuple[float, float]], int]:
+    """A function from a step's number to its loss and time, and a step's FLOPs."""
     with open(job["log"], "a") as log:
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
@@ -54,25 +63,57 @@ def run_rank(job: dict[str, Any], rank: int, port: int) -> None:
     workload = WORKLOADS[job["workload"]]
     model = workload.build()
     flops = workload.count_matmul_flops(model, RANKS)
-    step = (SYSTEMS | PIPELINES)[job["system"]](model, job["compiled"])
+    step = (SYSTEMS | PIPELINES | SPLITS)[job["system"]](model, job["compiled"])
+    shard = 0 if workload.shares_batch else rank
+    if job["system"].startswith("dsx"):
+        shard, _ = importlib.import_module("dsx").data_shard(model)
 
-    times, losses = [], []
-    for number in range(WARM_UP_STEPS + job["steps"]):
-        batch = workload.batch(model, number, dist.get_rank())
+    def time_step(number: int) -> tuple[float, float]:
+        batch = workload.batch(model, number, shard)
         dist.barrier()
         start = time.perf_counter()
-        losses.append(step(batch).item())
-        times.append(time.perf_counter() - start)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return step(batch).item(), time.perf_counter() - start
+
+    return time_step, flops
+
+
+def serve_rank(job: dict[str, Any], rank: int, port: int) -> None:
+    """Sleeps until it is sent a step's number, and answers with its measurements."""
+    asker = multiprocessing.connection.Client(job["address"])
+    # The connection then closes only with the process, whose end it reports.
+    os.dup(asker.fileno())
+    time_step, flops = start_rank(job, rank, port)
+    floor = flops / measure_flops()
+    while True:
+        cpu, start = time.process_time(), time.perf_counter()
+        if (number := asker.recv()) is None:
+            break
+        answer = {
+            "idle_cpu": time.process_time() - cpu,
+            "idle_seconds": time.perf_counter() - start,
+            "floor": floor,
+        }
+        answer["loss"], answer["seconds"] = time_step(number)
+        asker.send(answer | {"peak_bytes": measure_peak()})
+    dist.destroy_process_group()
+
+
+def run_rank(job: dict[str, Any], rank: int, port: int) -> None:
+    """Rank 0 writes the measurements to the job's `output`."""
+    time_step, flops = start_rank(job, rank, port)
+    losses, times = zip(
+        *map(time_step, range(WARM_UP_STEPS + job["steps"])), strict=True
+    )
+    peak = measure_peak()
 
     # The slowest rank's time for each step, and the largest rank's memory.
     worst = torch.tensor([peak, flops / measure_flops(), *times], dtype=torch.float64)
     dist.all_reduce(worst, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
-        peak, floor, *times = worst.tolist()
+        peak, floor, *slowest = worst.tolist()
         result = {
-            "times": times[WARM_UP_STEPS:],
-            "first_step": times[0],
+            "times": slowest[WARM_UP_STEPS:],
+            "first_step": slowest[0],
             "peak_bytes": peak,
             "floor": floor,
             "losses": losses,
@@ -84,8 +125,8 @@ def run_rank(job: dict[str, Any], rank: int, port: int) -> None:
 def run_job(job: dict[str, Any]) -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    fork = multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=run_rank, args=(job, r, port)) for r in range(RANKS)]
+    target = serve_rank if "address" in job else run_rank
+    ranks = [FORK.Process(target=target, args=(job, r, port)) for r in range(RANKS)]
     for rank in ranks:
         rank.start()
     multiprocessing.connection.wait([rank.sentinel for rank in ranks], TIME_LIMIT)
@@ -97,11 +138,14 @@ def run_job(job: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    for name in ("llama", "gpt2"):
+    for name in ("llama", "gpt2", "mixtral"):
         importlib.import_module(f"transformers.models.{name}.modeling_{name}")
     print("ready", flush=True)
     for line in sys.stdin:
-        run_job(json.loads(line))
+        if "address" in (job := json.loads(line)):
+            FORK.Process(target=run_job, args=(job,)).start()
+        else:
+            run_job(job)
         print("done", flush=True)
 
 

@@ -13,8 +13,8 @@ class Workload:
     """Makes the configuration, given the transformers module."""
     rows: int
     length: int
-    pipelined: bool = False
-    """All ranks then get the same batch, and each row is a micro-batch."""
+    shares_batch: bool = False
+    """All ranks then get the same batch. In a pipeline each row is a micro-batch."""
 
     def build(self) -> Any:
         """The same model on every call."""
@@ -25,10 +25,8 @@ class Workload:
         config.use_cache = False
         return transformers.AutoModelForCausalLM.from_config(config).train()
 
-    def batch(self, model: Any, step: int, rank: int) -> dict[str, torch.Tensor]:
-        generator = torch.Generator().manual_seed(
-            1000 * step + (0 if self.pipelined else rank)
-        )
+    def batch(self, model: Any, step: int, shard: int) -> dict[str, torch.Tensor]:
+        generator = torch.Generator().manual_seed(1000 * step + shard)
         # A part of the vocabulary, so that there is something to learn and
         # agreeing losses say that the updates agree.
         words = model.config.vocab_size // 8
@@ -37,13 +35,15 @@ class Workload:
 
     def count_matmul_flops(self, model: Any, ranks: int) -> int:
         """Of one rank's step: two for each weight and token, in three products."""
-        tokens = self.rows * self.length // (ranks if self.pipelined else 1)
+        tokens = self.rows * self.length // (ranks if self.shares_batch else 1)
         weights = sum(
             module.weight.numel()
             for module in model.modules()
             if type(module).__name__ in ("Linear", "Conv1D")
         )
         config = model.config
+        for stack in (p for p in model.parameters() if p.dim() == 3):
+            weights += config.num_experts_per_tok * stack[0].numel()
         # Scores and their product with the values, of which causality needs half.
         attention = config.num_hidden_layers * config.hidden_size * self.length
         return int(6 * tokens * (weights + attention))
@@ -61,15 +61,31 @@ def _llama(
     )
 
 
+def _mixtral(transformers: Any) -> Any:
+    """Without the load-balancing loss, which each system computes in its own way."""
+    return transformers.MixtralConfig(
+        hidden_size=512,
+        intermediate_size=1408,
+        num_hidden_layers=3,
+        num_attention_heads=8,
+        num_key_value_heads=8,
+        vocab_size=8192,
+        num_local_experts=8,
+        num_experts_per_tok=2,
+    )
+
+
 def _gpt2(transformers: Any) -> Any:
     return transformers.GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
 
 
+_WIDE = _llama(512, 1408, 8, 8, 8192)
 WORKLOADS = {
-    "wide": Workload(_llama(512, 1408, 8, 8, 8192), rows=2, length=256),
-    "wide-pp": Workload(
-        _llama(512, 1408, 8, 8, 8192), rows=8, length=256, pipelined=True
-    ),
+    "wide": Workload(_WIDE, rows=2, length=256),
+    "wide-pp": Workload(_WIDE, rows=8, length=256, shares_batch=True),
+    "wide-tp": Workload(_WIDE, rows=2, length=256, shares_batch=True),
+    "wide-sp": Workload(_WIDE, rows=1, length=2048, shares_batch=True),
+    "moe-ep": Workload(_mixtral, rows=2, length=256),
     "gpt2": Workload(_gpt2, rows=1, length=128),
     "deep": Workload(_llama(128, 352, 24, 4, 2048), rows=2, length=64),
 }
