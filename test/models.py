@@ -48,7 +48,7 @@ _MODELS: dict[str, tuple[str, dict[str, Any]]] = {
         {**_DECODER, "num_key_value_heads": 4, "q_lora_rank": 8, "kv_lora_rank": 8}
         | {"qk_nope_head_dim": 4, "qk_rope_head_dim": 4, "v_head_dim": 4}
         | {"num_hidden_layers": 3, "first_k_dense_replace": 1}
-        | {"n_routed_experts": 8, "n_shared_experts": 1, "moe_intermediate_size": 12}
+        | {"n_routed_experts": 8, "n_shared_experts": 1, "moe_intermediate_size": 8}
         | {"n_group": 4, "topk_group": 2, "num_experts_per_tok": 3},
     ),
     "bert": ("BertForMaskedLM", {**_ENCODER, **_NO_DROPOUT, "vocab_size": VOCABULARY}),
