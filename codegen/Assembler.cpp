@@ -69,7 +69,9 @@ int32_t Assembler::addBuffer(const Storage &storage,
   binding.set_index(static_cast<int32_t>(storage.index));
   if (storage.role == proto::Binding::FRAME) {
     binding.set_type(proto::U8);
-    binding.add_sizes(sizes.add(frameBytes.at(storage.index)));
+    Size bytes = frameBytes.at(storage.index);
+    binding.add_sizes(sizes.add(bytes));
+    binding.set_measured(bytes.findMeasured().has_value());
     return index;
   }
   binding.set_type(elementCode(storage.type.getElementType()));

@@ -1,5 +1,7 @@
 dsx_compiler_library(dsx_codegen
+  ActivationWriter.cpp
   Assembler.cpp
+  Emitter.cpp
   FunctionWriter.cpp
   KernelLibrary.cpp
   Listing.cpp

@@ -3,7 +3,7 @@
 
 #include "codegen/FunctionWriter.h"
 
-#include "codegen/Assembler.h"
+#include "codegen/ActivationWriter.h"
 #include "codegen/KernelLibrary.h"
 
 #include "llvm/ADT/TypeSwitch.h"
@@ -16,11 +16,10 @@ namespace {
 using proto::Binding;
 using proto::Condition;
 
-class FunctionWriter {
+class FunctionWriter : Emitter {
 public:
   FunctionWriter(FuncOp source, ProgramParts &parts, proto::Function &function)
-      : source(source), parts(parts), function(function),
-        placement(source, parts.symbols, parts.bucketNumbers), out(function) {}
+      : Emitter(source, parts, function), source(source), activations(*this) {}
 
   LogicalResult run() {
     function.set_name(source.getSymName().str());
@@ -50,6 +49,8 @@ private:
   }
 
   LogicalResult write(Operation *op) {
+    if (activations.write(op))
+      return success();
     return llvm::TypeSwitch<Operation *, LogicalResult>(op)
         .Case([&](AtenOp aten) {
           return encodeDispatch(aten, parts.sizes,
@@ -60,7 +61,7 @@ private:
         .Case<InputOp, CotangentOp, OutputOp, InputGradOp, SaveOp, LiteralOp,
               BroadcastOp, ReshapeOp, TransposeOp, SliceOp, UnpackOp, ConcatOp,
               FusionOp, MatmulOp, EmbeddingOp, EmbeddingGradOp, AttentionOp,
-              AttentionGradOp, LossScaleOp, ReadOp, PackOp, DeferOp,
+              AttentionGradOp, RouteOp, DispatchOp, CombineOp, GroupedMatmulOp, GroupedMatmulGradOp, MeasureOp, LossScaleOp, ReadOp, PackOp, DeferOp,
               AccumulateOp, AllGatherOp, ReduceScatterOp, ReplicateOp,
               RefreshOp, WaitOp, SendOp, ReceiveOp, CollectedOp, CollectOp,
               DeferredOp>([&](auto known) {
@@ -72,37 +73,6 @@ private:
           return other->emitOpError("has no instruction; the passes that "
                                     "expand and fuse ops must run first");
         });
-  }
-
-  Strided viewOf(Value value) const { return views.at(value); }
-
-  /// Notes that `value` is written to its destination, and returns that.
-  Strided place(Value value) {
-    return views[value] = placement.getDestination(value);
-  }
-
-  SmallVector<Strided> viewsOf(ValueRange values) const {
-    return llvm::map_to_vector(values, [&](Value v) { return viewOf(v); });
-  }
-
-  /// An instruction from the op's operands to its results.
-  proto::Instruction &compute(Operation *op) {
-    for (Value result : op->getResults())
-      place(result);
-    return out.add(viewsOf(op->getOperands()), viewsOf(op->getResults()));
-  }
-
-  void copy(const Strided &from, const Strided &to) {
-    if (from != to)
-      out.add(from, to).mutable_copy();
-  }
-
-  void clear(const Strided &view) { out.add({}, view).mutable_copy(); }
-
-  Strided copyOf(const Strided &view) {
-    Strided fresh = placement.allocate(view.getType());
-    copy(view, fresh);
-    return fresh;
   }
 
   // The edges of the function.
@@ -144,7 +114,7 @@ private:
 
   /// Moves the storage that the value lies in from the arena to the frame.
   void emit(SaveOp op) {
-    constexpr int64_t alignment = 64;
+    constexpr int64_t alignment = 64, mostStages = 1 << 13;
     Strided view = viewOf(op.getValue());
     const Storage &first = placement.storages[view.buffer];
     // Inputs may be overwritten before the backward runs; outputs are checked.
@@ -155,7 +125,10 @@ private:
     Storage &storage = placement.storages[view.buffer];
     if (!storage.role) {
       storage.role = Binding::FRAME;
-      storage.index = 2 * getStage() + (source.getKind() == "backward" ? 1 : 0);
+      // What has a measured size gets a frame of its own.
+      std::optional<int64_t> measured = storage.type.findMeasured();
+      storage.index = 2 * (measured ? mostStages + *measured : getStage()) +
+                      (source.getKind() == "backward" ? 1 : 0);
       Size &bytes = parts.frames.bytes[storage.index];
       storage.offset = bytes;
       bytes = bytes + ceilDiv(storage.type.getBytes(), alignment) * alignment;
@@ -216,11 +189,6 @@ private:
         dense(op.getInput()).member(op.getOffsetAttr().getInt(), op.getType());
   }
 
-  Strided dense(Value value) {
-    Strided view = viewOf(value);
-    return view.isDense() ? view : copyOf(view);
-  }
-
   // Computation.
 
   void emit(ConcatOp op) {
@@ -246,7 +214,7 @@ private:
       launch.set_item_size(parts.sizes.add(call.itemSize));
       launch.set_threads(call.threads);
     }
-    if (!op.getOps<RandomOp>().empty())
+    if (!op.getOps<RandomOp>().empty() || !op.getOps<HashOp>().empty())
       function.set_random(true);
   }
 
@@ -273,11 +241,40 @@ private:
     action.set_backward(std::is_same_v<Op, AttentionGradOp>);
     action.set_scale(op.getScale().convertToDouble());
     action.set_causal(op.getCausal());
+    action.set_some_keys(action.backward() && op.getRing());
+    if (ArrayAttr origin = op.getOriginAttr())
+      for (SizeAttr size : origin.getAsRange<SizeAttr>())
+        action.add_origin(parts.sizes.add(size.getValue()));
     if (FloatAttr dropout = op.getDropoutAttr()) {
       action.set_dropout(dropout.getValueAsDouble());
       action.set_stream(op.getStreamAttr().getInt());
       function.set_random(true);
     }
+  }
+
+  // Experts.
+
+  proto::Instruction &computeExperts(Operation *op, proto::Experts::Kind kind) {
+    proto::Instruction &instruction = compute(op);
+    instruction.mutable_experts()->set_kind(kind);
+    return instruction;
+  }
+
+  void emit(RouteOp op) { computeExperts(op, proto::Experts::ROUTE); }
+  void emit(DispatchOp op) { compute(op).mutable_embedding(); }
+  void emit(CombineOp op) { computeExperts(op, proto::Experts::COMBINE); }
+
+  void emit(GroupedMatmulOp op) {
+    computeExperts(op, proto::Experts::GROUPED_MATMUL);
+  }
+
+  void emit(GroupedMatmulGradOp op) {
+    computeExperts(op, proto::Experts::GROUPED_MATMUL_GRAD);
+  }
+
+  void emit(MeasureOp op) {
+    computeExperts(op, proto::Experts::MEASURE)
+        .set_measures(static_cast<int32_t>(op.getType().findMeasured().value_or(0)));
   }
 
   // Buckets.
@@ -364,33 +361,10 @@ private:
 
   // Collectives.
 
-  /// The bucket that a collective carries, or else the type of its tensor.
-  static std::string findLabel(Operation *collective) {
-    Operation *op = collective;
-    while (op->getNumOperands() == 1 &&
-           (isa<WaitOp, FusionOp>(op) || op->hasTrait<trait::Collective>()))
-      op = op->getOperand(0).getDefiningOp();
-    if (auto target = op->getAttrOfType<FlatSymbolRefAttr>("target"))
-      return target.getValue().str();
-    return describe(payloadOf(collective->getResult(0)));
-  }
-
-  template <typename Op>
-  void start(Op op, proto::Collective::Kind kind, ArrayRef<Strided> inputs) {
-    started[op] = function.instructions_size();
-    proto::Collective &action =
-        *out.add(inputs, viewOf(op)).mutable_collective();
-    action.set_kind(kind);
-    action.set_label(findLabel(op));
-    for (auto [index, axis] : llvm::enumerate(getMesh(op).getAxes()))
-      if (axis.name == op.getAxisAttr())
-        action.set_axis(static_cast<int32_t>(index));
-  }
-
   template <typename Op>
   void startInto(Op op, proto::Collective::Kind kind) {
-    place(op);
-    start(op, kind, dense(op.getInput()));
+    Strided output = place(op);
+    start(op, kind, dense(op.getInput()), output);
   }
 
   void emit(AllGatherOp op) { startInto(op, proto::Collective::ALL_GATHER); }
@@ -420,31 +394,21 @@ private:
     TensorType stored = getStoredType(op.getTarget());
     TensorType sent = getComputeType(op, stored);
     if (sent == stored)
-      return start(op, proto::Collective::ALL_GATHER, {});
+      return start(op, proto::Collective::ALL_GATHER, {}, viewOf(op));
     Strided slice = placement.allocate(sent);
     copy(bindWeights(op.getTarget(), stored), slice);
-    start(op, proto::Collective::ALL_GATHER, slice);
+    start(op, proto::Collective::ALL_GATHER, slice, viewOf(op));
   }
 
   void emit(WaitOp op) {
     views[op] = viewOf(op.getToken());
-    int32_t index = started.at(op.getToken());
-    proto::Instruction &wait = out.add({}, {});
-    wait.mutable_wait()->set_instruction(index);
-    if (function.instructions(index).has_when())
-      wait.set_when(function.instructions(index).when());
+    wait(op);
   }
 
   FuncOp source;
-  ProgramParts &parts;
-  proto::Function &function;
-  Placement placement;
-  Assembler out;
-  DenseMap<Value, Strided> views;
+  ActivationWriter activations;
   /// The condition under which a value exists, if not always.
   DenseMap<Value, int32_t> conditions;
-  /// The instruction that each token comes from.
-  DenseMap<Value, int32_t> started;
 };
 
 } // namespace

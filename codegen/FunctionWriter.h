@@ -25,6 +25,7 @@ struct Frames {
 /// What the functions of one program share.
 struct ProgramParts {
   mlir::SymbolTable symbols;
+  const proto::Interface &interface;
   SizeTable sizes;
   KernelLibrary &kernels;
   BucketNumbers bucketNumbers;

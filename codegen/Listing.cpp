@@ -23,6 +23,10 @@ Size decodeSize(const proto::Program &program, int64_t index) {
     return size.lhs();
   if (size.kind() == proto::Size::SYMBOL)
     return Size::symbol(size.lhs());
+  if (size.kind() == proto::Size::PLACE)
+    return Size::place(program.interface().mesh(static_cast<int>(size.lhs())).name());
+  if (size.kind() == proto::Size::MEASURED)
+    return Size::measured(size.lhs(), 0);
   Size lhs = decodeSize(program, size.lhs());
   Size rhs = decodeSize(program, size.rhs());
   switch (size.kind()) {
@@ -78,6 +82,8 @@ std::string nameAction(const proto::Instruction &instruction) {
     return instruction.dispatch().op();
   if (instruction.has_collective())
     return lower(proto::Collective::Kind_Name(instruction.collective().kind()));
+  if (instruction.has_experts())
+    return lower(proto::Experts::Kind_Name(instruction.experts().kind()));
   if (instruction.has_wait())
     return "wait #" + std::to_string(instruction.wait().instruction());
   if (instruction.has_copy() && instruction.inputs().empty())
@@ -108,7 +114,7 @@ void printCollective(const proto::Program &program,
                      llvm::raw_ostream &out) {
   // In the order of proto::Collective::Kind.
   constexpr const char *ncclCalls[] = {"ncclAllGather", "ncclReduceScatter",
-                                       "ncclAllReduce", "ncclBroadcast"};
+                                       "ncclAllReduce", "ncclBroadcast", "ncclSend and ncclRecv, all to all,", "ncclSend and ncclRecv"};
   const proto::Collective &collective = instruction.collective();
   bool scatters = collective.kind() == proto::Collective::REDUCE_SCATTER;
   const proto::View &whole =

@@ -6,6 +6,7 @@
 #include "codegen/KernelLibrary.h"
 #include "codegen/ScheduleWriter.h"
 
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
@@ -30,7 +31,19 @@ std::string printLayout(BucketOp bucket) {
   return printFixed<BucketOp>(copy);
 }
 
-void writeBucket(BucketOp source, proto::Bucket &bucket) {
+void writeSplit(SplitAttr source, const proto::Interface &interface,
+                proto::Bucket::Split &split) {
+  split.set_axis(findAxis(interface, source.getAxis()).value_or(0));
+  split.set_dim(static_cast<int32_t>(source.getDim()));
+  split.set_repeats(source.getRepeats().getConstant().value_or(0));
+  for (const Segment &segment : source.getSegments()) {
+    split.add_counts(segment.count.getConstant().value_or(0));
+    split.add_granules(segment.granule.getConstant().value_or(0));
+  }
+}
+
+void writeBucket(BucketOp source, proto::Interface &interface) {
+  proto::Bucket &bucket = *interface.add_buckets();
   TensorType type = source.getWholeType();
   bucket.set_type(encodeElement(type.getElementType()).value_or(proto::F32));
   bucket.set_elements(type.getNumElements().getConstant().value_or(0));
@@ -39,18 +52,39 @@ void writeBucket(BucketOp source, proto::Bucket &bucket) {
     bucket.set_copy_type(encodeElement(gathered).value_or(proto::F32));
   else
     bucket.set_resident(source.getResident());
-  for (auto [index, axis] : llvm::enumerate(getMesh(source).getAxes()))
-    if (axis.name == source.getSplitAxis())
-      bucket.set_axis(static_cast<int32_t>(index));
+  if (StringAttr axis = source.getSplitAxis())
+    bucket.set_axis(findAxis(interface, axis).value_or(0));
   for (int64_t rank : source.getHolders())
     bucket.add_holders(static_cast<int32_t>(rank));
   bucket.set_collected(source.getCollected());
-  for (auto [name, offset] :
-       llvm::zip(source.getMembers().getAsValueRange<FlatSymbolRefAttr>(),
+  for (auto [index, name, offset] :
+       llvm::enumerate(source.getMembers().getAsValueRange<FlatSymbolRefAttr>(),
                  source.getOffsets())) {
     proto::Bucket::Member &member = *bucket.add_members();
     member.set_name(name.str());
     member.set_start(offset);
+    if (ArrayAttr splits = source.getSplitsAttr())
+      for (Attribute split : cast<ArrayAttr>(splits[index]))
+        writeSplit(cast<SplitAttr>(split), interface, *member.add_splits());
+  }
+}
+
+/// These follow from the axes alone, so all programs of a model number them alike.
+void writeMesh(MeshAttr mesh, proto::Interface &interface) {
+  for (const MeshAxis &source : mesh.getAxes()) {
+    proto::MeshAxis &axis = *interface.add_mesh();
+    axis.set_name(source.name.str());
+    axis.set_ranks(static_cast<int32_t>(source.size));
+  }
+  for (bool ofExperts : {false, true}) {
+    StringAttr name = mesh.getStateAxis(ofExperts);
+    if (!name || findAxis(interface, name))
+      continue;
+    proto::MeshAxis &joint = *interface.add_mesh();
+    joint.set_name(name.str());
+    joint.set_ranks(static_cast<int32_t>(mesh.getAxisSize(name)));
+    for (StringRef part : llvm::split(name.getValue(), '.'))
+      joint.add_parts(findAxis(interface, part).value_or(0));
   }
 }
 
@@ -93,15 +127,14 @@ void writeRemarks(ModuleOp module, proto::Interface &interface) {
       text += " and " + std::to_string(locations.size() - 1) + " more";
     interface.add_remarks(text);
   }
+  if (auto noted = module->getAttrOfType<ArrayAttr>(remarksAttrName))
+    for (auto remark : llvm::make_filter_range(noted, llvm::IsaPred<StringAttr>))
+      interface.add_remarks(cast<StringAttr>(remark).str());
 }
 
 void writeInterface(ModuleOp module, ProgramParts &parts,
                     proto::Interface &interface) {
-  for (const MeshAxis &source : getMesh(module).getAxes()) {
-    proto::MeshAxis &axis = *interface.add_mesh();
-    axis.set_name(source.name.str());
-    axis.set_ranks(static_cast<int32_t>(source.size));
-  }
+  writeMesh(getMesh(module), interface);
   if (PipelineOp pipeline = findPipeline(module)) {
     interface.set_pipeline(printFixed<PipelineOp>(pipeline.clone()));
     interface.set_layout(interface.pipeline());
@@ -110,7 +143,7 @@ void writeInterface(ModuleOp module, ProgramParts &parts,
   for (BucketOp bucket : module.getOps<BucketOp>()) {
     addGroup(bucket.getHolders(), parts, interface);
     parts.bucketNumbers[bucket.getSymName()] = interface.buckets_size();
-    writeBucket(bucket, *interface.add_buckets());
+    writeBucket(bucket, interface);
     interface.mutable_layout()->append(printLayout(bucket));
   }
   interface.set_keeps_deferred(module->hasAttr(keepsDeferredAttrName));
@@ -124,7 +157,7 @@ FailureOr<proto::Program> writeProgram(ModuleOp module,
   proto::Program program;
   KernelLibrary kernels(options);
   ProgramParts parts{
-      SymbolTable(module), SizeTable(program), kernels, {}, {}, {}};
+      SymbolTable(module), *program.mutable_interface(), SizeTable(program), kernels, {}, {}, {}};
   writeInterface(module, parts, *program.mutable_interface());
   for (FuncOp function : module.getOps<FuncOp>())
     if (failed(writeFunction(function, parts, *program.add_functions())))

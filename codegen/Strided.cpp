@@ -84,9 +84,9 @@ std::optional<Strided> Strided::reshape(ArrayRef<Size> shape) const {
   return run == runs.end() ? std::optional(result) : std::nullopt;
 }
 
-Strided Strided::member(int64_t start, TensorType type) const {
+Strided Strided::member(Size start, TensorType type) const {
   Strided result = dense(buffer, type);
-  result.offset = offset + Size(start) * type.getElementBytes();
+  result.offset = offset + start * type.getElementBytes();
   return result;
 }
 

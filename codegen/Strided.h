@@ -29,7 +29,7 @@ struct Strided {
   /// Nothing if no strides give the new shape.
   std::optional<Strided> reshape(llvm::ArrayRef<Size> shape) const;
   /// The row-major tensor that starts at element `start` of this dense one.
-  Strided member(int64_t start, TensorType type) const;
+  Strided member(Size start, TensorType type) const;
 
   friend bool operator==(const Strided &, const Strided &) = default;
 };

@@ -56,6 +56,20 @@ int32_t SizeTable::addAtom(const Size::Atom &atom) {
     program.set_symbols(std::max(program.symbols(), number + 1));
     return addNode(proto::Size::SYMBOL, number);
   }
+  if (atom.kind == Size::Kind::Measured) {
+    auto number = static_cast<int32_t>(atom.lhs.getConstant().value_or(0));
+    program.set_measured(std::max(program.measured(), number + 1));
+    return addNode(proto::Size::MEASURED, number);
+  }
+  if (atom.kind == Size::Kind::Place) {
+    std::optional<int32_t> axis = findAxis(program.interface(), atom.text);
+    return axis ? addNode(proto::Size::PLACE, *axis) : add(0);
+  }
+  if (atom.kind == Size::Kind::Piece) {
+    Size each = ceilDiv(atom.lhs, atom.rhs.getConstant().value_or(1));
+    Size left = Size::apply(Size::Kind::Max, atom.lhs - atom.place * each, 0);
+    return add(Size::apply(Size::Kind::Min, each, left));
+  }
   // In the order of Size::Kind.
   static constexpr proto::Size::Kind kinds[] = {
       proto::Size::SYMBOL, proto::Size::FLOOR_DIV, proto::Size::MOD,
@@ -73,6 +87,14 @@ int32_t SizeTable::add(Size size) {
     sum = sum < 0 ? product : addNode(proto::Size::ADD, sum, product);
   }
   return sum;
+}
+
+std::optional<int32_t> findAxis(const proto::Interface &interface,
+                                StringRef name) {
+  for (auto [index, axis] : llvm::enumerate(interface.mesh()))
+    if (axis.name() == name)
+      return static_cast<int32_t>(index);
+  return std::nullopt;
 }
 
 std::optional<proto::ElementType> encodeElement(Type type) {

@@ -25,6 +25,10 @@ private:
   std::map<std::tuple<int, int64_t, int64_t>, int32_t> nodes;
 };
 
+/// The index of the entry of Interface.mesh with this name.
+std::optional<int32_t> findAxis(const proto::Interface &interface,
+                                llvm::StringRef name);
+
 /// Nothing if programs have no such element type.
 std::optional<proto::ElementType> encodeElement(mlir::Type type);
 

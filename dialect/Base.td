@@ -37,10 +37,53 @@ def Dsx_SizeAttr : Dsx_Attr<"Size", "size"> {
     Built from integers, symbols (`s0`, `s1`, ...), `+`, `-`, `*`,
     `floordiv(a, b)`, `mod(a, b)`, `min(a, b)` and `max(a, b)`. It is kept as
     an expanded polynomial, so `s0*(s1 + 1)` equals `s0*s1 + s0`.
+
+    Passes add three more. `sp`, `tp` and `ep` are the rank's place along that
+    axis. `piece(n, ranks, place)` is how many of `n` things a rank gets, if
+    each in turn takes `n / ranks`, rounded up, while there are any.
+    `measured(i, typical)` is what a `dsx.measure` finds while the program runs.
   }];
   let parameters = (ins "Size":$value);
   let hasCustomAssemblyFormat = 1;
 }
+
+def Dsx_SplitAttr : Dsx_Attr<"Split", "split"> {
+  let summary = "How the ranks along an axis share one dimension of a tensor";
+  let description = [{
+    `#dsx.split<tp = 2, dim 0, [4 of 8, 2 of 8, 2 of 8]>` shares a fused
+    projection of four query heads and two each for keys and values. The
+    dimension is a row of segments, each a count of granules of some length. Of
+    each segment a rank gets a `piece` of whole granules, or with `reversed` the
+    piece of the rank opposite. With `times n` at the end, the row of segments
+    repeats, as a sequence does in a flattened batch.
+  }];
+  let parameters = (ins "mlir::StringAttr":$axis, "int64_t":$ranks,
+                        "int64_t":$dim, ArrayRefParameter<"Segment">:$segments,
+                        "Size":$repeats);
+  let hasCustomAssemblyFormat = 1;
+  let extraClassDeclaration = [{
+    /// Equal splits that are made this way are one attribute.
+    static SplitAttr make(MeshAxis axis, int64_t dim,
+                          llvm::ArrayRef<Segment> segments, Size repeats = 1);
+    MeshAxis getMeshAxis() const { return {getAxis(), getRanks()}; }
+    SplitAttr withDim(int64_t dim) const;
+    /// Whether each rank has one stretch of the dimension.
+    bool isPlain() const;
+    Size getOwnPlace() const { return Size::place(getAxis()); }
+    /// The length of the row of segments.
+    Size getPeriod() const;
+    /// What the rank at `place` has of each segment.
+    llvm::SmallVector<Stretch> getStretches(Size place) const;
+    /// The shape of that rank's piece of a tensor.
+    Shape getPiece(llvm::ArrayRef<Size> shape, Size place) const;
+    /// A shape with room for any rank's piece.
+    Shape getRoom(llvm::ArrayRef<Size> shape) const;
+    /// The whole tensor's shape, given that of any piece.
+    Shape getWhole(llvm::ArrayRef<Size> shape) const;
+  }];
+}
+
+def Dsx_Splits : TypedArrayAttrBase<Dsx_SplitAttr, "an array of splits">;
 
 def Dsx_OperandAttr : Dsx_Attr<"Operand", "operand"> {
   let summary = "Stands for a tensor operand among the arguments of `dsx.aten`";
@@ -53,14 +96,20 @@ def Dsx_MeshAttr : Dsx_Attr<"Mesh", "mesh"> {
   let description = [{
     `#dsx.mesh<replica = 2, shard = 4>` is the module's `dsx.mesh` attribute.
     The last axis varies fastest with the rank. One rank has no axes. A
-    pipeline's axis, `pp`, comes first; the others are the data axes.
+    pipeline's axis, `pp`, comes first, and `sp` and `tp` come last. Between them
+    are the data axes, along which ranks have different batches. A name such as
+    `dp.sp` stands for the ranks along several axes together.
   }];
   let parameters = (ins ArrayRefParameter<"MeshAxis">:$axes);
   let hasCustomAssemblyFormat = 1;
   let extraClassDeclaration = [{
     /// The ranks along `axis`, or 0 if the mesh has no such axis.
     int64_t getAxisSize(mlir::StringAttr axis) const;
-    llvm::ArrayRef<MeshAxis> getDataAxes() const;
+    llvm::SmallVector<MeshAxis> getDataAxes() const;
+    /// With one more axis, in its place.
+    MeshAttr withAxis(llvm::StringRef name, int64_t size) const;
+    /// The axes that ZeRO can split state over, as one; null if there are none.
+    mlir::StringAttr getStateAxis(bool ofExperts) const;
     int64_t getNumDataRanks() const;
   }];
 }
@@ -78,7 +127,7 @@ def Dsx_Tensor : Dsx_Type<"Tensor", "tensor"> {
     | Layout | Meaning |
     |---|---|
     | (axis not named) | Replicated: all ranks hold the same values |
-    | `varying` | Each rank holds its own values |
+    | `varying` | Each rank holds its own values: its batch, or along `sp`, `tp` and `ep` its piece of a tensor |
     | `partial` | A pending sum: the true value is the sum over the ranks |
     | `split D` | The ranks hold consecutive pieces of dimension `D` |
 
@@ -93,7 +142,11 @@ def Dsx_Tensor : Dsx_Type<"Tensor", "tensor"> {
     int64_t getRank() const { return static_cast<int64_t>(getShape().size()); }
     int64_t getElementBytes() const;
     Size getNumElements() const;
+    /// Those of a parameter, or of its largest piece.
+    int64_t getMostElements() const;
     Size getBytes() const;
+    /// The index of a measured size in its shape, if there is one.
+    std::optional<int64_t> findMeasured() const;
     /// How the tensor lies along `axis`.
     AxisLayout getLayout(mlir::StringAttr axis) const;
     TensorType withShape(llvm::ArrayRef<Size> shape) const;
@@ -121,6 +174,7 @@ class Dsx_Trait<string name> : NativeOpTrait<name> {
 def ElementwiseTrait : Dsx_Trait<"Elementwise">;
 def Generator : Dsx_Trait<"Generator">;
 def View : Dsx_Trait<"View">;
+def Moves : Dsx_Trait<"Moves">;
 def Collective : Dsx_Trait<"Collective">;
 
 class Dsx_BareOp<string mnemonic, list<Trait> traits = []>

@@ -31,9 +31,11 @@ Value Builder::scalar(double value, Value like) {
   return constant(value, typeOf(like).withShape({}));
 }
 
-Value Builder::integer(int64_t value) {
-  return ConstantOp::create(*this, deriveType(getI64Type(), {}, {}),
-                            getI64IntegerAttr(value));
+Value Builder::integer(Size value) {
+  Attribute number = SizeAttr::get(getContext(), value);
+  if (std::optional<int64_t> known = value.getConstant())
+    number = getI64IntegerAttr(*known);
+  return ConstantOp::create(*this, deriveType(getI64Type(), {}, {}), number);
 }
 
 Value Builder::iota(ArrayRef<Size> shape, int64_t dim) {
@@ -98,6 +100,21 @@ Value Builder::slice(Value input, int64_t dim, Size start, Size length) {
   shape[dim] = length;
   return SliceOp::create(*this, typeOf(input).withShape(shape), input, dim,
                          SizeAttr::get(getContext(), start));
+}
+
+Value Builder::pad(Value input, int64_t dim, Size start, Size length,
+                   double fill) {
+  SmallVector<Value> pieces;
+  auto addFiller = [&](Size size) {
+    Shape shape(shapeOf(input));
+    shape[dim] = size;
+    if (size != 0)
+      pieces.push_back(constant(fill, typeOf(input).withShape(shape)));
+  };
+  addFiller(start);
+  pieces.push_back(input);
+  addFiller(length - start - shapeOf(input)[dim]);
+  return pieces.size() == 1 ? input : concat(pieces, dim);
 }
 
 std::optional<double> matchConstant(Value value) {

@@ -41,7 +41,7 @@ public:
   mlir::Value constant(double value, TensorType type);
   /// A constant without dimensions, with the element type of `like`.
   mlir::Value scalar(double value, mlir::Value like);
-  mlir::Value integer(int64_t value);
+  mlir::Value integer(Size value);
   /// The index along `dim`, in a shape that broadcasts against `shape`.
   mlir::Value iota(llvm::ArrayRef<Size> shape, int64_t dim);
   mlir::Value reduce(llvm::StringRef kind, mlir::Value input,
@@ -54,6 +54,9 @@ public:
   mlir::Value reshape(mlir::Value input, llvm::ArrayRef<Size> shape);
   mlir::Value transpose(mlir::Value input, llvm::ArrayRef<int64_t> permutation);
   mlir::Value slice(mlir::Value input, int64_t dim, Size start, Size length);
+  /// Undoes a slice, with `fill` for the rest of a dimension of `length`.
+  mlir::Value pad(mlir::Value input, int64_t dim, Size start, Size length,
+                  double fill = 0);
 
 private:
   static TensorType mapType(mlir::Type element, mlir::ValueRange operands);

@@ -2,9 +2,13 @@ dsx_compiler_library(dsx_dialect
   Builder.cpp
   CollectiveOps.cpp
   Dialect.cpp
+  ExpertOps.cpp
+  Mesh.cpp
   NetworkOps.cpp
   PipelineOps.cpp
   Size.cpp
+  Split.cpp
+  SplitOps.cpp
   StateOps.cpp
   StructureOps.cpp
   Syntax.cpp

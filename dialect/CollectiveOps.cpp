@@ -15,6 +15,12 @@ LogicalResult verifyCollective(Op op, LayoutKind from, LayoutKind to) {
   if (!ranks)
     return op.emitOpError() << "names axis " << axis << ", which the mesh "
                             << getMesh(op) << " does not have";
+  if (op.getActivation())
+    return verifyResharding(op, op->template getAttrOfType<SplitAttr>("from"),
+                            op->template getAttrOfType<SplitAttr>("to"),
+                            op.getType().getPayload());
+  if (op->hasAttr("from") || op->hasAttr("to"))
+    return op.emitOpError("has a split, so it must be of an `activation`");
   TensorType input = op.getInput().getType();
   bool splits = from == LayoutKind::Split || to == LayoutKind::Split;
   if (splits && input.getRank() == 0)
@@ -59,6 +65,15 @@ LogicalResult ReplicateOp::verify() {
   return verifyCollective(
       *this, from == LayoutKind::Replicated ? from : LayoutKind::Varying,
       LayoutKind::Replicated);
+}
+
+LogicalResult AllToAllOp::verify() {
+  TensorType result = getType().getPayload();
+  if (getCounts().empty() && getFromAttr() && getToAttr())
+    return verifyResharding(*this, getFromAttr(), getToAttr(), result);
+  if (getCounts().size() == 3 && !getFromAttr() && !getToAttr())
+    return verifyMigration(*this, result);
+  return emitOpError("needs two splits, or the operands of dsx.migrate");
 }
 
 LogicalResult WaitOp::verify() {

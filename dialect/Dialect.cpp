@@ -40,6 +40,7 @@ LogicalResult DsxDialect::verifyOperationAttribute(Operation *op,
                (name == meshAttrName && isa<MeshAttr>(value)) ||
                (name == phaseAttrName && isa<StringAttr>(value)) ||
                (name == optionsAttrName && isa<DictionaryAttr>(value)) ||
+               (name == remarksAttrName && isa<ArrayAttr>(value)) ||
                (name == keepsDeferredAttrName && isa<UnitAttr>(value));
   if (known && isa<ModuleOp>(op))
     return success();
@@ -55,6 +56,14 @@ LogicalResult expectTensor(Operation *op, StringRef what, Value value,
   return op->emitOpError() << "needs " << what << " of type "
                            << describe(expected) << ", not "
                            << describe(value.getType());
+}
+
+LogicalResult expectRank(Operation *op, StringRef what, Value value,
+                         int64_t rank) {
+  if (typeOf(value).getRank() == rank)
+    return success();
+  return op->emitOpError() << "needs " << what << " with " << rank
+                           << " dimensions, not " << describe(value.getType());
 }
 
 LogicalResult expectLike(Operation *op, StringRef what, Value value,

@@ -7,14 +7,6 @@ using namespace mlir;
 namespace dsx {
 namespace {
 
-LogicalResult expectRank(Operation *op, StringRef what, Value value,
-                         int64_t rank) {
-  if (typeOf(value).getRank() == rank)
-    return success();
-  return op->emitOpError() << "needs " << what << " with " << rank
-                           << " dimensions, not " << describe(value.getType());
-}
-
 LogicalResult expectFloats(Operation *op, StringRef what, Value value,
                            int64_t rank) {
   if (!isa<FloatType>(elementOf(value)))
@@ -47,14 +39,28 @@ LogicalResult verifyAttention(Op op) {
   Size groups = shapeOf(op.getKey())[1], keys = shapeOf(op.getKey())[2];
   Size width = shapeOf(op.getValue())[3];
   Type element = elementOf(op.getQuery());
-  if (groups != heads &&
-      (groups == 0 || Size::apply(Size::Kind::Mod, heads, groups) != 0))
+  if (groups != heads && !divideExactly(heads, groups))
     return op.emitOpError() << "cannot share " << groups.str()
                             << " key heads among " << heads.str() << " heads";
+  Shape scores{batch, heads, queries, keys};
+  if (ArrayAttr spread = op.getSpreadAttr()) {
+    if (spread.size() != 2)
+      return op.emitOpError("needs a split for the queries and for the keys");
+    for (auto [index, entry] : llvm::enumerate(spread)) {
+      auto split = cast<SplitAttr>(entry);
+      if (split.getDim() != 2 || split.getRepeats() != 1 ||
+          split.getSegments().size() != (op.getRing() ? 2 : 1))
+        return op.emitOpError("cannot be spread as ") << split;
+      if (index == 1 || !op.getRing())
+        scores[2 + index] = split.getPeriod();
+    }
+  }
+  if (ArrayAttr origin = op.getOriginAttr(); origin && origin.size() != 8)
+    return op.emitOpError("needs an origin of eight sizes");
   if (Value mask = op.getMask()) {
     if (failed(expectRank(op, "a mask", mask, 4)))
       return failure();
-    if (!broadcastsTo(shapeOf(mask), {batch, heads, queries, keys}) ||
+    if (!broadcastsTo(shapeOf(mask), scores) ||
         (elementOf(mask) != element && !elementOf(mask).isInteger(1) &&
          !elementOf(mask).isF32()))
       return op.emitOpError("cannot apply a mask of type ")

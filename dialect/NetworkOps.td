@@ -32,7 +32,9 @@ def EmbeddingGradOp : Dsx_Op<"embedding_grad", [Pure]> {
 
 defvar AttentionAttributes = (ins
     F64Attr:$scale, UnitAttr:$causal, OptionalAttr<F64Attr>:$dropout,
-    OptionalAttr<Dsx_Index>:$stream);
+    OptionalAttr<Dsx_Index>:$stream, OptionalAttr<Dsx_Splits>:$spread,
+    UnitAttr:$ring,
+    OptionalAttr<TypedArrayAttrBase<Dsx_SizeAttr, "sizes">>:$origin);
 
 def AttentionOp : Dsx_Op<"attention", [Pure]> {
   let summary = "Scaled dot-product attention";
@@ -47,6 +49,12 @@ def AttentionOp : Dsx_Op<"attention", [Pure]> {
     `f32` or the query's element type is added to the scores. Key padding is a
     mask of shape `[b, 1, 1, k]`. A query that sees no key gives zeros.
     `dropout` draws from `stream`, as `dsx.random` does.
+
+    With `spread`, the queries and the keys are a rank's pieces under those two
+    splits, and the queries still see all ranks' keys. The mask is whole, or in a
+    `ring` has the rank's queries. If the op is part of a larger one, `origin`
+    tells dropout where: the first sequence, the first head, and for queries and
+    then keys the first position, how many follow it, and the gap to the rest.
   }];
   let arguments = !con((ins Dsx_Tensor:$query, Dsx_Tensor:$key,
                             Dsx_Tensor:$value, Optional<Dsx_Tensor>:$mask),
@@ -58,7 +66,8 @@ def AttentionGradOp : Dsx_Op<"attention_grad", [Pure]> {
   let summary = "The gradients of `dsx.attention`";
   let description = [{
     The attributes are those of the forward op. A fourth result, if there is
-    one, is the gradient of the mask.
+    one, is the gradient of the mask. In a `ring` that is no longer `spread`, the
+    output and the log-sum-exp are those over more keys than the op has.
   }];
   let arguments = !con((ins Dsx_Tensor:$grad, Dsx_Tensor:$output,
                             Dsx_Tensor:$lse, Dsx_Tensor:$query, Dsx_Tensor:$key,
@@ -105,7 +114,8 @@ def AtenOp : Dsx_Op<"aten", [
     the ones that are results, by default the first ones.
 
     An op with `effects` (it draws from PyTorch's generator, or checks
-    something) is never merged, dropped or computed again.
+    something) is never merged, dropped or computed again. An `elementwise` one
+    can be split along any dimension.
 
     ```mlir
     %y = dsx.aten %x {op = "aten::cumsum", args = [#dsx.operand<0>, 1, unit]}
@@ -115,6 +125,6 @@ def AtenOp : Dsx_Op<"aten", [
   let arguments = (ins Variadic<Dsx_Tensor>:$inputs, StrAttr:$op,
                        ArrayAttr:$args, OptionalAttr<DenseI64ArrayAttr>:$writes,
                        OptionalAttr<DenseI64ArrayAttr>:$picks,
-                       UnitAttr:$effects);
+                       UnitAttr:$effects, UnitAttr:$elementwise);
   let results = (outs Variadic<Dsx_Tensor>:$outputs);
 }

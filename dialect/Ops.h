@@ -40,6 +40,11 @@ struct Generator : mlir::OpTrait::TraitBase<Op, Generator> {};
 template <typename Op>
 struct View : mlir::OpTrait::TraitBase<Op, View> {};
 
+/// Needs the other ranks along its `axis`, yet is a plain value that passes may
+/// merge, drop or compute again, since those ranks run the same ops.
+template <typename Op>
+struct Moves : mlir::OpTrait::TraitBase<Op, Moves> {};
+
 /// Starts a collective along its `axis` and yields a token.
 template <typename Op>
 struct Collective : mlir::OpTrait::TraitBase<Op, Collective> {};
@@ -106,6 +111,19 @@ mlir::LogicalResult expectTensor(mlir::Operation *op, llvm::StringRef what,
 /// As expectTensor, with the shape and element type of `like`.
 mlir::LogicalResult expectLike(mlir::Operation *op, llvm::StringRef what,
                                mlir::Value value, TensorType like);
+
+/// Fails, showing it, unless `value` has `rank` dimensions.
+mlir::LogicalResult expectRank(mlir::Operation *op, llvm::StringRef what,
+                               mlir::Value value, int64_t rank);
+/// Fails unless `split` is one of a tensor of this shape.
+mlir::LogicalResult expectSplit(mlir::Operation *op, SplitAttr split,
+                                llvm::ArrayRef<Size> whole);
+/// Checks an op that takes its first operand from the piece `from` to the piece
+/// `to`, either of which may be null for the whole.
+mlir::LogicalResult verifyResharding(mlir::Operation *op, SplitAttr from,
+                                     SplitAttr to, TensorType result);
+/// Checks an op that sends the rows of its first operand by the next two.
+mlir::LogicalResult verifyMigration(mlir::Operation *op, TensorType result);
 
 /// Whether `op` is a cotangent, or a gradient from the next stage.
 bool bringsGradient(mlir::Operation &op);

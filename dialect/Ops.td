@@ -3,6 +3,8 @@
 include "dialect/StructureOps.td"
 include "dialect/TensorOps.td"
 include "dialect/NetworkOps.td"
+include "dialect/ExpertOps.td"
 include "dialect/StateOps.td"
+include "dialect/SplitOps.td"
 include "dialect/CollectiveOps.td"
 include "dialect/PipelineOps.td"

@@ -106,6 +106,25 @@ bool divideTerms(llvm::SmallVector<Size::Term> &terms,
   return true;
 }
 
+int64_t evaluateAtom(const Size::Atom &atom,
+                     llvm::function_ref<int64_t(int64_t)> symbolValue) {
+  int64_t lhs = atom.lhs.evaluate(symbolValue);
+  int64_t rhs = atom.rhs.evaluate(symbolValue);
+  switch (atom.kind) {
+  case Size::Kind::Symbol:
+    return symbolValue(lhs);
+  case Size::Kind::Measured:
+    return rhs;
+  case Size::Kind::Place:
+    return 0;
+  case Size::Kind::Piece:
+    return Size::piece(lhs, rhs, atom.place.evaluate(symbolValue))
+        .evaluate(symbolValue);
+  default:
+    return applyToIntegers(atom.kind, lhs, rhs);
+  }
+}
+
 } // namespace
 
 Size Size::fromTerms(llvm::SmallVector<Term> terms) {
@@ -136,6 +155,33 @@ Size Size::fromAtom(const Atom &atom) {
 
 Size Size::symbol(int64_t index) {
   return fromAtom({Kind::Symbol, index, 0, "s" + std::to_string(index)});
+}
+
+Size Size::measured(int64_t index, Size typical) {
+  return fromAtom(
+      {Kind::Measured, index, typical,
+       "measured(" + std::to_string(index) + ", " + typical.str() + ")"});
+}
+
+Size Size::place(llvm::StringRef axis) {
+  return fromAtom({Kind::Place, 0, 0, axis.str()});
+}
+
+Size Size::pieceStart(Size count, int64_t ranks, Size place) {
+  Size start = place * ceilDiv(count, ranks);
+  if (place == 0 || place == 1 || divideExactly(count, ranks))
+    return start;
+  return place == ranks ? count : apply(Kind::Min, start, count);
+}
+
+Size Size::piece(Size count, int64_t ranks, Size place) {
+  if (place.getConstant() || divideExactly(count, ranks))
+    return pieceStart(count, ranks, place + 1) -
+           pieceStart(count, ranks, place);
+  return fromAtom({Kind::Piece, count, ranks,
+                   "piece(" + count.str() + ", " + std::to_string(ranks) +
+                       ", " + place.str() + ")",
+                   place});
 }
 
 Size Size::apply(Kind kind, Size lhs, Size rhs) {
@@ -174,14 +220,8 @@ int64_t Size::evaluate(llvm::function_ref<int64_t(int64_t)> symbolValue) const {
   int64_t sum = 0;
   for (const Term &term : polynomial->terms) {
     int64_t value = term.coefficient;
-    for (const Atom *atom : term.factors) {
-      int64_t lhs = atom->lhs.evaluate(symbolValue);
-      value = wrappingMul(
-          value, atom->kind == Kind::Symbol
-                     ? symbolValue(lhs)
-                     : applyToIntegers(atom->kind, lhs,
-                                       atom->rhs.evaluate(symbolValue)));
-    }
+    for (const Atom *atom : term.factors)
+      value = wrappingMul(value, evaluateAtom(*atom, symbolValue));
     sum = wrappingAdd(sum, value);
   }
   return sum;
@@ -189,6 +229,37 @@ int64_t Size::evaluate(llvm::function_ref<int64_t(int64_t)> symbolValue) const {
 
 std::string Size::str() const {
   return polynomial ? polynomial->text : std::to_string(constant);
+}
+
+std::optional<int64_t> Size::findMeasured() const {
+  for (const Term &term : getTerms()) {
+    for (const Atom *atom : term.factors) {
+      if (atom->kind == Kind::Measured)
+        return atom->lhs.getConstant();
+      for (Size part : {atom->lhs, atom->rhs})
+        if (std::optional<int64_t> found = part.findMeasured())
+          return found;
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Size> divideExactly(Size size, Size divisor) {
+  Size::Term leading = divisor.getTerms().front();
+  if (leading.coefficient == INT64_MIN)
+    return std::nullopt;
+  if (leading.coefficient < 0)
+    return divideExactly(size * -1, divisor * -1);
+  Size quotient = 0;
+  while (size != 0) {
+    llvm::SmallVector<Size::Term> next{size.getTerms().front()};
+    if (!divideTerms(next, leading))
+      return std::nullopt;
+    Size term = Size::fromTerms(std::move(next));
+    quotient = quotient + term;
+    size = size - term * divisor;
+  }
+  return quotient;
 }
 
 Size operator+(Size lhs, Size rhs) {

@@ -6,6 +6,7 @@
 #include "llvm/ADT/Hashing.h"
 #include "llvm/ADT/STLFunctionalExtras.h"
 #include "llvm/ADT/SmallVector.h"
+#include "llvm/ADT/StringRef.h"
 
 #include <cstdint>
 #include <optional>
@@ -23,16 +24,28 @@ public:
     int64_t coefficient;
     llvm::SmallVector<const Atom *, 2> factors;
   };
-  enum class Kind : uint8_t { Symbol, FloorDiv, Mod, Min, Max };
+  enum class Kind : uint8_t { Symbol, FloorDiv, Mod, Min, Max, Measured, Place, Piece };
 
   Size(int64_t value = 0) : constant(value) {}
   static Size symbol(int64_t index);
-  /// Applies any kind but Symbol. A divisor must not be the constant zero.
+  /// A number that only dsx.measure finds, and what it is expected to be.
+  static Size measured(int64_t index, Size typical);
+  /// The rank's coordinate along a mesh axis.
+  static Size place(llvm::StringRef axis);
+  /// Of `count` things, each rank in turn takes `count / ranks`, rounded up,
+  /// while there are any. These are how many the one at `place` gets, and how
+  /// many come before its own.
+  static Size piece(Size count, int64_t ranks, Size place);
+  static Size pieceStart(Size count, int64_t ranks, Size place);
+  /// Applies FloorDiv, Mod, Min or Max. A divisor must not be the constant zero.
   static Size apply(Kind kind, Size lhs, Size rhs);
 
   std::optional<int64_t> getConstant() const;
   llvm::SmallVector<Term> getTerms() const;
-  /// The value, given each symbol's.
+  /// The index of a measured number that it depends on, if there is one.
+  std::optional<int64_t> findMeasured() const;
+  /// The value on the first rank, whose pieces are the largest, given each
+  /// symbol's.
   int64_t evaluate(llvm::function_ref<int64_t(int64_t)> symbolValue) const;
   std::string str() const;
 
@@ -40,6 +53,7 @@ public:
   friend Size operator*(Size lhs, Size rhs);
   friend Size operator-(Size lhs, Size rhs) { return lhs + rhs * -1; }
   friend bool operator==(const Size &, const Size &) = default;
+  friend std::optional<Size> divideExactly(Size size, Size divisor);
   // NOLINTNEXTLINE(readability-identifier-naming): LLVM looks for this name.
   friend llvm::hash_code hash_value(Size size) {
     return llvm::hash_combine(size.constant, size.polynomial);
@@ -57,9 +71,12 @@ private:
 
 struct Size::Atom {
   Kind kind;
-  /// For a symbol, `lhs` is its number.
+  /// For a symbol or a measured number, `lhs` is its index.
   Size lhs, rhs;
+  /// For a place, this is its axis.
   std::string text;
+  /// For a piece of `lhs` things among `rhs` ranks.
+  Size place = 0;
 };
 
 using Shape = llvm::SmallVector<Size, 4>;
@@ -68,6 +85,9 @@ Size product(llvm::ArrayRef<Size> sizes);
 
 /// The quotient rounded up.
 Size ceilDiv(Size size, int64_t divisor);
+
+/// The quotient, if the polynomials divide without a rest.
+std::optional<Size> divideExactly(Size size, Size divisor);
 
 /// The shape that both broadcast to, by NumPy's rule, if there is one.
 std::optional<Shape> broadcastShapes(llvm::ArrayRef<Size> lhs,

@@ -26,7 +26,7 @@ LogicalResult expectParameter(Operation *op, SymbolTableCollection &symbols,
   auto parameter = resolve<ParameterOp>(op, symbols, name);
   if (!parameter)
     return failure();
-  TensorType type = parameter.getType();
+  TensorType type = parameter.getOwnType();
   return expectLike(op, "a tensor", value,
                     value.getDefiningOp() == op ? getComputeType(op, type)
                                                 : type);
@@ -44,6 +44,22 @@ LogicalResult verifyStages(Operation *op, DenseI64ArrayAttr attribute) {
   return success();
 }
 
+LogicalResult verifySplits(Operation *op, TensorType whole, ArrayAttr splits) {
+  if (!splits)
+    return success();
+  Shape shape(whole.getShape());
+  for (SplitAttr split : splits.getAsRange<SplitAttr>()) {
+    if (failed(expectSplit(op, split, shape)))
+      return failure();
+    if (llvm::any_of(split.getSegments(), [](const Segment &segment) {
+          return segment.reversed || !segment.count.getConstant();
+        }))
+      return op->emitOpError("cannot store a parameter as ") << split;
+    shape = split.getPiece(shape, split.getOwnPlace());
+  }
+  return success();
+}
+
 template <typename Op>
 LogicalResult verifyCollecting(Op op, SymbolTableCollection &symbols,
                                Value value) {
@@ -54,7 +70,7 @@ LogicalResult verifyCollecting(Op op, SymbolTableCollection &symbols,
     return op.emitOpError("needs a `collected` bucket that holds ")
            << op.getTargetAttr();
   auto parameter = resolve<ParameterOp>(op, symbols, op.getTargetAttr());
-  return parameter ? expectLike(op, "a tensor", value, parameter.getType())
+  return parameter ? expectLike(op, "a tensor", value, parameter.getOwnType())
                    : failure();
 }
 
@@ -99,7 +115,8 @@ LogicalResult ParameterOp::verify() {
   if (!fixed || !getType().getLayout().empty())
     return emitOpError("needs fixed sizes and no layout, not ")
            << describe(getType());
-  return verifyStages(*this, getStagesAttr());
+  return failure(failed(verifySplits(*this, getType(), getSplitsAttr())) ||
+ failed(verifyStages(*this, getStagesAttr())));
 }
 
 LogicalResult WeightOp::verifySymbolUses(SymbolTableCollection &symbols) {
@@ -147,8 +164,37 @@ SmallVector<int64_t> BucketOp::getHolders() {
   return holders;
 }
 
+bool BucketOp::hasPieces(StringRef axis) {
+  ArrayAttr splits = getSplitsAttr();
+  return splits && !splits.empty() &&
+         findSplit(cast<ArrayAttr>(splits[0]), axis);
+}
+
+StringAttr BucketOp::getStateAxis() {
+  return getMesh(*this).getStateAxis(hasPieces(expertAxis));
+}
+
+SmallVector<StringAttr> BucketOp::getSumAxes() {
+  SmallVector<StringAttr> axes;
+  // This one first: after it, only a slice may be left to send.
+  if (StringAttr state = getStateAxis())
+    axes.push_back(state);
+  for (const MeshAxis &axis : llvm::reverse(getMesh(*this).getAxes()))
+    if (axis.name == replicaAxis ||
+        (axis.name == tensorAxis && !hasPieces(tensorAxis)))
+      axes.push_back(axis.name);
+  return axes;
+}
+
+TensorType BucketOp::getTermType() {
+  TensorType type = getWholeType();
+  for (StringAttr axis : getSumAxes())
+    type = type.withAxis({axis, LayoutKind::Partial});
+  return type;
+}
+
 bool BucketOp::needsReduction() {
-  return getMesh(*this).getNumDataRanks() > 1 || getHolders().size() > 1;
+  return !getSumAxes().empty() || getHolders().size() > 1;
 }
 
 LogicalResult BucketOp::verify() {
@@ -160,6 +206,8 @@ LogicalResult BucketOp::verify() {
            << describe(getType());
   if (getMembers().size() != getOffsets().size())
     return emitOpError("needs one offset for each member");
+  if (getSplitsAttr() && getSplitsAttr().size() != getMembers().size())
+    return emitOpError("needs splits for each member, or for none");
   if (failed(verifyStages(*this, getStagesAttr())))
     return failure();
   int64_t stages = getStagesAttr() ? getStagesAttr().size() : 1;
@@ -178,13 +226,17 @@ LogicalResult BucketOp::verify() {
 LogicalResult BucketOp::verifySymbolUses(SymbolTableCollection &symbols) {
   Size room = getWholeType().getShape()[0];
   int64_t end = 0;
-  for (auto [name, offset] :
-       llvm::zip(getMembers().getAsRange<FlatSymbolRefAttr>(), getOffsets())) {
+  for (auto [index, name, offset] : llvm::enumerate(
+           getMembers().getAsRange<FlatSymbolRefAttr>(), getOffsets())) {
     auto parameter = resolve<ParameterOp>(*this, symbols, name);
     if (!parameter)
       return failure();
-    TensorType type = parameter.getType();
-    int64_t elements = type.getNumElements().getConstant().value_or(0);
+    ArrayAttr splits = getSplitsAttr();
+    splits = splits ? cast<ArrayAttr>(splits[index]) : nullptr;
+    if (failed(verifySplits(*this, parameter.getType(), splits)))
+      return failure();
+    TensorType type = applySplits(parameter.getType(), splits);
+    int64_t elements = type.getMostElements();
     if (type.getElementType() != getType().getElementType() || offset < end ||
         offset > room.getConstant().value_or(0) - elements)
       return emitOpError() << "has no room for " << name << ", "
@@ -222,7 +274,7 @@ LogicalResult RefreshOp::verifySymbolUses(SymbolTableCollection &symbols) {
 
 LogicalResult UnpackOp::verify() {
   TensorType bucket = getInput().getType();
-  Size room = bucket.getNumElements() - getType().getNumElements();
+  Size room = bucket.getNumElements() - getType().getMostElements();
   int64_t offset = getOffsetAttr().getInt();
   if (bucket.getRank() != 1 || !bucket.getLayout().empty() ||
       bucket.getElementType() != getType().getElementType() || offset < 0 ||

@@ -6,7 +6,8 @@ def ParameterOp : Dsx_BareOp<"parameter", [
     Symbol, HasParent<"mlir::ModuleOp">]> {
   let summary = "Declares a parameter under its `state_dict` name";
   let description = [{
-    In a pipeline, `stages` lists those that hold it.
+    In a pipeline, `stages` lists those that hold it. With `splits`, a rank holds
+    and computes with only its piece.
 
     ```mlir
     dsx.parameter @lm_head.weight : f32[64, 16]
@@ -15,8 +16,12 @@ def ParameterOp : Dsx_BareOp<"parameter", [
   }];
   let arguments = (ins SymbolNameAttr:$sym_name, TypeAttrOf<Dsx_Tensor>:$type,
                        UnitAttr:$frozen,
-                       OptionalAttr<DenseI64ArrayAttr>:$stages);
+                       OptionalAttr<DenseI64ArrayAttr>:$stages,
+                       OptionalAttr<Dsx_Splits>:$splits);
   let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    TensorType getOwnType() { return applySplits(getType(), getSplitsAttr()); }
+  }];
 }
 
 def WeightOp : Dsx_Op<"weight", [Pure, UsesSymbol, NamesResults]> {
@@ -51,6 +56,9 @@ def BucketOp : Dsx_BareOp<"bucket", [
     for each. The gradients of a `collected` bucket add up on the rank, and are
     reduced once a step.
 
+    `splits` has those of each member, all along the same axes. The bucket then
+    holds a rank's pieces, each with room for the largest.
+
     ```mlir
     dsx.bucket @bucket0 {members = [@a, @b], offsets = array<i64: 0, 96>}
         : f32[64]{dp: split 0}
@@ -62,7 +70,9 @@ def BucketOp : Dsx_BareOp<"bucket", [
                        UnitAttr:$resident, UnitAttr:$fixed,
                        OptionalAttr<DenseI64ArrayAttr>:$turns,
                        OptionalAttr<DenseI64ArrayAttr>:$stages,
-                       UnitAttr:$collected);
+                       UnitAttr:$collected,
+                       OptionalAttr<TypedArrayAttrBase<Dsx_Splits,
+                                                       "splits">>:$splits);
   let hasVerifier = 1;
   let extraClassDeclaration = [{
     /// The type of all the ranks' parts together.
@@ -75,6 +85,15 @@ def BucketOp : Dsx_BareOp<"bucket", [
     std::optional<int64_t> findOffset(mlir::FlatSymbolRefAttr member);
     /// The places along `pp` that hold it, in order; none outside a pipeline.
     llvm::SmallVector<int64_t> getHolders();
+    /// Whether its members are pieces along `axis`.
+    bool hasPieces(llvm::StringRef axis);
+    /// The axis that ZeRO would split it over, or null.
+    mlir::StringAttr getStateAxis();
+    /// The axes along which a stage's ranks compute terms of its gradients, in
+    /// the order that they are added up.
+    llvm::SmallVector<mlir::StringAttr> getSumAxes();
+    /// The type of one rank's term of the whole bucket's gradients.
+    TensorType getTermType();
     /// Whether other ranks compute terms of its gradients too.
     bool needsReduction();
   }];

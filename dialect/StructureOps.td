@@ -51,8 +51,13 @@ def InputOp : Dsx_Op<"input", [NamesResults]> {
 
 def OutputOp : Dsx_Op<"output"> {
   let summary = "Returns a tensor to the caller";
+  let description = [{
+    With `splits` that is the rank's piece, and so is its cotangent. For output
+    3, `@output3_whole` then gathers it, and `@output3_piece` cuts one out.
+  }];
   let arguments = (ins Dsx_Tensor:$value, Dsx_Index:$index,
-                       OptionalAttr<StrAttr>:$name);
+                       OptionalAttr<StrAttr>:$name,
+                       OptionalAttr<Dsx_Splits>:$splits);
   let hasVerifier = 0;
 }
 

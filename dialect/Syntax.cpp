@@ -82,7 +82,37 @@ private:
       size = Size::symbol(number);
       return success();
     }
-    return parseCall(name, size);
+    if (sharesBatch(name) || name == expertAxis) {
+      size = Size::place(name);
+      return success();
+    }
+    if (name == "piece")
+      return parsePiece(size);
+    return name == "measured" ? parseMeasured(size) : parseCall(name, size);
+  }
+
+  ParseResult parsePiece(Size &size) {
+    Size count, place;
+    int64_t ranks = 0;
+    if (parser.parseLParen() || parseSum(count) || parser.parseComma() ||
+        parser.parseInteger(ranks) || parser.parseComma() || parseSum(place) ||
+        parser.parseRParen())
+      return failure();
+    if (ranks < 1)
+      return fail("a piece needs at least one rank");
+    size = Size::piece(count, ranks, place);
+    return success();
+  }
+
+  ParseResult parseMeasured(Size &size) {
+    int64_t index = 0;
+    if (parser.parseLParen() || parser.parseInteger(index) ||
+        parser.parseComma() || parseSum(size) || parser.parseRParen())
+      return failure();
+    if (index < 0 || index >= maxSymbol)
+      return fail("this index is out of range");
+    size = Size::measured(index, size);
+    return success();
   }
 
   ParseResult parseCall(StringRef name, Size &size) {
@@ -351,6 +381,55 @@ Attribute SizeAttr::parse(AsmParser &parser, Type) {
 
 void SizeAttr::print(AsmPrinter &printer) const {
   printer << "<" << getValue().str() << ">";
+}
+
+Attribute SplitAttr::parse(AsmParser &parser, Type) {
+  constexpr int64_t maxRanks = 1 << 12;
+  SMLoc where = parser.getCurrentLocation();
+  StringRef axis;
+  int64_t ranks = 0, dim = 0;
+  SmallVector<Segment> segments;
+  Size repeats = 1;
+  auto parseSegment = [&]() -> ParseResult {
+    Segment &segment = segments.emplace_back();
+    if (SizeParser(parser).parseSum(segment.count) ||
+        parser.parseKeyword("of") ||
+        SizeParser(parser).parseSum(segment.granule))
+      return failure();
+    segment.reversed = succeeded(parser.parseOptionalKeyword("reversed"));
+    return success();
+  };
+  if (parser.parseLess() || parser.parseKeyword(&axis) || parser.parseEqual() ||
+      parser.parseInteger(ranks) || parser.parseComma() ||
+      parser.parseKeyword("dim") || parser.parseInteger(dim) ||
+      parser.parseComma() ||
+      parser.parseCommaSeparatedList(AsmParser::Delimiter::Square,
+                                     parseSegment) ||
+      (succeeded(parser.parseOptionalKeyword("times")) &&
+       SizeParser(parser).parseSum(repeats)) ||
+      parser.parseGreater())
+    return {};
+  if (ranks < 1 || ranks > maxRanks || dim < 0 || segments.empty() ||
+      !(sharesBatch(axis) || axis == expertAxis)) {
+    parser.emitError(where, "a split needs the axis sp, tp or ep with 1 to ")
+        << maxRanks << " ranks, a dimension and a segment";
+    return {};
+  }
+  return make({parser.getBuilder().getStringAttr(axis), ranks}, dim, segments,
+              repeats);
+}
+
+void SplitAttr::print(AsmPrinter &printer) const {
+  printer << "<" << getAxis().getValue() << " = " << getRanks() << ", dim "
+          << getDim() << ", [";
+  llvm::interleaveComma(getSegments(), printer, [&](const Segment &segment) {
+    printer << segment.count.str() << " of " << segment.granule.str()
+            << (segment.reversed ? " reversed" : "");
+  });
+  printer << "]";
+  if (getRepeats() != 1)
+    printer << " times " << getRepeats().str();
+  printer << ">";
 }
 
 Attribute MeshAttr::parse(AsmParser &parser, Type) {

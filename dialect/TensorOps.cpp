@@ -98,6 +98,13 @@ LogicalResult RandomOp::verify() {
                        Float32Type::get(getContext()));
 }
 
+LogicalResult HashOp::verify() {
+  return failure(failed(expectElement(*this, "indices", getInput(),
+                                      IntegerType::get(getContext(), 64))) ||
+                 failed(expectElement(*this, "a result", getResult(),
+                                      Float32Type::get(getContext()))));
+}
+
 LogicalResult BroadcastOp::verify() {
   if (!broadcastsTo(shapeOf(getInput()), getType().getShape()))
     return emitOpError() << "cannot broadcast "

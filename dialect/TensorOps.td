@@ -125,6 +125,12 @@ def LeOp : Dsx_BinaryOp<"le", "Less than or equal", Comparison>;
 def CastOp : Dsx_ElementwiseOp<"cast",
     "Converts elements as PyTorch does", (ins Dsx_Tensor:$input)>;
 
+def HashOp : Dsx_ElementwiseOp<"hash",
+    "What `dsx.random` gives for the elements with these `i64` indices",
+    (ins Dsx_Tensor:$input, Dsx_Index:$stream)> {
+  let hasVerifier = 1;
+}
+
 def SelectOp : Dsx_ElementwiseOp<"select",
     "`on_true` where the `i1` condition holds, else `on_false`",
     (ins Dsx_Tensor:$condition, Dsx_Tensor:$on_true, Dsx_Tensor:$on_false)> {

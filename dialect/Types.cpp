@@ -1,4 +1,4 @@
-// Queries on types and attributes. Their text is in Syntax.cpp.
+// Queries on types. Their text is in Syntax.cpp.
 
 #include "dialect/Types.h"
 
@@ -28,32 +28,6 @@ void DsxDialect::addAttributesAndTypes() {
       >();
 }
 
-int64_t MeshAttr::getAxisSize(StringAttr axis) const {
-  for (const MeshAxis &candidate : getAxes())
-    if (candidate.name == axis)
-      return candidate.size;
-  return 0;
-}
-
-ArrayRef<MeshAxis> MeshAttr::getDataAxes() const {
-  return getAxes().drop_while(
-      [](const MeshAxis &axis) { return axis.name == pipelineAxis; });
-}
-
-int64_t MeshAttr::getNumDataRanks() const {
-  int64_t ranks = 1;
-  for (const MeshAxis &axis : getDataAxes())
-    ranks *= axis.size;
-  return ranks;
-}
-
-MeshAttr getMesh(Operation *op) {
-  Operation *module = isa<ModuleOp>(op) ? op : op->getParentOfType<ModuleOp>();
-  if (auto mesh = module->getAttrOfType<MeshAttr>(meshAttrName))
-    return mesh;
-  return MeshAttr::get(op->getContext(), {});
-}
-
 int64_t TensorType::getElementBytes() const {
   if (auto complex = mlir::dyn_cast<ComplexType>(getElementType()))
     return complex.getElementType().getIntOrFloatBitWidth() / 4;
@@ -61,6 +35,17 @@ int64_t TensorType::getElementBytes() const {
 }
 
 Size TensorType::getNumElements() const { return product(getShape()); }
+
+int64_t TensorType::getMostElements() const {
+  return getNumElements().evaluate([](int64_t) { return 0; });
+}
+
+std::optional<int64_t> TensorType::findMeasured() const {
+  for (Size size : getShape())
+    if (std::optional<int64_t> found = size.findMeasured())
+      return found;
+  return std::nullopt;
+}
 
 Size TensorType::getBytes() const {
   return getNumElements() * getElementBytes();

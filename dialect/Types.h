@@ -22,6 +22,22 @@ struct MeshAxis {
   }
 };
 
+/// A part of a split dimension: `count` granules, which are not cut.
+struct Segment {
+  Size count, granule;
+  bool reversed = false;
+
+  friend bool operator==(const Segment &, const Segment &) = default;
+  // NOLINTNEXTLINE(readability-identifier-naming): LLVM looks for this name.
+  friend llvm::hash_code hash_value(const Segment &segment) {
+    return llvm::hash_combine(segment.count, segment.granule, segment.reversed);
+  }
+};
+
+struct Stretch {
+  Size start, length;
+};
+
 enum class LayoutKind : uint8_t { Replicated, Varying, Partial, Split };
 
 /// How a tensor lies along one axis of the mesh.
@@ -62,11 +78,27 @@ inline constexpr llvm::StringLiteral phaseAttrName = "dsx.phase";
 inline constexpr llvm::StringLiteral optionsAttrName = "dsx.options";
 /// The 16-bit type that f32 weights are read in, under mixed precision.
 inline constexpr llvm::StringLiteral precisionAttrName = "dsx.precision";
+/// What passes want the user to hear of: an array of strings.
+inline constexpr llvm::StringLiteral remarksAttrName = "dsx.remarks";
 /// Set where a rank has room for whole gradients between backwards.
 inline constexpr llvm::StringLiteral keepsDeferredAttrName =
     "dsx.keeps_deferred";
 
 inline constexpr llvm::StringLiteral pipelineAxis = "pp";
+inline constexpr llvm::StringLiteral replicaAxis = "replica";
+inline constexpr llvm::StringLiteral expertAxis = "ep";
+inline constexpr llvm::StringLiteral sequenceAxis = "sp";
+inline constexpr llvm::StringLiteral tensorAxis = "tp";
+
+/// Whether the ranks along `axis` share the work on one batch within a stage.
+inline bool sharesBatch(llvm::StringRef axis) {
+  return axis == sequenceAxis || axis == tensorAxis;
+}
+
+/// A rank's own piece of `whole` under an array of splits, which may be null.
+TensorType applySplits(TensorType whole, mlir::ArrayAttr splits);
+/// The one of an array of splits, which may be null, that is along `axis`.
+SplitAttr findSplit(mlir::ArrayAttr splits, llvm::StringRef axis);
 
 /// The mesh of the module around `op`.
 MeshAttr getMesh(mlir::Operation *op);

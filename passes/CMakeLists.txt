@@ -15,6 +15,19 @@ dsx_compiler_library(dsx_passes
   simplify/RecognizeAttention.cpp
   simplify/SetPrecision.cpp
   simplify/Simplify.cpp
+  split/Domino.cpp
+  split/ExpertParallel.cpp
+  split/MeshPartition.cpp
+  split/Partition.cpp
+  split/Pieces.cpp
+  split/Propagation.cpp
+  split/RingAttention.cpp
+  split/Rules.cpp
+  split/SequenceParallel.cpp
+  split/Sequences.cpp
+  split/SpreadAttention.cpp
+  split/TensorParallel.cpp
+  split/Vocabulary.cpp
   pipeline/CollectGradients.cpp
   pipeline/CutStages.cpp
   pipeline/PlaceBackward.cpp
@@ -32,6 +45,8 @@ dsx_compiler_library(dsx_passes
   memory/SplitPhases.cpp
   schedule/OrderCollectives.cpp
   schedule/Overlap.cpp
+  schedule/OverlapActivations.cpp
+  schedule/StartMoves.cpp
   lower/ExpandLosses.cpp
   lower/ExpandUpdate.cpp
   lower/Fuse.cpp

@@ -67,6 +67,71 @@ def SetPrecision : Dsx_Pass<"dsx-set-precision"> {
     Option<"precision", "precision", "std::string", "\"bf16\"", "bf16 or fp16">];
 }
 
+defvar Ranks = Option<"ranks", "ranks", "int64_t", "2", "The ranks along the axis">;
+
+def SequenceParallel : Dsx_Pass<"dsx-sequence-parallel"> {
+  let summary = "Gives each rank along `sp` a piece of every sequence";
+  let description = [{
+    Needs inlined IR. The split starts at attention, which is left `spread`, and
+    propagates by each op's rule. Afterwards shapes are a rank's own, a
+    `dsx.reshard` stands wherever a tensor must move, and the gradients of
+    parameters are pending sums. Fails if the step has no attention.
+
+    ```mlir
+    %y = dsx.matmul %x, %w : f32[s0*s1, 8]    : f32[piece(s1, 2, sp)*s0, 8]{sp: varying}
+    ```
+  }];
+  let options = [Ranks,
+                 Option<"ring", "ring", "bool", "false",
+                        "Cut sequences in a zigzag, for ring attention">];
+}
+
+def TensorParallel : Dsx_Pass<"dsx-tensor-parallel"> {
+  let summary = "Gives each rank along `tp` a piece of the large weights";
+  let description = [{
+    Needs inlined IR. Splits start at heads, at the vocabulary, and between any
+    two products that can share one with no collective in between. What lies
+    between those regions is split by sequence. Parameters get `splits`, unless
+    the module's buckets already fix them. Fails if no weight is split.
+
+    ```mlir
+    %x = dsx.reshard %piece {from = ...}          // the whole sequence
+    %h = dsx.matmul %x, %up                       // some of the features
+    %y = dsx.matmul %h, %down                     // a pending sum
+    %z = dsx.reshard %y {sums, to = ...}          // a piece of the sequence
+    ```
+  }];
+  let options = [Ranks];
+}
+
+def SpreadAttention : Dsx_Pass<"dsx-spread-attention"> {
+  let summary = "Brings all ranks' keys to attention that is `spread`";
+  let description = [{
+    In a `ring`, keys and values rotate, and the blocks' outputs merge by their
+    log-sum-exps. Otherwise four reshards trade a piece of the sequence for some
+    of the heads, and back. Key heads are repeated if that evens out the work.
+  }];
+}
+
+def Domino : Dsx_Pass<"dsx-domino"> {
+  let summary = "Runs a tensor-parallel step as two halves of its batch";
+  let description = [{
+    Only if the cost model expects that to be faster, given that data travels
+    while the rank computes. `dsx-overlap-activations` interleaves the halves.
+  }];
+  let options = [OnGpu, Hints];
+}
+
+def ExpertParallel : Dsx_Pass<"dsx-expert-parallel"> {
+  let summary = "Gives each rank along `ep` some of the experts";
+  let description = [{
+    After each `dsx.route` the ranks exchange their counts. Dispatched rows
+    migrate to their experts, where their number is a `measured` size, and come
+    back before they are combined. Fails if the step has no route.
+  }];
+  let options = [Ranks];
+}
+
 def CutStages : Dsx_Pass<"dsx-cut-stages"> {
   let summary = "Cuts `@step` into a function for each stage of a pipeline";
   let description = [{
@@ -100,7 +165,7 @@ def BucketState : Dsx_Pass<"dsx-bucket-state"> {
   let summary = "Lays parameters and their gradients out in buckets";
   let description = [{
     Needs inlined IR. Buckets fill in the order of first use; frozen parameters,
-    each element type and each set of stages have their own. If state is to be
+    each element type, each set of stages and each of split axes have their own. If state is to be
     split, the smallest tensors, up to 1% of the parameters, go into `whole`
     buckets. Buckets that the module already declares are kept.
 
@@ -121,9 +186,10 @@ def BucketState : Dsx_Pass<"dsx-bucket-state"> {
 def DataParallel : Dsx_Pass<"dsx-data-parallel"> {
   let summary = "Gives each rank its own batch and averages the gradients";
   let description = [{
-    Needs buckets. Adds `dp`, or `replica` and `shard`, to the mesh. What depends
-    on the batch becomes `varying`, and packed gradients become pending sums
-    that are all-reduced and scaled by 1/dp. Updated buffers take rank 0's
+    Needs buckets. Adds `dp`, or `replica` and `shard`, to the mesh, less what is
+    `ep` already. What depends on the batch becomes `varying`. Packed gradients
+    become pending sums, which are all-reduced over every rank of the stage that
+    has the same weights and scaled by 1/dp. Updated buffers take rank 0's
     values. One rank leaves the IR as it is.
 
     ```mlir
@@ -143,7 +209,8 @@ def DataParallel : Dsx_Pass<"dsx-data-parallel"> {
 def Zero : Dsx_Pass<"dsx-zero"> {
   let summary = "Splits weights, gradients and so optimizer state over ranks";
   let description = [{
-    Needs `dsx-data-parallel`. Buckets are split over the mesh's last axis,
+    Needs `dsx-data-parallel`. Buckets are split over the data axes other than `replica`, and `sp`;
+   
     reads of them become all-gathers, and all-reduces reduce-scatters. A cast to
     16 bits moves before the gather. At stages 1 and 2 the buckets are
     `resident`. Stage 1 also keeps room for whole gradients, so that
@@ -241,6 +308,25 @@ def OrderCollectives : Dsx_Pass<"dsx-order-collectives"> {
     in another order than a peer's graph for many. So the first compile records
     each bucket's `turns`. In later ones, a gather or reduction that comes late
     moves up, with the ops that it needs.
+  }];
+}
+
+def StartMoves : Dsx_Pass<"dsx-start-moves"> {
+  let summary = "Turns reshards, rotations and migrations into collectives";
+  let description = [{
+    ```mlir
+    %y = dsx.reshard %x {sums, to = ...}    %t = dsx.reduce_scatter %x {activation, to = ...}
+                                            %y = dsx.wait %t
+    ```
+  }];
+}
+
+def OverlapActivations : Dsx_Pass<"dsx-overlap-activations"> {
+  let summary = "Puts products between the collectives of activations and their waits";
+  let description = [{
+    Ops that the next few collectives need come first, and others, such as the
+    gradients of weights, run while those are under way. Collectives over data
+    ranks keep their order.
   }];
 }
 

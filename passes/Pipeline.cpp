@@ -45,18 +45,30 @@ std::vector<Phase> getPhases(const PipelineOptions &options) {
   addPhase(phases, "precision",
            mixed ? createSetPrecision({options.precision}) : nullptr,
            mixed ? createSimplify() : nullptr);
+  // After the precision, so that 16-bit values travel. Sequences come before
+  // tensors, which cut their pieces again, and attention is spread after both,
+  // since it shares out the heads that tp has left.
+  bool splits = options.sequenceRanks * options.tensorRanks * options.expertRanks > 1;
+  addPhase(phases, "partition",
+           createSequenceParallel({options.sequenceRanks, options.ring != 0}),
+           options.sequenceRanks > 1 ? createSimplify() : nullptr,
+           createTensorParallel({options.tensorRanks}), createSpreadAttention(),
+           splits ? createSimplify() : nullptr,
+           options.backgroundTransport ? createDomino({options.onGpu, hints}) : nullptr,
+           createExpertParallel({options.expertRanks}),
+           splits ? createSimplify() : nullptr);
   // Costs depend on the precision, and no bucket may span stages by chance.
   addPhase(phases, "stages",
            createCutStages({static_cast<int>(options.pipelineRanks),
                             options.schedule, llvm::to_vector(options.cutAt),
                             options.onGpu, hints}));
   // Bucket first: a rank owns a slice of a bucket, not of each tensor.
-  addPhase(phases, "bucket",
-           createBucketState({options.bucketBytes, options.shards}));
+  int64_t slices = options.zero ? options.shards * options.sequenceRanks : 1;
+  addPhase(phases, "bucket", createBucketState({options.bucketBytes, slices}));
   addPhase(phases, "data-parallel",
-           createDataParallel({options.dataRanks, options.shards}));
+           createDataParallel({options.dataRanks, slices > 1 ? options.shards : 0}));
   addPhase(phases, "zero",
-           options.shards > 1 ? createZero({static_cast<int>(options.zero)})
+           slices > 1 ? createZero({static_cast<int>(options.zero)})
                               : nullptr);
   // Cut after ZeRO, so that gathered weights are not saved for the backward.
   // Specialise last, so that every backward has the same forward and order.
@@ -71,7 +83,7 @@ std::vector<Phase> getPhases(const PipelineOptions &options) {
       createSplitWeightGrads(), createCollectGradients(), createExpandUpdate(),
       createSimplify());
   // Overlap needs the final set of collectives.
-  addPhase(phases, "overlap", createOverlap(),
+  addPhase(phases, "overlap", createStartMoves(), createOverlapActivations(), createOverlap(),
            createScheduleStages({options.microBatches, options.onGpu, hints}),
            createVerify(), createVerifyPipeline());
   // Fuse last: no other pass has to look inside a fusion.
@@ -86,7 +98,12 @@ constexpr std::pair<llvm::StringLiteral, int64_t PipelineOptions::*>
                          {"dp", &PipelineOptions::dataRanks},
                          {"shards", &PipelineOptions::shards},
                          {"pp", &PipelineOptions::pipelineRanks},
-                         {"microbatches", &PipelineOptions::microBatches},
+                         {"sp", &PipelineOptions::sequenceRanks},
+{"tp", &PipelineOptions::tensorRanks},
+{"ep", &PipelineOptions::expertRanks},
+{"ring", &PipelineOptions::ring},
+{"background_transport", &PipelineOptions::backgroundTransport},
+{"microbatches", &PipelineOptions::microBatches},
                          {"bucket_bytes", &PipelineOptions::bucketBytes},
                          {"memory_budget", &PipelineOptions::memoryBudget}};
 
@@ -117,10 +134,14 @@ LogicalResult resume(ModuleOp module, PipelineOptions &options) {
   if (!given.empty()) {
     auto done = module->getAttrOfType<StringAttr>(phaseAttrName);
     SmallVector<StringRef> settled;
-    if (done && done == "stages")
-      settled = {"precision", "pp", "schedule", "cut_at"};
-    else if (done && done == "precision")
-      settled = {"precision"};
+    bool staged = done && done == "stages";
+    bool split = staged || (done && done == "partition");
+    if (staged)
+      settled.append({"pp", "schedule", "cut_at"});
+    if (split)
+      settled.append({"sp", "tp", "ep", "ring"});
+    if (split || (done && done == "precision"))
+      settled.push_back("precision");
     if (module.getOps<BucketOp>().empty() &&
         llvm::all_of(settled, [&](StringRef name) {
           return earlier.get(name) == given.get(name);
@@ -145,7 +166,9 @@ LogicalResult resume(ModuleOp module, PipelineOptions &options) {
       options.microBatches > kMostMicroBatches || options.zero > 3 ||
       options.shards < 1 || options.dataRanks < 1 ||
       std::cmp_greater(options.dataRanks, mostRanks) ||
-      options.dataRanks % options.shards != 0)
+      options.dataRanks % options.shards != 0 ||
+      llvm::any_of(ArrayRef({options.sequenceRanks, options.tensorRanks, options.expertRanks}),
+                   [](int64_t ranks) { return ranks < 1 || ranks > kMostSplitRanks; }))
     return emitError(module.getLoc(), "these are not valid options: ")
            << earlier;
   return success();

@@ -17,9 +17,16 @@ namespace dsx {
 struct PipelineOptions {
   int64_t zero = 0;
   int64_t dataRanks = 1;
-  /// The ranks that state is split over.
+  /// The data ranks that state is split over, each with its sequence ranks.
   int64_t shards = 1;
   int64_t pipelineRanks = 1;
+  int64_t sequenceRanks = 1;
+  int64_t tensorRanks = 1;
+  int64_t expertRanks = 1;
+  /// These two are 0 or 1: ring attention, and a transport that moves data
+  /// while the rank computes.
+  int64_t ring = 0;
+  int64_t backgroundTransport = 0;
   std::string schedule = "1f1b";
   /// 0 leaves the choice to the passes.
   int64_t microBatches = 0;

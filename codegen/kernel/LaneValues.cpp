@@ -116,6 +116,9 @@ Value LaneValues::emit(Value value) {
   }
   Values operands = llvm::map_to_vector(
       op->getOperands(), [&](Value operand) { return compute(operand); });
+  if (auto hash = dyn_cast<HashOp>(op))
+    return lanes.random(operands.front(), function.getSeed(),
+                        function.addScalar(hash.getStreamAttr().getInt()));
   // A reduction that gets here runs over dimensions of size 1.
   return isa<ReduceOp>(op) ? operands.front() : lanes.apply(op, operands);
 }

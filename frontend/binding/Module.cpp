@@ -5,6 +5,7 @@
 #include "runtime/cpu/Arena.h"
 #include "runtime/cpu/CpuBackend.h"
 #include "runtime/cpu/MappedTensor.h"
+#include "runtime/executor/Exchange.h"
 #include "runtime/libtorch/StagedTransport.h"
 #include "runtime/libtorch/Tensors.h"
 #include "runtime/program/Error.h"
@@ -14,6 +15,7 @@
 #include "runtime/transport/HostTransport.h"
 #include "runtime/transport/SharedLink.h"
 
+#include <ATen/ops/from_blob.h>
 #include <pybind11/functional.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/headeronly/version.h>
@@ -43,7 +45,7 @@ void runCollective(Mesh &mesh, const std::string &kindName, int axis,
                    const at::Tensor &output, const std::string &label,
                    bool blocking) {
   proto::Collective::Kind kind{};
-  if (!proto::Collective::Kind_Parse(kindName, &kind))
+  if (!proto::Collective::Kind_Parse(kindName, &kind) || isExchange(kind))
     fail("there is no collective named ", kindName);
   int64_t ranks = mesh.getAxis(axis).getRanks();
   bool gathers = kind == proto::Collective::ALL_GATHER;
@@ -135,17 +137,24 @@ void bindTransports(py::module_ &module) {
       .def_property_readonly("bytes_sent", &Mesh::getBytesSent);
 }
 
-void runFunction(TorchExecutable &executable, const std::string &name,
+/// Returns the measured sizes, and the frames that the function allocated.
+std::pair<Symbols, std::map<int, at::Tensor>> runFunction(TorchExecutable &executable, const std::string &name,
                  Symbols symbols,
                  const std::vector<std::optional<at::Tensor>> &tensors,
-                 std::vector<bool> conditions, uint64_t seed, Mesh *mesh) {
-  Call call{std::move(symbols), {}, std::move(conditions), seed, mesh};
+                 std::vector<bool> conditions, uint64_t seed, Mesh *mesh, Symbols measured) {
+  Call call{std::move(symbols), {}, std::move(conditions), seed, mesh, std::move(measured)};
   call.bindings.reserve(tensors.size());
   for (const std::optional<at::Tensor> &tensor : tensors)
     call.bindings.push_back(
         tensor ? std::optional(bindTensor(*tensor, executable.device))
                : std::nullopt);
-  executable.run(name, call);
+  Outcome outcome = executable.run(name, call);
+  std::map<int, at::Tensor> frames;
+  for (const auto &[binding, frame] : outcome.frames)
+    frames[binding] = at::from_blob(
+        frame.memory.get(), {frame.bytes}, [owner = frame.memory](void *) {},
+        at::device(executable.device).dtype(at::kByte), executable.device);
+  return {std::move(outcome.measured), std::move(frames)};
 }
 
 py::list listCollectives(TorchExecutable &executable, const std::string &name,
@@ -190,7 +199,9 @@ void bindExecutable(py::module_ &module) {
              return self.getPlan(name, symbols)->arenaBytes;
            })
       .def("collectives", listCollectives)
-      .def("run", runFunction, WithoutGil());
+      .def("set_rank", &TorchExecutable::setRank)
+      .def("run", runFunction, WithoutGil(), "name"_a, "symbols"_a, "tensors"_a,
+           "conditions"_a, "seed"_a, "mesh"_a, "measured"_a = Symbols());
 }
 
 } // namespace

@@ -76,6 +76,7 @@ class Mesh:
 
 class Executable:
     def __init__(self, file: bytes, /) -> None: ...
+    def set_rank(self, rank: int, /) -> None: ...
     def describe(self) -> str:
         """The Program message as JSON, without its code."""
     def shapes(self, function: str, symbols: Sequence[int], /) -> list[list[int]]:
@@ -93,8 +94,10 @@ class Executable:
         conditions: Sequence[bool],
         seed: int,
         mesh: Mesh | None,
+        measured: Sequence[int] = (),
         /,
-    ) -> None: ...
+    ) -> tuple[list[int], dict[int, torch.Tensor]]:
+        """Returns the measured sizes, and by binding the frames that it allocated."""
 
 # These three are only in builds with the CUDA back end.
 class Gpu:

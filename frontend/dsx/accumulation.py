@@ -65,8 +65,8 @@ def _plan_steps(
         total = engine.ranks.gather(weights.sum(), "the number of targets").sum()
     else:
         weights, total = memory.upload(rows, engine.ranks.device), all_rows
-    # All ranks of a pipeline have counted the same batches.
-    total = total / engine.ranks.pipeline_count
+    # All ranks that share a batch have counted it.
+    total = total / (engine.ranks.count // engine.ranks.data_count)
     # A rank that runs out keeps its peers company, at no weight.
     idle = max(counts) - len(calls)
     shares = torch.nn.functional.pad((weights / total).nan_to_num(0), (0, idle))
@@ -128,6 +128,6 @@ def forward_backward(
         losses = engine.pipeline.run_step(calls, cotangents)
     terms = losses.to(shares) * shares
     # The mean over no targets is NaN.
-    summed = terms.masked_fill(shares == 0, 0).sum() / ranks.pipeline_count
+    summed = terms.masked_fill(shares == 0, 0).sum() / (ranks.count // ranks.data_count)
     whole = ranks.gather(summed, "the loss").sum()
     return whole.to(torch.promote_types(losses.dtype, torch.float32))

@@ -1,12 +1,13 @@
 """`dsx.compile`, and the two small functions that a training loop needs beside it."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
 
-from dsx.connections import count_ranks, start_distributed
+from dsx.connections import count_ranks, has_spare_cores, start_distributed
 from dsx.engine import Engine, find_engine, get_engine
 from dsx.errors import Error
 from dsx.options import parse_options
@@ -29,6 +30,10 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
         schedule: "1f1b" (default), "gpipe", "interleaved", "zb" or "zbv".
         cut_at: the name of the module that each stage after the first starts with; by
             default stages are cut by cost.
+        sp: the number of ranks that share each sequence of one batch.
+        sp_mode: "ulysses" (default) or "ring".
+        tp: the number of ranks that share each layer, and a batch.
+        ep: the number of data ranks that share the experts.
         precision: "bf16" or "fp16" for 16-bit products and gathers, with fp32 master
             weights. dsx scales the loss itself.
         bucket_mb: the size of the buckets that weights and gradients travel in.
@@ -59,6 +64,10 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
     if device is not None:
         ranks.use_device(device)
     copy_from_first_rank(model, ranks)
+    if chosen.tp > 1:
+        own = chosen.transport == "gloo" or has_spare_cores()
+        background = all(ranks.exchange(own, "the kind of transport"))
+        chosen = dataclasses.replace(chosen, background_transport=background)
     Engine(model, chosen, ranks)
     return model
 

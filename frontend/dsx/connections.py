@@ -31,6 +31,12 @@ def count_ranks() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
+def has_spare_cores() -> bool:
+    """A thread that moves data helps only if it takes no core from the computation."""
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", count_ranks()))
+    return len(os.sched_getaffinity(0)) >= neighbours * (torch.get_num_threads() + 1)
+
+
 def start_distributed(timeout: float, on_cuda: bool = False) -> None:
     """Does nothing if the script has done it, or if there is no launcher."""
     if dist.is_initialized() or "WORLD_SIZE" not in os.environ:
@@ -231,10 +237,7 @@ class Switchboard:
         except Error as error:
             problem = str(error)
         address = self._meet(members, segment and segment.address, timeout)[0]
-        # A worker helps only if it need not take a core from the computation.
-        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", count_ranks()))
-        wanted = neighbours * (torch.get_num_threads() + 1)
-        worker = messages or len(os.sched_getaffinity(0)) >= wanted
+        worker = messages or has_spare_cores()
         try:
             if address:
                 segment = segment or runtime.SharedSegment.open(address, len(members))

@@ -12,13 +12,14 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from dsx import devices
+from dsx.agreement import Agreement, digest
 from dsx.capture import Call, Graph, Tracer
 from dsx.compiler import Compiler
 from dsx.errors import Error
 from dsx.execution import Invocation
 from dsx.memory import FramePool
 from dsx.options import Options
-from dsx.pipeline.agreement import digest
+from dsx.outputs import gather_outputs
 from dsx.pipeline.running import Pipeline, PipelinedInvocation
 from dsx.precision import Precision
 from dsx.program import Program
@@ -97,6 +98,7 @@ class Engine:
         # None until the first call has fixed the layout.
         self.parameters: Parameters | None = None
         self.pipeline: Pipeline | None = None
+        self.agreement = Agreement(ranks)
         # What a memory budget is judged for, if the first call says.
         self.micro_batches: int | None = None
         # The most recently used comes first.
@@ -115,9 +117,11 @@ class Engine:
     def compile(self, captured: Graph, cotangents: Sequence[int], why: str) -> Program:
         count = self.micro_batches if self.parameters is None else None
         options = self.options.to_json(self._size_hints, cotangents or None, count)
-        return self.compiler.compile(
+        program = self.compiler.compile(
             captured.mlir(self._layout), options, self.ranks.device, why
         )
+        program.executable.set_rank(self.ranks.index)
+        return program
 
     def prepare(
         self,
@@ -131,7 +135,8 @@ class Engine:
             self.parameters.check()
         else:
             self._settle_device((args, kwargs))
-        args, kwargs, loss = self.precision.widen_inputs((args, kwargs, loss))
+        given = gather_outputs((args, kwargs, loss))
+        args, kwargs, loss = self.precision.widen_inputs(given)
         with self.precision.without_autocast(self.ranks.device):
             return self._match(args, kwargs, loss_only, loss)
 
@@ -190,14 +195,14 @@ class Engine:
         offer = [program.count_weight_bytes(), program.layout, own]
         offers = self.ranks.exchange(offer, "the layout of parameters")
         _, self._layout, hints = min(offers)
-        # Sizes decide what stages send, so all must judge by the same.
-        self._size_hints = hints if program.pipeline else own
+        # Sizes decide what ranks send, so all must judge by the same.
+        self._size_hints = hints if self.options.judges_sizes else own
         if self._layout != program.layout or self._size_hints != own:
             with self.ranks.compiling():
                 graph = CompiledGraph(self, graph.captured, graph.loss_only)
-        self.ranks.arrange(graph.program.mesh, graph.program.groups)
+        self.ranks.arrange(graph.program.mesh, graph.program.groups, program.joints)
         if program.pipeline:
-            self.pipeline = Pipeline(graph.program, self.ranks)
+            self.pipeline = Pipeline(graph.program, self.ranks, self.agreement)
         scaled = self.options.precision == "fp16"
         self.parameters = Parameters(self.model, graph.program, self.ranks, scaled)
         # A budget judged at different sizes must not make ranks defer differently.

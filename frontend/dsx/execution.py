@@ -1,12 +1,15 @@
 """Runs one call of a compiled graph, and ties its backward into autograd."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from dsx import memory
+from dsx.agreement import Agreement
 from dsx.errors import Error
+from dsx.outputs import SplitOutput, get_plain
 from dsx.program import Function, Program
 from dsx.state.ledger import Ledger
 from dsx.state.loss_scale import downstream
@@ -33,12 +36,14 @@ class Invocation:
         self.device = engine.ranks.device
         self.symbols = graph.last_symbols = tuple(symbols)
         self.seed = 0
+        # The sizes that its functions have found so far.
+        self._measured: Sequence[int] = ()
         self._versions: list[int] = []
         self.graph = graph
 
     def adapt(self, tensor: torch.Tensor) -> torch.Tensor:
         """`tensor` as a program takes it."""
-        plain = tensor.resolve_conj().resolve_neg()
+        plain = get_plain(tensor).resolve_conj().resolve_neg()
         return memory.move(plain, self.device).contiguous()
 
     def allocate(self, function: Function, role: str, number: int) -> torch.Tensor:
@@ -57,14 +62,16 @@ class Invocation:
         shapes = function.shapes(self.symbols)
         if ledger is not None:
             tensors.update(ledger.tensors)
-        for (role, number, _, written), shape in zip(
+        for (role, number, _, written, measured), shape in zip(
             function.bindings, shapes, strict=True
         ):
             if role == "WEIGHTS":
                 tensors[role, number] = self._buckets[number].weights
             elif role == "WEIGHT_COPY":
                 tensors[role, number] = self._buckets[number].copy
-            elif (role, number) not in tensors and (written or 0 in shape):
+            elif (role, number) in tensors or measured:
+                pass
+            elif written or 0 in shape:
                 tensors[role, number] = self.allocate(function, role, number)
             bound.append(tensors.get((role, number)))
         facts = ledger.facts if ledger else {}
@@ -78,9 +85,11 @@ class Invocation:
             else:
                 conditions.append(facts.get((kind, number), False))
         mesh = self._engine.ranks.mesh
-        function.executable.run(
-            function.name, self.symbols, bound, conditions, self.seed, mesh
+        self._measured, frames = function.executable.run(
+            function.name, self.symbols, bound, conditions, self.seed, mesh, self._measured
         )
+        for position, frame in frames.items():
+            tensors["FRAME", function.bindings[position].number] = frame
         for kind, number in function.conditions:
             if kind == "STALE":
                 self._buckets[number].stale = False
@@ -106,7 +115,33 @@ class Invocation:
 
     def list_outputs(self, tensors: Tensors) -> list[Any]:
         count = len(self.graph.captured.differentiable)
-        return [tensors["OUTPUT", number] for number in range(count)]
+        return [self._show(number, tensors["OUTPUT", number]) for number in range(count)]
+
+    def _show(self, number: int, output: Any) -> Any:
+        function = self.graph.program.functions.get(f"output{number}_whole")
+        if function is None:
+            return output
+        shape = function.shapes(self.symbols)[function.positions["OUTPUT", 0]]
+        return SplitOutput(shape, output, functools.partial(self._gather, function))
+
+    def _gather(self, function: Function, piece: torch.Tensor) -> torch.Tensor:
+        mesh = self._engine.ranks.mesh
+        assert mesh is not None
+        number = function.name.removeprefix("output").removesuffix("_whole")
+        mesh.agree(f"reads the model's output {number}, of which each rank has a piece", 0)
+        return self._apply(function, piece)
+
+    def _apply(self, function: Function, tensor: torch.Tensor) -> torch.Tensor:
+        tensors: Tensors = {("INPUT", 0): self.adapt(tensor)}
+        self.run(function, tensors)
+        result = tensors["OUTPUT", 0]
+        assert result is not None
+        return result
+
+    def adapt_cotangent(self, number: int, cotangent: torch.Tensor) -> torch.Tensor:
+        """The cotangent of an output as it lies on this rank."""
+        cut = self.graph.program.functions.get(f"output{number}_piece")
+        return self.adapt(cotangent) if cut is None else self._apply(cut, cotangent)
 
     def draw_seed(self) -> int:
         """Follows torch.manual_seed, and differs from one data rank to the next."""
@@ -117,12 +152,18 @@ class Invocation:
 
     def run_forward(self, inputs: Sequence[torch.Tensor]) -> Tensors:
         tensors: Tensors = {("INPUT", i): self.adapt(x) for i, x in enumerate(inputs)}
-        self._run_forwards(inputs, tensors)
+        if self._shares_batch():
+            agree_on_forwards(self._engine.agreement, "a forward", [self], [inputs])
+        else:
+            self.seed = self.draw_seed()
+        self._run_forwards(tensors)
         self.write_back(inputs, tensors)
         return tensors
 
-    def _run_forwards(self, inputs: Sequence[torch.Tensor], tensors: Tensors) -> None:
-        self.seed = self.draw_seed()
+    def _shares_batch(self) -> bool:
+        return self._engine.ranks.count > self._engine.ranks.data_count
+
+    def _run_forwards(self, tensors: Tensors) -> None:
         self.run(self.graph.program.functions["forward"], tensors)
 
     def write_back(self, inputs: Sequence[torch.Tensor], tensors: Tensors) -> None:
@@ -155,7 +196,7 @@ class Invocation:
         return Ledger(self._parameters, backwards, reductions, deferring)
 
     def run_backward(
-        self, program: Program, tensors: Tensors, accumulate: bool
+        self, program: Program, tensors: Tensors, cotangents: Mapping[int, torch.Tensor], accumulate: bool
     ) -> None:
         """Without `accumulate`, parameters' gradients are computed and dropped."""
         for function in program.backwards:
@@ -166,6 +207,15 @@ class Invocation:
                 if not bucket.layout.collected:
                     tensors["DEFERRED", number] = None
         ledger = self.open_ledger([program]) if accumulate else None
+        if self._shares_batch():
+            self._engine.agreement.check(
+                "a backward",
+                (self.graph.digest, self.symbols, list(cotangents)),
+                cotangents.values(),
+                ledger.names if ledger else (),
+            )
+        for number, cotangent in cotangents.items():
+            tensors["COTANGENT", number] = self.adapt_cotangent(number, cotangent)
         self._run_backwards(program, tensors, ledger)
 
     def _run_backwards(
@@ -174,6 +224,30 @@ class Invocation:
         self.run(program.functions["backward"], tensors, ledger)
         if ledger is not None:
             ledger.close()
+
+
+def agree_on_forwards(
+    agreement: Agreement,
+    activity: str,
+    invocations: Sequence[Invocation],
+    inputs: Sequence[Sequence[torch.Tensor]],
+    gradients: frozenset[str] = frozenset(),
+) -> None:
+    """Also gives the invocations their seeds: ranks may draw parts of one mask."""
+    outline = [(each.graph.digest, each.symbols) for each in invocations]
+    # Padding a short list repeats its last call.
+    distinct = len({id(tensors) for tensors in inputs})
+    arguments = [
+        tensor
+        for each, tensors in zip(invocations, inputs, strict=True)
+        for tensor in tensors[: each.graph.captured.count_arguments()]
+    ]
+    seeds = [each.draw_seed() for each in invocations]
+    seeds = agreement.check(
+        activity, (outline, distinct), arguments, gradients, seeds
+    )
+    for each, seed in zip(invocations, seeds, strict=True):
+        each.seed = seed
 
 
 class _CompiledCall(torch.autograd.Function):
@@ -219,11 +293,8 @@ class _CompiledCall(torch.autograd.Function):
             )
         invocation: Invocation = ctx.invocation
         tensors: Tensors = dict(zip(ctx.saved_keys, ctx.saved_tensors, strict=True))
-        arrived = {
-            i: invocation.adapt(c) for i, c in enumerate(cotangents) if c is not None
-        }
+        arrived = {i: get_plain(c) for i, c in enumerate(cotangents) if c is not None}
         program = invocation.graph.find_variant(tuple(arrived)) if arrived else None
-        tensors.update({("COTANGENT", i): tensor for i, tensor in arrived.items()})
         for function in program.backwards if program else ():
             tensors.update(_take_spares(ctx.spares, function))
         if not torch._C._autograd._get_current_graph_task_keep_graph():
@@ -232,7 +303,7 @@ class _CompiledCall(torch.autograd.Function):
             # autograd.grad() for an input asks for no parameter's gradient.
             anchor, _ = ctx.next_functions[0]
             accumulate = torch._C._will_engine_execute_node(anchor)
-            invocation.run_backward(program, tensors, accumulate)
+            invocation.run_backward(program, tensors, arrived, accumulate)
         gradients = (
             None
             if (grad := tensors.get(("INPUT_GRAD", i))) is None
@@ -250,7 +321,7 @@ def _take_spares(
     spares: dict[tuple[str, int], tuple[torch.Tensor, int]], function: Function
 ) -> Tensors:
     taken: Tensors = {}
-    for role, number, _, _ in function.bindings:
+    for role, number, *_ in function.bindings:
         if (role, number) in spares:
             tensor, version = spares[role, number]
             if _get_version(tensor) != version:

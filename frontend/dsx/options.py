@@ -21,6 +21,10 @@ _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
     "pp": _WHOLE,
     "schedule": ((str,), "a string"),
     "cut_at": ((list, tuple), "a list of module names"),
+    "sp": _WHOLE,
+    "sp_mode": ((str,), '"ulysses" or "ring"'),
+    "tp": _WHOLE,
+    "ep": _WHOLE,
     "precision": ((str,), '"bf16" or "fp16"'),
     "bucket_mb": _NUMBER,
     "memory_budget": ((str, numbers.Real), 'a size such as "40GiB"'),
@@ -33,10 +37,6 @@ _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
 # Options of the interface that are not built yet, and the value that asks nothing.
 _UNAVAILABLE: dict[str, object] = {
     "config": None,
-    "sp": 1,
-    "sp_mode": "ulysses",
-    "tp": 1,
-    "ep": 1,
     "fp8_comm": False,
     "fp8_matmul": False,
     "compress_grads": None,
@@ -59,6 +59,10 @@ class Options:
     pp: int = 1
     schedule: str = "1f1b"
     cut_at: Sequence[str] = ()
+    sp: int = 1
+    sp_mode: str = "ulysses"
+    tp: int = 1
+    ep: int = 1
     precision: str | None = None
     bucket_mb: float | None = None
     memory_budget: str | int | None = None
@@ -69,6 +73,14 @@ class Options:
     dump_dir: str | Path | None = None
     # The model's device sets this.
     target: str = "cpu"
+    # And the transport this.
+    background_transport: bool = False
+
+    @property
+    def judges_sizes(self) -> bool:
+        """Whether the sizes of a batch sway what ranks send each other."""
+        hides = self.background_transport or self.target != "cpu"
+        return self.pp > 1 or (self.tp > 1 and hides)
 
     def to_json(
         self,
@@ -81,6 +93,9 @@ class Options:
         message["target"] = self.target
         message |= {"pp": int(self.pp), "schedule": self.schedule}
         message["cut_at"] = list(self.cut_at)
+        message |= {name: int(getattr(self, name)) for name in ("sp", "tp", "ep")}
+        message["sp_mode"] = self.sp_mode
+        message["background_transport"] = self.background_transport
         if self.shard_size is not None:
             message["shard_size"] = int(self.shard_size)
         if self.precision is not None:
@@ -93,7 +108,7 @@ class Options:
             message["memory_budget"] = str(self.memory_budget)
             if self.pp > 1 and micro_batches:
                 message["microbatches"] = micro_batches
-        if self.memory_budget is not None or self.pp > 1:
+        if self.memory_budget is not None or self.judges_sizes:
             message["size_hints"] = list(size_hints)
         if cotangents is not None:
             message["cotangents"] = {"indices": list(cotangents)}
@@ -126,11 +141,13 @@ def parse_options(keywords: Mapping[str, Any], ranks: int) -> Options:
     for name, value in keywords.items():
         _check_keyword(name, value)
     given = {k: v for k, v in keywords.items() if k in _KINDS and v is not None}
-    pp = given.get("pp", 1)
-    if pp >= 1 and ranks % pp != 0:
+    degrees = {n: int(given[n]) for n in ("pp", "sp", "tp") if given.get(n, 1) > 1}
+    sharing = math.prod(degrees.values())
+    if ranks % sharing != 0:
+        asked = " x ".join(f"{name}={degree}" for name, degree in degrees.items())
         raise Error(
-            f"pp={pp} does not divide the {ranks} rank{'s' * (ranks > 1)} of this "
-            "job; launch a multiple of pp ranks with torchrun"
+            f"{asked} does not divide the {ranks} rank{'s' * (ranks > 1)} of this "
+            f"job; launch a multiple of {' x '.join(degrees)} ranks with torchrun"
         )
     given["cut_at"] = names = tuple(given.get("cut_at", ()))
     if not all(isinstance(name, str) for name in names):
@@ -138,7 +155,7 @@ def parse_options(keywords: Mapping[str, Any], ranks: int) -> Options:
             f"cut_at must hold the names of modules, as model.named_modules() gives "
             f"them, not {next(type(n).__name__ for n in names if type(n) is not str)}"
         )
-    options = Options(dp=ranks // int(max(pp, 1)), **given)
+    options = Options(dp=ranks // sharing, **given)
     if options.transport not in ("auto", "shm", "gloo", "nccl"):
         raise Error(
             f"transport={options.transport!r} is unknown; "

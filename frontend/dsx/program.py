@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -26,17 +27,26 @@ DTYPES = {
 }
 
 
-# Program.proto explains the fields of these five.
+# Program.proto explains the fields of these six.
 class Binding(NamedTuple):
     role: str
     number: int
     dtype: torch.dtype
     written: bool
+    measured: bool
 
 
 class Condition(NamedTuple):
     kind: str
     bucket: int
+
+
+class Split(NamedTuple):
+    axis: int
+    dim: int
+    repeats: int
+    counts: tuple[int, ...]
+    granules: tuple[int, ...]
 
 
 class Step(NamedTuple):
@@ -63,6 +73,7 @@ class BucketLayout:
     copy_dtype: torch.dtype | None = None
     holders: tuple[int, ...] = ()
     collected: bool = False
+    splits: Mapping[str, tuple[Split, ...]] = dataclasses.field(default_factory=dict)
 
 
 class Function:
@@ -75,7 +86,7 @@ class Function:
         self.random: bool = head["random"]
         self.gradients = frozenset[str](head["gradients"])
         self.bindings = [
-            Binding(b["role"], b["index"], DTYPES[b["type"]], b["written"])
+            Binding(b["role"], b["index"], DTYPES[b["type"]], b["written"], b["measured"])
             for b in head["bindings"]
         ]
         self.positions = {(b.role, b.number): i for i, b in enumerate(self.bindings)}
@@ -94,9 +105,14 @@ class Function:
         return self._numbers.get(role, [])
 
 
+def _read_split(split: dict[str, Any]) -> Split:
+    counts, granules = (tuple(map(int, split[key])) for key in ("counts", "granules"))
+    return Split(split["axis"], split["dim"], int(split["repeats"]), counts, granules)
+
+
 class Program:
     def __init__(self, file: bytes, device: torch.device = devices.CPU) -> None:
-        executable = devices.load(file, device)
+        executable = self.executable = devices.load(file, device)
         outline = json.loads(executable.describe())
         interface = outline["interface"]
         self.functions = {
@@ -108,7 +124,11 @@ class Program:
         self.gradients = frozenset[str]().union(*(f.gradients for f in self.backwards))
         axes = interface["mesh"]
         self.axis_names: list[str] = [axis["name"] for axis in axes]
-        self.mesh = [(a["name"], a["ranks"]) for a in axes if not a["among"]]
+        self._axis_sizes: list[int] = [axis["ranks"] for axis in axes]
+        self.mesh = [
+            (a["name"], a["ranks"]) for a in axes if not (a["among"] or a["parts"])
+        ]
+        self.joints = [axis["name"] for axis in axes if axis["parts"]]
         self.groups = [(a["name"], a["among"]) for a in axes if a["among"]]
         self.pipeline: str = interface["pipeline"]
         self.schedules = [
@@ -131,6 +151,11 @@ class Program:
                 DTYPES.get(bucket.get("copy_type")),
                 tuple(bucket["holders"]),
                 bucket["collected"],
+                {
+                    member["name"]: tuple(map(_read_split, member["splits"]))
+                    for member in bucket["members"]
+                    if member["splits"]
+                },
             )
             for bucket in interface["buckets"]
         ]
@@ -144,7 +169,7 @@ class Program:
         for bucket in self.buckets:
             ranks = 1
             if bucket.axis is not None and not bucket.resident:
-                ranks = self.mesh[bucket.axis][1]
+                ranks = self._axis_sizes[bucket.axis]
             total += bucket.elements * bucket.dtype.itemsize // ranks
             if bucket.copy_dtype is not None:
                 total += bucket.elements * bucket.copy_dtype.itemsize

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,10 +29,14 @@ class Ranks:
     def __init__(self, options: Options) -> None:
         self._options = options
         self.data_count, self.pipeline_count = options.dp, int(options.pp)
-        self.count = self.data_count * self.pipeline_count
+        # The neighbours that work on one batch in one stage.
+        self.team_count = int(options.sp) * int(options.tp)
+        self.count = self.data_count * self.pipeline_count * self.team_count
         self.index = 0
         self.device = devices.CPU
         self.axes: tuple[tuple[str, int], ...] = ()
+        # By index in a program's mesh: the axes, then names such as "dp.sp".
+        self.axis_names: tuple[str, ...] = ()
         self.mesh: runtime.Mesh | None = None
         self.transports: dict[str, str] = {}
         connections.start_distributed(options.timeout)
@@ -42,7 +46,8 @@ class Ranks:
             hosts = self._connect("all ranks", range(self.count))
             self.mesh = runtime.Mesh(hosts, self._board.number_model(), options.timeout)
         # The pipeline's axis is the mesh's first.
-        self.pipeline_index, self.data_index = divmod(self.index, self.data_count)
+        team = self.index // self.team_count
+        self.pipeline_index, self.data_index = divmod(team, self.data_count)
 
     def _connect(
         self, name: str, members: Sequence[int], on_host: bool = False
@@ -74,29 +79,38 @@ class Ranks:
         self,
         axes: Sequence[tuple[str, int]],
         groups: Sequence[tuple[str, Sequence[int]]] = (),
+        joints: Sequence[str] = (),
     ) -> None:
-        """Connects the ranks along each axis of a program's mesh, and those of each
-        group of places in a pipeline."""
+        """Connects the ranks along each axis of a program's mesh, along each of its
+        joint axes, and those of each group of places in a pipeline."""
         self.axes = tuple(axes)
+        self.axis_names = (*(name for name, _ in axes), *joints)
         if self.mesh is None:
             return
         transports: list[runtime.Transport | None] = [
             self._connect(name, self._list_members(axis))
-            for axis, (name, _) in enumerate(axes)
+            for axis, name in enumerate(self.axis_names)
         ]
         for name, places in groups:
             members = tuple(self._list_members(_PIPELINE)[place] for place in places)
             inside = self.index in members
             transports.append(self._connect(name, members) if inside else None)
         self.mesh.set_axes(transports)
-        if self.pipeline_count > 1 and self.data_count > 1:
-            first = self.index - self.data_index
-            peers = range(first, first + self.data_count)
+        in_stage = self.count // self.pipeline_count
+        if self.pipeline_count > 1 and in_stage > 1:
+            first = self.pipeline_index * in_stage
+            peers = range(first, first + in_stage)
             self.mesh.set_peers(self._connect("the stage's hosts", peers, on_host=True))
 
-    def _list_members(self, axis: int) -> range:
+    def _list_members(self, axis: int) -> Sequence[int]:
         if axis == WORLD:
             return range(self.count)
+        if axis >= len(self.axes):
+            members = [self.index]
+            for part in self.axis_names[axis].split("."):
+                along = self._list_members(self.axis_names.index(part))
+                members = [m + other - self.index for m in members for other in along]
+            return tuple(members)
         size = self.axes[axis][1]
         stride = math.prod(ranks for _, ranks in self.axes[axis + 1 :])
         first = self.index - self.index // stride % size * stride
@@ -106,6 +120,14 @@ class Ranks:
         """This rank's place along `axis`, and the number of ranks there."""
         members = self._list_members(axis)
         return members.index(self.index), len(members)
+
+    def is_first(self, among: Collection[int]) -> bool:
+        """Whether this rank is first along all axes but those that `among` cover."""
+        covered = {part for axis in among for part in self.axis_names[axis].split(".")}
+        return all(
+            name in covered or self.locate(axis)[0] == 0
+            for axis, (name, _) in enumerate(self.axes)
+        )
 
     @contextlib.contextmanager
     def sharing_errors(self) -> Iterator[None]:

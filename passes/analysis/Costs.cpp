@@ -17,7 +17,7 @@ static int64_t roundTime(double nanoseconds) {
 
 bool isHeavy(Operation *op) {
   return isa<MatmulOp, AttentionOp, AttentionGradOp, EmbeddingOp,
-             EmbeddingGradOp, AtenOp>(op);
+             EmbeddingGradOp, GroupedMatmulOp, GroupedMatmulGradOp, AtenOp>(op);
 }
 
 // One core with its neighbours on the host, or a recent GPU with its own on
@@ -47,6 +47,10 @@ double CostModel::countFlops(Operation *op) const {
   };
   if (auto matmul = dyn_cast<MatmulOp>(op))
     return 2 * countElements(matmul) * length(matmul.getLhs(), 1);
+  if (auto grouped = dyn_cast<GroupedMatmulOp>(op))
+    return 2 * countElements(grouped) * length(grouped.getRows(), 1);
+  if (auto grouped = dyn_cast<GroupedMatmulGradOp>(op))
+    return 2 * countElements(grouped.getGrad()) * length(grouped.getRows(), 1);
   if (auto attention = dyn_cast<AttentionOp>(op))
     return attend(attention, 2);
   if (auto attention = dyn_cast<AttentionGradOp>(op))
@@ -69,7 +73,7 @@ double CostModel::countFlops(Operation *op) const {
 int64_t CostModel::getTime(Operation *op) const {
   bool fuses = op->hasTrait<trait::Elementwise>();
   if (!fuses && !isHeavy(op) &&
-      !isa<ReduceOp, ConcatOp, CrossEntropyOp, CrossEntropyGradOp>(op))
+      !isa<ReduceOp, ConcatOp, DispatchOp, CombineOp, CrossEntropyOp, CrossEntropyGradOp>(op))
     return 0;
   // A chain of elementwise ops reads little more than it writes, and a lookup
   // touches only the rows that it names.

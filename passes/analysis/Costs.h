@@ -20,6 +20,8 @@ public:
   int64_t getTime(mlir::Operation *op) const;
   /// Of passing `tensor` to another rank.
   int64_t getSendTime(mlir::Value tensor) const;
+  /// The part of that which even an empty tensor takes.
+  int64_t getSendOverhead() const { return std::llround(machine.sendOverhead); }
 
 private:
   struct Machine {

@@ -36,6 +36,10 @@ public:
                  isa<LiteralOp, WeightOp, ReadOp, AllGatherOp>(op);
     if (auto wait = dyn_cast<WaitOp>(op))
       cheap = wait.getToken().getDefiningOp<AllGatherOp>() != nullptr;
+    // Otherwise a rank would save the other ranks' pieces too.
+    if (auto move = dyn_cast<ReshardOp>(op))
+      cheap = move.getFromAttr() && !move.getToAttr();
+    cheap |= isa<RotateOp>(op);
     if (!cheap)
       return false;
     bool onlyWeights = llvm::all_of(op->getOperands(), [&](Value operand) {
@@ -63,7 +67,7 @@ private:
     for (Value operand : op->getOperands())
       depth = std::max(depth, depths.lookup(operand));
     for (Value result : op->getResults())
-      depths[result] = depth + (isa<MatmulOp, AtenOp>(op) ? 1 : 0);
+      depths[result] = depth + (isa<MatmulOp, GroupedMatmulOp, AtenOp>(op) ? 1 : 0);
     auto sum = dyn_cast<AddOp>(op);
     return sum && shapeOf(sum.getLhs()) == shapeOf(sum.getRhs()) &&
            depths.lookup(sum.getLhs()) != depths.lookup(sum.getRhs());

@@ -20,7 +20,7 @@ namespace {
 constexpr int64_t alignment = 16;
 
 int64_t countElements(ParameterOp parameter) {
-  return parameter.getType().getNumElements().getConstant().value_or(0);
+  return parameter.getOwnType().getMostElements();
 }
 
 int64_t roundUp(int64_t value, int64_t multiple) {
@@ -78,6 +78,7 @@ struct Draft {
   bool whole;
   SmallVector<Attribute> members;
   SmallVector<int64_t> offsets;
+  SmallVector<Attribute> splits;
   int64_t elements = 0;
 };
 
@@ -92,23 +93,25 @@ void declareBuckets(ModuleOp module, int64_t bucketBytes, int64_t shards) {
     small = chooseWhole(parameters);
 
   std::vector<Draft> drafts;
-  // The draft that is being filled for each element type, frozen, whole and set
-  // of stages.
+  // The draft that is being filled for each element type, frozen, whole, set of
+  // stages and set of split axes.
   DenseMap<std::tuple<Type, int, int, Attribute>, size_t> filling;
   for (ParameterOp parameter : parameters) {
     TensorType type = parameter.getType();
     bool whole = small.contains(parameter);
     int64_t elements = roundUp(countElements(parameter), alignment);
     auto [current, first] =
-        filling.try_emplace({type.getElementType(), parameter.getFrozen(),
+        filling.try_emplace({parameter.getOwnType().withShape({}), parameter.getFrozen(),
                              whole, parameter.getStagesAttr()});
     if (first || drafts[current->second].elements + elements >
                      bucketBytes / type.getElementBytes()) {
       current->second = drafts.size();
-      drafts.push_back({type, parameter.getStagesAttr(), whole, {}, {}});
+      drafts.push_back({type, parameter.getStagesAttr(), whole, {}, {}, {}});
     }
     Draft &draft = drafts[current->second];
     draft.members.push_back(FlatSymbolRefAttr::get(parameter));
+    if (ArrayAttr splits = parameter.getSplitsAttr())
+      draft.splits.push_back(splits);
     draft.offsets.push_back(draft.elements);
     draft.elements += elements;
   }
@@ -127,7 +130,8 @@ void declareBuckets(ModuleOp module, int64_t bucketBytes, int64_t shards) {
         draft.like.withShape({elements}), builder.getArrayAttr(draft.members),
         draft.offsets, draft.whole, /*resident=*/false, /*fixed=*/false,
         /*turns=*/nullptr, draft.stages,
-        /*collected=*/draft.stages != nullptr));
+        /*collected=*/draft.stages != nullptr,
+ draft.splits.empty() ? nullptr : builder.getArrayAttr(draft.splits)));
   }
 }
 

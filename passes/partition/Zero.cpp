@@ -63,14 +63,15 @@ struct ZeroPass : impl::ZeroBase<ZeroPass> {
   }
 
   LogicalResult partition(ModuleOp module) {
-    if (getMesh(module).getDataAxes().empty())
+    MeshAttr mesh = getMesh(module);
+    if (!mesh.getStateAxis(/*ofExperts=*/false))
       return emitError(module.getLoc(),
                        "ZeRO needs a mesh; run dsx-data-parallel first");
-    MeshAxis axis = getMesh(module).getDataAxes().back();
-    DenseSet<StringRef> split;
+    DenseMap<StringRef, MeshAxis> split;
     for (BucketOp bucket : module.getOps<BucketOp>()) {
-      if (bucket.getWhole() || bucket.getSplitAxis())
+      if (bucket.getWhole() || bucket.getSplitAxis() || !bucket.getStateAxis())
         continue;
+      MeshAxis axis{bucket.getStateAxis(), mesh.getAxisSize(bucket.getStateAxis())};
       Size elements = bucket.getType().getShape()[0];
       if (Size::apply(Size::Kind::Mod, elements, axis.size) != 0)
         return bucket.emitOpError()
@@ -79,7 +80,7 @@ struct ZeroPass : impl::ZeroBase<ZeroPass> {
                   "laid out with";
       bucket.setType(splitType(bucket.getType(), axis));
       bucket.setResident(bucket.getResident() || stage < 3);
-      split.insert(bucket.getSymName());
+      split[bucket.getSymName()] = axis;
     }
     if (stage > 1)
       module->removeAttr(keepsDeferredAttrName);
@@ -87,11 +88,11 @@ struct ZeroPass : impl::ZeroBase<ZeroPass> {
     for (FuncOp function : module.getOps<FuncOp>()) {
       for (ReadOp read : llvm::to_vector(function.getOps<ReadOp>()))
         if (split.contains(read.getTarget()))
-          gatherWeights(read, axis);
+          gatherWeights(read, split[read.getTarget()]);
       for (AccumulateOp accumulate : function.getOps<AccumulateOp>())
         if (split.contains(accumulate.getTarget()) &&
-            failed(scatterGradients(accumulate.getValue(), axis)))
-          return accumulate.emitOpError("has no all-reduce over ") << axis.name;
+            failed(scatterGradients(accumulate.getValue(), split[accumulate.getTarget()])))
+          return accumulate.emitOpError("has no all-reduce over ") << split[accumulate.getTarget()].name;
     }
     return success();
   }

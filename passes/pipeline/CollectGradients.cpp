@@ -14,17 +14,12 @@ namespace dsx {
 
 namespace {
 
-TensorType onDataAxes(TensorType type, MeshAttr mesh, LayoutKind kind) {
-  for (const MeshAxis &axis : mesh.getDataAxes())
-    type = type.withAxis({axis.name, kind});
-  return type;
-}
-
 /// Adds each term to the running sum as soon as it is computed, and within the
 /// op that computes it where that can be done.
 void collectMember(PackOp pack, OpOperand &input, FlatSymbolRefAttr member) {
-  TensorType type =
-      onDataAxes(typeOf(input.get()), getMesh(pack), LayoutKind::Varying);
+  TensorType type = typeOf(input.get());
+  for (const MeshAxis &axis : getMesh(pack).getDataAxes())
+    type = type.withAxis({axis.name, LayoutKind::Varying});
   Builder builder(pack);
   Value sum;
   for (auto [term, exclusive] : takeTerms(input)) {
@@ -56,8 +51,7 @@ void eraseWithUsers(Operation *op) {
 /// the least to send.
 void reduce(Builder &builder, BucketOp bucket) {
   MeshAttr mesh = getMesh(bucket);
-  TensorType type =
-      onDataAxes(bucket.getWholeType(), mesh, LayoutKind::Partial);
+  TensorType type = bucket.getTermType();
   SmallVector<int64_t> holders = bucket.getHolders();
   StringAttr across = builder.getStringAttr(pipelineAxis);
   if (holders.size() > 1)
@@ -67,14 +61,14 @@ void reduce(Builder &builder, BucketOp bucket) {
     type = type.withAxis({axis, LayoutKind::Replicated});
     sum = builder.collective<AllReduceOp>(sum, axis, type);
   };
-  for (const MeshAxis &axis : llvm::reverse(mesh.getDataAxes())) {
-    if (axis.name != bucket.getSplitAxis()) {
-      addUp(axis.name);
+  for (StringAttr axis : bucket.getSumAxes()) {
+    if (axis != bucket.getSplitAxis()) {
+      addUp(axis);
       continue;
     }
     type = type.withShape(bucket.getType().getShape())
-               .withAxis({axis.name, LayoutKind::Split, 0});
-    sum = builder.collective<ReduceScatterOp>(sum, axis.name, type);
+               .withAxis({axis, LayoutKind::Split, 0});
+    sum = builder.collective<ReduceScatterOp>(sum, axis, type);
   }
   if (holders.size() > 1) {
     addUp(across);

@@ -116,8 +116,7 @@ public:
         problem = "which would leave the stage before it empty; name modules "
                   "in the order they run, and not the first";
       else if (barred[cut])
-        problem = "but a buffer is read before it and written after it; cut "
-                  "elsewhere";
+        problem = "but it lies among experts, or a buffer is read before it and written after it; cut elsewhere";
       if (!problem.empty())
         return llvm::createStringError("cut_at names `" + name + "`, " +
                                        problem);
@@ -211,6 +210,10 @@ private:
           lastUse = std::max(lastUse, positions.lookup(user));
         if (lastUse == position)
           continue;
+        // Only the stage that measures a size knows it.
+        if (typeOf(result).findMeasured())
+          for (size_t cut = position + 1; cut <= lastUse; ++cut)
+            barred[cut] = true;
         int64_t time =
             costs.getSendTime(result) * (graph.isTrained(result) ? 2 : 1);
         sendTimes[position + 1] += time;

@@ -23,7 +23,7 @@ public:
       repeatTimes[input] = 0;
       return true;
     }
-    if (!isPure(op))
+    if (!isPure(op) || op->hasTrait<trait::Moves>() || isa<MeasureOp>(op))
       return false;
     bool isView = op->hasTrait<trait::View>();
     bool onlyWeights = followsFromWeights(op, isView);

@@ -35,8 +35,13 @@ bool isBackwardOfProduct(Operation *op) {
   return isa<AttentionGradOp>(op) || isAten(op, "aten::convolution_backward");
 }
 
+/// Whether the op is linear in each of its first two operands.
+bool isBilinear(Operation *op) {
+  return isa<MatmulOp, GroupedMatmulOp, GroupedMatmulGradOp>(op);
+}
+
 bool isProduct(Operation *op) {
-  return isa<MatmulOp, AttentionOp>(op) || isAten(op, "aten::convolution") ||
+  return isBilinear(op) || isa<AttentionOp>(op) || isAten(op, "aten::convolution") ||
          isBackwardOfProduct(op);
 }
 
@@ -126,11 +131,11 @@ private:
         attention && !widened.contains(attention.getOutput()))
       return false;
     ValueRange factors = op->getOperands();
-    if (isa<MatmulOp>(op))
+    if (isBilinear(op))
       factors = factors.take_front(2);
     auto scaled =
         llvm::count_if(factors, [&](Value v) { return isGradient(v); });
-    bool linear = isa<MatmulOp>(op) ||
+    bool linear = isBilinear(op) ||
                   (isBackwardOfProduct(op) && isGradient(factors.front()));
     return scaled <= (linear ? 1 : 0) &&
            llvm::any_of(factors, [&](Value v) { return learned.contains(v); });
@@ -138,7 +143,7 @@ private:
 
   /// Such an op gives the same in 16 bits, on half the bytes.
   bool rearrangesTwin(Operation *op) const {
-    return (op->hasTrait<trait::View>() || isa<EmbeddingOp>(op)) &&
+    return (op->hasTrait<trait::View>() || isa<EmbeddingOp, CombineOp>(op)) &&
            widened.contains(op->getOperand(0)) &&
            isGradient(op->getOperand(0)) == isGradient(op->getResult(0));
   }
@@ -162,7 +167,7 @@ private:
       return known;
     Operation *op = value.getDefiningOp();
     Builder builder(op);
-    if (isa<BroadcastOp, ReshapeOp, TransposeOp>(op)) {
+    if (isa<BroadcastOp, ReshapeOp, TransposeOp, DispatchOp>(op)) {
       Value input = getTwin(op->getOperand(0));
       builder.setInsertionPointAfter(op);
       Operation *view = builder.clone(*op);

@@ -40,6 +40,13 @@ Value simplifyTranspose(Builder &builder, TransposeOp op) {
                                return inner.getPermutation()[dim];
                              }));
   // A weight's gradient is then computed in the layout of the weight.
+  if (auto grouped = matchSoleUse<GroupedMatmulGradOp>(op.getInput());
+      grouped && permutation.equals({0, 2, 1})) {
+    builder.setInsertionPoint(grouped);
+    builder.setLoc(grouped.getLoc());
+    return GroupedMatmulGradOp::create(builder, op.getType(), grouped.getGrad(),
+                                       grouped.getRows(), grouped.getCounts());
+  }
   auto product = matchSoleUse<MatmulOp>(op.getInput());
   if (!product || product.getAddend() || permutation.size() != 2)
     return nullptr;
@@ -103,7 +110,7 @@ Value sinkBroadcasts(Builder &builder, Operation *op) {
   TensorType type = typeOf(op->getResult(0));
   Operation *small =
       builder.OpBuilder::create(op->getLoc(), op->getName().getIdentifier(),
-                                operands, type.withShape(shape));
+                                operands, type.withShape(shape), op->getAttrs());
   return builder.broadcast(small->getResult(0), type.getShape());
 }
 

@@ -22,6 +22,11 @@ bool isLinear(Operation *op) {
          isa<AddOp, SubOp, NegOp, CastOp, DeferOp>(op);
 }
 
+LogicalResult refusePending(Operation *op, StringAttr axis) {
+  return op->emitOpError() << "uses a sum that is still pending over " << axis
+                           << "; reduce it first";
+}
+
 LogicalResult verifyLayouts(Operation *op, StringAttr axis) {
   auto any = [&](ValueRange values, LayoutKind kind) {
     return llvm::any_of(values, [&](Value v) { return lies(v, axis, kind); });
@@ -36,13 +41,9 @@ LogicalResult verifyLayouts(Operation *op, StringAttr axis) {
   if (any(op->getOperands(), LayoutKind::Partial) &&
       !(isLinear(op) && all(op->getOperands(), LayoutKind::Partial) &&
         all(op->getResults(), LayoutKind::Partial)))
-    return op->emitOpError() << "uses a sum that is still pending over " << axis
-                             << "; reduce it first";
-  if (isa<PackOp, DeferredOp>(op) && axis != pipelineAxis) {
-    if (all(op->getResults(), LayoutKind::Partial))
-      return success();
-    return op->emitOpError("must yield a pending sum over ") << axis;
-  }
+    return refusePending(op, axis);
+  if (isa<PackOp, DeferredOp>(op))
+    return success();
   if (any(op->getOperands(), LayoutKind::Varying) &&
       !all(op->getResults(), LayoutKind::Varying))
     return op->emitOpError() << "has an operand that varies over " << axis
@@ -54,7 +55,29 @@ LogicalResult verifyLayouts(Operation *op, StringAttr axis) {
   return success();
 }
 
-LogicalResult verifyOp(Operation *op, MeshAttr mesh) {
+/// Along `sp` and `tp`, a sum stays pending through any op that is linear, and
+/// from stage to stage. Pieces are checked by their shapes.
+LogicalResult verifyTerms(Operation *op, StringAttr axis) {
+  bool passes = op->hasTrait<trait::Collective>() ||
+                isa<FusionOp, YieldOp, SaveOp, SendOp, PackOp, CollectOp, DeferOp>(op) ||
+                isLinear(op) ||
+                isa<MulOp, DivOp, SelectOp, ConcatOp, ReduceOp, CombineOp>(op);
+  for (OpOperand &operand : op->getOpOperands()) {
+    bool isAddend = isa<MatmulOp, EmbeddingGradOp, GroupedMatmulOp, GroupedMatmulGradOp>(op) &&
+                    operand.getOperandNumber() == 2;
+    if (!passes && !isAddend && lies(operand.get(), axis, LayoutKind::Partial) &&
+        isa<FloatType>(elementOf(operand.get())))
+      return refusePending(op, axis);
+  }
+  return success();
+}
+
+LogicalResult verifyOp(Operation *op, MeshAttr mesh, SymbolTable &symbols) {
+  if (isa<PackOp, DeferredOp>(op))
+    for (StringAttr axis :
+         symbols.lookup<BucketOp>(op->getAttrOfType<FlatSymbolRefAttr>("target").getAttr()).getSumAxes())
+      if (!lies(op->getResult(0), axis, LayoutKind::Partial))
+        return op->emitOpError("must yield a pending sum over ") << axis;
   for (Value result : op->getResults()) {
     if (isa<TokenType>(result.getType()) &&
         !(result.hasOneUse() && isa<WaitOp>(*result.user_begin())))
@@ -66,7 +89,7 @@ LogicalResult verifyOp(Operation *op, MeshAttr mesh) {
                                    << ", which the mesh does not have";
   }
   for (const MeshAxis &axis : mesh.getAxes())
-    if (failed(verifyLayouts(op, axis.name)))
+    if (failed(sharesBatch(axis.name) ? verifyTerms(op, axis.name) : verifyLayouts(op, axis.name)))
       return failure();
   return success();
 }
@@ -101,9 +124,10 @@ LogicalResult verifyState(FuncOp function, MeshAttr mesh) {
 struct VerifyPass : impl::VerifyBase<VerifyPass> {
   void runOnOperation() override {
     MeshAttr mesh = getMesh(getOperation());
+    SymbolTable symbols(getOperation());
     for (FuncOp function : getOperation().getOps<FuncOp>()) {
       WalkResult walked = function.walk(
-          [&](Operation *op) -> WalkResult { return verifyOp(op, mesh); });
+          [&](Operation *op) -> WalkResult { return verifyOp(op, mesh, symbols); });
       if (walked.wasInterrupted() || failed(verifyState(function, mesh)))
         signalPassFailure();
     }

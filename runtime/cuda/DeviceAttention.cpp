@@ -72,7 +72,12 @@ public:
 
   void runBackward() const {
     // Only a forward kernel can describe its dropout mask, so it runs again.
-    Saved saved = action.dropout() > 0 ? callForward() : readSaved();
+    Saved saved = readSaved();
+    if (action.dropout() > 0) {
+      Saved again = callForward();
+      saved.seed = again.seed;
+      saved.offset = again.offset;
+    }
     at::Tensor grad = packHeads(task.getInput(0));
     std::array<at::Tensor, 4> grads;
     if (flash)
@@ -168,7 +173,7 @@ private:
     at::Generator generator = at::globalContext().defaultGenerator(task.device);
     at::Tensor before = generator.get_state();
     auto restore = c10::make_scope_exit([&] { generator.set_state(before); });
-    generator.set_current_seed(getDropoutKey());
+    generator.set_current_seed(getPartKey());
     return callKernel();
   }
 

@@ -41,6 +41,15 @@ public:
   /// does.
   virtual std::byte *keep(std::string_view bytes) = 0;
 
+  /// Memory of the device's own allocator, for sizes that no plan could know.
+  virtual std::shared_ptr<std::byte> allocate(int64_t bytes) = 0;
+
+  /// Copies within the device, or without `from` writes zeros.
+  virtual void copy(std::byte *to, const std::byte *from, int64_t bytes) = 0;
+
+  /// The elements of an i64 tensor. This waits for a device.
+  virtual std::vector<int64_t> read(const Operand &counts) = 0;
+
   /// Calls `body` with an arena of at least `bytes`, and with the thread in the
   /// state that actions expect.
   virtual void enter(int64_t bytes,

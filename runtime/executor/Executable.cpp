@@ -3,6 +3,8 @@
 
 #include "runtime/executor/Executable.h"
 
+#include "runtime/executor/Exchange.h"
+#include "runtime/executor/Measurements.h"
 #include "runtime/program/Checksum.h"
 #include "runtime/program/Error.h"
 #include "runtime/program/Validation.h"
@@ -23,8 +25,13 @@ constexpr size_t kPlansPerFunction = 64;
 /// One call of one function.
 class Executable::Run {
 public:
-  Run(Loaded &loaded, const Plan &plan, const Call &call)
-      : loaded(loaded), function(*loaded.function), plan(plan), call(call) {}
+  Run(Executable &owner, Loaded &loaded, const Plan &plan, const Call &call)
+      : measurements(owner.program, *loaded.function, plan, call, owner.rank,
+                     *owner.backend),
+        backend(*owner.backend), loaded(loaded), function(*loaded.function),
+        plan(plan), call(call) {}
+
+  Measurements measurements;
 
   void checkCall(const proto::Interface &interface) const {
     if (std::ssize(call.bindings) != function.bindings_size() ||
@@ -44,12 +51,15 @@ public:
     }
   }
 
-  /// Nothing if no collective runs in this call.
+  /// Nothing if no collective that ranks compare runs in this call.
   std::optional<uint64_t> hashCollectives() const {
     std::optional<uint64_t> hash;
-    for (const auto &[index, transfer] : plan.transfers) {
+    for (auto [index, transfer] : plan.transfers) {
       const proto::Instruction &instruction = function.instructions(index);
-      if (isActive(instruction))
+      proto::Collective::Check check = instruction.collective().check();
+      if (check == proto::Collective::LABEL)
+        transfer.elements = 0;
+      if (isActive(instruction) && check != proto::Collective::NOTHING)
         hash = hashTransfer(transfer, instruction.collective().axis(),
                             hash.value_or(kEmptyChecksum));
     }
@@ -72,9 +82,10 @@ public:
       try {
         if (isActive(instruction))
           execute(instruction, index);
+        measurements.finish(index);
       } catch (const std::exception &error) {
         // Peers must not wait for this rank, nor collectives keep the arena.
-        if (hash)
+        if (hash || sharesBatch())
           call.mesh->abort(concat("rank ", getWorldRank(), " raised in ",
                                   function.name(), ": ", error.what()));
         failAt(instruction, error);
@@ -83,6 +94,13 @@ public:
   }
 
 private:
+  bool sharesBatch() const {
+    return std::ranges::any_of(plan.transfers, [&](const auto &entry) {
+      return function.instructions(entry.first).collective().check() ==
+             proto::Collective::NOTHING;
+    });
+  }
+
   int getWorldRank() const {
     return call.mesh->getAxis(Mesh::kWorld).getRank();
   }
@@ -110,7 +128,9 @@ private:
            " of ", proto::ElementType_Name(tensor.type));
   }
 
-  std::byte *getBase(int index) const {
+  std::byte *getBase(int index) {
+    if (std::optional<std::byte *> memory = measurements.findMemory(index))
+      return *memory;
     const proto::Buffer &buffer = function.buffers(index);
     if (buffer.has_bytes())
       return arena + plan.offsets[index];
@@ -123,33 +143,46 @@ private:
   }
 
   void locate(const google::protobuf::RepeatedField<int> &views,
-              std::vector<Operand> &operands) const {
+              std::vector<Operand> &operands) {
     operands.clear();
     for (int index : views) {
-      const PlannedView &view = plan.views[index];
+      const PlannedView &view = plan.measuredViews[index] ? measurements.planView(index) : plan.views[index];
       operands.push_back({getBase(view.buffer) + view.begin, &view});
     }
   }
 
-  void execute(const proto::Instruction &instruction, int index) {
-    locate(instruction.inputs(), inputs);
-    locate(instruction.outputs(), outputs);
-    if (instruction.has_collective()) {
-      Transfer transfer = plan.transfers.at(index);
+  Transport::Ticket start(int axis, Transfer transfer) {
+    if (!isExchange(transfer.kind)) {
       transfer.input = inputs.empty() ? nullptr : inputs[0].data;
       transfer.output = outputs[0].data;
-      tickets[index] = call.mesh->start(instruction.collective().axis(),
-                                        std::move(transfer));
+      return call.mesh->start(axis, std::move(transfer));
+    }
+    const Transport &among = call.mesh->getAxis(axis);
+    return call.mesh->startMessages(
+        axis,
+        prepareExchange(transfer.kind, inputs, outputs[0], among.getRank(),
+                        among.getRanks(), backend),
+        std::move(transfer.label));
+  }
+
+  void execute(const proto::Instruction &instruction, int index) {
+    locate(instruction.inputs(), inputs);
+    if (instruction.has_measures())
+      measurements.measure(instruction.measures(), inputs[0]);
+    locate(instruction.outputs(), outputs);
+    if (instruction.has_collective()) {
+      tickets[index] = start(instruction.collective().axis(), plan.transfers.at(index));
     } else if (instruction.has_wait()) {
       int start = instruction.wait().instruction();
       call.mesh->wait(function.instructions(start).collective().axis(),
                       tickets.at(start));
     } else {
-      loaded.actions[index]({instruction, inputs, outputs, plan.sizes,
+      loaded.actions[index]({instruction, inputs, outputs, measurements.getSizes(),
                              call.conditions, call.seed});
     }
   }
 
+  Backend &backend;
   Loaded &loaded;
   const proto::Function &function;
   const Plan &plan;
@@ -205,18 +238,28 @@ Executable::getPlan(const std::string &name,
     plans.splice(plans.begin(), plans, found);
   else
     plans.emplace_front(
-        symbols, std::make_shared<Plan>(makePlan(program, function, symbols)));
+        symbols, std::make_shared<Plan>(makePlan(program, function, symbols, rank)));
   if (plans.size() > kPlansPerFunction)
     plans.pop_back();
   return plans.front().second;
 }
 
-void Executable::run(const std::string &name, const Call &call) {
+void Executable::setRank(int index) {
+  if (index < 0)
+    fail("there is no rank ", index);
+  std::scoped_lock lock(plansMutex);
+  rank = index;
+  for (auto &[name, loaded] : functions)
+    loaded.plans.clear();
+}
+
+Outcome Executable::run(const std::string &name, const Call &call) {
   std::shared_ptr<const Plan> plan = getPlan(name, call.symbols);
-  Run run(functions.at(name), *plan, call);
+  Run run(*this, functions.at(name), *plan, call);
   run.checkCall(program.interface());
   backend->enter(plan->arenaBytes,
                  [&](std::byte *arena) { run.execute(arena); });
+  return std::move(run.measurements.outcome);
 }
 
 } // namespace dsx

@@ -26,6 +26,21 @@ struct Call {
   uint64_t seed = 0;
   /// May be null if no collective runs.
   Mesh *mesh = nullptr;
+  /// From the outcome of the function before, such as a backward's forward.
+  // NOLINTNEXTLINE(readability-redundant-member-init): so it can be left out.
+  std::vector<int64_t> measured = {};
+};
+
+/// What only the run of a function could tell.
+struct Outcome {
+  struct Frame {
+    std::shared_ptr<std::byte> memory;
+    int64_t bytes = 0;
+  };
+
+  std::vector<int64_t> measured;
+  /// The measured frames that it allocated, by the index of their binding.
+  std::map<int, Frame> frames;
 };
 
 class Executable {
@@ -33,13 +48,16 @@ public:
   /// Validates and loads `program`. All members throw dsx::Error.
   Executable(proto::Program program, const BackendFactory &makeBackend);
 
+  /// The rank in the job, which is 0 until this call, decides a rank's pieces.
+  void setRank(int index);
+
   const proto::Program &getProgram() const { return program; }
   const proto::Function &getFunction(const std::string &name) const;
   std::shared_ptr<const Plan> getPlan(const std::string &name,
                                       const std::vector<int64_t> &symbols);
 
   /// If the call has collectives and fails, so does the peers' call.
-  void run(const std::string &name, const Call &call);
+  Outcome run(const std::string &name, const Call &call);
 
 private:
   struct Loaded {
@@ -60,6 +78,7 @@ private:
   std::unique_ptr<Backend> backend;
   std::map<std::string, Loaded> functions;
   std::mutex plansMutex;
+  int rank = 0;
 };
 
 } // namespace dsx

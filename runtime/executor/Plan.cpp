@@ -3,6 +3,7 @@
 #include "runtime/executor/Plan.h"
 
 #include "runtime/executor/ArenaPlanner.h"
+#include "runtime/executor/Exchange.h"
 #include "runtime/program/Error.h"
 #include "runtime/program/Sizes.h"
 #include "runtime/program/Validation.h"
@@ -21,6 +22,13 @@ bool isContiguous(const PlannedView &view) {
   return true;
 }
 
+int64_t countElements(const std::vector<int64_t> &sizes) {
+  int64_t elements = 1;
+  for (int64_t size : sizes)
+    elements = multiplySizes(elements, size);
+  return elements;
+}
+
 bool overlap(const PlannedView &lhs, const PlannedView &rhs) {
   return lhs.buffer == rhs.buffer &&
          std::max(lhs.begin, rhs.begin) < std::min(lhs.end, rhs.end);
@@ -28,85 +36,52 @@ bool overlap(const PlannedView &lhs, const PlannedView &rhs) {
 
 class Planner {
 public:
-  Planner(const proto::Program &program, const proto::Function &function)
-      : program(program), function(function) {}
+  Planner(const proto::Program &program, const proto::Function &function,
+          std::vector<int64_t> sizes)
+      : program(program), function(function) {
+    plan.sizes = std::move(sizes);
+  }
 
-  Plan run(std::span<const int64_t> symbols) {
-    plan.sizes = evaluateSizes(program, symbols);
-    for (const proto::Binding &binding : function.bindings()) {
-      std::vector<int64_t> sizes = getSizes(binding.sizes());
-      int64_t elements = countElements(sizes);
-      plan.bindings.push_back({std::move(sizes), elements});
-    }
-    for (const proto::View &view : function.views())
-      plan.views.push_back(planView(view));
+  Plan run() {
+    Extents extents(function, plan.sizes);
+    for (const proto::Binding &binding : function.bindings())
+      plan.bindings.push_back(extents.planBinding(binding));
+    for (int index = 0; index < function.views_size(); ++index)
+      plan.views.push_back(extents.planView(index));
     for (int index = 0; index < function.instructions_size(); ++index)
       if (function.instructions(index).has_collective())
         plan.transfers[index] = planTransfer(function.instructions(index));
     for (const Hazard &hazard : findHazards(function))
       if (overlap(plan.views[hazard.view], plan.views[hazard.collectiveView]))
         reportRace(function, hazard);
-    ArenaLayout layout = planArena(findLifetimes());
+    std::vector<Lifetime> lifetimes = findLifetimes(extents);
+    markMeasured(lifetimes);
+    ArenaLayout layout = planArena(lifetimes);
     plan.offsets = std::move(layout.offsets);
     plan.arenaBytes = layout.bytes;
     return std::move(plan);
   }
 
 private:
-  int64_t getSize(int index) const {
-    if (plan.sizes[index] < 0)
-      fail("size ", index, " is negative: ", plan.sizes[index]);
-    return plan.sizes[index];
-  }
-
-  std::vector<int64_t>
-  getSizes(const google::protobuf::RepeatedField<int> &indices) const {
-    std::vector<int64_t> sizes;
-    sizes.reserve(indices.size());
-    for (int index : indices)
-      sizes.push_back(getSize(index));
-    return sizes;
-  }
-
-  static int64_t countElements(const std::vector<int64_t> &sizes) {
-    int64_t elements = 1;
-    for (int64_t size : sizes)
-      elements = multiplySizes(elements, size);
-    return elements;
-  }
-
-  int64_t getBufferBytes(const proto::Buffer &buffer) const {
-    if (buffer.has_binding())
-      return multiplySizes(
-          plan.bindings[buffer.binding()].elements,
-          getElementBytes(function.bindings(buffer.binding()).type()));
-    return buffer.has_bytes() ? getSize(buffer.bytes())
-                              : std::ssize(buffer.literal());
-  }
-
-  PlannedView planView(const proto::View &view) const {
-    PlannedView planned{
-        view.buffer(),           view.type(), 0, 0, 0, getSizes(view.sizes()),
-        getSizes(view.strides())};
-    planned.elements = countElements(planned.sizes);
-    if (planned.elements == 0)
-      return planned;
-    int64_t span = 1;
-    for (size_t dim = 0; dim < planned.sizes.size(); ++dim)
-      span = addSizes(
-          span, multiplySizes(planned.sizes[dim] - 1, planned.strides[dim]));
-    int64_t elementBytes = getElementBytes(view.type());
-    planned.begin = getSize(view.offset());
-    planned.end = addSizes(planned.begin, multiplySizes(span, elementBytes));
-    int64_t available = getBufferBytes(function.buffers(view.buffer()));
-    if (planned.end > available)
-      fail("view ", plan.views.size(), " spans bytes ", planned.begin, " to ",
-           planned.end, " of buffer ", view.buffer(), ", which has ",
-           available);
-    if (planned.begin % std::min<int64_t>(elementBytes, 8) != 0)
-      fail("view ", plan.views.size(), " starts at byte ", planned.begin,
-           ", in the middle of an element");
-    return planned;
+  void markMeasured(const std::vector<Lifetime> &lifetimes) {
+    std::vector<bool> measured;
+    for (const proto::Size &size : program.sizes()) {
+      bool combines =
+          size.kind() >= proto::Size::ADD && size.kind() <= proto::Size::MAX;
+      measured.push_back(combines ? measured[size.lhs()] || measured[size.rhs()]
+                                  : size.kind() == proto::Size::MEASURED);
+    }
+    auto isMeasured = [&](int size) { return measured[size]; };
+    for (int index = 0; index < function.buffers_size(); ++index) {
+      const proto::Buffer &buffer = function.buffers(index);
+      if (buffer.has_bytes() && measured[buffer.bytes()])
+        plan.measuredBuffers[index] = lifetimes[index].last;
+    }
+    for (const proto::View &view : function.views())
+      plan.measuredViews.push_back(
+          measured[view.offset()] ||
+          std::ranges::any_of(view.sizes(), isMeasured) ||
+          std::ranges::any_of(view.strides(), isMeasured));
   }
 
   Transfer planTransfer(const proto::Instruction &instruction) const {
@@ -118,6 +93,13 @@ private:
                                collective.label());
 
     const PlannedView &output = plan.views[instruction.outputs(0)];
+    if (isExchange(collective.kind())) {
+      const PlannedView &input = plan.views[instruction.inputs(0)];
+      if (!isContiguous(input) || !isContiguous(output) || overlap(input, output))
+        fail("the tensors of the ", label, " must be contiguous and apart");
+      return {collective.kind(), output.type, nullptr, nullptr,
+              std::max(input.elements, output.elements), label};
+    }
     int64_t whole = multiplySizes(output.elements, scatters ? ranks : 1);
     if (!isContiguous(output) || (gathers && whole % ranks != 0))
       fail("the output of the ", label, " is not contiguous or does not split");
@@ -134,7 +116,7 @@ private:
     return {collective.kind(), output.type, nullptr, nullptr, whole, label};
   }
 
-  std::vector<Lifetime> findLifetimes() const {
+  std::vector<Lifetime> findLifetimes(const Extents &extents) const {
     std::vector<Lifetime> lifetimes(function.buffers_size(), {0, -1, -1});
     for (int index = 0; index < function.instructions_size(); ++index) {
       const proto::Instruction *user = &function.instructions(index);
@@ -146,7 +128,7 @@ private:
           if (!function.buffers(buffer).has_bytes())
             continue;
           if (lifetimes[buffer].first < 0)
-            lifetimes[buffer] = {getBufferBytes(function.buffers(buffer)),
+            lifetimes[buffer] = {extents.getBufferBytes(buffer),
                                  index, index};
           lifetimes[buffer].last = index;
         }
@@ -162,10 +144,68 @@ private:
 
 } // namespace
 
+int64_t Extents::getSize(int index) const {
+  if (values[index] < 0)
+    fail("size ", index, " is negative: ", values[index]);
+  return values[index];
+}
+
+std::vector<int64_t>
+Extents::getSizes(const google::protobuf::RepeatedField<int> &indices) const {
+  std::vector<int64_t> sizes;
+  sizes.reserve(indices.size());
+  for (int index : indices)
+    sizes.push_back(getSize(index));
+  return sizes;
+}
+
+PlannedBinding Extents::planBinding(const proto::Binding &binding) const {
+  std::vector<int64_t> sizes = getSizes(binding.sizes());
+  int64_t elements = countElements(sizes);
+  return {std::move(sizes), elements};
+}
+
+int64_t Extents::getBufferBytes(int index) const {
+  const proto::Buffer &buffer = function.buffers(index);
+  if (buffer.has_binding()) {
+    const proto::Binding &binding = function.bindings(buffer.binding());
+    return multiplySizes(planBinding(binding).elements,
+                         getElementBytes(binding.type()));
+  }
+  return buffer.has_bytes() ? getSize(buffer.bytes())
+                            : std::ssize(buffer.literal());
+}
+
+PlannedView Extents::planView(int index) const {
+  const proto::View &view = function.views(index);
+    PlannedView planned{
+        view.buffer(),           view.type(), 0, 0, 0, getSizes(view.sizes()),
+        getSizes(view.strides())};
+    planned.elements = countElements(planned.sizes);
+    if (planned.elements == 0)
+      return planned;
+    int64_t span = 1;
+    for (size_t dim = 0; dim < planned.sizes.size(); ++dim)
+      span = addSizes(
+          span, multiplySizes(planned.sizes[dim] - 1, planned.strides[dim]));
+    int64_t elementBytes = getElementBytes(view.type());
+    planned.begin = getSize(view.offset());
+    planned.end = addSizes(planned.begin, multiplySizes(span, elementBytes));
+    int64_t available = getBufferBytes(view.buffer());
+    if (planned.end > available)
+      fail("view ", index, " spans bytes ", planned.begin, " to ",
+           planned.end, " of buffer ", view.buffer(), ", which has ",
+           available);
+    if (planned.begin % std::min<int64_t>(elementBytes, 8) != 0)
+      fail("view ", index, " starts at byte ", planned.begin,
+           ", in the middle of an element");
+    return planned;
+  }
+
 Plan makePlan(const proto::Program &program, const proto::Function &function,
-              std::span<const int64_t> symbols) {
+              std::span<const int64_t> symbols, int rank) {
   try {
-    return Planner(program, function).run(symbols);
+    return Planner(program, function, evaluateSizes(program, symbols, rank)).run();
   } catch (const Error &error) {
     std::string values;
     for (size_t index = 0; index < symbols.size(); ++index)

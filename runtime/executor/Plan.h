@@ -28,6 +28,26 @@ struct PlannedBinding {
   int64_t elements;
 };
 
+/// Works out a function's tensors from the values of Program.sizes. Its members
+/// throw dsx::Error for one that is negative or leaves its buffer.
+class Extents {
+public:
+  Extents(const proto::Function &function, std::span<const int64_t> values)
+      : function(function), values(values) {}
+
+  PlannedBinding planBinding(const proto::Binding &binding) const;
+  PlannedView planView(int index) const;
+  int64_t getBufferBytes(int index) const;
+
+private:
+  int64_t getSize(int index) const;
+  std::vector<int64_t>
+  getSizes(const google::protobuf::RepeatedField<int> &indices) const;
+
+  const proto::Function &function;
+  std::span<const int64_t> values;
+};
+
 struct Plan {
   /// The values of Program.sizes.
   std::vector<int64_t> sizes;
@@ -38,11 +58,15 @@ struct Plan {
   int64_t arenaBytes = 0;
   /// By instruction, without their addresses.
   std::map<int, Transfer> transfers;
+  /// What depends on a measured size is planned again as it is used: these
+  /// views, and these buffers, each with the last instruction that uses it.
+  std::vector<bool> measuredViews;
+  std::map<int, int> measuredBuffers;
 };
 
 /// Plans a function of a valid program. Throws dsx::Error if, at these sizes, a
 /// view leaves its buffer or an instruction races with a collective.
 Plan makePlan(const proto::Program &program, const proto::Function &function,
-              std::span<const int64_t> symbols);
+              std::span<const int64_t> symbols, int rank = 0);
 
 } // namespace dsx

@@ -25,6 +25,21 @@ Attention::Attention(const TensorTask &task)
   checkShapes();
   if (task.inputs.size() > first + 3)
     mask = task.getInput(first + 3).expand(getScoreShape());
+  if (action.origin().empty())
+    return;
+  auto at = [&](int index) { return task.sizes[action.origin(index)]; };
+  firstSequence = at(0);
+  firstHead = at(1);
+  queryPositions = {at(2), at(3), at(4)};
+  keyPositions = {at(5), at(6), at(7)};
+}
+
+uint64_t Attention::getPartKey() const {
+  uint64_t bits = 0;
+  for (int64_t start :
+       {firstSequence, firstHead, queryPositions[0], keyPositions[0]})
+    bits = mixBits(bits + start);
+  return getDropoutKey() + bits;
 }
 
 void Attention::checkShapes() const {
@@ -33,7 +48,7 @@ void Attention::checkShapes() const {
   };
   bool fits = query.dim() == 4 && key.dim() == 4 && value.dim() == 4 &&
               key.size(0) == query.size(0) && key.size(3) == query.size(3) &&
-              key.size(1) > 0 && query.size(1) % key.size(1) == 0 &&
+              (query.size(1) == 0 || (key.size(1) > 0 && query.size(1) % key.size(1) == 0)) &&
               key.sizes().slice(0, 3) == value.sizes().slice(0, 3);
   if (fits) {
     std::array shape = getScoreShape();

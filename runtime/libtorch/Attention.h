@@ -14,6 +14,17 @@ constexpr double kHidden = -std::numeric_limits<double>::infinity();
 
 uint64_t mixBits(uint64_t bits);
 
+/// Where the queries or the keys of a part lie in the whole sequence.
+struct Positions {
+  int64_t operator[](int64_t index) const {
+    return first + index + (index < run ? 0 : gap);
+  }
+
+  int64_t first = 0;
+  int64_t run = 0;
+  int64_t gap = 0;
+};
+
 struct Attention {
   /// Throws dsx::Error if the shapes do not fit each other.
   explicit Attention(const TensorTask &task);
@@ -32,6 +43,10 @@ struct Attention {
     return mixBits(mixBits(task.seed + 1) + action.stream());
   }
 
+  /// For kernels that number the elements themselves: it differs from that of
+  /// any other part of the same attention.
+  uint64_t getPartKey() const;
+
   /// The mask as a contiguous addend, with broadcast dimensions of size 1.
   std::optional<at::Tensor> makeBias(at::ScalarType type) const;
 
@@ -44,6 +59,11 @@ struct Attention {
   at::Tensor mask;
   /// The element type that sums are taken in.
   at::ScalarType wide;
+  /// Where this is part of a larger attention.
+  int64_t firstSequence = 0;
+  int64_t firstHead = 0;
+  Positions queryPositions;
+  Positions keyPositions;
 
 private:
   void checkShapes() const;

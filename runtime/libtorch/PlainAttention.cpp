@@ -16,10 +16,10 @@ namespace {
 #ifdef __x86_64__
 __attribute__((target_clones("avx2", "default")))
 #endif
-void drawDropoutRow(float *row, int64_t length, uint64_t key,
+void drawDropoutRow(float *row, int64_t first, int64_t length, uint64_t key,
                     uint32_t threshold, float kept) {
   for (int64_t column = 0; column < length; ++column) {
-    uint32_t bits = static_cast<uint32_t>(column) + static_cast<uint32_t>(key);
+    uint32_t bits = static_cast<uint32_t>(first + column) + static_cast<uint32_t>(key);
     bits = (bits ^ (bits >> 16)) * 0x21f0aaadU;
     bits ^= static_cast<uint32_t>(key >> 32);
     bits = (bits ^ (bits >> 15)) * 0x735a2d97U;
@@ -59,6 +59,8 @@ private:
       byHead.add_(future);
     if (bias)
       byHead.add_((*bias)[bias->size(0) == 1 ? 0 : sequence]);
+    if (action.some_keys())
+      return scores.sub_(group(task.getInput(2).unsqueeze(3), sequence)).exp_();
     at::Tensor weights = scores.softmax(-1);
     if (!bias && !lse)
       return weights;
@@ -80,11 +82,17 @@ private:
     double chance = action.dropout();
     auto threshold = static_cast<uint32_t>(chance * 0xffffffffU);
     auto kept = static_cast<float>(chance < 1 ? 1 / (1 - chance) : 0);
-    uint64_t base = mixBits(getDropoutKey() + sequence);
+    uint64_t base = mixBits(getDropoutKey() + firstSequence + sequence);
+    int64_t queries = query.size(2);
+    int64_t run = std::clamp<int64_t>(keyPositions.run, 0, length);
     runInParallel(factors.numel() / length, 256, [&](int64_t row, int64_t end) {
-      for (; row < end; ++row)
-        drawDropoutRow(data + row * length, length, mixBits(base + row),
-                       threshold, kept);
+      for (; row < end; ++row) {
+        uint64_t bits = mixBits(base + ((firstHead + row / queries) << 32) +
+                                queryPositions[row % queries]);
+        for (auto [from, to] : {std::pair<int64_t, int64_t>{0, run}, {run, length}})
+          drawDropoutRow(data + row * length + from, keyPositions[from],
+                         to - from, bits, threshold, kept);
+      }
     });
     return factors.to(task.device);
   }
@@ -117,7 +125,9 @@ private:
         dropped = factors.to(wide).mul_(weights);
       }
       at::Tensor scoreGrad =
-          at::_softmax_backward_data(weightGrad, weights, -1, wide);
+          action.some_keys()
+              ? weightGrad.sub_(grad.mul(group(task.getInput(1), sequence)).sum(-1, true)).mul_(weights)
+              : at::_softmax_backward_data(weightGrad, weights, -1, wide);
       store(scoreGrad.bmm(group(key, sequence)).mul_(action.scale()), 0,
             sequence);
       store(scoreGrad.mT().bmm(group(query, sequence)).mul_(action.scale()), 1,

@@ -22,7 +22,7 @@ at::ScalarType toScalarType(proto::ElementType type) {
   return kScalarTypes.at(type);
 }
 
-static at::Tensor toTensor(const Operand &operand, c10::Device device) {
+at::Tensor viewOperand(const Operand &operand, c10::Device device) {
   const PlannedView &view = *operand.view;
   return at::for_blob(operand.data, view.sizes)
       .strides(view.strides)
@@ -33,7 +33,7 @@ static at::Tensor toTensor(const Operand &operand, c10::Device device) {
 
 at::Tensor viewBytes(const std::byte *data, int64_t bytes, c10::Device device) {
   PlannedView view{0, proto::U8, 0, bytes, bytes, {bytes}, {1}};
-  return toTensor({const_cast<std::byte *>(data), &view}, device);
+  return viewOperand({const_cast<std::byte *>(data), &view}, device);
 }
 
 BoundTensor bindTensor(const at::Tensor &tensor, c10::Device device) {
@@ -53,11 +53,11 @@ BoundTensor bindTensor(const at::Tensor &tensor, c10::Device device) {
 }
 
 at::Tensor TensorTask::getInput(size_t index) const {
-  return toTensor(inputs[index], device);
+  return viewOperand(inputs[index], device);
 }
 
 at::Tensor TensorTask::getOutput(size_t index) const {
-  return toTensor(outputs[index], device);
+  return viewOperand(outputs[index], device);
 }
 
 void TensorTask::store(size_t output, const at::Tensor &result) const {

@@ -25,6 +25,7 @@ struct TensorTask : Task {
   c10::Device device;
 };
 
+at::Tensor viewOperand(const Operand &operand, c10::Device device);
 at::Tensor viewBytes(const std::byte *data, int64_t bytes, c10::Device device);
 
 } // namespace dsx

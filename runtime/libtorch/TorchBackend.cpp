@@ -2,7 +2,10 @@
 
 #include "runtime/libtorch/TorchBackend.h"
 
+#include "runtime/libtorch/Experts.h"
 #include "runtime/program/Error.h"
+
+#include <ATen/ops/empty.h>
 
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
@@ -38,6 +41,10 @@ TorchBackend::prepareOnTensors(const proto::Instruction &instruction) {
       for (size_t index = 0; index < task.outputs.size(); ++index)
         task.getOutput(index).zero_();
     };
+  case proto::Instruction::kExperts:
+    return [this](const TensorTask &task) {
+      runExperts(task, [this](Product product) { multiply(std::move(product)); });
+    };
   case proto::Instruction::kDispatch:
     return prepareDispatch(instruction.dispatch(), productType);
   default:
@@ -60,6 +67,23 @@ std::byte *TorchBackend::keep(std::string_view bytes) {
   literals.push_back(
       source.to(device, at::kByte, /*non_blocking=*/false, /*copy=*/true));
   return static_cast<std::byte *>(literals.back().data_ptr());
+}
+
+std::shared_ptr<std::byte> TorchBackend::allocate(int64_t bytes) {
+  auto owner = std::make_shared<at::Tensor>(
+      at::empty({bytes}, at::device(device).dtype(at::kByte)));
+  return {owner, static_cast<std::byte *>(owner->data_ptr())};
+}
+
+void TorchBackend::copy(std::byte *to, const std::byte *from, int64_t bytes) {
+  if (bytes == 0)
+    return;
+  at::Tensor target = viewBytes(to, bytes, device);
+  from ? target.copy_(viewBytes(from, bytes, device)) : target.zero_();
+}
+
+std::vector<int64_t> TorchBackend::read(const Operand &counts) {
+  return readCounts(viewOperand(counts, device));
 }
 
 void TorchBackend::enter(int64_t bytes,

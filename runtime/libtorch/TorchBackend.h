@@ -11,6 +11,9 @@ class TorchBackend : public Backend {
 public:
   Action prepare(const proto::Instruction &instruction) final;
   std::byte *keep(std::string_view bytes) final;
+  std::shared_ptr<std::byte> allocate(int64_t bytes) final;
+  void copy(std::byte *to, const std::byte *from, int64_t bytes) final;
+  std::vector<int64_t> read(const Operand &counts) final;
   void enter(int64_t bytes, const std::function<void(std::byte *)> &body) final;
 
 protected:

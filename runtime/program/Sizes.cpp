@@ -80,8 +80,16 @@ static int64_t combine(proto::Size::Kind kind, int64_t lhs, int64_t rhs) {
   }
 }
 
+static int64_t findPlace(const proto::Interface &interface, int axis, int rank) {
+  for (int later = axis + 1; later < interface.mesh_size(); ++later)
+    if (const proto::MeshAxis &inner = interface.mesh(later);
+        inner.among().empty() && inner.parts().empty())
+      rank /= inner.ranks();
+  return rank % interface.mesh(axis).ranks();
+}
+
 std::vector<int64_t> evaluateSizes(const proto::Program &program,
-                                   std::span<const int64_t> symbols) {
+                                   std::span<const int64_t> symbols, int rank, std::span<const int64_t> measured) {
   // A symbol that the compiler found no use for need not be counted.
   if (std::ssize(symbols) < program.symbols())
     fail("the program has ", program.symbols(), " size symbols but got ",
@@ -93,6 +101,12 @@ std::vector<int64_t> evaluateSizes(const proto::Program &program,
       values.push_back(size.lhs());
     else if (size.kind() == proto::Size::SYMBOL)
       values.push_back(symbols[size.lhs()]);
+    else if (size.kind() == proto::Size::PLACE)
+      values.push_back(
+          findPlace(program.interface(), static_cast<int>(size.lhs()), rank));
+    else if (size.kind() == proto::Size::MEASURED)
+      values.push_back(size.lhs() < std::ssize(measured) ? measured[size.lhs()]
+                                                         : 0);
     else
       values.push_back(
           combine(size.kind(), values[size.lhs()], values[size.rhs()]));

@@ -145,6 +145,10 @@ private:
     checkIndices(instruction.outputs(), function.views_size(), "view");
     if (instruction.has_when())
       checkIndex(instruction.when(), function.conditions_size(), "condition");
+    if (instruction.has_measures()) {
+      checkIndex(instruction.measures(), program.measured(), "measured size");
+      checkCount(instruction.inputs_size(), 1, kAny, "inputs");
+    }
     for (int view : instruction.outputs())
       checkWritable(view);
     checkAction(instruction, index);
@@ -175,6 +179,8 @@ private:
       return checkOperands(instruction, 2, 2, 1, 1);
     case Instruction::kAttention:
       return checkAttention(instruction);
+    case Instruction::kExperts:
+      return checkExperts(instruction);
     case Instruction::kDispatch:
       return checkDispatch(instruction);
     case Instruction::kCollective:
@@ -197,7 +203,20 @@ private:
     checkSize(launch.item_size());
   }
 
-  static void checkAttention(const Instruction &instruction) {
+  static void checkExperts(const Instruction &instruction) {
+    proto::Experts::Kind kind = instruction.experts().kind();
+    checkIndex(kind, proto::Experts::Kind_ARRAYSIZE, "kind");
+    // In the order of the kinds.
+    constexpr int kInputs[] = {1, 2, 3, 3, 1};
+    int outputs = kind == proto::Experts::ROUTE ? 2 : 1;
+    checkOperands(instruction, kInputs[kind], kInputs[kind], outputs, outputs);
+  }
+
+  void checkAttention(const Instruction &instruction) {
+    const auto &origin = instruction.attention().origin();
+    checkIndices(origin, program.sizes_size(), "size");
+    if (!origin.empty())
+      checkCount(origin.size(), 8, 8, "sizes of its origin");
     double dropout = instruction.attention().dropout();
     if (!(dropout >= 0 && dropout <= 1))
       fail("dropout ", dropout, " is not a probability");
@@ -233,11 +252,13 @@ private:
     checkIndex(collective.kind(), proto::Collective::Kind_ARRAYSIZE, "kind");
     checkIndex(collective.axis(), program.interface().mesh_size(), "mesh axis");
     bool gathers = collective.kind() == proto::Collective::ALL_GATHER;
-    checkOperands(instruction, gathers ? 0 : 1, 1, 1, 1);
-    for (int input : instruction.inputs())
-      if (function.views(input).type() !=
-          function.views(instruction.outputs(0)).type())
-        fail("its input and output have different element types");
+    bool counted = collective.kind() == proto::Collective::ALL_TO_ALL &&
+                   instruction.inputs_size() == 3;
+    checkOperands(instruction, gathers ? 0 : 1, counted ? 3 : 1, 1, 1);
+    if (!instruction.inputs().empty() &&
+        function.views(instruction.inputs(0)).type() !=
+            function.views(instruction.outputs(0)).type())
+      fail("its input and output have different element types");
   }
 
   void checkWait(const Instruction &instruction) {
@@ -288,10 +309,15 @@ void checkProgram(const proto::Program &program) {
     }
   });
   checkIndex(program.symbols(), kAny, "the symbol count");
+  checkIndex(program.measured(), program.sizes_size() + 1, "the measured count");
   checkEach(program.sizes(), "size", [&](auto &size, int index) {
     checkIndex(size.kind(), proto::Size::Kind_ARRAYSIZE, "kind");
     if (size.kind() == proto::Size::SYMBOL) {
       checkIndex(size.lhs(), program.symbols(), "symbol");
+    } else if (size.kind() == proto::Size::PLACE) {
+      checkIndex(size.lhs(), interface.mesh_size(), "mesh axis");
+    } else if (size.kind() == proto::Size::MEASURED) {
+      checkIndex(size.lhs(), program.measured(), "measured size");
     } else if (size.kind() != proto::Size::CONSTANT) {
       checkIndex(size.lhs(), index, "earlier size");
       checkIndex(size.rhs(), index, "earlier size");

@@ -41,6 +41,31 @@ def test_a_step_that_divides_its_dimension_needs_no_aten(index, verify):
     Pair(Function(take)).check(torch.randn(3, 5, 1, requires_grad=True))
 
 
+def test_which_fallbacks_are_elementwise(verify):
+    def mixed(x, v):
+        pointwise = x.atan2(v), F.hardswish(x), x.detach().frexp()
+        return (
+            pointwise,
+            x.cumsum(1),
+            x.detach().clone().tan_(),
+            torch.poisson(x.detach()),
+        )
+
+    model = Captured(Function(mixed))
+    model(torch.rand(3, 4, requires_grad=True), torch.rand(4))
+    (step,) = model.graphs[0].module.functions
+    calls = [op.attributes for op in step.ops if op.name == "aten"]
+    marked = {call["op"] for call in calls if "elementwise" in call}
+    names = ("atan2", "hardswish", "hardswish_backward", "frexp.Tensor")
+    assert marked == {f"aten::{name}" for name in names}
+    assert {call["op"] for call in calls} > {
+        "aten::cumsum",
+        "aten::tan_",
+        "aten::poisson",
+    }
+    verify(model.graphs[0])
+
+
 def test_dropout_uses_one_mask_forward_and_backward(verify):
     model = Captured(Function(lambda x: [F.dropout(x, 0.25), F.dropout(x, 0.25)]))
     x = torch.ones(100, 100, requires_grad=True)

@@ -22,7 +22,7 @@ cl::list<Stage>
                       clEnumValN(Stage::Two, "zero2", "Also split gradients"),
                       clEnumValN(Stage::Three, "zero3", "Also split weights")));
 cl::opt<int> dataRanks("dp", cl::cat(category),
-                       cl::desc("Data ranks (default: 2 with ZeRO, else 1)"));
+                       cl::desc("Data ranks (default: --ep, and at least 2 with ZeRO)"));
 cl::opt<int>
     shardSize("shard-size", cl::cat(category),
               cl::desc("Split state within groups of this many ranks"));
@@ -37,6 +37,10 @@ cl::opt<int>
 cl::list<std::string>
     cutAt("cut-at", cl::cat(category), cl::CommaSeparated,
           cl::desc("The module that each stage after the first starts with"));
+cl::opt<int> sequenceRanks("sp", cl::cat(category), cl::desc("Ranks that share a sequence (default: 1)"));
+cl::opt<std::string> sequenceMode("sp-mode", cl::cat(category), cl::desc("ulysses (the default) or ring"));
+cl::opt<int> tensorRanks("tp", cl::cat(category), cl::desc("Ranks that share a layer (default: 1)"));
+cl::opt<int> expertRanks("ep", cl::cat(category), cl::desc("Data ranks that share the experts (default: 1)"));
 cl::opt<double>
     bucketMb("bucket-mb", cl::cat(category),
              cl::desc("The size that a bucket stays under, in MiB"));
@@ -69,10 +73,18 @@ llvm::Expected<proto::Options> fillMessage() {
     return llvm::createStringError("give one of --zero1, --zero2 and --zero3");
   if (!stages.empty())
     options.set_zero(static_cast<int>(stages.front()));
+  if (sequenceRanks.getNumOccurrences())
+    options.set_sp(sequenceRanks);
+  if (sequenceMode.getNumOccurrences())
+    options.set_sp_mode(sequenceMode);
+  if (tensorRanks.getNumOccurrences())
+    options.set_tp(tensorRanks);
+  if (expertRanks.getNumOccurrences())
+    options.set_ep(expertRanks);
   if (dataRanks.getNumOccurrences())
     options.set_dp(dataRanks);
   else if (!options.dp())
-    options.set_dp(options.zero() ? 2 : 1);
+    options.set_dp(std::max(options.ep(), options.zero() ? 2 : 1));
   if (shardSize.getNumOccurrences())
     options.set_shard_size(shardSize);
   if (pipelineRanks.getNumOccurrences())
@@ -109,6 +121,10 @@ llvm::Expected<FlagOptions> readOptionFlags() {
     options.shards =
         message->has_shard_size() ? message->shard_size() : message->dp();
   options.pipelineRanks = std::max(message->pp(), 1);
+  options.sequenceRanks = std::max(message->sp(), 1);
+  options.tensorRanks = std::max(message->tp(), 1);
+  options.expertRanks = std::max(message->ep(), 1);
+  options.ring = message->sp_mode() == "ring";
   if (message->has_schedule())
     options.schedule = message->schedule();
   options.microBatches = message->microbatches();
@@ -125,6 +141,8 @@ llvm::Expected<FlagOptions> readOptionFlags() {
   options.dumpDir = dumpDir;
   Target chosen = parseTarget(*message).value_or(Target());
   options.onGpu = chosen.kind != Target::Kind::Cpu;
+  options.backgroundTransport =
+      options.tensorRanks > 1 && (options.onGpu || message->background_transport());
   return FlagOptions{options, chosen};
 }
 
@@ -133,7 +151,7 @@ bool hasOptionFlags() {
          llvm::any_of(
              std::initializer_list<cl::Option *>{
                  &dataRanks, &shardSize, &pipelineRanks, &schedule,
-                 &microBatches, &bucketMb, &memoryBudget, &precision, &target,
+                 &microBatches, &sequenceRanks, &sequenceMode, &tensorRanks, &expertRanks, &bucketMb, &memoryBudget, &precision, &target,
                  &json, &dumpDir},
              [](cl::Option *flag) { return flag->getNumOccurrences() > 0; });
 }

@@ -44,9 +44,7 @@ class Segment:
         """The names of the mesh axes that it is split over."""
         if self.bucket is None:
             return []
-        layout, mesh = self.bucket.layout, self.bucket.ranks.axes
-        axes = [0 if layout.holders else None, layout.axis]
-        return [mesh[axis][0] for axis in axes if axis is not None]
+        return [self.bucket.ranks.axis_names[axis] for axis in self.bucket.axes]
 
     @property
     def is_tied(self) -> bool:

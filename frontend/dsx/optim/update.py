@@ -23,7 +23,7 @@ def _find_engine(segments: Sequence[Segment]) -> Engine | None:
     split = {s.bucket.ranks for s in segments if s.bucket and s.axes}
     if len({ranks.axes for ranks in split}) > 1:
         raise Error(
-            "these parameters belong to models with different shard_size or pp; "
+            "these parameters belong to models with different meshes; "
             "give each model an optimizer of its own"
         )
     owners = split or {s.bucket.ranks for s in segments if s.bucket}

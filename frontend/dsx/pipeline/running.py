@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from dsx.agreement import Agreement
 from dsx.compiler import compile_module
 from dsx.errors import Error
-from dsx.execution import Invocation, Tensors
-from dsx.pipeline.agreement import Agreement
+from dsx.execution import Invocation, Tensors, agree_on_forwards
 from dsx.pipeline.walking import MicroBatch, spread, walk
 from dsx.program import Program, Schedule
 from dsx.ranks import Ranks
@@ -31,10 +31,10 @@ def _compile_schedules(declaration: str, ranks: int, count: int) -> list[Schedul
 class Pipeline:
     """One rank's part in a model's pipeline."""
 
-    def __init__(self, program: Program, ranks: Ranks) -> None:
+    def __init__(self, program: Program, ranks: Ranks, agreement: Agreement) -> None:
         self._declaration = program.pipeline
         self._ranks = ranks
-        self._agreement = Agreement(ranks)
+        self._agreement = agreement
         self.last_schedules = program.schedules
 
     def _get_schedule(self, count: int) -> Schedule:
@@ -45,29 +45,6 @@ class Pipeline:
             )
         self.last_schedules = schedules
         return schedules[ranks.pipeline_index]
-
-    def _agree_on_forwards(
-        self,
-        activity: str,
-        invocations: Sequence[Invocation],
-        inputs: Sequence[Sequence[torch.Tensor]],
-        gradients: frozenset[str] = frozenset(),
-    ) -> None:
-        """Also gives the invocations their seeds: stages may draw the same mask."""
-        outline = [(each.graph.digest, each.symbols) for each in invocations]
-        # Padding a short list repeats its last call.
-        distinct = len({id(tensors) for tensors in inputs})
-        arguments = [
-            tensor
-            for each, tensors in zip(invocations, inputs, strict=True)
-            for tensor in tensors[: each.graph.captured.count_arguments()]
-        ]
-        seeds = [each.draw_seed() for each in invocations]
-        seeds = self._agreement.check(
-            activity, (outline, distinct), arguments, gradients, seeds
-        )
-        for each, seed in zip(invocations, seeds, strict=True):
-            each.seed = seed
 
     def _finish_forwards(self, batches: Sequence[MicroBatch]) -> None:
         spread(self._ranks, batches, lambda p: p.forwards, ("OUTPUT", "INPUT"))
@@ -85,27 +62,14 @@ class Pipeline:
             ledger.close()
         spread(self._ranks, batches, lambda p: p.backwards, ("INPUT_GRAD",))
 
-    def run_forward(self, batch: MicroBatch, inputs: Sequence[torch.Tensor]) -> None:
+    def run_forward(self, batch: MicroBatch) -> None:
         steps = self._get_schedule(1).steps
-        self._agree_on_forwards("a forward", [batch.invocation], [inputs])
         own = [step for step in steps if step.function.startswith("forward")]
         walk(self._ranks, own, [batch], frees=False)
         self._finish_forwards([batch])
 
     def run_backward(self, batch: MicroBatch, ledger: Ledger | None) -> None:
         steps = self._get_schedule(1).steps
-        cotangents = {
-            number: tensor
-            for (role, number), tensor in batch.tensors.items()
-            if role == "COTANGENT" and tensor is not None
-        }
-        invocation = batch.invocation
-        self._agreement.check(
-            "a backward",
-            (invocation.graph.digest, invocation.symbols, list(cotangents)),
-            cotangents.values(),
-            ledger.names if ledger else (),
-        )
         own = [step for step in steps if not step.function.startswith("forward")]
         walk(self._ranks, own, [batch], ledger)
         self._finish_backwards([batch], ledger)
@@ -126,7 +90,8 @@ class Pipeline:
         programs = list(dict.fromkeys(batch.program for batch in batches))
         inputs = [call.call.inputs for call in calls]
         with torch.no_grad():
-            self._agree_on_forwards(
+            agree_on_forwards(
+                self._agreement,
                 "dsx.forward_backward",
                 [batch.invocation for batch in batches],
                 inputs,
@@ -200,9 +165,9 @@ class PipelinedInvocation(Invocation):
         assert self._engine.pipeline is not None
         return self._engine.pipeline
 
-    def _run_forwards(self, inputs: Sequence[torch.Tensor], tensors: Tensors) -> None:
+    def _run_forwards(self, tensors: Tensors) -> None:
         batch = MicroBatch(self, self.graph.program, tensors)
-        self._get_pipeline().run_forward(batch, inputs)
+        self._get_pipeline().run_forward(batch)
 
     def _run_backwards(
         self, program: Program, tensors: Tensors, ledger: Ledger | None

@@ -116,7 +116,7 @@ def spread(
     results: list[dict[int, torch.Tensor]] = [{} for _ in range(ranks.pipeline_count)]
     for batch in batches:
         for function in list_functions(batch.program):
-            for role, number, _, written in function.bindings:
+            for role, number, _, written, _ in function.bindings:
                 if role not in roles or not written:
                     continue
                 if (tensor := batch.tensors.get((role, number))) is None:

@@ -11,6 +11,7 @@ from dsx.program import BucketLayout
 from dsx.ranks import WORLD, Ranks
 from dsx.state.deferred import DeferredGradient, refuse_deferred
 from dsx.state.loss_scale import LossScale
+from dsx.state.pieces import Piece
 from dsx.state.sharded import Place, ShardedTensor, convert_parameter
 
 _members: weakref.WeakValueDictionary[int, "Member"] = weakref.WeakValueDictionary()
@@ -30,10 +31,11 @@ class Member:
         self.name = name
         self.parameter = parameter
         self.shape = parameter.shape
+        self._part = Piece.find(self.shape, bucket.layout.splits.get(name, ()), bucket.ranks)
         # Where it lies in the whole bucket, and in this rank's slice.
-        self.whole = slice(start, start + parameter.numel())
+        self.whole = slice(start, start + self._part.shape.numel())
         self.own = bucket.clip(self.whole)
-        self.place = bucket.locate(name, self.shape, self.whole)
+        self.place = bucket.locate(name, self._part, self.whole)
         self._address = 0
         self._gradient: torch.Tensor | None = None
         self._gradient_address = 0
@@ -59,7 +61,7 @@ class Member:
             return
         piece = bucket.own[self.own]
         if bucket.layout.resident and bucket.is_held:
-            bucket.weights[self.whole].view(self.shape).copy_(values)
+            bucket.weights[self.whole].view(self._part.shape).copy_(self._part.cut(values))
         else:
             piece.copy_(self.place.cut(values))
         parameter.grad = None
@@ -148,7 +150,11 @@ class Bucket:
         index, count = (0, 1) if layout.axis is None else ranks.locate(layout.axis)
         # In a pipeline, the ranks of other stages have nothing of it.
         self.is_held = not layout.holders or ranks.pipeline_index in layout.holders
-        self.is_sharded = layout.axis is not None or bool(layout.holders)
+        # The mesh axes along which ranks hold different parts of it.
+        self.axes = [0] if layout.holders else []
+        self.axes += [] if layout.axis is None else [layout.axis]
+        self.axes += [split.axis for split in next(iter(layout.splits.values()), ())]
+        self.is_sharded = bool(self.axes)
         self._slices = count
         # This rank's slice, in elements.
         self.length = layout.elements // count if self.is_held else 0
@@ -180,20 +186,19 @@ class Bucket:
         )
         return slice(start, stop)
 
-    def locate(self, name: str, shape: torch.Size, whole: slice) -> Place | None:
+    def locate(self, name: str, part: Piece, whole: slice) -> Place | None:
         """Where the rank's piece of a member lies in it; None if it has it all."""
         if not self.is_sharded:
             return None
         layout, ranks, own = self.layout, self.ranks, self.clip(whole)
-        first = min(max(self.start - whole.start, 0), shape.numel())
+        first = min(max(self.start - whole.start, 0), part.shape.numel())
         last = first + own.stop - own.start
         alignment = (whole.start, layout.elements // self._slices)
-        if layout.axis is not None and not layout.holders:
-            return Place(name, shape, first, last, ranks, layout.axis, alignment)
-        # Slices lie along the mesh's last axis, so the first data ranks have one each.
-        counts = self.is_first_holder() and ranks.data_index < self._slices
+        if self.axes == [layout.axis] and not layout.holders:
+            return Place(name, part.whole, first, last, ranks, self.axes[0], alignment)
+        counts = self.is_first_holder() and ranks.is_first(self.axes)
         return Place(
-            name, shape, first, last, ranks, WORLD, alignment, layout.holders, counts
+            name, part.whole, first, last, ranks, WORLD, alignment, layout.holders, counts, part
         )
 
     def is_first_holder(self) -> bool:

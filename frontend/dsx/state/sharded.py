@@ -14,11 +14,13 @@ from torch.utils import _foreach_utils
 
 from dsx.errors import Error
 from dsx.ranks import Ranks
+from dsx.state.pieces import Piece
 
 
 @dataclasses.dataclass(frozen=True)
 class Place:
-    """Which elements of the flattened tensor this rank has. There may be none."""
+    """Which elements this rank has: a stretch of the flattened tensor, or of its own
+    `part` of that. There may be none."""
 
     name: str = dataclasses.field(compare=False)
     shape: torch.Size
@@ -33,10 +35,12 @@ class Place:
     holders: tuple[int, ...] = ()
     # Whether this is the copy of the piece that counts towards the whole.
     counts: bool = dataclasses.field(default=True, compare=False)
+    part: Piece | None = None
 
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
         """The piece of a tensor that broadcasts to the shape."""
-        return whole.expand(self.shape).reshape(-1)[self.start : self.stop]
+        own = self.part.cut(whole) if self.part else whole.expand(self.shape)
+        return own.reshape(-1)[self.start : self.stop]
 
 
 def refuse(action: str, place: Place) -> NoReturn:
@@ -89,9 +93,11 @@ class ShardedTensor(torch.Tensor):
     def full_tensor(self) -> torch.Tensor:
         """A copy of the whole tensor. All ranks must call this."""
         place = self.place
-        whole = self.piece.new_zeros(place.shape)
+        whole = self.piece.new_zeros(place.part.shape if place.part else place.shape)
         if place.counts:
             whole.view(-1)[place.start : place.stop] = self.piece
+        if place.part:
+            whole = place.part.pad(whole)
         place.ranks.merge(whole, place.name, place.axis)
         return whole
 

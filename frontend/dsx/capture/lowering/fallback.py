@@ -31,6 +31,39 @@ _SUBSTITUTES = {
     aten._neg_view.default: aten.neg.default,
 }
 
+# These are pointwise, but PyTorch does not tag them so.
+_UNTAGGED = {
+    aten._prelu_kernel,
+    aten._prelu_kernel_backward,
+    aten.complex,
+    aten.elu_backward,
+    aten.floor_divide,
+    aten.hardshrink_backward,
+    aten.hardsigmoid_backward,
+    aten.hardswish,
+    aten.hardswish_backward,
+    aten.hardtanh_backward,
+    aten.leaky_relu_backward,
+    aten.polar,
+    aten.softplus_backward,
+    aten.softshrink_backward,
+}
+
+
+def _broadcasts(source: ir.Shape, target: ir.Shape) -> bool:
+    pairs = zip(source[::-1], target[::-1], strict=False)
+    return len(source) <= len(target) and all(a in (1, b) for a, b in pairs)
+
+
+def _is_elementwise(
+    op: OpOverload, operands: Sequence[Value], results: Sequence[Type]
+) -> bool:
+    return (
+        (torch.Tag.pointwise in op.tags or op.overloadpacket in _UNTAGGED)
+        and len({type.shape for type in results}) == 1
+        and all(_broadcasts(x.shape, results[0].shape) for x in operands)
+    )
+
 
 def call_aten(
     b: Builder,
@@ -65,14 +98,16 @@ def call_aten(
         encoded.append(encode(value, position))
     picks = [index for index, type in enumerate(results) if type is not None]
     effects = torch.Tag.nondeterministic_seeded in op.tags or not picks
+    types = [type for type in results if type is not None]
     attributes = {
         "op": op.name(),
         "args": encoded,
         "writes": ir.integers(writes) if writes else None,
         "picks": None if picks == list(range(len(picks))) else ir.integers(picks),
         "effects": effects,
+        "elementwise": not (effects or writes) and _is_elementwise(op, operands, types),
     }
-    return b.emit("aten", operands, [t for t in results if t is not None], attributes)
+    return b.emit("aten", operands, types, attributes)
 
 
 def _encode_constant(value: Any, op: OpOverload) -> Any:

@@ -1,5 +1,5 @@
-"""Makes sure that the ranks of one pipeline were given the same batches. Each stage
-reads its inputs on its own rank, so nothing else would show if they were not."""
+"""Makes sure that the ranks that work on one batch, under pp, sp or tp, were given the
+same. Each reads its own inputs, so nothing else would show if they were not."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -52,9 +52,9 @@ class Agreement:
         gradients: Iterable[str] = (),
         seeds: Sequence[int] = (),
     ) -> list[int]:
-        """Raises on all ranks unless those of each pipeline have the same `outline`
+        """Raises on all ranks unless those that share a batch have the same `outline`
         and `tensors`, and all compute the same `gradients`. Returns the `seeds` of
-        the pipeline's first rank.
+        the first of them.
 
         Values that are on a GPU are compared there, and a later call raises."""
         ranks = self._ranks
@@ -71,11 +71,11 @@ class Agreement:
             int(max(self._mismatches.take_arrived(), default=0)),
             *(seed - 2**63 for seed in seeds),
         ]
-        rows = self._by_pipeline(torch.tensor(own, device="cpu"), activity)
+        rows = self._by_batch(ranks.gather(torch.tensor(own, device="cpu"), activity))
         for column, what in enumerate(("shapes or options", "values")):
             for place, data in (rows[..., column] != rows[0, :, column]).nonzero():
-                other = int(place * ranks.data_count + data)
-                self._refuse(f"ranks {int(data)} and {other}", what, f"in {activity}")
+                pair = self._by_batch(torch.arange(ranks.count, device="cpu"))[[0, place], data]
+                self._refuse(f"ranks {pair[0]} and {pair[1]}", what, f"in {activity}")
         if rows[..., 3].any():
             self._refuse("some ranks", "values", "in an earlier call")
         if (rows[..., 2] != rows[0, 0, 2]).any():
@@ -86,19 +86,20 @@ class Agreement:
         if ranks.device.type != "cpu":
             nothing = torch.zeros((), dtype=torch.int64, device=ranks.device)
             own_sum = _checksum(on_device) if on_device else nothing
-            sums = self._by_pipeline(own_sum, f"the checksums of {activity}")
+            sums = self._by_batch(ranks.gather(own_sum, f"the checksums of {activity}"))
             self._mismatches.post((sums != sums[0]).any())
         return [seed + 2**63 for seed in rows[0, ranks.data_index, 4:].tolist()]
 
-    def _by_pipeline(self, own: torch.Tensor, label: str) -> torch.Tensor:
-        """All ranks' tensors, by place in the pipeline and then by data rank."""
+    def _by_batch(self, rows: torch.Tensor) -> torch.Tensor:
+        """A row for each rank, by its place among those of a batch and then by batch."""
         ranks = self._ranks
-        return ranks.gather(own, label).unflatten(0, (-1, ranks.data_count))
+        mesh = (ranks.pipeline_count, ranks.data_count, ranks.team_count)
+        return rows.unflatten(0, mesh).transpose(1, 2).flatten(0, 1)
 
     @staticmethod
     def _refuse(who: str, what: str, when: str) -> NoReturn:
         raise Error(
-            f"{who} are stages of one pipeline, but were given different batches "
+            f"{who} share the work on one batch, but were given different batches "
             f"{when}: their {what} differ. Ranks with the same index from "
             "dsx.data_shard(model) must pass the same batches, and compute the same "
             "loss from the outputs"

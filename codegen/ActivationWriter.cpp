@@ -1,0 +1,115 @@
+// Transports move equal, contiguous blocks, one for each rank. So each piece is
+// copied to the start of a block with room for the largest, and what follows it
+// there is sent but never read.
+
+#include "codegen/ActivationWriter.h"
+
+using namespace mlir;
+
+namespace dsx {
+namespace {
+
+using proto::Collective;
+
+/// With the split dimension as two: its repeats, and `period`.
+Strided unfold(Strided view, SplitAttr split, Size period) {
+  int64_t dim = split.getDim();
+  Size repeats = split.getRepeats();
+  view.sizes[dim] = period;
+  view.sizes.insert(view.sizes.begin() + dim, repeats);
+  view.strides.insert(view.strides.begin() + dim,
+                      repeats == 1 ? Size(0) : view.strides[dim] * period);
+  return view;
+}
+
+/// The stretches of `whole` that the rank at `place` has, each with where it
+/// lies in that rank's block.
+std::vector<std::pair<Strided, Strided>>
+pairStretches(const Strided &whole, const Strided &blocks, SplitAttr split,
+              int64_t place) {
+  Size room = blocks.sizes[1], period = 0;
+  SmallVector<Stretch> stretches = split.getStretches(place);
+  for (const Stretch &stretch : stretches)
+    period = period + stretch.length;
+  TensorType type =
+      whole.getType().withShape(split.getPiece(whole.sizes, place));
+  Strided piece = unfold(blocks.member(room * place, type), split, period);
+  Strided all = unfold(whole, split, split.getPeriod());
+  std::vector<std::pair<Strided, Strided>> pairs;
+  Size before = 0;
+  for (auto [start, length] : stretches) {
+    if (length != 0)
+      pairs.emplace_back(all.slice(split.getDim() + 1, start, length),
+                         piece.slice(split.getDim() + 1, before, length));
+    before = before + length;
+  }
+  return pairs;
+}
+
+SplitAttr getSplit(Operation *op, StringRef name) {
+  return op->getAttrOfType<SplitAttr>(name);
+}
+
+} // namespace
+
+void ActivationWriter::startResharding(Operation *op, SplitAttr from,
+                                       SplitAttr to) {
+  Strided input = emitter.viewOf(op->getOperand(0));
+  Shape room = input.sizes;
+  for (SplitAttr split : {from, to})
+    room = split ? split.getRoom(room) : room;
+  auto allocate = [&](int64_t count) {
+    return emitter.placement.allocate(
+        input.getType().withShape({count, product(room)}));
+  };
+  SplitAttr either = from ? from : to;
+  Strided blocks = allocate(either.getRanks());
+  Strided &output = emitter.views[op->getResult(0)];
+  if (!to) {
+    output = blocks;
+    emitter.copy(input, blocks.member(product(room) * from.getOwnPlace(),
+                                      input.getType()));
+    return emitter.start(op, Collective::ALL_GATHER, {}, blocks);
+  }
+  for (int64_t place = 0; place < to.getRanks(); ++place)
+    for (const auto &[whole, piece] : pairStretches(input, blocks, to, place))
+      emitter.copy(whole, piece);
+  output = allocate(from ? from.getRanks() : 1);
+  emitter.start(op, from ? Collective::ALL_TO_ALL : Collective::REDUCE_SCATTER,
+                blocks, output);
+}
+
+void ActivationWriter::finishResharding(WaitOp wait, SplitAttr from) {
+  emitter.wait(wait);
+  Strided blocks = emitter.viewOf(wait.getToken());
+  if (!from) {
+    emitter.views[wait] = blocks.member(0, wait.getType());
+    return;
+  }
+  Strided result = emitter.place(wait);
+  for (int64_t place = 0; place < from.getRanks(); ++place)
+    for (const auto &[whole, piece] : pairStretches(result, blocks, from, place))
+      emitter.copy(piece, whole);
+}
+
+bool ActivationWriter::write(Operation *op) {
+  auto wait = dyn_cast<WaitOp>(op);
+  Operation *start = wait ? wait.getToken().getDefiningOp() : op;
+  if (!start->hasTrait<trait::Collective>())
+    return false;
+  SplitAttr from = getSplit(start, "from"), to = getSplit(start, "to");
+  if (from || to) {
+    wait ? finishResharding(wait, from) : startResharding(op, from, to);
+    return true;
+  }
+  if (!isa<AllToAllOp, SendNextOp>(op))
+    return false;
+  SmallVector<Strided> inputs{emitter.dense(op->getOperand(0))};
+  if (isa<AllToAllOp>(op))
+    inputs.append(emitter.viewsOf(op->getOperands().slice(1, 2)));
+  emitter.start(op, isa<AllToAllOp>(op) ? Collective::ALL_TO_ALL : Collective::SEND_NEXT,
+                inputs, emitter.place(op->getResult(0)));
+  return true;
+}
+
+} // namespace dsx

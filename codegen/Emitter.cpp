@@ -1,0 +1,70 @@
+// Copies, and the two ends of a collective.
+
+#include "codegen/Emitter.h"
+
+using namespace mlir;
+
+namespace dsx {
+
+SmallVector<Strided> Emitter::viewsOf(ValueRange values) const {
+  return llvm::map_to_vector(values, [&](Value v) { return viewOf(v); });
+}
+
+proto::Instruction &Emitter::compute(Operation *op) {
+  for (Value result : op->getResults())
+    place(result);
+  return out.add(viewsOf(op->getOperands()), viewsOf(op->getResults()));
+}
+
+void Emitter::copy(const Strided &from, const Strided &to) {
+  if (from != to)
+    out.add(from, to).mutable_copy();
+}
+
+Strided Emitter::copyOf(const Strided &view) {
+  Strided fresh = placement.allocate(view.getType());
+  copy(view, fresh);
+  return fresh;
+}
+
+Strided Emitter::dense(Value value) {
+  Strided view = viewOf(value);
+  return view.isDense() ? view : copyOf(view);
+}
+
+/// The bucket that a collective carries, or else the type of its tensor.
+static std::string findLabel(Operation *collective) {
+  Operation *op = collective;
+  while (op->getNumOperands() == 1 &&
+         (isa<WaitOp, FusionOp>(op) || op->hasTrait<trait::Collective>()))
+    op = op->getOperand(0).getDefiningOp();
+  if (auto target = op->getAttrOfType<FlatSymbolRefAttr>("target"))
+    return target.getValue().str();
+  return describe(payloadOf(collective->getResult(0)));
+}
+
+void Emitter::start(Operation *op, proto::Collective::Kind kind,
+                    ArrayRef<Strided> inputs, const Strided &output) {
+  started[op->getResult(0)] = function.instructions_size();
+  proto::Collective &action = *out.add(inputs, output).mutable_collective();
+  auto axis = op->getAttrOfType<StringAttr>("axis");
+  action.set_kind(kind);
+  action.set_axis(findAxis(parts.interface, axis).value_or(0));
+  action.set_label(findLabel(op));
+  if (!op->hasAttr("activation"))
+    return;
+  if (sharesBatch(axis))
+    return action.set_check(proto::Collective::NOTHING);
+  action.set_check(proto::Collective::LABEL);
+  action.set_label(inputs.size() > 1 ? "tokens" : "counts of tokens");
+}
+
+void Emitter::wait(WaitOp op) {
+  int32_t index = started.at(op.getToken());
+  proto::Instruction &wait = out.add({}, {});
+  wait.mutable_wait()->set_instruction(index);
+  if (function.instructions(index).has_when())
+    wait.set_when(function.instructions(index).when());
+}
+
+} // namespace dsx

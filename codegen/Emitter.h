@@ -1,0 +1,44 @@
+// What the writers of one function share: where each value lies, and the steps
+// that most instructions are made of.
+
+#pragma once
+
+#include "codegen/Assembler.h"
+#include "codegen/FunctionWriter.h"
+
+namespace dsx {
+
+struct Emitter {
+  Emitter(FuncOp source, ProgramParts &parts, proto::Function &function)
+      : parts(parts), function(function),
+        placement(source, parts.symbols, parts.bucketNumbers), out(function) {}
+
+  Strided viewOf(mlir::Value value) const { return views.at(value); }
+  llvm::SmallVector<Strided> viewsOf(mlir::ValueRange values) const;
+  /// Notes that `value` is written to its destination, and returns that.
+  Strided place(mlir::Value value) {
+    return views[value] = placement.getDestination(value);
+  }
+  /// An instruction from the op's operands to its results.
+  proto::Instruction &compute(mlir::Operation *op);
+
+  void copy(const Strided &from, const Strided &to);
+  void clear(const Strided &view) { out.add({}, view).mutable_copy(); }
+  Strided copyOf(const Strided &view);
+  /// `value` in row-major order, copied if it must be.
+  Strided dense(mlir::Value value);
+
+  void start(mlir::Operation *collective, proto::Collective::Kind kind,
+             llvm::ArrayRef<Strided> inputs, const Strided &output);
+  void wait(WaitOp op);
+
+  ProgramParts &parts;
+  proto::Function &function;
+  Placement placement;
+  Assembler out;
+  llvm::DenseMap<mlir::Value, Strided> views;
+  /// The instruction that each token comes from.
+  llvm::DenseMap<mlir::Value, int32_t> started;
+};
+
+} // namespace dsx

@@ -1,0 +1,116 @@
+"""Outputs of which each rank has a piece, and which are gathered when read.
+
+A model that returns its loss returns its logits too, and few loops look at them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from dsx.capture.structure import map_leaves
+from dsx.errors import Error
+
+Gather = Callable[[torch.Tensor], torch.Tensor]
+
+
+class _Contents:
+    """Shared by an output and its detached aliases."""
+
+    def __init__(self, piece: torch.Tensor, gather: Gather) -> None:
+        self._tensor = piece
+        self._gather: Gather | None = gather
+
+    def get_whole(self) -> torch.Tensor:
+        if self._gather is not None:
+            with torch.inference_mode(self._tensor.is_inference()):
+                self._tensor, self._gather = self._gather(self._tensor), None
+        return self._tensor
+
+
+class SplitOutput(torch.Tensor):
+    """Any op on it gives ordinary tensors. All ranks must make the first."""
+
+    made = False
+    """Whether the process has made any, so that others need not look for them."""
+
+    contents: _Contents
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(
+        cls, shape: Sequence[int], piece: torch.Tensor, gather: Gather | _Contents
+    ) -> "SplitOutput":
+        self = torch.Tensor._make_wrapper_subclass(
+            cls, shape, dtype=piece.dtype, device=piece.device
+        )
+        shared = isinstance(gather, _Contents)
+        self.contents = gather if shared else _Contents(piece, gather)  # type: ignore[assignment, arg-type]
+        SplitOutput.made = True
+        return self
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        first = args[0] if args else None
+        if isinstance(first, cls) and op is torch.ops.aten.detach.default:
+            with torch.inference_mode(first.is_inference()):
+                return cls(first.shape, first, first.contents)
+        if isinstance(first, cls) and torch.Tag.inplace_view in op.tags:
+            raise Error(
+                f"{op} cannot change the shape of an output that is split over the "
+                "ranks; use the op that is not in place"
+            )
+        args, kwargs = tree_map_only(cls, get_plain, (args, kwargs or {}))
+        result = op(*args, **kwargs)
+        writes_first = op._opname.endswith("_") and result is args[0]
+        return first if writes_first else result
+
+    # These reach for the elements without going through the dispatcher.
+
+    def _read(self) -> torch.Tensor:
+        return get_plain(self).detach().requires_grad_(self.requires_grad)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        # One rank may print alone.
+        return f"SplitOutput(shape={list(self.shape)}, {self.dtype})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._read().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+    def tolist(self) -> Any:
+        return self._read().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._read().numpy(force=force)
+
+    def data_ptr(self) -> int:
+        return get_plain(self).data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return get_plain(self).untyped_storage()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._read().__dlpack__(*args, **kwargs)
+
+
+def get_plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements of `tensor`, outside autograd."""
+    return tensor.contents.get_whole() if isinstance(tensor, SplitOutput) else tensor
+
+
+def gather_outputs(arguments: Any) -> Any:
+    """With an ordinary view in place of each split output, for a model to take."""
+    if not SplitOutput.made:
+        return arguments
+    return map_leaves(
+        lambda x: x.view_as(x) if isinstance(x, SplitOutput) else x, arguments
+    )

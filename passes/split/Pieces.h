@@ -1,0 +1,41 @@
+// Builds ops on one rank's pieces of tensors.
+
+#pragma once
+
+#include "dialect/Builder.h"
+#include "passes/split/Rules.h"
+
+namespace dsx {
+
+/// Notes in a new value's type how it lies along `axis`.
+mlir::Value mark(mlir::Value value, mlir::StringAttr axis, LayoutKind kind);
+
+/// The piece of `whole` that the rank at `place` has.
+mlir::Value cutPiece(Builder &builder, mlir::Value whole, SplitAttr split,
+                     Size place);
+
+/// The whole tensor with that piece in it, and zeros elsewhere.
+mlir::Value padPiece(Builder &builder, mlir::Value piece, SplitAttr split,
+                     Size place);
+
+/// A dsx.reshard. Two whole placings ask for the first rank's tensor.
+mlir::Value reshard(Builder &builder, mlir::Value input, mlir::StringAttr axis,
+                    Placing from, Placing to);
+
+/// A copy of `op` with other operands, and results of these shapes.
+mlir::Operation *cloneWith(Builder &builder, mlir::Operation *op,
+                           mlir::ValueRange operands,
+                           llvm::ArrayRef<Shape> shapes);
+
+/// Adds `shifts` to the origin of attention, from entry `first` on, if it has
+/// dropout.
+void shiftOrigin(mlir::Operation *attention, size_t first,
+                 llvm::ArrayRef<Size> shifts);
+
+/// What the rank at `place` computes of `op`, from operands that lie as `way`
+/// says.
+llvm::SmallVector<mlir::Value> localize(Builder &builder, mlir::Operation *op,
+                                        const Way &way,
+                                        mlir::ValueRange operands, Size place);
+
+} // namespace dsx

@@ -1,0 +1,48 @@
+// Gives each rank a piece of every sequence.
+
+#include "passes/Passes.h"
+#include "passes/split/MeshPartition.h"
+#include "passes/split/Sequences.h"
+
+using namespace mlir;
+
+namespace dsx {
+
+#define GEN_PASS_DEF_SEQUENCEPARALLEL
+#include "passes/Passes.h.inc"
+
+namespace {
+
+struct SequenceParallelPass : impl::SequenceParallelBase<SequenceParallelPass> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    auto step = getOperation().lookupSymbol<FuncOp>("step");
+    if (step && ranks > 1 && failed(split(getOperation(), step)))
+      signalPassFailure();
+  }
+
+  LogicalResult split(ModuleOp module, FuncOp step) {
+    MeshAxis axis{StringAttr::get(&getContext(), sequenceAxis), ranks};
+    if (failed(prepareToSplit(step, axis)))
+      return failure();
+    Propagation plan(step, /*splitsWeights=*/false);
+    seedPins(step, axis, plan);
+    splitSequences(step, axis, ring, plan);
+    if (plan.ways.empty() && !readFixedSplits(module))
+      return emitError(UnknownLoc::get(&getContext()))
+             << "sp=" << axis.size
+             << " finds nothing to split: dsx knows a sequence by the attention "
+                "over it, and this model has none. Drop sp, and give the ranks "
+                "batches of their own";
+    if (auto products = listScoreProducts(step, plan); !products.empty())
+      addRemark(module, "attention is written out as products, so each rank "
+                        "gathers all keys and values for its queries: " +
+                            describe(products.front().getLoc()));
+    partitionOverMesh(step, axis, plan);
+    return success();
+  }
+};
+
+} // namespace
+} // namespace dsx

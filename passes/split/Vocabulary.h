@@ -1,0 +1,16 @@
+// Embeddings and cross-entropy on a rank's piece of the vocabulary.
+
+#pragma once
+
+#include "passes/split/Pieces.h"
+
+namespace dsx {
+
+bool splitsVocabulary(mlir::Operation *op, const Way &way);
+
+/// As `localize`, for such an op.
+llvm::SmallVector<mlir::Value>
+localizeVocabulary(Builder &builder, mlir::Operation *op, const Way &way,
+                   mlir::ValueRange operands, Size place);
+
+} // namespace dsx

@@ -1,0 +1,104 @@
+// Counts are read on the host, and each expert's product is a call of its own.
+
+#include "runtime/libtorch/Experts.h"
+
+#include "runtime/program/Error.h"
+#include "runtime/program/Sizes.h"
+
+#include <ATen/ops/from_blob.h>
+
+#include <numeric>
+
+namespace dsx {
+namespace {
+
+void storeNumbers(const TensorTask &task, size_t output,
+                  std::vector<int64_t> &numbers) {
+  task.store(output,
+             at::from_blob(numbers.data(), {std::ssize(numbers)}, at::kLong));
+}
+
+/// A counting sort, which is stable.
+void route(const TensorTask &task) {
+  std::vector<int64_t> experts = readCounts(task.getInput(0));
+  int64_t dropped = task.outputs[1].view->elements;
+  std::vector<int64_t> counts(dropped + 1), order(experts.size());
+  for (int64_t expert : experts) {
+    if (expert > dropped)
+      fail("a token goes to expert ", expert, ", but there are ", dropped);
+    ++counts[expert];
+  }
+  std::vector<int64_t> next(counts.size());
+  std::exclusive_scan(counts.begin(), counts.end(), next.begin(), int64_t{0});
+  for (int64_t row = 0; row < std::ssize(experts); ++row)
+    order[next[experts[row]]++] = row;
+  counts.pop_back();
+  storeNumbers(task, 0, order);
+  storeNumbers(task, 1, counts);
+}
+
+void measure(const TensorTask &task) {
+  at::Tensor given = task.getInput(0);
+  std::vector<int64_t> counts = readCounts(given), experts;
+  for (int64_t index = 0; index < std::ssize(counts); ++index)
+    experts.insert(experts.end(), counts[index], index % given.size(-1));
+  storeNumbers(task, 0, experts);
+}
+
+void multiplyGroups(const TensorTask &task, bool ofWeights,
+                    const std::function<void(Product)> &multiply) {
+  at::Tensor rows = task.getInput(0);
+  at::Tensor weights = ofWeights ? task.getOutput(0) : task.getInput(1);
+  at::Tensor products = ofWeights ? task.getInput(1) : task.getOutput(0);
+  std::vector<int64_t> counts = readCounts(task.getInput(2));
+  int64_t total =
+      std::accumulate(counts.begin(), counts.end(), int64_t{0}, addSizes);
+  if (rows.dim() != 2 || products.dim() != 2 ||
+      rows.size(0) != products.size(0) || total > rows.size(0) ||
+      weights.sizes() !=
+          at::IntArrayRef{std::ssize(counts), rows.size(1), products.size(1)})
+    fail("cannot multiply ", total, " of the rows ", rows.sizes(), " by ",
+         weights.sizes(), " into ", products.sizes());
+  int64_t start = 0;
+  for (int64_t expert = 0; expert < std::ssize(counts); ++expert) {
+    at::Tensor from = rows.narrow(0, start, counts[expert]);
+    at::Tensor to = products.narrow(0, start, counts[expert]);
+    start += counts[expert];
+    if (from.numel() == 0 || to.numel() == 0)
+      (ofWeights ? weights[expert] : to).zero_();
+    else if (ofWeights)
+      multiply({from.t(), to, {}, weights[expert]});
+    else
+      multiply({from, weights[expert], {}, to});
+  }
+  if (!ofWeights)
+    products.slice(0, total).zero_();
+}
+
+} // namespace
+
+std::vector<int64_t> readCounts(const at::Tensor &counts) {
+  if (counts.scalar_type() != at::kLong)
+    fail("counts must be i64, not ", counts.scalar_type());
+  at::Tensor here = counts.cpu().contiguous();
+  std::span numbers(here.const_data_ptr<int64_t>(), here.numel());
+  for (int64_t number : numbers)
+    if (number < 0)
+      fail("a count or the index of an expert is negative: ", number);
+  return {numbers.begin(), numbers.end()};
+}
+
+void runExperts(const TensorTask &task,
+                const std::function<void(Product)> &multiply) {
+  proto::Experts::Kind kind = task.instruction.experts().kind();
+  if (kind == proto::Experts::ROUTE)
+    route(task);
+  else if (kind == proto::Experts::MEASURE)
+    measure(task);
+  else if (kind == proto::Experts::COMBINE)
+    task.getOutput(0).index_copy_(0, task.getInput(1), task.getInput(0));
+  else
+    multiplyGroups(task, kind == proto::Experts::GROUPED_MATMUL_GRAD, multiply);
+}
+
+} // namespace dsx
