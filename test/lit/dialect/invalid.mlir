@@ -206,3 +206,65 @@ dsx.func @forward {
   // expected-error @+1 {{belongs in a stage of a dsx.pipeline}}
   %x = dsx.receive {index = 0} : f32[8]
 }
+
+// -----
+
+// expected-error @+1 {{a split needs the axis sp, tp or ep}}
+dsx.parameter @w {splits = [#dsx.split<dp = 2, dim 0, [8 of 1]>]} : f32[8]
+
+// -----
+
+dsx.func @step {
+  %x = dsx.input {index = 0} : f32[s0, 4]
+  // expected-error @+1 {{cannot apply #dsx.split<tp = 2, dim 1, [5 of 1]> to a shape of [s0, 4]}}
+  %y = dsx.pin %x {split = #dsx.split<tp = 2, dim 1, [5 of 1]>} : f32[s0, 4]
+}
+
+// -----
+
+module attributes {dsx.mesh = #dsx.mesh<tp = 2>} {
+  dsx.func @step {
+    %x = dsx.input {index = 0} : f32[s0]{tp: partial}
+    // expected-error @+1 {{yields f32[piece(s0, 2, tp)], not f32[s0]}}
+    %y = dsx.reshard %x {axis = "tp", sums, to = #dsx.split<tp = 2, dim 0, [s0 of 1]>} : (f32[s0]{tp: partial}) -> f32[s0]
+  }
+}
+
+// -----
+
+module attributes {dsx.mesh = #dsx.mesh<tp = 2>} {
+  dsx.func @step {
+    %x = dsx.input {index = 0} : f32[8]
+    // expected-error @+1 {{takes a piece or a pending sum to a piece, not both or neither}}
+    %y = dsx.reshard %x {axis = "tp", to = #dsx.split<tp = 2, dim 0, [8 of 1]>} : (f32[8]) -> f32[4]
+  }
+}
+
+// -----
+
+module attributes {dsx.mesh = #dsx.mesh<ep = 2>} {
+  dsx.func @step {
+    %x = dsx.input {index = 0} : f32[s0, 4]
+    %n = dsx.input {index = 1} : i64[3, 4]
+    // expected-error @+1 {{needs counts of type i64[2, 4], not i64[3, 4]}}
+    %y = dsx.migrate %x, %n, %n, %x {axis = "ep"} : (f32[s0, 4], i64[3, 4], i64[3, 4], f32[s0, 4]) -> f32[s0, 4]
+  }
+}
+
+// -----
+
+dsx.func @step {
+  %x = dsx.input {index = 0} : f32[s0, 4]
+  %w = dsx.input {index = 1} : f32[8, 4, 6]
+  %n = dsx.input {index = 2} : i64[7]
+  // expected-error @+1 {{needs weights of type f32[7, 4, 6], not f32[8, 4, 6]}}
+  %y = dsx.grouped_matmul %x, %w, %n : (f32[s0, 4], f32[8, 4, 6], i64[7]) -> f32[s0, 6]
+}
+
+// -----
+
+dsx.func @step {
+  %n = dsx.input {index = 0} : i64[2, 4]
+  // expected-error @+1 {{needs a result of a measured length}}
+  %y = dsx.measure %n : (i64[2, 4]) -> i64[s0]
+}
