@@ -13,8 +13,10 @@ if(DSX_BUILD_RUNTIME)
   # One executable, since loading libtorch takes longer than the tests do.
   add_executable(dsx-runtime-tests
     runtime/ArenaPlannerTest.cpp runtime/AttentionTest.cpp
-    runtime/Devices.cpp runtime/ExecutableTest.cpp runtime/LoopbackGroup.cpp
-    runtime/MappedTensorTest.cpp runtime/OptionsTest.cpp
+    runtime/Devices.cpp runtime/ExchangeTest.cpp runtime/ExecutableTest.cpp
+    runtime/ExpertsTest.cpp runtime/LoopbackGroup.cpp
+    runtime/MappedTensorTest.cpp runtime/MeasurementsTest.cpp
+    runtime/OptionsTest.cpp
     runtime/ProgramBuilder.cpp runtime/ProgramFileTest.cpp
     runtime/TransportTest.cpp)
   target_link_libraries(dsx-runtime-tests PRIVATE dsx_cpu dsx_options

@@ -9,6 +9,7 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/promote_types.h>
 #include <ATen/ops/randn.h>
+#include <ATen/ops/tensor.h>
 
 using namespace dsx;
 
@@ -23,6 +24,7 @@ struct Problem {
   bool causal = false;
   double dropout = 0;
   uint64_t seed = 0;
+  Shape origin;
   /// Of the operands but the mask, as the instruction gets them.
   at::ScalarType type = at::kFloat;
 
@@ -61,6 +63,8 @@ void runAttention(const Problem &problem, std::vector<at::Tensor> tensors,
   attention.set_scale(0.3);
   attention.set_causal(problem.causal);
   attention.set_dropout(problem.dropout);
+  for (int64_t size : problem.origin)
+    attention.add_origin(builder.constant(size));
   tensors.insert(tensors.end(), outputs.begin(), outputs.end());
   Call call;
   call.seed = problem.seed;
@@ -79,7 +83,8 @@ std::vector<at::Tensor> runForward(const Problem &problem) {
 
 /// With the identity for values, the output is the weights after dropout.
 at::Tensor findKept(Problem problem) {
-  problem.value = at::eye(problem.key.size(2)).repeat({2, 2, 1, 1});
+  problem.value = at::eye(problem.key.size(2))
+                      .repeat({problem.key.size(0), problem.key.size(1), 1, 1});
   return runForward(problem)[0].ne(0);
 }
 
@@ -188,6 +193,42 @@ TEST_P(AttentionTest, DropoutFollowsTheSeed) {
   EXPECT_TRUE(findKept(problem).equal(first));
   problem.seed = 1;
   EXPECT_FALSE(findKept(problem).equal(first));
+}
+
+TEST_P(AttentionTest, APartDropsWhatTheWholeDoes) {
+  if (!isOnHost())
+    GTEST_SKIP() << "a GPU's kernels number the elements themselves";
+  Problem whole;
+  whole.dropout = 0.5;
+  Problem part = whole;
+  // The second sequence, the second group of heads, and two runs of positions.
+  part.origin = {1, 2, 1, 2, 2, 2, 1, 3};
+  at::Tensor queries = at::tensor(Shape{1, 2, 5}),
+             keys = at::tensor(Shape{2, 6, 7});
+  auto cut = [](const at::Tensor &tensor, const at::Tensor &positions) {
+    return tensor.chunk(2, 0)[1].chunk(2, 1)[1].index_select(2, positions);
+  };
+  part.query = cut(whole.query, queries);
+  part.key = cut(whole.key, keys);
+  part.value = cut(whole.value, keys);
+  EXPECT_TRUE(findKept(part).equal(
+      cut(findKept(whole), queries).index_select(3, keys)));
+}
+
+TEST_P(AttentionTest, PartsDropApartAndTheirGradientsFollow) {
+  Problem problem;
+  problem.dropout = 0.25;
+  const Shape whole{0, 0, 0, 6, 0, 0, 8, 0};
+  problem.origin = whole;
+  at::Tensor first = findKept(problem);
+  // The first sequence, head, query and key.
+  for (int start : {0, 1, 2, 5}) {
+    SCOPED_TRACE(start);
+    problem.origin = whole;
+    problem.origin[start] = 8;
+    EXPECT_FALSE(findKept(problem).equal(first));
+    expectFormula(problem);
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(, AttentionTest, testing::ValuesIn(listBackends()),

@@ -1,6 +1,8 @@
-// Tests byte sizes and size expressions. test_options.py covers the messages.
+// Tests the checks of options, byte sizes and size expressions. test_options.py
+// covers the messages.
 
 #include "options/Checks.h"
+#include "options/Limits.h"
 #include "runtime/program/Sizes.h"
 #include "test/runtime/ProgramBuilder.h"
 
@@ -25,6 +27,54 @@ TEST(Options, NeedsAMeshThatDivides) {
   options.set_shard_size(4);
   EXPECT_THAT(findOptionsError(options),
               testing::Optional(testing::HasSubstr("the 6 data ranks")));
+}
+
+static auto isRefusal(const std::string &text) {
+  return testing::Optional(testing::HasSubstr(text));
+}
+
+TEST(Options, LimitsTheRanksThatSplit) {
+  using proto::Options;
+  for (auto [name, set] : {std::pair{"sp", &Options::set_sp},
+                           {"tp", &Options::set_tp},
+                           {"ep", &Options::set_ep}}) {
+    Options options;
+    options.set_dp(kMostSplitRanks);
+    for (int ranks : {1, kMostSplitRanks}) {
+      (options.*set)(ranks);
+      EXPECT_EQ(findOptionsError(options), std::nullopt) << name;
+    }
+    for (int ranks : {-1, 0, kMostSplitRanks + 1}) {
+      (options.*set)(ranks);
+      EXPECT_THAT(findOptionsError(options),
+                  isRefusal(concat(name, "=", ranks, " is not a number")));
+    }
+  }
+}
+
+TEST(Options, ARingNeedsSequenceParallelism) {
+  proto::Options options;
+  options.set_dp(1);
+  options.set_sp_mode("ring");
+  EXPECT_THAT(findOptionsError(options), isRefusal("sp_mode has no effect"));
+  options.set_sp(2);
+  EXPECT_EQ(findOptionsError(options), std::nullopt);
+  options.set_sp_mode("star");
+  EXPECT_THAT(findOptionsError(options), isRefusal("\"star\" is unknown"));
+}
+
+TEST(Options, ExpertsDivideTheDataRanksAndTheShards) {
+  proto::Options options;
+  options.set_dp(6);
+  options.set_ep(4);
+  EXPECT_THAT(findOptionsError(options),
+              isRefusal("ep=4 does not divide the 6 data ranks"));
+  options.set_ep(2);
+  EXPECT_EQ(findOptionsError(options), std::nullopt);
+  options.set_zero(3);
+  options.set_shard_size(3);
+  EXPECT_THAT(findOptionsError(options),
+              isRefusal("ep=2 does not divide shard_size=3"));
 }
 
 TEST(Sizes, RoundDownAndRefuseToOverflow) {
