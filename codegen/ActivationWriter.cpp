@@ -24,9 +24,10 @@ Strided unfold(Strided view, SplitAttr split, Size period) {
 
 /// The stretches of `whole` that the rank at `place` has, each with where it
 /// lies in that rank's block.
-std::vector<std::pair<Strided, Strided>>
-pairStretches(const Strided &whole, const Strided &blocks, SplitAttr split,
-              int64_t place) {
+std::vector<std::pair<Strided, Strided>> pairStretches(const Strided &whole,
+                                                       const Strided &blocks,
+                                                       SplitAttr split,
+                                                       int64_t place) {
   Size room = blocks.sizes[1], period = 0;
   SmallVector<Stretch> stretches = split.getStretches(place);
   for (const Stretch &stretch : stretches)
@@ -88,7 +89,8 @@ void ActivationWriter::finishResharding(WaitOp wait, SplitAttr from) {
   }
   Strided result = emitter.place(wait);
   for (int64_t place = 0; place < from.getRanks(); ++place)
-    for (const auto &[whole, piece] : pairStretches(result, blocks, from, place))
+    for (const auto &[whole, piece] :
+         pairStretches(result, blocks, from, place))
       emitter.copy(piece, whole);
 }
 
@@ -107,8 +109,9 @@ bool ActivationWriter::write(Operation *op) {
   SmallVector<Strided> inputs{emitter.dense(op->getOperand(0))};
   if (isa<AllToAllOp>(op))
     inputs.append(emitter.viewsOf(op->getOperands().slice(1, 2)));
-  emitter.start(op, isa<AllToAllOp>(op) ? Collective::ALL_TO_ALL : Collective::SEND_NEXT,
-                inputs, emitter.place(op->getResult(0)));
+  emitter.start(
+      op, isa<AllToAllOp>(op) ? Collective::ALL_TO_ALL : Collective::SEND_NEXT,
+      inputs, emitter.place(op->getResult(0)));
   return true;
 }
 

@@ -10,7 +10,8 @@ class ActivationWriter {
 public:
   explicit ActivationWriter(Emitter &emitter) : emitter(emitter) {}
 
-  /// Returns whether `op` starts or awaits such a collective, and so is written.
+  /// Returns whether `op` starts or awaits such a collective, and so is
+  /// written.
   bool write(mlir::Operation *op);
 
 private:

@@ -61,8 +61,9 @@ private:
         .Case<InputOp, CotangentOp, OutputOp, InputGradOp, SaveOp, LiteralOp,
               BroadcastOp, ReshapeOp, TransposeOp, SliceOp, UnpackOp, ConcatOp,
               FusionOp, MatmulOp, EmbeddingOp, EmbeddingGradOp, AttentionOp,
-              AttentionGradOp, RouteOp, DispatchOp, CombineOp, GroupedMatmulOp, GroupedMatmulGradOp, MeasureOp, LossScaleOp, ReadOp, PackOp, DeferOp,
-              AccumulateOp, AllGatherOp, ReduceScatterOp, ReplicateOp,
+              AttentionGradOp, RouteOp, DispatchOp, CombineOp, GroupedMatmulOp,
+              GroupedMatmulGradOp, MeasureOp, LossScaleOp, ReadOp, PackOp,
+              DeferOp, AccumulateOp, AllGatherOp, ReduceScatterOp, ReplicateOp,
               RefreshOp, WaitOp, SendOp, ReceiveOp, CollectedOp, CollectOp,
               DeferredOp>([&](auto known) {
           emit(known);
@@ -274,7 +275,8 @@ private:
 
   void emit(MeasureOp op) {
     computeExperts(op, proto::Experts::MEASURE)
-        .set_measures(static_cast<int32_t>(op.getType().findMeasured().value_or(0)));
+        .set_measures(
+            static_cast<int32_t>(op.getType().findMeasured().value_or(0)));
   }
 
   // Buckets.

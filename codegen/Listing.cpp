@@ -24,7 +24,8 @@ Size decodeSize(const proto::Program &program, int64_t index) {
   if (size.kind() == proto::Size::SYMBOL)
     return Size::symbol(size.lhs());
   if (size.kind() == proto::Size::PLACE)
-    return Size::place(program.interface().mesh(static_cast<int>(size.lhs())).name());
+    return Size::place(
+        program.interface().mesh(static_cast<int>(size.lhs())).name());
   if (size.kind() == proto::Size::MEASURED)
     return Size::measured(size.lhs(), 0);
   Size lhs = decodeSize(program, size.lhs());
@@ -113,8 +114,12 @@ void printCollective(const proto::Program &program,
                      const proto::Instruction &instruction,
                      llvm::raw_ostream &out) {
   // In the order of proto::Collective::Kind.
-  constexpr const char *ncclCalls[] = {"ncclAllGather", "ncclReduceScatter",
-                                       "ncclAllReduce", "ncclBroadcast", "ncclSend and ncclRecv, all to all,", "ncclSend and ncclRecv"};
+  constexpr const char *ncclCalls[] = {"ncclAllGather",
+                                       "ncclReduceScatter",
+                                       "ncclAllReduce",
+                                       "ncclBroadcast",
+                                       "ncclSend and ncclRecv, all to all,",
+                                       "ncclSend and ncclRecv"};
   const proto::Collective &collective = instruction.collective();
   bool scatters = collective.kind() == proto::Collective::REDUCE_SCATTER;
   const proto::View &whole =

@@ -80,7 +80,7 @@ Strided Placement::bindCollected(Operation *op) {
   return bind(role, bucketNumbers.at(bucket.getSymName()),
               bucket.getWholeType())
       .member(bucket.findOffset(member).value_or(0),
-              symbols.lookup<ParameterOp>(member.getAttr()).getType());
+              symbols.lookup<ParameterOp>(member.getAttr()).getOwnType());
 }
 
 SmallVector<Strided> Placement::getSlots(Operation *op) const {

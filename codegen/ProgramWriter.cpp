@@ -59,7 +59,7 @@ void writeBucket(BucketOp source, proto::Interface &interface) {
   bucket.set_collected(source.getCollected());
   for (auto [index, name, offset] :
        llvm::enumerate(source.getMembers().getAsValueRange<FlatSymbolRefAttr>(),
-                 source.getOffsets())) {
+                       source.getOffsets())) {
     proto::Bucket::Member &member = *bucket.add_members();
     member.set_name(name.str());
     member.set_start(offset);
@@ -69,7 +69,8 @@ void writeBucket(BucketOp source, proto::Interface &interface) {
   }
 }
 
-/// These follow from the axes alone, so all programs of a model number them alike.
+/// These follow from the axes alone, so all programs of a model number them
+/// alike.
 void writeMesh(MeshAttr mesh, proto::Interface &interface) {
   for (const MeshAxis &source : mesh.getAxes()) {
     proto::MeshAxis &axis = *interface.add_mesh();
@@ -128,7 +129,8 @@ void writeRemarks(ModuleOp module, proto::Interface &interface) {
     interface.add_remarks(text);
   }
   if (auto noted = module->getAttrOfType<ArrayAttr>(remarksAttrName))
-    for (auto remark : llvm::make_filter_range(noted, llvm::IsaPred<StringAttr>))
+    for (auto remark :
+         llvm::make_filter_range(noted, llvm::IsaPred<StringAttr>))
       interface.add_remarks(cast<StringAttr>(remark).str());
 }
 
@@ -156,8 +158,13 @@ FailureOr<proto::Program> writeProgram(ModuleOp module,
                                        const CodegenOptions &options) {
   proto::Program program;
   KernelLibrary kernels(options);
-  ProgramParts parts{
-      SymbolTable(module), *program.mutable_interface(), SizeTable(program), kernels, {}, {}, {}};
+  ProgramParts parts{SymbolTable(module),
+                     *program.mutable_interface(),
+                     SizeTable(program),
+                     kernels,
+                     {},
+                     {},
+                     {}};
   writeInterface(module, parts, *program.mutable_interface());
   for (FuncOp function : module.getOps<FuncOp>())
     if (failed(writeFunction(function, parts, *program.add_functions())))

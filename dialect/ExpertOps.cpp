@@ -33,10 +33,10 @@ LogicalResult verifyGrouped(Op op, Value weights, Value products) {
   ArrayRef<Size> rows = shapeOf(op.getRows());
   Size experts = shapeOf(op.getCounts())[0], width = shapeOf(products)[1];
   Type element = elementOf(op.getRows());
-  return failure(
-      failed(expectTensor(op, "weights", weights, {experts, rows[1], width},
-                          element)) ||
-      failed(expectTensor(op, "products", products, {rows[0], width}, element)));
+  return failure(failed(expectTensor(op, "weights", weights,
+                                     {experts, rows[1], width}, element)) ||
+                 failed(expectTensor(op, "products", products, {rows[0], width},
+                                     element)));
 }
 
 } // namespace

@@ -24,7 +24,16 @@ public:
     int64_t coefficient;
     llvm::SmallVector<const Atom *, 2> factors;
   };
-  enum class Kind : uint8_t { Symbol, FloorDiv, Mod, Min, Max, Measured, Place, Piece };
+  enum class Kind : uint8_t {
+    Symbol,
+    FloorDiv,
+    Mod,
+    Min,
+    Max,
+    Measured,
+    Place,
+    Piece
+  };
 
   Size(int64_t value = 0) : constant(value) {}
   static Size symbol(int64_t index);
@@ -37,7 +46,8 @@ public:
   /// many come before its own.
   static Size piece(Size count, int64_t ranks, Size place);
   static Size pieceStart(Size count, int64_t ranks, Size place);
-  /// Applies FloorDiv, Mod, Min or Max. A divisor must not be the constant zero.
+  /// Applies FloorDiv, Mod, Min or Max. A divisor must not be the constant
+  /// zero.
   static Size apply(Kind kind, Size lhs, Size rhs);
 
   std::optional<int64_t> getConstant() const;

@@ -22,12 +22,12 @@ LogicalResult verifyResharding(Operation *op, SplitAttr from, SplitAttr to,
   Value input = op->getOperand(0);
   auto axis = op->getAttrOfType<StringAttr>("axis");
   for (SplitAttr split : {from, to})
-    if (split && (split.getDim() >= typeOf(input).getRank() ||
-                  split.getAxis() != axis ||
-                  split.getRanks() != getMesh(op).getAxisSize(axis)))
-      return op->emitOpError() << "cannot apply " << split << " to "
-                               << describe(input.getType()) << " along " << axis
-                               << " of the mesh " << getMesh(op);
+    if (split &&
+        (split.getDim() >= typeOf(input).getRank() || split.getAxis() != axis ||
+         split.getRanks() != getMesh(op).getAxisSize(axis)))
+      return op->emitOpError()
+             << "cannot apply " << split << " to " << describe(input.getType())
+             << " along " << axis << " of the mesh " << getMesh(op);
   if (from && to && from.getDim() == to.getDim())
     return op->emitOpError("needs splits of two different dimensions");
   Shape whole = from ? from.getWhole(shapeOf(input)) : Shape(shapeOf(input));

@@ -116,7 +116,7 @@ LogicalResult ParameterOp::verify() {
     return emitOpError("needs fixed sizes and no layout, not ")
            << describe(getType());
   return failure(failed(verifySplits(*this, getType(), getSplitsAttr())) ||
- failed(verifyStages(*this, getStagesAttr())));
+                 failed(verifyStages(*this, getStagesAttr())));
 }
 
 LogicalResult WeightOp::verifySymbolUses(SymbolTableCollection &symbols) {

@@ -78,18 +78,21 @@ findSplitError(const proto::Options &options) {
   int ep = options.has_ep() ? options.ep() : 1;
   for (auto [ranks, name] : {std::pair{sp, "sp"}, {tp, "tp"}, {ep, "ep"}})
     if (ranks < 1 || ranks > kMostSplitRanks)
-      return concat(name, "=", ranks, " is not a number of ranks; use 1 to ", kMostSplitRanks);
+      return concat(name, "=", ranks, " is not a number of ranks; use 1 to ",
+                    kMostSplitRanks);
   std::string mode = options.has_sp_mode() ? options.sp_mode() : "ulysses";
   if (mode != "ulysses" && mode != "ring")
     return concat("sp_mode=\"", mode, "\" is unknown; use ulysses or ring");
   if (mode == "ring" && sp == 1)
-    return "sp_mode has no effect without sequence parallelism; use sp=2 or more, or drop sp_mode";
+    return "sp_mode has no effect without sequence parallelism; use sp=2 or "
+           "more, or drop sp_mode";
   if (options.dp() % ep != 0)
-    return concat("ep=", ep, " does not divide the ", options.dp(), " data rank",
-                  options.dp() == 1 ? "" : "s",
+    return concat("ep=", ep, " does not divide the ", options.dp(),
+                  " data rank", options.dp() == 1 ? "" : "s",
                   "; launch a multiple of ep x pp x sp x tp ranks");
   if (options.has_shard_size() && options.shard_size() % ep != 0)
-    return concat("ep=", ep, " does not divide shard_size=", options.shard_size(),
+    return concat("ep=", ep,
+                  " does not divide shard_size=", options.shard_size(),
                   "; use a multiple of ep, or drop shard_size");
   return std::nullopt;
 }

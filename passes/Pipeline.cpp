@@ -48,13 +48,15 @@ std::vector<Phase> getPhases(const PipelineOptions &options) {
   // After the precision, so that 16-bit values travel. Sequences come before
   // tensors, which cut their pieces again, and attention is spread after both,
   // since it shares out the heads that tp has left.
-  bool splits = options.sequenceRanks * options.tensorRanks * options.expertRanks > 1;
+  bool splits =
+      options.sequenceRanks * options.tensorRanks * options.expertRanks > 1;
   addPhase(phases, "partition",
            createSequenceParallel({options.sequenceRanks, options.ring != 0}),
            options.sequenceRanks > 1 ? createSimplify() : nullptr,
            createTensorParallel({options.tensorRanks}), createSpreadAttention(),
            splits ? createSimplify() : nullptr,
-           options.backgroundTransport ? createDomino({options.onGpu, hints}) : nullptr,
+           options.backgroundTransport ? createDomino({options.onGpu, hints})
+                                       : nullptr,
            createExpertParallel({options.expertRanks}),
            splits ? createSimplify() : nullptr);
   // Costs depend on the precision, and no bucket may span stages by chance.
@@ -65,11 +67,11 @@ std::vector<Phase> getPhases(const PipelineOptions &options) {
   // Bucket first: a rank owns a slice of a bucket, not of each tensor.
   int64_t slices = options.zero ? options.shards * options.sequenceRanks : 1;
   addPhase(phases, "bucket", createBucketState({options.bucketBytes, slices}));
-  addPhase(phases, "data-parallel",
-           createDataParallel({options.dataRanks, slices > 1 ? options.shards : 0}));
+  addPhase(
+      phases, "data-parallel",
+      createDataParallel({options.dataRanks, slices > 1 ? options.shards : 0}));
   addPhase(phases, "zero",
-           slices > 1 ? createZero({static_cast<int>(options.zero)})
-                              : nullptr);
+           slices > 1 ? createZero({static_cast<int>(options.zero)}) : nullptr);
   // Cut after ZeRO, so that gathered weights are not saved for the backward.
   // Specialise last, so that every backward has the same forward and order.
   // Collect after the last split: a running sum must not be saved in between.
@@ -83,7 +85,8 @@ std::vector<Phase> getPhases(const PipelineOptions &options) {
       createSplitWeightGrads(), createCollectGradients(), createExpandUpdate(),
       createSimplify());
   // Overlap needs the final set of collectives.
-  addPhase(phases, "overlap", createStartMoves(), createOverlapActivations(), createOverlap(),
+  addPhase(phases, "overlap", createStartMoves(), createOverlapActivations(),
+           createOverlap(),
            createScheduleStages({options.microBatches, options.onGpu, hints}),
            createVerify(), createVerifyPipeline());
   // Fuse last: no other pass has to look inside a fusion.
@@ -94,18 +97,19 @@ std::vector<Phase> getPhases(const PipelineOptions &options) {
 
 /// The options that shape the IR, by the names that a dump records them under.
 constexpr std::pair<llvm::StringLiteral, int64_t PipelineOptions::*>
-    recordedOptions[] = {{"zero", &PipelineOptions::zero},
-                         {"dp", &PipelineOptions::dataRanks},
-                         {"shards", &PipelineOptions::shards},
-                         {"pp", &PipelineOptions::pipelineRanks},
-                         {"sp", &PipelineOptions::sequenceRanks},
-{"tp", &PipelineOptions::tensorRanks},
-{"ep", &PipelineOptions::expertRanks},
-{"ring", &PipelineOptions::ring},
-{"background_transport", &PipelineOptions::backgroundTransport},
-{"microbatches", &PipelineOptions::microBatches},
-                         {"bucket_bytes", &PipelineOptions::bucketBytes},
-                         {"memory_budget", &PipelineOptions::memoryBudget}};
+    recordedOptions[] = {
+        {"zero", &PipelineOptions::zero},
+        {"dp", &PipelineOptions::dataRanks},
+        {"shards", &PipelineOptions::shards},
+        {"pp", &PipelineOptions::pipelineRanks},
+        {"sp", &PipelineOptions::sequenceRanks},
+        {"tp", &PipelineOptions::tensorRanks},
+        {"ep", &PipelineOptions::expertRanks},
+        {"ring", &PipelineOptions::ring},
+        {"background_transport", &PipelineOptions::backgroundTransport},
+        {"microbatches", &PipelineOptions::microBatches},
+        {"bucket_bytes", &PipelineOptions::bucketBytes},
+        {"memory_budget", &PipelineOptions::memoryBudget}};
 
 /// Those that are not at their default.
 DictionaryAttr record(const PipelineOptions &options, MLIRContext *context) {
@@ -167,8 +171,10 @@ LogicalResult resume(ModuleOp module, PipelineOptions &options) {
       options.shards < 1 || options.dataRanks < 1 ||
       std::cmp_greater(options.dataRanks, mostRanks) ||
       options.dataRanks % options.shards != 0 ||
-      llvm::any_of(ArrayRef({options.sequenceRanks, options.tensorRanks, options.expertRanks}),
-                   [](int64_t ranks) { return ranks < 1 || ranks > kMostSplitRanks; }))
+      llvm::any_of(
+          ArrayRef({options.sequenceRanks, options.tensorRanks,
+                    options.expertRanks}),
+          [](int64_t ranks) { return ranks < 1 || ranks > kMostSplitRanks; }))
     return emitError(module.getLoc(), "these are not valid options: ")
            << earlier;
   return success();

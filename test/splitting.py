@@ -76,7 +76,10 @@ def train(name, options, settings=None):
         return len(batch["labels"]) if by_rows else models.count_targets(name, batch)
 
     forward_backward_on_both(
-        model, oracle, lambda rank: [make_batch(name, s, rank) for s in (3, 4, 5)], weigh
+        model,
+        oracle,
+        lambda rank: [make_batch(name, s, rank) for s in (3, 4, 5)],
+        weigh,
     )
     finish_step(compiled)
     assert dsx.explain(model).graph_breaks == 0

@@ -138,11 +138,12 @@ void bindTransports(py::module_ &module) {
 }
 
 /// Returns the measured sizes, and the frames that the function allocated.
-std::pair<Symbols, std::map<int, at::Tensor>> runFunction(TorchExecutable &executable, const std::string &name,
-                 Symbols symbols,
-                 const std::vector<std::optional<at::Tensor>> &tensors,
-                 std::vector<bool> conditions, uint64_t seed, Mesh *mesh, Symbols measured) {
-  Call call{std::move(symbols), {}, std::move(conditions), seed, mesh, std::move(measured)};
+std::pair<Symbols, std::map<int, at::Tensor>> runFunction(
+    TorchExecutable &executable, const std::string &name, Symbols symbols,
+    const std::vector<std::optional<at::Tensor>> &tensors,
+    std::vector<bool> conditions, uint64_t seed, Mesh *mesh, Symbols measured) {
+  Call call{std::move(symbols), {}, std::move(conditions), seed, mesh,
+            std::move(measured)};
   call.bindings.reserve(tensors.size());
   for (const std::optional<at::Tensor> &tensor : tensors)
     call.bindings.push_back(

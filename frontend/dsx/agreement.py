@@ -74,7 +74,9 @@ class Agreement:
         rows = self._by_batch(ranks.gather(torch.tensor(own, device="cpu"), activity))
         for column, what in enumerate(("shapes or options", "values")):
             for place, data in (rows[..., column] != rows[0, :, column]).nonzero():
-                pair = self._by_batch(torch.arange(ranks.count, device="cpu"))[[0, place], data]
+                pair = self._by_batch(torch.arange(ranks.count, device="cpu"))[
+                    [0, place], data
+                ]
                 self._refuse(f"ranks {pair[0]} and {pair[1]}", what, f"in {activity}")
         if rows[..., 3].any():
             self._refuse("some ranks", "values", "in an earlier call")
@@ -91,7 +93,7 @@ class Agreement:
         return [seed + 2**63 for seed in rows[0, ranks.data_index, 4:].tolist()]
 
     def _by_batch(self, rows: torch.Tensor) -> torch.Tensor:
-        """A row for each rank, by its place among those of a batch and then by batch."""
+        """A row for each rank, by its place among a batch's ranks and then by batch."""
         ranks = self._ranks
         mesh = (ranks.pipeline_count, ranks.data_count, ranks.team_count)
         return rows.unflatten(0, mesh).transpose(1, 2).flatten(0, 1)

@@ -86,7 +86,13 @@ class Invocation:
                 conditions.append(facts.get((kind, number), False))
         mesh = self._engine.ranks.mesh
         self._measured, frames = function.executable.run(
-            function.name, self.symbols, bound, conditions, self.seed, mesh, self._measured
+            function.name,
+            self.symbols,
+            bound,
+            conditions,
+            self.seed,
+            mesh,
+            self._measured,
         )
         for position, frame in frames.items():
             tensors["FRAME", function.bindings[position].number] = frame
@@ -115,7 +121,9 @@ class Invocation:
 
     def list_outputs(self, tensors: Tensors) -> list[Any]:
         count = len(self.graph.captured.differentiable)
-        return [self._show(number, tensors["OUTPUT", number]) for number in range(count)]
+        return [
+            self._show(number, tensors["OUTPUT", number]) for number in range(count)
+        ]
 
     def _show(self, number: int, output: Any) -> Any:
         function = self.graph.program.functions.get(f"output{number}_whole")
@@ -128,7 +136,9 @@ class Invocation:
         mesh = self._engine.ranks.mesh
         assert mesh is not None
         number = function.name.removeprefix("output").removesuffix("_whole")
-        mesh.agree(f"reads the model's output {number}, of which each rank has a piece", 0)
+        mesh.agree(
+            f"reads the model's output {number}, of which each rank has a piece", 0
+        )
         return self._apply(function, piece)
 
     def _apply(self, function: Function, tensor: torch.Tensor) -> torch.Tensor:
@@ -196,7 +206,11 @@ class Invocation:
         return Ledger(self._parameters, backwards, reductions, deferring)
 
     def run_backward(
-        self, program: Program, tensors: Tensors, cotangents: Mapping[int, torch.Tensor], accumulate: bool
+        self,
+        program: Program,
+        tensors: Tensors,
+        cotangents: Mapping[int, torch.Tensor],
+        accumulate: bool,
     ) -> None:
         """Without `accumulate`, parameters' gradients are computed and dropped."""
         for function in program.backwards:
@@ -243,9 +257,7 @@ def agree_on_forwards(
         for tensor in tensors[: each.graph.captured.count_arguments()]
     ]
     seeds = [each.draw_seed() for each in invocations]
-    seeds = agreement.check(
-        activity, (outline, distinct), arguments, gradients, seeds
-    )
+    seeds = agreement.check(activity, (outline, distinct), arguments, gradients, seeds)
     for each, seed in zip(invocations, seeds, strict=True):
         each.seed = seed
 

@@ -86,7 +86,9 @@ class Function:
         self.random: bool = head["random"]
         self.gradients = frozenset[str](head["gradients"])
         self.bindings = [
-            Binding(b["role"], b["index"], DTYPES[b["type"]], b["written"], b["measured"])
+            Binding(
+                b["role"], b["index"], DTYPES[b["type"]], b["written"], b["measured"]
+            )
             for b in head["bindings"]
         ]
         self.positions = {(b.role, b.number): i for i, b in enumerate(self.bindings)}

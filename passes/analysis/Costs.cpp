@@ -73,7 +73,8 @@ double CostModel::countFlops(Operation *op) const {
 int64_t CostModel::getTime(Operation *op) const {
   bool fuses = op->hasTrait<trait::Elementwise>();
   if (!fuses && !isHeavy(op) &&
-      !isa<ReduceOp, ConcatOp, DispatchOp, CombineOp, CrossEntropyOp, CrossEntropyGradOp>(op))
+      !isa<ReduceOp, ConcatOp, DispatchOp, CombineOp, CrossEntropyOp,
+           CrossEntropyGradOp>(op))
     return 0;
   // A chain of elementwise ops reads little more than it writes, and a lookup
   // touches only the rows that it names.

@@ -67,7 +67,8 @@ private:
     for (Value operand : op->getOperands())
       depth = std::max(depth, depths.lookup(operand));
     for (Value result : op->getResults())
-      depths[result] = depth + (isa<MatmulOp, GroupedMatmulOp, AtenOp>(op) ? 1 : 0);
+      depths[result] =
+          depth + (isa<MatmulOp, GroupedMatmulOp, AtenOp>(op) ? 1 : 0);
     auto sum = dyn_cast<AddOp>(op);
     return sum && shapeOf(sum.getLhs()) == shapeOf(sum.getRhs()) &&
            depths.lookup(sum.getLhs()) != depths.lookup(sum.getRhs());

@@ -100,9 +100,9 @@ void declareBuckets(ModuleOp module, int64_t bucketBytes, int64_t shards) {
     TensorType type = parameter.getType();
     bool whole = small.contains(parameter);
     int64_t elements = roundUp(countElements(parameter), alignment);
-    auto [current, first] =
-        filling.try_emplace({parameter.getOwnType().withShape({}), parameter.getFrozen(),
-                             whole, parameter.getStagesAttr()});
+    auto [current, first] = filling.try_emplace(
+        {parameter.getOwnType().withShape({}), parameter.getFrozen(), whole,
+         parameter.getStagesAttr()});
     if (first || drafts[current->second].elements + elements >
                      bucketBytes / type.getElementBytes()) {
       current->second = drafts.size();
@@ -131,7 +131,7 @@ void declareBuckets(ModuleOp module, int64_t bucketBytes, int64_t shards) {
         draft.offsets, draft.whole, /*resident=*/false, /*fixed=*/false,
         /*turns=*/nullptr, draft.stages,
         /*collected=*/draft.stages != nullptr,
- draft.splits.empty() ? nullptr : builder.getArrayAttr(draft.splits)));
+        draft.splits.empty() ? nullptr : builder.getArrayAttr(draft.splits)));
   }
 }
 

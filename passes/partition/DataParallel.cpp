@@ -20,12 +20,14 @@ MeshAttr makeMesh(MeshAttr given, int64_t ranks, int64_t shards) {
       given.getAxisSize(StringAttr::get(given.getContext(), expertAxis)), 1);
   SmallVector<MeshAxis> kept(given.getAxes());
   llvm::erase_if(kept, [&](const MeshAxis &axis) {
-    return axis.name != expertAxis && llvm::is_contained(given.getDataAxes(), axis);
+    return axis.name != expertAxis &&
+           llvm::is_contained(given.getDataAxes(), axis);
   });
   MeshAttr mesh = MeshAttr::get(given.getContext(), kept);
   if (shards < 1 || shards == ranks)
     return mesh.withAxis("dp", ranks / experts);
-  return mesh.withAxis(replicaAxis, ranks / shards).withAxis("shard", shards / experts);
+  return mesh.withAxis(replicaAxis, ranks / shards)
+      .withAxis("shard", shards / experts);
 }
 
 bool differsByRank(Operation *op, ArrayRef<MeshAxis> axes) {
@@ -35,7 +37,8 @@ bool differsByRank(Operation *op, ArrayRef<MeshAxis> axes) {
     return true;
   auto varies = [&](Value operand) {
     return llvm::any_of(axes, [&](const MeshAxis &axis) {
-      return typeOf(operand).getLayout(axis.name).kind != LayoutKind::Replicated;
+      return typeOf(operand).getLayout(axis.name).kind !=
+             LayoutKind::Replicated;
     });
   };
   return isa<CotangentOp, ReceiveOp>(op) || op->hasAttr("stream") ||
@@ -52,7 +55,8 @@ Value unify(Builder &builder, Value value, ArrayRef<StringAttr> axes) {
 }
 
 void averageGradients(AccumulateOp accumulate, BucketOp bucket) {
-  accumulate.setScale(APFloat(1.0 / static_cast<double>(getMesh(bucket).getNumDataRanks())));
+  accumulate.setScale(
+      APFloat(1.0 / static_cast<double>(getMesh(bucket).getNumDataRanks())));
   SmallVector<StringAttr> axes = bucket.getSumAxes();
   if (axes.empty())
     return;
@@ -67,7 +71,8 @@ void averageGradients(AccumulateOp accumulate, BucketOp bucket) {
 void replicateBuffers(FuncOp function, ArrayRef<MeshAxis> dataAxes) {
   if (dataAxes.empty())
     return;
-  auto axes = llvm::map_to_vector(llvm::reverse(dataAxes), [](const MeshAxis &axis) { return axis.name; });
+  auto axes = llvm::map_to_vector(
+      llvm::reverse(dataAxes), [](const MeshAxis &axis) { return axis.name; });
   DenseSet<uint64_t> shared;
   for (InputOp input : function.getOps<InputOp>())
     if (input.getShared())
@@ -105,14 +110,17 @@ LogicalResult distribute(FuncOp function, SymbolTable &symbols) {
       return op.emitOpError("cannot be made data-parallel; that pass needs the "
                             "one-device IR that dsx-bucket-state leaves");
     if (auto pack = dyn_cast<PackOp>(op))
-      pack.getResult().setType(symbols.lookup<BucketOp>(pack.getTarget()).getTermType());
+      pack.getResult().setType(
+          symbols.lookup<BucketOp>(pack.getTarget()).getTermType());
     else if (differsByRank(&op, axes))
       for (Value result : op.getResults())
         for (const MeshAxis &axis : axes)
-          result.setType(typeOf(result).withAxis({axis.name, LayoutKind::Varying}));
+          result.setType(
+              typeOf(result).withAxis({axis.name, LayoutKind::Varying}));
   }
   for (AccumulateOp accumulate : function.getOps<AccumulateOp>())
-    averageGradients(accumulate, symbols.lookup<BucketOp>(accumulate.getTarget()));
+    averageGradients(accumulate,
+                     symbols.lookup<BucketOp>(accumulate.getTarget()));
   replicateBuffers(function, axes);
   return success();
 }
@@ -123,9 +131,13 @@ struct DataParallelPass : impl::DataParallelBase<DataParallelPass> {
   void runOnOperation() override {
     ModuleOp module = getOperation();
     MeshAttr given = getMesh(module), mesh = makeMesh(given, ranks, shards);
-    if (llvm::all_of(mesh.getAxes(), [](const MeshAxis &axis) { return axis.name == pipelineAxis; }))
+    if (llvm::all_of(mesh.getAxes(), [](const MeshAxis &axis) {
+          return axis.name == pipelineAxis;
+        }))
       return;
-    bool laidOut = llvm::any_of(given.getDataAxes(), [](const MeshAxis &axis) { return axis.name != expertAxis; });
+    bool laidOut = llvm::any_of(given.getDataAxes(), [](const MeshAxis &axis) {
+      return axis.name != expertAxis;
+    });
     if ((laidOut && given != mesh) || mesh.getNumDataRanks() != ranks) {
       emitError(module.getLoc()) << "the module is laid out for " << given
                                  << ", but the options ask for " << mesh;

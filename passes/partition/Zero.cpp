@@ -71,7 +71,8 @@ struct ZeroPass : impl::ZeroBase<ZeroPass> {
     for (BucketOp bucket : module.getOps<BucketOp>()) {
       if (bucket.getWhole() || bucket.getSplitAxis() || !bucket.getStateAxis())
         continue;
-      MeshAxis axis{bucket.getStateAxis(), mesh.getAxisSize(bucket.getStateAxis())};
+      MeshAxis axis{bucket.getStateAxis(),
+                    mesh.getAxisSize(bucket.getStateAxis())};
       Size elements = bucket.getType().getShape()[0];
       if (Size::apply(Size::Kind::Mod, elements, axis.size) != 0)
         return bucket.emitOpError()
@@ -91,8 +92,10 @@ struct ZeroPass : impl::ZeroBase<ZeroPass> {
           gatherWeights(read, split[read.getTarget()]);
       for (AccumulateOp accumulate : function.getOps<AccumulateOp>())
         if (split.contains(accumulate.getTarget()) &&
-            failed(scatterGradients(accumulate.getValue(), split[accumulate.getTarget()])))
-          return accumulate.emitOpError("has no all-reduce over ") << split[accumulate.getTarget()].name;
+            failed(scatterGradients(accumulate.getValue(),
+                                    split[accumulate.getTarget()])))
+          return accumulate.emitOpError("has no all-reduce over ")
+                 << split[accumulate.getTarget()].name;
     }
     return success();
   }

@@ -208,7 +208,8 @@ struct CutStagesPass : impl::CutStagesBase<CutStagesPass> {
     for (ParameterOp parameter : module.getOps<ParameterOp>())
       parameter.setStages(ArrayRef<int64_t>(
           staging.getHolders(FlatSymbolRefAttr::get(parameter))));
-    module->setAttr(meshAttrName, getMesh(module).withAxis(pipelineAxis, ranks));
+    module->setAttr(meshAttrName,
+                    getMesh(module).withAxis(pipelineAxis, ranks));
     StageWriter(step, graph, staging).run();
     step.erase();
     return success();

@@ -116,7 +116,8 @@ public:
         problem = "which would leave the stage before it empty; name modules "
                   "in the order they run, and not the first";
       else if (barred[cut])
-        problem = "but it lies among experts, or a buffer is read before it and written after it; cut elsewhere";
+        problem = "but it lies among experts, or a buffer is read before it "
+                  "and written after it; cut elsewhere";
       if (!problem.empty())
         return llvm::createStringError("cut_at names `" + name + "`, " +
                                        problem);

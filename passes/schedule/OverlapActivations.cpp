@@ -1,6 +1,6 @@
-// A list scheduler that puts a product between the start of a collective and its
-// wait wherever one can stand there. It looks at no sizes, so ranks that compile
-// apart order their collectives alike.
+// A list scheduler that puts a product between the start of a collective and
+// its wait wherever one can stand there. It looks at no sizes, so ranks that
+// compile apart order their collectives alike.
 
 #include "passes/Passes.h"
 #include "passes/analysis/Costs.h"
@@ -55,7 +55,8 @@ public:
       for (Type type : op.getResultTypes())
         if (auto tensor = dyn_cast<TensorType>(type))
           if (std::optional<int64_t> size = tensor.findMeasured())
-            if (auto [first, fresh] = measures.try_emplace(*size, index); first->second != index)
+            if (auto [first, fresh] = measures.try_emplace(*size, index);
+                first->second != index)
               node.needs.push_back(first->second);
       if (isStart(&op))
         starts.push_back(index);
@@ -79,9 +80,10 @@ private:
     bool done = false;
   };
 
-  /// What is left to do for `goal`, in order and ending with it; nothing if that
-  /// `avoids` one of the ops, or includes another collective's start.
-  std::optional<SmallVector<size_t>> findCone(size_t goal, function_ref<bool(Operation *)> avoids) {
+  /// What is left to do for `goal`, in order and ending with it; nothing if
+  /// that `avoids` one of the ops, or includes another collective's start.
+  std::optional<SmallVector<size_t>>
+  findCone(size_t goal, function_ref<bool(Operation *)> avoids) {
     llvm::SetVector<size_t> cone;
     cone.insert(goal);
     for (size_t next = 0; next < cone.size(); ++next) {
@@ -99,10 +101,14 @@ private:
 
   /// The same, if it waits for nothing that has only just started.
   std::optional<SmallVector<size_t>> findReadyCone(size_t goal) {
-    return findCone(goal, [&](Operation *op) { return llvm::is_contained(inFlight, findAwaited(op)); });
+    return findCone(goal, [&](Operation *op) {
+      return llvm::is_contained(inFlight, findAwaited(op));
+    });
   }
 
-  ArrayRef<size_t> getWindow() const { return ArrayRef(starts).take_front(window); }
+  ArrayRef<size_t> getWindow() const {
+    return ArrayRef(starts).take_front(window);
+  }
 
   void emit(size_t index) {
     Node &node = nodes[index];
@@ -122,11 +128,13 @@ private:
   /// Takes a step towards the start that needs the fewest products.
   bool approachStart() {
     auto countHeavy = [&](ArrayRef<size_t> cone) {
-      return llvm::count_if(cone, [&](size_t index) { return isHeavy(nodes[index].op); });
+      return llvm::count_if(
+          cone, [&](size_t index) { return isHeavy(nodes[index].op); });
     };
     std::optional<SmallVector<size_t>> best;
     for (size_t start : getWindow())
-      if (auto cone = findReadyCone(start); cone && (!best || countHeavy(*cone) < countHeavy(*best)))
+      if (auto cone = findReadyCone(start);
+          cone && (!best || countHeavy(*cone) < countHeavy(*best)))
         best = std::move(cone);
     if (!best)
       return false;
@@ -152,7 +160,8 @@ private:
     for (size_t index = earliest; index < end; ++index)
       if (!claimed.contains(index) &&
           !llvm::is_contained(inFlight, findAwaited(nodes[index].op)) &&
-          llvm::all_of(nodes[index].needs, [&](size_t need) { return nodes[need].done; }))
+          llvm::all_of(nodes[index].needs,
+                       [&](size_t need) { return nodes[need].done; }))
         emit(index);
   }
 
@@ -180,7 +189,8 @@ private:
   size_t earliest = 0;
 };
 
-struct OverlapActivationsPass : impl::OverlapActivationsBase<OverlapActivationsPass> {
+struct OverlapActivationsPass
+    : impl::OverlapActivationsBase<OverlapActivationsPass> {
   void runOnOperation() override {
     for (FuncOp function : getOperation().getOps<FuncOp>())
       Scheduler(*function.getBody()).run();

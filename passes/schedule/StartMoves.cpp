@@ -1,7 +1,7 @@
 // Turns each op that moves pieces into a collective and its wait.
 
-#include "passes/Passes.h"
 #include "dialect/Builder.h"
+#include "passes/Passes.h"
 
 using namespace mlir;
 
@@ -19,8 +19,10 @@ StringRef chooseCollective(Operation *op) {
   if (isa<MigrateOp>(op) || (from && to))
     return AllToAllOp::getOperationName();
   if (from || to)
-    return from ? AllGatherOp::getOperationName() : ReduceScatterOp::getOperationName();
-  return op->hasAttr("sums") ? AllReduceOp::getOperationName() : ReplicateOp::getOperationName();
+    return from ? AllGatherOp::getOperationName()
+                : ReduceScatterOp::getOperationName();
+  return op->hasAttr("sums") ? AllReduceOp::getOperationName()
+                             : ReplicateOp::getOperationName();
 }
 
 struct StartMovesPass : impl::StartMovesBase<StartMovesPass> {
@@ -34,9 +36,11 @@ struct StartMovesPass : impl::StartMovesBase<StartMovesPass> {
       attributes.set("activation", builder.getUnitAttr());
       TensorType type = typeOf(op->getResult(0));
       Operation *start = builder.OpBuilder::create(
-          op->getLoc(), builder.getStringAttr(chooseCollective(op)), op->getOperands(),
-          TokenType::get(op->getContext(), type), attributes);
-      op->replaceAllUsesWith(WaitOp::create(builder, type, start->getResult(0)));
+          op->getLoc(), builder.getStringAttr(chooseCollective(op)),
+          op->getOperands(), TokenType::get(op->getContext(), type),
+          attributes);
+      op->replaceAllUsesWith(
+          WaitOp::create(builder, type, start->getResult(0)));
       op->erase();
     });
   }

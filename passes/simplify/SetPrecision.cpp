@@ -41,8 +41,8 @@ bool isBilinear(Operation *op) {
 }
 
 bool isProduct(Operation *op) {
-  return isBilinear(op) || isa<AttentionOp>(op) || isAten(op, "aten::convolution") ||
-         isBackwardOfProduct(op);
+  return isBilinear(op) || isa<AttentionOp>(op) ||
+         isAten(op, "aten::convolution") || isBackwardOfProduct(op);
 }
 
 /// Attention's log-sum-exp, and its mask: in 16 bits, the large numbers that

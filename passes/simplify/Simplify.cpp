@@ -108,9 +108,9 @@ Value sinkBroadcasts(Builder &builder, Operation *op) {
   if (llvm::equal(operands, op->getOperands()))
     return nullptr;
   TensorType type = typeOf(op->getResult(0));
-  Operation *small =
-      builder.OpBuilder::create(op->getLoc(), op->getName().getIdentifier(),
-                                operands, type.withShape(shape), op->getAttrs());
+  Operation *small = builder.OpBuilder::create(
+      op->getLoc(), op->getName().getIdentifier(), operands,
+      type.withShape(shape), op->getAttrs());
   return builder.broadcast(small->getResult(0), type.getShape());
 }
 

@@ -27,7 +27,8 @@ private:
       return {whole, builder.constant(0, typeOf(whole))};
     if (!to.split)
       return {whole};
-    return {cutPiece(builder, whole, to.split, 0), cutPiece(builder, whole, to.split, 1)};
+    return {cutPiece(builder, whole, to.split, 0),
+            cutPiece(builder, whole, to.split, 1)};
   }
 
   Value join(const Parts &parts, Placing from) {
@@ -60,7 +61,8 @@ bool halve(FuncOp step, ArrayRef<int64_t> hints) {
     std::optional<Size> each = divideExactly(shape[0], batch);
     if (typical < 2 || !each)
       continue;
-    plan.seed(move, SplitAttr::make({move.getAxisAttr(), 2}, 0, {{batch, *each}}));
+    plan.seed(move,
+              SplitAttr::make({move.getAxisAttr(), 2}, 0, {{batch, *each}}));
     plan.run();
   }
   if (plan.ways.empty())
@@ -77,7 +79,8 @@ int64_t estimateTime(FuncOp step, const CostModel &costs, bool halved) {
     if (!op.hasTrait<trait::Moves>())
       continue;
     computing += costs.getSendOverhead();
-    travelling += std::min(costs.getSendTime(op.getOperand(0)), costs.getSendTime(op.getResult(0))) -
+    travelling += std::min(costs.getSendTime(op.getOperand(0)),
+                           costs.getSendTime(op.getResult(0))) -
                   costs.getSendOverhead();
   }
   return halved ? std::max(computing, travelling) : computing + travelling;
@@ -97,12 +100,14 @@ struct DominoPass : impl::DominoBase<DominoPass> {
     auto typical = llvm::to_vector(hints);
     CostModel costs(onGpu, typical);
     auto halved = cast<FuncOp>(OpBuilder(step).clone(*step));
-    bool pays = halve(halved, typical) &&
-                static_cast<double>(estimateTime(halved, costs, true)) <
-                    mostShare * static_cast<double>(estimateTime(step, costs, false));
+    bool pays =
+        halve(halved, typical) &&
+        static_cast<double>(estimateTime(halved, costs, true)) <
+            mostShare * static_cast<double>(estimateTime(step, costs, false));
     (pays ? step : halved).erase();
     if (pays)
-      addRemark(getOperation(), "the batch runs in two halves, each computing while the other communicates");
+      addRemark(getOperation(), "the batch runs in two halves, each computing "
+                                "while the other communicates");
   }
 };
 

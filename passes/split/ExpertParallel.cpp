@@ -1,9 +1,9 @@
 // Gives each rank some of the experts, and sends every row to its expert's rank
 // and back.
 //
-// Two propagations find what changes size: the weights' dimension of experts, and
-// the dimension of the sorted rows. Ranks along ep have different batches, so
-// neither can be gathered where an op has no rule.
+// Two propagations find what changes size: the weights' dimension of experts,
+// and the dimension of the sorted rows. Ranks along ep have different batches,
+// so neither can be gathered where an op has no rule.
 
 #include "passes/Passes.h"
 #include "passes/analysis/Liveness.h"
@@ -24,8 +24,8 @@ namespace {
 using Resizing = function_ref<Shape(SplitAttr, ArrayRef<Size>)>;
 
 /// The values that a propagation reached from `seeds`, with their splits.
-llvm::MapVector<Value, SplitAttr> flood(Propagation &plan, ArrayRef<Value> seeds,
-                                        SplitAttr split) {
+llvm::MapVector<Value, SplitAttr>
+flood(Propagation &plan, ArrayRef<Value> seeds, SplitAttr split) {
   llvm::MapVector<Value, SplitAttr> reached;
   plan.ways.clear();
   for (Value seed : seeds) {
@@ -40,29 +40,35 @@ llvm::MapVector<Value, SplitAttr> flood(Propagation &plan, ArrayRef<Value> seeds
   return reached;
 }
 
-/// Gives the values their new shapes. Fails at an op, other than a barrier, that
-/// would be left with the old one.
+/// Gives the values their new shapes. Fails at an op, other than a barrier,
+/// that would be left with the old one.
 LogicalResult resize(const llvm::MapVector<Value, SplitAttr> &reached,
-                     const Propagation &plan, Resizing getShape, StringRef what) {
+                     const Propagation &plan, Resizing getShape,
+                     StringRef what) {
   auto follows = [&](Operation *op, size_t port, SplitAttr split) {
     auto way = plan.ways.find(op);
     return plan.barriers.contains(op) ||
            (way != plan.ways.end() && way->second.ports[port].split == split);
   };
   auto refuse = [&](Operation *op) {
-    return emitError(op->getLoc()) << op->getName().getStringRef() << " needs all of " << what
-                                   << " at once, which ep spreads over the ranks; drop ep, "
-                                      "or keep this out of the model";
+    return emitError(op->getLoc())
+           << op->getName().getStringRef() << " needs all of " << what
+           << " at once, which ep spreads over the ranks; drop ep, "
+              "or keep this out of the model";
   };
   for (auto [value, split] : reached) {
     Operation *producer = value.getDefiningOp();
     Shape shape = getShape(split, shapeOf(value));
     // A filler may have other users, so those within get a copy.
-    bool fills = plan.floats(producer) && isa<ConstantOp, BroadcastOp>(producer) &&
+    bool fills = plan.floats(producer) &&
+                 isa<ConstantOp, BroadcastOp>(producer) &&
                  llvm::all_of(producer->getOperands(), [](Value input) {
                    return typeOf(input).getNumElements() == 1;
                  });
-    if (!fills && !follows(producer, producer->getNumOperands() + cast<OpResult>(value).getResultNumber(), split))
+    if (!fills && !follows(producer,
+                           producer->getNumOperands() +
+                               cast<OpResult>(value).getResultNumber(),
+                           split))
       return refuse(producer);
     for (OpOperand &use : llvm::make_early_inc_range(value.getUses())) {
       bool within = follows(use.getOwner(), use.getOperandNumber(), split);
@@ -70,7 +76,8 @@ LogicalResult resize(const llvm::MapVector<Value, SplitAttr> &reached,
         return refuse(use.getOwner());
       Builder builder(use.getOwner());
       if (fills && within && !isa<DispatchOp>(use.getOwner()))
-        use.set(cloneWith(builder, producer, producer->getOperands(), {shape})->getResult(0));
+        use.set(cloneWith(builder, producer, producer->getOperands(), {shape})
+                    ->getResult(0));
     }
     if (!fills)
       value.setType(typeOf(value).withShape(shape));
@@ -83,7 +90,8 @@ class Layer {
 public:
   Layer(RouteOp route, MeshAxis axis, int64_t number)
       : route(route), axis(axis), users(route->getUsers()),
-        rows(shapeOf(route.getOrder())[0]), experts(shapeOf(route.getCounts())[0]),
+        rows(shapeOf(route.getOrder())[0]),
+        experts(shapeOf(route.getCounts())[0]),
         arrived(Size::measured(number, rows)),
         byExpert(SplitAttr::make(axis, 0, {{experts, 1}})) {}
 
@@ -107,7 +115,8 @@ public:
       return result;
     };
     SplitAttr asOne = SplitAttr::make({axis.name, 1}, 0, {{rows, 1}});
-    return resize(flood(plan, seeds, asOne), plan, replaceRows, "the experts' rows");
+    return resize(flood(plan, seeds, asOne), plan, replaceRows,
+                  "the experts' rows");
   }
 
   /// The values with a dimension of experts: weights and their gradients.
@@ -124,14 +133,16 @@ public:
     Builder builder(route);
     builder.setInsertionPointAfter(route);
     Size each = ceilDiv(experts, axis.size), ranks = axis.size;
-    Value sent = builder.reshape(builder.pad(route.getCounts(), 0, 0, each * ranks), {ranks, each});
+    Value sent = builder.reshape(
+        builder.pad(route.getCounts(), 0, 0, each * ranks), {ranks, each});
     SplitAttr byRank = SplitAttr::make(axis, 0, {{ranks, 1}});
-    Value received = reshard(builder, builder.reshape(sent, {1, ranks, each}), axis.name,
-                             {byRank}, {byRank.withDim(1)});
+    Value received = reshard(builder, builder.reshape(sent, {1, ranks, each}),
+                             axis.name, {byRank}, {byRank.withDim(1)});
     received = builder.reshape(received, {ranks, each});
     TensorType list = route.getOrder().getType().withShape({arrived});
     auto again = RouteOp::create(
-        builder, list, list.withShape(byExpert.getPiece(experts, byExpert.getOwnPlace())),
+        builder, list,
+        list.withShape(byExpert.getPiece(experts, byExpert.getOwnPlace())),
         MeasureOp::create(builder, list, received));
 
     for (Operation *op : users) {
@@ -147,11 +158,13 @@ public:
       Value value = op->getOperand(0);
       if (isa<DispatchOp>(op)) {
         value = DispatchOp::create(builder, here, value, route.getOrder());
-        value = MigrateOp::create(builder, there, value, sent, received, again.getOrder(), axis.name);
+        value = MigrateOp::create(builder, there, value, sent, received,
+                                  again.getOrder(), axis.name);
         op->setOperands({value, again.getOrder()});
       } else {
         value = CombineOp::create(builder, there, value, again.getOrder());
-        op->setOperand(0, MigrateOp::create(builder, here, value, received, sent, again.getOrder(), axis.name));
+        op->setOperand(0, MigrateOp::create(builder, here, value, received,
+                                            sent, again.getOrder(), axis.name));
       }
     }
   }
@@ -164,7 +177,8 @@ public:
 };
 
 /// Layers may share weights, so all of one count of experts go together.
-LogicalResult splitWeights(FuncOp step, ArrayRef<Layer> layers, Propagation &plan,
+LogicalResult splitWeights(FuncOp step, ArrayRef<Layer> layers,
+                           Propagation &plan,
                            DenseMap<Attribute, SplitAttr> &splits) {
   llvm::MapVector<SplitAttr, SmallVector<Value>> seeds;
   plan.barriers.clear();
@@ -186,18 +200,23 @@ LogicalResult splitWeights(FuncOp step, ArrayRef<Layer> layers, Propagation &pla
   return success();
 }
 
-/// Stores the parameters as `splits` say, if an earlier compile did not do otherwise.
-LogicalResult declareSplits(ModuleOp module, DenseMap<Attribute, SplitAttr> splits) {
+/// Stores the parameters as `splits` say, if an earlier compile did not do
+/// otherwise.
+LogicalResult declareSplits(ModuleOp module,
+                            DenseMap<Attribute, SplitAttr> splits) {
   auto fixed = readFixedSplits(module);
   auto getStored = [&](Attribute name) {
-    return fixed ? findSplit(fixed->lookup(name), expertAxis) : splits.lookup(name);
+    return fixed ? findSplit(fixed->lookup(name), expertAxis)
+                 : splits.lookup(name);
   };
   WalkResult walked = module.walk([&](WeightOp weight) -> WalkResult {
-    if (getStored(weight.getTargetAttr()) == splits.lookup(weight.getTargetAttr()))
+    if (getStored(weight.getTargetAttr()) ==
+        splits.lookup(weight.getTargetAttr()))
       return success();
     return emitError(weight.getLoc())
            << "`" << weight.getTarget()
-           << "` holds experts in one call of the model and not in another; let "
+           << "` holds experts in one call of the model and not in another; "
+              "let "
               "the first call use all layers of experts, or drop ep";
   });
   for (ParameterOp parameter : module.getOps<ParameterOp>())
@@ -226,11 +245,13 @@ struct ExpertParallelPass : impl::ExpertParallelBase<ExpertParallelPass> {
       return emitError(UnknownLoc::get(&getContext()))
              << "ep=" << axis.size
              << " finds nothing to split: this model has no experts that dsx "
-                "knows, from transformers or dsx.nn.MoE. Use that layer, or drop ep";
+                "knows, from transformers or dsx.nn.MoE. Use that layer, or "
+                "drop ep";
     module->setAttr(meshAttrName, getMesh(module).withAxis(expertAxis, ranks));
     Propagation plan(step, /*splitsWeights=*/true);
     DenseMap<Attribute, SplitAttr> splits;
-    if (failed(splitWeights(step, layers, plan, splits)) || failed(declareSplits(module, splits)))
+    if (failed(splitWeights(step, layers, plan, splits)) ||
+        failed(declareSplits(module, splits)))
       return failure();
     for (Layer &layer : layers)
       if (failed(layer.splitRows(plan)))

@@ -1,5 +1,5 @@
-// A change of placing is a dsx.reshard, or needs no other rank. The edges of the
-// function decide how state and outputs lie.
+// A change of placing is a dsx.reshard, or needs no other rank. The edges of
+// the function decide how state and outputs lie.
 
 #include "passes/split/MeshPartition.h"
 
@@ -52,15 +52,20 @@ class MeshPartition final : public Partition {
 public:
   MeshPartition(FuncOp function, StringAttr axis, const Propagation &plan,
                 const DenseMap<Attribute, SplitAttr> &stored)
-      : Partition(function, plan, Size::place(axis)), axis(axis), stored(stored),
+      : Partition(function, plan, Size::place(axis)), axis(axis),
+        stored(stored),
         // Beside a loss, other outputs are seldom read.
-        leavesOutputs(llvm::any_of(function.getOps<OutputOp>(), [](OutputOp op) {
-          return shapeOf(op.getValue()).empty();
-        })) {}
+        leavesOutputs(
+            llvm::any_of(function.getOps<OutputOp>(), [](OutputOp op) {
+              return shapeOf(op.getValue()).empty();
+            })) {}
 
   void report(ModuleOp module) {
     for (auto &[name, costs] : unsplit) {
-      std::string others = costs.size() > 1 ? llvm::formatv(" and {0} more", costs.size() - 1).str() : "";
+      std::string others =
+          costs.size() > 1
+              ? llvm::formatv(" and {0} more", costs.size() - 1).str()
+              : "";
       addRemark(module, name + " cannot be split over " + axis.getValue() +
                             ", so each rank runs it whole, after gathering " +
                             costs.front() + others);
@@ -70,7 +75,8 @@ public:
 private:
   void note(Value value, Placing placing) override {
     if (!placing.isWhole())
-      mark(value, axis, placing.partial ? LayoutKind::Partial : LayoutKind::Varying);
+      mark(value, axis,
+           placing.partial ? LayoutKind::Partial : LayoutKind::Varying);
   }
 
   Parts convert(const Parts &parts, Placing from, Placing to) override {
@@ -78,7 +84,8 @@ private:
     if (to.partial && from.split) {
       value = padPiece(builder, given, from.split, places.front());
     } else if (to.partial) {
-      Value isFirst = builder.map<EqOp>(builder.integer(places.front()), builder.integer(0));
+      Value isFirst = builder.map<EqOp>(builder.integer(places.front()),
+                                        builder.integer(0));
       value = builder.map<SelectOp>(isFirst, given, builder.scalar(0, given));
     } else if (from.isWhole()) {
       value = cutPiece(builder, given, to.split, places.front());
@@ -91,26 +98,30 @@ private:
   }
 
   void rewriteOutput(OutputOp output) {
-    SplitAttr split = leavesOutputs ? findHome(output.getValue()).split : nullptr;
+    SplitAttr split =
+        leavesOutputs ? findHome(output.getValue()).split : nullptr;
     rewriteAs(output, {{{split}}});
     if (!split)
       return;
     outputs[output.getIndex()] = split;
     auto local = cast<OutputOp>(output->getPrevNode());
-    local.setSplitsAttr(append(axis.getContext(), local.getSplitsAttr(), split));
+    local.setSplitsAttr(
+        append(axis.getContext(), local.getSplitsAttr(), split));
     writeConversions(local);
   }
 
   void noteUnsplit(Operation *op) {
     auto gathered = llvm::find_if(op->getOperands(), [&](Value operand) {
-      return findHome(operand).split;
+      Placing home = findHome(operand);
+      return home.split || (home.partial && isa<AtenOp>(op));
     });
-    if (gathered == op->operand_end() || !plan.isInForward(op) || !op->getNumResults() ||
-        plan.barriers.contains(op))
+    if (gathered == op->operand_end() || !plan.isInForward(op) ||
+        !op->getNumResults() || plan.barriers.contains(op))
       return;
     auto aten = dyn_cast<AtenOp>(op);
-    unsplit[(aten ? aten.getOp() : op->getName().getStringRef()).str()].push_back(
-        describe((*gathered).getType()) + ": " + describe(op->getLoc()));
+    unsplit[(aten ? aten.getOp() : op->getName().getStringRef()).str()]
+        .push_back(describe((*gathered).getType()) + ": " +
+                   describe(op->getLoc()));
   }
 
   void rewrite(Operation *op) override {
@@ -126,7 +137,8 @@ private:
       return rewriteAs(op, {{{split, !split}}});
     }
     if (auto pin = dyn_cast<PinOp>(op); pin && pin.getSplit().getAxis() == axis)
-      return define(pin, {pin.getSplit()}, get(pin.getInput(), {pin.getSplit()}));
+      return define(pin, {pin.getSplit()},
+                    get(pin.getInput(), {pin.getSplit()}));
     if (auto aten = dyn_cast<AtenOp>(op); aten && aten.getEffectsAttr())
       return rewriteDraw(op);
     if (!plan.ways.contains(op))
@@ -137,8 +149,9 @@ private:
   /// Each rank has a generator of its own, so the first one's numbers count.
   void rewriteDraw(Operation *op) {
     noteUnsplit(op);
-    auto operands = llvm::map_to_vector(
-        op->getOperands(), [&](Value operand) { return get(operand, {}).front(); });
+    auto operands = llvm::map_to_vector(op->getOperands(), [&](Value operand) {
+      return get(operand, {}).front();
+    });
     Operation *own = cloneWith(builder, op, operands, {});
     for (auto [result, drawn] : llvm::zip(op->getResults(), own->getResults()))
       define(result, {}, {reshard(builder, drawn, axis, {}, {})});
@@ -152,6 +165,29 @@ private:
   std::map<std::string, SmallVector<std::string>> unsplit;
 };
 
+/// Rows that each rank has sorted by itself are no piece of those that one
+/// would sort for all. So either all ops of a route have the same rows, or all
+/// rows.
+void settleRoutes(FuncOp step, Propagation &plan) {
+  auto getRows = [&](Operation *op) {
+    SplitAttr split =
+        plan.ways.contains(op) ? plan.ways[op].ports[0].split : nullptr;
+    return split && split.getDim() == 0 ? split : nullptr;
+  };
+  DenseSet<Operation *> settled;
+  for (RouteOp route : step.getOps<RouteOp>()) {
+    SmallVector<Operation *> ops(route->getUsers());
+    ops.push_back(route);
+    if (llvm::all_equal(llvm::map_range(ops, getRows)))
+      settled.insert_range(ops);
+  }
+  for (Operation &op : *step.getBody())
+    if (isa<RouteOp, DispatchOp, CombineOp, GroupedMatmulOp,
+            GroupedMatmulGradOp>(op) &&
+        getRows(&op) && !settled.contains(&op))
+      plan.ways.erase(&op);
+}
+
 void indexRandomNumbers(FuncOp step) {
   for (RandomOp random : llvm::to_vector(step.getOps<RandomOp>())) {
     Builder builder(random);
@@ -159,8 +195,9 @@ void indexRandomNumbers(FuncOp step) {
     Value index = builder.integer(0);
     for (int64_t dim = 0; dim < std::ssize(shape); ++dim)
       index = builder.map<AddOp>(
-          index, builder.map<MulOp>(builder.iota(shape, dim),
-                                    builder.integer(product(shape.drop_front(dim + 1)))));
+          index, builder.map<MulOp>(
+                     builder.iota(shape, dim),
+                     builder.integer(product(shape.drop_front(dim + 1)))));
     random->replaceAllUsesWith(
         HashOp::create(builder, random.getType(), index, random.getStream()));
     random.erase();
@@ -175,11 +212,14 @@ LogicalResult prepareToSplit(FuncOp step, MeshAxis axis) {
   for (Operation &op : *step.getBody()) {
     if (isa<CallOp, ReadOp, PackOp, FusionOp, SaveOp, SavedOp, MigrateOp>(op) ||
         op.hasTrait<trait::Collective>())
-      return op.emitOpError("cannot be split; that pass needs inlined IR without buckets");
+      return op.emitOpError(
+          "cannot be split; that pass needs inlined IR without buckets");
     auto pin = dyn_cast<PinOp>(op);
-    if (pin && pin.getSplit().getAxis() == axis.name && pin.getSplit().getRanks() != axis.size)
-      return op.emitOpError() << "needs " << axis.name.getValue() << "="
-                              << pin.getSplit().getRanks() << ", not " << axis.size;
+    if (pin && pin.getSplit().getAxis() == axis.name &&
+        pin.getSplit().getRanks() != axis.size)
+      return op.emitOpError()
+             << "needs " << axis.name.getValue() << "="
+             << pin.getSplit().getRanks() << ", not " << axis.size;
   }
   indexRandomNumbers(step);
   return success();
@@ -204,29 +244,36 @@ std::optional<DenseMap<Attribute, ArrayAttr>> readFixedSplits(ModuleOp module) {
 }
 
 void addSplit(ParameterOp parameter, SplitAttr split) {
-  parameter.setSplitsAttr(append(split.getContext(), parameter.getSplitsAttr(), split));
+  parameter.setSplitsAttr(
+      append(split.getContext(), parameter.getSplitsAttr(), split));
 }
 
 void addRemark(ModuleOp module, const Twine &text) {
   MLIRContext *context = module.getContext();
   module->setAttr(remarksAttrName,
-                  append(context, module->getAttrOfType<ArrayAttr>(remarksAttrName),
+                  append(context,
+                         module->getAttrOfType<ArrayAttr>(remarksAttrName),
                          StringAttr::get(context, text)));
 }
 
-void partitionOverMesh(FuncOp step, MeshAxis axis, const Propagation &plan) {
+void partitionOverMesh(FuncOp step, MeshAxis axis, Propagation &plan) {
+  settleRoutes(step, plan);
   auto module = step->getParentOfType<ModuleOp>();
   module->setAttr(meshAttrName, getMesh(module).withAxis(axis.name, axis.size));
   DenseMap<Attribute, SplitAttr> stored;
   auto fixed = readFixedSplits(module);
   for (WeightOp weight : step.getOps<WeightOp>()) {
     auto way = plan.ways.find(weight);
-    SplitAttr wanted = way == plan.ways.end() ? nullptr : way->second.ports[0].split;
+    SplitAttr wanted =
+        way == plan.ways.end() ? nullptr : way->second.ports[0].split;
     if (!fixed)
       stored.try_emplace(weight.getTargetAttr(), wanted);
-    else if (SplitAttr kept = findSplit(fixed->lookup(weight.getTargetAttr()), axis.name);
+    else if (SplitAttr kept =
+                 findSplit(fixed->lookup(weight.getTargetAttr()), axis.name);
              kept && kept != wanted)
-      addRemark(module, "`" + weight.getTarget() + "` is split as the first call needed it, and is moved at each use");
+      addRemark(module, "`" + weight.getTarget() +
+                            "` is split as the first call needed it, and is "
+                            "moved at each use");
   }
   for (ParameterOp parameter : module.getOps<ParameterOp>()) {
     auto name = FlatSymbolRefAttr::get(parameter);
@@ -240,7 +287,8 @@ void partitionOverMesh(FuncOp step, MeshAxis axis, const Propagation &plan) {
   partition.report(module);
   // What counts the targets is small, but may use weights.
   if (auto targets = module.lookupSymbol<FuncOp>("targets"))
-    MeshPartition(targets, axis.name, Propagation(targets, false), stored).run();
+    MeshPartition(targets, axis.name, Propagation(targets, false), stored)
+        .run();
 }
 
 } // namespace dsx

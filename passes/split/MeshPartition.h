@@ -24,6 +24,6 @@ void addSplit(ParameterOp parameter, SplitAttr split);
 void addRemark(mlir::ModuleOp module, const llvm::Twine &text);
 
 /// Adds the axis to the mesh, and rewrites `step` as `plan` says.
-void partitionOverMesh(FuncOp step, MeshAxis axis, const Propagation &plan);
+void partitionOverMesh(FuncOp step, MeshAxis axis, Propagation &plan);
 
 } // namespace dsx

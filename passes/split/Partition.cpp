@@ -1,6 +1,6 @@
-// Views and ops that float are written only when a user asks, in the placing that
-// it asks for. So all views of a tensor share one conversion, and what follows
-// from the inputs alone needs none.
+// Views and ops that float are written only when a user asks, in the placing
+// that it asks for. So all views of a tensor share one conversion, and what
+// follows from the inputs alone needs none.
 
 #include "passes/split/Partition.h"
 
@@ -34,7 +34,8 @@ void Partition::define(Value value, Placing placing, const Parts &parts) {
   known[value].emplace_back(placing, parts);
 }
 
-SmallVector<Partition::Parts> Partition::compute(Operation *op, const Way &way) {
+SmallVector<Partition::Parts> Partition::compute(Operation *op,
+                                                 const Way &way) {
   SmallVector<Parts> operands, results(op->getNumResults());
   for (auto [operand, placing] : llvm::zip(op->getOperands(), way.ports))
     operands.push_back(get(operand, placing));
@@ -45,9 +46,12 @@ SmallVector<Partition::Parts> Partition::compute(Operation *op, const Way &way) 
     auto own = llvm::map_to_vector(operands, [&](const Parts &parts) {
       return parts[std::min(part, parts.size() - 1)];
     });
-    SmallVector<Value> values(whole ? SmallVector<Value>(cloneWith(builder, op, own, {})->getResults())
-                                    : localize(builder, op, way, own, places[part]));
-    for (auto [result, value, parts] : llvm::zip(op->getResults(), values, results)) {
+    SmallVector<Value> values(
+        whole
+            ? SmallVector<Value>(cloneWith(builder, op, own, {})->getResults())
+            : localize(builder, op, way, own, places[part]));
+    for (auto [result, value, parts] :
+         llvm::zip(op->getResults(), values, results)) {
       note(value, way.ofResult(result));
       parts.push_back(value);
     }
@@ -60,13 +64,13 @@ Partition::Parts Partition::derive(OpResult value, Placing wanted) {
   Operation *op = value.getOwner();
   if (!isComputedOnDemand(op)) {
     // A whole tensor that is at hand gives any piece for free.
-    auto source = llvm::find_if(known[value], [](const auto &entry) {
-      return entry.first.isWhole();
-    });
+    auto source = llvm::find_if(
+        known[value], [](const auto &entry) { return entry.first.isWhole(); });
     if (source == known[value].end())
       source = known[value].begin();
     auto [from, parts] = *source;
-    if (from.split && wanted.split && from.split.getDim() == wanted.split.getDim())
+    if (from.split && wanted.split &&
+        from.split.getDim() == wanted.split.getDim())
       return convert(get(value, {}), {}, wanted);
     return convert(parts, from, wanted);
   }
@@ -74,7 +78,8 @@ Partition::Parts Partition::derive(OpResult value, Placing wanted) {
   if (wanted.isWhole())
     way = makeWholeWay(op);
   else if (wanted.split)
-    way = findWay(op, op->getNumOperands() + value.getResultNumber(), wanted.split);
+    way = findWay(op, op->getNumOperands() + value.getResultNumber(),
+                  wanted.split);
   else if (rearranges(op))
     way = Way{{wanted, wanted}};
   if (!way)
@@ -96,7 +101,8 @@ Partition::Parts Partition::get(Value value, Placing wanted) {
 Way Partition::chooseWay(Operation *op) const {
   Way way = plan.ways.lookup_or(op, makeWholeWay(op));
   auto isTerm = [&](Value operand) {
-    return findHome(operand).partial && (operand.hasOneUse() || isa<ReachedOp>(op));
+    return findHome(operand).partial &&
+           (operand.hasOneUse() || isa<ReachedOp>(op));
   };
   if (!plan.ways.contains(op) && keepsTerms(op, isTerm)) {
     for (auto [placing, operand] : llvm::zip(way.ports, op->getOperands()))

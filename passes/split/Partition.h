@@ -19,7 +19,8 @@ protected:
   /// A whole tensor, or else one piece or term for each of `places`.
   using Parts = llvm::SmallVector<mlir::Value, 2>;
 
-  Partition(FuncOp function, const Propagation &plan, llvm::ArrayRef<Size> places)
+  Partition(FuncOp function, const Propagation &plan,
+            llvm::ArrayRef<Size> places)
       : function(function), plan(plan), places(places), builder(function) {}
 
   /// The placings differ.
@@ -49,7 +50,8 @@ private:
   Way chooseWay(mlir::Operation *op) const;
 
   llvm::DenseMap<mlir::Value, Placing> homes;
-  llvm::DenseMap<mlir::Value, llvm::SmallVector<std::pair<Placing, Parts>, 1>> known;
+  llvm::DenseMap<mlir::Value, llvm::SmallVector<std::pair<Placing, Parts>, 1>>
+      known;
 };
 
 /// The way in which all of an op's ports are whole.

@@ -1,5 +1,5 @@
-// Nearly every op is itself on smaller tensors. The others must know where their
-// piece lies.
+// Nearly every op is itself on smaller tensors. The others must know where
+// their piece lies.
 
 #include "passes/split/Pieces.h"
 
@@ -46,9 +46,11 @@ void localizeAttention(Operation *local, const Way &way, Size place) {
   size_t query = isa<AttentionGradOp>(local) ? 3 : 0;
   SplitAttr split = way.ports[query].split;
   if (way.spread == Way::Spread::None)
-    return shiftOrigin(local, split.getDim(), split.getStretches(place).front().start);
+    return shiftOrigin(local, split.getDim(),
+                       split.getStretches(place).front().start);
   mlir::Builder builder(local);
-  local->setAttr("spread", builder.getArrayAttr({split, way.ports[query + 1].split}));
+  local->setAttr("spread",
+                 builder.getArrayAttr({split, way.ports[query + 1].split}));
   if (way.spread == Way::Spread::Ring)
     local->setAttr("ring", builder.getUnitAttr());
 }
@@ -60,8 +62,9 @@ void localizeReshard(ReshardOp local, SplitAttr across, Size place) {
       return split;
     Size all = across.getRepeats() * across.getPeriod();
     Size own = across.withDim(0).getPiece(all, place).front();
-    return SplitAttr::make(split.getMeshAxis(), split.getDim(), split.getSegments(),
-                           divideExactly(own * split.getRepeats(), all).value_or(0));
+    return SplitAttr::make(
+        split.getMeshAxis(), split.getDim(), split.getSegments(),
+        divideExactly(own * split.getRepeats(), all).value_or(0));
   };
   local.setFromAttr(shrink(local.getFromAttr()));
   local.setToAttr(shrink(local.getToAttr()));
@@ -80,7 +83,8 @@ Value cutPiece(Builder &builder, Value whole, SplitAttr split, Size place) {
   SmallVector<Value> parts;
   for (auto [start, length] : split.getStretches(place))
     parts.push_back(builder.slice(rows, dim, start, length));
-  return builder.reshape(join(builder, parts, dim), split.getPiece(shapeOf(whole), place));
+  return builder.reshape(join(builder, parts, dim),
+                         split.getPiece(shapeOf(whole), place));
 }
 
 Value padPiece(Builder &builder, Value piece, SplitAttr split, Size place) {
@@ -99,7 +103,8 @@ Value padPiece(Builder &builder, Value piece, SplitAttr split, Size place) {
     own = own + stretch.length;
     before = before + length;
   }
-  return builder.reshape(join(builder, parts, dim), split.getWhole(shapeOf(piece)));
+  return builder.reshape(join(builder, parts, dim),
+                         split.getWhole(shapeOf(piece)));
 }
 
 Value reshard(Builder &builder, Value input, StringAttr axis, Placing from,
@@ -150,8 +155,9 @@ SmallVector<Value> localize(Builder &builder, Operation *op, const Way &way,
   SplitAttr split = way.ports.front().split;
   auto slice = dyn_cast<SliceOp>(local);
   if (slice && split && split.getDim() == slice.getDimAttr().getInt())
-    slice.setStartAttr(SizeAttr::get(
-        op->getContext(), findOwnStart(split, slice.getStart().getValue(), place)));
+    slice.setStartAttr(
+        SizeAttr::get(op->getContext(),
+                      findOwnStart(split, slice.getStart().getValue(), place)));
   if (split && isa<AttentionOp, AttentionGradOp>(op))
     localizeAttention(local, way, place);
   if (auto move = dyn_cast<ReshardOp>(local); move && split)

@@ -11,7 +11,9 @@ namespace dsx {
 static bool isCheap(Operation *op) {
   return isa<InputOp, LossScaleOp>(op) ||
          (isPure(op) && !op->hasTrait<trait::Moves>() &&
-          !isa<WeightOp, PinOp, MatmulOp, AttentionOp, AttentionGradOp, RouteOp>(op));
+          !isa<WeightOp, PinOp, MatmulOp, AttentionOp, AttentionGradOp, RouteOp,
+               GroupedMatmulOp, GroupedMatmulGradOp, DispatchOp, CombineOp>(
+              op));
 }
 
 Propagation::Propagation(FuncOp function, bool splitsWeights)
@@ -97,8 +99,10 @@ bool Propagation::advance() {
   arrivals.pop();
   auto result = cast<OpResult>(value);
   Operation *producer = result.getOwner();
-  bool smooth = visit(producer, producer->getNumOperands() + result.getResultNumber(), split) ||
-                !isInForward(producer);
+  bool smooth =
+      visit(producer, producer->getNumOperands() + result.getResultNumber(),
+            split) ||
+      !isInForward(producer);
   // In the function's order, which unlike that of the uses survives printing.
   auto uses = llvm::to_vector(llvm::make_pointer_range(value.getUses()));
   llvm::sort(uses, [](OpOperand *lhs, OpOperand *rhs) {
@@ -120,8 +124,9 @@ void Propagation::run() {
   open.clear();
 }
 
-bool Propagation::attempt(Operation *op, size_t port, SplitAttr split,
-                          function_ref<bool(Operation *, const Way &)> accepts) {
+bool Propagation::attempt(
+    Operation *op, size_t port, SplitAttr split,
+    function_ref<bool(Operation *, const Way &)> accepts) {
   bool good = !ways.contains(op) && visit(op, port, split);
   while (good && !arrivals.empty())
     good = advance();

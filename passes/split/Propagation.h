@@ -1,7 +1,7 @@
 // Spreads splits from seeds through a function, op by op.
 //
-// This only chooses. Any choice gives the right result, since partitioning moves
-// a tensor wherever its producer and a user disagree.
+// This only chooses. Any choice gives the right result, since partitioning
+// moves a tensor wherever its producer and a user disagree.
 
 #pragma once
 
@@ -29,7 +29,8 @@ public:
   /// Spreads one seed, and keeps the outcome only if the forward needs no
   /// collective within it and `accepts` one of its ops.
   bool attempt(mlir::Operation *op, size_t port, SplitAttr split,
-               llvm::function_ref<bool(mlir::Operation *, const Way &)> accepts = nullptr);
+               llvm::function_ref<bool(mlir::Operation *, const Way &)>
+                   accepts = nullptr);
 
   /// An op without a way runs whole on every rank.
   llvm::DenseMap<mlir::Operation *, Way> ways;
@@ -43,7 +44,9 @@ private:
     mlir::Value value;
     SplitAttr split;
 
-    bool operator<(const Arrival &other) const { return urgency < other.urgency; }
+    bool operator<(const Arrival &other) const {
+      return urgency < other.urgency;
+    }
   };
 
   /// These return whether they met nothing that needs a collective.

@@ -1,7 +1,8 @@
 // In step i a rank has the keys of the rank i places before it, and attends to
 // that block. Every rank has an early stretch and a late one. So in causal
-// attention, all its queries see the early keys of a rank before it, and its late
-// queries see all keys of a rank after it: half a block either way, with no mask.
+// attention, all its queries see the early keys of a rank before it, and its
+// late queries see all keys of a rank after it: half a block either way, with
+// no mask.
 
 #include "passes/split/RingAttention.h"
 
@@ -38,26 +39,36 @@ public:
       Value mask = getMask(step);
       Shape shape(shapeOf(op.getOutput()));
       shape[2] = step.queries.length;
-      Operation *part = attend(step, {}, mask, {shape, Shape(ArrayRef(shape).drop_back())});
+      Operation *part =
+          attend(step, {}, mask, {shape, Shape(ArrayRef(shape).drop_back())});
       shape.back() = 1;
       Value lse = builder.reshape(part->getResult(1), shape);
-      lse = builder.map<SelectOp>(seesAnyKey(step, mask), lse, builder.scalar(-HUGE_VAL, lse));
+      lse = builder.map<SelectOp>(seesAnyKey(step, mask), lse,
+                                  builder.scalar(-HUGE_VAL, lse));
       lse = builder.pad(lse, 2, step.queries.start, length, -HUGE_VAL);
       Value output = padQueries(part->getResult(0), step);
       Value next = builder.map<MaxOp>(
-          lse, top ? top : builder.scalar(std::numeric_limits<float>::lowest(), lse));
-      auto weigh = [&](Value each) { return builder.map<ExpOp>(builder.map<SubOp>(each, next)); };
+          lse, top ? top
+                   : builder.scalar(std::numeric_limits<float>::lowest(), lse));
+      auto weigh = [&](Value each) {
+        return builder.map<ExpOp>(builder.map<SubOp>(each, next));
+      };
       Value weight = weigh(lse), fade = top ? weigh(top) : nullptr;
       auto extend = [&](Value before, Value term) {
-        return before ? builder.map<AddOp>(builder.map<MulOp>(before, fade), term) : term;
+        return before
+                   ? builder.map<AddOp>(builder.map<MulOp>(before, fade), term)
+                   : term;
       };
       total = extend(total, weight);
       sum = extend(sum, builder.map<MulOp>(output, weight));
       top = next;
     }
-    Value zero = builder.scalar(0, total), blind = builder.map<EqOp>(total, zero);
-    Value output = builder.map<SelectOp>(blind, zero, builder.map<DivOp>(sum, total));
-    Value lse = builder.map<SelectOp>(blind, zero, builder.map<AddOp>(top, builder.map<LogOp>(total)));
+    Value zero = builder.scalar(0, total),
+          blind = builder.map<EqOp>(total, zero);
+    Value output =
+        builder.map<SelectOp>(blind, zero, builder.map<DivOp>(sum, total));
+    Value lse = builder.map<SelectOp>(
+        blind, zero, builder.map<AddOp>(top, builder.map<LogOp>(total)));
     return {builder.cast(output, elementOf(op.getOutput())),
             builder.reshape(lse, shapeOf(op.getLse()))};
   }
@@ -65,16 +76,22 @@ public:
   /// The gradient of a block follows it around, and takes one more step home.
   SmallVector<Value> backward() {
     Value queryGrad, blockGrad, maskGrad;
-    auto add = [&](Value &sum, Value term) { sum = sum ? builder.map<AddOp>(sum, term) : term; };
+    auto add = [&](Value &sum, Value term) {
+      sum = sum ? builder.map<AddOp>(sum, term) : term;
+    };
     for (int64_t turn = 0; turn < keys.getRanks(); ++turn) {
       Step step = advance(turn);
-      auto given = llvm::map_to_vector(op->getOperands().take_front(3),
-                                       [&](Value each) { return cutQueries(each, step); });
+      auto given =
+          llvm::map_to_vector(op->getOperands().take_front(3), [&](Value each) {
+            return cutQueries(each, step);
+          });
       Operation *part = attend(step, given, getMask(step), {});
-      for (auto [result, operand] : llvm::zip(part->getResults(), part->getOperands().drop_front(3)))
+      for (auto [result, operand] :
+           llvm::zip(part->getResults(), part->getOperands().drop_front(3)))
         result.setType(typeOf(result).withShape(shapeOf(operand)));
       add(queryGrad, padQueries(part->getResult(0), step));
-      Value both = builder.cast(builder.concat(part->getResults().slice(1, 2), 3), wide);
+      Value both =
+          builder.cast(builder.concat(part->getResults().slice(1, 2), 3), wide);
       if (blockGrad)
         blockGrad = rotate(blockGrad, step.source);
       add(blockGrad, builder.pad(both, 2, 0, shapeOf(block)[2]));
@@ -92,23 +109,29 @@ public:
 
 private:
   Value rotate(Value tensor, Size source) {
-    TensorType type = typeOf(tensor).withShape(keys.getPiece(shapeOf(tensor), source));
+    TensorType type =
+        typeOf(tensor).withShape(keys.getPiece(shapeOf(tensor), source));
     return RotateOp::create(builder, type, tensor, keys.getAxis());
   }
 
   Step advance(int64_t turn) {
     using Kind = Size::Kind;
     int64_t ranks = keys.getRanks();
-    Size source = turn ? Size::apply(Kind::Mod, place + (ranks - turn), ranks) : place;
+    Size source =
+        turn ? Size::apply(Kind::Mod, place + (ranks - turn), ranks) : place;
     if (turn)
       block = rotate(block, source);
     if (!turn || !op.getCausal())
       return {source, {0, length}, shapeOf(block)[2], op.getCausal()};
     // 1 if the keys come from a rank after this one, otherwise 0.
-    Size after = Size::apply(Kind::Min, Size::apply(Kind::Max, turn - place, 0), 1);
+    Size after =
+        Size::apply(Kind::Min, Size::apply(Kind::Max, turn - place, 0), 1);
     Size skipped = after * queries.getStretches(place)[0].length;
     SmallVector<Stretch> theirs = keys.getStretches(source);
-    return {source, {skipped, length - skipped}, theirs[0].length + after * theirs[1].length, false};
+    return {source,
+            {skipped, length - skipped},
+            theirs[0].length + after * theirs[1].length,
+            false};
   }
 
   Value cutQueries(Value tensor, const Step &step) {
@@ -116,7 +139,8 @@ private:
   }
 
   Value padQueries(Value tensor, const Step &step) {
-    return builder.pad(builder.cast(tensor, wide), 2, step.queries.start, length);
+    return builder.pad(builder.cast(tensor, wide), 2, step.queries.start,
+                       length);
   }
 
   SmallVector<Value> takeApart(Value both) {
@@ -135,7 +159,9 @@ private:
     if (mask && maskHas(2))
       mask = cutQueries(mask, step);
     if (mask && maskHas(3))
-      mask = builder.slice(cutPiece(builder, mask, keys.withDim(3), step.source), 3, 0, step.keys);
+      mask =
+          builder.slice(cutPiece(builder, mask, keys.withDim(3), step.source),
+                        3, 0, step.keys);
     return mask;
   }
 
@@ -143,22 +169,29 @@ private:
     if (maskHas(2))
       grad = builder.pad(grad, 2, step.queries.start, length);
     if (maskHas(3))
-      grad = padPiece(builder, builder.pad(grad, 3, 0, shapeOf(block)[2]), keys.withDim(3), step.source);
+      grad = padPiece(builder, builder.pad(grad, 3, 0, shapeOf(block)[2]),
+                      keys.withDim(3), step.source);
     return grad;
   }
 
-  /// Kernels give a query without keys a log-sum-exp of 0, which must not count.
+  /// Kernels give a query without keys a log-sum-exp of 0, which must not
+  /// count.
   Value seesAnyKey(const Step &step, Value mask) {
-    Value any = builder.map<LtOp>(builder.integer(0), builder.integer(step.keys));
+    Value any =
+        builder.map<LtOp>(builder.integer(0), builder.integer(step.keys));
     if (!mask)
       return any;
     if (!elementOf(mask).isInteger(1))
       mask = builder.map<NeOp>(mask, builder.scalar(-HUGE_VAL, mask));
     Shape scores{1, 1, step.queries.length, step.keys};
     if (step.causal)
-      mask = builder.map<AndOp>(mask, builder.map<LeOp>(builder.iota(scores, 3), builder.iota(scores, 2)));
-    Value seen = builder.reduce("max", builder.cast(mask, builder.getF32Type()), {3});
-    return builder.map<AndOp>(any, builder.map<LtOp>(builder.scalar(0, seen), seen));
+      mask =
+          builder.map<AndOp>(mask, builder.map<LeOp>(builder.iota(scores, 3),
+                                                     builder.iota(scores, 2)));
+    Value seen =
+        builder.reduce("max", builder.cast(mask, builder.getF32Type()), {3});
+    return builder.map<AndOp>(any,
+                              builder.map<LtOp>(builder.scalar(0, seen), seen));
   }
 
   Operation *attend(const Step &step, SmallVector<Value> operands, Value mask,
@@ -173,8 +206,9 @@ private:
     part.setCausal(step.causal);
     auto locate = [&](size_t entry, SplitAttr split, Size at, Size skipped) {
       SmallVector<Stretch> own = split.getStretches(at);
-      shiftOrigin(part, entry, {own[0].start + skipped, own[0].length - skipped,
-                                own[1].start - own[0].start - own[0].length});
+      shiftOrigin(part, entry,
+                  {own[0].start + skipped, own[0].length - skipped,
+                   own[1].start - own[0].start - own[0].length});
     };
     locate(2, queries, place, step.queries.start);
     locate(5, keys, step.source, 0);

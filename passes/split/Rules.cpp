@@ -112,7 +112,8 @@ Factors list(EmbeddingGradOp op) {
   int64_t last = op.getIndices().getType().getRank();
   Factors factors{
       withOptional(op, {{last, whole, 1}}, 1),
-      withOptional(op, {.dims = {whole, whole, 0}, .plain = true, .filled = true}, 0)};
+      withOptional(
+          op, {.dims = {whole, whole, 0}, .plain = true, .filled = true}, 0)};
   for (int64_t dim = 0; dim < last; ++dim)
     factors.push_back(withOptional(op, {{dim, dim, terms}}, terms));
   return factors;
@@ -150,11 +151,13 @@ Factors list(CrossEntropyGradOp) {
 Factors list(RouteOp) { return {{{0, 0, terms}}}; }
 
 Factors list(GroupedMatmulOp) {
-  return {{{0, whole, terms, 0}}, {{whole, 2, whole, 1}}, {{1, 1, whole, terms}}};
+  return {
+      {{0, whole, terms, 0}}, {{whole, 2, whole, 1}}, {{1, 1, whole, terms}}};
 }
 
 Factors list(GroupedMatmulGradOp) {
-  return {{{0, 0, terms, terms}}, {{1, whole, whole, 1}}, {{whole, 1, whole, 2}}};
+  return {
+      {{0, 0, terms, terms}}, {{1, whole, whole, 1}}, {{whole, 1, whole, 2}}};
 }
 
 Factors list(AtenOp op) {
@@ -166,7 +169,9 @@ Factors list(AtenOp op) {
   size_t position =
       llvm::StringSwitch<size_t>(op.getOp().split('.').first.rtrim('_'))
           .Cases({"aten::gather", "aten::scatter", "aten::scatter_add"}, 1)
-          .Cases({"aten::cumsum", "aten::cumprod", "aten::argmax", "aten::argmin"}, 1)
+          .Cases(
+              {"aten::cumsum", "aten::cumprod", "aten::argmax", "aten::argmin"},
+              1)
           .Cases({"aten::max", "aten::min"}, 1)
           .Case("aten::topk", 2)
           .Default(op.getArgs().size());
@@ -195,7 +200,8 @@ Factors list(ReshardOp op) {
 }
 
 Factors listFactors(Operation *op) {
-  if (op->hasTrait<trait::Elementwise>() || isa<BroadcastOp, PinOp, ConstantOp>(op))
+  if (op->hasTrait<trait::Elementwise>() ||
+      isa<BroadcastOp, PinOp, ConstantOp>(op))
     return listElementwise(op);
   return llvm::TypeSwitch<Operation *, Factors>(op)
       .Case<TransposeOp, ReduceOp, MatmulOp, EmbeddingOp, EmbeddingGradOp,
@@ -205,9 +211,8 @@ Factors listFactors(Operation *op) {
       .Case<SliceOp, ConcatOp, IotaOp>([](auto along) {
         return listOthers(along, along.getDimAttr().getInt());
       })
-      .Case<DispatchOp, CombineOp>([](Operation *) {
-        return Factors{{{0, 0, 0}}, {{1, whole, 1}}};
-      })
+      .Case<DispatchOp, CombineOp>(
+          [](Operation *) { return Factors{{{0, 0, 0}}, {{1, whole, 1}}}; })
       .Case([](RotateOp rotate) { return listOthers(rotate, {}); })
       .Case([](ReachedOp reached) {
         Factors factors = listElementwise(reached);
@@ -245,14 +250,15 @@ std::optional<Way> follow(Operation *op, const Factor &factor, size_t port,
     return std::nullopt;
   Way way;
   for (auto [each, dim] : llvm::enumerate(factor.dims))
-    way.ports.push_back(
-        dim < 0 ? Placing{nullptr, dim == terms}
-                : Placing{rescale(own, dim, getStep(each), 1, own.getRepeats())});
+    way.ports.push_back(dim < 0 ? Placing{nullptr, dim == terms}
+                                : Placing{rescale(own, dim, getStep(each), 1,
+                                                  own.getRepeats())});
   return way;
 }
 
 /// The split that gives a rank the same elements under another shape.
-SplitAttr reshapeSplit(SplitAttr split, ArrayRef<Size> from, ArrayRef<Size> to) {
+SplitAttr reshapeSplit(SplitAttr split, ArrayRef<Size> from,
+                       ArrayRef<Size> to) {
   Size before = product(from.take_front(split.getDim())) * split.getRepeats();
   Size after = product(from.drop_front(split.getDim() + 1));
   for (int64_t dim = 0; dim < std::ssize(to); ++dim) {
@@ -286,7 +292,8 @@ SplitAttr takeSegments(SplitAttr split, Stretch stretch) {
 std::optional<Way> makeWay(ArrayRef<SplitAttr> splits) {
   if (llvm::is_contained(splits, SplitAttr()))
     return std::nullopt;
-  return Way{llvm::map_to_vector(splits, [](SplitAttr s) { return Placing{s}; })};
+  return Way{
+      llvm::map_to_vector(splits, [](SplitAttr s) { return Placing{s}; })};
 }
 
 std::optional<Way> splitConcat(ConcatOp op, SplitAttr split) {
@@ -329,8 +336,9 @@ std::optional<Way> findWay(Operation *op, size_t port, SplitAttr split) {
       slice && port == 0 && slice.getDimAttr().getInt() == dim)
     return makeWay({split, takeSegments(split, {slice.getStart().getValue(),
                                                 shapeOf(slice)[dim]})});
-  if (auto concat = dyn_cast<ConcatOp>(op);
-      concat && port == op->getNumOperands() && concat.getDimAttr().getInt() == dim)
+  if (auto concat = dyn_cast<ConcatOp>(op); concat &&
+                                            port == op->getNumOperands() &&
+                                            concat.getDimAttr().getInt() == dim)
     return splitConcat(concat, split);
   for (const Factor &factor : listFactors(op))
     if (factor.dims[port] == dim)

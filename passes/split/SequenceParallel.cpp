@@ -32,7 +32,8 @@ struct SequenceParallelPass : impl::SequenceParallelBase<SequenceParallelPass> {
     if (plan.ways.empty() && !readFixedSplits(module))
       return emitError(UnknownLoc::get(&getContext()))
              << "sp=" << axis.size
-             << " finds nothing to split: dsx knows a sequence by the attention "
+             << " finds nothing to split: dsx knows a sequence by the "
+                "attention "
                 "over it, and this model has none. Drop sp, and give the ranks "
                 "batches of their own";
     if (auto products = listScoreProducts(step, plan); !products.empty())

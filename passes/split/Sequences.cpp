@@ -21,7 +21,9 @@ Way spreadAttention(Op op, MeshAxis axis, bool ring) {
   Placing keys{splitLength(axis, 2, keyLength, ring)};
   // A ring's causal blocks need queries and keys that are cut alike.
   ring &= !op.getCausal() || length == keyLength;
-  Placing mask = ring && op.getMask() && shapeOf(op.getMask())[2] != 1 ? queries : Placing();
+  Placing mask = ring && op.getMask() && shapeOf(op.getMask())[2] != 1
+                     ? queries
+                     : Placing();
   Way way{{}, ring ? Way::Spread::Ring : Way::Spread::Ulysses};
   constexpr bool isGrad = std::is_same_v<Op, AttentionGradOp>;
   way.ports.append(isGrad ? 4 : 1, queries);
@@ -34,19 +36,6 @@ Way spreadAttention(Op op, MeshAxis axis, bool ring) {
   if (op->getNumResults() == 4)
     way.ports.push_back(mask.split ? mask : Placing::ofSum());
   return way;
-}
-
-/// Rows that each rank has sorted by itself are no piece of those that one would
-/// sort for all. So either all ops of a route see the same rows, or all are whole.
-void settleRoute(RouteOp route, Propagation &plan) {
-  SmallVector<Operation *> ops(route->getUsers());
-  ops.push_back(route);
-  auto getRows = [&](Operation *op) {
-    return plan.ways.contains(op) ? plan.ways[op].ports[0].split : nullptr;
-  };
-  if (!llvm::all_equal(llvm::map_range(ops, getRows)))
-    for (Operation *op : ops)
-      plan.ways.erase(op);
 }
 
 } // namespace
@@ -83,8 +72,6 @@ void splitSequences(FuncOp step, MeshAxis axis, bool ring, Propagation &plan) {
         way && !plan.ways.contains(product))
       plan.assign(product, *way);
   plan.run();
-  for (RouteOp route : step.getOps<RouteOp>())
-    settleRoute(route, plan);
 }
 
 } // namespace dsx

@@ -8,7 +8,8 @@ namespace dsx {
 
 /// The products of attention that the model writes out itself, as batched
 /// matmuls of two activations in the forward.
-llvm::SmallVector<MatmulOp> listScoreProducts(FuncOp step, const Propagation &plan);
+llvm::SmallVector<MatmulOp> listScoreProducts(FuncOp step,
+                                              const Propagation &plan);
 
 /// The weight that `value` is a view or a cast of, or null.
 WeightOp findWeight(mlir::Value value);

@@ -21,7 +21,8 @@ int64_t chooseCopies(Size groups, Size each, int64_t ranks) {
   auto fix = [](Size size) { return size.evaluate([](int64_t) { return 1; }); };
   int64_t heads = each.getConstant().value_or(1), best = 1;
   auto getLoad = [&](int64_t copies) {
-    return llvm::divideCeilSigned(fix(groups) * copies, ranks) * (heads / copies);
+    return llvm::divideCeilSigned(fix(groups) * copies, ranks) *
+           (heads / copies);
   };
   for (int64_t copies = 2; copies <= heads; ++copies)
     if (heads % copies == 0 && getLoad(copies) < getLoad(best))
@@ -40,22 +41,27 @@ public:
         groups(shapeOf(op.getKey())[1]),
         each(divideExactly(shapeOf(op.getQuery())[1], groups).value_or(1)),
         copies(chooseCopies(groups, each, keys.getRanks())),
-        heads(SplitAttr::make(keys.getMeshAxis(), 1,
-                              {{groups * copies, divideExactly(each, copies).value_or(1)}})),
-        keyHeads(SplitAttr::make(keys.getMeshAxis(), 1, {{groups * copies, 1}})) {}
+        heads(SplitAttr::make(
+            keys.getMeshAxis(), 1,
+            {{groups * copies, divideExactly(each, copies).value_or(1)}})),
+        keyHeads(
+            SplitAttr::make(keys.getMeshAxis(), 1, {{groups * copies, 1}})) {}
 
   SmallVector<Value> build() {
     Size place = heads.getOwnPlace();
     size_t key = op.getKeyMutable().getOperandNumber();
     SmallVector<Value> operands;
     for (Value operand : op->getOperands().take_front(key))
-      operands.push_back(inner.contains(operand) ? inner[operand] : trade(operand, queries, heads));
+      operands.push_back(inner.contains(operand)
+                             ? inner[operand]
+                             : trade(operand, queries, heads));
     for (Value operand : {op.getKey(), op.getValue()})
       operands.push_back(trade(repeat(operand), keys, keyHeads));
     Value mask = op.getMask();
     bool maskHasHeads = mask && shapeOf(mask)[1] == shapeOf(op.getQuery())[1];
     if (mask)
-      operands.push_back(maskHasHeads ? cutPiece(builder, mask, heads, place) : mask);
+      operands.push_back(maskHasHeads ? cutPiece(builder, mask, heads, place)
+                                      : mask);
 
     auto local = cast<Op>(cloneWith(builder, op, operands, {}));
     local.removeSpreadAttr();
@@ -63,18 +69,21 @@ public:
     SmallVector<Value> results;
     for (auto [index, result] : llvm::enumerate(local->getResults())) {
       if (isa<AttentionOp>(op.getOperation())) {
-        result.setType(typeOf(result).withShape(heads.getPiece(queries.getWhole(shapeOf(result)), place)));
+        result.setType(typeOf(result).withShape(
+            heads.getPiece(queries.getWhole(shapeOf(result)), place)));
         results.push_back(trade(result, heads, queries));
         inner[results.back()] = result;
         continue;
       }
-      result.setType(typeOf(result).withShape(shapeOf(operands[key - 1 + index])));
+      result.setType(
+          typeOf(result).withShape(shapeOf(operands[key - 1 + index])));
       if (index == 0)
         results.push_back(trade(result, heads, queries));
       else if (index < 3)
         results.push_back(addCopies(trade(result, keyHeads, keys)));
       else
-        results.push_back(maskHasHeads ? padPiece(builder, result, heads, place) : result);
+        results.push_back(maskHasHeads ? padPiece(builder, result, heads, place)
+                                       : result);
     }
     return results;
   }
@@ -87,14 +96,16 @@ private:
   Value repeat(Value tensor) {
     ArrayRef<Size> s = shapeOf(tensor);
     Value once = builder.reshape(tensor, {s[0], groups, 1, s[2], s[3]});
-    return builder.reshape(builder.broadcast(once, {s[0], groups, copies, s[2], s[3]}),
-                           {s[0], groups * copies, s[2], s[3]});
+    return builder.reshape(
+        builder.broadcast(once, {s[0], groups, copies, s[2], s[3]}),
+        {s[0], groups * copies, s[2], s[3]});
   }
 
   Value addCopies(Value grad) {
     ArrayRef<Size> s = shapeOf(grad);
     Value apart = builder.reshape(grad, {s[0], groups, copies, s[2], s[3]});
-    return builder.reshape(builder.reduce("sum", apart, {2}), {s[0], groups, s[2], s[3]});
+    return builder.reshape(builder.reduce("sum", apart, {2}),
+                           {s[0], groups, s[2], s[3]});
   }
 
   Op op;
@@ -113,11 +124,13 @@ struct SpreadAttentionPass : impl::SpreadAttentionBase<SpreadAttentionPass> {
       auto spread = [&](auto op) {
         if (!op.getSpreadAttr())
           return;
-        op->replaceAllUsesWith(op.getRing() ? buildRing(op) : Ulysses(op, inner).build());
+        op->replaceAllUsesWith(op.getRing() ? buildRing(op)
+                                            : Ulysses(op, inner).build());
         op.erase();
       };
       llvm::for_each(llvm::to_vector(function.getOps<AttentionOp>()), spread);
-      llvm::for_each(llvm::to_vector(function.getOps<AttentionGradOp>()), spread);
+      llvm::for_each(llvm::to_vector(function.getOps<AttentionGradOp>()),
+                     spread);
       eraseDeadOps(function);
     }
   }

@@ -1,6 +1,6 @@
 // Splits weights by their features. Seeds go from the surest to the least sure:
-// heads, the vocabulary of the loss, pairs of products, last layers, embeddings.
-// What is left between them is split by sequence.
+// heads, the vocabulary of the loss, pairs of products, last layers,
+// embeddings. What is left between them is split by sequence.
 
 #include "passes/Passes.h"
 #include "passes/split/MeshPartition.h"
@@ -42,7 +42,8 @@ public:
           attempt(&op, 1, typeOf(op.getOperand(1)).getRank() - fromEnd, true);
     // A table of a few kinds of token is not worth a collective.
     for (EmbeddingOp lookup : step.getOps<EmbeddingOp>())
-      if (findWeight(lookup.getTable()) && dependsOnBatch(lookup.getIndices()) &&
+      if (findWeight(lookup.getTable()) &&
+          dependsOnBatch(lookup.getIndices()) &&
           shapeOf(lookup.getTable())[0].getConstant() >= 4 * axis.size)
         attempt(lookup, 0, 0, /*needsColumns=*/false);
   }
@@ -56,7 +57,8 @@ private:
     llvm::SetVector<Operation *> sources;
     sources.insert(indices.getDefiningOp());
     for (size_t next = 0; next < sources.size(); ++next) {
-      if (auto input = dyn_cast<InputOp>(sources[next]); input && !input.getShared())
+      if (auto input = dyn_cast<InputOp>(sources[next]);
+          input && !input.getShared())
         return true;
       for (Value operand : sources[next]->getOperands())
         sources.insert(operand.getDefiningOp());
@@ -70,7 +72,8 @@ private:
       return;
     plan.attempt(op, port, SplitAttr::make(axis, dim, {{count, 1}}),
                  [&](Operation *each, const Way &way) {
-                   return !needsColumns || (isLayer(each) && way.ports.back().split);
+                   return !needsColumns ||
+                          (isLayer(each) && way.ports.back().split);
                  });
   }
 
@@ -99,7 +102,8 @@ private:
     int64_t heads = shapeOf(flatten.getInput())[1].getConstant().value_or(0);
     for (int64_t groups = heads; groups > 1; --groups)
       if (heads % groups == 0 &&
-          plan.attempt(flatten, 0, SplitAttr::make(axis, 1, {{groups, heads / groups}})))
+          plan.attempt(flatten, 0,
+                       SplitAttr::make(axis, 1, {{groups, heads / groups}})))
         return;
   }
 
@@ -108,11 +112,13 @@ private:
   Propagation &plan;
 };
 
-/// The ops that should stay on pending sums, because those are about to be added
-/// to others and can then share a collective.
+/// The ops that should stay on pending sums, because those are about to be
+/// added to others and can then share a collective.
 DenseSet<Operation *> findMerging(FuncOp step, const Propagation &plan) {
   DenseSet<Value> pending;
-  auto isTerm = [&](Value value) { return pending.contains(value) && value.hasOneUse(); };
+  auto isTerm = [&](Value value) {
+    return pending.contains(value) && value.hasOneUse();
+  };
   for (Operation &op : *step.getBody()) {
     auto way = plan.ways.find(&op);
     for (OpResult result : op.getResults())
@@ -164,7 +170,8 @@ struct TensorParallelPass : impl::TensorParallelBase<TensorParallelPass> {
     seedPins(step, axis, plan);
     Seeding seeding(step, axis, plan);
     seeding.run();
-    if (llvm::none_of(llvm::make_first_range(plan.ways), llvm::IsaPred<WeightOp, PinOp>) &&
+    if (llvm::none_of(llvm::make_first_range(plan.ways),
+                      llvm::IsaPred<WeightOp, PinOp>) &&
         !readFixedSplits(module))
       return emitError(UnknownLoc::get(&getContext()))
              << "tp=" << axis.size
@@ -172,8 +179,10 @@ struct TensorParallelPass : impl::TensorParallelBase<TensorParallelPass> {
                 "embedding, and no linear layer whose outputs the ranks could "
                 "share. Drop tp; zero=3 shards any model";
     if (AttentionOp attention = seeding.lopsided)
-      addRemark(module, "attention has too few key/value heads to give every rank "
-                        "along tp some: " + describe(attention.getLoc()));
+      addRemark(module,
+                "attention has too few key/value heads to give every rank "
+                "along tp some: " +
+                    describe(attention.getLoc()));
     splitTheRest(step, axis, plan);
     partitionOverMesh(step, axis, plan);
     return success();

@@ -10,7 +10,8 @@ namespace {
 
 /// The split of the op's vocabulary, or null.
 SplitAttr findVocabulary(Operation *op, const Way &way) {
-  if (!isa<EmbeddingOp, EmbeddingGradOp, CrossEntropyOp, CrossEntropyGradOp>(op))
+  if (!isa<EmbeddingOp, EmbeddingGradOp, CrossEntropyOp, CrossEntropyGradOp>(
+          op))
     return nullptr;
   bool isGrad = isa<EmbeddingGradOp, CrossEntropyGradOp>(op);
   SplitAttr split = (isGrad ? way.ports.back() : way.ports.front()).split;
@@ -31,7 +32,8 @@ Value keepWhere(Builder &builder, Value condition, Value value) {
 Value isWithin(Builder &builder, Value indices, Stretch stretch) {
   return builder.map<AndOp>(
       builder.map<LeOp>(builder.integer(stretch.start), indices),
-      builder.map<LtOp>(indices, builder.integer(stretch.start + stretch.length)));
+      builder.map<LtOp>(indices,
+                        builder.integer(stretch.start + stretch.length)));
 }
 
 Value localizeLookup(Builder &builder, Operation *op, SplitAttr split,
@@ -39,8 +41,9 @@ Value localizeLookup(Builder &builder, Operation *op, SplitAttr split,
   Stretch own = split.getStretches(place).front();
   Value indices = operands[1], isOwn = isWithin(builder, indices, own);
   // An index that no rank has stays out of range, and raises as it would have.
-  Value foreign = builder.map<SelectOp>(
-      isWithin(builder, indices, {0, split.getPeriod()}), builder.integer(0), indices);
+  Value foreign =
+      builder.map<SelectOp>(isWithin(builder, indices, {0, split.getPeriod()}),
+                            builder.integer(0), indices);
   operands[1] = builder.map<SelectOp>(
       isOwn, builder.map<SubOp>(indices, builder.integer(own.start)), foreign);
   Shape shape(shapeOf(op->getResult(0)));
@@ -67,7 +70,8 @@ struct Loss {
                                         : builder.getF32Type())),
         targets(addDimension(builder, vector)),
         counted(builder.map<NeOp>(
-            targets, builder.integer(op->getAttrOfType<IntegerAttr>("ignore").getInt()))),
+            targets, builder.integer(
+                         op->getAttrOfType<IntegerAttr>("ignore").getInt()))),
         classes(split.getWhole(shapeOf(logits))[1]),
         words(cutPiece(builder, builder.iota({1, classes}, 1), split, place)) {}
 
@@ -80,15 +84,19 @@ struct Loss {
 /// Zeros, from a lookup that raises for a target that is out of range.
 Value checkTargets(Builder &builder, const Loss &loss) {
   TensorType type = typeOf(loss.scores);
-  Value table = builder.broadcast(builder.scalar(0, loss.scores), {loss.classes, 1});
+  Value table =
+      builder.broadcast(builder.scalar(0, loss.scores), {loss.classes, 1});
   Size rows = shapeOf(loss.scores)[0];
-  Value indices = builder.reshape(keepWhere(builder, loss.counted, loss.targets), {rows});
+  Value indices =
+      builder.reshape(keepWhere(builder, loss.counted, loss.targets), {rows});
   return EmbeddingOp::create(
-      builder, deriveType(type.getElementType(), {rows, 1}, indices), table, indices);
+      builder, deriveType(type.getElementType(), {rows, 1}, indices), table,
+      indices);
 }
 
 SmallVector<Value> localizeLoss(Builder &builder, CrossEntropyOp op,
-                                SplitAttr split, ValueRange operands, Size place) {
+                                SplitAttr split, ValueRange operands,
+                                Size place) {
   Loss loss(builder, op, operands[0], operands[1], split, place);
   Size rows = shapeOf(loss.scores)[0];
   // Finite even if the rank has no logits, or only hidden ones.
@@ -98,10 +106,13 @@ SmallVector<Value> localizeLoss(Builder &builder, CrossEntropyOp op,
   Value sum = builder.reduce(
       "sum", builder.map<ExpOp>(builder.map<SubOp>(loss.scores, largest)), {1});
   Value isTarget = builder.map<EqOp>(loss.words, loss.targets);
-  Value picked = builder.reduce("sum", keepWhere(builder, isTarget, loss.scores), {1});
+  Value picked =
+      builder.reduce("sum", keepWhere(builder, isTarget, loss.scores), {1});
 
-  Value own = builder.reshape(builder.concat({largest, sum, picked}, 1), {1, rows, 3});
-  SplitAttr byRank = SplitAttr::make(split.getMeshAxis(), 0, {{split.getRanks(), 1}});
+  Value own =
+      builder.reshape(builder.concat({largest, sum, picked}, 1), {1, rows, 3});
+  SplitAttr byRank =
+      SplitAttr::make(split.getMeshAxis(), 0, {{split.getRanks(), 1}});
   Value all = reshard(builder, own, split.getAxis(), {byRank}, {});
   auto column = [&](int64_t index) { return builder.slice(all, 2, index, 1); };
   Value tops = column(0), top = builder.reduce("max", tops, {0});
@@ -125,11 +136,13 @@ Value localizeLossGrad(Builder &builder, Operation *op, SplitAttr split,
   Type wide = elementOf(loss.scores);
   Value grad = builder.cast(addDimension(builder, operands[0]), wide);
   Value lse = builder.cast(addDimension(builder, operands[1]), wide);
-  Value isTarget = builder.cast(builder.map<EqOp>(loss.words, loss.targets), wide);
+  Value isTarget =
+      builder.cast(builder.map<EqOp>(loss.words, loss.targets), wide);
   Value error = builder.map<SubOp>(
       builder.map<ExpOp>(builder.map<SubOp>(loss.scores, lse)), isTarget);
-  return builder.cast(keepWhere(builder, loss.counted, builder.map<MulOp>(error, grad)),
-                      elementOf(operands[2]));
+  return builder.cast(
+      keepWhere(builder, loss.counted, builder.map<MulOp>(error, grad)),
+      elementOf(operands[2]));
 }
 
 } // namespace

@@ -58,14 +58,18 @@ LogicalResult verifyLayouts(Operation *op, StringAttr axis) {
 /// Along `sp` and `tp`, a sum stays pending through any op that is linear, and
 /// from stage to stage. Pieces are checked by their shapes.
 LogicalResult verifyTerms(Operation *op, StringAttr axis) {
-  bool passes = op->hasTrait<trait::Collective>() ||
-                isa<FusionOp, YieldOp, SaveOp, SendOp, PackOp, CollectOp, DeferOp>(op) ||
-                isLinear(op) ||
-                isa<MulOp, DivOp, SelectOp, ConcatOp, ReduceOp, CombineOp>(op);
+  bool passes =
+      op->hasTrait<trait::Collective>() ||
+      isa<FusionOp, YieldOp, SaveOp, SendOp, PackOp, CollectOp, DeferOp>(op) ||
+      isLinear(op) ||
+      isa<MulOp, DivOp, SelectOp, ConcatOp, ReduceOp, CombineOp>(op);
   for (OpOperand &operand : op->getOpOperands()) {
-    bool isAddend = isa<MatmulOp, EmbeddingGradOp, GroupedMatmulOp, GroupedMatmulGradOp>(op) &&
-                    operand.getOperandNumber() == 2;
-    if (!passes && !isAddend && lies(operand.get(), axis, LayoutKind::Partial) &&
+    bool isAddend =
+        isa<MatmulOp, EmbeddingGradOp, GroupedMatmulOp, GroupedMatmulGradOp>(
+            op) &&
+        operand.getOperandNumber() == 2;
+    if (!passes && !isAddend &&
+        lies(operand.get(), axis, LayoutKind::Partial) &&
         isa<FloatType>(elementOf(operand.get())))
       return refusePending(op, axis);
   }
@@ -75,7 +79,10 @@ LogicalResult verifyTerms(Operation *op, StringAttr axis) {
 LogicalResult verifyOp(Operation *op, MeshAttr mesh, SymbolTable &symbols) {
   if (isa<PackOp, DeferredOp>(op))
     for (StringAttr axis :
-         symbols.lookup<BucketOp>(op->getAttrOfType<FlatSymbolRefAttr>("target").getAttr()).getSumAxes())
+         symbols
+             .lookup<BucketOp>(
+                 op->getAttrOfType<FlatSymbolRefAttr>("target").getAttr())
+             .getSumAxes())
       if (!lies(op->getResult(0), axis, LayoutKind::Partial))
         return op->emitOpError("must yield a pending sum over ") << axis;
   for (Value result : op->getResults()) {
@@ -89,7 +96,8 @@ LogicalResult verifyOp(Operation *op, MeshAttr mesh, SymbolTable &symbols) {
                                    << ", which the mesh does not have";
   }
   for (const MeshAxis &axis : mesh.getAxes())
-    if (failed(sharesBatch(axis.name) ? verifyTerms(op, axis.name) : verifyLayouts(op, axis.name)))
+    if (failed(sharesBatch(axis.name) ? verifyTerms(op, axis.name)
+                                      : verifyLayouts(op, axis.name)))
       return failure();
   return success();
 }
@@ -126,8 +134,9 @@ struct VerifyPass : impl::VerifyBase<VerifyPass> {
     MeshAttr mesh = getMesh(getOperation());
     SymbolTable symbols(getOperation());
     for (FuncOp function : getOperation().getOps<FuncOp>()) {
-      WalkResult walked = function.walk(
-          [&](Operation *op) -> WalkResult { return verifyOp(op, mesh, symbols); });
+      WalkResult walked = function.walk([&](Operation *op) -> WalkResult {
+        return verifyOp(op, mesh, symbols);
+      });
       if (walked.wasInterrupted() || failed(verifyState(function, mesh)))
         signalPassFailure();
     }

@@ -48,8 +48,9 @@ std::vector<Message> prepareExchange(proto::Collective::Kind kind,
   using enum Message::Kind;
   const Operand &input = inputs[0];
   if (kind == proto::Collective::SEND_NEXT)
-    return {{Send, (rank + 1) % ranks, input.data, countBytes(input)},
-            {Receive, (rank + ranks - 1) % ranks, output.data, countBytes(output)}};
+    return {
+        {Send, (rank + 1) % ranks, input.data, countBytes(input)},
+        {Receive, (rank + ranks - 1) % ranks, output.data, countBytes(output)}};
   bool counted = inputs.size() == 3;
   auto sent = findParts(input, counted ? &inputs[1] : nullptr, ranks, backend);
   auto received =
@@ -66,7 +67,8 @@ std::vector<Message> prepareExchange(proto::Collective::Kind kind,
     int to = (rank + step) % ranks, from = (rank + ranks - step) % ranks;
     messages.push_back({Receive, from, output.data + received[from],
                         received[from + 1] - received[from]});
-    messages.push_back({Send, to, input.data + sent[to], sent[to + 1] - sent[to]});
+    messages.push_back(
+        {Send, to, input.data + sent[to], sent[to + 1] - sent[to]});
   }
   return messages;
 }

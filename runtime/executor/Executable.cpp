@@ -146,7 +146,9 @@ private:
               std::vector<Operand> &operands) {
     operands.clear();
     for (int index : views) {
-      const PlannedView &view = plan.measuredViews[index] ? measurements.planView(index) : plan.views[index];
+      const PlannedView &view = plan.measuredViews[index]
+                                    ? measurements.planView(index)
+                                    : plan.views[index];
       operands.push_back({getBase(view.buffer) + view.begin, &view});
     }
   }
@@ -158,11 +160,11 @@ private:
       return call.mesh->start(axis, std::move(transfer));
     }
     const Transport &among = call.mesh->getAxis(axis);
-    return call.mesh->startMessages(
-        axis,
-        prepareExchange(transfer.kind, inputs, outputs[0], among.getRank(),
-                        among.getRanks(), backend),
-        std::move(transfer.label));
+    return call.mesh->startMessages(axis,
+                                    prepareExchange(transfer.kind, inputs,
+                                                    outputs[0], among.getRank(),
+                                                    among.getRanks(), backend),
+                                    std::move(transfer.label));
   }
 
   void execute(const proto::Instruction &instruction, int index) {
@@ -171,14 +173,16 @@ private:
       measurements.measure(instruction.measures(), inputs[0]);
     locate(instruction.outputs(), outputs);
     if (instruction.has_collective()) {
-      tickets[index] = start(instruction.collective().axis(), plan.transfers.at(index));
+      tickets[index] =
+          start(instruction.collective().axis(), plan.transfers.at(index));
     } else if (instruction.has_wait()) {
       int start = instruction.wait().instruction();
       call.mesh->wait(function.instructions(start).collective().axis(),
                       tickets.at(start));
     } else {
-      loaded.actions[index]({instruction, inputs, outputs, measurements.getSizes(),
-                             call.conditions, call.seed});
+      loaded.actions[index]({instruction, inputs, outputs,
+                             measurements.getSizes(), call.conditions,
+                             call.seed});
     }
   }
 
@@ -237,8 +241,8 @@ Executable::getPlan(const std::string &name,
   if (found != plans.end())
     plans.splice(plans.begin(), plans, found);
   else
-    plans.emplace_front(
-        symbols, std::make_shared<Plan>(makePlan(program, function, symbols, rank)));
+    plans.emplace_front(symbols, std::make_shared<Plan>(makePlan(
+                                     program, function, symbols, rank)));
   if (plans.size() > kPlansPerFunction)
     plans.pop_back();
   return plans.front().second;

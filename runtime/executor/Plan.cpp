@@ -95,10 +95,15 @@ private:
     const PlannedView &output = plan.views[instruction.outputs(0)];
     if (isExchange(collective.kind())) {
       const PlannedView &input = plan.views[instruction.inputs(0)];
-      if (!isContiguous(input) || !isContiguous(output) || overlap(input, output))
+      if (!isContiguous(input) || !isContiguous(output) ||
+          overlap(input, output))
         fail("the tensors of the ", label, " must be contiguous and apart");
-      return {collective.kind(), output.type, nullptr, nullptr,
-              std::max(input.elements, output.elements), label};
+      return {collective.kind(),
+              output.type,
+              nullptr,
+              nullptr,
+              std::max(input.elements, output.elements),
+              label};
     }
     int64_t whole = multiplySizes(output.elements, scatters ? ranks : 1);
     if (!isContiguous(output) || (gathers && whole % ranks != 0))
@@ -128,8 +133,7 @@ private:
           if (!function.buffers(buffer).has_bytes())
             continue;
           if (lifetimes[buffer].first < 0)
-            lifetimes[buffer] = {extents.getBufferBytes(buffer),
-                                 index, index};
+            lifetimes[buffer] = {extents.getBufferBytes(buffer), index, index};
           lifetimes[buffer].last = index;
         }
       }
@@ -178,34 +182,34 @@ int64_t Extents::getBufferBytes(int index) const {
 
 PlannedView Extents::planView(int index) const {
   const proto::View &view = function.views(index);
-    PlannedView planned{
-        view.buffer(),           view.type(), 0, 0, 0, getSizes(view.sizes()),
-        getSizes(view.strides())};
-    planned.elements = countElements(planned.sizes);
-    if (planned.elements == 0)
-      return planned;
-    int64_t span = 1;
-    for (size_t dim = 0; dim < planned.sizes.size(); ++dim)
-      span = addSizes(
-          span, multiplySizes(planned.sizes[dim] - 1, planned.strides[dim]));
-    int64_t elementBytes = getElementBytes(view.type());
-    planned.begin = getSize(view.offset());
-    planned.end = addSizes(planned.begin, multiplySizes(span, elementBytes));
-    int64_t available = getBufferBytes(view.buffer());
-    if (planned.end > available)
-      fail("view ", index, " spans bytes ", planned.begin, " to ",
-           planned.end, " of buffer ", view.buffer(), ", which has ",
-           available);
-    if (planned.begin % std::min<int64_t>(elementBytes, 8) != 0)
-      fail("view ", index, " starts at byte ", planned.begin,
-           ", in the middle of an element");
+  PlannedView planned{
+      view.buffer(),           view.type(), 0, 0, 0, getSizes(view.sizes()),
+      getSizes(view.strides())};
+  planned.elements = countElements(planned.sizes);
+  if (planned.elements == 0)
     return planned;
-  }
+  int64_t span = 1;
+  for (size_t dim = 0; dim < planned.sizes.size(); ++dim)
+    span = addSizes(
+        span, multiplySizes(planned.sizes[dim] - 1, planned.strides[dim]));
+  int64_t elementBytes = getElementBytes(view.type());
+  planned.begin = getSize(view.offset());
+  planned.end = addSizes(planned.begin, multiplySizes(span, elementBytes));
+  int64_t available = getBufferBytes(view.buffer());
+  if (planned.end > available)
+    fail("view ", index, " spans bytes ", planned.begin, " to ", planned.end,
+         " of buffer ", view.buffer(), ", which has ", available);
+  if (planned.begin % std::min<int64_t>(elementBytes, 8) != 0)
+    fail("view ", index, " starts at byte ", planned.begin,
+         ", in the middle of an element");
+  return planned;
+}
 
 Plan makePlan(const proto::Program &program, const proto::Function &function,
               std::span<const int64_t> symbols, int rank) {
   try {
-    return Planner(program, function, evaluateSizes(program, symbols, rank)).run();
+    return Planner(program, function, evaluateSizes(program, symbols, rank))
+        .run();
   } catch (const Error &error) {
     std::string values;
     for (size_t index = 0; index < symbols.size(); ++index)

@@ -48,7 +48,8 @@ void Attention::checkShapes() const {
   };
   bool fits = query.dim() == 4 && key.dim() == 4 && value.dim() == 4 &&
               key.size(0) == query.size(0) && key.size(3) == query.size(3) &&
-              (query.size(1) == 0 || (key.size(1) > 0 && query.size(1) % key.size(1) == 0)) &&
+              (query.size(1) == 0 ||
+               (key.size(1) > 0 && query.size(1) % key.size(1) == 0)) &&
               key.sizes().slice(0, 3) == value.sizes().slice(0, 3);
   if (fits) {
     std::array shape = getScoreShape();

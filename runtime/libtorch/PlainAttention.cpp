@@ -19,7 +19,8 @@ __attribute__((target_clones("avx2", "default")))
 void drawDropoutRow(float *row, int64_t first, int64_t length, uint64_t key,
                     uint32_t threshold, float kept) {
   for (int64_t column = 0; column < length; ++column) {
-    uint32_t bits = static_cast<uint32_t>(first + column) + static_cast<uint32_t>(key);
+    uint32_t bits =
+        static_cast<uint32_t>(first + column) + static_cast<uint32_t>(key);
     bits = (bits ^ (bits >> 16)) * 0x21f0aaadU;
     bits ^= static_cast<uint32_t>(key >> 32);
     bits = (bits ^ (bits >> 15)) * 0x735a2d97U;
@@ -89,7 +90,8 @@ private:
       for (; row < end; ++row) {
         uint64_t bits = mixBits(base + ((firstHead + row / queries) << 32) +
                                 queryPositions[row % queries]);
-        for (auto [from, to] : {std::pair<int64_t, int64_t>{0, run}, {run, length}})
+        for (auto [from, to] :
+             {std::pair<int64_t, int64_t>{0, run}, {run, length}})
           drawDropoutRow(data + row * length + from, keyPositions[from],
                          to - from, bits, threshold, kept);
       }
@@ -126,7 +128,10 @@ private:
       }
       at::Tensor scoreGrad =
           action.some_keys()
-              ? weightGrad.sub_(grad.mul(group(task.getInput(1), sequence)).sum(-1, true)).mul_(weights)
+              ? weightGrad
+                    .sub_(grad.mul(group(task.getInput(1), sequence))
+                              .sum(-1, true))
+                    .mul_(weights)
               : at::_softmax_backward_data(weightGrad, weights, -1, wide);
       store(scoreGrad.bmm(group(key, sequence)).mul_(action.scale()), 0,
             sequence);

@@ -43,7 +43,8 @@ TorchBackend::prepareOnTensors(const proto::Instruction &instruction) {
     };
   case proto::Instruction::kExperts:
     return [this](const TensorTask &task) {
-      runExperts(task, [this](Product product) { multiply(std::move(product)); });
+      runExperts(task,
+                 [this](Product product) { multiply(std::move(product)); });
     };
   case proto::Instruction::kDispatch:
     return prepareDispatch(instruction.dispatch(), productType);

@@ -24,7 +24,7 @@ foreach(name Options Program)
 endforeach()
 
 add_library(dsx_program STATIC
-  ${generated} Checksum.cpp Json.cpp ProgramFile.cpp Sizes.cpp Target.cpp
+  ${generated} Checksum.cpp ElementBytes.cpp Json.cpp ProgramFile.cpp Sizes.cpp Target.cpp
   Validation.cpp)
 # The generated files use the same static names.
 set_target_properties(dsx_program PROPERTIES UNITY_BUILD OFF)

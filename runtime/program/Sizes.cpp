@@ -8,30 +8,6 @@
 
 namespace dsx {
 
-int64_t getElementBytes(proto::ElementType type) {
-  switch (type) {
-  case proto::BOOL:
-  case proto::U8:
-  case proto::I8:
-    return 1;
-  case proto::F16:
-  case proto::BF16:
-  case proto::I16:
-    return 2;
-  case proto::F32:
-  case proto::I32:
-    return 4;
-  case proto::F64:
-  case proto::I64:
-  case proto::C64:
-    return 8;
-  case proto::C128:
-    return 16;
-  default:
-    fail("unknown element type ", static_cast<int>(type));
-  }
-}
-
 int64_t addSizes(int64_t lhs, int64_t rhs) {
   int64_t sum = 0;
   if (__builtin_add_overflow(lhs, rhs, &sum))
@@ -80,7 +56,8 @@ static int64_t combine(proto::Size::Kind kind, int64_t lhs, int64_t rhs) {
   }
 }
 
-static int64_t findPlace(const proto::Interface &interface, int axis, int rank) {
+static int64_t findPlace(const proto::Interface &interface, int axis,
+                         int rank) {
   for (int later = axis + 1; later < interface.mesh_size(); ++later)
     if (const proto::MeshAxis &inner = interface.mesh(later);
         inner.among().empty() && inner.parts().empty())
@@ -89,7 +66,8 @@ static int64_t findPlace(const proto::Interface &interface, int axis, int rank) 
 }
 
 std::vector<int64_t> evaluateSizes(const proto::Program &program,
-                                   std::span<const int64_t> symbols, int rank, std::span<const int64_t> measured) {
+                                   std::span<const int64_t> symbols, int rank,
+                                   std::span<const int64_t> measured) {
   // A symbol that the compiler found no use for need not be counted.
   if (std::ssize(symbols) < program.symbols())
     fail("the program has ", program.symbols(), " size symbols but got ",

@@ -19,6 +19,8 @@ int64_t multiplySizes(int64_t lhs, int64_t rhs);
 /// The value of each of a valid program's sizes on one rank of the job. Sizes
 /// that `measured` lacks count as zero.
 std::vector<int64_t> evaluateSizes(const proto::Program &program,
-                                   std::span<const int64_t> symbols, int rank = 0, std::span<const int64_t> measured = {});
+                                   std::span<const int64_t> symbols,
+                                   int rank = 0,
+                                   std::span<const int64_t> measured = {});
 
 } // namespace dsx

@@ -309,7 +309,8 @@ void checkProgram(const proto::Program &program) {
     }
   });
   checkIndex(program.symbols(), kAny, "the symbol count");
-  checkIndex(program.measured(), program.sizes_size() + 1, "the measured count");
+  checkIndex(program.measured(), program.sizes_size() + 1,
+             "the measured count");
   checkEach(program.sizes(), "size", [&](auto &size, int index) {
     checkIndex(size.kind(), proto::Size::Kind_ARRAYSIZE, "kind");
     if (size.kind() == proto::Size::SYMBOL) {

@@ -35,7 +35,7 @@ import dsx
         ({"transport": "pigeon"}, "'pigeon' is unknown"),
         ({"transport": "nccl"}, "joins GPUs, and the model is on the CPU"),
         ({"timeout": 0}, "must be a positive"),
-        ({"tp": 2}, "tp=2 is not available in this release"),
+        ({"fp8_comm": True}, "fp8_comm=True is not available in this release"),
         ({"config": {}}, "config={} is not available in this release"),
     ],
 )

@@ -21,8 +21,9 @@ cl::list<Stage>
            cl::values(clEnumValN(Stage::One, "zero1", "Split optimizer state"),
                       clEnumValN(Stage::Two, "zero2", "Also split gradients"),
                       clEnumValN(Stage::Three, "zero3", "Also split weights")));
-cl::opt<int> dataRanks("dp", cl::cat(category),
-                       cl::desc("Data ranks (default: --ep, and at least 2 with ZeRO)"));
+cl::opt<int>
+    dataRanks("dp", cl::cat(category),
+              cl::desc("Data ranks (default: --ep, and at least 2 with ZeRO)"));
 cl::opt<int>
     shardSize("shard-size", cl::cat(category),
               cl::desc("Split state within groups of this many ranks"));
@@ -37,10 +38,16 @@ cl::opt<int>
 cl::list<std::string>
     cutAt("cut-at", cl::cat(category), cl::CommaSeparated,
           cl::desc("The module that each stage after the first starts with"));
-cl::opt<int> sequenceRanks("sp", cl::cat(category), cl::desc("Ranks that share a sequence (default: 1)"));
-cl::opt<std::string> sequenceMode("sp-mode", cl::cat(category), cl::desc("ulysses (the default) or ring"));
-cl::opt<int> tensorRanks("tp", cl::cat(category), cl::desc("Ranks that share a layer (default: 1)"));
-cl::opt<int> expertRanks("ep", cl::cat(category), cl::desc("Data ranks that share the experts (default: 1)"));
+cl::opt<int>
+    sequenceRanks("sp", cl::cat(category),
+                  cl::desc("Ranks that share a sequence (default: 1)"));
+cl::opt<std::string> sequenceMode("sp-mode", cl::cat(category),
+                                  cl::desc("ulysses (the default) or ring"));
+cl::opt<int> tensorRanks("tp", cl::cat(category),
+                         cl::desc("Ranks that share a layer (default: 1)"));
+cl::opt<int>
+    expertRanks("ep", cl::cat(category),
+                cl::desc("Data ranks that share the experts (default: 1)"));
 cl::opt<double>
     bucketMb("bucket-mb", cl::cat(category),
              cl::desc("The size that a bucket stays under, in MiB"));
@@ -142,7 +149,8 @@ llvm::Expected<FlagOptions> readOptionFlags() {
   Target chosen = parseTarget(*message).value_or(Target());
   options.onGpu = chosen.kind != Target::Kind::Cpu;
   options.backgroundTransport =
-      options.tensorRanks > 1 && (options.onGpu || message->background_transport());
+      options.tensorRanks > 1 &&
+      (options.onGpu || message->background_transport());
   return FlagOptions{options, chosen};
 }
 
@@ -151,7 +159,8 @@ bool hasOptionFlags() {
          llvm::any_of(
              std::initializer_list<cl::Option *>{
                  &dataRanks, &shardSize, &pipelineRanks, &schedule,
-                 &microBatches, &sequenceRanks, &sequenceMode, &tensorRanks, &expertRanks, &bucketMb, &memoryBudget, &precision, &target,
+                 &microBatches, &sequenceRanks, &sequenceMode, &tensorRanks,
+                 &expertRanks, &bucketMb, &memoryBudget, &precision, &target,
                  &json, &dumpDir},
              [](cl::Option *flag) { return flag->getNumOccurrences() > 0; });
 }

@@ -31,7 +31,9 @@ class Member:
         self.name = name
         self.parameter = parameter
         self.shape = parameter.shape
-        self._part = Piece.find(self.shape, bucket.layout.splits.get(name, ()), bucket.ranks)
+        self._part = Piece.find(
+            self.shape, bucket.layout.splits.get(name, ()), bucket.ranks
+        )
         # Where it lies in the whole bucket, and in this rank's slice.
         self.whole = slice(start, start + self._part.shape.numel())
         self.own = bucket.clip(self.whole)
@@ -61,7 +63,9 @@ class Member:
             return
         piece = bucket.own[self.own]
         if bucket.layout.resident and bucket.is_held:
-            bucket.weights[self.whole].view(self._part.shape).copy_(self._part.cut(values))
+            bucket.weights[self.whole].view(self._part.shape).copy_(
+                self._part.cut(values)
+            )
         else:
             piece.copy_(self.place.cut(values))
         parameter.grad = None
@@ -198,7 +202,16 @@ class Bucket:
             return Place(name, part.whole, first, last, ranks, self.axes[0], alignment)
         counts = self.is_first_holder() and ranks.is_first(self.axes)
         return Place(
-            name, part.whole, first, last, ranks, WORLD, alignment, layout.holders, counts, part
+            name,
+            part.whole,
+            first,
+            last,
+            ranks,
+            WORLD,
+            alignment,
+            layout.holders,
+            counts,
+            part,
         )
 
     def is_first_holder(self) -> bool:
