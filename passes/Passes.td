@@ -209,8 +209,8 @@ def DataParallel : Dsx_Pass<"dsx-data-parallel"> {
 def Zero : Dsx_Pass<"dsx-zero"> {
   let summary = "Splits weights, gradients and so optimizer state over ranks";
   let description = [{
-    Needs `dsx-data-parallel`. Buckets are split over the data axes other than `replica`, and `sp`;
-   
+    Needs `dsx-data-parallel`. Buckets are split over the data axes other than
+    `replica`, together with `sp`. Experts are not split over `ep` again. The
     reads of them become all-gathers, and all-reduces reduce-scatters. A cast to
     16 bits moves before the gather. At stages 1 and 2 the buckets are
     `resident`. Stage 1 also keeps room for whole gradients, so that
