@@ -101,7 +101,7 @@ class Agreement:
     @staticmethod
     def _refuse(who: str, what: str, when: str) -> NoReturn:
         raise Error(
-            f"{who} share the work on one batch, but were given different batches "
+            f"{who} are meant to share a batch, but were given different batches "
             f"{when}: their {what} differ. Ranks with the same index from "
             "dsx.data_shard(model) must pass the same batches, and compute the same "
             "loss from the outputs"
