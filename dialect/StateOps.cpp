@@ -194,7 +194,9 @@ TensorType BucketOp::getTermType() {
 }
 
 bool BucketOp::needsReduction() {
-  return !getSumAxes().empty() || getHolders().size() > 1;
+  // Experts that no other rank has get no terms, but are scaled like the rest.
+  return getMesh(*this).getNumDataRanks() > 1 || !getSumAxes().empty() ||
+         getHolders().size() > 1;
 }
 
 LogicalResult BucketOp::verify() {

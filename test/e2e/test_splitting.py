@@ -95,7 +95,7 @@ def test_experts_match_eager(name, ep, zero):
 
 @pytest.mark.parametrize(
     ("first", "second"),
-    mark(itertools.combinations(STRATEGIES, 2), quick={("sp", "tp"), ("zero", "ep")}),
+    mark(itertools.combinations(STRATEGIES, 2), quick={("sp", "tp"), ("pp", "ep")}),
 )
 def test_each_pair_on_four_ranks(first, second):
     name = "mixtral" if second == "ep" else "llama"
