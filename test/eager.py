@@ -4,6 +4,7 @@ import copy
 import os
 
 import torch
+from torch.nn.utils import clip_grad_norm_
 
 import dsx
 
@@ -100,3 +101,15 @@ def assert_weights_match(model, oracle):
         atol=1e-5,
         check_device=False,
     )
+
+
+def clipped_step_on_both(model, oracle, optimizer, reference, max_norm):
+    """One of dsx.optim clips by itself. The norms and the new weights must match."""
+    stock = not hasattr(optimizer, "grad_norm")
+    norm = stock and clip_grad_norm_(model.parameters(), max_norm)
+    optimizer.step()
+    expected = clip_grad_norm_(oracle.parameters(), max_norm)
+    reference.step()
+    found = norm if stock else optimizer.grad_norm
+    assert abs(float(found) - float(expected)) <= 1e-4 * float(expected)
+    assert_weights_match(model, oracle)

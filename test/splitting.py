@@ -2,16 +2,14 @@
 
 import contextlib
 
-import pytest
 import torch
-from torch.nn.utils import clip_grad_norm_
 
 import dsx
 import models
 from eager import (
     assert_gradients_match,
-    assert_weights_match,
     backward_on_both,
+    clipped_step_on_both,
     compile_beside_eager,
     forward_backward_on_both,
 )
@@ -52,13 +50,7 @@ def train(name, options, settings=None):
 
     def finish_step(optimizer):
         assert_gradients_match(model, oracle)
-        norm = optimizer is stock and clip_grad_norm_(model.parameters(), MAX_NORM)
-        optimizer.step()
-        expected = clip_grad_norm_(oracle.parameters(), MAX_NORM)
-        reference.step()
-        found = norm if optimizer is stock else optimizer.grad_norm
-        assert float(found) == pytest.approx(float(expected), rel=1e-4)
-        assert_weights_match(model, oracle)
+        clipped_step_on_both(model, oracle, optimizer, reference, MAX_NORM)
         for either in (model, oracle):
             either.zero_grad()
 

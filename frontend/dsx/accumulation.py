@@ -66,7 +66,7 @@ def _plan_steps(
     else:
         weights, total = memory.upload(rows, engine.ranks.device), all_rows
     # All ranks that share a batch have counted it.
-    total = total / (engine.ranks.count // engine.ranks.data_count)
+    total = total / engine.ranks.batch_sharers
     # A rank that runs out keeps its peers company, at no weight.
     idle = max(counts) - len(calls)
     shares = torch.nn.functional.pad((weights / total).nan_to_num(0), (0, idle))
@@ -128,6 +128,6 @@ def forward_backward(
         losses = engine.pipeline.run_step(calls, cotangents)
     terms = losses.to(shares) * shares
     # The mean over no targets is NaN.
-    summed = terms.masked_fill(shares == 0, 0).sum() / (ranks.count // ranks.data_count)
+    summed = terms.masked_fill(shares == 0, 0).sum() / ranks.batch_sharers
     whole = ranks.gather(summed, "the loss").sum()
     return whole.to(torch.promote_types(losses.dtype, torch.float32))

@@ -9,7 +9,7 @@ import torch
 from dsx import memory
 from dsx.agreement import Agreement
 from dsx.errors import Error
-from dsx.outputs import SplitOutput, get_plain
+from dsx.outputs import Contents, SplitOutput, get_plain
 from dsx.program import Function, Program
 from dsx.state.ledger import Ledger
 from dsx.state.loss_scale import downstream
@@ -130,12 +130,14 @@ class Invocation:
         if function is None:
             return output
         shape = function.shapes(self.symbols)[function.positions["OUTPUT", 0]]
-        return SplitOutput(shape, output, functools.partial(self._gather, function))
+        gather = functools.partial(self._gather, number, function)
+        return SplitOutput(shape, output, Contents(output, gather))
 
-    def _gather(self, function: Function, piece: torch.Tensor) -> torch.Tensor:
+    def _gather(
+        self, number: int, function: Function, piece: torch.Tensor
+    ) -> torch.Tensor:
         mesh = self._engine.ranks.mesh
         assert mesh is not None
-        number = function.name.removeprefix("output").removesuffix("_whole")
         mesh.agree(
             f"reads the model's output {number}, of which each rank has a piece", 0
         )
@@ -162,16 +164,13 @@ class Invocation:
 
     def run_forward(self, inputs: Sequence[torch.Tensor]) -> Tensors:
         tensors: Tensors = {("INPUT", i): self.adapt(x) for i, x in enumerate(inputs)}
-        if self._shares_batch():
+        if self._engine.ranks.batch_sharers > 1:
             agree_on_forwards(self._engine.agreement, "a forward", [self], [inputs])
         else:
             self.seed = self.draw_seed()
         self._run_forwards(tensors)
         self.write_back(inputs, tensors)
         return tensors
-
-    def _shares_batch(self) -> bool:
-        return self._engine.ranks.count > self._engine.ranks.data_count
 
     def _run_forwards(self, tensors: Tensors) -> None:
         self.run(self.graph.program.functions["forward"], tensors)
@@ -221,7 +220,7 @@ class Invocation:
                 if not bucket.layout.collected:
                     tensors["DEFERRED", number] = None
         ledger = self.open_ledger([program]) if accumulate else None
-        if self._shares_batch():
+        if self._engine.ranks.batch_sharers > 1:
             self._engine.agreement.check(
                 "a backward",
                 (self.graph.digest, self.symbols, list(cotangents)),

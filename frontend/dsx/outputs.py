@@ -15,7 +15,7 @@ from dsx.errors import Error
 Gather = Callable[[torch.Tensor], torch.Tensor]
 
 
-class _Contents:
+class Contents:
     """Shared by an output and its detached aliases."""
 
     def __init__(self, piece: torch.Tensor, gather: Gather) -> None:
@@ -35,18 +35,17 @@ class SplitOutput(torch.Tensor):
     made = False
     """Whether the process has made any, so that others need not look for them."""
 
-    contents: _Contents
+    contents: Contents
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(
-        cls, shape: Sequence[int], piece: torch.Tensor, gather: Gather | _Contents
+        cls, shape: Sequence[int], like: torch.Tensor, contents: Contents
     ) -> "SplitOutput":
         self = torch.Tensor._make_wrapper_subclass(
-            cls, shape, dtype=piece.dtype, device=piece.device
+            cls, shape, dtype=like.dtype, device=like.device
         )
-        shared = isinstance(gather, _Contents)
-        self.contents = gather if shared else _Contents(piece, gather)  # type: ignore[assignment, arg-type]
+        self.contents = contents
         SplitOutput.made = True
         return self
 

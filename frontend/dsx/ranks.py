@@ -31,7 +31,9 @@ class Ranks:
         self.data_count, self.pipeline_count = options.dp, int(options.pp)
         # The neighbours that work on one batch in one stage.
         self.team_count = int(options.sp) * int(options.tp)
-        self.count = self.data_count * self.pipeline_count * self.team_count
+        # Those of all stages.
+        self.batch_sharers = self.pipeline_count * self.team_count
+        self.count = self.data_count * self.batch_sharers
         self.index = 0
         self.device = devices.CPU
         self.axes: tuple[tuple[str, int], ...] = ()

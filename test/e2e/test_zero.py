@@ -4,7 +4,6 @@ import itertools
 
 import pytest
 import torch
-from torch.nn.utils import clip_grad_norm_
 
 import dsx
 import models
@@ -13,6 +12,7 @@ from eager import (
     assert_gradients_match,
     assert_weights_match,
     backward_on_both,
+    clipped_step_on_both,
     compile_beside_eager,
     count_ranks,
     get_rank,
@@ -66,13 +66,7 @@ def train(name, options):
         reference = torch.optim.SGD(oracle.parameters(), **settings)
         for _ in range(2):
             run_backward()
-            norm = optimizer is stock and clip_grad_norm_(model.parameters(), MAX_NORM)
-            optimizer.step()
-            expected = clip_grad_norm_(oracle.parameters(), MAX_NORM)
-            reference.step()
-            found = norm if optimizer is stock else optimizer.grad_norm
-            assert float(found) == pytest.approx(float(expected), rel=1e-4)
-            assert_weights_match(model, oracle)
+            clipped_step_on_both(model, oracle, optimizer, reference, MAX_NORM)
 
     zero = options["zero"]
     shards = options.get("shard_size", count_ranks()) if zero else 1
