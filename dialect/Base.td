@@ -74,6 +74,8 @@ def Dsx_SplitAttr : Dsx_Attr<"Split", "split"> {
     Size getPeriod() const;
     /// What the rank at `place` has of each segment.
     llvm::SmallVector<Stretch> getStretches(Size place) const;
+    /// The length of those together.
+    Size getOwnPeriod(Size place) const;
     /// The shape of that rank's piece of a tensor.
     Shape getPiece(llvm::ArrayRef<Size> shape, Size place) const;
     /// A shape with room for any rank's piece.

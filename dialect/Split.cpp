@@ -55,11 +55,15 @@ static Shape resize(SplitAttr split, ArrayRef<Size> shape, Size period) {
   return result;
 }
 
-Shape SplitAttr::getPiece(ArrayRef<Size> shape, Size place) const {
+Size SplitAttr::getOwnPeriod(Size place) const {
   Size period = 0;
   for (const Stretch &stretch : getStretches(place))
     period = period + stretch.length;
-  return resize(*this, shape, period);
+  return period;
+}
+
+Shape SplitAttr::getPiece(ArrayRef<Size> shape, Size place) const {
+  return resize(*this, shape, getOwnPeriod(place));
 }
 
 Shape SplitAttr::getRoom(ArrayRef<Size> shape) const {

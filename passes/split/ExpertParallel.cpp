@@ -178,8 +178,7 @@ public:
 
 /// Layers may share weights, so all of one count of experts go together.
 LogicalResult splitWeights(FuncOp step, ArrayRef<Layer> layers,
-                           Propagation &plan,
-                           DenseMap<Attribute, SplitAttr> &splits) {
+                           Propagation &plan, ParameterSplits &splits) {
   llvm::MapVector<SplitAttr, SmallVector<Value>> seeds;
   plan.barriers.clear();
   for (const Layer &layer : layers) {
@@ -200,28 +199,18 @@ LogicalResult splitWeights(FuncOp step, ArrayRef<Layer> layers,
   return success();
 }
 
-/// Stores the parameters as `splits` say, if an earlier compile did not do
-/// otherwise.
-LogicalResult declareSplits(ModuleOp module,
-                            DenseMap<Attribute, SplitAttr> splits) {
-  auto fixed = readFixedSplits(module);
-  auto getStored = [&](Attribute name) {
-    return fixed ? findSplit(fixed->lookup(name), expertAxis)
-                 : splits.lookup(name);
-  };
+/// Fails if an earlier compile stored the parameters otherwise.
+LogicalResult storeWeights(ModuleOp module, const ParameterSplits &splits) {
+  ParameterSplits stored = declareSplits(module, expertAxis, splits);
   WalkResult walked = module.walk([&](WeightOp weight) -> WalkResult {
-    if (getStored(weight.getTargetAttr()) ==
+    if (stored.lookup(weight.getTargetAttr()) ==
         splits.lookup(weight.getTargetAttr()))
       return success();
     return emitError(weight.getLoc())
            << "`" << weight.getTarget()
            << "` holds experts in one call of the model and not in another; "
-              "let "
-              "the first call use all layers of experts, or drop ep";
+              "let the first call use all layers of experts, or drop ep";
   });
-  for (ParameterOp parameter : module.getOps<ParameterOp>())
-    if (SplitAttr split = getStored(FlatSymbolRefAttr::get(parameter)))
-      addSplit(parameter, split);
   return failure(walked.wasInterrupted());
 }
 
@@ -241,7 +230,7 @@ struct ExpertParallelPass : impl::ExpertParallelBase<ExpertParallelPass> {
     SmallVector<Layer, 0> layers;
     for (RouteOp route : step.getOps<RouteOp>())
       layers.emplace_back(route, axis, std::ssize(layers));
-    if (layers.empty() && !readFixedSplits(module))
+    if (layers.empty() && !hasFixedLayout(module))
       return emitError(UnknownLoc::get(&getContext()))
              << "ep=" << axis.size
              << " finds nothing to split: this model has no experts that dsx "
@@ -249,9 +238,9 @@ struct ExpertParallelPass : impl::ExpertParallelBase<ExpertParallelPass> {
                 "drop ep";
     module->setAttr(meshAttrName, getMesh(module).withAxis(expertAxis, ranks));
     Propagation plan(step, /*splitsWeights=*/true);
-    DenseMap<Attribute, SplitAttr> splits;
+    ParameterSplits splits;
     if (failed(splitWeights(step, layers, plan, splits)) ||
-        failed(declareSplits(module, splits)))
+        failed(storeWeights(module, splits)))
       return failure();
     for (Layer &layer : layers)
       if (failed(layer.splitRows(plan)))

@@ -51,7 +51,7 @@ void writeConversions(OutputOp output) {
 class MeshPartition final : public Partition {
 public:
   MeshPartition(FuncOp function, StringAttr axis, const Propagation &plan,
-                const DenseMap<Attribute, SplitAttr> &stored)
+                const ParameterSplits &stored)
       : Partition(function, plan, Size::place(axis)), axis(axis),
         stored(stored),
         // Beside a loss, other outputs are seldom read.
@@ -75,8 +75,8 @@ public:
 private:
   void note(Value value, Placing placing) override {
     if (!placing.isWhole())
-      mark(value, axis,
-           placing.partial ? LayoutKind::Partial : LayoutKind::Varying);
+      value.setType(typeOf(value).withAxis(
+          {axis, placing.partial ? LayoutKind::Partial : LayoutKind::Varying}));
   }
 
   Parts convert(const Parts &parts, Placing from, Placing to) override {
@@ -158,7 +158,7 @@ private:
   }
 
   StringAttr axis;
-  const DenseMap<Attribute, SplitAttr> &stored;
+  const ParameterSplits &stored;
   bool leavesOutputs;
   DenseMap<uint64_t, SplitAttr> outputs;
   /// By the name of an op without a rule: what it gathers, and where.
@@ -221,7 +221,8 @@ LogicalResult prepareToSplit(FuncOp step, MeshAxis axis) {
              << "needs " << axis.name.getValue() << "="
              << pin.getSplit().getRanks() << ", not " << axis.size;
   }
-  indexRandomNumbers(step);
+  if (sharesBatch(axis.name))
+    indexRandomNumbers(step);
   return success();
 }
 
@@ -232,20 +233,23 @@ void seedPins(FuncOp step, MeshAxis axis, Propagation &plan) {
   plan.run();
 }
 
-std::optional<DenseMap<Attribute, ArrayAttr>> readFixedSplits(ModuleOp module) {
-  if (module.getOps<BucketOp>().empty())
-    return std::nullopt;
-  DenseMap<Attribute, ArrayAttr> fixed;
-  for (BucketOp bucket : module.getOps<BucketOp>())
-    if (ArrayAttr splits = bucket.getSplitsAttr())
-      for (auto [member, own] : llvm::zip(bucket.getMembers(), splits))
-        fixed[member] = cast<ArrayAttr>(own);
-  return fixed;
+bool hasFixedLayout(ModuleOp module) {
+  return !module.getOps<BucketOp>().empty();
 }
 
-void addSplit(ParameterOp parameter, SplitAttr split) {
-  parameter.setSplitsAttr(
-      append(split.getContext(), parameter.getSplitsAttr(), split));
+ParameterSplits declareSplits(ModuleOp module, StringRef axis,
+                              ParameterSplits splits) {
+  if (hasFixedLayout(module))
+    splits.clear();
+  for (BucketOp bucket : module.getOps<BucketOp>())
+    if (ArrayAttr fixed = bucket.getSplitsAttr())
+      for (auto [member, own] : llvm::zip(bucket.getMembers(), fixed))
+        splits[member] = findSplit(cast<ArrayAttr>(own), axis);
+  for (ParameterOp parameter : module.getOps<ParameterOp>())
+    if (SplitAttr split = splits.lookup(FlatSymbolRefAttr::get(parameter)))
+      parameter.setSplitsAttr(
+          append(split.getContext(), parameter.getSplitsAttr(), split));
+  return splits;
 }
 
 void addRemark(ModuleOp module, const Twine &text) {
@@ -260,28 +264,20 @@ void partitionOverMesh(FuncOp step, MeshAxis axis, Propagation &plan) {
   settleRoutes(step, plan);
   auto module = step->getParentOfType<ModuleOp>();
   module->setAttr(meshAttrName, getMesh(module).withAxis(axis.name, axis.size));
-  DenseMap<Attribute, SplitAttr> stored;
-  auto fixed = readFixedSplits(module);
-  for (WeightOp weight : step.getOps<WeightOp>()) {
+  auto getWanted = [&](WeightOp weight) {
     auto way = plan.ways.find(weight);
-    SplitAttr wanted =
-        way == plan.ways.end() ? nullptr : way->second.ports[0].split;
-    if (!fixed)
-      stored.try_emplace(weight.getTargetAttr(), wanted);
-    else if (SplitAttr kept =
-                 findSplit(fixed->lookup(weight.getTargetAttr()), axis.name);
-             kept && kept != wanted)
+    return way == plan.ways.end() ? nullptr : way->second.ports[0].split;
+  };
+  ParameterSplits wanted;
+  for (WeightOp weight : step.getOps<WeightOp>())
+    wanted.try_emplace(weight.getTargetAttr(), getWanted(weight));
+  ParameterSplits stored = declareSplits(module, axis.name, wanted);
+  for (WeightOp weight : step.getOps<WeightOp>())
+    if (SplitAttr kept = stored.lookup(weight.getTargetAttr());
+        hasFixedLayout(module) && kept && kept != getWanted(weight))
       addRemark(module, "`" + weight.getTarget() +
                             "` is split as the first call needed it, and is "
                             "moved at each use");
-  }
-  for (ParameterOp parameter : module.getOps<ParameterOp>()) {
-    auto name = FlatSymbolRefAttr::get(parameter);
-    if (fixed)
-      stored[name] = findSplit(fixed->lookup(name), axis.name);
-    if (SplitAttr split = stored.lookup(name))
-      addSplit(parameter, split);
-  }
   MeshPartition partition(step, axis.name, plan, stored);
   partition.run();
   partition.report(module);

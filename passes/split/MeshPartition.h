@@ -6,19 +6,24 @@
 
 namespace dsx {
 
-/// Fails unless `step` can be split along `axis`. Random numbers become hashes
-/// of their index, so that any piece of them can be computed.
+/// Fails unless `step` can be split along `axis`. If its ranks share a batch,
+/// random numbers become hashes of their index, so that any piece of them can
+/// be computed.
 mlir::LogicalResult prepareToSplit(FuncOp step, MeshAxis axis);
 
 /// Propagates what dsx.pin asks for along `axis`.
 void seedPins(FuncOp step, MeshAxis axis, Propagation &plan);
 
-/// The splits of each parameter in the buckets of an earlier compile; nothing
-/// if the module has none.
-std::optional<llvm::DenseMap<mlir::Attribute, mlir::ArrayAttr>>
-readFixedSplits(mlir::ModuleOp module);
+/// Whether the module has the buckets of an earlier compile.
+bool hasFixedLayout(mlir::ModuleOp module);
 
-void addSplit(ParameterOp parameter, SplitAttr split);
+/// Along one axis, by the parameter's name.
+using ParameterSplits = llvm::DenseMap<mlir::Attribute, SplitAttr>;
+
+/// Stores the parameters as `splits` say, or as a fixed layout does. Returns
+/// the splits that hold.
+ParameterSplits declareSplits(mlir::ModuleOp module, llvm::StringRef axis,
+                              ParameterSplits splits);
 
 /// Adds a line to what dsx.explain shows.
 void addRemark(mlir::ModuleOp module, const llvm::Twine &text);

@@ -34,10 +34,8 @@ Size findOwnStart(SplitAttr split, Size start, Size place) {
     if (at == start)
       break;
     at = at + segment.count * segment.granule;
-    own = own + SplitAttr::make(split.getMeshAxis(), 0, segment)
-                    .getStretches(place)
-                    .front()
-                    .length;
+    own = own +
+          SplitAttr::make(split.getMeshAxis(), 0, segment).getOwnPeriod(place);
   }
   return own;
 }
@@ -72,11 +70,6 @@ void localizeReshard(ReshardOp local, SplitAttr across, Size place) {
 
 } // namespace
 
-Value mark(Value value, StringAttr axis, LayoutKind kind) {
-  value.setType(typeOf(value).withAxis({axis, kind}));
-  return value;
-}
-
 Value cutPiece(Builder &builder, Value whole, SplitAttr split, Size place) {
   Value rows = unfold(builder, whole, split, split.getPeriod());
   int64_t dim = findUnfoldedDim(split);
@@ -89,10 +82,7 @@ Value cutPiece(Builder &builder, Value whole, SplitAttr split, Size place) {
 
 Value padPiece(Builder &builder, Value piece, SplitAttr split, Size place) {
   SmallVector<Stretch> stretches = split.getStretches(place);
-  Size period = 0;
-  for (const Stretch &stretch : stretches)
-    period = period + stretch.length;
-  Value rows = unfold(builder, piece, split, period);
+  Value rows = unfold(builder, piece, split, split.getOwnPeriod(place));
   int64_t dim = findUnfoldedDim(split);
   SmallVector<Value> parts;
   Size own = 0, before = 0;

@@ -7,9 +7,6 @@
 
 namespace dsx {
 
-/// Notes in a new value's type how it lies along `axis`.
-mlir::Value mark(mlir::Value value, mlir::StringAttr axis, LayoutKind kind);
-
 /// The piece of `whole` that the rank at `place` has.
 mlir::Value cutPiece(Builder &builder, mlir::Value whole, SplitAttr split,
                      Size place);

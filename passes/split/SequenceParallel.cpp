@@ -29,17 +29,27 @@ struct SequenceParallelPass : impl::SequenceParallelBase<SequenceParallelPass> {
     Propagation plan(step, /*splitsWeights=*/false);
     seedPins(step, axis, plan);
     splitSequences(step, axis, ring, plan);
-    if (plan.ways.empty() && !readFixedSplits(module))
+    if (plan.ways.empty() && !hasFixedLayout(module))
       return emitError(UnknownLoc::get(&getContext()))
              << "sp=" << axis.size
              << " finds nothing to split: dsx knows a sequence by the "
-                "attention "
-                "over it, and this model has none. Drop sp, and give the ranks "
-                "batches of their own";
+                "attention over it, and this model has none. Drop sp, and give "
+                "the ranks batches of their own";
     if (auto products = listScoreProducts(step, plan); !products.empty())
       addRemark(module, "attention is written out as products, so each rank "
                         "gathers all keys and values for its queries: " +
                             describe(products.front().getLoc()));
+    auto leavesRing = [&](AttentionOp op) {
+      return ring && plan.ways.lookup(op).spread == Way::Spread::Ulysses;
+    };
+    auto attentions = step.getOps<AttentionOp>();
+    if (auto found = llvm::find_if(attentions, leavesRing);
+        found != attentions.end())
+      addRemark(
+          module,
+          "causal attention may have more or fewer keys than queries, so it "
+          "runs as in Ulysses, not in a ring: " +
+              describe((*found).getLoc()));
     partitionOverMesh(step, axis, plan);
     return success();
   }

@@ -17,10 +17,10 @@ SplitAttr splitLength(MeshAxis axis, int64_t dim, Size length, bool ring) {
 template <typename Op>
 Way spreadAttention(Op op, MeshAxis axis, bool ring) {
   Size length = shapeOf(op.getQuery())[2], keyLength = shapeOf(op.getKey())[2];
-  Placing queries{splitLength(axis, 2, length, ring)};
-  Placing keys{splitLength(axis, 2, keyLength, ring)};
   // A ring's causal blocks need queries and keys that are cut alike.
   ring &= !op.getCausal() || length == keyLength;
+  Placing queries{splitLength(axis, 2, length, ring)};
+  Placing keys{splitLength(axis, 2, keyLength, ring)};
   Placing mask = ring && op.getMask() && shapeOf(op.getMask())[2] != 1
                      ? queries
                      : Placing();

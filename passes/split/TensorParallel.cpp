@@ -172,7 +172,7 @@ struct TensorParallelPass : impl::TensorParallelBase<TensorParallelPass> {
     seeding.run();
     if (llvm::none_of(llvm::make_first_range(plan.ways),
                       llvm::IsaPred<WeightOp, PinOp>) &&
-        !readFixedSplits(module))
+        !hasFixedLayout(module))
       return emitError(UnknownLoc::get(&getContext()))
              << "tp=" << axis.size
              << " finds nothing to split: this model has no attention, no "

@@ -3,6 +3,8 @@
 
 #include "passes/split/Vocabulary.h"
 
+#include "passes/lower/ExpandLosses.h"
+
 using namespace mlir;
 
 namespace dsx {
@@ -61,10 +63,16 @@ Value localizeLookup(Builder &builder, Operation *op, SplitAttr split,
   return local;
 }
 
-/// What both directions of the loss need. Vectors become columns.
+/// The index of each of the rank's columns in the whole vocabulary.
+Value numberWords(Builder &builder, SplitAttr split, Size place) {
+  Size classes = split.getRepeats() * split.getPeriod();
+  return cutPiece(builder, builder.iota({1, classes}, 1), split, place);
+}
+
+/// The operands of a loss. Vectors become columns.
 struct Loss {
   Loss(Builder &builder, Operation *op, Value logits, Value vector,
-       SplitAttr split, Size place)
+       SplitAttr split)
       : scores(builder.cast(logits, elementOf(logits).isF64()
                                         ? elementOf(logits)
                                         : builder.getF32Type())),
@@ -72,13 +80,10 @@ struct Loss {
         counted(builder.map<NeOp>(
             targets, builder.integer(
                          op->getAttrOfType<IntegerAttr>("ignore").getInt()))),
-        classes(split.getWhole(shapeOf(logits))[1]),
-        words(cutPiece(builder, builder.iota({1, classes}, 1), split, place)) {}
+        classes(split.getWhole(shapeOf(logits))[1]) {}
 
   Value scores, targets, counted;
   Size classes;
-  /// The index of each of the rank's columns in the whole vocabulary.
-  Value words;
 };
 
 /// Zeros, from a lookup that raises for a target that is out of range.
@@ -97,7 +102,7 @@ Value checkTargets(Builder &builder, const Loss &loss) {
 SmallVector<Value> localizeLoss(Builder &builder, CrossEntropyOp op,
                                 SplitAttr split, ValueRange operands,
                                 Size place) {
-  Loss loss(builder, op, operands[0], operands[1], split, place);
+  Loss loss(builder, op, operands[0], operands[1], split);
   Size rows = shapeOf(loss.scores)[0];
   // Finite even if the rank has no logits, or only hidden ones.
   Value largest = builder.map<MaxOp>(
@@ -105,7 +110,8 @@ SmallVector<Value> localizeLoss(Builder &builder, CrossEntropyOp op,
       builder.scalar(std::numeric_limits<float>::lowest(), loss.scores));
   Value sum = builder.reduce(
       "sum", builder.map<ExpOp>(builder.map<SubOp>(loss.scores, largest)), {1});
-  Value isTarget = builder.map<EqOp>(loss.words, loss.targets);
+  Value isTarget =
+      builder.map<EqOp>(numberWords(builder, split, place), loss.targets);
   Value picked =
       builder.reduce("sum", keepWhere(builder, isTarget, loss.scores), {1});
 
@@ -130,21 +136,6 @@ SmallVector<Value> localizeLoss(Builder &builder, CrossEntropyOp op,
           finish(builder.map<AddOp>(top, logSum), op.getLse())};
 }
 
-Value localizeLossGrad(Builder &builder, Operation *op, SplitAttr split,
-                       ValueRange operands, Size place) {
-  Loss loss(builder, op, operands[2], operands[3], split, place);
-  Type wide = elementOf(loss.scores);
-  Value grad = builder.cast(addDimension(builder, operands[0]), wide);
-  Value lse = builder.cast(addDimension(builder, operands[1]), wide);
-  Value isTarget =
-      builder.cast(builder.map<EqOp>(loss.words, loss.targets), wide);
-  Value error = builder.map<SubOp>(
-      builder.map<ExpOp>(builder.map<SubOp>(loss.scores, lse)), isTarget);
-  return builder.cast(
-      keepWhere(builder, loss.counted, builder.map<MulOp>(error, grad)),
-      elementOf(operands[2]));
-}
-
 } // namespace
 
 bool splitsVocabulary(Operation *op, const Way &way) {
@@ -157,8 +148,9 @@ SmallVector<Value> localizeVocabulary(Builder &builder, Operation *op,
   SplitAttr split = findVocabulary(op, way);
   if (auto loss = dyn_cast<CrossEntropyOp>(op))
     return localizeLoss(builder, loss, split, operands, place);
-  if (isa<CrossEntropyGradOp>(op))
-    return {localizeLossGrad(builder, op, split, operands, place)};
+  if (auto grad = dyn_cast<CrossEntropyGradOp>(op))
+    return {buildLossGradient(builder, {operands, grad},
+                              numberWords(builder, split, place))};
   return {localizeLookup(builder, op, split, operands, place)};
 }
 

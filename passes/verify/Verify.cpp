@@ -61,15 +61,22 @@ LogicalResult verifyTerms(Operation *op, StringAttr axis) {
   bool passes =
       op->hasTrait<trait::Collective>() ||
       isa<FusionOp, YieldOp, SaveOp, SendOp, PackOp, CollectOp, DeferOp>(op) ||
-      isLinear(op) ||
-      isa<MulOp, DivOp, SelectOp, ConcatOp, ReduceOp, CombineOp>(op);
+      isLinear(op) || isa<SelectOp, ConcatOp, CombineOp>(op);
+  auto isTerm = [&](Value value) {
+    return lies(value, axis, LayoutKind::Partial);
+  };
+  if (auto reduce = dyn_cast<ReduceOp>(op))
+    passes = reduce.getKind() == "sum";
+  else if (isa<MulOp>(op))
+    passes = !llvm::all_of(op->getOperands(), isTerm);
+  else if (isa<DivOp>(op))
+    passes = !isTerm(op->getOperand(1));
   for (OpOperand &operand : op->getOpOperands()) {
     bool isAddend =
         isa<MatmulOp, EmbeddingGradOp, GroupedMatmulOp, GroupedMatmulGradOp>(
             op) &&
         operand.getOperandNumber() == 2;
-    if (!passes && !isAddend &&
-        lies(operand.get(), axis, LayoutKind::Partial) &&
+    if (!passes && !isAddend && isTerm(operand.get()) &&
         isa<FloatType>(elementOf(operand.get())))
       return refusePending(op, axis);
   }

@@ -126,6 +126,33 @@ def test_ops_without_a_rule_run_whole_and_are_named():
     launch(2, train_unusual)
 
 
+class Remembering(nn.Module):
+    """Causal attention over the sequence, and then over it and earlier states."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.project = nn.Linear(4, 4)
+
+    def forward(self, x, earlier):
+        x = self.project(x)
+        x = functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+        keys = torch.cat([self.project(earlier), x], 2)
+        x = functional.scaled_dot_product_attention(x, keys, keys, is_causal=True)
+        return x.square().mean()
+
+
+def leave_the_ring():
+    model, oracle = compile_beside_eager(Remembering(), sp=2, sp_mode="ring")
+    inputs = torch.randn(2, 3, 7, 4), torch.randn(2, 3, 5, 4)
+    check(model, oracle, lambda either, _: either(*inputs))
+    assert "runs as in Ulysses" in str(dsx.explain(model))
+
+
+def test_causal_attention_with_more_keys_than_queries_leaves_the_ring():
+    launch(2, leave_the_ring)
+
+
 def run_in_halves():
     settings = {"hidden_size": 128, "intermediate_size": 256}
     model, oracle = compile_beside_eager(

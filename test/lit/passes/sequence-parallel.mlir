@@ -1,4 +1,5 @@
 // RUN: dsx-opt --dsx-sequence-parallel --split-input-file --verify-diagnostics %s | FileCheck %s
+// RUN: dsx-opt --dsx-sequence-parallel=ring --split-input-file --verify-diagnostics %s | FileCheck %s --check-prefix=RING
 
 // The split reaches through a flattened batch, and only the output is gathered.
 // CHECK:     dsx.mesh = #dsx.mesh<sp = 2>}
@@ -37,6 +38,17 @@ dsx.func @step {
       : (f32[1, 1, 6, 8], f32[1, 1, 6, 8], f32[1, 1, 6, 8]) -> f32[1, 1, 6, 8], f32[1, 1, 6]
   %z = dsx.aten %y {op = "mine::scan", args = [#dsx.operand<0>]} : f32[1, 1, 6, 8] loc("model.py":9:0)
   dsx.output %z {index = 0} : f32[1, 1, 6, 8]
+}
+
+// -----
+
+// RING: dsx.remarks = ["causal attention may have more or fewer keys than queries,
+dsx.func @step {
+  %q = dsx.input {index = 0} : f32[1, 2, 6, 8]
+  %k = dsx.input {index = 1} : f32[1, 2, 9, 8]
+  %y, %lse = dsx.attention %q, %k, %k {scale = 1.0, causal}
+      : (f32[1, 2, 6, 8], f32[1, 2, 9, 8], f32[1, 2, 9, 8]) -> f32[1, 2, 6, 8], f32[1, 2, 6]
+  dsx.output %y {index = 0} : f32[1, 2, 6, 8]
 }
 
 // -----

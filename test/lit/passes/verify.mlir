@@ -115,3 +115,15 @@ module attributes {dsx.mesh = #dsx.mesh<dp = 2>} {
     %e = dsx.neg %g : (f32[16]{dp: varying}) -> f32[16]
   }
 }
+
+// -----
+
+// The product of two sums is not the sum of the ranks' products.
+module attributes {dsx.mesh = #dsx.mesh<tp = 2>} {
+  dsx.func @forward {
+    %x = dsx.input {index = 0} : f32[4, 4]{tp: varying}
+    %p = dsx.matmul %x, %x : (f32[4, 4]{tp: varying}, f32[4, 4]{tp: varying}) -> f32[4, 4]{tp: partial}
+    // expected-error @+1 {{uses a sum that is still pending}}
+    %e = dsx.mul %p, %p : f32[4, 4]{tp: partial}
+  }
+}
