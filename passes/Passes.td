@@ -361,7 +361,9 @@ def Fuse : Dsx_Pass<"dsx-fuse"> {
   let description = [{
     A group grows along dataflow until an op outside it needs one of its values.
     Constants, iotas and random numbers are copied into each group that uses
-    them. Views stay outside, as strides of the operands.
+    them. Views stay outside, as strides of the operands. A later group of the
+    same shape then moves up into the one that feeds it, if that holds no more
+    memory.
 
     Ensures that every op that can be fused is in a fusion.
   }];

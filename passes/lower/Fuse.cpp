@@ -2,10 +2,12 @@
 //
 // A group is open until an op outside it uses one of its values. Open groups
 // have no such users yet, so they can be merged and moved down to their last op
-// without making a cycle.
+// without making a cycle. Afterwards, a group may move up into one that feeds
+// it.
 
 #include "dialect/Builder.h"
 #include "passes/Passes.h"
+#include "passes/analysis/Liveness.h"
 
 #include "mlir/IR/IRMapping.h"
 
@@ -55,6 +57,8 @@ public:
           producer->open = false;
       }
     }
+    for (Group &group : groups)
+      hoist(group);
   }
 
   /// Merged groups are left without ops.
@@ -88,6 +92,78 @@ private:
     consumer.domain = *domain;
     producer.ops.clear();
     return true;
+  }
+
+  /// Where a value will be defined, once groups are fusions.
+  Operation *findPlace(Value value) const {
+    Group *group = groupOf.lookup(value.getDefiningOp());
+    return group ? group->ops.back() : value.getDefiningOp();
+  }
+
+  /// Whether `value` can be had before `place`, once the ops added to `movers`,
+  /// which cost nothing, have moved there in their order.
+  bool reach(Value value, Operation *place,
+             llvm::SetVector<Operation *> &movers) const {
+    Operation *op = findPlace(value);
+    if (op->isBeforeInBlock(place) || movers.contains(op))
+      return true;
+    if (!(isGenerator(op) || op->hasTrait<trait::View>() || isa<SavedOp>(op)) ||
+        !llvm::all_of(op->getOperands(), [&](Value operand) {
+          return reach(operand, place, movers);
+        }))
+      return false;
+    movers.insert(op);
+    return true;
+  }
+
+  /// The bytes that one kernel for all of `parts` would store.
+  int64_t countStored(ArrayRef<const Group *> parts) const {
+    auto isInside = [&](Operation *user) {
+      return llvm::is_contained(parts, groupOf.lookup(user));
+    };
+    int64_t bytes = 0;
+    for (const Group *part : parts)
+      for (Operation *op : part->ops)
+        if (!llvm::all_of(op->getUsers(), isInside))
+          bytes += estimateBytes(typeOf(op->getResult(0)));
+    return bytes;
+  }
+
+  /// Moves `consumer` up into the last group that feeds it, if it needs nothing
+  /// from in between and no more memory is then held. So the gradients of both
+  /// factors of a product come from one kernel, though matmuls part them.
+  void hoist(Group &consumer) {
+    SmallVector<Value> inputs;
+    Group *producer = nullptr;
+    for (Operation *op : consumer.ops) {
+      for (Value operand : op->getOperands()) {
+        Group *from = groupOf.lookup(operand.getDefiningOp());
+        if (from != &consumer)
+          inputs.push_back(operand);
+        if (from && from != &consumer &&
+            (!producer ||
+             producer->ops.back()->isBeforeInBlock(from->ops.back())))
+          producer = from;
+      }
+    }
+    if (!producer || producer->domain.shape != consumer.domain.shape ||
+        !producer->domain.reduced.empty() || !consumer.domain.reduced.empty() ||
+        producer->ops.size() + consumer.ops.size() > maxGroupOps ||
+        countStored({producer, &consumer}) > countStored({producer}))
+      return;
+    Operation *last = producer->ops.back();
+    llvm::SetVector<Operation *> movers;
+    for (Value input : inputs)
+      if (findPlace(input) != last && !reach(input, last, movers))
+        return;
+    for (Operation *op : movers)
+      op->moveBefore(last);
+    for (Operation *op : consumer.ops) {
+      op->moveAfter(producer->ops.back());
+      producer->ops.push_back(op);
+      groupOf[op] = producer;
+    }
+    consumer.ops.clear();
   }
 
   DenseMap<Operation *, Group *> groupOf;

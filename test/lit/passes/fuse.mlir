@@ -45,3 +45,35 @@ dsx.func @apart {
   dsx.output %columns {index = 0} : f32[1, 8]
   dsx.output %rows {index = 1} : f32[s0, 1]
 }
+
+// A matmul parts the two gradients, but the second needs nothing from it.
+// CHECK-LABEL: @hoisted
+// CHECK:      dsx.saved
+// CHECK-NEXT: %[[F:.*]]:2 = dsx.fusion
+// CHECK:      dsx.matmul %[[F]]#0
+// CHECK-NOT:  dsx.fusion
+// CHECK:      dsx.output %[[F]]#1
+dsx.func @hoisted {
+  %x = dsx.input {index = 0} : f32[8, 8]
+  %s = dsx.sigmoid %x : f32[8, 8]
+  %a = dsx.mul %s, %x : f32[8, 8]
+  %m = dsx.matmul %a, %x : f32[8, 8]
+  dsx.output %m {index = 0} : f32[8, 8]
+  %y = dsx.saved {index = 0} : f32[8, 8]
+  %b = dsx.mul %s, %y : f32[8, 8]
+  dsx.output %b {index = 1} : f32[8, 8]
+}
+
+// Moved up, the second result would be held beside the first.
+// CHECK-LABEL: @not_hoisted
+// CHECK: dsx.fusion
+// CHECK: dsx.matmul
+// CHECK: dsx.fusion
+dsx.func @not_hoisted {
+  %x = dsx.input {index = 0} : f32[8, 8]
+  %s = dsx.sigmoid %x : f32[8, 8]
+  %m = dsx.matmul %s, %x : f32[8, 8]
+  dsx.output %m {index = 0} : f32[8, 8]
+  %b = dsx.neg %s : f32[8, 8]
+  dsx.output %b {index = 1} : f32[8, 8]
+}
