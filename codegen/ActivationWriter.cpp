@@ -1,6 +1,7 @@
-// Transports move equal, contiguous blocks, one for each rank. So each piece is
-// copied to the start of a block with room for the largest, and what follows it
-// there is sent but never read.
+// On the CPU, the commonest splits are gathered and reduced where they lie. For
+// the rest, transports move equal, contiguous blocks, one for each rank. So
+// each piece is copied to the start of a block with room for the largest, and
+// what follows it there is sent but never read.
 
 #include "codegen/ActivationWriter.h"
 
@@ -28,17 +29,15 @@ std::vector<std::pair<Strided, Strided>> pairStretches(const Strided &whole,
                                                        const Strided &blocks,
                                                        SplitAttr split,
                                                        int64_t place) {
-  Size room = blocks.sizes[1], period = 0;
-  SmallVector<Stretch> stretches = split.getStretches(place);
-  for (const Stretch &stretch : stretches)
-    period = period + stretch.length;
+  Size room = blocks.sizes[1];
   TensorType type =
       whole.getType().withShape(split.getPiece(whole.sizes, place));
-  Strided piece = unfold(blocks.member(room * place, type), split, period);
+  Strided piece = unfold(blocks.member(room * place, type), split,
+                         split.getOwnPeriod(place));
   Strided all = unfold(whole, split, split.getPeriod());
   std::vector<std::pair<Strided, Strided>> pairs;
   Size before = 0;
-  for (auto [start, length] : stretches) {
+  for (auto [start, length] : split.getStretches(place)) {
     if (length != 0)
       pairs.emplace_back(all.slice(split.getDim() + 1, start, length),
                          piece.slice(split.getDim() + 1, before, length));
@@ -52,6 +51,24 @@ SplitAttr getSplit(Operation *op, StringRef name) {
 }
 
 } // namespace
+
+void ActivationWriter::startGatheringRows(AllGatherOp op) {
+  SplitAttr split = op.getFromAttr();
+  Strided whole = emitter.place(op), own = viewOwnRows(whole, split);
+  Strided input = emitter.viewOf(op.getInput());
+  if (std::optional<Strided> place = own.reshape(input.sizes))
+    emitter.copy(input, *place);
+  else
+    emitter.copy(emitter.dense(op.getInput()).member(0, own.getType()), own);
+  emitter.start(op, Collective::ALL_GATHER, {}, viewAsRows(whole, split))
+      .set_by_rows(true);
+}
+
+void ActivationWriter::startScatteringRows(ReduceScatterOp op) {
+  Strided whole = viewAsRows(emitter.dense(op.getInput()), op.getToAttr());
+  emitter.start(op, Collective::REDUCE_SCATTER, whole, emitter.place(op))
+      .set_by_rows(true);
+}
 
 void ActivationWriter::startResharding(Operation *op, SplitAttr from,
                                        SplitAttr to) {
@@ -70,7 +87,8 @@ void ActivationWriter::startResharding(Operation *op, SplitAttr from,
     output = blocks;
     emitter.copy(input, blocks.member(product(room) * from.getOwnPlace(),
                                       input.getType()));
-    return emitter.start(op, Collective::ALL_GATHER, {}, blocks);
+    emitter.start(op, Collective::ALL_GATHER, {}, blocks);
+    return;
   }
   for (int64_t place = 0; place < to.getRanks(); ++place)
     for (const auto &[whole, piece] : pairStretches(input, blocks, to, place))
@@ -100,6 +118,13 @@ bool ActivationWriter::write(Operation *op) {
   if (!start->hasTrait<trait::Collective>())
     return false;
   SplitAttr from = getSplit(start, "from"), to = getSplit(start, "to");
+  if (!from != !to && emitter.placement.movesRows(
+                          from ? from : to, typeOf(start->getOperand(0)))) {
+    if (!wait)
+      from ? startGatheringRows(cast<AllGatherOp>(op))
+           : startScatteringRows(cast<ReduceScatterOp>(op));
+    return !wait;
+  }
   if (from || to) {
     wait ? finishResharding(wait, from) : startResharding(op, from, to);
     return true;

@@ -15,6 +15,8 @@ public:
   bool write(mlir::Operation *op);
 
 private:
+  void startGatheringRows(AllGatherOp op);
+  void startScatteringRows(ReduceScatterOp op);
   void startResharding(mlir::Operation *op, SplitAttr from, SplitAttr to);
   void finishResharding(WaitOp wait, SplitAttr from);
 

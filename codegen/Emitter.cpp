@@ -16,9 +16,21 @@ proto::Instruction &Emitter::compute(Operation *op) {
   return out.add(viewsOf(op->getOperands()), viewsOf(op->getResults()));
 }
 
-void Emitter::copy(const Strided &from, const Strided &to) {
+static void makeCopy(proto::Instruction &instruction,
+                     std::optional<int32_t> addWhen) {
+  proto::Copy &action = *instruction.mutable_copy();
+  if (addWhen)
+    action.set_add_when(*addWhen);
+}
+
+void Emitter::copy(const Strided &from, const Strided &to,
+                   std::optional<int32_t> addWhen) {
   if (from != to)
-    out.add(from, to).mutable_copy();
+    makeCopy(out.add(from, to), addWhen);
+}
+
+void Emitter::clear(const Strided &view, std::optional<int32_t> addWhen) {
+  makeCopy(out.add({}, view), addWhen);
 }
 
 Strided Emitter::copyOf(const Strided &view) {
@@ -43,8 +55,9 @@ static std::string findLabel(Operation *collective) {
   return describe(payloadOf(collective->getResult(0)));
 }
 
-void Emitter::start(Operation *op, proto::Collective::Kind kind,
-                    ArrayRef<Strided> inputs, const Strided &output) {
+proto::Collective &Emitter::start(Operation *op, proto::Collective::Kind kind,
+                                  ArrayRef<Strided> inputs,
+                                  const Strided &output) {
   started[op->getResult(0)] = function.instructions_size();
   proto::Collective &action = *out.add(inputs, output).mutable_collective();
   auto axis = op->getAttrOfType<StringAttr>("axis");
@@ -52,11 +65,12 @@ void Emitter::start(Operation *op, proto::Collective::Kind kind,
   action.set_axis(findAxis(parts.interface, axis).value_or(0));
   action.set_label(findLabel(op));
   if (!op->hasAttr("activation"))
-    return;
-  if (sharesBatch(axis))
-    return action.set_check(proto::Collective::NOTHING);
-  action.set_check(proto::Collective::LABEL);
-  action.set_label(inputs.size() > 1 ? "tokens" : "counts of tokens");
+    return action;
+  action.set_check(sharesBatch(axis) ? proto::Collective::NOTHING
+                                     : proto::Collective::LABEL);
+  if (!sharesBatch(axis))
+    action.set_label(inputs.size() > 1 ? "tokens" : "counts of tokens");
+  return action;
 }
 
 void Emitter::wait(WaitOp op) {

@@ -11,7 +11,8 @@ namespace dsx {
 struct Emitter {
   Emitter(FuncOp source, ProgramParts &parts, proto::Function &function)
       : parts(parts), function(function),
-        placement(source, parts.symbols, parts.bucketNumbers), out(function) {}
+        placement(source, parts.symbols, parts.bucketNumbers, parts.onGpu),
+        out(function) {}
 
   Strided viewOf(mlir::Value value) const { return views.at(value); }
   llvm::SmallVector<Strided> viewsOf(mlir::ValueRange values) const;
@@ -22,14 +23,19 @@ struct Emitter {
   /// An instruction from the op's operands to its results.
   proto::Instruction &compute(mlir::Operation *op);
 
-  void copy(const Strided &from, const Strided &to);
-  void clear(const Strided &view) { out.add({}, view).mutable_copy(); }
+  /// Under the condition `addWhen`, these add instead.
+  void copy(const Strided &from, const Strided &to,
+            std::optional<int32_t> addWhen = std::nullopt);
+  void clear(const Strided &view,
+             std::optional<int32_t> addWhen = std::nullopt);
   Strided copyOf(const Strided &view);
   /// `value` in row-major order, copied if it must be.
   Strided dense(mlir::Value value);
 
-  void start(mlir::Operation *collective, proto::Collective::Kind kind,
-             llvm::ArrayRef<Strided> inputs, const Strided &output);
+  proto::Collective &start(mlir::Operation *collective,
+                           proto::Collective::Kind kind,
+                           llvm::ArrayRef<Strided> inputs,
+                           const Strided &output);
   void wait(WaitOp op);
 
   ProgramParts &parts;

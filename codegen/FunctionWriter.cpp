@@ -219,7 +219,20 @@ private:
       function.set_random(true);
   }
 
-  void emit(MatmulOp op) { compute(op).mutable_matmul(); }
+  /// The condition under which `op` adds to the gradients that it writes over.
+  std::optional<int32_t> findAddWhen(Operation *op) {
+    std::optional<int32_t> bucket = placement.findAccumulatedBucket(op);
+    if (!bucket)
+      return std::nullopt;
+    return out.getCondition(Condition::HAS_GRADIENTS, *bucket);
+  }
+
+  void emit(MatmulOp op) {
+    proto::Matmul &action = *compute(op).mutable_matmul();
+    if (std::optional<int32_t> adds = findAddWhen(op))
+      action.set_add_when(*adds);
+  }
+
   void emit(EmbeddingOp op) { compute(op).mutable_embedding(); }
 
   void emit(EmbeddingGradOp op) {
@@ -227,7 +240,7 @@ private:
     if (op.getBase())
       copy(viewOf(op.getBase()), table);
     else
-      clear(table);
+      clear(table, findAddWhen(op));
     proto::EmbeddingGrad &action =
         *out.add(viewsOf({op.getGrad(), op.getIndices()}), table)
              .mutable_embedding_grad();
@@ -309,9 +322,12 @@ private:
     Strided whole = place(op);
     // In elements: the end of what has been written.
     Size end = 0;
+    std::optional<int32_t> adds;
+    if (placement.accumulatesInPlace(op))
+      adds = bucketCondition(Condition::HAS_GRADIENTS, op.getTarget());
     auto clearUpTo = [&](Size start) {
       if (start != end)
-        clear(whole.slice(0, end, start - end));
+        clear(whole.slice(0, end, start - end), adds);
     };
     auto bucket = parts.symbols.lookup<BucketOp>(op.getTarget());
     for (auto [input, member, slot] : llvm::zip(
@@ -319,7 +335,7 @@ private:
              placement.getSlots(op))) {
       Size start = bucket.findOffset(member).value_or(0);
       clearUpTo(start);
-      copy(viewOf(input), slot);
+      copy(viewOf(input), slot, adds);
       end = start + product(slot.sizes);
       function.add_gradients(member.getValue().str());
     }
@@ -355,6 +371,8 @@ private:
   void emit(AccumulateOp op) {
     Strided gradients =
         bindBucket(Binding::GRADIENTS, op.getTarget(), op.getValue().getType());
+    if (viewOf(op.getValue()) == gradients)
+      return;
     proto::Copy &add =
         *out.add(viewOf(op.getValue()), gradients).mutable_copy();
     add.set_scale(op.getScale().convertToDouble());
@@ -395,10 +413,10 @@ private:
     out.setOrigin(describe(op.getLoc()), stale);
     TensorType stored = getStoredType(op.getTarget());
     TensorType sent = getComputeType(op, stored);
-    if (sent == stored)
-      return start(op, proto::Collective::ALL_GATHER, {}, viewOf(op));
-    Strided slice = placement.allocate(sent);
-    copy(bindWeights(op.getTarget(), stored), slice);
+    SmallVector<Strided, 1> slice;
+    if (sent != stored)
+      copy(bindWeights(op.getTarget(), stored),
+           slice.emplace_back(placement.allocate(sent)));
     start(op, proto::Collective::ALL_GATHER, slice, viewOf(op));
   }
 

@@ -88,7 +88,10 @@ std::string nameAction(const proto::Instruction &instruction) {
   if (instruction.has_wait())
     return "wait #" + std::to_string(instruction.wait().instruction());
   if (instruction.has_copy() && instruction.inputs().empty())
-    return "clear";
+    return instruction.copy().has_add_when() ? "clear_unless_accumulating"
+                                             : "clear";
+  if (instruction.matmul().has_add_when())
+    return "accumulate_matmul";
   if (instruction.has_copy() && instruction.copy().has_add_when())
     return "accumulate";
   return proto::Instruction::descriptor()

@@ -37,7 +37,41 @@ bool canOverwrite(AssignOp assign, ArrayRef<InputOp> inputs) {
   return true;
 }
 
+/// The op that starts the sum that `value` is, if the whole sum can be built up
+/// in one place and that op can add to what is there.
+Operation *findFirstWriter(Value value) {
+  Operation *op = value.getDefiningOp();
+  if (!value.hasOneUse())
+    return nullptr;
+  if (auto reshape = dyn_cast<ReshapeOp>(op))
+    return findFirstWriter(reshape.getInput());
+  if (!isa<MatmulOp, EmbeddingGradOp>(op))
+    return nullptr;
+  if (op->getNumOperands() == 2)
+    return op;
+  Value addend = op->getOperand(2);
+  return shapeOf(addend) == shapeOf(value) ? findFirstWriter(addend) : nullptr;
+}
+
 } // namespace
+
+Strided viewAsRows(const Strided &whole, SplitAttr split) {
+  ArrayRef<Size> shape = whole.sizes;
+  Segment segment = split.getSegments().front();
+  return whole.member(
+      0,
+      whole.getType().withShape(
+          {product(shape.take_front(split.getDim())) * split.getRepeats(),
+           segment.count,
+           segment.granule * product(shape.drop_front(split.getDim() + 1))}));
+}
+
+Strided viewOwnRows(const Strided &whole, SplitAttr split) {
+  Size count = split.getSegments().front().count, place = split.getOwnPlace();
+  return viewAsRows(whole, split)
+      .slice(1, Size::pieceStart(count, split.getRanks(), place),
+             Size::piece(count, split.getRanks(), place));
+}
 
 TensorType payloadOf(Value value) {
   auto token = dyn_cast<TokenType>(value.getType());
@@ -45,8 +79,8 @@ TensorType payloadOf(Value value) {
 }
 
 Placement::Placement(FuncOp function, SymbolTable &symbols,
-                     const BucketNumbers &bucketNumbers)
-    : symbols(symbols), bucketNumbers(bucketNumbers) {
+                     const BucketNumbers &bucketNumbers, bool onGpu)
+    : symbols(symbols), bucketNumbers(bucketNumbers), onGpu(onGpu) {
   for (InputOp input : function.getOps<InputOp>())
     inputs[input.getIndex()].push_back(input);
   for (Operation &op : llvm::reverse(*function.getBody())) {
@@ -103,6 +137,21 @@ SmallVector<Strided> Placement::getSlots(Operation *op) const {
   return slots;
 }
 
+std::optional<int32_t> Placement::findAccumulatedBucket(Operation *op) const {
+  auto found = firstWriters.find(op);
+  return found == firstWriters.end() ? std::nullopt
+                                     : std::optional(found->second);
+}
+
+bool Placement::movesRows(SplitAttr split, TensorType type) const {
+  // NCCL takes equal blocks, and a GPU copies faster than it sends. Gloo sends
+  // a message for each row, so only one dimension may count them.
+  int64_t outer = split.getDim() + (split.getRepeats() == 1 ? 0 : 1);
+  return !onGpu && split.getSegments().size() == 1 &&
+         !split.getSegments().front().reversed && outer <= 1 &&
+         (outer == 0 || split.getDim() + 1 < type.getRank());
+}
+
 void Placement::offer(Value value, const Strided &view) {
   if (storages[view.buffer].reused && !value.hasOneUse())
     return;
@@ -125,6 +174,39 @@ void Placement::offer(Value value, const Strided &view) {
 void Placement::lend(Value value, const Strided &view) {
   storages[view.buffer].reused = true;
   offer(value, view);
+}
+
+void Placement::visitAccumulate(AccumulateOp op) {
+  auto pack = op.getValue().getDefiningOp<PackOp>();
+  if (!pack || !pack->hasOneUse() || op.getScale().convertToDouble() != 1 ||
+      llvm::none_of(pack.getInputs(), findFirstWriter))
+    return;
+  inPlace.insert(pack);
+  destinations[pack] = bind(proto::Binding::GRADIENTS,
+                            bucketNumbers.at(op.getTarget()), pack.getType());
+}
+
+void Placement::visitPack(PackOp pack) {
+  for (auto [input, slot] : llvm::zip(pack.getInputs(), getSlots(pack))) {
+    if (!accumulatesInPlace(pack)) {
+      offer(input, slot);
+    } else if (Operation *first = findFirstWriter(input)) {
+      firstWriters[first] = bucketNumbers.at(pack.getTarget());
+      offer(input, slot);
+    }
+  }
+}
+
+void Placement::visitWait(WaitOp wait) {
+  Strided whole = getDestination(wait);
+  destinations[wait.getToken()] = whole;
+  auto gather = wait.getToken().getDefiningOp<AllGatherOp>();
+  SplitAttr split = gather ? gather.getFromAttr() : nullptr;
+  if (!split || !movesRows(split, wait.getType()))
+    return;
+  if (std::optional<Strided> own =
+          viewOwnRows(whole, split).reshape(shapeOf(gather.getInput())))
+    lend(gather.getInput(), *own);
 }
 
 void Placement::visit(Operation *op) {
@@ -153,7 +235,9 @@ void Placement::visit(Operation *op) {
           lend(value, bind(proto::Binding::INPUT,
                            assign.getIndexAttr().getInt(), typeOf(value)));
       })
-      .Case<ConcatOp, PackOp>([&](Operation *) {
+      .Case([&](AccumulateOp accumulate) { visitAccumulate(accumulate); })
+      .Case([&](PackOp pack) { visitPack(pack); })
+      .Case([&](ConcatOp) {
         for (auto [input, slot] : llvm::zip(op->getOperands(), getSlots(op)))
           offer(input, slot);
       })
@@ -162,7 +246,7 @@ void Placement::visit(Operation *op) {
         if (reshape.getInput().getDefiningOp<TransposeOp>())
           offer(reshape.getInput(), allocate(reshape.getInput().getType()));
       })
-      .Case([&](WaitOp wait) { destinations[wait.getToken()] = own(); })
+      .Case([&](WaitOp wait) { visitWait(wait); })
       .Case<DeferOp, AllReduceOp, ReplicateOp>(
           [&](auto inPlace) { lend(inPlace.getInput(), own()); })
       .Case<MatmulOp, EmbeddingGradOp>([&](Operation *) {

@@ -32,7 +32,7 @@ using BucketNumbers = llvm::StringMap<int32_t>;
 class Placement {
 public:
   Placement(FuncOp function, mlir::SymbolTable &symbols,
-            const BucketNumbers &bucketNumbers);
+            const BucketNumbers &bucketNumbers, bool onGpu);
 
   /// The view that the op defining `value` is to write it to.
   Strided getDestination(mlir::Value value) const {
@@ -41,6 +41,17 @@ public:
 
   /// Where each operand of a dsx.concat or a dsx.pack goes.
   llvm::SmallVector<Strided> getSlots(mlir::Operation *op) const;
+
+  /// Whether a dsx.pack lies in its bucket's gradients, and so has to add to
+  /// any that are there.
+  bool accumulatesInPlace(PackOp pack) const { return inPlace.contains(pack); }
+  /// The bucket in whose gradients `op` is the first to write a member of such
+  /// a pack.
+  std::optional<int32_t> findAccumulatedBucket(mlir::Operation *op) const;
+
+  /// Whether a gather or reduce-scatter with this split moves the rows of a
+  /// tensor where they lie.
+  bool movesRows(SplitAttr split, TensorType type) const;
 
   Strided allocate(TensorType type) { return add({type}); }
   Strided add(Storage storage);
@@ -57,12 +68,25 @@ private:
   /// Offers a place that another value will then overwrite.
   void lend(mlir::Value value, const Strided &view);
 
+  void visitAccumulate(AccumulateOp op);
+  void visitPack(PackOp pack);
+  void visitWait(WaitOp wait);
+
   mlir::SymbolTable &symbols;
   const BucketNumbers &bucketNumbers;
+  bool onGpu;
   llvm::DenseMap<mlir::Value, Strided> destinations;
+  llvm::DenseSet<mlir::Operation *> inPlace;
+  llvm::DenseMap<mlir::Operation *, int32_t> firstWriters;
   llvm::DenseMap<std::pair<int, int64_t>, size_t> bound;
   llvm::DenseMap<uint64_t, llvm::SmallVector<InputOp, 1>> inputs;
 };
+
+/// A dense tensor as the rows, the granules of one row, and their elements, for
+/// a split of one segment.
+Strided viewAsRows(const Strided &whole, SplitAttr split);
+/// The rank's own granules of that view.
+Strided viewOwnRows(const Strided &whole, SplitAttr split);
 
 /// The tensor that a value is, or that a token will yield.
 TensorType payloadOf(mlir::Value value);

@@ -162,6 +162,7 @@ FailureOr<proto::Program> writeProgram(ModuleOp module,
                      *program.mutable_interface(),
                      SizeTable(program),
                      kernels,
+                     options.target.kind != Target::Kind::Cpu,
                      {},
                      {},
                      {}};

@@ -153,10 +153,21 @@ private:
     }
   }
 
+  /// A piece may be uneven, and only the transport knows which is this rank's.
+  void checkRoom(const Transport &among, const Transfer &transfer) const {
+    int64_t bytes = among.divide(transfer).getBytes(among.getRank());
+    int64_t room = outputs[0].view->end - outputs[0].view->begin;
+    if (bytes != room)
+      fail("the ", transfer.label, " gives ", bytes, " bytes to a tensor of ",
+           room);
+  }
+
   Transport::Ticket start(int axis, Transfer transfer) {
     if (!isExchange(transfer.kind)) {
       transfer.input = inputs.empty() ? nullptr : inputs[0].data;
       transfer.output = outputs[0].data;
+      if (transfer.kind == proto::Collective::REDUCE_SCATTER)
+        checkRoom(call.mesh->getAxis(axis), transfer);
       return call.mesh->start(axis, std::move(transfer));
     }
     const Transport &among = call.mesh->getAxis(axis);

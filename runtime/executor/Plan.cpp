@@ -105,6 +105,8 @@ private:
               std::max(input.elements, output.elements),
               label};
     }
+    if (collective.by_rows())
+      return planByRows(instruction, label);
     int64_t whole = multiplySizes(output.elements, scatters ? ranks : 1);
     if (!isContiguous(output) || (gathers && whole % ranks != 0))
       fail("the output of the ", label, " is not contiguous or does not split");
@@ -119,6 +121,25 @@ private:
         fail("the input and the output of the ", label, " overlap");
     }
     return {collective.kind(), output.type, nullptr, nullptr, whole, label};
+  }
+
+  Transfer planByRows(const proto::Instruction &instruction,
+                      const std::string &label) const {
+    const proto::Collective &collective = instruction.collective();
+    bool scatters = collective.kind() == proto::Collective::REDUCE_SCATTER;
+    const PlannedView &output = plan.views[instruction.outputs(0)];
+    const PlannedView &whole =
+        scatters ? plan.views[instruction.inputs(0)] : output;
+    if (!isContiguous(whole) || !isContiguous(output) ||
+        (scatters && overlap(whole, output)))
+      fail("the tensors of the ", label, " must be contiguous and apart");
+    Transfer transfer{collective.kind(), output.type,    nullptr,
+                      nullptr,           whole.elements, label};
+    if (whole.elements != 0) {
+      transfer.rows = whole.sizes[0];
+      transfer.granule = whole.sizes[2];
+    }
+    return transfer;
   }
 
   std::vector<Lifetime> findLifetimes(const Extents &extents) const {

@@ -67,9 +67,10 @@ private:
   }
 
   void perform(Transfer transfer, Seconds timeout) {
-    std::vector<int64_t> bounds = divide(transfer);
+    Shares shares = divide(transfer);
     auto countBytes = [&](proto::Collective::Kind kindOfPiece) {
-      return transfer.kind == kindOfPiece ? bounds[1] : bounds.back();
+      return transfer.kind == kindOfPiece ? shares.getBytes(getRank())
+                                          : shares.rows * shares.bounds.back();
     };
     at::Tensor target = viewBytes(
         transfer.output, countBytes(proto::Collective::REDUCE_SCATTER), device);

@@ -57,6 +57,9 @@ Product readProduct(const TensorTask &task) {
     fail("cannot multiply ", lhs.sizes(), " by ", rhs.sizes(), " into ",
          output.sizes());
 
+  const proto::Matmul &matmul = task.instruction.matmul();
+  if (matmul.has_add_when() && task.conditions[matmul.add_when()])
+    return {lhs, rhs, output, output};
   at::Tensor addend;
   if (task.inputs.size() == 3) {
     addend = task.getInput(2);

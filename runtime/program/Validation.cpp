@@ -163,17 +163,22 @@ private:
            ", which is not marked as written");
   }
 
+  void checkAddWhen(const auto &action) {
+    if (action.has_add_when())
+      checkIndex(action.add_when(), function.conditions_size(), "condition");
+  }
+
   void checkAction(const Instruction &instruction, int index) {
     switch (instruction.action_case()) {
     case Instruction::kLaunch:
       return checkLaunch(instruction.launch());
     case Instruction::kCopy:
-      if (instruction.copy().has_add_when())
-        checkIndex(instruction.copy().add_when(), function.conditions_size(),
-                   "condition");
+      checkAddWhen(instruction.copy());
       return checkOperands(instruction, 0, 1, 1, 1);
     case Instruction::kMatmul:
-      return checkOperands(instruction, 2, 3, 1, 1);
+      checkAddWhen(instruction.matmul());
+      return checkOperands(instruction, 2,
+                           instruction.matmul().has_add_when() ? 2 : 3, 1, 1);
     case Instruction::kEmbedding:
     case Instruction::kEmbeddingGrad:
       return checkOperands(instruction, 2, 2, 1, 1);
@@ -259,6 +264,13 @@ private:
         function.views(instruction.inputs(0)).type() !=
             function.views(instruction.outputs(0)).type())
       fail("its input and output have different element types");
+    if (!collective.by_rows())
+      return;
+    bool scatters = collective.kind() == proto::Collective::REDUCE_SCATTER;
+    int whole = scatters ? instruction.inputs(0) : instruction.outputs(0);
+    if (!(scatters || (gathers && instruction.inputs().empty())) ||
+        !program.chip().empty() || function.views(whole).sizes_size() != 3)
+      fail("it cannot go by rows");
   }
 
   void checkWait(const Instruction &instruction) {

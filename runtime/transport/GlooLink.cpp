@@ -28,44 +28,50 @@ public:
       : Link(backend->getRank(), backend->getSize()),
         group(std::move(backend)) {}
 
-  void gather(std::byte *whole, Bounds bounds, Watch &watch) override {
+  void gather(std::byte *whole, const Shares &shares, Watch &watch) override {
     std::vector<Posting> postings;
     for (int peer : getPeers()) {
-      post(postings, &c10d::Backend::recv, peer, whole + bounds[peer],
-           bounds[peer + 1] - bounds[peer]);
-      post(postings, &c10d::Backend::send, peer, whole + bounds[rank],
-           bounds[rank + 1] - bounds[rank]);
+      shares.forEachRun(peer, 0, shares.getBytes(peer), [&](Shares::Run run) {
+        post(postings, &c10d::Backend::recv, peer, whole + run.inWhole,
+             run.bytes);
+      });
+      shares.forEachRun(rank, 0, shares.getBytes(rank), [&](Shares::Run run) {
+        post(postings, &c10d::Backend::send, peer, whole + run.inWhole,
+             run.bytes);
+      });
     }
     await(postings, watch);
   }
 
-  void reduce(const std::byte *whole, std::byte *piece, Bounds bounds,
+  void reduce(const std::byte *whole, std::byte *piece, const Shares &shares,
               proto::ElementType type, Watch &watch) override {
-    int64_t longest = 0;
-    for (int owner = 0; owner < ranks; ++owner)
-      longest = std::max(longest, bounds[owner + 1] - bounds[owner]);
+    int64_t longest = shares.getLongest();
     int64_t part = std::min(longest, kStagingBytes / ranks / 64 * 64);
     if (std::ssize(staging) < part * ranks)
       staging.resize(part * ranks);
+    auto getStaged = [&](int peer, Shares::Run run) {
+      return staging.data() + peer * part + run.inPart;
+    };
     std::vector<const std::byte *> terms(ranks);
     for (int64_t done = 0; done < longest; done += part) {
-      auto getStart = [&](int owner) {
-        return std::min(bounds[owner] + done, bounds[owner + 1]);
-      };
-      auto getBytes = [&](int owner) {
-        return std::min(part, bounds[owner + 1] - getStart(owner));
-      };
       std::vector<Posting> postings;
       for (int peer : getPeers()) {
-        terms[peer] = staging.data() + peer * part;
-        post(postings, &c10d::Backend::recv, peer, terms[peer], getBytes(rank));
-        post(postings, &c10d::Backend::send, peer, whole + getStart(peer),
-             getBytes(peer));
+        shares.forEachRun(rank, done, part, [&](Shares::Run run) {
+          post(postings, &c10d::Backend::recv, peer, getStaged(peer, run),
+               run.bytes);
+        });
+        shares.forEachRun(peer, done, part, [&](Shares::Run run) {
+          post(postings, &c10d::Backend::send, peer, whole + run.inWhole,
+               run.bytes);
+        });
       }
       await(postings, watch);
-      terms[rank] = whole + getStart(rank);
-      addTerms(type, terms, piece + (getStart(rank) - bounds[rank]),
-               getBytes(rank));
+      shares.forEachRun(rank, done, part, [&](Shares::Run run) {
+        for (int peer = 0; peer < ranks; ++peer)
+          terms[peer] =
+              peer == rank ? whole + run.inWhole : getStaged(peer, run);
+        addTerms(type, terms, piece + done + run.inPart, run.bytes);
+      });
     }
   }
 

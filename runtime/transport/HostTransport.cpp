@@ -35,17 +35,17 @@ HostTransport::~HostTransport() {
 }
 
 void HostTransport::perform(const Transfer &transfer) {
-  std::vector<int64_t> bounds = divide(transfer);
-  int64_t ownBytes = bounds[getRank() + 1] - bounds[getRank()];
+  Shares shares = divide(transfer);
+  int64_t ownBytes = shares.getBytes(getRank());
   bool scatters = transfer.kind == proto::Collective::REDUCE_SCATTER;
   bool reduces = scatters || transfer.kind == proto::Collective::ALL_REDUCE;
-  std::byte *own = transfer.output + (scatters ? 0 : bounds[getRank()]);
+  std::byte *own = transfer.output + (scatters ? 0 : shares.bounds[getRank()]);
   if (reduces && getRanks() > 1)
-    link->reduce(transfer.input, own, bounds, transfer.type, watch);
+    link->reduce(transfer.input, own, shares, transfer.type, watch);
   else if (transfer.input && transfer.input != own && ownBytes > 0)
     std::memcpy(own, transfer.input, ownBytes);
   if (!scatters && getRanks() > 1)
-    link->gather(transfer.output, bounds, watch);
+    link->gather(transfer.output, shares, watch);
 }
 
 void HostTransport::runNext(std::unique_lock<std::mutex> &lock) {

@@ -5,6 +5,7 @@
 
 #include "runtime/program/Program.pb.h"
 #include "runtime/transport/Message.h"
+#include "runtime/transport/Shares.h"
 
 #include <atomic>
 #include <cstddef>
@@ -14,9 +15,6 @@
 #include <string>
 
 namespace dsx {
-
-/// Rank r owns the bytes from bounds[r] to bounds[r + 1]. Pieces may be empty.
-using Bounds = std::span<const int64_t>;
 
 /// Lets the owner of a link see what a step is waiting for, and end the wait.
 struct Watch {
@@ -40,12 +38,13 @@ public:
   virtual ~Link() = default;
 
   /// Fills in the peers' pieces of `whole`; the rank's own is in place.
-  virtual void gather(std::byte *whole, Bounds bounds, Watch &watch) = 0;
+  virtual void gather(std::byte *whole, const Shares &shares, Watch &watch) = 0;
 
   /// Writes the sum over all ranks of the rank's piece of `whole` to `piece`,
   /// which may be that very piece. Terms are added in the order of the ranks.
-  virtual void reduce(const std::byte *whole, std::byte *piece, Bounds bounds,
-                      proto::ElementType type, Watch &watch) = 0;
+  virtual void reduce(const std::byte *whole, std::byte *piece,
+                      const Shares &shares, proto::ElementType type,
+                      Watch &watch) = 0;
 
   /// Moves all `messages` at once, with only their peers taking part.
   virtual void exchange(std::span<const Message> messages, Watch &watch) = 0;

@@ -91,14 +91,13 @@ bool hasExited(pid_t process) {
   return poll(&request, 1, 0) > 0;
 }
 
-/// The part of one rank's piece that a round moves.
-struct Chunk {
-  Chunk(Bounds bounds, int rank, int64_t round, int64_t chunkBytes)
-      : start(std::min(bounds[rank] + round * chunkBytes, bounds[rank + 1])),
-        bytes(std::min(chunkBytes, bounds[rank + 1] - start)) {}
-  int64_t start;
-  int64_t bytes;
-};
+/// Copies the part of the owner's piece that a round moves.
+void copyOut(const std::byte *whole, const Shares &shares, int owner,
+             int64_t round, int64_t partBytes, std::byte *slot) {
+  shares.forEachRun(owner, round * partBytes, partBytes, [&](Shares::Run run) {
+    std::copy_n(whole + run.inWhole, run.bytes, slot + run.inPart);
+  });
+}
 
 class SharedLink final : public Link {
 public:
@@ -111,22 +110,23 @@ public:
     boxes[rank].process = getpid();
   }
 
-  void gather(std::byte *whole, Bounds bounds, Watch &watch) override {
+  void gather(std::byte *whole, const Shares &shares, Watch &watch) override {
     auto fill = [&](int64_t round) {
-      Chunk own(bounds, rank, round, kSlotBytes);
-      std::copy_n(whole + own.start, own.bytes, getSlot(rank, round));
+      copyOut(whole, shares, rank, round, kSlotBytes, getSlot(rank, round));
     };
     auto read = [&](int64_t round) {
-      for (int peer = 0; peer < ranks; ++peer) {
-        Chunk chunk(bounds, peer, round, kSlotBytes);
+      for (int peer = 0; peer < ranks; ++peer)
         if (peer != rank)
-          std::copy_n(getSlot(peer, round), chunk.bytes, whole + chunk.start);
-      }
+          shares.forEachRun(peer, round * kSlotBytes, kSlotBytes,
+                            [&](Shares::Run run) {
+                              std::copy_n(getSlot(peer, round) + run.inPart,
+                                          run.bytes, whole + run.inWhole);
+                            });
     };
-    runRounds(bounds, kSlotBytes, watch, fill, read);
+    runRounds(shares, kSlotBytes, watch, fill, read);
   }
 
-  void reduce(const std::byte *whole, std::byte *piece, Bounds bounds,
+  void reduce(const std::byte *whole, std::byte *piece, const Shares &shares,
               proto::ElementType type, Watch &watch) override {
     // A slot has a part for each peer, in the order of the ranks.
     int64_t part = getPartBytes();
@@ -134,21 +134,19 @@ public:
       return getSlot(from, round) + (to - (to > from)) * part;
     };
     auto fill = [&](int64_t round) {
-      for (int peer = 0; peer < ranks; ++peer) {
-        Chunk chunk(bounds, peer, round, part);
+      for (int peer = 0; peer < ranks; ++peer)
         if (peer != rank)
-          std::copy_n(whole + chunk.start, chunk.bytes,
-                      getPart(rank, peer, round));
-      }
+          copyOut(whole, shares, peer, round, part, getPart(rank, peer, round));
     };
     auto read = [&](int64_t round) {
-      Chunk own(bounds, rank, round, part);
-      for (int peer = 0; peer < ranks; ++peer)
-        terms[peer] =
-            peer == rank ? whole + own.start : getPart(peer, rank, round);
-      addTerms(type, terms, piece + (own.start - bounds[rank]), own.bytes);
+      shares.forEachRun(rank, round * part, part, [&](Shares::Run run) {
+        for (int peer = 0; peer < ranks; ++peer)
+          terms[peer] = peer == rank ? whole + run.inWhole
+                                     : getPart(peer, rank, round) + run.inPart;
+        addTerms(type, terms, piece + round * part + run.inPart, run.bytes);
+      });
     };
-    runRounds(bounds, part, watch, fill, read);
+    runRounds(shares, part, watch, fill, read);
   }
 
   void exchange(std::span<const Message> messages, Watch &watch) override {
@@ -224,13 +222,9 @@ private:
   /// Fills slots half a ring ahead of reading, so that neither side stalls when
   /// the other falters.
   template <typename Fill, typename Read>
-  void runRounds(Bounds bounds, int64_t chunkBytes, Watch &watch, Fill fill,
-                 Read read) {
-    int64_t rounds = 0;
-    for (int owner = 0; owner < ranks; ++owner) {
-      int64_t bytes = bounds[owner + 1] - bounds[owner];
-      rounds = std::max(rounds, (bytes + chunkBytes - 1) / chunkBytes);
-    }
+  void runRounds(const Shares &shares, int64_t partBytes, Watch &watch,
+                 Fill fill, Read read) {
+    int64_t rounds = (shares.getLongest() + partBytes - 1) / partBytes;
     int64_t filled = 0;
     for (int64_t round = 0; round < rounds; ++round) {
       for (; filled < std::min(rounds, round + kSlots / 2); ++filled) {

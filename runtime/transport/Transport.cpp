@@ -24,24 +24,24 @@ Transport::Ticket Transport::startMessages(std::vector<Message> messages,
   return startGroup(std::move(messages), std::move(label));
 }
 
-std::vector<int64_t> Transport::divide(const Transfer &transfer) const {
-  int64_t ranks = getRanks();
+Shares Transport::divide(const Transfer &transfer) const {
+  int64_t ranks = getRanks(), row = transfer.elements / transfer.rows;
   // A broadcast is a gather in which the first rank owns everything.
-  int64_t piece = transfer.kind == proto::Collective::BROADCAST
-                      ? transfer.elements
-                      : (transfer.elements + ranks - 1) / ranks;
-  std::vector<int64_t> bounds(ranks + 1);
+  int64_t piece =
+      transfer.kind == proto::Collective::BROADCAST
+          ? row
+          : (row / transfer.granule + ranks - 1) / ranks * transfer.granule;
+  Shares shares{std::vector<int64_t>(ranks + 1), transfer.rows};
   for (int64_t rank = 0; rank <= ranks; ++rank)
-    bounds[rank] = std::min(rank * piece, transfer.elements) *
-                   getElementBytes(transfer.type);
-  return bounds;
+    shares.bounds[rank] =
+        std::min(rank * piece, row) * getElementBytes(transfer.type);
+  return shares;
 }
 
 int64_t Transport::countBytesSent(const Transfer &transfer) const {
-  std::vector<int64_t> bounds = divide(transfer);
-  int64_t own = bounds[getRank() + 1] - bounds[getRank()];
+  int64_t own = divide(transfer).getBytes(getRank());
   int64_t gathering = own * (getRanks() - 1);
-  int64_t reducing = bounds.back() - own;
+  int64_t reducing = transfer.elements * getElementBytes(transfer.type) - own;
   if (transfer.kind == proto::Collective::ALL_REDUCE)
     return reducing + gathering;
   return transfer.kind == proto::Collective::REDUCE_SCATTER ? reducing

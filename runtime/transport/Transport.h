@@ -5,6 +5,7 @@
 
 #include "runtime/program/Program.pb.h"
 #include "runtime/transport/Message.h"
+#include "runtime/transport/Shares.h"
 
 #include <chrono>
 #include <cstddef>
@@ -27,6 +28,10 @@ struct Transfer {
   int64_t elements;
   /// Names it in errors, such as "all_gather of bucket3".
   std::string label;
+  /// Each row is shared out by itself, in whole granules of elements. Only a
+  /// reduce-scatter or a gather without an input may have these, on the host.
+  int64_t rows = 1;
+  int64_t granule = 1;
 };
 
 /// The ranks that a transport joins.
@@ -78,6 +83,7 @@ public:
   virtual void abort(const std::string &reason) = 0;
   virtual bool isBroken() = 0;
 
+  Shares divide(const Transfer &transfer) const;
   /// The bytes that `transfer` takes from this rank to the others.
   int64_t countBytesSent(const Transfer &transfer) const;
 
@@ -86,8 +92,6 @@ protected:
   virtual Ticket startGroup(std::vector<Message> messages,
                             std::string label) = 0;
 
-  /// Rank r owns the bytes from entry r to entry r + 1.
-  std::vector<int64_t> divide(const Transfer &transfer) const;
   std::string describeLateness(int rank, Seconds timeout) const;
   std::string describeFailure(const std::string &label,
                               const std::string &reason) const;

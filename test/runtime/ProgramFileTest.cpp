@@ -87,6 +87,14 @@ TEST(Validation, NamesEachFault) {
        [](auto &, auto &f) { f.mutable_instructions(2)->set_inputs(0, 9); }},
       {"it has 1 inputs but needs 2 to 3",
        [](auto &b, auto &) { b.add({2}, {3}).mutable_matmul(); }},
+      {"condition 7 is out of range",
+       [](auto &b, auto &) {
+         b.add({2, 2}, {3}).mutable_matmul()->set_add_when(7);
+       }},
+      {"cannot go by rows",
+       [](auto &, auto &f) {
+         f.mutable_instructions(0)->mutable_collective()->set_by_rows(true);
+       }},
       {"it has no action", [](auto &b, auto &) { b.add({}, {}); }},
       {"not marked as written",
        [](auto &, auto &f) { f.mutable_bindings(2)->set_written(false); }},
