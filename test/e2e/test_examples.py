@@ -120,9 +120,12 @@ def test_the_docs_quote_real_ir(page, flags):
             assert part.strip() in real
 
 
-def test_a_model_file_of_format_1_still_compiles():
-    text = (ROOT / "test" / "formats" / "model-1.mlir").read_text()
-    program = compile_module(text, '{"zero": 3, "dp": 2}')
+@pytest.mark.parametrize(
+    ("file", "ep"), [("model-1.mlir", 1), ("model-1-experts.mlir", 2)]
+)
+def test_a_model_file_of_format_1_still_compiles(file, ep):
+    text = (ROOT / "test" / "formats" / file).read_text()
+    program = compile_module(text, f'{{"zero": 3, "dp": 4, "ep": {ep}}}')
     names = set(re.findall(r'dsx\.parameter @"?([\w.]+)', text))
     assert program.functions["backward"].gradients == names
 

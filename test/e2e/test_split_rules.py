@@ -25,7 +25,8 @@ from splitting import naming
 @dataclasses.dataclass
 class Case:
     """`follows` has, for each operand and result, the digits of the dimensions that
-    the rule splits. Integers are drawn below `limit`."""
+    the rule splits. Integers are drawn below `limit`. An op `in_backward` takes
+    cotangents. One among two sp ranks gives its operand `rolled` by so many rows."""
 
     op: str
     operands: str
@@ -33,6 +34,8 @@ class Case:
     follows: str
     limit: int = 2
     granule: int = 1
+    in_backward: bool = False
+    rolled: int | None = None
 
     @property
     def ports(self):
@@ -123,8 +126,17 @@ CASES = [
     Case(
         aten("scatter_add", 0, "1", 1, 2), f"{M} i64[6, 2] f32[6, 2]", M, "0 0 0 0", 7
     ),
-    Case(aten("cumsum", 0, "0", "unit"), M, M, "1 1"),
-    Case(aten("argmax", 0, "1", "true"), M, "i64[6, 1]", "0 0"),
+    Case(aten("scatter.value", 0, "1", 1, "2.0"), f"{M} i64[6, 2]", M, "0 0 0", 7),
+    *(Case(aten(op, 0, "0", "unit"), M, M, "1 1") for op in ("cumsum", "cumprod")),
+    *(
+        Case(aten(op, 0, "1", "true"), M, "i64[6, 1]", "0 0")
+        for op in ("argmax", "argmin")
+    ),
+    *(
+        Case(aten(op, 0, "1", "true"), M, "f32[6, 1] i64[6, 1]", "0 0 0")
+        for op in ("max.dim", "min.dim")
+    ),
+    Case("reached", f"{M} f32[5]", M, "01 - 01", in_backward=True),
     Case(aten("flip", 0, "[0, 1]"), M, M, "- -"),
     Case("grouped_matmul", "f32[9, 6] f32[3, 6, 7] i64[3]", "f32[9, 7]", "1 12 - 1", 4),
     Case(
@@ -156,6 +168,39 @@ CASES.append(
     )
 )
 
+# What the pass for sp leaves to the one for tp, on a rank's half of the rows.
+HALF = "f32[3, 8, 7]{sp: varying}"
+OWN_ROWS = f"""
+%own = dsx.slice %x0 {{dim = 0, start = #dsx.size<3*sp>}} : (f32[6, 8, 7]) -> {HALF}"""
+ROWS, COLUMNS = (
+    "#dsx.split<sp = 2, dim 0, [2 of 3]>",
+    "#dsx.split<sp = 2, dim 1, [2 of 4]>",
+)
+TRADE = f"""{OWN_ROWS}
+%traded = dsx.reshard %own {{axis = "sp", from = {ROWS}, to = {COLUMNS}}}
+    : ({HALF}) -> f32[6, 4, 7]{{sp: varying}}
+%y0 = dsx.reshard %traded {{axis = "sp", from = {COLUMNS}}}
+    : (f32[6, 4, 7]{{sp: varying}}) -> f32[6, 8, 7]
+"""
+ROTATE = f"""{OWN_ROWS}
+%passed = dsx.rotate %own {{axis = "sp"}} : {HALF}
+%y0 = dsx.reshard %passed {{axis = "sp", from = {ROWS}}} : ({HALF}) -> f32[6, 8, 7]
+"""
+REPEATS = """
+%apart = dsx.reshape %x0 : (f32[24, 7]) -> f32[6, 4, 7]
+%own = dsx.slice %apart {dim = 1, start = #dsx.size<2*sp>}
+    : (f32[6, 4, 7]) -> f32[6, 2, 7]{sp: varying}
+%rows = dsx.reshape %own : (f32[6, 2, 7]{sp: varying}) -> f32[12, 7]{sp: varying}
+%y0 = dsx.reshard %rows
+    {axis = "sp", from = #dsx.split<sp = 2, dim 0, [2 of 2] times 6>}
+    : (f32[12, 7]{sp: varying}) -> f32[24, 7]
+"""
+MOVES = [
+    Case(TRADE, "f32[6, 8, 7]", "f32[6, 8, 7]", "2 2", rolled=0),
+    Case(ROTATE, "f32[6, 8, 7]", "f32[6, 8, 7]", "12 12", rolled=3),
+    Case(REPEATS, "f32[24, 7]", "f32[24, 7]", "01 01", granule=4, rolled=0),
+]
+
 
 def get_shape(type_):
     return json.loads(type_[type_.index("[") :])
@@ -181,7 +226,7 @@ def list_pins(case, ranks):
         zip(case.ports, case.follows.split(), strict=True)
     ):
         for dim, size in enumerate(get_shape(type_)):
-            granule = case.granule if size == 8 else 1
+            granule = case.granule if size in (8, 24) else 1
             for number, cut in enumerate(
                 list_cuts(size, granule, draw) if size > 1 else ()
             ):
@@ -204,7 +249,10 @@ def write_op(case):
 
 def write_module(case, pins):
     """A copy of the op for each pin."""
-    lines, outputs = [], 0
+    forward, lines, outputs = [], [], 0
+    reads, writes = (
+        ("cotangent", "input_grad") if case.in_backward else ("input", "output")
+    )
     for copy, (pinned, split, _) in enumerate(pins):
         before, after = [], []
         for port, type_ in enumerate(case.ports):
@@ -213,7 +261,11 @@ def write_module(case, pins):
             pin = f"dsx.pin %v{port} {{split = {split}}} : {type_}"
             if is_operand:
                 index = copy * case.arity + port
-                source = f"dsx.input {{index = {index}}} : {type_}"
+                edge = f"{{index = {index}}} : {type_}"
+                if case.in_backward:
+                    forward.append(f"%i{index} = dsx.input {edge}")
+                    forward.append(f"dsx.output %i{index} {edge}")
+                source = f"dsx.{reads} {edge}"
                 before += (
                     [f"%v{port} = {source}", f"{name} = {pin}"]
                     if port == pinned
@@ -223,12 +275,15 @@ def write_module(case, pins):
             if port == pinned:
                 after.append(f"%p{port} = {pin.replace(f'%v{port}', name)}")
                 name = f"%p{port}"
-            after.append(f"dsx.output {name} {{index = {outputs}}} : {type_}")
+            index = copy * case.arity if case.in_backward else outputs
+            after.append(f"dsx.{writes} {name} {{index = {index}}} : {type_}")
             outputs += 1
         text = "\n".join([*before, write_op(case), *after])
         lines.append(re.sub(r"%\w+", rf"\g<0>_{copy}", text))
-    body = "\n".join(lines)
-    return f"module attributes {{dsx.format = 1}} {{ dsx.func @step {{\n{body}\n}} }}"
+    body = "\n".join(forward + lines)
+    mesh = "" if case.rolled is None else ", dsx.mesh = #dsx.mesh<sp = 2>"
+    step = f"dsx.func @step {{\n{body}\n}}"
+    return f"module attributes {{dsx.format = 1{mesh}}} {{ {step} }}"
 
 
 def draw_tensor(type_, limit):
@@ -242,37 +297,47 @@ def draw_tensor(type_, limit):
     )
 
 
-def run(program, inputs, mesh):
-    function = program.functions["forward"]
+def run(case, program, inputs, mesh):
+    name, reads, writes = (
+        ("backward", "COTANGENT", "INPUT_GRAD")
+        if case.in_backward
+        else ("forward", "INPUT", "OUTPUT")
+    )
+    function = program.functions[name]
     tensors = [
         inputs[binding.number % len(inputs)]
-        if binding.role == "INPUT"
+        if binding.role == reads
         else torch.full(shape, 3).to(binding.dtype)
         for binding, shape in zip(function.bindings, function.shapes(()), strict=True)
     ]
-    function.executable.run("forward", [], tensors, [], 7, mesh)
+    function.executable.run(name, [], tensors, [], 7, mesh)
     return [
-        tensors[function.positions["OUTPUT", n]]
-        for n in sorted(function.numbers("OUTPUT"))
+        tensors[function.positions[writes, n]] for n in sorted(function.numbers(writes))
     ]
 
 
-def compare_with_whole(cases):
-    options = Options(tp=count_ranks())
-    ranks = Ranks(options)
-    ranks.arrange([("tp", ranks.count)])
+def run_whole(case, inputs):
+    if case.rolled is not None:
+        return [inputs[0].roll(case.rolled, 0)]
+    whole = compile_module(write_module(case, [(-1, "", False)]), Options().to_json())
+    return run(case, whole, inputs, None)
+
+
+def compare_with_whole(cases, sp=1):
+    tp = count_ranks() // sp
+    options = Options(tp=tp)
+    ranks = Ranks(Options(sp=sp, tp=tp))
+    ranks.arrange([("sp", sp)] * (sp > 1) + [("tp", tp)])
     for case in cases:
         torch.manual_seed(0)
         inputs = [draw_tensor(type_, case.limit) for type_ in case.ports[: case.arity]]
-        whole = compile_module(
-            write_module(case, [(-1, "", False)]), Options().to_json()
-        )
-        expected = run(whole, inputs, None)
-        pins = list(list_pins(case, ranks.count))
+        expected = run_whole(case, inputs)
+        assert expected
+        pins = list(list_pins(case, tp))
         with naming(case.op):
             program = compile_module(write_module(case, pins), options.to_json())
             program.executable.set_rank(ranks.index)
-            found = iter(run(program, inputs, ranks.mesh))
+            found = iter(run(case, program, inputs, ranks.mesh))
         for pin in pins:
             for wanted in expected:
                 with naming((case.op, pin)):
@@ -286,7 +351,12 @@ def test_an_op_split_in_any_way_equals_the_op_whole(ranks):
     launch(ranks, compare_with_whole, CASES)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.op.split()[0])
+@pytest.mark.parametrize("tp", [2, pytest.param(3, marks=pytest.mark.full)])
+def test_a_move_along_another_axis_split_in_any_way_equals_the_move_whole(tp):
+    launch(2 * tp, compare_with_whole, MOVES, 2)
+
+
+@pytest.mark.parametrize("case", CASES + MOVES, ids=lambda case: case.op.split()[0])
 def test_an_op_follows_the_splits_of_its_rule(case):
     """So that the test above does not pass by gathering everything."""
     pins = [pin for pin in list_pins(case, 3) if pin[2] and pin[0] < case.arity]

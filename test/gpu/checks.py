@@ -21,6 +21,13 @@ from kernel_checks import assert_same_results, sweep_every_way
 from op_cases import CASES, Function
 
 MAX_NORM = 0.5
+# The arguments of check_training for each way of splitting over two ranks.
+SPLITS = [
+    ("decoder", {"tp": 2}),
+    ("decoder", {"sp": 2}),
+    ("decoder", {"sp": 2, "sp_mode": "ring"}),
+    ("experts", {"ep": 2}),
+]
 
 
 def compile_on(device, oracle, **options):
@@ -97,8 +104,8 @@ def check_dropout(device):
 
 
 def check_training(device, name, options):
-    if name == "decoder":
-        oracle, draw = Decoder(), make_batch
+    if name in ("decoder", "experts"):
+        oracle, draw = Decoder(experts=3 * (name == "experts")), make_batch
     else:
         import models
 

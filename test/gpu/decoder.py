@@ -4,6 +4,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+import dsx
+
 
 def _rotate(x, angles):
     first, second = x.chunk(2, -1)
@@ -12,7 +14,7 @@ def _rotate(x, angles):
 
 
 class Block(nn.Module):
-    def __init__(self, width, heads):
+    def __init__(self, width, heads, experts):
         super().__init__()
         self.head_width = width // heads
         self.attention_norm, self.mlp_norm = nn.RMSNorm(width), nn.RMSNorm(width)
@@ -20,6 +22,7 @@ class Block(nn.Module):
         self.key, self.value = (nn.Linear(width, width // 2, bias=False) for _ in "kv")
         self.gate, self.up = (nn.Linear(width, 3 * width, bias=False) for _ in "gu")
         self.down = nn.Linear(3 * width, width, bias=False)
+        self.experts = dsx.nn.MoE(width, width, experts) if experts else None
 
     def forward(self, x, angles):
         normed = self.attention_norm(x)
@@ -36,18 +39,22 @@ class Block(nn.Module):
         )
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         normed = self.mlp_norm(x)
+        if self.experts is not None:
+            x = x + self.experts(normed)[0]
         return x + self.down(functional.silu(self.gate(normed)) * self.up(normed))
 
 
 class Decoder(nn.Module):
     """Returns its loss. Equal on every call and every rank."""
 
-    def __init__(self, words=61, width=32, heads=4, layers=2):
+    def __init__(self, words=61, width=32, heads=4, layers=2, experts=0):
         super().__init__()
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             self.embedding = nn.Embedding(words, width)
-            self.blocks = nn.ModuleList(Block(width, heads) for _ in range(layers))
+            self.blocks = nn.ModuleList(
+                Block(width, heads, experts) for _ in range(layers)
+            )
             self.norm = nn.RMSNorm(width)
             self.head = nn.Linear(width, words, bias=False)
         self.register_buffer("rates", torch.logspace(0, -4, width // heads // 2))

@@ -50,6 +50,7 @@ def list_checks(gpus):
     else:
         print("Without transformers, only dsx's own small model is trained.")
     jobs += [(2, checks.check_training, "decoder", {"zero": z}) for z in (0, 2, 3)]
+    jobs += [(2, checks.check_training, *split) for split in checks.SPLITS]
     jobs += [
         (2, checks.check_micro_batches, {"zero": 3}),
         (2, checks.check_micro_batches, {"pp": 2, "schedule": "zbv"}),

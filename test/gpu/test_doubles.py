@@ -120,6 +120,19 @@ def test_a_model_matches_eager(name, zero):
     assert "Transport of dp: nccl" in report
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        checks.SPLITS[0],
+        *(pytest.param(*s, marks=pytest.mark.full) for s in checks.SPLITS[1:]),
+    ],
+    ids=str,
+)
+def test_a_split_model_matches_eager(name, options):
+    report, _ = on_doubles(2, checks.check_training, name, options)
+    assert f"Transport of {next(iter(options))}: nccl" in report
+
+
 def test_each_mesh_axis_has_a_communicator():
     options = {"zero": 3, "shard_size": 2}
     report = on_doubles(4, checks.check_training, "decoder", options)[0]
