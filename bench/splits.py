@@ -190,9 +190,16 @@ def _transformers_ep(model: Any, compiled: bool) -> Step:
     return step
 
 
+def _dsx_tp_on_mkl(model: nn.Module, compiled: bool) -> Step:
+    """Shows the gain on a processor where oneDNN is no faster than the peer's MKL."""
+    torch.backends.mkldnn.set_flags(False)
+    return start_dsx(model, compiled, tp=RANKS)
+
+
 SPLITS: dict[str, Callable[[nn.Module, bool], Step]] = {
     "dsx-tp": partial(start_dsx, tp=RANKS),
     "dsx-tp-gloo": partial(start_dsx, tp=RANKS, transport="gloo"),
+    "dsx-tp-mkl": _dsx_tp_on_mkl,
     "torch-tp": _torch_tp,
     "torch-tp-vocabulary": partial(_torch_tp, vocabulary=True),
     "torch-tp-vocabulary-sequence": partial(_torch_tp, vocabulary=True, sequence=True),

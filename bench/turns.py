@@ -37,7 +37,7 @@ class Contest(NamedTuple):
 
 CONTESTS = {
     "wide-tp": Contest(
-        ("dsx-tp", "dsx-tp-gloo"),
+        ("dsx-tp", "dsx-tp-gloo", "dsx-tp-mkl"),
         ("torch-tp", "torch-tp-vocabulary", "torch-tp-vocabulary-sequence"),
         turns=16,
     ),
