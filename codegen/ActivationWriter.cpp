@@ -132,7 +132,7 @@ bool ActivationWriter::write(Operation *op) {
   if (!isa<AllToAllOp, SendNextOp>(op))
     return false;
   SmallVector<Strided> inputs{emitter.dense(op->getOperand(0))};
-  if (isa<AllToAllOp>(op))
+  if (op->getNumOperands() > 1)
     inputs.append(emitter.viewsOf(op->getOperands().slice(1, 2)));
   emitter.start(
       op, isa<AllToAllOp>(op) ? Collective::ALL_TO_ALL : Collective::SEND_NEXT,

@@ -1,6 +1,7 @@
 dsx_compiler_library(dsx_codegen
   ActivationWriter.cpp
   Assembler.cpp
+  BucketWriter.cpp
   Emitter.cpp
   FunctionWriter.cpp
   KernelLibrary.cpp
@@ -10,6 +11,7 @@ dsx_compiler_library(dsx_codegen
   ScheduleWriter.cpp
   Strided.cpp
   Tables.cpp
+  kernel/Fp8.cpp
   kernel/KernelFunction.cpp
   kernel/LaneOps.cpp
   kernel/LaneValues.cpp

@@ -46,6 +46,8 @@ Strided Emitter::dense(Value value) {
 
 /// The bucket that a collective carries, or else the type of its tensor.
 static std::string findLabel(Operation *collective) {
+  if (auto label = collective->getAttrOfType<StringAttr>("label"))
+    return label.str();
   Operation *op = collective;
   while (op->getNumOperands() == 1 &&
          (isa<WaitOp, FusionOp>(op) || op->hasTrait<trait::Collective>()))
@@ -63,7 +65,12 @@ proto::Collective &Emitter::start(Operation *op, proto::Collective::Kind kind,
   auto axis = op->getAttrOfType<StringAttr>("axis");
   action.set_kind(kind);
   action.set_axis(findAxis(parts.interface, axis).value_or(0));
+  if (auto among = op->getAttrOfType<DenseI64ArrayAttr>("among"))
+    action.set_axis(parts.groups.at(llvm::to_vector(among.asArrayRef())));
   action.set_label(findLabel(op));
+  // Ranks update pieces of different sizes.
+  if (function.name() == "update")
+    action.set_check(proto::Collective::LABEL);
   if (!op->hasAttr("activation"))
     return action;
   action.set_check(sharesBatch(axis) ? proto::Collective::NOTHING

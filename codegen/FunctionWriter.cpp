@@ -4,6 +4,7 @@
 #include "codegen/FunctionWriter.h"
 
 #include "codegen/ActivationWriter.h"
+#include "codegen/BucketWriter.h"
 #include "codegen/KernelLibrary.h"
 
 #include "llvm/ADT/TypeSwitch.h"
@@ -16,10 +17,11 @@ namespace {
 using proto::Binding;
 using proto::Condition;
 
-class FunctionWriter : Emitter {
+class FunctionWriter : BucketWriter {
 public:
   FunctionWriter(FuncOp source, ProgramParts &parts, proto::Function &function)
-      : Emitter(source, parts, function), source(source), activations(*this) {}
+      : BucketWriter(source, parts, function), source(source),
+        activations(*this) {}
 
   LogicalResult run() {
     function.set_name(source.getSymName().str());
@@ -36,7 +38,9 @@ public:
   }
 
 private:
-  /// What follows from deferred gradients runs only when they are reduced.
+  using BucketWriter::emit;
+
+  /// What follows from a value that may not exist runs only when it does.
   void begin(Operation *op) {
     std::optional<int32_t> when;
     for (Value operand : op->getOperands())
@@ -49,6 +53,11 @@ private:
   }
 
   LogicalResult write(Operation *op) {
+    if (op->hasAttr("codec"))
+      return op->emitOpError("has a codec; dsx-expand-codecs must run first");
+    if (auto among = op->getAttrOfType<DenseI64ArrayAttr>("among");
+        among && !parts.groups.contains(llvm::to_vector(among.asArrayRef())))
+      return op->emitOpError("must be among the holders of a bucket");
     if (activations.write(op))
       return success();
     return llvm::TypeSwitch<Operation *, LogicalResult>(op)
@@ -56,7 +65,6 @@ private:
           return encodeDispatch(aten, parts.sizes,
                                 *compute(op).mutable_dispatch());
         })
-        .Case([&](AllReduceOp reduce) { return startAllReduce(reduce); })
         .Case([&](SavedOp saved) { return restore(saved); })
         .Case<InputOp, CotangentOp, OutputOp, InputGradOp, SaveOp, LiteralOp,
               BroadcastOp, ReshapeOp, TransposeOp, SliceOp, UnpackOp, ConcatOp,
@@ -65,7 +73,8 @@ private:
               GroupedMatmulGradOp, MeasureOp, LossScaleOp, ReadOp, PackOp,
               DeferOp, AccumulateOp, AllGatherOp, ReduceScatterOp, ReplicateOp,
               RefreshOp, WaitOp, SendOp, ReceiveOp, CollectedOp, CollectOp,
-              DeferredOp>([&](auto known) {
+              DeferredOp, AllReduceOp, ReinterpretOp, StaleOp, StoreOp,
+              CarriedOp, CarryOp, CallBackOp>([&](auto known) {
           emit(known);
           return success();
         })
@@ -108,6 +117,13 @@ private:
     copy(viewOf(op.getValue()), message);
     out.declare(message);
     function.add_sends(static_cast<int32_t>(op.getIndex()));
+  }
+  void emit(CarriedOp op) {
+    views[op] = bindValue(Binding::CARRIED, op.getIndexAttr(), op);
+  }
+  void emit(CarryOp op) {
+    copy(viewOf(op.getValue()),
+         bindValue(Binding::CARRIED, op.getIndexAttr(), op.getValue()));
   }
   void emit(LiteralOp op) {
     views[op] = placement.add({.type = op.getType(), .literal = op.getData()});
@@ -183,6 +199,11 @@ private:
   void emit(ReshapeOp op) {
     Strided input = viewOf(op.getInput());
     std::optional<Strided> view = input.reshape(shapeOf(op));
+    views[op] = view ? *view : copyOf(input).member(0, op.getType());
+  }
+  void emit(ReinterpretOp op) {
+    Strided input = viewOf(op.getInput());
+    std::optional<Strided> view = input.reinterpret(op.getType());
     views[op] = view ? *view : copyOf(input).member(0, op.getType());
   }
   void emit(UnpackOp op) {
@@ -292,143 +313,8 @@ private:
             static_cast<int32_t>(op.getType().findMeasured().value_or(0)));
   }
 
-  // Buckets.
-
-  int32_t bucketCondition(Condition::Kind kind, StringRef bucket) {
-    return out.getCondition(kind, parts.bucketNumbers.at(bucket));
-  }
-
-  Strided bindBucket(Binding::Role role, StringRef bucket, TensorType type) {
-    return placement.bind(role, parts.bucketNumbers.at(bucket), type);
-  }
-
-  TensorType getStoredType(StringRef bucket) {
-    return parts.symbols.lookup<BucketOp>(bucket).getType();
-  }
-
-  /// Weights in another type than they are stored in are the bucket's copy.
-  Strided bindWeights(StringRef bucket, TensorType type) {
-    bool stored =
-        type.getElementType() == getStoredType(bucket).getElementType();
-    return bindBucket(stored ? Binding::WEIGHTS : Binding::WEIGHT_COPY, bucket,
-                      type);
-  }
-
-  void emit(ReadOp op) {
-    views[op] = bindWeights(op.getTarget(), op.getType());
-  }
-
-  void emit(PackOp op) {
-    Strided whole = place(op);
-    // In elements: the end of what has been written.
-    Size end = 0;
-    std::optional<int32_t> adds;
-    if (placement.accumulatesInPlace(op))
-      adds = bucketCondition(Condition::HAS_GRADIENTS, op.getTarget());
-    auto clearUpTo = [&](Size start) {
-      if (start != end)
-        clear(whole.slice(0, end, start - end), adds);
-    };
-    auto bucket = parts.symbols.lookup<BucketOp>(op.getTarget());
-    for (auto [input, member, slot] : llvm::zip(
-             op.getInputs(), op.getMembers().getAsRange<FlatSymbolRefAttr>(),
-             placement.getSlots(op))) {
-      Size start = bucket.findOffset(member).value_or(0);
-      clearUpTo(start);
-      copy(viewOf(input), slot, adds);
-      end = start + product(slot.sizes);
-      function.add_gradients(member.getValue().str());
-    }
-    clearUpTo(whole.sizes[0]);
-  }
-
-  void emit(DeferOp op) {
-    Strided sum = place(op);
-    copy(viewOf(op.getInput()), sum);
-    Strided kept = bindBucket(Binding::DEFERRED, op.getTarget(), op.getType());
-    int32_t hasKept = bucketCondition(Condition::HAS_DEFERRED, op.getTarget());
-    proto::Instruction &add = out.add(kept, sum);
-    add.set_when(hasKept);
-    add.mutable_copy()->set_add_when(hasKept);
-    proto::Instruction &keep = out.add(sum, kept);
-    keep.set_when(out.getCondition(Condition::DEFERRING));
-    keep.mutable_copy();
-    conditions[op] = out.getCondition(Condition::REDUCING);
-  }
-
-  void emit(CollectedOp op) { views[op] = placement.bindCollected(op); }
-
-  void emit(CollectOp op) {
-    copy(viewOf(op.getValue()), placement.bindCollected(op));
-    function.add_gradients(op.getTarget().str());
-  }
-
-  void emit(DeferredOp op) {
-    views[op] = bindBucket(Binding::DEFERRED, op.getTarget(), op.getType());
-    conditions[op] = bucketCondition(Condition::HAS_DEFERRED, op.getTarget());
-  }
-
-  void emit(AccumulateOp op) {
-    Strided gradients =
-        bindBucket(Binding::GRADIENTS, op.getTarget(), op.getValue().getType());
-    if (viewOf(op.getValue()) == gradients)
-      return;
-    proto::Copy &add =
-        *out.add(viewOf(op.getValue()), gradients).mutable_copy();
-    add.set_scale(op.getScale().convertToDouble());
-    add.set_add_when(bucketCondition(Condition::HAS_GRADIENTS, op.getTarget()));
-  }
-
-  // Collectives.
-
-  template <typename Op>
-  void startInto(Op op, proto::Collective::Kind kind) {
-    Strided output = place(op);
-    start(op, kind, dense(op.getInput()), output);
-  }
-
-  void emit(AllGatherOp op) { startInto(op, proto::Collective::ALL_GATHER); }
-  void emit(ReplicateOp op) { startInto(op, proto::Collective::BROADCAST); }
-  void emit(ReduceScatterOp op) {
-    startInto(op, proto::Collective::REDUCE_SCATTER);
-  }
-
-  LogicalResult startAllReduce(AllReduceOp op) {
-    startInto(op, proto::Collective::ALL_REDUCE);
-    std::optional<ArrayRef<int64_t>> among = op.getAmong();
-    if (!among)
-      return success();
-    auto group = parts.groups.find(llvm::to_vector(*among));
-    if (group == parts.groups.end())
-      return op.emitOpError("must be among the holders of a bucket");
-    function.mutable_instructions(started.at(op))
-        ->mutable_collective()
-        ->set_axis(group->second);
-    return success();
-  }
-
-  void emit(RefreshOp op) {
-    views[op] = bindWeights(op.getTarget(), payloadOf(op));
-    int32_t stale = bucketCondition(Condition::STALE, op.getTarget());
-    out.setOrigin(describe(op.getLoc()), stale);
-    TensorType stored = getStoredType(op.getTarget());
-    TensorType sent = getComputeType(op, stored);
-    SmallVector<Strided, 1> slice;
-    if (sent != stored)
-      copy(bindWeights(op.getTarget(), stored),
-           slice.emplace_back(placement.allocate(sent)));
-    start(op, proto::Collective::ALL_GATHER, slice, viewOf(op));
-  }
-
-  void emit(WaitOp op) {
-    views[op] = viewOf(op.getToken());
-    wait(op);
-  }
-
   FuncOp source;
   ActivationWriter activations;
-  /// The condition under which a value exists, if not always.
-  DenseMap<Value, int32_t> conditions;
 };
 
 } // namespace

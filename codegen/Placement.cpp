@@ -3,6 +3,7 @@
 #include "codegen/Placement.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
@@ -14,27 +15,64 @@ namespace {
 bool writesResults(Operation *op) {
   return !op->hasTrait<trait::View>() &&
          !isa<InputOp, CotangentOp, LossScaleOp, SavedOp, ReadOp, LiteralOp,
-              ReceiveOp, CollectedOp, DeferredOp>(op);
+              ReceiveOp, CollectedOp, DeferredOp, StaleOp, StoreOp, CarriedOp>(
+             op);
 }
 
 bool needsDense(Operation *op) {
   return op->hasTrait<trait::Collective>() || isa<WaitOp, DeferOp, PackOp>(op);
 }
 
+/// Whether the op keeps each element, and their order.
+bool keepsElements(Operation *op) {
+  return isa<ReshapeOp, ReinterpretOp>(op) &&
+         elementOf(op->getResult(0)) == elementOf(op->getOperand(0));
+}
+
+/// Whether the kernel stores `result` only once it has all its reductions.
+/// Before that, it may come back to read an element that it has written.
+bool isStoredLast(OpResult result) {
+  auto fusion = cast<FusionOp>(result.getOwner());
+  llvm::SetVector<Operation *> needed;
+  needed.insert(fusion.getBody()
+                    ->back()
+                    .getOperand(result.getResultNumber())
+                    .getDefiningOp());
+  for (size_t next = 0; next < needed.size(); ++next)
+    for (Value operand : needed[next]->getOperands())
+      if (Operation *op = operand.getDefiningOp())
+        needed.insert(op);
+  return llvm::all_of(fusion.getOps<ReduceOp>(),
+                      [&](ReduceOp reduce) { return needed.contains(reduce); });
+}
+
+/// Whether nothing reads `old` after the kernel of `fresh`, and that reads each
+/// element where it writes one.
+bool isReadBefore(Value old, Value fresh) {
+  Operation *fusion = fresh.getDefiningOp();
+  return llvm::all_of(old.getUsers(), [&](Operation *user) {
+    if (keepsElements(user))
+      return isReadBefore(user->getResult(0), fresh);
+    if (user == fusion)
+      return padShape(shapeOf(old),
+                      std::max(shapeOf(old).size(), shapeOf(fresh).size())) ==
+             Shape(shapeOf(fresh));
+    // Views, collectives and assigns read it later than where they stand.
+    return user->isBeforeInBlock(fusion) && !user->hasTrait<trait::View>() &&
+           !user->hasTrait<trait::Collective>() && !isa<AssignOp>(user);
+  });
+}
+
 /// Whether the kernel that computes an input's new value may write it over the
-/// old one: it is the last to read that, and reads each element before writing.
+/// old one.
 bool canOverwrite(AssignOp assign, ArrayRef<InputOp> inputs) {
-  auto fusion = assign.getValue().getDefiningOp<FusionOp>();
-  if (!fusion || !getDomain(fusion).reduced.empty())
-    return false;
-  // Views, collectives and assigns read the input later than where they stand.
-  for (InputOp input : inputs)
-    for (Operation *user : input->getUsers())
-      if (user != fusion &&
-          (!user->isBeforeInBlock(fusion) || user->hasTrait<trait::View>() ||
-           user->hasTrait<trait::Collective>() || isa<AssignOp>(user)))
-        return false;
-  return true;
+  Value fresh = assign.getValue();
+  while (keepsElements(fresh.getDefiningOp()))
+    fresh = fresh.getDefiningOp()->getOperand(0);
+  return fresh.getDefiningOp<FusionOp>() &&
+         isStoredLast(cast<OpResult>(fresh)) &&
+         llvm::all_of(
+             inputs, [&](InputOp input) { return isReadBefore(input, fresh); });
 }
 
 /// The op that starts the sum that `value` is, if the whole sum can be built up
@@ -160,6 +198,10 @@ void Placement::offer(Value value, const Strided &view) {
     if (std::optional<Strided> input =
             view.reshape(shapeOf(reshape.getInput())))
       offer(reshape.getInput(), *input);
+  } else if (auto cast = dyn_cast<ReinterpretOp>(op)) {
+    if (std::optional<Strided> input =
+            view.reinterpret(cast.getInput().getType()))
+      offer(cast.getInput(), *input);
   } else if (auto transpose = dyn_cast<TransposeOp>(op)) {
     // Kernels write whole vectors only along the last dimension.
     ArrayRef<int64_t> order = transpose.getPermutation();
@@ -234,6 +276,11 @@ void Placement::visit(Operation *op) {
         if (canOverwrite(assign, inputs.lookup(assign.getIndex())))
           lend(value, bind(proto::Binding::INPUT,
                            assign.getIndexAttr().getInt(), typeOf(value)));
+      })
+      .Case([&](StoreOp store) {
+        offer(store.getValue(),
+              bind(proto::Binding::WEIGHT_COPY,
+                   bucketNumbers.at(store.getTarget()), store.getType()));
       })
       .Case([&](AccumulateOp accumulate) { visitAccumulate(accumulate); })
       .Case([&](PackOp pack) { visitPack(pack); })

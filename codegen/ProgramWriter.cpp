@@ -48,7 +48,7 @@ void writeBucket(BucketOp source, proto::Interface &interface) {
   bucket.set_type(encodeElement(type.getElementType()).value_or(proto::F32));
   bucket.set_elements(type.getNumElements().getConstant().value_or(0));
   Type gathered = source.getGatheredType().getElementType();
-  if (source.getResident() && gathered != type.getElementType())
+  if (source.hasCopy())
     bucket.set_copy_type(encodeElement(gathered).value_or(proto::F32));
   else
     bucket.set_resident(source.getResident());
@@ -71,21 +71,27 @@ void writeBucket(BucketOp source, proto::Interface &interface) {
 
 /// These follow from the axes alone, so all programs of a model number them
 /// alike.
-void writeMesh(MeshAttr mesh, proto::Interface &interface) {
+void writeMesh(ModuleOp module, proto::Interface &interface) {
+  MeshAttr mesh = getMesh(module);
   for (const MeshAxis &source : mesh.getAxes()) {
     proto::MeshAxis &axis = *interface.add_mesh();
     axis.set_name(source.name.str());
     axis.set_ranks(static_cast<int32_t>(source.size));
   }
-  for (bool ofExperts : {false, true}) {
-    StringAttr name = mesh.getStateAxis(ofExperts);
+  auto addJoint = [&](StringAttr name, StringAttr whole) {
     if (!name || findAxis(interface, name))
-      continue;
+      return;
     proto::MeshAxis &joint = *interface.add_mesh();
     joint.set_name(name.str());
     joint.set_ranks(static_cast<int32_t>(mesh.getAxisSize(name)));
-    for (StringRef part : llvm::split(name.getValue(), '.'))
+    for (StringRef part : llvm::split(whole.getValue(), '.'))
       joint.add_parts(findAxis(interface, part).value_or(0));
+  };
+  for (bool ofExperts : {false, true})
+    addJoint(mesh.getStateAxis(ofExperts), mesh.getStateAxis(ofExperts));
+  for (auto [whole, within, across] : listLevels(module)) {
+    addJoint(within, whole);
+    addJoint(across, whole);
   }
 }
 
@@ -118,7 +124,8 @@ void writeRemarks(ModuleOp module, proto::Interface &interface) {
       places
           ["a weight is sent to a stage that the first call did not use it in"]
               .push_back(NameLoc::get(weight.getTargetAttr().getAttr()));
-    if (auto aten = dyn_cast<AtenOp>(op))
+    if (auto aten = dyn_cast<AtenOp>(op);
+        aten && aten.getOp() != "aten::_scaled_mm")
       places[aten.getOp().str() + " runs in libtorch, unfused"].push_back(
           op->getLoc());
   });
@@ -136,7 +143,7 @@ void writeRemarks(ModuleOp module, proto::Interface &interface) {
 
 void writeInterface(ModuleOp module, ProgramParts &parts,
                     proto::Interface &interface) {
-  writeMesh(getMesh(module), interface);
+  writeMesh(module, interface);
   if (PipelineOp pipeline = findPipeline(module)) {
     interface.set_pipeline(printFixed<PipelineOp>(pipeline.clone()));
     interface.set_layout(interface.pipeline());

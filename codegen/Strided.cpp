@@ -84,6 +84,26 @@ std::optional<Strided> Strided::reshape(ArrayRef<Size> shape) const {
   return run == runs.end() ? std::optional(result) : std::nullopt;
 }
 
+std::optional<Strided> Strided::reinterpret(TensorType type) const {
+  Strided result = *this;
+  result.element = type.getElementType();
+  int64_t before = getType().getElementBytes(), after = type.getElementBytes();
+  if (before == after)
+    return result;
+  if ((sizes.back() != 1 && strides.back() != 1) ||
+      !divideExactly(offset, after))
+    return std::nullopt;
+  result.sizes.assign(type.getShape());
+  result.strides.back() = result.sizes.back() == 1 ? 0 : 1;
+  for (Size &stride : llvm::drop_end(result.strides)) {
+    std::optional<Size> scaled = divideExactly(stride * before, after);
+    if (!scaled)
+      return std::nullopt;
+    stride = *scaled;
+  }
+  return result;
+}
+
 Strided Strided::member(Size start, TensorType type) const {
   Strided result = dense(buffer, type);
   result.offset = offset + start * type.getElementBytes();

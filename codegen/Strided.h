@@ -28,6 +28,8 @@ struct Strided {
   Strided slice(size_t dim, Size start, Size length) const;
   /// Nothing if no strides give the new shape.
   std::optional<Strided> reshape(llvm::ArrayRef<Size> shape) const;
+  /// The same bytes as `type`; nothing if the strides part its elements.
+  std::optional<Strided> reinterpret(TensorType type) const;
   /// The row-major tensor that starts at element `start` of this dense one.
   Strided member(Size start, TensorType type) const;
 

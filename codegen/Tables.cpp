@@ -106,6 +106,8 @@ std::optional<proto::ElementType> encodeElement(Type type) {
       {f64, proto::F64},
       {Float16Type::get(context), proto::F16},
       {BFloat16Type::get(context), proto::BF16},
+      {Float8E4M3FNType::get(context), proto::F8_E4M3},
+      {Float8E5M2Type::get(context), proto::F8_E5M2},
       {integer(1), proto::BOOL},
       {IntegerType::get(context, 8, IntegerType::Unsigned), proto::U8},
       {integer(8), proto::I8},

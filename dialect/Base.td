@@ -100,13 +100,18 @@ def Dsx_MeshAttr : Dsx_Attr<"Mesh", "mesh"> {
     The last axis varies fastest with the rank. One rank has no axes. A
     pipeline's axis, `pp`, comes first, and `sp` and `tp` come last. Between them
     are the data axes, along which ranks have different batches. A name such as
-    `dp.sp` stands for the ranks along several axes together.
+    `dp.sp` stands for the ranks along several axes together. With 8 of them in
+    each host, `dp%8` are those in this host, and `dp/8` one from each.
   }];
   let parameters = (ins ArrayRefParameter<"MeshAxis">:$axes);
   let hasCustomAssemblyFormat = 1;
   let extraClassDeclaration = [{
     /// The ranks along `axis`, or 0 if the mesh has no such axis.
     int64_t getAxisSize(mlir::StringAttr axis) const;
+    /// The names of the two levels of `axis`, within a host and across hosts, if
+    /// it has both when each host has `hostRanks` consecutive ranks.
+    std::optional<std::pair<mlir::StringAttr, mlir::StringAttr>>
+    findLevels(mlir::StringAttr axis, int64_t hostRanks) const;
     llvm::SmallVector<MeshAxis> getDataAxes() const;
     /// With one more axis, in its place.
     MeshAttr withAxis(llvm::StringRef name, int64_t size) const;
@@ -134,7 +139,7 @@ def Dsx_Tensor : Dsx_Type<"Tensor", "tensor"> {
     | `split D` | The ranks hold consecutive pieces of dimension `D` |
 
     Elements are `f16`, `bf16`, `f32`, `f64`, `i1`, `ui8`, `i8`, `i16`, `i32`
-    or `i64`. Only `dsx.aten` computes on `complex<f32>` and `complex<f64>`.
+    or `i64`, and for compression `f8E4M3FN` or `f8E5M2`. Only `dsx.aten` computes on `complex<f32>` and `complex<f64>`.
   }];
   let parameters = (ins "mlir::Type":$elementType,
                         ArrayRefParameter<"Size">:$shape,

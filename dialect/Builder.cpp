@@ -102,6 +102,21 @@ Value Builder::slice(Value input, int64_t dim, Size start, Size length) {
                          SizeAttr::get(getContext(), start));
 }
 
+Value Builder::reinterpret(Value input, TensorType type) {
+  if (auto inner = input.getDefiningOp<ReinterpretOp>())
+    input = inner.getInput();
+  if (input.getType() == type)
+    return input;
+  return ReinterpretOp::create(*this, type, input);
+}
+
+Value Builder::own(Value input) {
+  TensorType type = typeOf(input);
+  for (AxisLayout layout : typeOf(input).getLayout())
+    type = type.withAxis({layout.axis, LayoutKind::Varying});
+  return reinterpret(input, type);
+}
+
 Value Builder::pad(Value input, int64_t dim, Size start, Size length,
                    double fill) {
   SmallVector<Value> pieces;

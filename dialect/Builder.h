@@ -30,12 +30,16 @@ public:
     return Op::create(*this, mapType(element, values), operands...);
   }
 
-  /// Starts a collective and waits for it.
+  /// Starts a collective and waits for it. `attributes` are added to its own.
   template <typename Op>
   mlir::Value collective(mlir::Value input, mlir::StringAttr axis,
-                         TensorType result) {
-    auto token = TokenType::get(getContext(), result);
-    return WaitOp::create(*this, result, Op::create(*this, token, input, axis));
+                         TensorType result,
+                         llvm::ArrayRef<mlir::NamedAttribute> attributes = {}) {
+    Op start =
+        Op::create(*this, TokenType::get(getContext(), result), input, axis);
+    for (mlir::NamedAttribute attribute : attributes)
+      start->setAttr(attribute.getName(), attribute.getValue());
+    return WaitOp::create(*this, result, start);
   }
 
   mlir::Value constant(double value, TensorType type);
@@ -54,6 +58,13 @@ public:
   mlir::Value reshape(mlir::Value input, llvm::ArrayRef<Size> shape);
   mlir::Value transpose(mlir::Value input, llvm::ArrayRef<int64_t> permutation);
   mlir::Value slice(mlir::Value input, int64_t dim, Size start, Size length);
+  mlir::Value reinterpret(mlir::Value input, TensorType type);
+  /// The same with the layout along one axis changed.
+  mlir::Value relay(mlir::Value input, AxisLayout along) {
+    return reinterpret(input, typeOf(input).withAxis(along));
+  }
+  /// The rank's own term or piece, as a tensor that varies.
+  mlir::Value own(mlir::Value input);
   /// Undoes a slice, with `fill` for the rest of a dimension of `length`.
   mlir::Value pad(mlir::Value input, int64_t dim, Size start, Size length,
                   double fill = 0);

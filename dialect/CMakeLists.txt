@@ -13,7 +13,8 @@ dsx_compiler_library(dsx_dialect
   StructureOps.cpp
   Syntax.cpp
   TensorOps.cpp
-  Types.cpp)
+  Types.cpp
+  UpdateOps.cpp)
 
 dsx_tablegen(dsx_dialect Ops.td Dialect.h.inc -gen-dialect-decls)
 dsx_tablegen(dsx_dialect Ops.td Dialect.cpp.inc -gen-dialect-defs)

@@ -11,7 +11,7 @@ namespace {
 template <typename Op>
 LogicalResult verifyCollective(Op op, LayoutKind from, LayoutKind to) {
   StringAttr axis = op.getAxisAttr();
-  int64_t ranks = getMesh(op).getAxisSize(axis);
+  int64_t ranks = countRanks(op);
   if (!ranks)
     return op.emitOpError() << "names axis " << axis << ", which the mesh "
                             << getMesh(op) << " does not have";
@@ -47,6 +47,14 @@ LogicalResult verifyCollective(Op op, LayoutKind from, LayoutKind to) {
 
 } // namespace
 
+int64_t countRanks(Operation *collective) {
+  int64_t ranks =
+      getMesh(collective)
+          .getAxisSize(collective->getAttrOfType<StringAttr>("axis"));
+  auto among = collective->getAttrOfType<DenseI64ArrayAttr>("among");
+  return among ? std::min(ranks, among.size()) : ranks;
+}
+
 LogicalResult AllGatherOp::verify() {
   return verifyCollective(*this, LayoutKind::Split, LayoutKind::Replicated);
 }
@@ -73,7 +81,13 @@ LogicalResult AllToAllOp::verify() {
     return verifyResharding(*this, getFromAttr(), getToAttr(), result);
   if (getCounts().size() == 3 && !getFromAttr() && !getToAttr())
     return verifyMigration(*this, result);
-  return emitOpError("needs two splits, or the operands of dsx.migrate");
+  int64_t ranks = countRanks(*this);
+  if (getCounts().empty() && !getFromAttr() && !getToAttr() && ranks > 0 &&
+      result == getInput().getType() && result.getRank() > 0 &&
+      result.getShape()[0] == ranks)
+    return success();
+  return emitOpError("needs two splits, the operands of dsx.migrate, or an "
+                     "entry for each rank");
 }
 
 LogicalResult WaitOp::verify() {

@@ -41,6 +41,9 @@ LogicalResult DsxDialect::verifyOperationAttribute(Operation *op,
                (name == phaseAttrName && isa<StringAttr>(value)) ||
                (name == optionsAttrName && isa<DictionaryAttr>(value)) ||
                (name == remarksAttrName && isa<ArrayAttr>(value)) ||
+               (name == hostRanksAttrName && isa<IntegerAttr>(value) &&
+                cast<IntegerAttr>(value).getType().isSignlessInteger(64)) ||
+               (name == localGradientsAttrName && isa<UnitAttr>(value)) ||
                (name == keepsDeferredAttrName && isa<UnitAttr>(value));
   if (known && isa<ModuleOp>(op))
     return success();

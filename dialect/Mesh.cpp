@@ -10,14 +10,44 @@ using namespace mlir;
 namespace dsx {
 
 int64_t MeshAttr::getAxisSize(StringAttr axis) const {
+  StringRef name = axis.getValue(),
+            whole = name.substr(0, name.find_first_of("%/"));
   int64_t size = 1;
-  for (StringRef part : llvm::split(axis.getValue(), '.')) {
+  for (StringRef part : llvm::split(whole, '.')) {
     const auto *found = llvm::find_if(
         getAxes(), [&](const MeshAxis &known) { return known.name == part; });
     if (found == getAxes().end() || llvm::MulOverflow(size, found->size, size))
       return 0;
   }
-  return size;
+  if (whole == name)
+    return size;
+  int64_t inHost = 0;
+  if (name.drop_front(whole.size() + 1).getAsInteger(10, inHost) ||
+      inHost < 1 || size % inHost != 0)
+    return 0;
+  return name[whole.size()] == '%' ? inHost : size / inHost;
+}
+
+std::optional<std::pair<StringAttr, StringAttr>>
+MeshAttr::findLevels(StringAttr axis, int64_t hostRanks) const {
+  int64_t inHost = 1, left = std::max<int64_t>(hostRanks, 1);
+  for (const MeshAxis &each : llvm::reverse(getAxes())) {
+    int64_t inside = std::min(left, each.size);
+    // A host that ends inside an axis gives the ranks groups of unequal sizes.
+    if (left % inside != 0 || each.size % inside != 0)
+      return std::nullopt;
+    left /= inside;
+    if (llvm::is_contained(llvm::split(axis.getValue(), '.'),
+                           each.name.getValue()))
+      inHost *= inside;
+  }
+  if (inHost == 1 || inHost == getAxisSize(axis))
+    return std::nullopt;
+  auto name = [&](StringRef mark) {
+    return StringAttr::get(getContext(),
+                           axis.getValue() + mark + Twine(inHost));
+  };
+  return std::pair(name("%"), name("/"));
 }
 
 SmallVector<MeshAxis> MeshAttr::getDataAxes() const {
@@ -63,6 +93,19 @@ StringAttr MeshAttr::getStateAxis(bool ofExperts) const {
       parts.push_back(axis.name);
   return parts.empty() ? StringAttr()
                        : StringAttr::get(getContext(), llvm::join(parts, "."));
+}
+
+SmallVector<Levels> listLevels(ModuleOp module) {
+  auto hostRanks = module->getAttrOfType<IntegerAttr>(hostRanksAttrName);
+  MeshAttr mesh = getMesh(module);
+  SmallVector<Levels> found;
+  for (StringAttr axis : {mesh.getStateAxis(/*ofExperts=*/false),
+                          mesh.getStateAxis(/*ofExperts=*/true),
+                          StringAttr::get(module.getContext(), replicaAxis)})
+    if (hostRanks && axis && (found.empty() || found.back().whole != axis))
+      if (auto names = mesh.findLevels(axis, hostRanks.getInt()))
+        found.push_back({axis, names->first, names->second});
+  return found;
 }
 
 MeshAttr getMesh(Operation *op) {

@@ -131,6 +131,17 @@ bool bringsGradient(mlir::Operation &op);
 /// The first op of a joint function's backward, or the end of the function.
 mlir::Block::iterator findBackward(FuncOp function);
 
+/// An axis that spans hosts, with several of its ranks in each.
+struct Levels {
+  mlir::StringAttr whole, within, across;
+};
+
+/// Those of the axes that buckets travel along, by `dsx.host_ranks`.
+llvm::SmallVector<Levels> listLevels(mlir::ModuleOp module);
+
+/// The number of ranks that take part in a collective, or 0 for a bad axis.
+int64_t countRanks(mlir::Operation *collective);
+
 /// The pipeline of the module around `op`, or null.
 PipelineOp findPipeline(mlir::Operation *op);
 

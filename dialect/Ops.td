@@ -2,6 +2,7 @@
 
 include "dialect/StructureOps.td"
 include "dialect/TensorOps.td"
+include "dialect/UpdateOps.td"
 include "dialect/NetworkOps.td"
 include "dialect/ExpertOps.td"
 include "dialect/StateOps.td"

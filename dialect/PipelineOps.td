@@ -66,7 +66,8 @@ def SendOp : Dsx_Op<"send"> {
     The schedule says when it travels. A value that skips a stage is sent on
     under the index that it came with, and is not copied.
   }];
-  let arguments = (ins Dsx_Tensor:$value, Dsx_Index:$index);
+  let arguments = (ins Dsx_Tensor:$value, Dsx_Index:$index,
+                       OptionalAttr<StrAttr>:$codec);
   let hasVerifier = 0;
 }
 
@@ -75,7 +76,8 @@ def ReceiveOp : Dsx_Op<"receive", [NamesResults]> {
   let description = [{
     A `gradient` depends on a cotangent. Like one, it starts a backward.
   }];
-  let arguments = (ins Dsx_Index:$index, UnitAttr:$gradient);
+  let arguments = (ins Dsx_Index:$index, UnitAttr:$gradient,
+                       OptionalAttr<StrAttr>:$codec);
   let results = (outs Dsx_Tensor:$result);
   let hasVerifier = 0;
 }

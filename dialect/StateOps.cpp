@@ -19,6 +19,15 @@ Declaration resolve(Operation *op, SymbolTableCollection &symbols,
   return found;
 }
 
+BucketOp resolveCopied(Operation *op, SymbolTableCollection &symbols,
+                       FlatSymbolRefAttr name) {
+  auto bucket = resolve<BucketOp>(op, symbols, name);
+  if (!bucket || bucket.hasCopy())
+    return bucket;
+  op->emitOpError("needs a bucket that is `resident` and `copied`");
+  return nullptr;
+}
+
 /// Checks that `value` has the shape and element type of parameter `name`: as
 /// it is read if `op` yields the value, otherwise as it is stored.
 LogicalResult expectParameter(Operation *op, SymbolTableCollection &symbols,
@@ -74,29 +83,6 @@ LogicalResult verifyCollecting(Op op, SymbolTableCollection &symbols,
                    : failure();
 }
 
-LogicalResult verifyUpdate(Operation *op, int64_t settings, size_t minState,
-                           size_t maxState) {
-  size_t state = op->getNumOperands() - 4;
-  if (state < minState || state > maxState)
-    return op->emitOpError()
-           << "needs " << minState << " to " << maxState << " state operands";
-  if (op->getNumResults() != state + 1)
-    return op->emitOpError("needs a result for the weight and for each state");
-  TensorType weight = typeOf(op->getOperand(2));
-  if (!isa<FloatType>(weight.getElementType()))
-    return op->emitOpError("needs floating-point weights");
-  for (Value value :
-       llvm::concat<Value>(op->getOperands().drop_front(3), op->getResults()))
-    if (value.getType() != weight)
-      return op->emitOpError() << "mixes " << describe(value.getType())
-                               << " with weights of " << describe(weight);
-  MLIRContext *context = op->getContext();
-  return failure(failed(expectTensor(op, "settings", op->getOperand(0),
-                                     {settings}, Float64Type::get(context))) ||
-                 failed(expectTensor(op, "a scale", op->getOperand(1), {},
-                                     Float32Type::get(context))));
-}
-
 } // namespace
 
 TensorType getComputeType(Operation *op, TensorType stored) {
@@ -148,6 +134,10 @@ TensorType BucketOp::getGatheredType() {
   return getComputeType(*this, getWholeType());
 }
 
+bool BucketOp::hasCopy() {
+  return getResident() && (getCopied() || getGatheredType() != getWholeType());
+}
+
 std::optional<int64_t> BucketOp::findOffset(FlatSymbolRefAttr member) {
   for (auto [name, offset] : llvm::zip(getMembers(), getOffsets()))
     if (name == member)
@@ -176,11 +166,12 @@ StringAttr BucketOp::getStateAxis() {
 
 SmallVector<StringAttr> BucketOp::getSumAxes() {
   SmallVector<StringAttr> axes;
+  bool local = (*this)->getParentOp()->hasAttr(localGradientsAttrName);
   // This one first: after it, only a slice may be left to send.
-  if (StringAttr state = getStateAxis())
+  if (StringAttr state = getStateAxis(); state && !local)
     axes.push_back(state);
   for (const MeshAxis &axis : llvm::reverse(getMesh(*this).getAxes()))
-    if (axis.name == replicaAxis ||
+    if (axis.name == (local ? sequenceAxis : replicaAxis) ||
         (axis.name == tensorAxis && !hasPieces(tensorAxis)))
       axes.push_back(axis.name);
   return axes;
@@ -274,6 +265,32 @@ LogicalResult RefreshOp::verifySymbolUses(SymbolTableCollection &symbols) {
   return success();
 }
 
+LogicalResult StaleOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  auto bucket = resolveCopied(*this, symbols, getTargetAttr());
+  return bucket ? expectLike(*this, "a result", getResult(), bucket.getType())
+                : failure();
+}
+
+LogicalResult StoreOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  auto bucket = resolveCopied(*this, symbols, getTargetAttr());
+  if (!bucket)
+    return failure();
+  TensorType whole = bucket.getGatheredType();
+  if (getType() != whole || getValue().getType() != whole)
+    return emitOpError("takes and yields ") << describe(whole);
+  return success();
+}
+
+LogicalResult CallBackOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  auto bucket = resolve<BucketOp>(*this, symbols, getTargetAttr());
+  if (!bucket)
+    return failure();
+  if (getType().getPayload() != bucket.getType() ||
+      getInput().getType() != bucket.getType())
+    return emitOpError("takes and yields ") << describe(bucket.getType());
+  return success();
+}
+
 LogicalResult UnpackOp::verify() {
   TensorType bucket = getInput().getType();
   Size room = bucket.getNumElements() - getType().getMostElements();
@@ -361,29 +378,5 @@ LogicalResult LossScaleOp::verify() {
   return expectTensor(*this, "a result", getResult(), {},
                       Float32Type::get(getContext()));
 }
-
-LogicalResult GradNormOp::verify() {
-  for (Value gradient : getGradients())
-    if (!isa<FloatType>(elementOf(gradient)) ||
-        llvm::any_of(typeOf(gradient).getLayout(), [](AxisLayout layout) {
-          return layout.kind != LayoutKind::Split;
-        }))
-      return emitOpError("needs reduced floating-point gradients, not ")
-             << describe(gradient.getType());
-  return expectTensor(*this, "a result", getResult(), {},
-                      Float32Type::get(getContext()));
-}
-
-LogicalResult ClipScaleOp::verify() {
-  for (Value value : {Value(getNorm()), Value(getLimit()), Value(getResult())})
-    if (failed(expectTensor(*this, "scalars", value, {},
-                            Float32Type::get(getContext()))))
-      return failure();
-  return success();
-}
-
-LogicalResult AdamOp::verify() { return verifyUpdate(*this, 6, 2, 3); }
-
-LogicalResult SgdOp::verify() { return verifyUpdate(*this, 4, 0, 1); }
 
 } // namespace dsx

@@ -1,4 +1,4 @@
-// Parameters, the buckets that hold them and their gradients, and their update.
+// Parameters, and the buckets that hold them and their gradients.
 
 include "dialect/Base.td"
 
@@ -47,7 +47,7 @@ def BucketOp : Dsx_BareOp<"bucket", [
     The members lie end to end, each at its offset in elements. The type is
     that of a rank's own part of the weights, and of the gradients. A `whole`
     bucket is never split. A rank keeps room for all the weights of a
-    `resident` one, with its own slice in place. A `fixed` bucket comes from an
+    `resident` one, with its own slice in place, or apart if it is `copied`. A `fixed` bucket comes from an
     earlier compile, whose state already exists: passes keep these choices.
     `turns` say when it is gathered in the forward, gathered in the backward and
     reduced, counting within each function; -1 is never.
@@ -72,13 +72,16 @@ def BucketOp : Dsx_BareOp<"bucket", [
                        OptionalAttr<DenseI64ArrayAttr>:$stages,
                        UnitAttr:$collected,
                        OptionalAttr<TypedArrayAttrBase<Dsx_Splits,
-                                                       "splits">>:$splits);
+                                                       "splits">>:$splits,
+                       UnitAttr:$copied);
   let hasVerifier = 1;
   let extraClassDeclaration = [{
     /// The type of all the ranks' parts together.
     TensorType getWholeType();
     /// The same in the type that the weights are read in.
     TensorType getGatheredType();
+    /// Whether its whole weights are kept apart from the rank's slice.
+    bool hasCopy();
     /// The axis that the bucket is split over, or null.
     mlir::StringAttr getSplitAxis();
     /// Where `member` starts, if the bucket holds it.
@@ -106,6 +109,23 @@ def ReadOp : Dsx_Op<"read", [Pure, UsesSymbol, NamesResults]> {
     date in the forward. Under a `dsx.precision`, that is a 16-bit copy.
   }];
   let arguments = (ins FlatSymbolRefAttr:$target);
+  let results = (outs Dsx_Tensor:$result);
+  let hasVerifier = 0;
+}
+
+def StaleOp : Dsx_Op<"stale", [UsesSymbol]> {
+  let summary = "The rank's slice of a `copied` bucket, if its weights changed";
+  let description = [{
+    Otherwise the ops between this and `dsx.store` do not run.
+  }];
+  let arguments = (ins FlatSymbolRefAttr:$target);
+  let results = (outs Dsx_Tensor:$result);
+  let hasVerifier = 0;
+}
+
+def StoreOp : Dsx_Op<"store", [UsesSymbol]> {
+  let summary = "Overwrites a bucket's whole copy, and gives that copy";
+  let arguments = (ins FlatSymbolRefAttr:$target, Dsx_Tensor:$value);
   let results = (outs Dsx_Tensor:$result);
   let hasVerifier = 0;
 }
@@ -149,50 +169,23 @@ def AccumulateOp : Dsx_Op<"accumulate", [UsesSymbol]> {
   let hasVerifier = 0;
 }
 
+def CarriedOp : Dsx_Op<"carried"> {
+  let summary = "What the last `dsx.carry` under `index` left, or zeros";
+  let arguments = (ins Dsx_Index:$index);
+  let results = (outs Dsx_Tensor:$result);
+  let hasVerifier = 0;
+}
+
+def CarryOp : Dsx_Op<"carry"> {
+  let summary = "Keeps a value for a later call, of any program of the model";
+  let arguments = (ins Dsx_Tensor:$value, Dsx_Index:$index);
+  let hasVerifier = 0;
+}
+
 def LossScaleOp : Dsx_Op<"loss_scale", [Pure]> {
   let summary = "The `f32[]` factor on gradients while they are in `f16`";
   let description = [{
     The caller passes it to each backward: a power of two.
   }];
   let results = (outs Dsx_Tensor:$result);
-}
-
-def GradNormOp : Dsx_Op<"grad_norm", [Pure]> {
-  let summary = "The `f32[]` 2-norm of all the gradients, over all their pieces";
-  let arguments = (ins Variadic<Dsx_Tensor>:$gradients);
-  let results = (outs Dsx_Tensor:$result);
-}
-
-def ClipScaleOp : Dsx_Op<"clip_scale", [Pure]> {
-  let summary = "The `f32[]` factor that brings a norm down to a limit";
-  let arguments = (ins Dsx_Tensor:$norm, Dsx_Tensor:$limit);
-  let results = (outs Dsx_Tensor:$result);
-}
-
-def AdamOp : Dsx_Op<"adam", [Pure]> {
-  let summary = "One step of Adam, or of AdamW if `decoupled`";
-  let description = [{
-    `weight`, `grad` and the `state` (first moment, second moment and, for
-    AMSGrad, the largest second moment) have one type. The gradient is first
-    multiplied by `scale`, an `f32[]`. `settings` is `f64[6]`: learning rate,
-    beta1, beta2, epsilon, weight decay, and the number of this step from 1.
-    The results are the new weight and the new state.
-  }];
-  let arguments = (ins Dsx_Tensor:$settings, Dsx_Tensor:$scale,
-                       Dsx_Tensor:$weight, Dsx_Tensor:$grad,
-                       Variadic<Dsx_Tensor>:$state, UnitAttr:$decoupled);
-  let results = (outs Variadic<Dsx_Tensor>:$updated);
-}
-
-def SgdOp : Dsx_Op<"sgd", [Pure]> {
-  let summary = "One step of SGD";
-  let description = [{
-    As `dsx.adam`, with a momentum buffer or nothing for `state`. `settings` is
-    `f64[4]`: learning rate, momentum, dampening and weight decay. A first step
-    passes a buffer of zeros and no dampening.
-  }];
-  let arguments = (ins Dsx_Tensor:$settings, Dsx_Tensor:$scale,
-                       Dsx_Tensor:$weight, Dsx_Tensor:$grad,
-                       Variadic<Dsx_Tensor>:$state, UnitAttr:$nesterov);
-  let results = (outs Variadic<Dsx_Tensor>:$updated);
 }

@@ -141,7 +141,8 @@ private:
 bool isElementType(Type type) {
   if (auto complex = dyn_cast<ComplexType>(type))
     return isa<Float32Type, Float64Type>(complex.getElementType());
-  if (isa<Float16Type, BFloat16Type, Float32Type, Float64Type>(type))
+  if (isa<Float8E4M3FNType, Float8E5M2Type, Float16Type, BFloat16Type,
+          Float32Type, Float64Type>(type))
     return true;
   return type.isUnsignedInteger(8) ||
          (type.isSignlessInteger() &&

@@ -156,6 +156,21 @@ LogicalResult SliceOp::verify() {
                       elementOf(getInput()));
 }
 
+LogicalResult ReinterpretOp::verify() {
+  TensorType from = getInput().getType(), to = getType();
+  auto inBytes = [](TensorType type) {
+    Shape shape(type.getShape());
+    if (shape.empty())
+      shape.push_back(1);
+    shape.back() = shape.back() * type.getElementBytes();
+    return shape;
+  };
+  if (from.getRank() != to.getRank() || inBytes(from) != inBytes(to))
+    return emitOpError() << "cannot read " << describe(from) << " as "
+                         << describe(to);
+  return success();
+}
+
 LogicalResult ConcatOp::verify() {
   if (getInputs().empty())
     return emitOpError("needs an operand");

@@ -57,6 +57,14 @@ def SliceOp : Dsx_ViewOp<"slice",
     "The part of dimension `dim` from `start` on that the result has room for",
     (ins Dsx_Index:$dim, Dsx_SizeAttr:$start)>;
 
+def ReinterpretOp : Dsx_ViewOp<"reinterpret",
+    "The same bytes as other elements, or under another layout"> {
+  let description = [{
+    Only the last dimension changes its size. Layouts are taken on trust, so the
+    op stands where a rank computes on its own term or piece, as a codec does.
+  }];
+}
+
 def ConcatOp : Dsx_Op<"concat", [Pure]> {
   let summary = "Joins tensors along dimension `dim`";
   let arguments = (ins Variadic<Dsx_Tensor>:$inputs, Dsx_Index:$dim);
@@ -123,7 +131,12 @@ def LtOp : Dsx_BinaryOp<"lt", "Less than", Comparison>;
 def LeOp : Dsx_BinaryOp<"le", "Less than or equal", Comparison>;
 
 def CastOp : Dsx_ElementwiseOp<"cast",
-    "Converts elements as PyTorch does", (ins Dsx_Tensor:$input)>;
+    "Converts elements as PyTorch does", (ins Dsx_Tensor:$input)> {
+  let description = [{
+    To 8-bit floats, finite numbers that are too large become the largest, and
+    no other number becomes finite.
+  }];
+}
 
 def HashOp : Dsx_ElementwiseOp<"hash",
     "What `dsx.random` gives for the elements with these `i64` indices",

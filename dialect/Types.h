@@ -83,6 +83,11 @@ inline constexpr llvm::StringLiteral remarksAttrName = "dsx.remarks";
 /// Set where a rank has room for whole gradients between backwards.
 inline constexpr llvm::StringLiteral keepsDeferredAttrName =
     "dsx.keeps_deferred";
+/// Set where each data rank accumulates its own gradients, not the average.
+inline constexpr llvm::StringLiteral localGradientsAttrName =
+    "dsx.local_gradients";
+/// How many consecutive ranks each host has, if collectives follow that.
+inline constexpr llvm::StringLiteral hostRanksAttrName = "dsx.host_ranks";
 
 inline constexpr llvm::StringLiteral pipelineAxis = "pp";
 inline constexpr llvm::StringLiteral replicaAxis = "replica";

@@ -12,6 +12,7 @@
 #include <charconv>
 #include <cmath>
 #include <utility>
+#include <vector>
 
 namespace dsx {
 
@@ -139,6 +140,78 @@ findBudgetError(const proto::Options &options) {
   return std::nullopt;
 }
 
+static std::optional<std::string>
+findCompressionError(const proto::Options &options) {
+  const std::string &grads = options.compress_grads();
+  if (options.has_compress_grads() && grads != "int8" && grads != "int4" &&
+      grads != "loco")
+    return concat("compress_grads=\"", grads,
+                  "\" is unknown; use int8, int4 or loco");
+  if (options.has_compress_weights() && options.compress_weights() != "int8")
+    return concat("compress_weights=\"", options.compress_weights(),
+                  "\" is unknown; use int8");
+  if (options.has_compress_weights() && options.zero() == 0)
+    return "compress_weights has no effect with zero=0, which never sends "
+           "weights; use zero=1, 2 or 3, or drop compress_weights";
+  if (options.host_copy() && options.zero() < 3)
+    return "host_copy has no effect unless the backward gathers weights; use "
+           "zero=3, or drop host_copy";
+  if (options.host_copy() && options.pp() > 1)
+    return "host_copy would keep weights for each micro-batch of a pipeline; "
+           "use memory_budget to keep them once, or drop host_copy";
+  if (options.host_ranks() < 0 || options.link_bytes() < 0)
+    return "host_ranks and link_bytes cannot be negative";
+  if (options.fp8_matmul() &&
+      (options.target() == "cuda:sm_80" || options.target() == "cuda:sm_86"))
+    return concat("fp8_matmul needs a GPU with fp8 products, sm_89 or later, "
+                  "and this is ",
+                  options.target(), "; drop fp8_matmul");
+  return std::nullopt;
+}
+
+static std::optional<std::string>
+findAveragingError(const proto::Options &options) {
+  std::string mode =
+      options.has_averaging() ? options.averaging() : "gradients";
+  if (mode != "gradients" && mode != "decentralized" && mode != "shift_one")
+    return concat("averaging=\"", mode,
+                  "\" is unknown; use gradients, decentralized or shift_one");
+  if (mode == "shift_one" && options.dp() > 1 && options.dp() % 2 != 0)
+    return concat(
+        "averaging=\"shift_one\" pairs the data ranks, and there are ",
+        options.dp(), "; launch an even number, or use \"decentralized\"");
+  std::vector<std::string> rivals;
+  if (mode != "gradients")
+    rivals.push_back(concat("averaging=\"", mode, "\""));
+  if (options.comm_hook())
+    rivals.emplace_back("comm_hook");
+  if (options.local_gradients())
+    rivals.emplace_back("a compressing optimizer");
+  if (rivals.empty())
+    return std::nullopt;
+  const std::string &name = rivals.front();
+  if (rivals.size() > 1)
+    return concat(name, " and ", rivals[1],
+                  " each replace the average of gradients; use one of them");
+  if (options.zero() > 0)
+    return concat(
+        name,
+        " needs whole weights and gradients on each data rank, which zero=",
+        options.zero(), " splits; use zero=0");
+  if (options.ep() > 1)
+    return concat(name, " needs each data rank's own gradients, and with ep an "
+                        "expert's come from several; drop ep");
+  if (!options.local_gradients() &&
+      (options.fp8_comm() || options.has_compress_grads()))
+    return concat(name, " replaces the average of gradients that ",
+                  options.fp8_comm() ? "fp8_comm" : "compress_grads",
+                  " would compress; use one of them");
+  if (options.comm_hook() && options.dp() == 1 && options.pp() > 1)
+    return "comm_hook has no effect in a pipeline with one data rank, which "
+           "averages nothing; launch more ranks, or drop comm_hook";
+  return std::nullopt;
+}
+
 std::optional<std::string> findOptionsError(const proto::Options &options) {
   if (options.zero() < 0 || options.zero() > 3)
     return concat("zero=", options.zero(),
@@ -156,6 +229,10 @@ std::optional<std::string> findOptionsError(const proto::Options &options) {
   if (auto error = findBudgetError(options))
     return error;
   if (auto error = findTargetError(options))
+    return error;
+  if (auto error = findCompressionError(options))
+    return error;
+  if (auto error = findAveragingError(options))
     return error;
   if (options.has_precision() && options.precision() != "bf16" &&
       options.precision() != "fp16")

@@ -4,6 +4,7 @@ add_library(dsx_schedules STATIC
 
 dsx_compiler_library(dsx_passes
   Pipeline.cpp
+  analysis/Contents.cpp
   analysis/Costs.cpp
   analysis/Footprint.cpp
   analysis/GradientFlow.cpp
@@ -43,6 +44,12 @@ dsx_compiler_library(dsx_passes
   memory/Recompute.cpp
   memory/SpecializeBackward.cpp
   memory/SplitPhases.cpp
+  compress/ChooseCodecs.cpp
+  compress/Codec.cpp
+  compress/ExpandCodecs.cpp
+  compress/Fp8Matmul.cpp
+  compress/ReplaceAveraging.cpp
+  compress/SplitCollectives.cpp
   schedule/OrderCollectives.cpp
   schedule/Overlap.cpp
   schedule/OverlapActivations.cpp
@@ -50,6 +57,8 @@ dsx_compiler_library(dsx_passes
   lower/ExpandLosses.cpp
   lower/ExpandUpdate.cpp
   lower/Fuse.cpp
+  lower/LowTraffic.cpp
+  lower/Update.cpp
   verify/Verify.cpp
   verify/VerifyPipeline.cpp)
 target_link_libraries(dsx_passes PUBLIC dsx_dialect dsx_schedules)

@@ -180,7 +180,11 @@ def BucketState : Dsx_Pass<"dsx-bucket-state"> {
     Option<"bucketBytes", "bucket-bytes", "int64_t", "0",
            "The size that a bucket stays under; 0 chooses from the model's">,
     Option<"shards", "shards", "int64_t", "1",
-           "The number of slices that buckets will be split into">];
+           "The number of slices that buckets will be split into">,
+    Option<"linkBytes", "link-bytes", "int64_t", "0",
+           "The link's latency times its bandwidth; 0 if unknown">,
+    Option<"granule", "granule", "int64_t", "0",
+           "A number of elements that large buckets are a multiple of">];
 }
 
 def DataParallel : Dsx_Pass<"dsx-data-parallel"> {
@@ -330,12 +334,90 @@ def OverlapActivations : Dsx_Pass<"dsx-overlap-activations"> {
   }];
 }
 
+def ReplaceAveraging : Dsx_Pass<"dsx-replace-averaging"> {
+  let summary = "Leaves each data rank its own gradients, or hands them to a hook";
+  let description = [{
+    Needs buckets that are not split over data ranks. Sums over `sp`, `tp` and
+    `pp` stay. An optimizer that compresses, or `dsx.average` on the weights,
+    then keeps the ranks together.
+
+    ```mlir
+    %t = dsx.all_reduce %p {axis = "dp"}       %t = dsx.call_back @bucket0 %p
+    %g = dsx.wait %t                           %g = dsx.wait %t
+    dsx.accumulate @bucket0 %g {scale = 0.5}   dsx.accumulate @bucket0 %g {scale = 1.0}
+    ```
+  }];
+  let options = [
+    Option<"hook", "hook", "bool", "false", "Call back for each bucket">];
+}
+
+def ChooseCodecs : Dsx_Pass<"dsx-choose-codecs"> {
+  let summary = "Marks the messages to compress with a `codec`";
+  let description = [{
+    With `fp8`, weights and activations get `e4m3`, and gradients `e5m2`. An
+    activation is compressed row by row, so its last dimension must be fixed and
+    whole; a remark names those where it is not. Integers, rows of under 8
+    elements, and what depends on no weight stay exact.
+  }];
+  let options = [
+    Option<"fp8", "fp8", "bool", "false", "Send in fp8 what has no other codec">,
+    Option<"weights", "weights", "std::string", "", "The codec of weights">,
+    Option<"gradients", "gradients", "std::string", "",
+           "The codec of the weights' gradients">];
+}
+
+def SplitCollectives : Dsx_Pass<"dsx-split-collectives"> {
+  let summary = "Takes collectives apart into hops";
+  let description = [{
+    A bucket that travels along an axis with several ranks in each of several
+    hosts is added up within the host first, and gathered within it last. An
+    all-reduce with a codec becomes a reduce-scatter and a gather, so that sums
+    are made in `f32` and all ranks decode the same bytes. Each hop keeps the
+    codec.
+
+    ```mlir
+    dsx.reduce_scatter %g {axis = "dp"}     dsx.reduce_scatter %g {axis = "dp%8"}
+                                            dsx.reduce_scatter %h {axis = "dp/8"}
+    ```
+  }];
+  let options = [
+    Option<"hostRanks", "host-ranks", "int64_t", "0", "The ranks in each host">,
+    Option<"hostCopy", "host-copy", "bool", "false",
+           "Save what was gathered across hosts for the backward">,
+    Option<"copyWeights", "copy-weights", "bool", "false",
+           "Keep gathered weights apart from the rank's own, as a codec needs">];
+}
+
+def Fp8Matmul : Dsx_Pass<"dsx-fp8-matmul"> {
+  let summary = "Gives linear layers' products scaled fp8 operands";
+  let description = [{
+    Inputs and weights become `f8E4M3FN` and gradients `f8E5M2`, each with one
+    scale from its greatest element. Both sizes of the weight must be multiples of
+    16; a remark names the other layers.
+  }];
+  let options = [Option<"native", "native", "bool", "false",
+      "Call libtorch's scaled product; otherwise multiply the same codes in f32">];
+}
+
+def ExpandCodecs : Dsx_Pass<"dsx-expand-codecs"> {
+  let summary = "Wraps each `codec` around its collective, as ops that can be fused";
+  let description = [{
+    The tensor is cut into blocks, and each is sent as its codes and an `f32`
+    scale. A reduce-scatter becomes an all-to-all, whose parts are decoded and
+    added in `f32`. `loco` is `int4` plus the running mean of earlier errors,
+    which `dsx.carry` keeps.
+
+    Ensures that no op has a `codec`.
+  }];
+}
+
 def Overlap : Dsx_Pass<"dsx-overlap"> {
   let summary = "Moves communication under computation";
   let description = [{
     Each gather starts as soon as the one before it is done, one bucket ahead of
     its use. Each reduction is awaited only when the next bucket of gradients is
     complete. So two gathered buckets and two of gradients are live at a time.
+    An update starts all the collectives that it can before it waits for any.
   }];
 }
 

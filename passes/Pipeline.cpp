@@ -66,7 +66,13 @@ std::vector<Phase> getPhases(const PipelineOptions &options) {
                             options.onGpu, hints}));
   // Bucket first: a rank owns a slice of a bucket, not of each tensor.
   int64_t slices = options.zero ? options.shards * options.sequenceRanks : 1;
-  addPhase(phases, "bucket", createBucketState({options.bucketBytes, slices}));
+  // A codec's widest block, for each rank that adds up a part.
+  int64_t granule = options.compresses()
+                        ? 256 * options.dataRanks * options.sequenceRanks
+                        : 0;
+  addPhase(phases, "bucket",
+           createBucketState(
+               {options.bucketBytes, slices, options.linkBytes, granule}));
   addPhase(
       phases, "data-parallel",
       createDataParallel({options.dataRanks, slices > 1 ? options.shards : 0}));
@@ -84,14 +90,28 @@ std::vector<Phase> getPhases(const PipelineOptions &options) {
                                     std::vector<int64_t>()))}),
       createSplitWeightGrads(), createCollectGradients(), createExpandUpdate(),
       createSimplify());
-  // Overlap needs the final set of collectives.
-  addPhase(phases, "overlap", createStartMoves(), createOverlapActivations(),
-           createOverlap(),
+  // Overlap needs the final set of collectives, and each hop as one. Products
+  // change last, so that they are still there to put under collectives.
+  addPhase(phases, "overlap", createStartMoves(),
+           options.localGradients || options.commHook
+               ? createReplaceAveraging({options.commHook != 0})
+               : nullptr,
+           options.compresses() ? createChooseCodecs({options.fp8Comm != 0,
+                                                      options.compressWeights,
+                                                      options.compressGrads})
+                                : nullptr,
+           createSplitCollectives(
+               {options.hostRanks, options.hostCopy != 0,
+                options.fp8Comm || !options.compressWeights.empty()}),
+           createOverlapActivations(), createOverlap(),
+           options.fp8Matmul ? createFp8Matmul({options.onGpu}) : nullptr,
            createScheduleStages({options.microBatches, options.onGpu, hints}),
            createVerify(), createVerifyPipeline());
-  // Fuse last: no other pass has to look inside a fusion.
-  addPhase(phases, "fuse", createExpandLosses(), createSimplify(), createFuse(),
-           createVerify(), createVerifyPipeline());
+  // Fuse last: no other pass has to look inside a fusion. Codecs take layouts
+  // on trust, so they come after the first check.
+  addPhase(phases, "fuse", createExpandCodecs(), createExpandLosses(),
+           createSimplify(), createFuse(), createVerify(),
+           createVerifyPipeline());
   return phases;
 }
 
@@ -109,7 +129,19 @@ constexpr std::pair<llvm::StringLiteral, int64_t PipelineOptions::*>
         {"background_transport", &PipelineOptions::backgroundTransport},
         {"microbatches", &PipelineOptions::microBatches},
         {"bucket_bytes", &PipelineOptions::bucketBytes},
-        {"memory_budget", &PipelineOptions::memoryBudget}};
+        {"memory_budget", &PipelineOptions::memoryBudget},
+        {"fp8_comm", &PipelineOptions::fp8Comm},
+        {"fp8_matmul", &PipelineOptions::fp8Matmul},
+        {"host_copy", &PipelineOptions::hostCopy},
+        {"comm_hook", &PipelineOptions::commHook},
+        {"local_gradients", &PipelineOptions::localGradients},
+        {"host_ranks", &PipelineOptions::hostRanks},
+        {"link_bytes", &PipelineOptions::linkBytes}};
+constexpr std::pair<llvm::StringLiteral, std::string PipelineOptions::*>
+    recordedNames[] = {{"precision", &PipelineOptions::precision},
+                       {"schedule", &PipelineOptions::schedule},
+                       {"compress_grads", &PipelineOptions::compressGrads},
+                       {"compress_weights", &PipelineOptions::compressWeights}};
 
 /// Those that are not at their default.
 DictionaryAttr record(const PipelineOptions &options, MLIRContext *context) {
@@ -118,10 +150,9 @@ DictionaryAttr record(const PipelineOptions &options, MLIRContext *context) {
   for (auto [name, field] : recordedOptions)
     if (options.*field != PipelineOptions().*field)
       values.set(name, builder.getI64IntegerAttr(options.*field));
-  if (!options.precision.empty())
-    values.set("precision", builder.getStringAttr(options.precision));
-  if (options.schedule != PipelineOptions().schedule)
-    values.set("schedule", builder.getStringAttr(options.schedule));
+  for (auto [name, field] : recordedNames)
+    if (options.*field != PipelineOptions().*field)
+      values.set(name, builder.getStringAttr(options.*field));
   if (!options.cutAt.empty())
     values.set("cut_at", builder.getStringAttr(llvm::join(options.cutAt, ",")));
   return values.getDictionary(context);
@@ -159,10 +190,9 @@ LogicalResult resume(ModuleOp module, PipelineOptions &options) {
     if (auto value = earlier.getAs<IntegerAttr>(name))
       options.*field =
           static_cast<int64_t>(value.getValue().getLimitedValue(INT64_MAX));
-  if (auto precision = earlier.getAs<StringAttr>("precision"))
-    options.precision = precision.str();
-  if (auto schedule = earlier.getAs<StringAttr>("schedule"))
-    options.schedule = schedule.str();
+  for (auto [name, field] : recordedNames)
+    if (auto value = earlier.getAs<StringAttr>(name))
+      options.*field = value.str();
   if (auto cutAt = earlier.getAs<StringAttr>("cut_at"))
     for (StringRef name : llvm::split(cutAt.getValue(), ','))
       options.cutAt.push_back(name.str());

@@ -38,6 +38,18 @@ struct PipelineOptions {
   int64_t bucketBytes = 0;
   /// 0 for no budget.
   int64_t memoryBudget = 0;
+  /// These five are 0 or 1.
+  int64_t fp8Comm = 0;
+  int64_t fp8Matmul = 0;
+  int64_t hostCopy = 0;
+  int64_t commHook = 0;
+  int64_t localGradients = 0;
+  /// Codecs; empty for none.
+  std::string compressGrads;
+  std::string compressWeights;
+  /// These two are 0 if unknown.
+  int64_t hostRanks = 0;
+  int64_t linkBytes = 0;
   std::vector<int64_t> sizeHints;
   /// The outputs that a gradient arrives for, if not all.
   std::optional<std::vector<int64_t>> cotangents;
@@ -45,6 +57,10 @@ struct PipelineOptions {
   bool lower = false;
   /// Where to write the IR after each phase, if anywhere.
   std::string dumpDir;
+
+  bool compresses() const {
+    return fp8Comm || !compressGrads.empty() || !compressWeights.empty();
+  }
 };
 
 /// Adds the pipeline. It skips the phases that its input has been through, and

@@ -1,7 +1,12 @@
 """Compares a compiled function with eager PyTorch, on any target."""
 
+from pathlib import Path
+
 import torch
 from torch.utils._pytree import tree_leaves
+
+# Programs for the target "cuda:simulated" need this to be loaded.
+SIMULATOR = Path(__file__).parents[1] / "build/dev/test/libdsx_gpu_simulator.so"
 
 
 def observe(module, inputs, device="cpu"):

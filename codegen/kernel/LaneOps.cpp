@@ -2,6 +2,8 @@
 
 #include "codegen/kernel/LaneOps.h"
 
+#include "codegen/kernel/Fp8.h"
+
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
@@ -43,7 +45,7 @@ VectorType LaneOps::vectorOf(Type scalar) const {
 }
 
 Type LaneOps::storedType(Type element) const {
-  if (isa<FloatType>(element) && !element.isBF16())
+  if (isa<FloatType>(element) && !element.isBF16() && !element.isFloat(8))
     return element;
   return builder.getIntegerType(std::max(element.getIntOrFloatBitWidth(), 8U));
 }
@@ -84,6 +86,8 @@ Value LaneOps::fromMemory(Value stored, Type element) {
   VectorType type = vectorOf(registerType(element));
   if (element.isInteger(1))
     return make<arith::CmpIOp>(CmpIPredicate::ne, stored, integer(0, 8));
+  if (element.isFloat(8))
+    return widenFp8(builder, stored, element);
   if (element.isF16())
     return make<arith::ExtFOp>(type, stored);
   if (!element.isBF16())
@@ -97,6 +101,8 @@ Value LaneOps::toMemory(Value value, Type element) {
   VectorType type = vectorOf(storedType(element));
   if (element.isInteger(1))
     return make<arith::ExtUIOp>(type, value);
+  if (element.isFloat(8))
+    return narrowToFp8(builder, value, element);
   if (element.isF16())
     return make<arith::TruncFOp>(type, value);
   if (!element.isBF16())
@@ -113,7 +119,7 @@ Value LaneOps::toMemory(Value value, Type element) {
 }
 
 Value LaneOps::round(Value value, Type element) {
-  if (element.isF16() || element.isBF16())
+  if (element.isFloat(16) || element.isFloat(8))
     return fromMemory(toMemory(value, element), element);
   return value;
 }

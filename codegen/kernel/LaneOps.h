@@ -8,7 +8,7 @@
 
 namespace dsx {
 
-/// Emits arith, math and vector ops on `width` lanes. In registers, 16-bit
+/// Emits arith, math and vector ops on `width` lanes. In registers, narrower
 /// floats are f32 values that have been rounded as eager PyTorch rounds them.
 /// `element` arguments are the dialect's types, in the builder's context.
 class LaneOps {

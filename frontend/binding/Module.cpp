@@ -141,9 +141,14 @@ void bindTransports(py::module_ &module) {
 std::pair<Symbols, std::map<int, at::Tensor>> runFunction(
     TorchExecutable &executable, const std::string &name, Symbols symbols,
     const std::vector<std::optional<at::Tensor>> &tensors,
-    std::vector<bool> conditions, uint64_t seed, Mesh *mesh, Symbols measured) {
+    std::vector<bool> conditions, uint64_t seed, Mesh *mesh, Symbols measured,
+    const std::function<void(int, at::Tensor, bool)> &callBack) {
   Call call{std::move(symbols), {}, std::move(conditions), seed, mesh,
             std::move(measured)};
+  if (callBack)
+    call.callBack = [&](int index, const Operand &operand, bool fills) {
+      callBack(index, viewOperand(operand, executable.device), fills);
+    };
   call.bindings.reserve(tensors.size());
   for (const std::optional<at::Tensor> &tensor : tensors)
     call.bindings.push_back(
@@ -202,7 +207,8 @@ void bindExecutable(py::module_ &module) {
       .def("collectives", listCollectives)
       .def("set_rank", &TorchExecutable::setRank)
       .def("run", runFunction, WithoutGil(), "name"_a, "symbols"_a, "tensors"_a,
-           "conditions"_a, "seed"_a, "mesh"_a, "measured"_a = Symbols());
+           "conditions"_a, "seed"_a, "mesh"_a, "measured"_a = Symbols(),
+           "call_back"_a = py::none());
 }
 
 } // namespace

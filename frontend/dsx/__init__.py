@@ -2,6 +2,7 @@
 
 from dsx import nn, optim
 from dsx.accumulation import forward_backward
+from dsx.comm_hook import GradientBucket
 from dsx.compiling import compile, data_shard, no_sync
 from dsx.errors import Error
 from dsx.exporting import export
@@ -10,6 +11,7 @@ from dsx.report import explain
 
 __all__ = [
     "Error",
+    "GradientBucket",
     "compile",
     "data_shard",
     "explain",

@@ -95,9 +95,12 @@ class Executable:
         seed: int,
         mesh: Mesh | None,
         measured: Sequence[int] = (),
+        call_back: Callable[[int, torch.Tensor, bool], None] | None = None,
         /,
     ) -> tuple[list[int], dict[int, torch.Tensor]]:
-        """Returns the measured sizes, and by binding the frames that it allocated."""
+        """Returns the measured sizes, and by binding the frames that it allocated.
+        `call_back` gets an index, a tensor that is valid until it returns, and
+        whether it is to fill that."""
 
 # These three are only in builds with the CUDA back end.
 class Gpu:

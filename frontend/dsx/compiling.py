@@ -13,6 +13,7 @@ from dsx.errors import Error
 from dsx.options import parse_options
 from dsx.ranks import Ranks
 from dsx.state.parameters import check_compilable, copy_from_first_rank, find_device
+from dsx.topology import survey
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -36,7 +37,18 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
         ep: the number of data ranks that share the experts.
         precision: "bf16" or "fp16" for 16-bit products and gathers, with fp32 master
             weights. dsx scales the loss itself.
-        bucket_mb: the size of the buckets that weights and gradients travel in.
+        fp8_comm: weights, activations and gradients travel in fp8. This is lossy,
+            as the next three are.
+        fp8_matmul: linear layers multiply in fp8.
+        compress_grads: "int8", "int4", or "loco" for int4 with error feedback.
+        compress_weights: "int8", for the weights that ZeRO gathers.
+        host_copy: at zero=3, each host keeps the gathered weights for the backward,
+            split among its ranks. By default it does with `compress_weights`.
+        averaging: "gradients" (default). With "decentralized" the ranks average their
+            weights instead, and with "shift_one" each does so with one changing peer.
+        comm_hook: a function that averages a `dsx.GradientBucket`, in dsx's place.
+        bucket_mb: the size of the buckets that weights and gradients travel in; by
+            default from the model's size and the measured link.
         memory_budget: what a rank may use, such as "40GiB"; with room to spare,
             gathered weights are kept, and in a pipeline whole gradients.
         fullgraph: a graph break is an error, as it always is for now.
@@ -68,7 +80,7 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
         own = chosen.transport == "gloo" or has_spare_cores()
         background = all(ranks.exchange(own, "the kind of transport"))
         chosen = dataclasses.replace(chosen, background_transport=background)
-    Engine(model, chosen, ranks)
+    Engine(model, survey(model, chosen, ranks), ranks)
     return model
 
 

@@ -13,7 +13,9 @@ from torch.utils._pytree import tree_leaves
 
 from dsx import devices
 from dsx.agreement import Agreement, digest
+from dsx.averaging import Averager
 from dsx.capture import Call, Graph, Tracer
+from dsx.comm_hook import CommHook
 from dsx.compiler import Compiler
 from dsx.errors import Error
 from dsx.execution import Invocation
@@ -24,6 +26,7 @@ from dsx.pipeline.running import Pipeline, PipelinedInvocation
 from dsx.precision import Precision
 from dsx.program import Program
 from dsx.ranks import Ranks
+from dsx.state import owners
 from dsx.state.parameters import Parameters, find_device
 
 MAX_GRAPHS = 64
@@ -38,7 +41,8 @@ def _find_scalar_outputs(captured: Graph) -> set[int]:
 
 
 class CompiledGraph:
-    """A captured graph, with a program for each set of cotangents that has arrived."""
+    """A captured graph, with a program for each set of cotangents that has arrived,
+    and for gradients that stay local."""
 
     def __init__(self, engine: "Engine", captured: Graph, loss_only: bool) -> None:
         self._engine = engine
@@ -51,7 +55,7 @@ class CompiledGraph:
         expected = tuple(scalars or possible)
         self.expects_all_cotangents = len(expected) == len(possible)
         self.program = engine.compile(captured, expected, "graph")
-        self.variants = {expected: self.program}
+        self.variants = {(expected, False): self.program}
         self.written_inputs = [
             binding.number
             for function in self.program.forwards
@@ -64,11 +68,13 @@ class CompiledGraph:
         return digest(self.captured.mlir())
 
     def find_variant(self, cotangents: tuple[int, ...]) -> Program:
-        if cotangents not in self.variants:
-            with self._engine.ranks.compiling():
-                program = self._engine.compile(self.captured, cotangents, "backward")
-            self.variants[cotangents] = program
-        return self.variants[cotangents]
+        engine = self._engine
+        local = engine.keeps_gradients_local()
+        if (cotangents, local) not in self.variants:
+            with engine.ranks.compiling():
+                program = engine.compile(self.captured, cotangents, "backward", local)
+            self.variants[cotangents, local] = program
+        return self.variants[cotangents, local]
 
 
 @dataclasses.dataclass
@@ -98,6 +104,8 @@ class Engine:
         # None until the first call has fixed the layout.
         self.parameters: Parameters | None = None
         self.pipeline: Pipeline | None = None
+        self.comm_hook: CommHook | None = None
+        self._averager: Averager | None = None
         self.agreement = Agreement(ranks)
         # What a memory budget is judged for, if the first call says.
         self.micro_batches: int | None = None
@@ -114,14 +122,39 @@ class Engine:
         model.forward = CompiledForward(self, model.forward)
         _engines[id(model)] = self
 
-    def compile(self, captured: Graph, cotangents: Sequence[int], why: str) -> Program:
+    def compile(
+        self, captured: Graph, cotangents: Sequence[int], why: str, local: bool = False
+    ) -> Program:
         count = self.micro_batches if self.parameters is None else None
-        options = self.options.to_json(self._size_hints, cotangents or None, count)
+        chosen = dataclasses.replace(self.options, local_gradients=local)
+        options = chosen.to_json(self._size_hints, cotangents or None, count)
         program = self.compiler.compile(
             captured.mlir(self._layout), options, self.ranks.device, why
         )
         program.executable.set_rank(self.ranks.index)
         return program
+
+    def compile_update(self, text: str) -> Program:
+        options = self.options.for_update().to_json()
+        with self.ranks.compiling():
+            return self.compiler.compile(text, options, self.ranks.device, "update")
+
+    def keeps_gradients_local(self) -> bool:
+        """Whether an optimizer wants that of the next backward."""
+        assert self.parameters is not None
+        wanted = owners.ask(self.parameters.buckets)
+        # Now, and not when the warm-up is over.
+        if wanted is not None:
+            dataclasses.replace(self.options, local_gradients=True).check()
+        return bool(wanted) and self.ranks.data_count > 1
+
+    def note_backward(self) -> None:
+        assert self.parameters is not None
+        local = self.keeps_gradients_local()
+        for bucket in self.parameters.buckets:
+            bucket.is_local = local
+        if self._averager is not None:
+            self._averager.is_due = True
 
     def prepare(
         self,
@@ -208,6 +241,13 @@ class Engine:
         # A budget judged at different sizes must not make ranks defer differently.
         keeps = self.ranks.exchange(graph.program.keeps_deferred, "the memory plan")
         self.parameters.keeps_deferred = all(keeps)
+        if (hook := self.options.comm_hook) is not None:
+            self.comm_hook = CommHook(hook, graph.program.buckets, self.ranks)
+        if self.options.averaging != "gradients" and self.ranks.data_count > 1:
+            in_pairs = self.options.averaging == "shift_one"
+            self._averager = Averager(
+                self.parameters.buckets, self.ranks, in_pairs, self.compile_update
+            )
         return graph
 
     def _remember(self, graph: CompiledGraph, reason: str | None) -> None:

@@ -62,13 +62,17 @@ class Invocation:
         shapes = function.shapes(self.symbols)
         if ledger is not None:
             tensors.update(ledger.tensors)
-        for (role, number, _, written, measured), shape in zip(
+        for (role, number, dtype, written, measured), shape in zip(
             function.bindings, shapes, strict=True
         ):
             if role == "WEIGHTS":
                 tensors[role, number] = self._buckets[number].weights
             elif role == "WEIGHT_COPY":
                 tensors[role, number] = self._buckets[number].copy
+            elif role == "CARRIED":
+                carried = self._parameters.take_carried(number, shape, dtype)
+                # Gradients that are dropped leave no error behind.
+                tensors[role, number] = carried if ledger else carried.clone()
             elif (role, number) in tensors or measured:
                 pass
             elif written or 0 in shape:
@@ -93,6 +97,7 @@ class Invocation:
             self.seed,
             mesh,
             self._measured,
+            self._engine.comm_hook,
         )
         for position, frame in frames.items():
             tensors["FRAME", function.bindings[position].number] = frame
@@ -202,6 +207,7 @@ class Invocation:
     def open_ledger(self, programs: Sequence[Program]) -> Ledger:
         backwards = [function for each in programs for function in each.backwards]
         reductions, deferring = programs[0].reductions, self._engine.deferring
+        self._engine.note_backward()
         return Ledger(self._parameters, backwards, reductions, deferring)
 
     def run_backward(

@@ -6,7 +6,7 @@ import json
 import math
 import numbers
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ from dsx.native import runtime
 
 _WHOLE = ((numbers.Integral,), "a whole number")
 _NUMBER = ((numbers.Real,), "a number")
-_KINDS: dict[str, tuple[tuple[type, ...], str]] = {
+_TRUTH = ((bool,), "True or False")
+_KINDS: dict[str, tuple[tuple[Any, ...], str]] = {
     "zero": _WHOLE,
     "shard_size": _WHOLE,
     "pp": _WHOLE,
@@ -26,9 +27,16 @@ _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
     "tp": _WHOLE,
     "ep": _WHOLE,
     "precision": ((str,), '"bf16" or "fp16"'),
+    "fp8_comm": _TRUTH,
+    "fp8_matmul": _TRUTH,
+    "compress_grads": ((str,), '"int8", "int4" or "loco"'),
+    "compress_weights": ((str,), '"int8"'),
+    "host_copy": _TRUTH,
+    "averaging": ((str,), '"gradients", "decentralized" or "shift_one"'),
+    "comm_hook": ((Callable,), "a function of one bucket"),
     "bucket_mb": _NUMBER,
     "memory_budget": ((str, numbers.Real), 'a size such as "40GiB"'),
-    "fullgraph": ((bool,), "True or False"),
+    "fullgraph": _TRUTH,
     "transport": ((str,), "a string"),
     "timeout": _NUMBER,
     "dump_dir": ((str, os.PathLike), "a path"),
@@ -37,18 +45,25 @@ _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
 # Options of the interface that are not built yet, and the value that asks nothing.
 _UNAVAILABLE: dict[str, object] = {
     "config": None,
-    "fp8_comm": False,
-    "fp8_matmul": False,
-    "compress_grads": None,
-    "compress_weights": None,
     "recompute": "auto",
     "offload": None,
     "offload_dir": None,
     "auto": False,
-    "averaging": "gradients",
-    "comm_hook": None,
     "weights": None,
 }
+
+_SENT_IF_SET = (
+    "precision",
+    "fp8_comm",
+    "fp8_matmul",
+    "compress_grads",
+    "compress_weights",
+    "host_copy",
+    "averaging",
+    "host_ranks",
+    "link_bytes",
+    "local_gradients",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +79,13 @@ class Options:
     tp: int = 1
     ep: int = 1
     precision: str | None = None
+    fp8_comm: bool = False
+    fp8_matmul: bool = False
+    compress_grads: str | None = None
+    compress_weights: str | None = None
+    host_copy: bool | None = None
+    averaging: str = "gradients"
+    comm_hook: Callable[[Any], Any] | None = None
     bucket_mb: float | None = None
     memory_budget: str | int | None = None
     # A graph break is always an error for now, so either value is honoured.
@@ -75,12 +97,26 @@ class Options:
     target: str = "cpu"
     # And the transport this.
     background_transport: bool = False
+    # The ranks find these two together.
+    host_ranks: int = 0
+    link_bytes: int = 0
+    # And an optimizer asks for this.
+    local_gradients: bool = False
 
     @property
     def judges_sizes(self) -> bool:
         """Whether the sizes of a batch sway what ranks send each other."""
         hides = self.background_transport or self.target != "cpu"
         return self.pp > 1 or (self.tp > 1 and hides)
+
+    def check(self) -> None:
+        if problem := runtime.find_options_error(self.to_json()):
+            raise Error(problem)
+
+    def for_update(self) -> "Options":
+        """Those that a module without a model needs: the mesh and the device."""
+        kept = ("dp", "zero", "shard_size", "pp", "sp", "tp", "ep", "target")
+        return Options(**{name: getattr(self, name) for name in kept})
 
     def to_json(
         self,
@@ -98,8 +134,11 @@ class Options:
         message["background_transport"] = self.background_transport
         if self.shard_size is not None:
             message["shard_size"] = int(self.shard_size)
-        if self.precision is not None:
-            message["precision"] = self.precision
+        for name in _SENT_IF_SET:
+            if getattr(self, name) != getattr(Options, name):
+                message[name] = getattr(self, name)
+        if self.comm_hook is not None:
+            message["comm_hook"] = True
         if self.bucket_mb is not None:
             # Protobuf wants infinities and NaN in quotes.
             size = float(self.bucket_mb)
@@ -165,6 +204,5 @@ def parse_options(keywords: Mapping[str, Any], ranks: int) -> Options:
         raise Error(
             f"timeout={options.timeout} must be a positive, finite number of seconds"
         )
-    if problem := runtime.find_options_error(options.to_json()):
-        raise Error(problem)
+    options.check()
     return options

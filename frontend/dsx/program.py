@@ -24,6 +24,8 @@ DTYPES = {
     "I64": torch.int64,
     "C64": torch.complex64,
     "C128": torch.complex128,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
 }
 
 

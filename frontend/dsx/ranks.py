@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -108,15 +109,31 @@ class Ranks:
         if axis == WORLD:
             return range(self.count)
         if axis >= len(self.axes):
-            members = [self.index]
-            for part in self.axis_names[axis].split("."):
-                along = self._list_members(self.axis_names.index(part))
-                members = [m + other - self.index for m in members for other in along]
-            return tuple(members)
+            return self._list_joint_members(self.axis_names[axis])
         size = self.axes[axis][1]
         stride = math.prod(ranks for _, ranks in self.axes[axis + 1 :])
         first = self.index - self.index // stride % size * stride
         return range(first, first + size * stride, stride)
+
+    def _list_joint_members(self, name: str) -> Sequence[int]:
+        """For "dp.sp", or its levels "dp.sp%8" within a host and "dp.sp/8" across."""
+        whole, *level = re.split("([%/])", name)
+        members = [self.index]
+        for part in whole.split("."):
+            along = self._list_members(self.axis_names.index(part))
+            members = [m + other - self.index for m in members for other in along]
+        if not level:
+            return tuple(members)
+        in_host = int(level[1])
+        host, place = divmod(members.index(self.index), in_host)
+        if level[0] == "/":
+            return tuple(members[place::in_host])
+        return tuple(members[host * in_host : (host + 1) * in_host])
+
+    def list_data_peers(self) -> Sequence[int]:
+        """The ranks that have this one's part of the model, and other batches."""
+        first = self.index - self.data_index * self.team_count
+        return range(first, first + self.data_count * self.team_count, self.team_count)
 
     def locate(self, axis: int) -> tuple[int, int]:
         """This rank's place along `axis`, and the number of ranks there."""

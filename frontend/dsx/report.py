@@ -72,12 +72,13 @@ def _describe_graph(graph: CompiledGraph, place: int) -> Iterator[str]:
     sizes = ", ".join(f"s{i}={size}" for i, size in enumerate(symbols))
     entry = "forward_backward" if graph.loss_only else "the model"
     yield f"Graph of {entry}" + (f", last run with {sizes}" if sizes else "")
-    for cotangents, program in graph.variants.items():
+    for (cotangents, local), program in graph.variants.items():
         for name, function in program.functions.items():
             if function.pipeline_rank not in (None, place):
                 continue
             if function in program.backwards:
                 title = f"{name} from outputs {list(cotangents)}"
+                title += ", with local gradients" * local
                 yield from _describe_function(title, function, program, symbols)
             elif program is graph.program:
                 yield from _describe_function(name, function, program, symbols)
@@ -101,6 +102,11 @@ def _describe(engine: Engine, report: Report) -> Iterator[str]:
             yield f"     {schedule.timeline}"
     for name, transport in ranks.transports.items():
         yield f"Transport of {name}: {transport}"
+    if engine.options.host_ranks:
+        yield f"Ranks in each host: {engine.options.host_ranks}"
+    if engine.options.link_bytes:
+        carried = _format_bytes(engine.options.link_bytes)
+        yield f"Link: latency times bandwidth is about {carried}, which sizes buckets"
     yield f"Sent so far: {_format_bytes(report.bytes_sent)}"
     if engine.options.precision == "fp16":
         scale, skipped = report.loss_scale, report.skipped_steps
@@ -132,6 +138,7 @@ def explain(model: torch.nn.Module) -> Report:
     engine = get_engine(model, "explain")
     buckets = engine.parameters.buckets if engine.parameters else []
     weights = [held for bucket in buckets for held in (bucket.weights, bucket.copy)]
+    errors = engine.parameters.list_carried() if engine.parameters else []
     scale = engine.parameters.loss_scale if engine.parameters else None
     report = Report(
         compiles=engine.compiles,
@@ -140,7 +147,7 @@ def explain(model: torch.nn.Module) -> Report:
         graph_breaks=0,
         bytes_sent=engine.ranks.mesh.bytes_sent if engine.ranks.mesh else 0,
         weight_bytes=_count_bytes(weights or model.parameters()),
-        gradient_bytes=_count_bytes(bucket.gradients for bucket in buckets),
+        gradient_bytes=_count_bytes([*(b.gradients for b in buckets), *errors]),
         deferred_bytes=_count_bytes(bucket.deferred for bucket in buckets),
         frame_bytes=sum(pool.nbytes for pool in engine.frames.values()),
         arena_bytes=count_arena_bytes(engine.ranks.device),

@@ -19,7 +19,8 @@ Value findStorage(Value value) {
 
 int64_t ownBytes(Value storage, ArrayRef<int64_t> hints) {
   Operation *op = storage.getDefiningOp();
-  if (isa<InputOp, ReadOp, RefreshOp, SavedOp, CollectedOp, DeferredOp>(op) ||
+  if (isa<InputOp, ReadOp, RefreshOp, StaleOp, StoreOp, SavedOp, CollectedOp,
+          DeferredOp>(op) ||
       op->hasTrait<trait::Generator>() ||
       llvm::any_of(storage.getUsers(), llvm::IsaPred<SaveOp, CollectOp>))
     return 0;

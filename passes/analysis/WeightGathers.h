@@ -1,4 +1,4 @@
-// Tells the gathers of weights from other collectives.
+// Tells the collectives of weights and gradients from the others.
 
 #pragma once
 
@@ -16,6 +16,17 @@ inline ReadOp findGatheredRead(mlir::Operation *op) {
   if (auto cast = slice.getDefiningOp<CastOp>())
     slice = cast.getInput();
   return slice.getDefiningOp<ReadOp>();
+}
+
+/// The op that the weights or gradients in a collective come from, such as a
+/// dsx.read or a dsx.pack. Null if it carries no bucket.
+inline mlir::Operation *findCarriedBucket(mlir::Operation *op) {
+  while (op->getNumOperands() > 0 && !op->hasAttr("activation") &&
+         (op->hasTrait<trait::Collective>() ||
+          mlir::isa<WaitOp, DeferOp, CastOp, ConcatOp, ReinterpretOp, ReshapeOp,
+                    SliceOp, TransposeOp>(op)))
+    op = op->getOperand(0).getDefiningOp();
+  return mlir::isa<ReadOp, StaleOp, PackOp, DeferredOp>(op) ? op : nullptr;
 }
 
 } // namespace dsx

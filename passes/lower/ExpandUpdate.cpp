@@ -1,8 +1,9 @@
 // Writes the gradient norm, clipping and the optimizers as elementwise ops and
 // reductions, with the formulas of torch.optim.
 
-#include "dialect/Builder.h"
 #include "passes/Passes.h"
+#include "passes/lower/LowTraffic.h"
+#include "passes/lower/Update.h"
 
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -15,73 +16,6 @@ namespace dsx {
 #include "passes/Passes.h.inc"
 
 namespace {
-
-/// A value with operators, so that formulas read as formulas.
-struct Term {
-  Builder *builder;
-  Value value;
-
-  template <typename Op>
-  Term map() const {
-    return {builder, builder->map<Op>(value)};
-  }
-  template <typename Op>
-  Term map(Term rhs) const {
-    return {builder, builder->map<Op>(value, rhs.value)};
-  }
-  Term to(Type element) const {
-    return {builder, builder->cast(value, element)};
-  }
-  Term number(double constant) const {
-    return {builder, builder->scalar(constant, value)};
-  }
-  Term operator+(Term rhs) const { return map<AddOp>(rhs); }
-  Term operator-(Term rhs) const { return map<SubOp>(rhs); }
-  Term operator*(Term rhs) const { return map<MulOp>(rhs); }
-  Term operator/(Term rhs) const { return map<DivOp>(rhs); }
-  Term complement() const { return number(1) - *this; }
-};
-
-/// 16-bit tensors are updated in f32.
-Type computeType(Value tensor) {
-  Type element = elementOf(tensor);
-  return element.isF64() ? element : Float32Type::get(tensor.getContext());
-}
-
-/// The operands of an optimizer's op, in the type that it computes in. Settings
-/// stay f64 until they meet a tensor: 1 - beta2 has few digits in f32.
-class Update {
-public:
-  template <typename Op>
-  Update(Builder &builder, Op op)
-      : element(computeType(op.getWeight())), builder(builder), op(op) {
-    Value all = op.getSettings();
-    for (int64_t index = 0; Size(index) != shapeOf(all)[0]; ++index)
-      settings.push_back(
-          {&builder, builder.reshape(builder.slice(all, 0, index, 1), {})});
-  }
-
-  Term weight() const { return operand(2); }
-  Term grad() const { return operand(3) * operand(1); }
-  Term state(unsigned index) const { return operand(4 + index); }
-
-  SmallVector<Value> finish(ArrayRef<Term> results) const {
-    return llvm::map_to_vector(results, [&](Term result) {
-      return result.to(elementOf(op->getOperand(2))).value;
-    });
-  }
-
-  Type element;
-  SmallVector<Term> settings;
-
-private:
-  Term operand(unsigned index) const {
-    return Term{&builder, op->getOperand(index)}.to(element);
-  }
-
-  Builder &builder;
-  Operation *op;
-};
 
 SmallVector<Value> expand(Builder &builder, AdamOp op) {
   Update update(builder, op);
@@ -131,6 +65,35 @@ SmallVector<Value> expand(Builder &builder, SgdOp op) {
   return update.finish(results);
 }
 
+SmallVector<Value> expand(Builder &builder, LambOp op) {
+  Update update(builder, op);
+  Type element = update.element;
+  ArrayRef<Term> settings = update.settings;
+  Term rate = settings[0], beta1 = settings[1], beta2 = settings[2];
+  Term epsilon = settings[3], decay = settings[4], step = settings[5];
+  auto correct = [&](Term moment, Term beta) {
+    return moment *
+           (beta.number(1) / beta.map<PowOp>(step).complement()).to(element);
+  };
+
+  Term weight = update.weight(), grad = update.grad();
+  Term first = update.state(0).blend(grad, beta1),
+       second = update.state(1).blend(grad * grad, beta2);
+  Term direction =
+      correct(first, beta1) /
+          (correct(second, beta2).map<SqrtOp>() + epsilon.to(element)) +
+      decay.to(element) * weight;
+  Term size = update.reduceAll("sum", weight * weight),
+       length = update.reduceAll("sum", direction * direction);
+  Term trust = (size / length).map<SqrtOp>().clamp(settings[6], settings[7]);
+  trust = size.map<MinOp>(length).ifPositive(trust, trust.number(1));
+  SmallVector<Term> results{weight - rate.to(element) * trust * direction,
+                            first, second};
+  if (op.getState().size() == 3)
+    results.push_back(update.state(2).blend(trust, settings[8]));
+  return update.finish(results);
+}
+
 SmallVector<Value> expand(Builder &builder, GradNormOp op) {
   // The sum of squares for each layout. Those of split tensors are partial.
   llvm::MapVector<TensorType, Value> sums;
@@ -165,7 +128,8 @@ struct ExpandUpdatePass : impl::ExpandUpdateBase<ExpandUpdatePass> {
   void runOnOperation() override {
     getOperation().walk([](Operation *any) {
       llvm::TypeSwitch<Operation *>(any)
-          .Case<AdamOp, SgdOp, GradNormOp, ClipScaleOp>([](auto op) {
+          .Case<AdamOp, SgdOp, LambOp, FrozenStepOp, AverageOp, GradNormOp,
+                ClipScaleOp>([](auto op) {
             Builder builder(op);
             op->replaceAllUsesWith(expand(builder, op));
             op->erase();

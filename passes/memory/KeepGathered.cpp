@@ -117,8 +117,9 @@ void useResident(FuncOp function, SymbolTable &symbols,
       wait->replaceAllUsesWith(
           ReadOp::create(builder, wait.getType(), read.getTarget()));
     else
-      gather->replaceAllUsesWith(RefreshOp::create(
-          builder, gather.getType(), read.getTarget(), gather.getAxis()));
+      gather->replaceAllUsesWith(
+          RefreshOp::create(builder, gather.getType(), read.getTarget(),
+                            gather.getAxis(), /*codec=*/nullptr));
   }
   eraseDeadOps(function);
 }

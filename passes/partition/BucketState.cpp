@@ -7,6 +7,8 @@
 #include "llvm/ADT/MapVector.h"
 #include "llvm/Support/MathExtras.h"
 
+#include <numeric>
+
 using namespace mlir;
 
 namespace dsx {
@@ -64,8 +66,14 @@ DenseSet<ParameterOp> chooseWhole(SmallVector<ParameterOp> parameters) {
 
 /// Large enough to amortise a collective's latency, and a small enough part of
 /// the model that the few live at once take little memory.
-int64_t chooseBucketBytes(ArrayRef<ParameterOp> parameters) {
-  constexpr int64_t largest = 32 << 20, parts = 16;
+int64_t chooseBucketBytes(ArrayRef<ParameterOp> parameters, int64_t linkBytes) {
+  constexpr int64_t least = 2 << 20, most = 32 << 20, parts = 16;
+  // Latency is then under 1% of a bucket's time, even if it is compressed by
+  // half.
+  constexpr int64_t latencies = 256;
+  int64_t largest =
+      linkBytes ? std::clamp(std::min(linkBytes, most) * latencies, least, most)
+                : most;
   int64_t bytes = 0;
   for (ParameterOp parameter : parameters)
     bytes += countElements(parameter) * parameter.getType().getElementBytes();
@@ -82,12 +90,14 @@ struct Draft {
   int64_t elements = 0;
 };
 
-void declareBuckets(ModuleOp module, int64_t bucketBytes, int64_t shards) {
+void declareBuckets(ModuleOp module, const BucketStateOptions &options) {
+  int64_t bucketBytes = options.bucketBytes,
+          shards = std::max<int64_t>(options.shards, 1);
   SmallVector<ParameterOp> parameters = sortByUse(module);
   if (parameters.empty())
     return;
   if (!bucketBytes)
-    bucketBytes = chooseBucketBytes(parameters);
+    bucketBytes = chooseBucketBytes(parameters, options.linkBytes);
   DenseSet<ParameterOp> small;
   if (shards > 1)
     small = chooseWhole(parameters);
@@ -124,6 +134,10 @@ void declareBuckets(ModuleOp module, int64_t bucketBytes, int64_t shards) {
   for (auto [number, draft] : llvm::enumerate(drafts)) {
     int64_t elements =
         roundUp(draft.elements, alignment * (draft.whole ? 1 : shards));
+    // A codec then needs no padding, which would be a copy.
+    if (options.granule > 0 && options.granule <= elements / 64)
+      elements =
+          roundUp(elements, std::lcm(options.granule, alignment * shards));
     // The symbol table renames a bucket that a parameter's name clashes with.
     symbols.insert(BucketOp::create(
         builder, "bucket" + std::to_string(number),
@@ -201,7 +215,7 @@ struct BucketStatePass : impl::BucketStateBase<BucketStatePass> {
   void runOnOperation() override {
     ModuleOp module = getOperation();
     if (module.getOps<BucketOp>().empty())
-      declareBuckets(module, bucketBytes, std::max<int64_t>(shards, 1));
+      declareBuckets(module, {bucketBytes, shards, linkBytes, granule});
     Places places;
     for (BucketOp bucket : module.getOps<BucketOp>()) {
       for (auto [member, offset] :

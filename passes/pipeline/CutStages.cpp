@@ -104,11 +104,11 @@ private:
     size_t index =
         messages.try_emplace({value, back}, messages.size()).first->second;
     OpBuilder sender = atEndOf(getSection(neighbour, back));
-    SendOp::create(sender, op->getLoc(), there, index);
+    SendOp::create(sender, op->getLoc(), there, index, /*codec=*/nullptr);
     OpBuilder receiver =
         atEndOf(isGradient ? stages[stage].arrivals : getSection(stage, back));
     Value here = ReceiveOp::create(receiver, op->getLoc(), value.getType(),
-                                   index, isGradient);
+                                   index, isGradient, /*codec=*/nullptr);
     mapping.map(value, here);
     return here;
   }

@@ -3,6 +3,8 @@
 #include "passes/Passes.h"
 #include "passes/analysis/WeightGathers.h"
 
+#include <map>
+
 using namespace mlir;
 
 namespace dsx {
@@ -14,7 +16,12 @@ namespace {
 
 /// Whether `op` gathers weights, which no computation has to come before.
 bool gathersWeights(Operation *op) {
-  return isa<RefreshOp>(op) || findGatheredRead(op);
+  if (!isa<AllGatherOp>(op) || op->hasAttr("activation"))
+    return isa<RefreshOp>(op);
+  do
+    op = op->getOperand(0).getDefiningOp();
+  while (isa<CastOp, ReinterpretOp>(op));
+  return isa<ReadOp, StaleOp, SavedOp>(op);
 }
 
 /// Moves `op` up to before `position`, with the ops that make its operands.
@@ -59,20 +66,29 @@ void delay(WaitOp wait) {
     op->moveBefore(wait->getBlock(), position);
 }
 
-/// Whether `token` is that of a reduction of packed gradients.
-bool reducesGradients(Value token) {
-  Operation *op = token.getDefiningOp();
-  while (isa<AllReduceOp, ReduceScatterOp, WaitOp, DeferOp>(op))
-    op = op->getOperand(0).getDefiningOp();
-  return isa<PackOp>(op);
+/// Starts all the collectives that can be, before it waits for any.
+void sortByWaits(FuncOp function) {
+  DenseMap<Operation *, int64_t> waits;
+  std::multimap<int64_t, Operation *> order;
+  for (Operation &op : *function.getBody()) {
+    int64_t before = 0;
+    for (Value operand : op.getOperands())
+      before = std::max(before, waits.lookup(operand.getDefiningOp()));
+    waits[&op] = before + (isa<WaitOp>(op) ? 1 : 0);
+    order.emplace(waits[&op], &op);
+  }
+  for (Operation *op : llvm::make_second_range(order))
+    op->moveBefore(function.getBody(), function.getBody()->end());
 }
 
 struct OverlapPass : impl::OverlapBase<OverlapPass> {
   void runOnOperation() override {
     for (FuncOp function : getOperation().getOps<FuncOp>()) {
+      if (function.getKind() == "update")
+        sortByWaits(function);
       prefetchGathers(function);
       for (WaitOp wait : llvm::to_vector(function.getOps<WaitOp>()))
-        if (reducesGradients(wait.getToken()))
+        if (isa_and_present<PackOp>(findCarriedBucket(wait)))
           delay(wait);
     }
   }

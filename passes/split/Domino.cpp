@@ -2,6 +2,7 @@
 // Their collectives are then independent of each other's computation.
 
 #include "passes/Passes.h"
+#include "passes/Remarks.h"
 #include "passes/analysis/Costs.h"
 #include "passes/split/MeshPartition.h"
 #include "passes/split/Partition.h"

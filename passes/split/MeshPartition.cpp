@@ -3,6 +3,7 @@
 
 #include "passes/split/MeshPartition.h"
 
+#include "passes/Remarks.h"
 #include "passes/split/Partition.h"
 
 #include "llvm/Support/FormatVariadic.h"
@@ -250,14 +251,6 @@ ParameterSplits declareSplits(ModuleOp module, StringRef axis,
       parameter.setSplitsAttr(
           append(split.getContext(), parameter.getSplitsAttr(), split));
   return splits;
-}
-
-void addRemark(ModuleOp module, const Twine &text) {
-  MLIRContext *context = module.getContext();
-  module->setAttr(remarksAttrName,
-                  append(context,
-                         module->getAttrOfType<ArrayAttr>(remarksAttrName),
-                         StringAttr::get(context, text)));
 }
 
 void partitionOverMesh(FuncOp step, MeshAxis axis, Propagation &plan) {

@@ -25,9 +25,6 @@ using ParameterSplits = llvm::DenseMap<mlir::Attribute, SplitAttr>;
 ParameterSplits declareSplits(mlir::ModuleOp module, llvm::StringRef axis,
                               ParameterSplits splits);
 
-/// Adds a line to what dsx.explain shows.
-void addRemark(mlir::ModuleOp module, const llvm::Twine &text);
-
 /// Adds the axis to the mesh, and rewrites `step` as `plan` says.
 void partitionOverMesh(FuncOp step, MeshAxis axis, Propagation &plan);
 

@@ -1,6 +1,7 @@
 // Gives each rank a piece of every sequence.
 
 #include "passes/Passes.h"
+#include "passes/Remarks.h"
 #include "passes/split/MeshPartition.h"
 #include "passes/split/Sequences.h"
 

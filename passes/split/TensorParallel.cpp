@@ -3,6 +3,7 @@
 // embeddings. What is left between them is split by sequence.
 
 #include "passes/Passes.h"
+#include "passes/Remarks.h"
 #include "passes/split/MeshPartition.h"
 #include "passes/split/Partition.h"
 #include "passes/split/Sequences.h"

@@ -36,7 +36,7 @@ LogicalResult verifyLayouts(Operation *op, StringAttr axis) {
   };
   // These have their layouts fixed by their own verifiers.
   if (op->hasTrait<trait::Collective>() ||
-      isa<WaitOp, FusionOp, YieldOp, AccumulateOp>(op))
+      isa<WaitOp, FusionOp, YieldOp, AccumulateOp, ReinterpretOp>(op))
     return success();
   if (any(op->getOperands(), LayoutKind::Partial) &&
       !(isLinear(op) && all(op->getOperands(), LayoutKind::Partial) &&
@@ -111,12 +111,15 @@ LogicalResult verifyOp(Operation *op, MeshAttr mesh, SymbolTable &symbols) {
 
 LogicalResult verifyState(FuncOp function, MeshAttr mesh) {
   DenseSet<StringRef> accumulated;
-  double average = 1.0 / static_cast<double>(mesh.getNumDataRanks());
+  int64_t ranks = function->getParentOp()->hasAttr(localGradientsAttrName)
+                      ? 1
+                      : mesh.getNumDataRanks();
+  double average = 1.0 / static_cast<double>(ranks);
   for (AccumulateOp op : function.getOps<AccumulateOp>()) {
     if (!accumulated.insert(op.getTarget()).second)
       return op.emitOpError("adds to its bucket a second time");
     if (op.getScale().convertToDouble() != average)
-      return op.emitOpError() << "must scale by 1/" << mesh.getNumDataRanks();
+      return op.emitOpError() << "must scale by 1/" << ranks;
   }
   for (PackOp op : function.getOps<PackOp>())
     if (!accumulated.contains(op.getTarget()))

@@ -33,8 +33,8 @@ public:
 
   virtual ~Backend() = default;
 
-  /// Finds the code for any instruction but a collective or a wait. The action
-  /// is valid as long as the back end is.
+  /// Finds the code for any instruction but a collective, a wait or a call
+  /// back. The action is valid as long as the back end is.
   virtual Action prepare(const proto::Instruction &instruction) = 0;
 
   /// An aligned copy of `bytes` on the device, which lives as the back end

@@ -190,6 +190,11 @@ private:
       int start = instruction.wait().instruction();
       call.mesh->wait(function.instructions(start).collective().axis(),
                       tickets.at(start));
+    } else if (instruction.has_call_back()) {
+      if (!call.callBack)
+        fail("the program calls back, and the caller gave no function");
+      call.callBack(instruction.call_back().index(),
+                    inputs.empty() ? outputs[0] : inputs[0], inputs.empty());
     } else {
       loaded.actions[index]({instruction, inputs, outputs,
                              measurements.getSizes(), call.conditions,
@@ -220,7 +225,8 @@ Executable::Executable(proto::Program message,
 Executable::Loaded Executable::load(const proto::Function &function) {
   Loaded loaded{&function, {}, {}, {}};
   for (const proto::Instruction &instruction : function.instructions()) {
-    bool communicates = instruction.has_collective() || instruction.has_wait();
+    bool communicates = instruction.has_collective() ||
+                        instruction.has_wait() || instruction.has_call_back();
     try {
       loaded.actions.push_back(communicates ? nullptr
                                             : backend->prepare(instruction));

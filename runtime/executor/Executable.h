@@ -29,6 +29,9 @@ struct Call {
   /// From the outcome of the function before, such as a backward's forward.
   // NOLINTNEXTLINE(readability-redundant-member-init): so it can be left out.
   std::vector<int64_t> measured = {};
+  /// Runs a CallBack: it reads the operand, or else `fills` it.
+  std::function<void(int index, const Operand &operand, bool fills)> callBack =
+      nullptr;
 };
 
 /// What only the run of a function could tell.
@@ -62,7 +65,7 @@ public:
 private:
   struct Loaded {
     const proto::Function *function;
-    /// By instruction; empty for collectives and waits.
+    /// By instruction; empty for those that the back end has no part in.
     std::vector<Backend::Action> actions;
     /// By buffer.
     std::map<int, std::byte *> literals;

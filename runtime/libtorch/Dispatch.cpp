@@ -21,7 +21,7 @@ bool honoursStrides(const c10::OperatorHandle &op) {
       "aten::convolution", "aten::convolution_backward",
       "aten::gather",      "aten::index",
       "aten::index_put",   "aten::scatter",
-      "aten::scatter_add"};
+      "aten::scatter_add", "aten::_scaled_mm"};
   const c10::FunctionSchema &schema = op.schema();
   bool isView = !schema.is_mutable() && schema.hasAnyAliasInfo();
   return isView || op.hasTag(at::Tag::pointwise) ||

@@ -13,9 +13,10 @@ namespace dsx {
 
 /// In the order of proto::ElementType.
 constexpr std::array kScalarTypes{
-    at::kFloat, at::kDouble, at::kHalf,         at::kBFloat16,
-    at::kBool,  at::kByte,   at::kChar,         at::kShort,
-    at::kInt,   at::kLong,   at::kComplexFloat, at::kComplexDouble};
+    at::kFloat,         at::kDouble,     at::kHalf,         at::kBFloat16,
+    at::kBool,          at::kByte,       at::kChar,         at::kShort,
+    at::kInt,           at::kLong,       at::kComplexFloat, at::kComplexDouble,
+    at::kFloat8_e4m3fn, at::kFloat8_e5m2};
 static_assert(kScalarTypes.size() == proto::ElementType_ARRAYSIZE);
 
 at::ScalarType toScalarType(proto::ElementType type) {

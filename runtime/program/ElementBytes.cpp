@@ -11,6 +11,8 @@ int64_t getElementBytes(proto::ElementType type) {
   case proto::BOOL:
   case proto::U8:
   case proto::I8:
+  case proto::F8_E4M3:
+  case proto::F8_E5M2:
     return 1;
   case proto::F16:
   case proto::BF16:

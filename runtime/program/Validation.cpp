@@ -193,6 +193,10 @@ private:
       return checkCollective(instruction);
     case Instruction::kWait:
       return checkWait(instruction);
+    case Instruction::kCallBack: {
+      int outputs = instruction.inputs().empty() ? 1 : 0;
+      return checkOperands(instruction, 0, 1, outputs, outputs);
+    }
     case Instruction::ACTION_NOT_SET:
       fail("it has no action");
     }

@@ -24,10 +24,9 @@ from dsx.compiler import DSX_OPT
 from dsx.engine import get_engine
 from dsx.program import Program
 from eager import assert_gradients_match, assert_weights_match, backward_on_both
-from kernel_checks import assert_same_results, sweep_every_way
+from kernel_checks import SIMULATOR, assert_same_results, sweep_every_way
 from op_cases import CASES, Function
 
-SIMULATOR = Path(__file__).parents[2] / "build/dev/test/libdsx_gpu_simulator.so"
 CHIPS = ("sm_80", "sm_90", "sm_100")
 
 

@@ -57,6 +57,23 @@ cl::opt<std::string>
 cl::opt<std::string>
     precision("precision", cl::cat(category),
               cl::desc("Compute in bf16 or fp16, with f32 master weights"));
+cl::opt<bool>
+    fp8Comm("fp8-comm", cl::cat(category),
+            cl::desc("Send weights, activations and gradients as fp8"));
+cl::opt<bool> fp8Matmul("fp8-matmul", cl::cat(category),
+                        cl::desc("Give linear layers fp8 operands"));
+cl::opt<std::string>
+    compressGrads("compress-grads", cl::cat(category),
+                  cl::desc("Send gradients as int8, int4 or loco"));
+cl::opt<std::string> compressWeights("compress-weights", cl::cat(category),
+                                     cl::desc("Send weights as int8"));
+cl::opt<std::string>
+    averaging("averaging", cl::cat(category),
+              cl::desc("gradients (the default), decentralized or shift_one"));
+cl::opt<int> hostRanks("host-ranks", cl::cat(category),
+                       cl::desc("The ranks in each host (default: one host)"));
+cl::opt<bool> hostCopy("host-copy", cl::cat(category),
+                       cl::desc("Keep the backward's gathers within a host"));
 cl::opt<std::string>
     target("target", cl::cat(category),
            cl::desc("cpu (the default), or a GPU such as cuda:sm_90"));
@@ -110,9 +127,42 @@ llvm::Expected<proto::Options> fillMessage() {
     options.set_target(target);
   if (precision.getNumOccurrences())
     options.set_precision(precision);
+  if (fp8Comm.getNumOccurrences())
+    options.set_fp8_comm(fp8Comm);
+  if (fp8Matmul.getNumOccurrences())
+    options.set_fp8_matmul(fp8Matmul);
+  if (compressGrads.getNumOccurrences())
+    options.set_compress_grads(compressGrads);
+  if (compressWeights.getNumOccurrences())
+    options.set_compress_weights(compressWeights);
+  if (averaging.getNumOccurrences())
+    options.set_averaging(averaging);
+  if (hostRanks.getNumOccurrences())
+    options.set_host_ranks(hostRanks);
+  if (hostCopy.getNumOccurrences())
+    options.set_host_copy(hostCopy);
   if (std::optional<std::string> error = findOptionsError(options))
     return llvm::createStringError(*error);
   return options;
+}
+
+void readCompression(const proto::Options &message, PipelineOptions &options) {
+  options.fp8Comm = message.fp8_comm();
+  options.fp8Matmul = message.fp8_matmul();
+  options.compressGrads = message.compress_grads();
+  options.compressWeights = message.compress_weights();
+  options.commHook = message.comm_hook();
+  options.localGradients =
+      message.local_gradients() ||
+      (message.has_averaging() && message.averaging() != "gradients");
+  options.hostCopy = message.has_host_copy()
+                         ? message.host_copy()
+                         : message.has_compress_weights() &&
+                               message.zero() == 3 && message.pp() < 2;
+  // NCCL follows the topology by itself, but it cannot compress between hops.
+  if (!options.onGpu || options.compresses() || options.hostCopy)
+    options.hostRanks = message.host_ranks();
+  options.linkBytes = message.link_bytes();
 }
 
 } // namespace
@@ -151,6 +201,7 @@ llvm::Expected<FlagOptions> readOptionFlags() {
   options.backgroundTransport =
       options.tensorRanks > 1 &&
       (options.onGpu || message->background_transport());
+  readCompression(*message, options);
   return FlagOptions{options, chosen};
 }
 
@@ -158,10 +209,14 @@ bool hasOptionFlags() {
   return !stages.empty() || !cutAt.empty() ||
          llvm::any_of(
              std::initializer_list<cl::Option *>{
-                 &dataRanks, &shardSize, &pipelineRanks, &schedule,
-                 &microBatches, &sequenceRanks, &sequenceMode, &tensorRanks,
-                 &expertRanks, &bucketMb, &memoryBudget, &precision, &target,
-                 &json, &dumpDir},
+                 &dataRanks,       &shardSize,    &pipelineRanks,
+                 &schedule,        &microBatches, &sequenceRanks,
+                 &sequenceMode,    &tensorRanks,  &expertRanks,
+                 &bucketMb,        &memoryBudget, &precision,
+                 &fp8Comm,         &fp8Matmul,    &compressGrads,
+                 &compressWeights, &averaging,    &hostRanks,
+                 &hostCopy,        &target,       &json,
+                 &dumpDir},
              [](cl::Option *flag) { return flag->getNumOccurrences() > 0; });
 }
 

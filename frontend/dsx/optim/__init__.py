@@ -1,6 +1,17 @@
 """Optimizers whose step is compiled: clipping and the update are one pass over each
-rank's slices. They take PyTorch's arguments, and `max_grad_norm`."""
+rank's slices. All take `max_grad_norm`, beside the usual arguments."""
 
+from dsx.optim.compressing import OneBitAdam, OneBitLamb, QAdam, ZeroOneAdam
+from dsx.optim.lamb import Lamb
 from dsx.optim.rules import SGD, Adam, AdamW
 
-__all__ = ["SGD", "Adam", "AdamW"]
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Lamb",
+    "OneBitAdam",
+    "OneBitLamb",
+    "QAdam",
+    "ZeroOneAdam",
+]

@@ -117,12 +117,16 @@ class CompiledOptimizer(torch.optim.Optimizer):
         return [self._place_one(segment, key) for key in segment.cohort.rule.state]
 
     def _place_one(self, segment: Segment, key: str) -> torch.Tensor:
-        bucket = segment.bucket
-        if bucket is None:
+        bucket, length = segment.bucket, segment.count_state(key)
+        if bucket is None or length is not None:
             (parameter,) = segment.parameters
             state = self.state[parameter]
-            if state.get(key) is None:
-                state[key] = parameter.new_zeros(parameter.shape)
+            shape = parameter.shape if length is None else (length,)
+            # A rank's share of an error means nothing among other ranks.
+            if state.get(key) is None or (length and state[key].numel() != length):
+                state[key] = torch.zeros(
+                    shape, dtype=parameter.dtype, device=parameter.device
+                )
             state[key] = state[key].contiguous()
             return state[key]
         if (bucket, key) not in self._flats:
@@ -183,7 +187,8 @@ class CompiledOptimizer(torch.optim.Optimizer):
             self._run(self._update)
         return loss
 
-    def _run(self, update: Update) -> None:
+    def _run(self, update: Update) -> torch.Tensor | bool:
+        """Returns whether it took the step."""
         # A rule that counts steps has settings that are linear in the count. For the
         # others, only the first step differs.
         ends = [
@@ -203,3 +208,4 @@ class CompiledOptimizer(torch.optim.Optimizer):
         self.grad_norm = None if self.max_grad_norm is None else update.norm.clone()
         self._counters += took
         self._taken += took
+        return took

@@ -1,6 +1,7 @@
 """Cuts an optimizer's parameters into as few flat segments as will do."""
 
 import dataclasses
+import math
 from collections.abc import Iterable
 
 import torch
@@ -17,7 +18,13 @@ class Rule:
     # The keys of the state tensors, in the order of the op's operands.
     state: tuple[str, ...]
     settings: int
-    maximize: bool
+    maximize: bool = False
+    # Each parameter is a segment of its own.
+    alone: bool = False
+
+    @property
+    def compresses(self) -> bool:
+        return self.op == "dsx.frozen_step"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +58,28 @@ class Segment:
         """Whether several ranks of a pipeline have a copy."""
         return self.bucket is not None and len(self.bucket.layout.holders) > 1
 
+    @property
+    def size(self) -> int:
+        if self.bucket is None:
+            return self.parameters[0].numel()
+        return int(self.own.stop - self.own.start)
+
+    @property
+    def data_ranks(self) -> int:
+        return self.bucket.ranks.data_count if self.bucket else 1
+
+    @property
+    def block_width(self) -> int:
+        """Of its compressed messages. A small one has a block for each rank."""
+        return 32 * min(8, max(1, math.ceil(self.size / (32 * self.data_ranks))))
+
+    def count_state(self, key: str) -> int | None:
+        """The length of a state that is not shaped as the weights are."""
+        if key == "server_error":
+            width = self.block_width
+            return math.ceil(self.size / (width * self.data_ranks)) * width
+        return 1 if key in ("trust", "factor") else None
+
 
 def _cut_bucket(bucket: Bucket, cohorts: dict[Member, Cohort]) -> list[Segment]:
     ends = [member.whole.start for member in bucket.members[1:]]
@@ -59,7 +88,9 @@ def _cut_bucket(bucket: Bucket, cohorts: dict[Member, Cohort]) -> list[Segment]:
     before, start = None, 0
     for member, end in zip(bucket.members, ends, strict=True):
         cohort = cohorts.get(member)
-        if cohort is not None:
+        if cohort is not None and cohort.rule.alone:
+            segments.append(Segment(cohort, [member.parameter], bucket, member.own))
+        elif cohort is not None:
             if cohort != before:
                 segments.append(Segment(cohort, [], bucket))
                 start = member.whole.start

@@ -1,6 +1,5 @@
 """A compiled step, bound to the tensors that it updates."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
@@ -48,9 +47,7 @@ def _compile(text: str, engine: Engine | None, device: torch.device) -> Program:
     if engine is None:
         options = Options(target=devices.find_target(device))
         return compile_module(text, options.to_json(), device)
-    options = dataclasses.replace(engine.options, memory_budget=None, precision=None)
-    with engine.ranks.compiling():
-        return engine.compiler.compile(text, options.to_json(), device, "update")
+    return engine.compile_update(text)
 
 
 def _read_gradient(parameter: torch.Tensor) -> torch.Tensor:
@@ -71,7 +68,7 @@ class Update:
     ) -> None:
         self.cohorts = list(dict.fromkeys(segment.cohort for segment in segments))
         engine = _find_engine(segments)
-        self._mesh = engine.ranks.mesh if engine else None
+        self.mesh = engine.ranks.mesh if engine else None
         axes = engine.ranks.axes if engine else ()
         self._buckets = {segment.bucket for segment in segments if segment.bucket}
         self.device = _find_device(segments)
@@ -127,7 +124,7 @@ class Update:
             inputs[binding.number] if binding.role == "INPUT" else self.norm
             for binding in function.bindings
         ]
-        function.executable.run("update", self._symbols, bound, [], 0, self._mesh)
+        function.executable.run("update", self._symbols, bound, [], 0, self.mesh)
         for parameter, index in self._loose:
             if inputs[index] is not parameter:
                 parameter.copy_(inputs[index])

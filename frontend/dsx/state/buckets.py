@@ -174,6 +174,8 @@ class Bucket:
         if layout.copy_dtype is not None and self.is_held:
             self.copy = self._allocate(layout.elements, layout.copy_dtype)
         self.stale = self.copy is not None
+        # Whether the last backward left an optimizer this rank's own gradients.
+        self.is_local = False
         self._writes = 0
         self.members = [
             Member(self, name, parameters[name], start)

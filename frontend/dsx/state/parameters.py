@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from dsx.state.loss_scale import LossScale
 from dsx.state.sharded import ShardedTensor
 
 Slot = tuple[torch.nn.Module, str, torch.nn.Parameter]
+
+# An error this old says little of the gradients now.
+_CARRIED_CALLS = 1024
 
 
 def list_slots(model: torch.nn.Module) -> list[Slot]:
@@ -104,6 +108,9 @@ class Parameters:
                 self.buckets.append(Bucket(layout, named, ranks, self.loss_scale))
                 memory.release_freed()
         self._members = [m for bucket in self.buckets for m in bucket.members]
+        self._device = ranks.device
+        # By number: the tensor, and the calls that have used it.
+        self._carried: dict[int, tuple[torch.Tensor, int]] = {}
         stock_optimizers.watch()
         self._accumulators = self._watch_outside_use(ranks) if ranks.count > 1 else []
 
@@ -120,6 +127,21 @@ class Parameters:
                     node.register_prehook(hook)
                     nodes.append(node)
         return nodes
+
+    def take_carried(
+        self, number: int, shape: Sequence[int], dtype: torch.dtype
+    ) -> torch.Tensor:
+        """What programs keep from call to call: the error of a compression."""
+        tensor, uses = self._carried.get(number, (None, 0))
+        if tensor is None:
+            tensor = memory.allocate(shape, dtype, self._device)
+        if uses % _CARRIED_CALLS == 0:
+            tensor.zero_()
+        self._carried[number] = tensor, uses + 1
+        return tensor
+
+    def list_carried(self) -> list[torch.Tensor]:
+        return [tensor for tensor, _ in self._carried.values()]
 
     def check(self) -> None:
         """Raises if the buckets no longer stand for the model's parameters."""

@@ -1,0 +1,159 @@
+// Binds the caller's weights and gradients, under the conditions of a call.
+
+#include "codegen/BucketWriter.h"
+
+using namespace mlir;
+
+namespace dsx {
+
+using proto::Binding;
+using proto::Condition;
+
+int32_t BucketWriter::bucketCondition(Condition::Kind kind, StringRef bucket) {
+  return out.getCondition(kind, parts.bucketNumbers.at(bucket));
+}
+
+Strided BucketWriter::bindBucket(Binding::Role role, StringRef bucket,
+                                 TensorType type) {
+  return placement.bind(role, parts.bucketNumbers.at(bucket), type);
+}
+
+BucketOp BucketWriter::findBucket(StringRef name) {
+  return parts.symbols.lookup<BucketOp>(name);
+}
+
+Strided BucketWriter::bindWeights(StringRef name, TensorType type) {
+  BucketOp bucket = findBucket(name);
+  bool isCopy = bucket.hasCopy() && type != bucket.getType();
+  return bindBucket(isCopy ? Binding::WEIGHT_COPY : Binding::WEIGHTS, name,
+                    type);
+}
+
+void BucketWriter::emit(ReadOp op) {
+  views[op] = bindWeights(op.getTarget(), op.getType());
+}
+
+void BucketWriter::emit(StaleOp op) {
+  views[op] = bindWeights(op.getTarget(), op.getType());
+  conditions[op] = bucketCondition(Condition::STALE, op.getTarget());
+}
+
+void BucketWriter::emit(StoreOp op) {
+  Strided whole = views[op] = bindWeights(op.getTarget(), op.getType());
+  copy(viewOf(op.getValue()), whole);
+  conditions.erase(op);
+}
+
+void BucketWriter::emit(PackOp op) {
+  Strided whole = place(op);
+  // In elements: the end of what has been written.
+  Size end = 0;
+  std::optional<int32_t> adds;
+  if (placement.accumulatesInPlace(op))
+    adds = bucketCondition(Condition::HAS_GRADIENTS, op.getTarget());
+  auto clearUpTo = [&](Size start) {
+    if (start != end)
+      clear(whole.slice(0, end, start - end), adds);
+  };
+  auto bucket = findBucket(op.getTarget());
+  for (auto [input, member, slot] : llvm::zip(
+           op.getInputs(), op.getMembers().getAsRange<FlatSymbolRefAttr>(),
+           placement.getSlots(op))) {
+    Size start = bucket.findOffset(member).value_or(0);
+    clearUpTo(start);
+    copy(viewOf(input), slot, adds);
+    end = start + product(slot.sizes);
+    function.add_gradients(member.getValue().str());
+  }
+  clearUpTo(whole.sizes[0]);
+}
+
+void BucketWriter::emit(DeferOp op) {
+  Strided sum = place(op);
+  copy(viewOf(op.getInput()), sum);
+  Strided kept = bindBucket(Binding::DEFERRED, op.getTarget(), op.getType());
+  int32_t hasKept = bucketCondition(Condition::HAS_DEFERRED, op.getTarget());
+  proto::Instruction &add = out.add(kept, sum);
+  add.set_when(hasKept);
+  add.mutable_copy()->set_add_when(hasKept);
+  proto::Instruction &keep = out.add(sum, kept);
+  keep.set_when(out.getCondition(Condition::DEFERRING));
+  keep.mutable_copy();
+  conditions[op] = out.getCondition(Condition::REDUCING);
+}
+
+void BucketWriter::emit(CollectedOp op) {
+  views[op] = placement.bindCollected(op);
+}
+
+void BucketWriter::emit(CollectOp op) {
+  copy(viewOf(op.getValue()), placement.bindCollected(op));
+  function.add_gradients(op.getTarget().str());
+}
+
+void BucketWriter::emit(DeferredOp op) {
+  views[op] = bindBucket(Binding::DEFERRED, op.getTarget(), op.getType());
+  conditions[op] = bucketCondition(Condition::HAS_DEFERRED, op.getTarget());
+}
+
+void BucketWriter::emit(AccumulateOp op) {
+  Strided gradients =
+      bindBucket(Binding::GRADIENTS, op.getTarget(), op.getValue().getType());
+  if (viewOf(op.getValue()) == gradients)
+    return;
+  proto::Copy &add = *out.add(viewOf(op.getValue()), gradients).mutable_copy();
+  add.set_scale(op.getScale().convertToDouble());
+  add.set_add_when(bucketCondition(Condition::HAS_GRADIENTS, op.getTarget()));
+}
+
+void BucketWriter::startInto(Operation *op, proto::Collective::Kind kind) {
+  Strided output = place(op->getResult(0));
+  start(op, kind, dense(op->getOperand(0)), output);
+}
+
+void BucketWriter::emit(AllGatherOp op) {
+  startInto(op, proto::Collective::ALL_GATHER);
+}
+void BucketWriter::emit(ReplicateOp op) {
+  startInto(op, proto::Collective::BROADCAST);
+}
+void BucketWriter::emit(ReduceScatterOp op) {
+  startInto(op, proto::Collective::REDUCE_SCATTER);
+}
+
+void BucketWriter::emit(AllReduceOp op) {
+  startInto(op, proto::Collective::ALL_REDUCE);
+}
+
+void BucketWriter::emit(RefreshOp op) {
+  views[op] = bindWeights(op.getTarget(), payloadOf(op));
+  int32_t stale = bucketCondition(Condition::STALE, op.getTarget());
+  out.setOrigin(describe(op.getLoc()), stale);
+  TensorType stored = findBucket(op.getTarget()).getType();
+  TensorType sent = getComputeType(op, stored);
+  SmallVector<Strided, 1> slice;
+  if (sent != stored)
+    copy(bindWeights(op.getTarget(), stored),
+         slice.emplace_back(placement.allocate(sent)));
+  start(op, proto::Collective::ALL_GATHER, slice, viewOf(op));
+}
+
+void BucketWriter::emit(CallBackOp op) {
+  place(op);
+  out.add(viewOf(op.getInput()), {})
+      .mutable_call_back()
+      ->set_index(parts.bucketNumbers.at(op.getTarget()));
+}
+
+void BucketWriter::emit(WaitOp op) {
+  Strided result = viewOf(op.getToken());
+  views[op] = result;
+  if (auto callBack = op.getToken().getDefiningOp<CallBackOp>())
+    out.add({}, result)
+        .mutable_call_back()
+        ->set_index(parts.bucketNumbers.at(callBack.getTarget()));
+  else
+    wait(op);
+}
+
+} // namespace dsx

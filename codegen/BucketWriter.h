@@ -1,0 +1,42 @@
+// Writes the ops on buckets, and the collectives that move whole tensors.
+
+#pragma once
+
+#include "codegen/Emitter.h"
+
+namespace dsx {
+
+class BucketWriter : public Emitter {
+public:
+  using Emitter::Emitter;
+
+  void emit(ReadOp op);
+  void emit(StaleOp op);
+  void emit(StoreOp op);
+  void emit(PackOp op);
+  void emit(DeferOp op);
+  void emit(CollectedOp op);
+  void emit(CollectOp op);
+  void emit(DeferredOp op);
+  void emit(AccumulateOp op);
+  void emit(AllGatherOp op);
+  void emit(ReplicateOp op);
+  void emit(ReduceScatterOp op);
+  void emit(AllReduceOp op);
+  void emit(RefreshOp op);
+  void emit(CallBackOp op);
+  void emit(WaitOp op);
+
+  /// The condition under which a value exists, if not always.
+  llvm::DenseMap<mlir::Value, int32_t> conditions;
+
+private:
+  int32_t bucketCondition(proto::Condition::Kind kind, llvm::StringRef bucket);
+  Strided bindBucket(proto::Binding::Role role, llvm::StringRef bucket,
+                     TensorType type);
+  BucketOp findBucket(llvm::StringRef name);
+  Strided bindWeights(llvm::StringRef name, TensorType type);
+  void startInto(mlir::Operation *op, proto::Collective::Kind kind);
+};
+
+} // namespace dsx

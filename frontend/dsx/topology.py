@@ -1,0 +1,57 @@
+"""What the ranks find out together about their hosts and the links between them."""
+
+import dataclasses
+import math
+import os
+import time
+
+import torch
+
+from dsx.options import Options
+from dsx.ranks import WORLD, Ranks
+
+# A smaller model gets small buckets whatever the link.
+_SMALLEST_MEASURED = 32 << 20
+_PROBE_BYTES = 4 << 20
+
+
+def _find_host_ranks(ranks: Ranks) -> int:
+    """The ranks in each host, if there are several hosts, filled evenly in turn."""
+    own = [os.environ.get(name, "") for name in ("LOCAL_WORLD_SIZE", "LOCAL_RANK")]
+    places = ranks.exchange(own, "the places in hosts")
+    size = int(places[0][0]) if places[0][0].isdecimal() else 0
+    if not 1 < size < ranks.count or ranks.count % size:
+        return 0
+    even = [[str(size), str(rank % size)] for rank in range(ranks.count)]
+    return size if places == even else 0
+
+
+def _time_sum(ranks: Ranks, size: int, repeats: int) -> float:
+    """The best of some all-reduces. The first also lines the ranks up."""
+    probe = torch.zeros(size, dtype=torch.uint8, device=ranks.device)
+    best = math.inf
+    for _ in range(repeats):
+        start = time.perf_counter()
+        ranks.merge(probe, "the link's speed", WORLD)
+        best = min(best, time.perf_counter() - start)
+    return best
+
+
+def _measure_link(ranks: Ranks) -> int:
+    """The bytes that the link could carry during its latency."""
+    own = [_time_sum(ranks, ranks.count, 8), _time_sum(ranks, _PROBE_BYTES, 3)]
+    latency, whole = map(max, zip(*ranks.exchange(own, "the link"), strict=True))
+    carried = latency * _PROBE_BYTES / max(whole - latency, latency)
+    # Coarse, so that noise seldom changes the layout and the cached programs.
+    return int(2 * 4 ** round(math.log(max(carried, 2) / 2, 4)))
+
+
+def survey(model: torch.nn.Module, options: Options, ranks: Ranks) -> Options:
+    """`options` with the same findings on all ranks."""
+    if ranks.count == 1:
+        return options
+    options = dataclasses.replace(options, host_ranks=_find_host_ranks(ranks))
+    size = sum(parameter.nbytes for parameter in model.parameters())
+    if options.bucket_mb is None and size > _SMALLEST_MEASURED:
+        options = dataclasses.replace(options, link_bytes=_measure_link(ranks))
+    return options
