@@ -3,18 +3,26 @@ parallelism, and prints a table for each workload.
 
 The first round runs every variant of each peer. Later rounds repeat dsx and each
 peer's fastest variant in turn. On wide-tp, wide-sp and moe-ep, the systems stay alive
-together and take single steps in turn. Run nothing else meanwhile.
+together and take single steps in turn. On gpt2-link and wide-link, each rank has a
+network namespace, and 1 Gbit/s to the other. Run nothing else meanwhile.
 """
 
 import argparse
-import json
 import sys
 import tempfile
 from pathlib import Path
 from statistics import median
 
+from links import ENTRANTS, measure_link
 from turns import CONTESTS, hold_contest
-from variants import Variant, agrees, describe_failure, list_variants, submit
+from variants import (
+    Variant,
+    agrees,
+    describe_ratio,
+    find_fastest,
+    launch,
+    list_variants,
+)
 
 OURS = ("dsx", "dsx-gloo")
 MIXED = ("dsx-bf16", "dsx-fp16")
@@ -24,36 +32,6 @@ SCHEDULES = ("gpipe", "1f1b", "interleaved", "zb", "zbv")
 OUR_PIPELINES = (*(f"dsx-{name}" for name in SCHEDULES), "dsx-zbv-gloo-mkl")
 PEER_PIPELINES = tuple(f"torch-{name}" for name in SCHEDULES)
 STEPS = {"wide": 3, "gpt2": 3, "deep": 8, "wide-pp": 3}
-
-
-def launch(workload: str, variant: Variant, folder: Path) -> None:
-    """Adds a run to `variant`, or says why there is none."""
-    output, log = folder / "result.json", folder / "log.txt"
-    output.unlink(missing_ok=True)
-    submit(workload, variant, log, steps=STEPS[workload], output=str(output))
-    if output.exists():
-        variant.runs.append(json.loads(output.read_text()))
-        outcome = f"{median(variant.runs[-1]['times']):.3f} s"
-    else:
-        outcome = describe_failure(log)
-    print(f"{workload}: {variant.name}: {outcome}", file=sys.stderr, flush=True)
-
-
-def find_fastest(variants: list[Variant], *systems: str) -> list[Variant]:
-    """The fastest variant of these systems, if any ran."""
-    found = [each for each in variants if each.system in systems and each.runs]
-    # A variant that was not repeated does not win by one lucky round.
-    return sorted(found, key=lambda each: (-len(each.runs), median(each.times)))[:1]
-
-
-def describe_ratio(peer: Variant, ours: Variant) -> str:
-    rounds = [
-        median(theirs["times"]) / median(mine["times"])
-        for theirs, mine in zip(peer.runs, ours.runs, strict=False)
-    ]
-    ratio = median(peer.times) / median(ours.times)
-    spread = f"{min(rounds):.2f} to {max(rounds):.2f}"
-    return f"{peer.name} / {ours.name}: {ratio:.2f} (rounds: {spread})"
 
 
 def report(workload: str, variants: list[Variant]) -> bool:
@@ -100,18 +78,18 @@ def measure(workload: str, ours: list[str], peers: list[str], rounds: int) -> bo
     variants += [each for system in peers for each in list_variants(system)]
     with tempfile.TemporaryDirectory() as folder:
         for variant in variants:
-            launch(workload, variant, Path(folder))
+            launch(workload, variant, STEPS[workload], Path(folder))
         best = [
             each for name in (*ours, *peers) for each in find_fastest(variants, name)
         ]
         for variant in best * (rounds - 1):
-            launch(workload, variant, Path(folder))
+            launch(workload, variant, STEPS[workload], Path(folder))
     return report(workload, variants)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    workloads = [*STEPS, *CONTESTS]
+    workloads = [*STEPS, *CONTESTS, *ENTRANTS]
     parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=3)
@@ -130,6 +108,8 @@ def main() -> None:
         if contest := CONTESTS.get(name):
             chosen = args.systems or (systems if args.peers else contest.ours)
             valid.append(hold_contest(name, chosen, args.turns or contest.turns))
+        elif name in ENTRANTS:
+            valid.append(measure_link(name, args.peers, args.rounds))
         elif name == "wide-pp":
             valid.append(measure(name, list(OUR_PIPELINES), pipelines, args.rounds))
         else:

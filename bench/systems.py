@@ -45,6 +45,22 @@ def start_dsx(model: nn.Module, compiled: bool, **options: Any) -> Step:
     return plain_loop(model, optimizer, clip=False)
 
 
+def _start_one_bit(model: nn.Module, compiled: bool) -> Step:
+    """Its warm-up is the first step, which is not timed. A second moment from one
+    step is no guide, so `eps` is large."""
+    import dsx
+
+    dsx.compile(model, transport="gloo")
+    optimizer = dsx.optim.OneBitAdam(
+        model.parameters(),
+        lr=LEARNING_RATE,
+        eps=1e-4,
+        freeze_step=1,
+        max_grad_norm=MAX_NORM,
+    )
+    return plain_loop(model, optimizer, clip=False)
+
+
 def compile_blocks(model: nn.Module) -> None:
     """As torchtitan does: the peers' hooks stay outside the compiled code."""
     for block in find_blocks(model):
@@ -100,6 +116,16 @@ SYSTEMS: dict[str, Callable[[nn.Module, bool], Step]] = {
     "dsx-gloo": partial(start_dsx, zero=3, transport="gloo"),
     "dsx-bf16": partial(start_dsx, zero=3, precision="bf16"),
     "dsx-fp16": partial(start_dsx, zero=3, precision="fp16"),
+    "dsx-zero0": partial(start_dsx, transport="gloo"),
+    "dsx-fp8": partial(start_dsx, zero=3, transport="gloo", fp8_comm=True),
+    "dsx-zero++": partial(
+        start_dsx,
+        zero=3,
+        transport="gloo",
+        compress_weights="int8",
+        compress_grads="loco",
+    ),
+    "dsx-1bit": _start_one_bit,
     "ddp": _ddp,
     "fsdp2": _fsdp2,
     "deepspeed": partial(start_deepspeed, zero_optimization={"stage": 3}),

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
 from typing import IO, Any
 
 RANKS = 2
@@ -20,12 +21,15 @@ class Variant:
     system: str
     compiled: bool = False
     allocator: str | None = None
+    link: str | None = None
+    """The cable between the ranks, "shaped" or "unshaped"; None for one host."""
     runs: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def name(self) -> str:
         extras = ["compile"] * self.compiled + ["tcmalloc"] * bool(self.allocator)
-        return " + ".join([self.system, *extras])
+        link = f", {self.link}" if self.link else ""
+        return " + ".join([self.system, *extras]) + link
 
     @property
     def times(self) -> list[float]:
@@ -57,13 +61,13 @@ def _start_worker(allocator: str | None) -> tuple[IO[str], IO[str]]:
     return worker.stdin, worker.stdout
 
 
-def list_variants(system: str) -> list[Variant]:
+def list_variants(system: str, link: str | None = None) -> list[Variant]:
     """All the ways in which a peer is tried."""
     tcmalloc = ctypes.util.find_library("tcmalloc_minimal")
     if not tcmalloc:
         sys.exit("The peers need tcmalloc to run at their best; use scripts/bench.")
     return [
-        Variant(system, compiled, allocator)
+        Variant(system, compiled, allocator, link)
         for compiled in (False, True)
         for allocator in (None, tcmalloc)
     ]
@@ -76,6 +80,7 @@ def submit(workload: str, variant: Variant, log: Path, **details: Any) -> None:
         "workload": workload,
         "system": variant.system,
         "compiled": variant.compiled,
+        "link": variant.link,
         "log": str(log),
         "cache": str(log.with_name("cache")),
     }
@@ -96,3 +101,33 @@ def agrees(variant: Variant, reference: Variant) -> bool:
         for run in variant.runs
         for found, wanted in zip(run["losses"], expected, strict=False)
     )
+
+
+def launch(workload: str, variant: Variant, steps: int, folder: Path) -> None:
+    """Adds a run to `variant`, or says why there is none."""
+    output, log = folder / "result.json", folder / "log.txt"
+    output.unlink(missing_ok=True)
+    submit(workload, variant, log, steps=steps, output=str(output))
+    if output.exists():
+        variant.runs.append(json.loads(output.read_text()))
+        outcome = f"{median(variant.runs[-1]['times']):.3f} s"
+    else:
+        outcome = describe_failure(log)
+    print(f"{workload}: {variant.name}: {outcome}", file=sys.stderr, flush=True)
+
+
+def find_fastest(variants: list[Variant], *systems: str) -> list[Variant]:
+    """The fastest variant of these systems, if any ran."""
+    found = [each for each in variants if each.system in systems and each.runs]
+    # A variant that was not repeated does not win by one lucky round.
+    return sorted(found, key=lambda each: (-len(each.runs), median(each.times)))[:1]
+
+
+def describe_ratio(peer: Variant, ours: Variant) -> str:
+    rounds = [
+        median(theirs["times"]) / median(mine["times"])
+        for theirs, mine in zip(peer.runs, ours.runs, strict=False)
+    ]
+    ratio = median(peer.times) / median(ours.times)
+    spread = f"{min(rounds):.2f} to {max(rounds):.2f}"
+    return f"{peer.name} / {ours.name}: {ratio:.2f} (rounds: {spread})"

@@ -22,6 +22,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from network import Cable, count_sent
 from pipelines import PIPELINES
 from splits import SPLITS
 from systems import SYSTEMS
@@ -44,6 +45,16 @@ def measure_flops() -> float:
     return 2 * 1024**3 / statistics.median(times)
 
 
+def measure_link() -> float:
+    """The bytes a second that leave a rank, while both send."""
+    message, arrived = torch.zeros(2, 128 << 20, dtype=torch.uint8)
+    dist.barrier()
+    sent, start = count_sent(), time.perf_counter()
+    dist.all_to_all_single(arrived, message)
+    dist.barrier()
+    return (count_sent() - sent) / (time.perf_counter() - start)
+
+
 def measure_peak() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
@@ -58,6 +69,8 @@ def start_rank(
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.environ.update(DSX_CACHE_DIR=job["cache"])
+    if job["link"]:
+        job["cable"].enter(rank)
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     workload = WORKLOADS[job["workload"]]
@@ -101,10 +114,13 @@ def serve_rank(job: dict[str, Any], rank: int, port: int) -> None:
 def run_rank(job: dict[str, Any], rank: int, port: int) -> None:
     """Rank 0 writes the measurements to the job's `output`."""
     time_step, flops = start_rank(job, rank, port)
-    losses, times = zip(
-        *map(time_step, range(WARM_UP_STEPS + job["steps"])), strict=True
-    )
+    steps = [time_step(number) for number in range(WARM_UP_STEPS)]
+    sent = count_sent()
+    steps += [time_step(WARM_UP_STEPS + number) for number in range(job["steps"])]
+    sent = count_sent() - sent
+    losses, times = zip(*steps, strict=True)
     peak = measure_peak()
+    link_rate = measure_link() if job["link"] else None
 
     # The slowest rank's time for each step, and the largest rank's memory.
     worst = torch.tensor([peak, flops / measure_flops(), *times], dtype=torch.float64)
@@ -117,6 +133,8 @@ def run_rank(job: dict[str, Any], rank: int, port: int) -> None:
             "peak_bytes": peak,
             "floor": floor,
             "losses": losses,
+            "sent": sent / job["steps"],
+            "link_rate": link_rate,
         }
         Path(job["output"]).write_text(json.dumps(result))
     dist.destroy_process_group()
@@ -125,6 +143,8 @@ def run_rank(job: dict[str, Any], rank: int, port: int) -> None:
 def run_job(job: dict[str, Any]) -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
+    if job["link"]:
+        job["cable"] = Cable(shaped=job["link"] == "shaped")
     target = serve_rank if "address" in job else run_rank
     ranks = [FORK.Process(target=target, args=(job, r, port)) for r in range(RANKS)]
     for rank in ranks:
@@ -135,6 +155,8 @@ def run_job(job: dict[str, Any]) -> None:
         rank.join(10)
         rank.kill()
         rank.join()
+    if job["link"]:
+        job["cable"].close()
 
 
 def main() -> None:

@@ -89,3 +89,4 @@ WORKLOADS = {
     "gpt2": Workload(_gpt2, rows=1, length=128),
     "deep": Workload(_llama(128, 352, 24, 4, 2048), rows=2, length=64),
 }
+WORKLOADS |= {f"{name}-link": WORKLOADS[name] for name in ("gpt2", "wide")}

@@ -80,12 +80,13 @@ Size FrozenStepOp::countOwnBlocks() {
 LogicalResult FrozenStepOp::verify() {
   int64_t width = getWidthAttr().getInt();
   ArrayRef<Size> shape = shapeOf(getWeight());
-  if (width == 0 || width % 32 != 0 || shape.size() != 1 ||
-      !shape[0].getConstant() || countRanks() == 0)
-    return emitOpError("needs flat weights of a fixed size, a width that is a "
-                       "multiple of 32, and an axis of the mesh or none");
-  SmallVector<std::optional<Shape>> state{same, same};
   StringRef rule = getRule();
+  if (width == 0 || width % (rule == "qadam" ? 4 : 32) != 0 ||
+      shape.size() != 1 || !shape[0].getConstant() || countRanks() == 0)
+    return emitOpError(
+        "needs flat weights of a fixed size, a width that is a "
+        "multiple of 32 (for qadam, of 4), and an axis of the mesh or none");
+  SmallVector<std::optional<Shape>> state{same, same};
   if (llvm::is_contained({"adam", "gradient", "sync", "lamb"}, rule))
     state.append({same, Shape{countOwnBlocks() * width}});
   else if (rule != "qadam" && rule != "local")

@@ -40,7 +40,7 @@ def pad(flat, multiple):
 
 
 def choose_width(codec, length):
-    widest, unit = (64, 8) if codec == "int4" else (256, 4)
+    widest, unit = {"int4": (64, 8), "sign": (256, 32)}.get(codec, (256, 4))
     blocks = max(1, math.ceil(length / widest))
     return max(1, math.ceil(length / blocks / unit)) * unit
 
@@ -49,9 +49,8 @@ def round_scaled(codec, values, greatest):
     """The codes as floats, and their scale."""
     scale = (greatest / LARGEST[codec]).clamp(min=2**-126)
     codes = (values * (1 / scale)).clamp(-LARGEST[codec], LARGEST[codec])
-    return codes.to(FP8[codec]).float() if codec in FP8 else (
-        codes + 0.5
-    ).floor(), scale
+    codes = codes.to(FP8[codec]).float() if codec in FP8 else (codes + 0.5).floor()
+    return codes, scale
 
 
 def round_trip(codec, flat, width=None):
@@ -102,7 +101,7 @@ class Mean:
 
     def __init__(self, codec, size, ranks):
         self.codec, self.size, self.ranks = codec, size, ranks
-        self.width = 32 * min(8, max(1, math.ceil(size / ranks / 32)))
+        self.width = choose_width(codec, math.ceil(size / ranks))
         self.workers, self.server = [0] * ranks, 0
 
     def __call__(self, terms):
@@ -192,7 +191,7 @@ class QAdam(Reference):
         super().exact(g + self.decay * self.w[0])
 
     def lossy(self, gradients):
-        self.mean.codec = "int8"
+        self.mean = Mean("int8", len(self.v), self.ranks)
         decayed = [g + self.decay * self.w[0] for g in gradients]
         self.advance(self.average_momentum(decayed))
 

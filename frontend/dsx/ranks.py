@@ -40,6 +40,8 @@ class Ranks:
         self.axes: tuple[tuple[str, int], ...] = ()
         # By index in a program's mesh: the axes, then names such as "dp.sp".
         self.axis_names: tuple[str, ...] = ()
+        # The ranks that share a batch, if they have the whole model among them.
+        self.replica = WORLD
         self.mesh: runtime.Mesh | None = None
         self.transports: dict[str, str] = {}
         connections.start_distributed(options.timeout)
@@ -98,6 +100,10 @@ class Ranks:
             members = tuple(self._list_members(_PIPELINE)[place] for place in places)
             inside = self.index in members
             transports.append(self._connect(name, members) if inside else None)
+        options = self._options
+        if 1 < self.batch_sharers < self.count and (options.zero, options.ep) == (0, 1):
+            self.replica = len(transports)
+            transports.append(self._connect("a replica", self._list_batch_sharers()))
         self.mesh.set_axes(transports)
         in_stage = self.count // self.pipeline_count
         if self.pipeline_count > 1 and in_stage > 1:
@@ -108,6 +114,8 @@ class Ranks:
     def _list_members(self, axis: int) -> Sequence[int]:
         if axis == WORLD:
             return range(self.count)
+        if axis == self.replica:
+            return self._list_batch_sharers()
         if axis >= len(self.axes):
             return self._list_joint_members(self.axis_names[axis])
         size = self.axes[axis][1]
@@ -129,6 +137,13 @@ class Ranks:
         if level[0] == "/":
             return tuple(members[place::in_host])
         return tuple(members[host * in_host : (host + 1) * in_host])
+
+    def _list_batch_sharers(self) -> Sequence[int]:
+        return tuple(
+            rank
+            for rank in range(self.count)
+            if rank // self.team_count % self.data_count == self.data_index
+        )
 
     def list_data_peers(self) -> Sequence[int]:
         """The ranks that have this one's part of the model, and other batches."""

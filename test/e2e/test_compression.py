@@ -114,7 +114,7 @@ class Stages(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.first, self.second = nn.Linear(8, 300), nn.Linear(300, 2)
+        self.first, self.second = nn.Linear(80, 300, bias=False), nn.Linear(300, 2)
 
     def forward(self, x):
         return self.second(self.first(x)).square().mean()
@@ -122,7 +122,7 @@ class Stages(nn.Module):
 
 def send_rows():
     model = Stages()
-    oracle, x = copy.deepcopy(model), torch.randn(64, 8)
+    oracle, x = copy.deepcopy(model), torch.randn(64, 80)
     dsx.compile(model, pp=2, cut_at=["second"], fp8_comm=True)
     model(x)
     before = dsx.explain(model).bytes_sent
@@ -147,11 +147,11 @@ def skip_an_overflow():
     model = dsx.compile(Stages(), zero=3, precision="fp16", fp8_comm=True)
     optimizer = dsx.optim.AdamW(model.parameters())
     for size in (1, math.inf if get_rank() else 1, 1):
-        (model(torch.randn(4, 8)) * size).backward()
+        (model(torch.randn(4, 80)) * size).backward()
         optimizer.step()
         optimizer.zero_grad()
     assert dsx.explain(model).skipped_steps == 1
-    assert model(torch.ones(4, 8)).isfinite()
+    assert model(torch.ones(4, 80)).isfinite()
 
 
 def measure_the_link():

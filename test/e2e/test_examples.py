@@ -1,5 +1,6 @@
 """The example script and files, run as a user would."""
 
+import functools
 import os
 import re
 import subprocess
@@ -18,17 +19,20 @@ ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 
 
-def run_finetune(folder, *arguments, **environment):
+def run_script(script, folder, *arguments, **environment):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     return subprocess.run(
-        [*torchrun, "--local-addr=127.0.0.1", EXAMPLES / "finetune.py", *arguments],
+        [*torchrun, "--local-addr=127.0.0.1", script, *arguments],
         cwd=folder,
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | environment,
         capture_output=True,
         text=True,
         timeout=900,
     )
+
+
+run_finetune = functools.partial(run_script, EXAMPLES / "finetune.py")
 
 
 def read_losses(run):
@@ -96,6 +100,21 @@ def test_finetune_in_16_bits_tracks_fp32(tmp_path):
     expected = train()
     for precision in ("bf16", "fp16"):
         assert train(f"--precision={precision}") == pytest.approx(expected, rel=0.02)
+
+
+def test_the_hook_example_learns(tmp_path):
+    run = run_script(EXAMPLES / "top_k.py", tmp_path)
+    assert run.returncode == 0, run.stderr
+    first, *_, last = map(float, re.findall(r"loss (\S+)", run.stdout))
+    assert last < first / 100
+
+
+@pytest.mark.full
+def test_lossy_training_ends_near_the_exact_loss(tmp_path):
+    """The script has the bounds."""
+    run = run_script(ROOT / "bench" / "convergence.py", tmp_path)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "| OneBitLamb |" in run.stdout
 
 
 def test_the_example_ir_is_what_its_script_writes(tmp_path):

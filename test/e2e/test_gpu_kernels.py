@@ -231,7 +231,18 @@ def test_a_pipeline_assembles_without_spills(export):
     assert_assembles(export("gpt2"), "sm_90", *flags)
 
 
-@pytest.mark.parametrize("kind", [dsx.optim.AdamW, dsx.optim.SGD])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--zero3 --tp=2 --fp8-comm --fp8-matmul --precision=bf16",
+        "--zero3 --compress-weights=int8 --compress-grads=loco",
+    ],
+)
+def test_codecs_assemble_without_spills(export, flags):
+    assert_assembles(export("llama"), "sm_90", *flags.split())
+
+
+@pytest.mark.parametrize("kind", [dsx.optim.AdamW, dsx.optim.SGD, dsx.optim.Lamb])
 def test_an_update_assembles_without_spills(tmp_path, kind):
     model = dsx.compile(torch.nn.Linear(4, 4), precision="fp16", dump_dir=tmp_path)
     model(torch.ones(2, 4)).sum().backward()

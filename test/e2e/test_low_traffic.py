@@ -224,15 +224,7 @@ def average_by_hook(options):
         term /= dist.get_world_size(bucket.group)
         term = term.clone() if way % 2 else term
         work = dist.all_reduce(term, group=bucket.group, async_op=way > 1)
-        return (
-            work.get_future()
-            if way == 3
-            else work
-            if way == 2
-            else term
-            if way
-            else None
-        )
+        return work.get_future() if way == 3 else [None, term, work][way]
 
     model, oracle = compile_beside_eager(
         models.build("gpt2"), comm_hook=hook, **options

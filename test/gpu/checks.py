@@ -18,6 +18,7 @@ from dsx import devices
 from dsx.native import runtime
 from eager import assert_gradients_match, assert_weights_match, backward_on_both
 from kernel_checks import assert_same_results, sweep_every_way
+from lossy import Probe
 from op_cases import CASES, Function
 
 MAX_NORM = 0.5
@@ -27,6 +28,14 @@ SPLITS = [
     ("decoder", {"sp": 2}),
     ("decoder", {"sp": 2, "sp_mode": "ring"}),
     ("experts", {"ep": 2}),
+]
+# And those of check_compression.
+LOSSY = [
+    ({"zero": 3, "fp8_comm": True}, "SGD", {}),
+    ({}, "OneBitLamb", {"freeze_step": 1}),
+    ({"zero": 1, "compress_grads": "loco", "compress_weights": "int8"}, "Lamb", {}),
+    ({}, "QAdam", {"warmup_steps": 1}),
+    ({"averaging": "shift_one"}, "SGD", {}),
 ]
 
 
@@ -176,6 +185,35 @@ def check_precision(device, options):
             reference.zero_grad()
     assert dsx.explain(model).skipped_steps == skips
     assert {int(state["step"]) for state in optimizer.state.values()} == {3}
+
+
+def check_compression(device, options, kind, settings):
+    """The weights go the way that they go on the CPU, which has references."""
+    shapes, ways, decoded = [(37, 11), (1000,), (5,)], [], []
+    for place in (torch.device("cpu"), device):
+        model = compile_on(place, Probe(*shapes), **options)
+        optimizer = getattr(dsx.optim, kind)(model.parameters(), 0.01, **settings)
+        seeded = torch.Generator().manual_seed(dsx.data_shard(model)[0])
+        for _ in range(3):
+            gradients = [torch.randn(shape, generator=seeded) + 3 for shape in shapes]
+            loss, seen = model([gradient.to(place) for gradient in gradients])
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        with dsx.gathered(model):
+            pairs = zip(model.weights, Probe(*shapes).weights, strict=True)
+            ways.append(torch.cat([(a.cpu() - b).flatten() for a, b in pairs]))
+        decoded.append(torch.cat([weight.cpu().flatten() for weight in seen]))
+    for expected, found in (ways, decoded):
+        assert (found - expected).norm() < 2e-3 * expected.norm()
+
+
+def check_fp8_matmul(device):
+    """The CPU rounds the operands in the same way."""
+    layer = nn.Linear(48, 32)
+    model, on_cpu = (compile_on(d, layer, fp8_matmul=True) for d in (device, "cpu"))
+    x = torch.randn(21, 48, requires_grad=True)
+    assert_same_results(model, on_cpu, [x], 2e-3, device)
 
 
 def check_no_waiting(device, options, forbid_waiting):

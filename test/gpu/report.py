@@ -51,6 +51,7 @@ def list_checks(gpus):
         print("Without transformers, only dsx's own small model is trained.")
     jobs += [(2, checks.check_training, "decoder", {"zero": z}) for z in (0, 2, 3)]
     jobs += [(2, checks.check_training, *split) for split in checks.SPLITS]
+    jobs += [(2, checks.check_compression, *case) for case in checks.LOSSY]
     jobs += [
         (2, checks.check_micro_batches, {"zero": 3}),
         (2, checks.check_micro_batches, {"pp": 2, "schedule": "zbv"}),
@@ -60,6 +61,8 @@ def list_checks(gpus):
         (1, checks.check_attention),
         (1, checks.check_dropout),
     ]
+    if gpus and torch.cuda.get_device_capability() >= (8, 9):
+        jobs.append((1, checks.check_fp8_matmul))
     if gpus:
         # Ranks that share a GPU wait for it at each collective.
         ranks, options = min(gpus, 2), {"zero": 3, "precision": "fp16"}

@@ -88,6 +88,7 @@ def test_ops(part):
         checks.check_loop_nests,
         checks.check_dropout,
         checks.check_host_tensors,
+        checks.check_fp8_matmul,
         checks.check_nccl_alone,
     ],
 )
@@ -131,6 +132,18 @@ def test_a_model_matches_eager(name, zero):
 def test_a_split_model_matches_eager(name, options):
     report, _ = on_doubles(2, checks.check_training, name, options)
     assert f"Transport of {next(iter(options))}: nccl" in report
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        checks.LOSSY[0],
+        *(pytest.param(c, marks=pytest.mark.full) for c in checks.LOSSY[1:]),
+    ],
+    ids=str,
+)
+def test_compression_matches_the_cpu(case):
+    on_doubles(2, checks.check_compression, *case)
 
 
 def test_each_mesh_axis_has_a_communicator():

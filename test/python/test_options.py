@@ -35,7 +35,11 @@ import dsx
         ({"transport": "pigeon"}, "'pigeon' is unknown"),
         ({"transport": "nccl"}, "joins GPUs, and the model is on the CPU"),
         ({"timeout": 0}, "must be a positive"),
-        ({"fp8_comm": True}, "fp8_comm=True is not available in this release"),
+        ({"fp8_comm": "yes"}, "fp8_comm='yes' must be True or False"),
+        ({"compress_grads": "int2"}, '"int2" is unknown; use int8, int4 or loco'),
+        ({"comm_hook": "mean"}, "must be a function of one bucket"),
+        ({"comm_hook": print, "zero": 1}, "comm_hook needs whole weights"),
+        ({"auto": True}, "auto=True is not available in this release"),
         ({"config": {}}, "config={} is not available in this release"),
     ],
 )

@@ -101,6 +101,21 @@ TEST_P(ExecutableTest, CopiesUnderConditions) {
               failsWith("INPUT 2 of f is needed but absent"));
 }
 
+TEST_P(ExecutableTest, CallsBackToReadAndToFill) {
+  ProgramBuilder builder;
+  builder.add({builder.bind({3})}, {}).mutable_call_back()->set_index(7);
+  builder.add({}, {builder.bind({2})}).mutable_call_back()->set_index(7);
+  std::vector<at::Tensor> tensors{at::zeros({3}), at::zeros({2})};
+  EXPECT_THAT([&] { run(builder, tensors); }, failsWith("gave no function"));
+  std::vector<Shape> calls;
+  Call call;
+  call.callBack = [&](int index, const Operand &operand, bool fills) {
+    calls.push_back({index, operand.view->elements, fills});
+  };
+  run(builder, tensors, call);
+  EXPECT_EQ(calls, (std::vector<Shape>{{7, 3, 0}, {7, 2, 1}}));
+}
+
 TEST_P(ExecutableTest, ChecksBindings) {
   ProgramBuilder builder;
   builder.bind({2, 3});

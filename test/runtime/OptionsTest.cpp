@@ -6,6 +6,8 @@
 #include "runtime/program/Sizes.h"
 #include "test/runtime/ProgramBuilder.h"
 
+#include <google/protobuf/text_format.h>
+
 using namespace dsx;
 
 TEST(Options, ParsesByteSizes) {
@@ -75,6 +77,32 @@ TEST(Options, ExpertsDivideTheDataRanksAndTheShards) {
   options.set_shard_size(3);
   EXPECT_THAT(findOptionsError(options),
               isRefusal("ep=2 does not divide shard_size=3"));
+}
+
+TEST(Options, RefusesCompressionThatMakesNoSense) {
+  auto check = [](const std::string &text) {
+    proto::Options options;
+    options.set_dp(2);
+    EXPECT_TRUE(google::protobuf::TextFormat::MergeFromString(text, &options));
+    return findOptionsError(options);
+  };
+  for (auto [text, reason] :
+       {std::pair{"compress_weights: 'int4'", "\"int4\" is unknown; use int8"},
+        {"compress_weights: 'int8'", "no effect with zero=0"},
+        {"zero: 2 host_copy: true", "unless the backward gathers"},
+        {"zero: 3 pp: 2 host_copy: true", "for each micro-batch"},
+        {"fp8_matmul: true target: 'cuda:sm_80'", "sm_89 or later"},
+        {"averaging: 'gossip'", "\"gossip\" is unknown"},
+        {"averaging: 'shift_one' dp: 3", "pairs the data ranks"},
+        {"averaging: 'shift_one' comm_hook: true", "each replace"},
+        {"averaging: 'decentralized' zero: 1", "zero=1 splits"},
+        {"local_gradients: true ep: 2", "drop ep"},
+        {"comm_hook: true fp8_comm: true", "fp8_comm would compress"},
+        {"comm_hook: true dp: 1 pp: 2", "averages nothing"}})
+    EXPECT_THAT(check(text), isRefusal(reason));
+  EXPECT_EQ(check("zero: 3 fp8_comm: true compress_grads: 'loco'"),
+            std::nullopt);
+  EXPECT_EQ(check("local_gradients: true fp8_comm: true tp: 2"), std::nullopt);
 }
 
 TEST(Sizes, RoundDownAndRefuseToOverflow) {

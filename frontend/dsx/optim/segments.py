@@ -70,8 +70,11 @@ class Segment:
 
     @property
     def block_width(self) -> int:
-        """Of its compressed messages. A small one has a block for each rank."""
-        return 32 * min(8, max(1, math.ceil(self.size / (32 * self.data_ranks))))
+        """Of its compressed messages: up to 256, so that each rank has as many blocks
+        and little is padding. A block's codes fill whole words."""
+        unit = 4 if self.cohort.rule.attributes == 'rule = "qadam"' else 32
+        share = max(1, math.ceil(self.size / self.data_ranks))
+        return math.ceil(share / math.ceil(share / 256) / unit) * unit
 
     def count_state(self, key: str) -> int | None:
         """The length of a state that is not shaped as the weights are."""

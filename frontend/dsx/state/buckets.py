@@ -202,14 +202,16 @@ class Bucket:
         alignment = (whole.start, layout.elements // self._slices)
         if self.axes == [layout.axis] and not layout.holders:
             return Place(name, part.whole, first, last, ranks, self.axes[0], alignment)
-        counts = self.is_first_holder() and ranks.is_first(self.axes)
+        # Data ranks may differ in weights and gradients, so each shows its own.
+        apart = [] if ranks.replica == WORLD else [ranks.axis_names.index("dp")]
+        counts = self.is_first_holder() and ranks.is_first(self.axes + apart)
         return Place(
             name,
             part.whole,
             first,
             last,
             ranks,
-            WORLD,
+            ranks.replica,
             alignment,
             layout.holders,
             counts,

@@ -103,8 +103,9 @@ double computeReal(const Instruction &op, double a, double b, double c) {
 uint64_t convert(const Instruction &op, uint64_t bits) {
   if (!op.from.isFloat()) {
     Wider integer = toInteger(bits, op.from);
+    // Chopped to its type, then extended to a register that may be wider.
     if (!op.type.isFloat())
-      return integer;
+      return toInteger(static_cast<uint64_t>(integer), op.type);
     return encode(op.type.bits == 64 ? static_cast<double>(integer)
                                      : static_cast<float>(integer),
                   op.type);

@@ -268,3 +268,32 @@ dsx.func @step {
   // expected-error @+1 {{needs a result of a measured length}}
   %y = dsx.measure %n : (i64[2, 4]) -> i64[s0]
 }
+
+// -----
+
+dsx.func @step {
+  %x = dsx.input {index = 0} : f32[4, 2]
+  // expected-error @+1 {{cannot read f32[4, 2] as ui8[4, 4]}}
+  %y = dsx.reinterpret %x : (f32[4, 2]) -> ui8[4, 4]
+}
+
+// -----
+
+module attributes {dsx.mesh = #dsx.mesh<dp = 2>} {
+  dsx.func @step {
+    %x = dsx.input {index = 0} : ui8[3, 4]
+    // expected-error @+1 {{or an entry for each rank}}
+    %t = dsx.all_to_all %x {axis = "dp"} : (ui8[3, 4]) -> token<ui8[3, 4]>
+  }
+}
+
+// -----
+
+dsx.func @update {
+  %s = dsx.input {index = 0} : f64[9]
+  %c = dsx.input {index = 1} : f32[]
+  %w = dsx.input {index = 2} : f32[8]
+  // expected-error @+1 {{has no rule "sgd"}}
+  %r:3 = dsx.frozen_step %s, %c, %w, %w, %w, %w {rule = "sgd", width = 32}
+      : (f64[9], f32[], f32[8], f32[8], f32[8], f32[8]) -> f32[8], f32[8], f32[8]
+}
