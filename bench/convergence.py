@@ -54,8 +54,8 @@ RUNS = {
     "Lamb": Run(optimizer="Lamb"),
     "OneBitLamb": Run({}, 0.05, "OneBitLamb", {"freeze_step": WARM_UP}),
 }
-RATES = {"AdamW": 2e-3, "Lamb": 2e-2}
-COMMON = {"betas": (0.9, 0.99), "eps": 1e-6, "weight_decay": 0.0, "max_grad_norm": 1.0}
+RATES = {"AdamW": 2e-3, "Lamb": 1e-2}
+COMMON = {"betas": (0.9, 0.95), "eps": 1e-5, "weight_decay": 0.0, "max_grad_norm": 1.0}
 
 
 def scale_rate(step: int) -> float:

@@ -46,13 +46,20 @@ def measure_flops() -> float:
 
 
 def measure_link() -> float:
-    """The bytes a second that leave a rank, while both send."""
-    message, arrived = torch.zeros(2, 128 << 20, dtype=torch.uint8)
-    dist.barrier()
-    sent, start = count_sent(), time.perf_counter()
-    dist.all_to_all_single(arrived, message)
-    dist.barrier()
-    return (count_sent() - sent) / (time.perf_counter() - start)
+    """The bytes a second that leave a rank, while both send. In Gloo's all-to-all
+    they would take turns."""
+    message, arrived = torch.zeros(2, 64 << 20, dtype=torch.uint8)
+    peer, rates = 1 - dist.get_rank(), []
+    for _ in range(3):
+        dist.barrier()
+        sent, start = count_sent(), time.perf_counter()
+        receipt = dist.irecv(arrived, peer)
+        dist.send(message, peer)
+        assert receipt is not None
+        receipt.wait()
+        dist.barrier()
+        rates.append((count_sent() - sent) / (time.perf_counter() - start))
+    return max(rates)
 
 
 def measure_peak() -> int:

@@ -42,6 +42,8 @@ class Ranks:
         self.axis_names: tuple[str, ...] = ()
         # The ranks that share a batch, if they have the whole model among them.
         self.replica = WORLD
+        # Data ranks then keep their own gradients.
+        self.averages_weights = options.averaging != "gradients"
         self.mesh: runtime.Mesh | None = None
         self.transports: dict[str, str] = {}
         connections.start_distributed(options.timeout)

@@ -7,6 +7,7 @@ import time
 
 import torch
 
+from dsx.errors import Error
 from dsx.options import Options
 from dsx.ranks import WORLD, Ranks
 
@@ -15,15 +16,20 @@ _SMALLEST_MEASURED = 32 << 20
 _PROBE_BYTES = 4 << 20
 
 
-def _find_host_ranks(ranks: Ranks) -> int:
+def _find_host_ranks(ranks: Ranks, needed: bool) -> int:
     """The ranks in each host, if there are several hosts, filled evenly in turn."""
     own = [os.environ.get(name, "") for name in ("LOCAL_WORLD_SIZE", "LOCAL_RANK")]
     places = ranks.exchange(own, "the places in hosts")
     size = int(places[0][0]) if places[0][0].isdecimal() else 0
-    if not 1 < size < ranks.count or ranks.count % size:
-        return 0
-    even = [[str(size), str(rank % size)] for rank in range(ranks.count)]
-    return size if places == even else 0
+    if size and places == [[str(size), str(n % size)] for n in range(ranks.count)]:
+        return size if 1 < size < ranks.count and ranks.count % size == 0 else 0
+    if needed:
+        raise Error(
+            "host_copy=True needs the same number of ranks on each host, but their "
+            f"LOCAL_WORLD_SIZE is {[place[0] for place in places]}; start them so "
+            "with torchrun, or leave it out"
+        )
+    return 0
 
 
 def _time_sum(ranks: Ranks, size: int, repeats: int) -> float:
@@ -50,7 +56,8 @@ def survey(model: torch.nn.Module, options: Options, ranks: Ranks) -> Options:
     """`options` with the same findings on all ranks."""
     if ranks.count == 1:
         return options
-    options = dataclasses.replace(options, host_ranks=_find_host_ranks(ranks))
+    in_host = _find_host_ranks(ranks, needed=bool(options.host_copy))
+    options = dataclasses.replace(options, host_ranks=in_host)
     size = sum(parameter.nbytes for parameter in model.parameters())
     if options.bucket_mb is None and size > _SMALLEST_MEASURED:
         options = dataclasses.replace(options, link_bytes=_measure_link(ranks))

@@ -114,7 +114,7 @@ class Stages(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.first, self.second = nn.Linear(80, 300, bias=False), nn.Linear(300, 2)
+        self.first, self.second = nn.Linear(300, 300, bias=False), nn.Linear(300, 2)
 
     def forward(self, x):
         return self.second(self.first(x)).square().mean()
@@ -122,12 +122,13 @@ class Stages(nn.Module):
 
 def send_rows():
     model = Stages()
-    oracle, x = copy.deepcopy(model), torch.randn(64, 80)
+    oracle, x = copy.deepcopy(model), torch.randn(256, 300)
     dsx.compile(model, pp=2, cut_at=["second"], fp8_comm=True)
     model(x)
     before = dsx.explain(model).bytes_sent
     model(x).backward()
-    assert dsx.explain(model).bytes_sent - before <= 0.27 * 64 * 300 * 4
+    sent = dsx.explain(model).bytes_sent - before
+    assert sent <= 0.27 * 256 * 300 * 4, (sent, str(dsx.explain(model)))
 
     def round_rows(codec, rows):
         return torch.stack([lossy.round_trip(codec, row) for row in rows.detach()])
@@ -147,11 +148,11 @@ def skip_an_overflow():
     model = dsx.compile(Stages(), zero=3, precision="fp16", fp8_comm=True)
     optimizer = dsx.optim.AdamW(model.parameters())
     for size in (1, math.inf if get_rank() else 1, 1):
-        (model(torch.randn(4, 80)) * size).backward()
+        (model(torch.randn(4, 300)) * size).backward()
         optimizer.step()
         optimizer.zero_grad()
     assert dsx.explain(model).skipped_steps == 1
-    assert model(torch.ones(4, 80)).isfinite()
+    assert model(torch.ones(4, 300)).isfinite()
 
 
 def measure_the_link():
@@ -162,6 +163,9 @@ def measure_the_link():
 def run_small_cases():
     send_rows()
     skip_an_overflow()
+    lossy.pretend_hosts(1 + get_rank())
+    with pytest.raises(dsx.Error, match="same number of ranks on each host"):
+        dsx.compile(Stages(), zero=3, host_copy=True)
     return measure_the_link()
 
 

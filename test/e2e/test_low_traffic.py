@@ -122,10 +122,10 @@ def test_optimizers_follow_their_references(ranks):
     assert all(other.equal(first) for other in others)
 
 
-def skip_an_overflow_on_one_rank():
+def skip_an_overflow_on_one_rank(kind, **options):
     model = torch.nn.Linear(32, 32)
-    dsx.compile(model, precision="fp16")
-    optimizer = dsx.optim.OneBitAdam(model.parameters(), freeze_step=1)
+    dsx.compile(model, precision="fp16", **options)
+    optimizer = kind(model.parameters())
     for step in range(4):
         before = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
         size = math.inf if (step, get_rank()) == (2, 1) else 1
@@ -134,7 +134,9 @@ def skip_an_overflow_on_one_rank():
         optimizer.zero_grad()
         if step == 2:
             after = [model.state_dict(), optimizer.state_dict()]
-            torch.testing.assert_close(after, before, rtol=0, atol=0)
+            # Weights are averaged whether or not the step is taken.
+            first = "averaging" in options
+            torch.testing.assert_close(after[first:], before[first:], rtol=0, atol=0)
     assert dsx.explain(model).skipped_steps == 1
     assert model.weight.isfinite().all()
     assert not model.weight.equal(before[0]["weight"])
@@ -161,8 +163,30 @@ def refuse_what_makes_no_sense():
         run(dsx.compile(lossy.Probe(*SHAPES), comm_hook=lambda b: b.gradients[:1]))
 
 
+def change_things_after_the_warm_up():
+    model, optimizer = start("OneBitAdam", {}, freeze_step=1)
+    optimizer.load_state_dict(torch.optim.AdamW(model.parameters()).state_dict())
+    take_step(model, optimizer, 0)
+    (model(draw(0, 1))[0] * 0 + model.weights[3].sum() * get_rank()).backward()
+    assert model.weights[3].grad.eq(get_rank()).all()
+    optimizer.state.clear()
+    with pytest.raises(dsx.Error, match="so it would never train"):
+        optimizer.step()
+    with pytest.raises(dsx.Error, match="freeze_step=1 and another 5"):
+        optimizer.add_param_group({"params": [torch.ones(1)], "freeze_step": 5})
+
+    model, optimizer = start("ZeroOneAdam", {}, var_freeze_step=1)
+    for step in range(2):
+        take_step(model, optimizer, step)
+    model.load_state_dict(lossy.Probe(*SHAPES).state_dict())
+    with pytest.raises(dsx.Error, match="weights were changed from outside"):
+        take_step(model, optimizer, 2)
+
+
 def run_faults():
-    skip_an_overflow_on_one_rank()
+    skip_an_overflow_on_one_rank(functools.partial(dsx.optim.OneBitAdam, freeze_step=1))
+    skip_an_overflow_on_one_rank(dsx.optim.AdamW, averaging="decentralized")
+    change_things_after_the_warm_up()
     refuse_what_makes_no_sense()
 
 

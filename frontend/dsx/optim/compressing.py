@@ -21,17 +21,27 @@ def _frozen(rule: str, *state: str) -> Rule:
     return Rule("dsx.frozen_step", f'rule = "{rule}"', MOMENTS + state, 9, alone=True)
 
 
-def _check_counts(**counts: int) -> None:
-    for name, count in counts.items():
-        if not isinstance(count, int) or count < 1:
-            raise Error(f"{name}={count!r} must be a whole number of steps, 1 or more")
-
-
 class _Compressing(AdamLike):
     """The first group has the schedule and the count of steps, so that both are in
     `state_dict`."""
 
+    _schedule: tuple[str, ...] = ("freeze_step",)
+    """Its keys. The first is the last step at which the second moment may change."""
+
     def add_param_group(self, param_group: Group) -> None:
+        first = self.param_groups[0] if self.param_groups else param_group
+        for key in self._schedule:
+            agreed = first.get(key, self.defaults[key])
+            count = param_group.setdefault(key, agreed)
+            if not isinstance(count, int) or count < 1:
+                raise Error(
+                    f"{key}={count!r} must be a whole number of steps, 1 or more"
+                )
+            if count != agreed:
+                raise Error(
+                    f"one group has {key}={agreed} and another {count}, but all "
+                    f"follow one schedule; pass it to {type(self).__name__} itself"
+                )
         super().add_param_group(param_group)
         owners.claim(self, self.param_groups[-1]["params"])
 
@@ -44,8 +54,8 @@ class _Compressing(AdamLike):
     def _next_step(self) -> int:
         return int(self.param_groups[0].get("steps", 0)) + 1
 
-    def _is_frozen(self, key: str) -> bool:
-        return bool(self._next_step > self.param_groups[0][key])
+    def _is_frozen(self) -> bool:
+        return bool(self._next_step > self.param_groups[0][self._schedule[0]])
 
     def takes_local_gradients(self) -> bool:
         return self._get_rule(self.param_groups[0]).compresses
@@ -60,8 +70,16 @@ class _Compressing(AdamLike):
     def _plan(self) -> None:
         for group in self.param_groups:
             for parameter in group["params"]:
-                if parameter.grad is not None:
-                    self._start_state(parameter, self.state[parameter])
+                if parameter.grad is None:
+                    continue
+                if self._is_frozen() and "exp_avg_sq" not in self.state[parameter]:
+                    raise Error(
+                        f"a parameter of shape {list(parameter.shape)} has no second "
+                        f"moment, and {type(self).__name__}'s warm-up is over, so it "
+                        "would never train. It was added or unfrozen late, or its "
+                        "state was dropped; make a new optimizer, which warms up again"
+                    )
+                self._start_state(parameter, self.state[parameter])
         super()._plan()
 
     def _run(self, update: Update) -> bool:
@@ -91,19 +109,20 @@ class OneBitAdam(_Compressing):
         freeze_step: int = 100_000,
         max_grad_norm: float | None = None,
     ) -> None:
-        _check_counts(freeze_step=freeze_step)
         super().__init__(
             params, lr, betas, eps, weight_decay, max_grad_norm, freeze_step=freeze_step
         )
 
     def _get_rule(self, group: Group) -> Rule:
-        frozen = self._is_frozen("freeze_step")
+        frozen = self._is_frozen()
         return _frozen("adam", *_ERRORS) if frozen else _WARM_ADAM
 
 
 class QAdam(_Compressing):
     """Adam. After `warmup_steps` steps the second moment is frozen, and ranks exchange
     the first as int8."""
+
+    _schedule = ("warmup_steps",)
 
     def __init__(
         self,
@@ -116,7 +135,6 @@ class QAdam(_Compressing):
         warmup_steps: int = 100,
         max_grad_norm: float | None = None,
     ) -> None:
-        _check_counts(warmup_steps=warmup_steps)
         super().__init__(
             params,
             lr,
@@ -128,7 +146,7 @@ class QAdam(_Compressing):
         )
 
     def _get_rule(self, group: Group) -> Rule:
-        frozen = self._is_frozen("warmup_steps")
+        frozen = self._is_frozen()
         return _frozen("qadam") if frozen else Rule("dsx.adam", "", MOMENTS, 6)
 
     def _list_settings(self, group: Group, age: int) -> list[float]:
@@ -161,7 +179,6 @@ class OneBitLamb(_Compressing):
         factor_threshold: float = 0.1,
         max_grad_norm: float | None = None,
     ) -> None:
-        _check_counts(freeze_step=freeze_step)
         super().__init__(
             params,
             lr,
@@ -179,18 +196,18 @@ class OneBitLamb(_Compressing):
         )
 
     def _get_rule(self, group: Group) -> Rule:
-        if self._is_frozen("freeze_step"):
+        if self._is_frozen():
             return _frozen("lamb", *_ERRORS, "live_avg_sq", "trust", "factor")
         return Rule("dsx.lamb", "", (*MOMENTS, "trust"), 9, alone=True)
 
     def _list_settings(self, group: Group, age: int) -> list[float]:
         keys = ["min_coeff", "max_coeff", "coeff_beta"]
-        if self._is_frozen("freeze_step"):
+        if self._is_frozen():
             keys = ["factor_min", "factor_max", "factor_threshold"]
         return self._list_adam_settings(group, UNCORRECTED, *keys)
 
     def _start_state(self, parameter: torch.Tensor, state: dict[str, Any]) -> None:
-        if self._is_frozen("freeze_step") and "factor" not in state and state:
+        if self._is_frozen() and "factor" not in state:
             state["live_avg_sq"] = state["exp_avg_sq"].clone()
             state["factor"] = torch.ones_like(state["trust"])
 
@@ -204,6 +221,13 @@ class ZeroOneAdam(_Compressing):
     exchange one bit for each element of the way that they have gone. The interval
     doubles every `local_step_scaler` steps, up to `local_step_clipper`.
     """
+
+    _schedule = (
+        "var_freeze_step",
+        "var_update_scaler",
+        "local_step_scaler",
+        "local_step_clipper",
+    )
 
     def __init__(
         self,
@@ -225,7 +249,6 @@ class ZeroOneAdam(_Compressing):
             "local_step_scaler": local_step_scaler,
             "local_step_clipper": local_step_clipper,
         }
-        _check_counts(**schedule)
         super().__init__(
             params, lr, betas, eps, weight_decay, max_grad_norm, **schedule
         )
@@ -246,7 +269,7 @@ class ZeroOneAdam(_Compressing):
         return self._next_step % interval == 0
 
     def _get_rule(self, group: Group) -> Rule:
-        if not self._is_frozen("var_freeze_step"):
+        if not self._is_frozen():
             return _WARM_ADAM if self._is_exact() else _frozen("gradient", *_ERRORS)
         if self._synchronizes():
             return _frozen("sync", *_ERRORS, "anchor")
@@ -254,20 +277,36 @@ class ZeroOneAdam(_Compressing):
 
     def _list_settings(self, group: Group, age: int) -> list[float]:
         settings = super()._list_settings(group, age)
-        if self._is_frozen("var_freeze_step"):
+        if self._is_frozen():
             settings[6] = group.get("lr_sum", 0) + settings[0]
         return settings
 
     def _start_state(self, parameter: torch.Tensor, state: dict[str, Any]) -> None:
-        if self._is_frozen("var_freeze_step") and "anchor" not in state:
+        if self._is_frozen() and "anchor" not in state:
             state["anchor"] = parameter.detach().clone()
             # They were errors of gradients, and will be of ways.
             for key in _ERRORS:
                 state.pop(key, None)
 
+    def _forget_plan(self) -> None:
+        super()._forget_plan()
+        # Of the weights after the last step, once they have an anchor.
+        self._versions: dict[torch.Tensor, int] = {}
+
     def _run(self, update: Update) -> bool:
-        alone = self._is_frozen("var_freeze_step") and not self._synchronizes()
+        if any(p._version != version for p, version in self._versions.items()):
+            raise Error(
+                "weights were changed from outside after var_freeze_step, which "
+                "ZeroOneAdam would take for a step of its own; load its state_dict "
+                "together with the weights, or make a new optimizer"
+            )
+        frozen = self._is_frozen()
+        alone = frozen and not self._synchronizes()
         took = super()._run(update)
+        if frozen:
+            self._versions = {
+                p: p._version for p, state in self.state.items() if "anchor" in state
+            }
         for group in self.param_groups if took else ():
             group["lr_sum"] = (
                 group.get("lr_sum", 0) + float(group["lr"]) if alone else 0

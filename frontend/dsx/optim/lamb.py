@@ -41,6 +41,12 @@ class AdamLike(CompiledOptimizer):
             params, defaults | {"betas": betas}, max_grad_norm=max_grad_norm
         )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # The groups may be another optimizer's, such as AdamW's.
+        for group in self.param_groups:
+            group.update(self.defaults | group)
+
     @staticmethod
     def _list_adam_settings(group: Group, step: float, *further: str) -> list[float]:
         values = group["lr"], *group["betas"], group["eps"], group["weight_decay"]

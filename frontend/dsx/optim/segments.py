@@ -69,6 +69,12 @@ class Segment:
         return self.bucket.ranks.data_count if self.bucket else 1
 
     @property
+    def has_local_gradients(self) -> bool:
+        if self.bucket is None or self.data_ranks == 1:
+            return False
+        return self.cohort.rule.compresses or self.bucket.ranks.averages_weights
+
+    @property
     def block_width(self) -> int:
         """Of its compressed messages: up to 256, so that each rank has as many blocks
         and little is padding. A block's codes fill whole words."""

@@ -88,7 +88,7 @@ def write_update(
     else:
         lines.append("%scale = dsx.constant {value = 1.0} : f32[]")
     norm = "%norm"
-    if skips and any(s.cohort.rule.compresses and s.data_ranks > 1 for s in segments):
+    if skips and any(segment.has_local_gradients for segment in segments):
         # The norm is the rank's own, and an overflow on one concerns all.
         norm = "%poisoned"
         lines += [

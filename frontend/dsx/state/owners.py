@@ -29,6 +29,12 @@ def claim(owner: Owner, parameters: Iterable[torch.Tensor]) -> None:
         _owners[id(parameter)] = owner
 
 
+def wants_local(parameter_id: int) -> bool | None:
+    """Whether its optimizer's next step takes the rank's own gradient."""
+    owner = _owners.get(parameter_id)
+    return owner and owner.takes_local_gradients()
+
+
 def ask(buckets: Sequence[Bucket]) -> bool | None:
     """Whether the next backward keeps gradients local; None if none ever will."""
     if not _owners:
@@ -36,8 +42,7 @@ def ask(buckets: Sequence[Bucket]) -> bool | None:
     answers: dict[bool | None, str] = {}
     for member in (member for bucket in buckets for member in bucket.members):
         if member.parameter.requires_grad:
-            owner = _owners.get(id(member.parameter))
-            answers.setdefault(owner and owner.takes_local_gradients(), member.name)
+            answers.setdefault(wants_local(id(member.parameter)), member.name)
     if len(answers) > 1:
         one, other, *_ = answers.values()
         raise Error(

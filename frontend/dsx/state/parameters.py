@@ -11,7 +11,7 @@ from dsx import devices, memory
 from dsx.errors import Error
 from dsx.program import Program
 from dsx.ranks import Ranks
-from dsx.state import stock_optimizers
+from dsx.state import owners, stock_optimizers
 from dsx.state.buckets import Bucket, find_member
 from dsx.state.loss_scale import LossScale
 from dsx.state.sharded import ShardedTensor
@@ -82,10 +82,15 @@ def copy_from_first_rank(model: torch.nn.Module, ranks: Ranks) -> None:
 
 
 def _average_outside_gradient(
-    ranks: Ranks, name: str, gradients: tuple[torch.Tensor | None]
+    ranks: Ranks,
+    name: str,
+    parameter_id: int,
+    gradients: tuple[torch.Tensor | None],
 ) -> tuple[torch.Tensor | None]:
     (gradient,) = gradients
-    return (gradient if gradient is None else ranks.average(gradient, name),)
+    if gradient is None or ranks.averages_weights or owners.wants_local(parameter_id):
+        return gradients
+    return (ranks.average(gradient, name),)
 
 
 class Parameters:
@@ -123,7 +128,9 @@ class Parameters:
                 if member.place is None and member.parameter.requires_grad:
                     node = torch.autograd.graph.get_gradient_edge(member.parameter).node
                     label = f"the gradient of {member.name} from outside the model"
-                    hook = functools.partial(_average_outside_gradient, ranks, label)
+                    hook = functools.partial(
+                        _average_outside_gradient, ranks, label, id(member.parameter)
+                    )
                     node.register_prehook(hook)
                     nodes.append(node)
         return nodes

@@ -20,7 +20,7 @@ module attributes {dsx.mesh = #dsx.mesh<dp = 2>} {
   // CHECK-LABEL: @backward
   // CHECK:       dsx.carried {{.*}} : bf16[2, 8, 2, 32]
   // CHECK:       dsx.carry
-  // CHECK:       dsx.all_to_all {{.*}} -> token<ui8[2, 8, 36]>
+  // CHECK:       dsx.all_to_all {{.*}} -> token<ui8[2, 8, 36]
   // CHECK-NEXT:  dsx.wait
   // CHECK:       dsx.reduce %{{.*}} {dims = array<i64: 0>, kind = "sum"} : (f32[2, 8, 2, 32])
   dsx.func @backward {
