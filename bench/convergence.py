@@ -20,7 +20,7 @@ import transformers
 import dsx
 
 STEPS, WARM_UP, LAST = 500, 100, 50
-ROWS, LENGTH = 8, 64
+ROWS, LENGTH = 16, 64
 
 
 class Run(NamedTuple):

@@ -50,6 +50,10 @@ Value simplifyTranspose(Builder &builder, TransposeOp op) {
   auto product = matchSoleUse<MatmulOp>(op.getInput());
   if (!product || product.getAddend() || permutation.size() != 2)
     return nullptr;
+  // A product reads it turned at no cost, and a codec wants its rows as they
+  // are.
+  if (llvm::all_of(op->getUsers(), llvm::IsaPred<MatmulOp>))
+    return nullptr;
   builder.setInsertionPoint(product);
   builder.setLoc(product.getLoc());
   Value lhs = builder.transpose(product.getRhs(), permutation);

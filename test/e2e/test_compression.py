@@ -128,7 +128,7 @@ def send_rows():
     before = dsx.explain(model).bytes_sent
     model(x).backward()
     sent = dsx.explain(model).bytes_sent - before
-    assert sent <= 0.27 * 256 * 300 * 4, (sent, str(dsx.explain(model)))
+    assert sent <= 0.27 * 256 * 300 * 4
 
     def round_rows(codec, rows):
         return torch.stack([lossy.round_trip(codec, row) for row in rows.detach()])

@@ -22,7 +22,7 @@ module attributes {dsx.mesh = #dsx.mesh<dp = 2>} {
   // CHECK:       dsx.carry
   // CHECK:       dsx.all_to_all {{.*}} -> token<ui8[2, 8, 36]
   // CHECK-NEXT:  dsx.wait
-  // CHECK:       dsx.reduce %{{.*}} {dims = array<i64: 0>, kind = "sum"} : (f32[2, 8, 2, 32])
+  // CHECK:       dsx.reduce %{{.*}} {dims = array<i64: 0>, kind = "sum"} : (f32[2, 8, 2, 32]{dp: varying})
   dsx.func @backward {
     %g = dsx.input {index = 0} : f32[1024]{dp: partial}
     %t = dsx.reduce_scatter %g {axis = "dp", codec = "loco", label = "b"} : (f32[1024]{dp: partial}) -> token<f32[512]{dp: split 0}>

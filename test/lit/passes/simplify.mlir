@@ -51,3 +51,15 @@ dsx.func @tied_gradient {
   %s = dsx.add %t, %e : f32[9, 4]
   dsx.output %s {index = 0} : f32[9, 4]
 }
+
+// CHECK-LABEL: @turned_for_a_product
+// CHECK:      %[[M:.*]] = dsx.matmul %x, %w
+// CHECK-NEXT: dsx.transpose %[[M]]
+dsx.func @turned_for_a_product {
+  %x = dsx.input {index = 0, name = "x"} : f32[s0, 4]
+  %w = dsx.input {index = 1, name = "w"} : f32[4, 9]
+  %m = dsx.matmul %x, %w : (f32[s0, 4], f32[4, 9]) -> f32[s0, 9]
+  %t = dsx.transpose %m {permutation = array<i64: 1, 0>} : (f32[s0, 9]) -> f32[9, s0]
+  %p = dsx.matmul %t, %x : (f32[9, s0], f32[s0, 4]) -> f32[9, 4]
+  dsx.output %p {index = 0} : f32[9, 4]
+}
