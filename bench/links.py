@@ -17,7 +17,7 @@ from variants import (
 
 STEPS = 3
 # Each workload's systems, with their links. The first is exact.
-ENTRANTS = {
+ENTRANTS: dict[str, list[tuple[str, str | None]]] = {
     "gpt2-link": [
         ("dsx-gloo", "shaped"),
         ("dsx-fp8", "shaped"),

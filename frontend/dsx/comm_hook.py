@@ -42,7 +42,9 @@ class CommHook:
         self._group = dist.group.WORLD if dist.is_initialized() else None
         if ranks.batch_sharers > 1:
             peers = list(ranks.list_data_peers())
-            self._group = dist.new_group(peers, use_local_synchronization=True)
+            group = dist.new_group(peers, use_local_synchronization=True)
+            assert isinstance(group, dist.ProcessGroup)
+            self._group = group
         self._started: dict[int, tuple[torch.Tensor, Any]] = {}
 
     def __call__(self, index: int, tensor: torch.Tensor, fills: bool) -> None:

@@ -4,7 +4,7 @@ own gradient. The backward asks here, since it must then leave the average out."
 import functools
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
@@ -32,7 +32,7 @@ def claim(owner: Owner, parameters: Iterable[torch.Tensor]) -> None:
 def wants_local(parameter_id: int) -> bool | None:
     """Whether its optimizer's next step takes the rank's own gradient."""
     owner = _owners.get(parameter_id)
-    return owner and owner.takes_local_gradients()
+    return None if owner is None else owner.takes_local_gradients()
 
 
 def ask(buckets: Sequence[Bucket]) -> bool | None:
@@ -61,7 +61,7 @@ def _refuse_strangers(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
                 member is not None
                 and member.bucket.is_local
                 and parameter.grad is not None
-                and _owners.get(id(parameter)) is not optimizer
+                and cast(object, _owners.get(id(parameter))) is not optimizer
             ):
                 raise Error(
                     f"the gradient of `{member.name}` was not averaged, since a "
