@@ -1,5 +1,6 @@
 """What a forward changes is left alone by capture, and repeated by each call."""
 
+import collections
 import random
 
 import pytest
@@ -40,6 +41,31 @@ def test_capture_leaves_no_mark():
     assert torch.equal(torch.get_rng_state(), state)
     assert nn.Module.__call__ is call
     assert "__getattribute__" not in vars(nn.Module)
+
+
+@pytest.mark.parametrize("base", [dict, collections.OrderedDict])
+def test_a_dict_with_methods_of_its_own(base):
+    class Registry(base):
+        def __setitem__(self, key, value):
+            super().__setitem__(f"<{key}>", value)
+            self.last = key
+
+        def get(self, key):
+            return super().get(f"<{key}>")
+
+    def forward(x):
+        registry["total"] = x.sum()
+        return x * registry.get("scale")
+
+    registry, function = Registry(), Function(forward)
+    registry["scale"] = 2.0
+    Tracer(function, function.forward).capture((torch.ones(3),), {})
+    assert (list(registry), registry.last) == (["<scale>"], "scale")
+    model = Captured(function)
+    for scale in (2.0, 3.0):
+        registry["scale"] = scale
+        assert model(torch.full([3], scale)).tolist() == [scale * scale] * 3
+        assert (registry.get("total"), registry.last) == (3 * scale, "total")
 
 
 def test_buffers_attributes_and_counters(verify):

@@ -22,7 +22,6 @@ from dsx.capture.request import Request
 from dsx.capture.signals import UntraceableError
 from dsx.capture.structure import difference, fingerprint, unflatten
 from dsx.capture.trace import Trace
-from dsx.capture.watching import MISSING
 from dsx.errors import Error
 
 
@@ -130,7 +129,7 @@ class Graph:
         if reason := self._state.miss():
             return reason
         inputs = request.tensors + [
-            held if isinstance(held, Tensor) else held.table.live[held.key]
+            held if isinstance(held, Tensor) else held.table.get(held.key)
             for held in self._held
         ]
         for index, tensor in enumerate(inputs):
@@ -162,9 +161,9 @@ class Graph:
         variables = [values[index] for index in range(len(values))]
         names = [f"{name.strip('`')}.shape[{dim}]" for name, dim in labels.values()]
         for table, key in self._counters:
-            if type(table.live.get(key)) is not int:
+            if type(table.get(key)) is not int:
                 return f"{table.describe(key)} is no longer an integer"
-            variables.append(table.live[key])
+            variables.append(table.get(key))
             names.append(table.describe(key).strip("`"))
         try:
             holds = self._holds(*variables)
@@ -194,11 +193,7 @@ class Graph:
         leaves = (next(numbers) if i is None else outputs[i] for i in self._leaves)
         result = unflatten(self._returned, leaves)
         for (table, key), outline in self._writes:
-            value = unflatten(outline, leaves)
-            if value is MISSING:
-                table.live.pop(key, None)
-            else:
-                table.live[key] = value
+            table.put(key, unflatten(outline, leaves))
         return result
 
 

@@ -96,15 +96,15 @@ class StateGuards:
                     name = place.table.describe(place.key)
                     return f"{name} changed from {_show(old)} to {_show(new)}"
             self._values = values
-        lengths = list(map(len, self._sized))
+        lengths = list(map(dict.__len__, self._sized))
         if lengths != self._lengths:
             for table in self._tables:
-                for key in table.live if table.whole else table.read:
-                    if key in table.live and key not in table.before:
+                for key in table.list_keys() if table.whole else table.read:
+                    if table.get(key) is not MISSING and key not in table.before:
                         return f"{table.describe(key)} is new"
             self._lengths = lengths
         for table, key in self._tensors:
-            if not _is_data(table.live.get(key)):
+            if not _is_data(table.get(key)):
                 return f"{table.describe(key)} is no longer a tensor"
         for series in self._series:
             if not series.is_unchanged():

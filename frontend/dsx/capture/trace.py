@@ -169,7 +169,7 @@ class Trace:
         keys = [key for _, key in self.counters]
         self.counters = list(map(Place, tables, keys))
         for table, key in self.counters:
-            table.live[key] = self.sizes.integer(table.before[key])
+            table.put(key, self.sizes.integer(table.before[key]))
 
     def _call(self, forward: Callable[..., Any]) -> Any:
         request = self.request

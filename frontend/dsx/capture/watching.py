@@ -34,7 +34,10 @@ _HEAP_TYPE = 1 << 9
 
 @dataclass(eq=False)
 class Table:
-    """A dict, or an object's `__dict__`, as it was before the trace."""
+    """A dict, or an object's `__dict__`, as it was before the trace.
+
+    Its methods act on what `live` stores: those of a subclass may translate keys.
+    """
 
     name: str
     live: dict[Any, Any]
@@ -45,6 +48,21 @@ class Table:
 
     def describe(self, key: Any) -> str:
         return f"`{self.name}.{key}`" if self.name else f"`{key}`"
+
+    def get(self, key: Any) -> Any:
+        return dict.get(self.live, key, MISSING)
+
+    def list_keys(self) -> list[Any]:
+        return list(dict.keys(self.live))
+
+    def put(self, key: Any, value: Any) -> None:
+        """`MISSING` removes the entry."""
+        ordered = isinstance(self.live, collections.OrderedDict)
+        base: Any = collections.OrderedDict if ordered else dict
+        if value is not MISSING:
+            base.__setitem__(self.live, key, value)
+        elif self.get(key) is not MISSING:
+            base.__delitem__(self.live, key)
 
 
 class Place(NamedTuple):
@@ -118,15 +136,15 @@ class Watch:
 
     def table(self, live: dict[Any, Any], name: str) -> Table:
         if id(live) not in self.tables:
-            self.tables[id(live)] = Table(name, live, dict(live))
+            self.tables[id(live)] = Table(name, live, dict(dict.items(live)))
         return self.tables[id(live)]
 
     def writes(self) -> dict[Place, Any]:
         """The entries that have been set, or removed (`MISSING`), so far."""
         found = {}
         for table in list(self.tables.values()):
-            for key in {**table.before, **table.live}:
-                value = table.live.get(key, MISSING)
+            for key in table.before | dict.fromkeys(table.list_keys()):
+                value = table.get(key)
                 if value is not table.before.get(key, MISSING) or key in table.assigned:
                     found[Place(table, key)] = value
         return found
@@ -137,6 +155,9 @@ class Watch:
         self._seen[id(value)] = value
         if isinstance(value, dict):
             self._read_whole(self.table(value, name))
+            # A subclass may mirror its entries in attributes.
+            if type(value) is not collections.OrderedDict:
+                self.reach(getattr(value, "__dict__", None), name)
         elif isinstance(value, (tuple, list, set, collections.deque, types.CellType)):
             items = items_of(value)
             if not isinstance(value, tuple):
@@ -197,7 +218,7 @@ class Watch:
 
     def _read(self, table: Table, key: Any) -> None:
         value = table.before.get(key, MISSING)
-        if key not in table.read and table.live.get(key, MISSING) is value:
+        if key not in table.read and table.get(key) is value:
             table.read[key] = None
             self.reach(value, f"{table.name}.{key}" if table.name else str(key))
 
@@ -225,10 +246,7 @@ class Watch:
 
     def _restore(self) -> None:
         for table, key in self.writes():
-            if key in table.before:
-                table.live[key] = table.before[key]
-            else:
-                table.live.pop(key, None)
+            table.put(key, table.before.get(key, MISSING))
         for series in self.series.values():
             live = series.live
             if series.is_unchanged():
