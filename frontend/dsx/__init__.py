@@ -1,7 +1,9 @@
 """dsx: a compiler for distributed PyTorch training."""
 
-from dsx import nn, optim
+from dsx import checkpoint, nn, optim
 from dsx.accumulation import forward_backward
+from dsx.checkpoint.loading import load
+from dsx.checkpoint.saving import save
 from dsx.comm_hook import GradientBucket
 from dsx.compiling import compile, data_shard, no_sync
 from dsx.errors import Error
@@ -12,13 +14,16 @@ from dsx.report import explain
 __all__ = [
     "Error",
     "GradientBucket",
+    "checkpoint",
     "compile",
     "data_shard",
     "explain",
     "export",
     "forward_backward",
     "gathered",
+    "load",
     "nn",
     "no_sync",
     "optim",
+    "save",
 ]

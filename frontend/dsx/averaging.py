@@ -35,7 +35,7 @@ class Averager:
         self._ranks = ranks
         self._in_pairs = in_pairs
         self._compile = functools.cache(compile)
-        self._steps = 0
+        self.steps = 0
         # A model with several optimizers averages once, before the first of them.
         self.is_due = False
         _watch().add(self)
@@ -58,7 +58,7 @@ class Averager:
         ranks = self._ranks
         places = []
         if self._in_pairs:
-            peer = find_peer(ranks.data_index, ranks.data_count, self._steps)
+            peer = find_peer(ranks.data_index, ranks.data_count, self.steps)
             marks = [place == peer for place in range(ranks.data_count)]
             places.append(memory.upload(marks, ranks.device).long())
         for bucket in self.buckets:
@@ -69,7 +69,7 @@ class Averager:
             bound = [inputs[binding.number] for binding in update.bindings]
             update.executable.run("update", [bucket.length], bound, [], 0, ranks.mesh)
             bucket.touch()
-        self._steps += 1
+        self.steps += 1
         self.is_due = False
 
 

@@ -10,6 +10,7 @@ import torch
 from dsx.connections import count_ranks, has_spare_cores, start_distributed
 from dsx.engine import Engine, find_engine, get_engine
 from dsx.errors import Error
+from dsx.meta import building
 from dsx.options import parse_options
 from dsx.ranks import Ranks
 from dsx.state.parameters import check_compilable, copy_from_first_rank, find_device
@@ -22,7 +23,8 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
     """Makes `model` run as a compiled, distributed program, and returns it.
 
     All ranks call this, and get rank 0's weights and buffers. Move the model to its
-    device first. It is captured and its parameters are sharded at its first call.
+    device first, or build it on the meta device. It is captured and its parameters are
+    sharded at its first call.
 
     Options:
         zero: the ZeRO stage, 0 (default) to 3.
@@ -51,6 +53,8 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
             default from the model's size and the measured link.
         memory_budget: what a rank may use, such as "40GiB"; with room to spare,
             gathered weights are kept, and in a pipeline whole gradients.
+        weights: safetensors files or a model's folder, for a model on the meta device.
+            Without it, the model's initialisers give the values.
         fullgraph: a graph break is an error, as it always is for now.
         transport: "auto" (default), "nccl", "shm" or "gloo".
         timeout: how many seconds to wait for another rank; 1800 by default.
@@ -61,11 +65,13 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
     chosen = parse_options({"config": config, **options}, count_ranks())
     if find_engine(model):
         raise Error("this model is already compiled; call dsx.compile on it only once")
-    start_distributed(chosen.timeout, any(p.is_cuda for p in model.parameters()))
+    on_cuda = any(p.is_cuda for p in model.parameters())
+    if building.has_meta(model):
+        on_cuda = building.choose_device(model).type == "cuda"
+    start_distributed(chosen.timeout, on_cuda)
     ranks = Ranks(chosen)
     with ranks.sharing_errors():
         check_compilable(model)
-        device = find_device(model)
     offers = ranks.exchange(chosen.to_json(), "the options")
     for rank, offer in enumerate(offers):
         if offer != offers[0]:
@@ -73,6 +79,9 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
                 f"rank 0 has the options {offers[0]} but rank {rank} has {offer}; "
                 "pass the same on all ranks"
             )
+    building.give_sources(model, chosen, ranks)
+    with ranks.sharing_errors():
+        device = find_device(model)
     if device is not None:
         ranks.use_device(device)
     copy_from_first_rank(model, ranks)

@@ -77,7 +77,7 @@ class Switchboard:
         self._store = PrefixStore("dsx", store)
         self._meetings: collections.Counter[Sequence[int]] = collections.Counter()
         self._connections: dict[tuple[object, ...], Connection] = {}
-        self._lanes: dict[tuple[torch.device, bool], runtime.Lane] = {}
+        self._lanes: dict[tuple[torch.device, str], runtime.Lane] = {}
         self._models = 0
 
     def number_model(self) -> int:
@@ -91,24 +91,24 @@ class Switchboard:
         kind: str,
         timeout: float,
         device: torch.device = devices.CPU,
-        messages: bool = False,
+        lane: str = "",
     ) -> Connection:
         """Called by all of `members`, a range or a tuple. Replaces a connection that
-        has broken. One for `messages` has a thread or a stream to itself, since a
-        receive may be under way for long."""
+        has broken. One in a named `lane` has a thread or a stream to itself, for
+        what may be under way for long, such as a receive."""
         if device == devices.CPU and kind == "nccl":
             kind = "auto"
-        known = self._connections.get((members, kind, device, messages))
+        known = self._connections.get((members, kind, device, lane))
         usable = known is not None and not known.transport.broken
         kinds, usables = zip(*self._meet(members, [kind, usable], timeout), strict=True)
         if len(set(kinds)) > 1:
             raise Error(f"the ranks ask for different transports, {kinds}; use one")
         if known is None or not all(usables):
             if device == devices.CPU:
-                known = self._open_hosts(members, kind, timeout, messages)
+                known = self._open_hosts(members, kind, timeout, lane)
             else:
-                known = self._open_gpus(members, kind, timeout, device, messages)
-            self._connections[members, kind, device, messages] = known
+                known = self._open_gpus(members, kind, timeout, device, lane)
+            self._connections[members, kind, device, lane] = known
         return known
 
     @contextlib.contextmanager
@@ -164,7 +164,7 @@ class Switchboard:
         kind: str,
         timeout: float,
         device: torch.device,
-        messages: bool,
+        lane: str,
     ) -> Connection:
         description = "through the host"
         if kind in ("auto", "nccl"):
@@ -173,7 +173,7 @@ class Switchboard:
                 r for r, g in zip(members, gpus, strict=True) if gpus.count(g) > 1
             ]
             if not sharing:
-                nccl = self._open_nccl(members, timeout, device, messages)
+                nccl = self._open_nccl(members, timeout, device, lane)
                 return Connection(nccl, "nccl")
             problem = (
                 f"ranks {sharing} share GPUs, which NCCL does not allow. Put each "
@@ -183,7 +183,7 @@ class Switchboard:
                 raise Error(problem)
             warnings.warn(f"dsx is slow here: {problem}", stacklevel=2)
             description += ", since ranks share a GPU"
-        host = self.connect(members, kind, timeout, messages=messages)
+        host = self.connect(members, kind, timeout, lane=lane)
         transport = runtime.Transport.staged(host.transport, device)
         return Connection(transport, f"{host.description}, {description}")
 
@@ -192,9 +192,9 @@ class Switchboard:
         members: Sequence[int],
         timeout: float,
         device: torch.device,
-        messages: bool,
+        lane: str,
     ) -> runtime.Transport:
-        problem, key = None, (device, messages)
+        problem, key = None, (device, lane)
         try:
             if key not in self._lanes or self._lanes[key].broken:
                 library = devices.LIBRARIES[device.type].nccl
@@ -212,11 +212,11 @@ class Switchboard:
         return transport
 
     def _open_hosts(
-        self, members: Sequence[int], kind: str, timeout: float, messages: bool
+        self, members: Sequence[int], kind: str, timeout: float, lane: str
     ) -> Connection:
         if kind == "gloo":
             return Connection(self._open_gloo(members, timeout), "gloo")
-        shared = self._open_shared(members, timeout, messages)
+        shared = self._open_shared(members, timeout, lane)
         if not isinstance(shared, str):
             return Connection(shared, "shm")
         if kind == "shm":
@@ -226,7 +226,7 @@ class Switchboard:
         return Connection(self._open_gloo(members, timeout), f"gloo ({shared})")
 
     def _open_shared(
-        self, members: Sequence[int], timeout: float, messages: bool
+        self, members: Sequence[int], timeout: float, lane: str
     ) -> runtime.Transport | str:
         """The transport, or on all members the reason why one of them has none."""
         index = members.index(self.rank)
@@ -237,7 +237,7 @@ class Switchboard:
         except Error as error:
             problem = str(error)
         address = self._meet(members, segment and segment.address, timeout)[0]
-        worker = messages or has_spare_cores()
+        worker = bool(lane) or has_spare_cores()
         try:
             if address:
                 segment = segment or runtime.SharedSegment.open(address, len(members))

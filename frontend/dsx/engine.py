@@ -20,6 +20,7 @@ from dsx.compiler import Compiler
 from dsx.errors import Error
 from dsx.execution import Invocation
 from dsx.memory import FramePool
+from dsx.meta.building import settle_buffers
 from dsx.options import Options
 from dsx.outputs import gather_outputs
 from dsx.pipeline.running import Pipeline, PipelinedInvocation
@@ -27,6 +28,7 @@ from dsx.precision import Precision
 from dsx.program import Program
 from dsx.ranks import Ranks
 from dsx.state import owners
+from dsx.state.lazy import LazyTensor
 from dsx.state.parameters import Parameters, find_device
 
 MAX_GRAPHS = 64
@@ -103,9 +105,13 @@ class Engine:
         self.frames = collections.defaultdict[int, FramePool](FramePool)
         # None until the first call has fixed the layout.
         self.parameters: Parameters | None = None
+        # Why that call left only some of the parameters with values.
+        self._failure: str | None = None
+        # What waits for the layout.
+        self.after_layout: list[Callable[[], None]] = []
         self.pipeline: Pipeline | None = None
         self.comm_hook: CommHook | None = None
-        self._averager: Averager | None = None
+        self.averager: Averager | None = None
         self.agreement = Agreement(ranks)
         # What a memory budget is judged for, if the first call says.
         self.micro_batches: int | None = None
@@ -153,8 +159,8 @@ class Engine:
         local = self.keeps_gradients_local()
         for bucket in self.parameters.buckets:
             bucket.is_local = local
-        if self._averager is not None:
-            self._averager.is_due = True
+        if self.averager is not None:
+            self.averager.is_due = True
 
     def prepare(
         self,
@@ -166,7 +172,13 @@ class Engine:
         """Finds or compiles a graph. `loss` is the tracer's `loss_fn` and `target`."""
         if self.parameters is not None:
             self.parameters.check()
+        elif self._failure is not None:
+            raise Error(
+                f"build the model anew, as its first call failed: {self._failure}"
+            )
         else:
+            with self.ranks.sharing_errors():
+                settle_buffers(self.model)
             self._settle_device((args, kwargs))
         given = gather_outputs((args, kwargs, loss))
         args, kwargs, loss = self.precision.widen_inputs(given)
@@ -236,19 +248,34 @@ class Engine:
         self.ranks.arrange(graph.program.mesh, graph.program.groups, program.joints)
         if program.pipeline:
             self.pipeline = Pipeline(graph.program, self.ranks, self.agreement)
-        scaled = self.options.precision == "fp16"
-        self.parameters = Parameters(self.model, graph.program, self.ranks, scaled)
-        # A budget judged at different sizes must not make ranks defer differently.
-        keeps = self.ranks.exchange(graph.program.keeps_deferred, "the memory plan")
-        self.parameters.keeps_deferred = all(keeps)
+        self.parameters = self._take_parameters(graph.program)
         if (hook := self.options.comm_hook) is not None:
             self.comm_hook = CommHook(hook, graph.program.buckets, self.ranks)
         if self.options.averaging != "gradients" and self.ranks.data_count > 1:
             in_pairs = self.options.averaging == "shift_one"
-            self._averager = Averager(
+            self.averager = Averager(
                 self.parameters.buckets, self.ranks, in_pairs, self.compile_update
             )
+        with self.ranks.sharing_errors():
+            while self.after_layout:
+                self.after_layout.pop(0)()
         return graph
+
+    def _take_parameters(self, program: Program) -> Parameters:
+        scaled = self.options.precision == "fp16"
+        lazy = any(isinstance(p, LazyTensor) for p in self.model.parameters())
+        try:
+            # Reading or drawing the values may take longer than the timeout.
+            with self.ranks.compiling():
+                parameters = Parameters(self.model, program, self.ranks, scaled)
+            # A budget judged at different sizes must not make ranks defer differently.
+            keeps = self.ranks.exchange(program.keeps_deferred, "the memory plan")
+        except Error as error:
+            if lazy:
+                self._failure = str(error)
+            raise
+        parameters.keeps_deferred = all(keeps)
+        return parameters
 
     def _remember(self, graph: CompiledGraph, reason: str | None) -> None:
         if self.compiles > 0:

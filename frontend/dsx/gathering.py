@@ -13,6 +13,7 @@ from dsx import memory
 from dsx.engine import Engine, list_engines
 from dsx.errors import Error
 from dsx.ranks import Ranks
+from dsx.state.lazy import LazyTensor
 from dsx.state.parameters import Slot, list_slots
 from dsx.state.sharded import ShardedTensor
 
@@ -29,7 +30,7 @@ def _find_engines(module: torch.nn.Module) -> list[Engine]:
 def _copy_whole(tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, ShardedTensor):
         return tensor.full_tensor()
-    return tensor.detach().clone()
+    return tensor.read() if isinstance(tensor, LazyTensor) else tensor.detach().clone()
 
 
 def _make_stand_in(parameter: torch.Tensor, grads: bool) -> torch.nn.Parameter:

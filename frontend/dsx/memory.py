@@ -27,6 +27,11 @@ def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return pinned.to(device, non_blocking=True)
 
 
+def view_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Those of a contiguous tensor."""
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
 def upload(numbers: Sequence[object], device: torch.device) -> torch.Tensor:
     return move(torch.tensor(numbers, dtype=torch.float64, device=CPU), device)
 

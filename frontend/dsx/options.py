@@ -36,6 +36,7 @@ _KINDS: dict[str, tuple[tuple[Any, ...], str]] = {
     "comm_hook": ((Callable,), "a function of one bucket"),
     "bucket_mb": _NUMBER,
     "memory_budget": ((str, numbers.Real), 'a size such as "40GiB"'),
+    "weights": ((str, os.PathLike, list, tuple), "a path, or a list of paths"),
     "fullgraph": _TRUTH,
     "transport": ((str,), "a string"),
     "timeout": _NUMBER,
@@ -49,7 +50,6 @@ _UNAVAILABLE: dict[str, object] = {
     "offload": None,
     "offload_dir": None,
     "auto": False,
-    "weights": None,
 }
 
 _SENT_IF_SET = (
@@ -88,6 +88,7 @@ class Options:
     comm_hook: Callable[[Any], Any] | None = None
     bucket_mb: float | None = None
     memory_budget: str | int | None = None
+    weights: str | Path | Sequence[str | Path] | None = None
     # A graph break is always an error for now, so either value is honoured.
     fullgraph: bool = True
     transport: str = "auto"

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dsx.state import stock_overflow
+from dsx.state.lazy import LazyTensor, replace_tensor
 
 # The parameters that were in 16 bits before dsx.compile.
 _widened = WeakIdKeyDictionary()
@@ -50,7 +51,11 @@ class Precision:
             _watch_state()
             for tensor in itertools.chain(model.parameters(), model.buffers()):
                 gradient, tensor.grad = tensor.grad, None
-                tensor.data = _widen(tensor.data)
+                if not isinstance(tensor, LazyTensor):
+                    tensor.data = _widen(tensor.data)
+                elif _is_narrow(tensor):
+                    wide = (tensor.shape, torch.float32, tensor.device)
+                    replace_tensor(tensor, LazyTensor(tensor.contents, *wide))
                 tensor.grad = None if gradient is None else _widen(gradient)
 
     def widen_inputs(self, inputs: Any) -> Any:

@@ -1,6 +1,7 @@
 """One model's view of the job, with the few collectives that Python issues itself."""
 
 import contextlib
+import copy
 import json
 import math
 import re
@@ -11,6 +12,7 @@ import torch
 
 from dsx import connections, devices
 from dsx.errors import Error
+from dsx.memory import view_bytes
 from dsx.native import runtime
 from dsx.options import Options
 
@@ -18,10 +20,6 @@ WORLD = -1
 """Stands for all ranks where a mesh axis is asked for."""
 _HOSTS = -2
 _PIPELINE = 0
-
-
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 class Ranks:
@@ -51,7 +49,8 @@ class Ranks:
             self._board = connections.get_switchboard()
             self.index = self._board.rank
             hosts = self._connect("all ranks", range(self.count))
-            self.mesh = runtime.Mesh(hosts, self._board.number_model(), options.timeout)
+            self._model = self._board.number_model()
+            self.mesh = runtime.Mesh(hosts, self._model, options.timeout)
         # The pipeline's axis is the mesh's first.
         team = self.index // self.team_count
         self.pipeline_index, self.data_index = divmod(team, self.data_count)
@@ -60,11 +59,24 @@ class Ranks:
         self, name: str, members: Sequence[int], on_host: bool = False
     ) -> runtime.Transport:
         options, device = self._options, devices.CPU if on_host else self.device
+        lane = "messages" if name == "pp" else ""
         connection = self._board.connect(
-            members, options.transport, options.timeout, device, messages=name == "pp"
+            members, options.transport, options.timeout, device, lane
         )
         self.transports[name] = connection.description
         return connection.transport
+
+    def connect_aside(self) -> "Ranks":
+        """The same ranks, for another thread to `exchange` with. All call this."""
+        aside, options = copy.copy(self), self._options
+        if self.mesh is not None:
+            connection = self._board.connect(
+                range(self.count), options.transport, options.timeout, lane="aside"
+            )
+            aside.mesh = runtime.Mesh(
+                connection.transport, self._model, options.timeout
+            )
+        return aside
 
     def use_device(self, device: torch.device) -> None:
         """Called by all ranks, each with its own, before `arrange`."""
@@ -95,11 +107,11 @@ class Ranks:
         if self.mesh is None:
             return
         transports: list[runtime.Transport | None] = [
-            self._connect(name, self._list_members(axis))
+            self._connect(name, self.list_members(axis))
             for axis, name in enumerate(self.axis_names)
         ]
         for name, places in groups:
-            members = tuple(self._list_members(_PIPELINE)[place] for place in places)
+            members = tuple(self.list_members(_PIPELINE)[place] for place in places)
             inside = self.index in members
             transports.append(self._connect(name, members) if inside else None)
         options = self._options
@@ -113,7 +125,7 @@ class Ranks:
             peers = range(first, first + in_stage)
             self.mesh.set_peers(self._connect("the stage's hosts", peers, on_host=True))
 
-    def _list_members(self, axis: int) -> Sequence[int]:
+    def list_members(self, axis: int) -> Sequence[int]:
         if axis == WORLD:
             return range(self.count)
         if axis == self.replica:
@@ -130,7 +142,7 @@ class Ranks:
         whole, *level = re.split("([%/])", name)
         members = [self.index]
         for part in whole.split("."):
-            along = self._list_members(self.axis_names.index(part))
+            along = self.list_members(self.axis_names.index(part))
             members = [m + other - self.index for m in members for other in along]
         if not level:
             return tuple(members)
@@ -154,7 +166,7 @@ class Ranks:
 
     def locate(self, axis: int) -> tuple[int, int]:
         """This rank's place along `axis`, and the number of ranks there."""
-        members = self._list_members(axis)
+        members = self.list_members(axis)
         return members.index(self.index), len(members)
 
     def is_first(self, among: Collection[int]) -> bool:
@@ -237,7 +249,7 @@ class Ranks:
     def merge(self, tensor: torch.Tensor, label: str, axis: int) -> None:
         """Combines contiguous tensors of which at most one is not zero at any place."""
         # Adding bytes keeps every bit, as adding floats would not.
-        self._communicate("ALL_REDUCE", axis, None, _as_bytes(tensor), label, True)
+        self._communicate("ALL_REDUCE", axis, None, view_bytes(tensor), label, True)
 
     def average(self, tensor: torch.Tensor, label: str) -> torch.Tensor:
         mean = (tensor / self.count).contiguous()
@@ -250,7 +262,7 @@ class Ranks:
             return
         target = tensor.detach()
         dense = target.contiguous()
-        self._communicate("BROADCAST", WORLD, None, _as_bytes(dense), label, True)
+        self._communicate("BROADCAST", WORLD, None, view_bytes(dense), label, True)
         # An expanded buffer cannot be written, but is equal on all ranks as a rule.
         if dense is not target and not dense.equal(target):
             target.copy_(dense)

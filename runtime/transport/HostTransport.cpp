@@ -56,7 +56,9 @@ void HostTransport::runNext(std::unique_lock<std::mutex> &lock) {
   try {
     job.run();
   } catch (const PeerLost &lost) {
-    problem = concat("rank ", getMember(lost.peer), " has exited or failed");
+    problem = concat("rank ", getMember(lost.peer),
+                     " has exited or failed. If it ran out of data, give all "
+                     "ranks the same number of batches");
   } catch (const std::exception &error) {
     problem = error.what();
   }

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -19,11 +20,15 @@ ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 
 
-def run_script(script, folder, *arguments, **environment):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+def make_torchrun(ranks):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d"]
+    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [*torchrun, f"--nproc-per-node={ranks}"]
+
+
+def run_script(script, folder, *arguments, ranks=2, **environment):
     return subprocess.run(
-        [*torchrun, "--local-addr=127.0.0.1", script, *arguments],
+        [*make_torchrun(ranks), script, *arguments],
         cwd=folder,
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | environment,
         capture_output=True,
@@ -100,6 +105,41 @@ def test_finetune_in_16_bits_tracks_fp32(tmp_path):
     expected = train()
     for precision in ("bf16", "fp16"):
         assert train(f"--precision={precision}") == pytest.approx(expected, rel=0.02)
+
+
+def read_steps(output):
+    return {int(n): float(x) for n, x in re.findall(r"step (\d+): loss (\S+)", output)}
+
+
+def kill_a_rank(job):
+    tasks = Path(f"/proc/{job.pid}/task").glob("*/children")
+    children = [int(child) for task in tasks for child in task.read_text().split()]
+    os.kill(children[-1], signal.SIGKILL)
+
+
+@pytest.mark.full
+def test_the_resuming_example_survives_a_kill_and_a_change_of_size(tmp_path):
+    script, arguments = EXAMPLES / "resume.py", ["--steps=60", "--every=4"]
+    unbroken = run_script(script, tmp_path, *arguments, "--checkpoint=whole", ranks=1)
+    expected = read_steps(unbroken.stdout)
+    assert len(expected) == 60, unbroken.stderr
+
+    # The second kill ends the job, which has no restart left.
+    command = [*make_torchrun(2), "--max-restarts=1", script, *arguments]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    output, kills = "", ["step 13:", "step 29:"]
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True
+    ) as job:
+        for line in job.stdout:
+            output += line
+            if kills and line.startswith(kills[0]):
+                kills.pop(0)
+                kill_a_rank(job)
+    assert not kills
+    output += run_script(script, tmp_path, *arguments, ranks=3).stdout
+    assert re.findall(r"Resuming after step \d+ on (\d)", output) == ["2", "3"]
+    assert read_steps(output) == pytest.approx(expected, abs=1e-3)
 
 
 def test_the_hook_example_learns(tmp_path):

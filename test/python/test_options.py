@@ -56,8 +56,8 @@ def test_neutral_values_of_later_options_pass() -> None:
 
 
 def test_bad_model() -> None:
-    with pytest.raises(dsx.Error, match="`weight` is on meta"):
-        dsx.compile(torch.nn.Linear(2, 2, device="meta"))
+    with pytest.raises(dsx.Error, match="`weight` is not initialised"):
+        dsx.compile(torch.nn.LazyLinear(2))
     with pytest.raises(dsx.Error, match="already compiled"):
         dsx.compile(dsx.compile(torch.nn.Linear(2, 2)))
     with pytest.raises(dsx.Error, match="needs a compiled model"):

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from dsx.cli import export
+from dsx.cli import export, merge
 from dsx.errors import Error
 
 
@@ -14,6 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     export.declare(commands)
+    merge.declare(commands)
     chosen = parser.parse_args(arguments)
     try:
         chosen.run(chosen)

@@ -8,6 +8,9 @@ import torch
 
 from dsx.state.buckets import Bucket, Member
 
+UNSHAPED_STATE = ("server_error", "trust", "factor")
+"""The keys of the state tensors that are not shaped as their parameter is."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
@@ -87,7 +90,7 @@ class Segment:
         if key == "server_error":
             width = self.block_width
             return math.ceil(self.size / (width * self.data_ranks)) * width
-        return 1 if key in ("trust", "factor") else None
+        return 1 if key in UNSHAPED_STATE else None
 
 
 def _cut_bucket(bucket: Bucket, cohorts: dict[Member, Cohort]) -> list[Segment]:

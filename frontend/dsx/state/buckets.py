@@ -10,9 +10,10 @@ from dsx.errors import Error
 from dsx.program import BucketLayout
 from dsx.ranks import WORLD, Ranks
 from dsx.state.deferred import DeferredGradient, refuse_deferred
+from dsx.state.lazy import LazyTensor, replace_tensor
 from dsx.state.loss_scale import LossScale
 from dsx.state.pieces import Piece
-from dsx.state.sharded import Place, ShardedTensor, convert_parameter
+from dsx.state.sharded import Place, ShardedTensor
 
 _members: weakref.WeakValueDictionary[int, "Member"] = weakref.WeakValueDictionary()
 
@@ -58,18 +59,25 @@ class Member:
         bucket, parameter = self.bucket, self.parameter
         gradient, values = parameter.grad, parameter.detach()
         if self.place is None:
-            parameter.data = self.show(bucket.own).copy_(values)
+            if isinstance(values, LazyTensor):
+                values.read_into(whole := self.show(bucket.own))
+                replace_tensor(parameter, torch.nn.Parameter(whole, False))
+                parameter.grad = gradient
+            else:
+                parameter.data = self.show(bucket.own).copy_(values)
             self._address = parameter.data_ptr()
             return
         piece = bucket.own[self.own]
-        if bucket.layout.resident and bucket.is_held:
+        if isinstance(values, LazyTensor):
+            values.read_into(ShardedTensor(piece, self.place, bucket.touch))
+        elif bucket.layout.resident and bucket.is_held:
             bucket.weights[self.whole].view(self._part.shape).copy_(
                 self._part.cut(values)
             )
         else:
             piece.copy_(self.place.cut(values))
         parameter.grad = None
-        convert_parameter(parameter, ShardedTensor(piece, self.place, bucket.touch))
+        replace_tensor(parameter, ShardedTensor(piece, self.place, bucket.touch))
         if gradient is not None:
             parameter.grad = gradient
             self.claim_gradient()

@@ -57,6 +57,15 @@ class LossScale:
     def skipped(self) -> int:
         return int(self._next.skipped)
 
+    def get_state(self) -> dict[str, float]:
+        return {name: scalar.item() for name, scalar in self._next._asdict().items()}
+
+    def set_state(self, state: dict[str, float]) -> None:
+        like = self._next._asdict()
+        scalars = {name: torch.full_like(like[name], state[name]) for name in like}
+        self._used = self._next = _State(**scalars)
+        self._good = None
+
     def start_backward(self) -> torch.Tensor:
         """The scale, as the program takes it."""
         self._used, self._good = self._next, None

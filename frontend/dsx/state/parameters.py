@@ -13,7 +13,9 @@ from dsx.program import Program
 from dsx.ranks import Ranks
 from dsx.state import owners, stock_optimizers
 from dsx.state.buckets import Bucket, find_member
+from dsx.state.lazy import LazyTensor
 from dsx.state.loss_scale import LossScale
+from dsx.state.names import list_tensors
 from dsx.state.sharded import ShardedTensor
 
 Slot = tuple[torch.nn.Module, str, torch.nn.Parameter]
@@ -32,20 +34,16 @@ def list_slots(model: torch.nn.Module) -> list[Slot]:
     ]
 
 
-def _list_tensors(model: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
-    return [*model.named_parameters(), *model.named_buffers()]
-
-
 def check_compilable(model: torch.nn.Module) -> None:
-    for name, tensor in _list_tensors(model):
+    for name, tensor in list_tensors(model):
         if torch.nn.parameter.is_lazy(tensor):
             raise Error(f"`{name}` is not initialised; call the model once, first")
-        if not devices.is_supported(tensor.device):
+        if not (tensor.is_meta or devices.is_supported(tensor.device)):
             raise Error(
                 f"`{name}` is on {tensor.device}, and dsx runs on the CPU and on "
                 "NVIDIA's GPUs; put the model on one of those before dsx.compile"
             )
-        if isinstance(tensor, ShardedTensor) or find_member(tensor):
+        if isinstance(tensor, ShardedTensor | LazyTensor) or find_member(tensor):
             raise Error(
                 f"`{name}` already belongs to a compiled model; compile one module "
                 "that holds all the parts that share parameters"
@@ -67,8 +65,11 @@ def find_device(model: torch.nn.Module) -> torch.device | None:
 def copy_from_first_rank(model: torch.nn.Module, ranks: Ranks) -> None:
     if ranks.count == 1:
         return
-    tensors = _list_tensors(model)
-    own = [f"`{name}` of {t.dtype}{list(t.shape)}" for name, t in tensors]
+    tensors = list_tensors(model)
+    own = [
+        f"`{name}` of {t.dtype}{list(t.shape)}" + " on meta" * isinstance(t, LazyTensor)
+        for name, t in tensors
+    ]
     lists = ranks.exchange(own, "the list of parameters")
     for rank, other in enumerate(lists):
         for first, found in itertools.zip_longest(lists[0], other, fillvalue="nothing"):
@@ -78,7 +79,8 @@ def copy_from_first_rank(model: torch.nn.Module, ranks: Ranks) -> None:
                     f"rank {rank} has {found}. Build the same model on all of them"
                 )
     for name, tensor in tensors:
-        ranks.broadcast(tensor, name)
+        if not isinstance(tensor, LazyTensor):
+            ranks.broadcast(tensor, name)
 
 
 def _average_outside_gradient(
@@ -115,7 +117,7 @@ class Parameters:
         self._members = [m for bucket in self.buckets for m in bucket.members]
         self._device = ranks.device
         # By number: the tensor, and the calls that have used it.
-        self._carried: dict[int, tuple[torch.Tensor, int]] = {}
+        self.carried: dict[int, tuple[torch.Tensor, int]] = {}
         stock_optimizers.watch()
         self._accumulators = self._watch_outside_use(ranks) if ranks.count > 1 else []
 
@@ -139,16 +141,17 @@ class Parameters:
         self, number: int, shape: Sequence[int], dtype: torch.dtype
     ) -> torch.Tensor:
         """What programs keep from call to call: the error of a compression."""
-        tensor, uses = self._carried.get(number, (None, 0))
-        if tensor is None:
-            tensor = memory.allocate(shape, dtype, self._device)
+        tensor, uses = self.carried.get(number, (None, 0))
+        # One from a checkpoint may have been made for other hosts.
+        if tensor is None or (tensor.shape, tensor.dtype) != (tuple(shape), dtype):
+            tensor, uses = memory.allocate(shape, dtype, self._device), 0
         if uses % _CARRIED_CALLS == 0:
             tensor.zero_()
-        self._carried[number] = tensor, uses + 1
+        self.carried[number] = tensor, uses + 1
         return tensor
 
     def list_carried(self) -> list[torch.Tensor]:
-        return [tensor for tensor, _ in self._carried.values()]
+        return [tensor for tensor, _ in self.carried.values()]
 
     def check(self) -> None:
         """Raises if the buckets no longer stand for the model's parameters."""

@@ -37,6 +37,10 @@ class Place:
     counts: bool = dataclasses.field(default=True, compare=False)
     part: Piece | None = None
 
+    def is_shared_with(self, rank: int) -> bool:
+        """Whether that rank has a piece of the same copy of the tensor."""
+        return rank in self.ranks.list_members(self.axis)
+
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
         """The piece of a tensor that broadcasts to the shape."""
         own = self.part.cut(whole) if self.part else whole.expand(self.shape)
@@ -155,14 +159,3 @@ def allow_foreach(kind: Any) -> None:
 
 # Otherwise clipping would issue one collective for each tensor, not for the list.
 allow_foreach(ShardedTensor)
-
-
-def convert_parameter(parameter: torch.Tensor, sharded: ShardedTensor) -> None:
-    """Makes `parameter` be `sharded`, keeping its identity and its attributes."""
-    sharded.requires_grad_(parameter.requires_grad)
-    attributes = {**parameter.__dict__, **sharded.__dict__, "_is_param": True}
-    # Whatever still refers to the old tensor must not keep its elements alive.
-    parameter.data = parameter.new_empty(0)
-    sharded.__class__, parameter.__class__ = type(parameter), ShardedTensor  # type: ignore[assignment]
-    sharded.__dict__, parameter.__dict__ = {}, attributes
-    torch._C._swap_tensor_impl(parameter, sharded)

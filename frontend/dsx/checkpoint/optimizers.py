@@ -1,0 +1,175 @@
+"""An optimizer's part of a checkpoint, with its parameters known by name."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from dsx.checkpoint import values
+from dsx.checkpoint.stored import StoredTensor
+from dsx.checkpoint.weights import Tree
+from dsx.engine import Engine
+from dsx.errors import Error
+from dsx.optim.segments import UNSHAPED_STATE
+from dsx.state.lazy import Contents, LazyTensor
+from dsx.state.names import list_names
+from dsx.state.sharded import ShardedTensor
+
+# What compression has lost. Each data rank has its own of the first, which is shaped
+# as the parameter is, and each rank of the second.
+REPLICA_ERROR, RANK_ERROR = "worker_error", "server_error"
+# These say how a step is computed, and not what it computes.
+_IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
+
+
+def _name_parameters(
+    model: torch.nn.Module, optimizer: Optimizer
+) -> list[dict[str, torch.Tensor]]:
+    """Of each group. Those that the model does not have are "#0", "#1" and so on."""
+    if not isinstance(optimizer, Optimizer):
+        raise Error(
+            f"the optimizer is a {type(optimizer).__name__}; pass one "
+            "torch.optim.Optimizer, and a scheduler's state_dict() in `extra`"
+        )
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    outside = itertools.count()
+    return [
+        {names.get(id(p)) or f"#{next(outside)}": p for p in group["params"]}
+        for group in optimizer.param_groups
+    ]
+
+
+def _list_kinds(optimizer: Optimizer) -> list[str]:
+    kinds = type(optimizer).__mro__
+    return [kind.__name__ for kind in kinds[: kinds.index(Optimizer)]]
+
+
+def describe(model: torch.nn.Module, optimizer: Optimizer) -> Tree:
+    groups = _name_parameters(model, optimizer)
+    named = {name: parameter for group in groups for name, parameter in group.items()}
+    return {
+        "kinds": _list_kinds(optimizer),
+        "groups": [
+            settings | {"params": list(group)}
+            for settings, group in zip(optimizer.param_groups, groups, strict=True)
+        ],
+        "state": {
+            name: dict(optimizer.state[parameter])
+            for name, parameter in named.items()
+            if parameter in optimizer.state
+        },
+        "outside": {name: p for name, p in named.items() if name.startswith("#")},
+    }
+
+
+def take_out(tree: Tree, key: str) -> dict[str, Tree]:
+    """Removes one kind of state from all parameters, and returns it."""
+    return {
+        name: {key: state.pop(key)}
+        for name, state in tree["state"].items()
+        if key in state
+    }
+
+
+def put_back(tree: Tree, states: dict[str, Tree]) -> None:
+    for name, state in states.items():
+        tree["state"][name].update(state)
+
+
+def _check(
+    optimizer: Optimizer, groups: list[dict[str, torch.Tensor]], tree: Tree
+) -> None:
+    remedy = "build the optimizer as it was, or leave it out to load the weights alone"
+    own, saved = _list_kinds(optimizer), tree["kinds"]
+    if own[0] not in saved and saved[0] not in own:
+        raise Error(f"the checkpoint's optimizer is {saved[0]}, not {own[0]}; {remedy}")
+    if len(groups) != len(tree["groups"]):
+        raise Error(
+            f"the checkpoint's optimizer has {len(tree['groups'])} parameter groups, "
+            f"not {len(groups)}; {remedy}"
+        )
+    for number, (group, settings) in enumerate(
+        zip(groups, tree["groups"], strict=True)
+    ):
+        odd = set(group).symmetric_difference(settings["params"]) or {
+            name
+            for name, stored in tree["outside"].items()
+            if name in group and group[name].shape != stored.shape
+        }
+        if odd:
+            raise Error(
+                f"group {number} of the optimizer differs from the checkpoint's in "
+                f"{list_names(odd)}; {remedy}"
+            )
+
+
+def _prepare(parameter: torch.Tensor, key: str, value: Any) -> Any:
+    """What is shaped as the parameter stays in the checkpoint, until `_settle`."""
+    if (
+        isinstance(value, StoredTensor)
+        and value.shape == parameter.shape
+        and key not in ("step", *UNSHAPED_STATE)
+    ):
+        dtype = parameter.dtype if parameter.is_floating_point() else value.dtype
+        contents = Contents(value.contents.source)
+        return LazyTensor(contents, value.shape, dtype, parameter.device)
+    return values.map_tensors(value, StoredTensor.read)
+
+
+def _settle(optimizer: Optimizer, *_: Any) -> None:
+    """Reads this rank's pieces of the state."""
+    with torch.inference_mode(False), torch.no_grad():
+        for parameter, state in optimizer.state.items():
+            plain = not isinstance(parameter, ShardedTensor)
+            for key, stored in state.items():
+                if not isinstance(stored, LazyTensor):
+                    continue
+                own = stored.make_empty() if plain else torch.empty_like(parameter)
+                stored.read_into(own)
+                state[key] = own
+
+
+def _settle_later(optimizer: Optimizer, engine: Engine) -> None:
+    early = optimizer.register_step_pre_hook(_settle)
+    reference = weakref.ref(optimizer)
+
+    def settle() -> None:
+        early.remove()
+        if (alive := reference()) is not None:
+            _settle(alive)
+
+    engine.after_layout.append(settle)
+
+
+def plan(
+    model: torch.nn.Module, optimizer: Optimizer, tree: Tree, engine: Engine | None
+) -> Callable[[], None]:
+    """Raises if the optimizer does not fit. The result does the loading."""
+    groups = _name_parameters(model, optimizer)
+    _check(optimizer, groups, tree)
+    named = {name: parameter for group in groups for name, parameter in group.items()}
+
+    def load() -> None:
+        for name, stored in tree["outside"].items():
+            stored.read_into(named[name])
+        state = {
+            name: {key: _prepare(named[name], key, each) for key, each in saved.items()}
+            for name, saved in tree["state"].items()
+        }
+        merged = []
+        for own, group, saved in zip(
+            optimizer.param_groups, groups, tree["groups"], strict=True
+        ):
+            kept = {k: own[k] for k in (*_IMPLEMENTATION, "param_names") if k in own}
+            settings = values.map_tensors(saved, StoredTensor.read)
+            merged.append(own | settings | kept | {"params": list(group)})
+        optimizer.load_state_dict({"state": state, "param_groups": merged})
+        if engine is not None and engine.parameters is None:
+            _settle_later(optimizer, engine)
+        else:
+            _settle(optimizer)
+
+    return load

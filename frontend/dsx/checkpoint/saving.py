@@ -1,0 +1,150 @@
+"""`dsx.save`."""
+
+import errno
+import os
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from dsx.checkpoint import generators, optimizers, progress, together, weights
+from dsx.checkpoint.folder import Draft, RankFile, make_path
+from dsx.checkpoint.writing import Contribution
+from dsx.engine import Engine, get_engine
+from dsx.errors import Error
+from dsx.optim import ZeroOneAdam
+from dsx.ranks import Ranks
+
+_CALLER = "dsx.save"
+
+
+def steps_alone(engine: Engine, optimizer: Optimizer | None) -> bool:
+    """Whether data ranks have different weights between steps."""
+    return engine.ranks.averages_weights or isinstance(optimizer, ZeroOneAdam)
+
+
+def check_not_gathered(engine: Engine, caller: str) -> None:
+    if engine.gathered:
+        raise Error(f"{caller} works on the shards; call it outside dsx.gathered")
+
+
+def _collect(engine: Engine, optimizer: Optimizer | None, extra: Any) -> Contribution:
+    """Sorts the state by who has it: all ranks, a replica of the model, or one."""
+    model, ranks = engine.model, engine.ranks
+    check_not_gathered(engine, _CALLER)
+    shared = weights.describe(model)
+    shared |= {"mesh": progress.describe_mesh(engine)}
+    shared |= {"progress": progress.describe(engine), "optimizer": None}
+    replica: weights.Tree = {}
+    own = {"extra": extra, "random": generators.describe(ranks.device)}
+    own["carried"] = shared["progress"].pop("carried")
+    if optimizer is not None:
+        tree = shared["optimizer"] = optimizers.describe(model, optimizer)
+        own["errors"] = optimizers.take_out(tree, optimizers.RANK_ERROR)
+        replica["errors"] = optimizers.take_out(tree, optimizers.REPLICA_ERROR)
+    if steps_alone(engine, optimizer) and ranks.data_index > 0:
+        replica["apart"] = {key: shared[key] for key in ("model", "optimizer")}
+    contribution = Contribution(ranks)
+    contribution.add("shared", shared, leader=0)
+    leader = ranks.data_index * ranks.team_count
+    contribution.add("replica", replica, leader, f"replica{ranks.data_index}.")
+    contribution.add("own", own, ranks.index, f"rank{ranks.index}.")
+    return contribution
+
+
+def _explain(error: OSError, path: Path) -> Error:
+    remedy = "All ranks must be able to write there, on a file system that they share"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        remedy = "The disk is full; make room for a whole checkpoint beside the last"
+    return Error(
+        f"cannot save to {path}: {error.strerror}. {remedy}. Whatever checkpoint was "
+        "there is unharmed"
+    )
+
+
+def _finish(ranks: Ranks, draft: Draft, contribution: Contribution) -> None:
+    def write() -> RankFile:
+        try:
+            return contribution.write(draft.locate(ranks.index))
+        except OSError as error:
+            raise _explain(error, draft.path) from error
+
+    def commit() -> None:
+        try:
+            if ranks.index == 0:
+                draft.commit([RankFile(*file) for file in files])
+        except OSError as error:
+            raise _explain(error, draft.path) from error
+
+    try:
+        files = together.run_step(ranks, _CALLER, write)
+        together.run_step(ranks, _CALLER, commit)
+    # After any other error a rank may still be writing. The next save clears up.
+    except together.RefusedError:
+        together.run_step(ranks, _CALLER, draft.abandon if ranks.index == 0 else list)
+        raise
+
+
+def _begin(ranks: Ranks, path: Path) -> Draft:
+    def begin() -> list[str] | None:
+        try:
+            return list(map(str, Draft.begin(path))) if ranks.index == 0 else None
+        except OSError as error:
+            raise _explain(error, path) from error
+
+    _, folder, token = together.run_step(ranks, _CALLER, begin)[0]
+    return Draft(path, Path(folder), token)
+
+
+def save(
+    path: str | os.PathLike[str],
+    model: torch.nn.Module,
+    optimizer: Optimizer | None = None,
+    extra: Any = None,
+    wait: bool = True,
+) -> Future[None] | None:
+    """Writes a checkpoint that `dsx.load` reads under any layout. All ranks call this.
+
+    The folder `path` holds the whole of its earlier checkpoint or the whole of this
+    one, whenever a rank dies.
+
+    Args:
+        extra: numbers, strings, tensors and containers of them, for `dsx.load` to
+            return. Each rank may have its own.
+        wait: if False, the state is copied to host memory and written while training
+            goes on. The result is then a future, which ends when the checkpoint is
+            complete. The next save or load waits for it, and so does the process.
+    """
+    engine = get_engine(model, "save")
+    ranks = engine.ranks
+    collected: list[Contribution] = []
+
+    def collect() -> list[Any]:
+        together.await_background()
+        folder = make_path(path, _CALLER)
+        collected.append(_collect(engine, optimizer, extra))
+        if not wait:
+            collected[0].take_snapshot()
+        return [[str(folder), bool(wait), optimizer is None], collected[0].surplus]
+
+    with torch.no_grad():
+        calls, surpluses = zip(*together.run_step(ranks, _CALLER, collect), strict=True)
+    for rank, call in enumerate(calls):
+        if call != calls[0]:
+            raise Error(
+                f"rank 0 saves to {calls[0][0]} and rank {rank} to {call[0]}; all "
+                "must pass the same path, optimizer and `wait`"
+            )
+    if sum(surpluses) != 0:
+        raise Error(
+            "the ranks' pieces do not add up to whole tensors; all must pass the same "
+            "optimizer, and the same sharded tensors in `extra`"
+        )
+    draft = _begin(ranks, Path(calls[0][0]))
+    if wait:
+        _finish(ranks, draft, collected[0])
+        return None
+    aside = ranks.connect_aside()
+    return together.start_in_background(lambda: _finish(aside, draft, collected[0]))

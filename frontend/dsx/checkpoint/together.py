@@ -1,0 +1,84 @@
+"""Steps of a save or a load, each of which ends alike on all ranks."""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from dsx.errors import Error
+from dsx.ranks import Ranks
+
+
+class RefusedError(Error):
+    """All ranks are alive, have finished the step, and raise this."""
+
+
+def run_step(ranks: Ranks | None, caller: str, action: Callable[[], Any]) -> list[Any]:
+    """What `action` returns on each rank, through JSON."""
+    result = problem = cause = None
+    try:
+        result = action()
+    except Exception as error:
+        cause, problem = error, str(error)
+        if not isinstance(error, Error):
+            where = f" on rank {ranks.index}" if ranks else ""
+            problem = f"{caller} failed{where}: {type(error).__name__}: {error}"
+    label = f"{caller} (which all ranks must call)"
+    own = [result, problem]
+    outcomes = [own] if ranks is None else ranks.exchange(own, label)
+    for _, problem in outcomes:
+        if problem is not None:
+            raise RefusedError(problem) from cause
+    return [result for result, _ in outcomes]
+
+
+class _Save(Future[None]):
+    """Knows whether anyone has asked how it ended."""
+
+    is_heard = False
+
+    def result(self, timeout: float | None = None) -> None:
+        self.exception(timeout)
+        super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        found = super().exception(timeout)
+        self.is_heard = True
+        return found
+
+
+# There is at most one.
+_pending: list[_Save] = []
+
+
+def start_in_background(finish: Callable[[], None]) -> Future[None]:
+    save = _Save()
+    save.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            finish()
+        except BaseException as error:
+            # The script may never ask.
+            with contextlib.suppress(Warning):
+                warnings.warn(f"a dsx.save has failed: {error}", stacklevel=1)
+            save.set_exception(error)
+        else:
+            save.set_result(None)
+
+    _pending.append(save)
+    # Not a daemon, so that the process waits for it before it exits.
+    threading.Thread(target=run, name="dsx.save", daemon=False).start()
+    return save
+
+
+def await_background() -> None:
+    """Raises if the last save has failed, and the script has not heard of it."""
+    if not _pending:
+        return
+    heard, error = _pending[0].is_heard, _pending[0].exception()
+    _pending.clear()
+    if error is not None and not heard:
+        raise Error(f"the earlier dsx.save with wait=False has failed: {error}")

@@ -1,0 +1,104 @@
+"""A model's part of a checkpoint: what its `state_dict` has, and its configuration."""
+
+import copy
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+
+from dsx.checkpoint import values
+from dsx.checkpoint.stored import StoredTensor
+from dsx.errors import Error
+from dsx.state.names import list_names, list_state
+
+Tree = dict[str, Any]
+
+
+def _find_stateful(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    return {
+        path: module
+        for path, module in model.named_modules()
+        if type(module).get_extra_state is not torch.nn.Module.get_extra_state
+    }
+
+
+def _write_configuration(model: Any) -> dict[str, str]:
+    """The files that `from_pretrained` needs beside the weights."""
+    files = {}
+    for name in ("config", "generation_config"):
+        config = getattr(model, name, None)
+        if not hasattr(config, "to_json_string"):
+            continue
+        config = copy.deepcopy(config)
+        if name == "config" and hasattr(model, "dtype"):
+            config.architectures, config.dtype = [type(model).__name__], model.dtype
+        files[f"{name}.json"] = config.to_json_string()  # type: ignore[union-attr]
+    return files
+
+
+def describe(model: torch.nn.Module) -> Tree:
+    tensors, tied, firsts = {}, {}, dict[int, str]()
+    for name, tensor in list_state(model):
+        if (first := firsts.setdefault(id(tensor), name)) == name:
+            tensors[name] = tensor
+        else:
+            tied[name] = first
+    stateful = _find_stateful(model)
+    return {
+        "model": tensors,
+        "tied": tied,
+        "modules": {path: each.get_extra_state() for path, each in stateful.items()},
+        "files": _write_configuration(model),
+    }
+
+
+def _check_names(own: Collection[str], saved: Collection[str], what: str) -> None:
+    problems = []
+    if missing := set(own).difference(saved):
+        problems.append(f"lacks the model's {what}{list_names(missing)}")
+    if spare := set(saved).difference(own):
+        problems.append(f"has {what}{list_names(spare)}, which the model lacks")
+    if problems:
+        raise Error(
+            f"the checkpoint {', and '.join(problems)}; build the model that was saved"
+        )
+
+
+def _pair(
+    model: torch.nn.Module, saved: Mapping[str, StoredTensor]
+) -> Collection[tuple[str, torch.Tensor]]:
+    """Each distinct tensor of the model, under one of its names."""
+    own = dict(list_state(model))
+    _check_names(own, saved, "")
+    distinct: dict[int, tuple[str, torch.Tensor]] = {}
+    for name, tensor in own.items():
+        first, _ = distinct.setdefault(id(tensor), (name, tensor))
+        if tensor.shape != saved[name].shape:
+            raise Error(
+                f"`{name}` is {list(saved[name].shape)} in the checkpoint and "
+                f"{list(tensor.shape)} in the model; build the model that was saved"
+            )
+        if saved[first].key != saved[name].key:
+            raise Error(
+                f"`{first}` and `{name}` are tied in the model, but not in the "
+                "checkpoint; build the model that was saved"
+            )
+        if tensor.is_meta:
+            raise Error(f"`{name}` is on the meta device; call dsx.compile first")
+    return distinct.values()
+
+
+def plan(model: torch.nn.Module, tree: Tree) -> Callable[[], None]:
+    """Raises if the model does not fit. The result does the loading."""
+    saved = tree["model"]
+    saved = saved | {name: saved[first] for name, first in tree["tied"].items()}
+    pairs, stateful = _pair(model, saved), _find_stateful(model)
+    _check_names(stateful, tree["modules"], "extra state of ")
+
+    def load() -> None:
+        for name, tensor in pairs:
+            saved[name].read_into(tensor)
+        for path, state in tree["modules"].items():
+            stateful[path].set_extra_state(values.map_tensors(state, StoredTensor.read))
+
+    return load

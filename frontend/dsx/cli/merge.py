@@ -1,0 +1,107 @@
+"""`dsx merge`: a checkpoint's weights as safetensors, for `from_pretrained`."""
+
+import argparse
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from tqdm import tqdm
+
+from dsx import memory
+from dsx.checkpoint.folder import make_path
+from dsx.checkpoint.stored import StoredTensor
+from dsx.errors import Error
+
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+def _parse_size(text: str) -> int:
+    found = re.fullmatch(r"(\d+\.?\d*) *(?:([KMGT])(I?))?B?", text.strip().upper())
+    if found:
+        power = " KMGT".index(found[2] or " ")
+        size = int(float(found[1]) * (1024 if found[3] else 1000) ** power)
+    if not found or size < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 5GB or 1GiB")
+    return size
+
+
+def declare(commands: Any) -> None:
+    summary = "write a checkpoint's weights as safetensors, for from_pretrained"
+    parser = commands.add_parser("merge", help=summary, description=summary)
+    parser.add_argument("checkpoint", help="a folder that dsx.save wrote")
+    parser.add_argument("-o", "--output", required=True, help="a folder")
+    parser.add_argument(
+        "--max-shard-size",
+        type=_parse_size,
+        default="5GB",
+        metavar="SIZE",
+        help="of one file, and about the memory needed; default: 5GB",
+    )
+    parser.set_defaults(run=_run)
+
+
+def _cut_shards(tensors: Mapping[str, StoredTensor], most: int) -> dict[str, list[str]]:
+    """The names in each file. A tensor that is too large has one to itself."""
+    shards: list[list[str]] = [[]]
+    size = 0
+    for name, tensor in tensors.items():
+        if shards[-1] and size + tensor.nbytes > most:
+            shards.append([])
+            size = 0
+        shards[-1].append(name)
+        size += tensor.nbytes
+    if len(shards) == 1:
+        return {"model.safetensors": shards[0]}
+    return {
+        f"model-{number:05}-of-{len(shards):05}.safetensors": names
+        for number, names in enumerate(shards, 1)
+    }
+
+
+def _write(folder: Path, tree: Mapping[str, Any], most: int) -> None:
+    tensors = tree["model"]
+    shards = _cut_shards(tensors, most)
+    for file, names in tqdm(shards.items(), unit="file", disable=None, leave=False):
+        safetensors.torch.save_file(
+            {name: tensors[name].read() for name in names},
+            folder / file,
+            {"format": "pt"},
+        )
+        memory.release_freed()
+    if len(shards) > 1:
+        index = {
+            "metadata": {"total_size": sum(t.nbytes for t in tensors.values())},
+            "weight_map": {n: file for file, names in shards.items() for n in names},
+        }
+        text = json.dumps(index, indent=2)
+        (folder / "model.safetensors.index.json").write_text(text + "\n")
+    for name in ("config.json", "generation_config.json"):
+        if name in tree["files"]:
+            (folder / name).write_text(tree["files"][name], encoding="utf-8")
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    from dsx.checkpoint.reading import Reader  # Slow to import.
+
+    output = make_path(arguments.output, "dsx merge")
+    try:
+        tree = Reader(make_path(arguments.checkpoint, "dsx merge")).get_tree("shared")
+        output.mkdir(parents=True, exist_ok=True)
+        for file in output.iterdir():
+            if _WEIGHTS.fullmatch(file.name):
+                raise Error(f"{output} already has {file.name}; name another folder")
+        # So that a failure leaves no model that lacks a part.
+        with tempfile.TemporaryDirectory(dir=output, prefix=".") as draft:
+            _write(Path(draft), tree, arguments.max_shard_size)
+            for file in sorted(Path(draft).iterdir()):
+                shutil.move(file, output / file.name)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise Error(f"cannot merge into {output}: {error}") from None
+    count = sum(tensor.numel() for tensor in tree["model"].values())
+    print(f"Wrote {output}: {len(tree['model'])} tensors, {count:,} elements")

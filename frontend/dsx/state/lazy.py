@@ -1,0 +1,165 @@
+"""The tensor class whose values are still in a file, or yet to be drawn.
+
+Before a model's first call no rank knows its pieces, and the whole may not fit.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from dsx.errors import Error
+from dsx.state import boxes
+from dsx.state.sharded import ShardedTensor
+
+aten = torch.ops.aten
+
+Source = Callable[[Sequence[boxes.Box]], None]
+"""Fills some boxes of one tensor, with the same values on every call and rank."""
+
+
+@dataclasses.dataclass
+class Contents:
+    """A tensor and its aliases share this."""
+
+    source: Source
+    whole: torch.Tensor | None = None
+
+
+class LazyTensor(torch.Tensor):
+    """Any op on it makes the whole, and from then on it stands for that."""
+
+    contents: Contents
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(
+        cls,
+        contents: Contents,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> Self:
+        self = torch.Tensor._make_wrapper_subclass(
+            cls, shape, dtype=dtype, device=device
+        )
+        self.contents = contents
+        return self
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        first = args[0] if args else None
+        if isinstance(first, LazyTensor):
+            if op in (aten.detach.default, aten.alias.default):
+                with torch.inference_mode(first.is_inference()):
+                    return first.with_contents(first.contents)
+            if op is aten.copy_.default and first.contents.whole is None:
+                first.contents.whole = first.make_empty().copy_(args[1])
+                return first
+        arguments = (args, kwargs or {})
+        args, kwargs = tree_map_only(LazyTensor, LazyTensor.get_whole, arguments)
+        return op(*args, **kwargs)
+
+    def with_contents(self, contents: Contents) -> "LazyTensor":
+        return LazyTensor(contents, self.shape, self.dtype, self.device)
+
+    def make_empty(self) -> torch.Tensor:
+        with torch.inference_mode(False):
+            return torch.empty(self.shape, dtype=self.dtype, device=self.device)
+
+    def read(self) -> torch.Tensor:
+        """The values, in a new tensor."""
+        whole = self.make_empty()
+        self.read_into(whole)
+        return whole
+
+    def get_whole(self) -> torch.Tensor:
+        if self.contents.whole is None:
+            self.contents.whole = self.read()
+        return self.contents.whole
+
+    def read_into(self, target: torch.Tensor) -> None:
+        """Of a sharded `target` only the piece is read, and of a lazy one nothing."""
+        source, whole = self.contents.source, self.contents.whole
+        if whole is not None:
+            source = functools.partial(boxes.copy_from, whole)
+        if isinstance(target, LazyTensor) and target.contents.whole is None:
+            target.contents.source = source
+        elif isinstance(target, ShardedTensor):
+            if own := boxes.list_boxes(target.piece, target.place):
+                source(own)
+            if target.on_write is not None:
+                target.on_write()
+        else:
+            plain = target.get_whole() if isinstance(target, LazyTensor) else target
+            source(boxes.list_boxes(plain.detach(), None))
+        torch.autograd.graph.increment_version(target)
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if getattr(value, "contents", None) is self.contents:
+            return
+        if (value.shape, value.dtype, value.device) != (
+            self.shape,
+            self.dtype,
+            self.device,
+        ):
+            raise Error(
+                "a model from the meta device cannot be moved, cast or resized after "
+                "dsx.compile; cast it before, and leave the moving to dsx"
+            )
+        self.contents.whole = value.detach()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"LazyTensor(shape={list(self.shape)}, {self.dtype})"
+
+    # These reach for the elements without going through the dispatcher.
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        if isinstance(self, torch.nn.Parameter):
+            return torch.nn.Parameter(self.read(), self.requires_grad)
+        return self.read()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__({}).__reduce_ex__(protocol)
+
+    def tolist(self) -> Any:
+        return self.get_whole().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.get_whole().numpy(force=force)
+
+    def data_ptr(self) -> int:
+        return self.get_whole().data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.get_whole().untyped_storage()
+
+
+def replace_tensor(tensor: torch.Tensor, new: torch.Tensor) -> None:
+    """Makes `tensor` be `new`, keeping its identity and its attributes."""
+    new.requires_grad_(tensor.requires_grad)
+    attributes = {
+        **tensor.__dict__,
+        "_is_param": isinstance(tensor, torch.nn.Parameter),
+    }
+    # Whatever still refers to the old tensor must not keep its elements alive.
+    if isinstance(tensor, LazyTensor):
+        del attributes["contents"]
+    else:
+        tensor.data = tensor.new_empty(0)
+    attributes |= new.__dict__
+    new.__class__, tensor.__class__ = type(tensor), type(new)
+    new.__dict__, tensor.__dict__ = {}, attributes
+    torch._C._swap_tensor_impl(tensor, new)
