@@ -18,8 +18,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
+from torch.distributed.rendezvous import rendezvous
 
-from dsx import devices
+from dsx import attempts, devices
 from dsx.errors import Error
 from dsx.native import runtime
 
@@ -44,8 +45,16 @@ def start_distributed(timeout: float, on_cuda: bool = False) -> None:
     # For the script's own collectives; dsx uses only the group's store.
     nccl = on_cuda and dist.is_nccl_available()
     backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
+    patience = datetime.timedelta(seconds=timeout)
     try:
-        dist.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout))
+        store, rank, count = next(rendezvous("env://", timeout=patience))
+        store.set_timeout(patience)
+        store = attempts.enter(store, rank, count, timeout)
+        dist.init_process_group(
+            backend, timeout=patience, world_size=count, rank=rank, store=store
+        )
+    except Error:
+        raise
     except (RuntimeError, ValueError) as error:
         raise Error(
             f"cannot start torch.distributed: {error}. Launch every rank with "
@@ -71,10 +80,13 @@ class Switchboard:
     Models share connections, so that ranks notice when they run different ones.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, timeout: float) -> None:
         self.rank = dist.get_rank()
         store = dist.distributed_c10d._get_default_store()
-        self._store = PrefixStore("dsx", store)
+        try:
+            self._store = attempts.enter(store, self.rank, count_ranks(), timeout)
+        except dist.DistError as error:
+            raise Error(f"lost the other ranks while connecting: {error}") from error
         self._meetings: collections.Counter[Sequence[int]] = collections.Counter()
         self._connections: dict[tuple[object, ...], Connection] = {}
         self._lanes: dict[tuple[torch.device, str], runtime.Lane] = {}
@@ -147,11 +159,7 @@ class Switchboard:
             for rank in members:
                 while not self._store.check([f"{meeting}/{rank}"]):
                     if time.monotonic() > deadline and not self._is_excused(rank):
-                        raise Error(
-                            f"rank {rank} did not reach dsx.compile within "
-                            f"{timeout:g} s. All ranks must call it; if that one is "
-                            "merely slow, raise `timeout`"
-                        )
+                        raise attempts.refuse_absent(rank, timeout)
                     time.sleep(0.002)
                 values.append(json.loads(self._store.get(f"{meeting}/{rank}")))
         except dist.DistError as error:
@@ -267,8 +275,8 @@ class Switchboard:
 _switchboards: weakref.WeakKeyDictionary[Any, Switchboard] = weakref.WeakKeyDictionary()
 
 
-def get_switchboard() -> Switchboard:
+def get_switchboard(timeout: float) -> Switchboard:
     """The one for the current default process group."""
     if dist.group.WORLD not in _switchboards:
-        _switchboards[dist.group.WORLD] = Switchboard()
+        _switchboards[dist.group.WORLD] = Switchboard(timeout)
     return _switchboards[dist.group.WORLD]

@@ -46,7 +46,7 @@ class Ranks:
         self.transports: dict[str, str] = {}
         connections.start_distributed(options.timeout)
         if self.count > 1:
-            self._board = connections.get_switchboard()
+            self._board = connections.get_switchboard(options.timeout)
             self.index = self._board.rank
             hosts = self._connect("all ranks", range(self.count))
             self._model = self._board.number_model()

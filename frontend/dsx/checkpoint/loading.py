@@ -50,6 +50,10 @@ class _Load:
                 f"the checkpoint {path} was saved without an optimizer; leave it out "
                 "to load the weights alone"
             )
+        else:
+            for rank in range(len(reader.files)):
+                held = reader.get_tree("held", rank) or {}
+                optimizers.put_back(shared["optimizer"], held)
         self._common_keys = _list_keys(shared)
         self._mesh, self._progress = shared["mesh"], shared["progress"]
         self._same_mesh = bool(engine and progress.describe_mesh(engine) == self._mesh)

@@ -74,6 +74,20 @@ def take_out(tree: Tree, key: str) -> dict[str, Tree]:
     }
 
 
+def describe_held(model: torch.nn.Module, optimizer: Optimizer) -> dict[str, Tree]:
+    """The unsharded state of the sharded parameters that this rank has a piece of. A
+    rank without one, such as another stage's, has no true values of it."""
+    keys = [key for key in UNSHAPED_STATE if key != RANK_ERROR]
+    return {
+        name: found
+        for group in _name_parameters(model, optimizer)
+        for name, parameter in group.items()
+        if isinstance(parameter, ShardedTensor) and parameter.piece.numel()
+        if (state := optimizer.state.get(parameter))
+        if (found := {key: state[key] for key in keys if key in state})
+    }
+
+
 def put_back(tree: Tree, states: dict[str, Tree]) -> None:
     for name, state in states.items():
         tree["state"][name].update(state)

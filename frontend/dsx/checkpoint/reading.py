@@ -24,7 +24,6 @@ from torch.distributed.checkpoint.planner_helpers import (
     create_read_items_for_chunk_list,
 )
 
-from dsx import memory
 from dsx.checkpoint import values
 from dsx.checkpoint.folder import read_manifest, refuse_corrupt
 from dsx.checkpoint.stored import StoredTensor
@@ -63,6 +62,7 @@ class Reader:
         self.tensors: dict[str, TensorStorageMetadata] = {}
         self._addresses: dict[str, list[_Address]] = collections.defaultdict(list)
         self._trees: list[dict[str, Any]] = []
+        self._room = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._descriptors: list[int] = []
         weakref.finalize(self, _close, self._descriptors)
         _allow_more_files(len(self.files))
@@ -117,12 +117,15 @@ class Reader:
             refuse_corrupt(self.path, f"{what} in {name} does not match its checksum")
 
     def _read_box(self, key: str, number: int) -> torch.Tensor:
+        """Valid until the next call. Memory of its own would fragment the heap."""
         tensor = self.tensors[key]
         sizes, dtype = tensor.chunks[number].sizes, tensor.properties.dtype
-        box = torch.empty(sizes, dtype=dtype, device="cpu")
-        room = memory.view_bytes(box).numpy().data
-        self._read_bytes(self._addresses[key][number], room, f"`{key}`")
-        return box
+        count = sizes.numel() * dtype.itemsize
+        if count > len(self._room):
+            self._room = torch.empty(count, dtype=torch.uint8, device="cpu")
+        room = self._room[:count]
+        self._read_bytes(self._addresses[key][number], room.numpy().data, f"`{key}`")
+        return room.view(dtype).view(sizes)
 
     def describe(self, key: str) -> tuple[torch.Size, torch.dtype]:
         return self.tensors[key].size, self.tensors[key].properties.dtype

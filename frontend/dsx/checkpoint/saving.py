@@ -51,6 +51,8 @@ def _collect(engine: Engine, optimizer: Optimizer | None, extra: Any) -> Contrib
     leader = ranks.data_index * ranks.team_count
     contribution.add("replica", replica, leader, f"replica{ranks.data_index}.")
     contribution.add("own", own, ranks.index, f"rank{ranks.index}.")
+    if optimizer is not None and (held := optimizers.describe_held(model, optimizer)):
+        contribution.add("held", held, ranks.index, f"held{ranks.index}.")
     return contribution
 
 

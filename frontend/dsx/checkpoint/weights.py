@@ -26,13 +26,13 @@ def _write_configuration(model: Any) -> dict[str, str]:
     """The files that `from_pretrained` needs beside the weights."""
     files = {}
     for name in ("config", "generation_config"):
-        config = getattr(model, name, None)
+        config: Any = getattr(model, name, None)
         if not hasattr(config, "to_json_string"):
             continue
         config = copy.deepcopy(config)
         if name == "config" and hasattr(model, "dtype"):
             config.architectures, config.dtype = [type(model).__name__], model.dtype
-        files[f"{name}.json"] = config.to_json_string()  # type: ignore[union-attr]
+        files[f"{name}.json"] = config.to_json_string()
     return files
 
 

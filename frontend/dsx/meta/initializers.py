@@ -52,7 +52,9 @@ class Initializers:
     def _running(self, seed: int) -> Iterator[None]:
         """Undoes what initialisers do to the twin and to the generator."""
         modules = list(self._twin.modules())
-        tables = [t for each in modules for t in (each._parameters, each._buffers) if t]
+        tables: list[dict[str, Any]] = [
+            t for each in modules for t in (each._parameters, each._buffers) if t
+        ]
         before = [dict(table) for table in tables]
         try:
             with (
