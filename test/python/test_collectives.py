@@ -28,6 +28,13 @@ def check_collectives(transport: str) -> None:
     cases = [(dtype, 12) for dtype in DTYPES.values()] + [(torch.float32, 2_400_004)]
     for dtype, count in cases:
         terms = [make_term(rank, count, dtype) for rank in range(4)]
+        own = terms[index].clone().view(2, -1).t()
+        ranks.broadcast(own, "terms")
+        assert torch.equal(own.t().flatten(), terms[0]), dtype
+        assert torch.equal(ranks.gather(terms[index], "terms")[3], terms[3]), dtype
+        # Transports only move fp8. Kernels decode it, and sum in fp32.
+        if dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+            continue
         wide = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
         expected = (terms[0].to(wide) + terms[1] + terms[2] + terms[3]).to(dtype)
         own = terms[index].clone()
@@ -36,9 +43,6 @@ def check_collectives(transport: str) -> None:
         assert torch.equal(ranks.gather(piece, "pieces").flatten(), expected), dtype
         mesh.collective("ALL_REDUCE", WORLD, None, own, "terms", True)
         assert torch.equal(own, expected), dtype
-        own = terms[index].clone().view(2, -1).t()
-        ranks.broadcast(own, "terms")
-        assert torch.equal(own.t().flatten(), terms[0]), dtype
 
 
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
