@@ -90,3 +90,4 @@ WORKLOADS = {
     "deep": Workload(_llama(128, 352, 24, 4, 2048), rows=2, length=64),
 }
 WORKLOADS |= {f"{name}-link": WORKLOADS[name] for name in ("gpt2", "wide")}
+LONG = Workload(_llama(512, 1408, 8, 8, 32000), rows=1, length=8192)

@@ -67,6 +67,7 @@ int32_t Assembler::addBuffer(const Storage &storage,
   proto::Binding &binding = *function.add_bindings();
   binding.set_role(*storage.role);
   binding.set_index(static_cast<int32_t>(storage.index));
+  binding.set_offloaded(storage.offloaded);
   if (storage.role == proto::Binding::FRAME) {
     binding.set_type(proto::U8);
     Size bytes = frameBytes.at(storage.index);
@@ -80,8 +81,9 @@ int32_t Assembler::addBuffer(const Storage &storage,
   return index;
 }
 
-void Assembler::finish(const std::deque<Storage> &storages,
+void Assembler::finish(std::deque<Storage> &storages,
                        const FrameBytes &frameBytes, SizeTable &sizes) {
+  stageOffloaded(function, views, storages);
   DenseMap<size_t, int32_t> buffers;
   // Equal views become one, which is how the runtime knows work is in place.
   std::map<std::string, int32_t> distinct;

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "codegen/Placement.h"
+#include "codegen/Staging.h"
 #include "codegen/Tables.h"
 
 namespace dsx {
@@ -29,7 +29,7 @@ public:
 
   /// Writes the views and the storages that they use. This comes last because a
   /// storage may move to the frame after instructions have used it.
-  void finish(const std::deque<Storage> &storages, const FrameBytes &frameBytes,
+  void finish(std::deque<Storage> &storages, const FrameBytes &frameBytes,
               SizeTable &sizes);
 
 private:
@@ -39,8 +39,7 @@ private:
   proto::Function &function;
   std::string source;
   std::optional<int32_t> when;
-  /// Each view, and whether its instruction writes it.
-  std::vector<std::pair<Strided, bool>> views;
+  Operands views;
   std::map<std::pair<int, int32_t>, int32_t> conditions;
   /// The buffer of each binding, by role and index.
   std::map<std::pair<int, int64_t>, int32_t> bound;

@@ -29,6 +29,21 @@ Strided BucketWriter::bindWeights(StringRef name, TensorType type) {
                     type);
 }
 
+void BucketWriter::markOffloadedBuckets() {
+  for (Storage &storage : placement.storages) {
+    if (storage.role != Binding::WEIGHTS &&
+        storage.role != Binding::WEIGHT_COPY &&
+        storage.role != Binding::GRADIENTS)
+      continue;
+    auto number = static_cast<int32_t>(storage.index);
+    const proto::Bucket &bucket = parts.interface.buckets(number);
+    storage.offloaded = llvm::is_contained(bucket.offloaded(), storage.role);
+    if (storage.offloaded && storage.role == Binding::GRADIENTS &&
+        !bucket.collected())
+      storage.filledWhen = out.getCondition(Condition::HAS_GRADIENTS, number);
+  }
+}
+
 void BucketWriter::emit(ReadOp op) {
   views[op] = bindWeights(op.getTarget(), op.getType());
 }

@@ -27,6 +27,9 @@ public:
   void emit(CallBackOp op);
   void emit(WaitOp op);
 
+  /// Once all ops are written, tells their storages which lie off the device.
+  void markOffloadedBuckets();
+
   /// The condition under which a value exists, if not always.
   llvm::DenseMap<mlir::Value, int32_t> conditions;
 

@@ -9,6 +9,7 @@ dsx_compiler_library(dsx_codegen
   Placement.cpp
   ProgramWriter.cpp
   ScheduleWriter.cpp
+  Staging.cpp
   Strided.cpp
   Tables.cpp
   kernel/Fp8.cpp

@@ -14,6 +14,8 @@ struct CodegenOptions {
   std::string kernelCache;
   /// NVIDIA's libdevice.10.bc, if not that of the CUDA toolkit.
   std::string libdevice;
+  /// Leave the kernels out: the program is only to be measured.
+  bool outline = false;
 };
 
 } // namespace dsx

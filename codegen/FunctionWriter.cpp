@@ -33,6 +33,7 @@ public:
         return failure();
     }
     writeAssigns();
+    markOffloadedBuckets();
     out.finish(placement.storages, parts.frames.bytes, parts.sizes);
     return success();
   }
@@ -92,6 +93,7 @@ private:
   }
   void emit(InputOp op) {
     views[op] = bindValue(Binding::INPUT, op.getIndexAttr(), op);
+    placement.storages[views[op].buffer].offloaded = op.getOffloaded();
   }
   void emit(CotangentOp op) {
     views[op] = bindValue(Binding::COTANGENT, op.getIndexAttr(), op);
@@ -146,6 +148,8 @@ private:
       std::optional<int64_t> measured = storage.type.findMeasured();
       storage.index = 2 * (measured ? mostStages + *measured : getStage()) +
                       (source.getKind() == "backward" ? 1 : 0);
+      storage.offloaded = op.getOffloaded() && !measured;
+      storage.filled = false;
       Size &bytes = parts.frames.bytes[storage.index];
       storage.offset = bytes;
       bytes = bytes + ceilDiv(storage.type.getBytes(), alignment) * alignment;
@@ -161,6 +165,7 @@ private:
       return op.emitOpError("has no dsx.save in @forward");
     Strided view = found->second.view;
     view.buffer = placement.add(found->second.storage).buffer;
+    placement.storages[view.buffer].filled = true;
     views[op] = view;
     return expectLike(op, "a result", op, view.getType());
   }

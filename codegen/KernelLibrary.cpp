@@ -17,6 +17,8 @@ namespace dsx {
 SmallVector<KernelCall, 2> KernelLibrary::add(FusionOp fusion,
                                               ArrayRef<Strided> inputs,
                                               ArrayRef<Strided> outputs) {
+  if (options.outline)
+    return {KernelCall()};
   LoopNest nest(fusion, inputs, outputs);
   std::vector<Kernel> built;
   if (options.target.kind == Target::Kind::Cpu)

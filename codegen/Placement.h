@@ -22,6 +22,11 @@ struct Storage {
   mlir::Attribute literal = nullptr;
   /// Some op overwrites a value in it with another.
   bool reused = false;
+  /// It lies off the device, and instructions work on copies in the arena.
+  bool offloaded = false;
+  /// Whether it then holds anything at the start, and under which condition.
+  bool filled = true;
+  std::optional<int32_t> filledWhen = std::nullopt;
 };
 
 using BucketNumbers = llvm::StringMap<int32_t>;

@@ -42,7 +42,8 @@ void writeSplit(SplitAttr source, const proto::Interface &interface,
   }
 }
 
-void writeBucket(BucketOp source, proto::Interface &interface) {
+void writeBucket(BucketOp source, SymbolTable &symbols,
+                 proto::Interface &interface) {
   proto::Bucket &bucket = *interface.add_buckets();
   TensorType type = source.getWholeType();
   bucket.set_type(encodeElement(type.getElementType()).value_or(proto::F32));
@@ -57,6 +58,16 @@ void writeBucket(BucketOp source, proto::Interface &interface) {
   for (int64_t rank : source.getHolders())
     bucket.add_holders(static_cast<int32_t>(rank));
   bucket.set_collected(source.getCollected());
+  bucket.set_trained(source.isTrained(symbols));
+  bool weights = source.getWeightsOffloaded(),
+       gradients = source.getGradientsOffloaded();
+  for (auto [role, offloaded] :
+       {std::pair{proto::Binding::WEIGHTS,
+                  weights || (gradients && source.hasCopy())},
+        {proto::Binding::WEIGHT_COPY, weights},
+        {proto::Binding::GRADIENTS, gradients}})
+    if (offloaded)
+      bucket.add_offloaded(role);
   for (auto [index, name, offset] :
        llvm::enumerate(source.getMembers().getAsValueRange<FlatSymbolRefAttr>(),
                        source.getOffsets())) {
@@ -141,6 +152,31 @@ void writeRemarks(ModuleOp module, proto::Interface &interface) {
       interface.add_remarks(cast<StringAttr>(remark).str());
 }
 
+Size countFlops(Operation *op) {
+  if (isa<MatmulOp, GroupedMatmulOp>(op))
+    return typeOf(op->getResult(0)).getNumElements() *
+           shapeOf(op->getOperand(0)).back() * 2;
+  if (auto attention = dyn_cast<AttentionOp>(op))
+    return attention.getQuery().getType().getNumElements() *
+           shapeOf(attention.getKey())[2] * (attention.getCausal() ? 2 : 4);
+  return 0;
+}
+
+void writeMemoryPlan(ModuleOp module, SizeTable &sizes,
+                     proto::Interface &interface) {
+  if (auto plan = module->getAttrOfType<DenseI64ArrayAttr>(memoryPlanAttrName))
+    for (int64_t entry : plan.asArrayRef())
+      interface.add_memory_plan(entry);
+  Size flops = 0;
+  module.walk([&](Operation *op) {
+    if (auto named = dyn_cast<NameLoc>(op->getLoc());
+        named && named.getName() == recomputedName)
+      flops = flops + countFlops(op);
+  });
+  if (flops != 0)
+    interface.set_recomputed_flops_size(sizes.add(flops));
+}
+
 void writeInterface(ModuleOp module, ProgramParts &parts,
                     proto::Interface &interface) {
   writeMesh(module, interface);
@@ -152,11 +188,12 @@ void writeInterface(ModuleOp module, ProgramParts &parts,
   for (BucketOp bucket : module.getOps<BucketOp>()) {
     addGroup(bucket.getHolders(), parts, interface);
     parts.bucketNumbers[bucket.getSymName()] = interface.buckets_size();
-    writeBucket(bucket, interface);
+    writeBucket(bucket, parts.symbols, interface);
     interface.mutable_layout()->append(printLayout(bucket));
   }
   interface.set_keeps_deferred(module->hasAttr(keepsDeferredAttrName));
   writeRemarks(module, interface);
+  writeMemoryPlan(module, parts.sizes, interface);
 }
 
 } // namespace

@@ -59,7 +59,7 @@ int32_t SizeTable::addAtom(const Size::Atom &atom) {
   if (atom.kind == Size::Kind::Measured) {
     auto number = static_cast<int32_t>(atom.lhs.getConstant().value_or(0));
     program.set_measured(std::max(program.measured(), number + 1));
-    return addNode(proto::Size::MEASURED, number);
+    return addNode(proto::Size::MEASURED, number, add(atom.rhs));
   }
   if (atom.kind == Size::Kind::Place) {
     std::optional<int32_t> axis = findAxis(program.interface(), atom.text);

@@ -41,6 +41,7 @@ LogicalResult DsxDialect::verifyOperationAttribute(Operation *op,
                (name == phaseAttrName && isa<StringAttr>(value)) ||
                (name == optionsAttrName && isa<DictionaryAttr>(value)) ||
                (name == remarksAttrName && isa<ArrayAttr>(value)) ||
+               (name == memoryPlanAttrName && isa<DenseI64ArrayAttr>(value)) ||
                (name == hostRanksAttrName && isa<IntegerAttr>(value) &&
                 cast<IntegerAttr>(value).getType().isSignlessInteger(64)) ||
                (name == localGradientsAttrName && isa<UnitAttr>(value)) ||

@@ -168,6 +168,9 @@ Domain getDomain(FusionOp fusion);
 /// A type as signatures show it, for messages.
 std::string describe(mlir::Type type);
 
+/// Wraps the location of a costly op that a backward computes again.
+inline constexpr llvm::StringLiteral recomputedName = "recomputed";
+
 /// A location as "model.norm (modeling_llama.py:41)".
 std::string describe(mlir::Location location);
 

@@ -184,6 +184,13 @@ TensorType BucketOp::getTermType() {
   return type;
 }
 
+bool BucketOp::isTrained(SymbolTable &symbols) {
+  return llvm::any_of(getMembers().getAsValueRange<FlatSymbolRefAttr>(),
+                      [&](StringRef member) {
+                        return !symbols.lookup<ParameterOp>(member).getFrozen();
+                      });
+}
+
 bool BucketOp::needsReduction() {
   // Experts that no other rank has get no terms, but are scaled like the rest.
   return getMesh(*this).getNumDataRanks() > 1 || !getSumAxes().empty() ||

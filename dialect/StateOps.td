@@ -56,6 +56,11 @@ def BucketOp : Dsx_BareOp<"bucket", [
     for each. The gradients of a `collected` bucket add up on the rank, and are
     reduced once a step.
 
+    The gathers of a `late` bucket start only where they are needed. With
+    `weights_offloaded` its weights lie off the device between uses, and with
+    `gradients_offloaded` its gradients, its optimizer state and, if it has a
+    whole copy, its master weights.
+
     `splits` has those of each member, all along the same axes. The bucket then
     holds a rank's pieces, each with room for the largest.
 
@@ -73,7 +78,9 @@ def BucketOp : Dsx_BareOp<"bucket", [
                        UnitAttr:$collected,
                        OptionalAttr<TypedArrayAttrBase<Dsx_Splits,
                                                        "splits">>:$splits,
-                       UnitAttr:$copied);
+                       UnitAttr:$copied, UnitAttr:$late,
+                       UnitAttr:$weights_offloaded,
+                       UnitAttr:$gradients_offloaded);
   let hasVerifier = 1;
   let extraClassDeclaration = [{
     /// The type of all the ranks' parts together.
@@ -97,6 +104,8 @@ def BucketOp : Dsx_BareOp<"bucket", [
     llvm::SmallVector<mlir::StringAttr> getSumAxes();
     /// The type of one rank's term of the whole bucket's gradients.
     TensorType getTermType();
+    /// Whether some member is not frozen.
+    bool isTrained(mlir::SymbolTable &symbols);
     /// Whether other ranks compute terms of its gradients too.
     bool needsReduction();
   }];

@@ -41,10 +41,11 @@ def InputOp : Dsx_Op<"input", [NamesResults]> {
   let summary = "A tensor that the caller passes: an argument or a buffer";
   let description = [{
     A `shared` input is the same on all ranks, as a module's buffers are. The
-    others differ from one data rank to the next.
+    others differ from one data rank to the next. An `offloaded` one lies off the
+    device.
   }];
   let arguments = (ins Dsx_Index:$index, OptionalAttr<StrAttr>:$name,
-                       UnitAttr:$shared);
+                       UnitAttr:$shared, UnitAttr:$offloaded);
   let results = (outs Dsx_Tensor:$result);
   let hasVerifier = 0;
 }
@@ -93,7 +94,8 @@ def ReachedOp : Dsx_Op<"reached", [Pure]> {
 
 def SaveOp : Dsx_Op<"save"> {
   let summary = "Keeps a value for `@backward`, or for `@weight_grad`";
-  let arguments = (ins Dsx_Tensor:$value, Dsx_Index:$index);
+  let description = [{ If it is `offloaded`, it waits off the device. }];
+  let arguments = (ins Dsx_Tensor:$value, Dsx_Index:$index, UnitAttr:$offloaded);
   let hasVerifier = 0;
 }
 

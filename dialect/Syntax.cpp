@@ -362,6 +362,9 @@ std::string describe(Type type) {
 std::string describe(Location location) {
   if (auto file = dyn_cast<FileLineColLoc>(location))
     return file.getFilename().str() + ":" + std::to_string(file.getLine());
+  if (auto fused = dyn_cast<FusedLoc>(location);
+      fused && !fused.getLocations().empty())
+    return describe(fused.getLocations().front());
   auto named = dyn_cast<NameLoc>(location);
   if (!named)
     return "";
@@ -369,6 +372,8 @@ std::string describe(Location location) {
   std::string inner = describe(named.getChildLoc());
   if (name.empty() || inner.empty())
     return name + inner;
+  if (name == recomputedName)
+    return "recomputed " + inner;
   return name == "grad" ? "gradient of " + inner : name + " (" + inner + ")";
 }
 

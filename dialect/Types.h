@@ -86,6 +86,8 @@ inline constexpr llvm::StringLiteral keepsDeferredAttrName =
 /// Set where each data rank accumulates its own gradients, not the average.
 inline constexpr llvm::StringLiteral localGradientsAttrName =
     "dsx.local_gradients";
+/// See Interface.memory_plan.
+inline constexpr llvm::StringLiteral memoryPlanAttrName = "dsx.memory_plan";
 /// How many consecutive ranks each host has, if collectives follow that.
 inline constexpr llvm::StringLiteral hostRanksAttrName = "dsx.host_ranks";
 

@@ -112,9 +112,11 @@ findPipelineError(const proto::Options &options) {
   if (options.has_microbatches() && (count < 1 || count > kMostMicroBatches))
     return concat("a pipelined step has 1 to ", kMostMicroBatches,
                   " micro-batches, not ", count);
-  for (auto [given, name] : {std::pair{schedule != "1f1b", "schedule"},
-                             {options.has_microbatches(), "microbatches"},
-                             {!options.cut_at().empty(), "cut_at"}})
+  for (auto [given, name] :
+       {std::pair{schedule != "1f1b", "schedule"},
+        {options.has_microbatches() && !options.has_memory_budget(),
+         "microbatches"},
+        {!options.cut_at().empty(), "cut_at"}})
     if (given && pp == 1)
       return concat(name, " has no effect without a pipeline; use pp=2 or ",
                     "more, or drop ", name);
@@ -123,20 +125,44 @@ findPipelineError(const proto::Options &options) {
 
 static std::optional<std::string>
 findBudgetError(const proto::Options &options) {
-  for (int64_t hint : options.size_hints())
-    if (hint < 0)
-      return concat("the size hint ", hint, " is negative; give the sizes of ",
-                    "a typical batch");
+  for (const auto *sizes : {&options.size_hints(), &options.batch_sizes()})
+    for (int64_t hint : *sizes)
+      if (hint < 0)
+        return concat("the size hint ", hint,
+                      " is negative; give the sizes of ", "a typical batch");
   if (!options.has_memory_budget())
     return std::nullopt;
   const std::string &budget = options.memory_budget();
   if (parseByteSize(budget).value_or(0) == 0)
     return concat("memory_budget=\"", budget, "\" is not a positive size; ",
                   "write one such as \"40GiB\", or a number of bytes");
-  if (options.zero() < (options.pp() > 1 ? 2 : 3))
-    return concat("memory_budget has no effect with zero=", options.zero(),
-                  ": it only decides what zero=3, or zero=2 in a pipeline, ",
-                  "keeps whole; use zero=3, or drop memory_budget");
+  return std::nullopt;
+}
+
+static std::optional<std::string>
+findMemoryError(const proto::Options &options) {
+  const std::string &mode = options.recompute();
+  if (options.has_recompute() && mode != "auto" && mode != "none" &&
+      mode != "full")
+    return concat("recompute=\"", mode,
+                  "\" is unknown; use auto, none or full");
+  for (const std::string &part : options.offload())
+    if (part != "optimizer" && part != "parameters" && part != "activations")
+      return concat(
+          "offload=\"", part,
+          "\" is unknown; use any of optimizer, parameters and activations");
+  if (!options.memory_plan().empty() && options.memory_plan_size() != 3)
+    return "memory_plan is not that of a program";
+  if (!options.has_offload_dir())
+    return std::nullopt;
+  if (options.offload_dir().empty())
+    return "offload_dir is empty; name a folder on a disk";
+  if (options.offload().empty() && !options.has_memory_budget())
+    return "offload_dir has no effect unless something is offloaded; give "
+           "offload, or a memory_budget for dsx to choose by";
+  if (options.target().starts_with("cuda"))
+    return "a model on a GPU offloads to the host's memory, and not to a disk; "
+           "drop offload_dir";
   return std::nullopt;
 }
 
@@ -229,6 +255,8 @@ std::optional<std::string> findOptionsError(const proto::Options &options) {
   if (auto error = findBudgetError(options))
     return error;
   if (auto error = findTargetError(options))
+    return error;
+  if (auto error = findMemoryError(options))
     return error;
   if (auto error = findCompressionError(options))
     return error;

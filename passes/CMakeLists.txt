@@ -40,8 +40,13 @@ dsx_compiler_library(dsx_passes
   partition/BucketState.cpp
   partition/DataParallel.cpp
   partition/Zero.cpp
+  memory/Chunk.cpp
+  memory/ChunkRegion.cpp
   memory/KeepGathered.cpp
+  memory/MemoryPlan.cpp
+  memory/Offload.cpp
   memory/Recompute.cpp
+  memory/RecomputePolicy.cpp
   memory/SpecializeBackward.cpp
   memory/SplitPhases.cpp
   compress/ChooseCodecs.cpp

@@ -237,24 +237,61 @@ def SplitPhases : Dsx_Pass<"dsx-split-phases"> {
     saved: the backward reads or gathers them again. Which buckets it gathers
     does not depend on sizes, so ranks that compile for different shapes still
     agree.
+
+    Above `level` 0, products and other costly ops can be computed again too, and
+    the cut weighs their time against the bytes. Time counts less at each level,
+    and at 255 not at all. At 256, every other residual sum may go as well. 257
+    ignores the bytes, and shows the earliest that any level needs each weight.
+
+    What the model checkpoints, which its locations say, is free at any level.
+    Only what leaves such a region has to be saved.
   }];
+  let options = [
+    Option<"level", "level", "int64_t", "0", "How readily to compute again">,
+    Option<"checkpoints", "checkpoints", "bool", "true",
+           "Honour the model's own checkpointing">,
+    OnGpu, Hints];
+}
+
+def Chunk : Dsx_Pass<"dsx-chunk"> {
+  let summary = "Computes large temporaries a part at a time";
+  let description = [{
+    Needs split phases. Starting from a product that widens its rows, as an MLP's
+    and the output layer's do, it follows the sharding rules through all the wide
+    values, and runs their ops on one chunk of the rows after another. Attention
+    and its projections go by groups of heads. Results are joined or added up. A
+    region is left alone if a wide value has to exist whole, say to be saved.
+
+    ```mlir
+    %z = dsx.matmul %x, %w            %z0 = dsx.matmul %x0, %w
+    %l = dsx.cross_entropy %z, %t     %l0 = dsx.cross_entropy %z0, %t0
+                                      ...
+                                      %l = dsx.concat %l0, %l1
+    ```
+  }];
+  let options = [
+    Option<"rows", "rows", "int64_t", "1", "The fewest rows of a chunk">, Hints];
 }
 
 def KeepGathered : Dsx_Pass<"dsx-keep-gathered"> {
-  let summary = "Keeps gathered weights in memory where there is room";
+  let summary = "Uses the gathered weights that `resident` buckets keep";
   let description = [{
-    Needs split phases. Makes as many buckets `resident` as the budget allows,
-    counting weights, gradients, two moments for the optimizer, saved values and
-    temporaries. A budget that is too small even for none is an error. The
-    forward then refreshes resident buckets and the backward just reads them.
+    Needs split phases. The forward refreshes resident buckets, and the backward
+    just reads them.
+  }];
+}
 
-    In a pipeline each rank has its own account, with as many micro-batches
-    saved as its table calls for, and the room goes first to keeping buckets
-    `collected`.
+def Offload : Dsx_Pass<"dsx-offload"> {
+  let summary = "Marks what lies off the device between its uses";
+  let description = [{
+    Marks saved values, and the buckets that are neither `whole` nor `fixed`.
+    Codegen then brings each into the arena a little ahead of its use, and writes
+    it back under the work that follows.
   }];
   let options = [
-    Option<"budget", "budget", "int64_t", "0", "Bytes for each rank; 0 for none">,
-    Hints, MicroBatches];
+    Option<"optimizer", "optimizer", "bool", "false", "Gradients and optimizer state">,
+    Option<"parameters", "parameters", "bool", "false", "Weights">,
+    Option<"activations", "activations", "bool", "false", "Saved values">];
 }
 
 def SpecializeBackward : Dsx_Pass<"dsx-specialize-backward"> {

@@ -4,6 +4,7 @@
 
 #include "options/Limits.h"
 #include "passes/Passes.h"
+#include "passes/memory/MemoryPlan.h"
 
 #include "mlir/Pass/PassManager.h"
 #include "mlir/Support/FileUtilities.h"
@@ -21,6 +22,9 @@ namespace {
 #define GEN_PASS_REGISTRATION
 #include "passes/Passes.h.inc"
 
+/// The first that depends on the memory plan.
+constexpr llvm::StringLiteral plannedPhase = "split";
+
 struct Phase {
   StringRef name;
   OpPassManager passes{ModuleOp::getOperationName()};
@@ -32,7 +36,8 @@ void addPhase(std::vector<Phase> &phases, StringRef name, Passes... passes) {
   ((passes ? phase.passes.addPass(std::move(passes)) : void()), ...);
 }
 
-std::vector<Phase> getPhases(const PipelineOptions &options) {
+std::vector<Phase> getPhases(const PipelineOptions &options,
+                             const MemoryPlan &plan) {
   std::vector<Phase> phases;
   auto hints = llvm::to_vector(options.sizeHints);
   addPhase(phases, "inline", createInlineBlocks());
@@ -81,15 +86,21 @@ std::vector<Phase> getPhases(const PipelineOptions &options) {
   // Cut after ZeRO, so that gathered weights are not saved for the backward.
   // Specialise last, so that every backward has the same forward and order.
   // Collect after the last split: a running sum must not be saved in between.
+  // Chunk before the order is set: a chunk's gradients are complete later.
+  auto sizes = llvm::to_vector(plan.sizes);
   addPhase(
-      phases, "split", createSplitPhases(),
-      createKeepGathered({options.memoryBudget, hints, options.microBatches}),
-      createOrderCollectives(),
+      phases, plannedPhase,
+      createSplitPhases(
+          {plan.level, options.recompute != "none", options.onGpu, sizes}),
+      plan.chunkRows ? createChunk({plan.chunkRows, sizes}) : nullptr,
+      createKeepGathered(), createOrderCollectives(),
       createSpecializeBackward(
           {!options.cotangents, llvm::to_vector(options.cotangents.value_or(
                                     std::vector<int64_t>()))}),
       createSplitWeightGrads(), createCollectGradients(), createExpandUpdate(),
-      createSimplify());
+      createSimplify(),
+      createOffload({plan.offloadOptimizer, plan.offloadParameters,
+                     plan.offloadActivations}));
   // Overlap needs the final set of collectives, and each hop as one. Products
   // change last, so that they are still there to put under collectives.
   addPhase(phases, "overlap", createStartMoves(),
@@ -130,6 +141,10 @@ constexpr std::pair<llvm::StringLiteral, int64_t PipelineOptions::*>
         {"microbatches", &PipelineOptions::microBatches},
         {"bucket_bytes", &PipelineOptions::bucketBytes},
         {"memory_budget", &PipelineOptions::memoryBudget},
+        {"can_offload", &PipelineOptions::canOffload},
+        {"offload_optimizer", &PipelineOptions::offloadOptimizer},
+        {"offload_parameters", &PipelineOptions::offloadParameters},
+        {"offload_activations", &PipelineOptions::offloadActivations},
         {"fp8_comm", &PipelineOptions::fp8Comm},
         {"fp8_matmul", &PipelineOptions::fp8Matmul},
         {"host_copy", &PipelineOptions::hostCopy},
@@ -140,6 +155,7 @@ constexpr std::pair<llvm::StringLiteral, int64_t PipelineOptions::*>
 constexpr std::pair<llvm::StringLiteral, std::string PipelineOptions::*>
     recordedNames[] = {{"precision", &PipelineOptions::precision},
                        {"schedule", &PipelineOptions::schedule},
+                       {"recompute", &PipelineOptions::recompute},
                        {"compress_grads", &PipelineOptions::compressGrads},
                        {"compress_weights", &PipelineOptions::compressWeights}};
 
@@ -155,6 +171,8 @@ DictionaryAttr record(const PipelineOptions &options, MLIRContext *context) {
       values.set(name, builder.getStringAttr(options.*field));
   if (!options.cutAt.empty())
     values.set("cut_at", builder.getStringAttr(llvm::join(options.cutAt, ",")));
+  if (!options.batchSizes.empty() && options.plansMemory())
+    values.set("batch_sizes", builder.getDenseI64ArrayAttr(options.batchSizes));
   return values.getDictionary(context);
 }
 
@@ -196,6 +214,8 @@ LogicalResult resume(ModuleOp module, PipelineOptions &options) {
   if (auto cutAt = earlier.getAs<StringAttr>("cut_at"))
     for (StringRef name : llvm::split(cutAt.getValue(), ','))
       options.cutAt.push_back(name.str());
+  if (auto sizes = earlier.getAs<DenseI64ArrayAttr>("batch_sizes"))
+    options.batchSizes = sizes.asArrayRef();
   if (options.pipelineRanks > kMostPipelineRanks ||
       options.microBatches > kMostMicroBatches || options.zero > 3 ||
       options.shards < 1 || options.dataRanks < 1 ||
@@ -207,6 +227,23 @@ LogicalResult resume(ModuleOp module, PipelineOptions &options) {
           [](int64_t ranks) { return ranks < 1 || ranks > kMostSplitRanks; }))
     return emitError(module.getLoc(), "these are not valid options: ")
            << earlier;
+  return success();
+}
+
+/// Takes a module from the planned phase to the end, or through that alone.
+LogicalResult tryPlan(ModuleOp module, const PipelineOptions &options,
+                      const MemoryPlan &plan, bool toEnd) {
+  bool begun = false;
+  for (const Phase &phase : getPhases(options, plan)) {
+    begun = phase.name == plannedPhase || (begun && toEnd);
+    if (!begun)
+      continue;
+    PassManager manager(module.getContext(), ModuleOp::getOperationName());
+    static_cast<OpPassManager &>(manager) = phase.passes;
+    manager.enableVerifier(false);
+    if (failed(manager.run(module)))
+      return failure();
+  }
   return success();
 }
 
@@ -233,7 +270,7 @@ private:
              << " attribute; write one with dsx.export";
     if (failed(resume(module, options)))
       return failure();
-    std::vector<Phase> phases = getPhases(options);
+    std::vector<Phase> phases = getPhases(options, {});
     size_t next = 0;
     if (auto done = module->getAttrOfType<StringAttr>(phaseAttrName)) {
       auto found = llvm::find_if(
@@ -248,6 +285,16 @@ private:
     }
     size_t end = phases.size() - (options.lower ? 0 : 1);
     for (; next < end; ++next) {
+      if (phases[next].name == plannedPhase) {
+        std::optional<MemoryPlan> plan =
+            planMemory(module, options,
+                       [&](ModuleOp copy, const MemoryPlan &tried, bool toEnd) {
+                         return tryPlan(copy, options, tried, toEnd);
+                       });
+        if (!plan)
+          return failure();
+        phases = getPhases(options, *plan);
+      }
       Phase &phase = phases[next];
       if (failed(runPipeline(phase.passes, module)))
         return failure();

@@ -2,16 +2,29 @@
 
 #pragma once
 
+#include "runtime/program/Demand.h"
+
+#include "llvm/ADT/ArrayRef.h"
+#include "llvm/Support/LogicalResult.h"
+
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
 namespace mlir {
+class ModuleOp;
 class OpPassManager;
 } // namespace mlir
 
 namespace dsx {
+
+/// Tells what each rank of a fused module's pipeline would hold, at these
+/// values of the symbols, in a step of one micro-batch or one that
+/// `accumulates`.
+using Measure = std::function<llvm::FailureOr<std::vector<Demand>>(
+    mlir::ModuleOp, llvm::ArrayRef<int64_t> sizes, bool accumulates)>;
 
 /// Options that have already been checked.
 struct PipelineOptions {
@@ -38,7 +51,17 @@ struct PipelineOptions {
   int64_t bucketBytes = 0;
   /// 0 for no budget.
   int64_t memoryBudget = 0;
-  /// These five are 0 or 1.
+  std::string recompute = "auto";
+  /// The values of the symbols that memory is planned for.
+  std::vector<int64_t> batchSizes;
+  /// That of an earlier program, if this one is to follow it.
+  std::vector<int64_t> memoryPlan;
+  Measure measure;
+  /// These nine are 0 or 1. The first says that there is a place to offload to.
+  int64_t canOffload = 0;
+  int64_t offloadOptimizer = 0;
+  int64_t offloadParameters = 0;
+  int64_t offloadActivations = 0;
   int64_t fp8Comm = 0;
   int64_t fp8Matmul = 0;
   int64_t hostCopy = 0;
@@ -58,6 +81,7 @@ struct PipelineOptions {
   /// Where to write the IR after each phase, if anywhere.
   std::string dumpDir;
 
+  bool plansMemory() const { return memoryBudget > 0 || recompute == "full"; }
   bool compresses() const {
     return fp8Comm || !compressGrads.empty() || !compressWeights.empty();
   }

@@ -3,6 +3,7 @@
 #include "frontend/binding/Binding.h"
 #include "runtime/cuda/CudaBackend.h"
 #include "runtime/cuda/NcclTransport.h"
+#include "runtime/cuda/PinnedMemory.h"
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
@@ -16,6 +17,8 @@ void bindCuda(py::module_ &module) {
       .def_property_readonly("chip", &Gpu::getChip)
       .def_property_readonly("identity", &Gpu::getIdentity)
       .def_property_readonly("arena_bytes", &Gpu::getArenaBytes)
+      .def("release_arena", &Gpu::releaseArena)
+      .def("allocate_pinned", allocatePinned)
       .def("load", [](const std::shared_ptr<Gpu> &gpu, const py::bytes &file) {
         return std::make_unique<TorchExecutable>(
             file, gpu->device, [&](const proto::Program &program) {

@@ -5,9 +5,11 @@
 #include "runtime/cpu/Arena.h"
 #include "runtime/cpu/CpuBackend.h"
 #include "runtime/cpu/MappedTensor.h"
+#include "runtime/cpu/OffloadFile.h"
 #include "runtime/executor/Exchange.h"
 #include "runtime/libtorch/StagedTransport.h"
 #include "runtime/libtorch/Tensors.h"
+#include "runtime/program/Demand.h"
 #include "runtime/program/Error.h"
 #include "runtime/program/Json.h"
 #include "runtime/program/Sizes.h"
@@ -180,6 +182,35 @@ py::list listCollectives(TorchExecutable &executable, const std::string &name,
   return rows;
 }
 
+py::list findDemand(TorchExecutable &executable, const Symbols &symbols,
+                    bool accumulates) {
+  py::list rows;
+  for (Demand demand :
+       countDemands(executable.getProgram(), symbols, accumulates))
+    rows.append(py::make_tuple(demand.state, demand.saved, demand.temporaries,
+                               demand.passing));
+  return rows;
+}
+
+/// All views of each tensor's storage follow, since they refer to it.
+void swapMemory(const at::Tensor &first, const at::Tensor &second) {
+  const c10::Storage &one = first.storage(), &other = second.storage();
+  if (one.nbytes() != other.nbytes() || one.device() != other.device())
+    fail("only storages of one size and device can swap their memory");
+  one.set_data_ptr_noswap(other.set_data_ptr(one.set_data_ptr({})));
+}
+
+void bindMemory(py::module_ &module) {
+  module.def("arena_bytes", [] { return Arena::getShared().getBytes(); });
+  module.def("release_arena", [] { Arena::getShared().release(); });
+  module.def("allocate", allocateTensor);
+  module.def("swap_memory", swapMemory);
+  py::class_<OffloadFile, std::shared_ptr<OffloadFile>>(module, "OffloadFile")
+      .def(py::init<std::string>())
+      .def("allocate", &OffloadFile::allocate)
+      .def_static("release_pages", OffloadFile::releasePages);
+}
+
 void bindExecutable(py::module_ &module) {
   py::class_<TorchExecutable>(module, "Executable")
       .def(py::init([](const py::bytes &file) {
@@ -204,6 +235,11 @@ void bindExecutable(py::module_ &module) {
               const Symbols &symbols) {
              return self.getPlan(name, symbols)->arenaBytes;
            })
+      .def("demand", findDemand)
+      .def("recomputed_flops",
+           [](TorchExecutable &self, const Symbols &symbols) {
+             return countRecomputedFlops(self.getProgram(), symbols);
+           })
       .def("collectives", listCollectives)
       .def("set_rank", &TorchExecutable::setRank)
       .def("run", runFunction, WithoutGil(), "name"_a, "symbols"_a, "tensors"_a,
@@ -220,8 +256,8 @@ PYBIND11_MODULE(_runtime, module) {
   module.def("find_options_error", [](const std::string &json) {
     return findOptionsError(parseOptionsJson(json));
   });
-  module.def("arena_bytes", [] { return Arena::getShared().getBytes(); });
-  module.def("allocate", allocateTensor);
+  module.def("parse_bytes", parseByteSize);
+  bindMemory(module);
   bindTransports(module);
   bindExecutable(module);
 #ifdef DSX_HAS_CUDA

@@ -9,6 +9,7 @@ from dsx.compiling import compile, data_shard, no_sync
 from dsx.errors import Error
 from dsx.exporting import export
 from dsx.gathering import gathered
+from dsx.offloading import offloaded
 from dsx.report import explain
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "load",
     "nn",
     "no_sync",
+    "offloaded",
     "optim",
     "save",
 ]

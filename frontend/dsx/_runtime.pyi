@@ -8,9 +8,21 @@ torch_version: str
 """The major and minor version of the PyTorch that this was built against."""
 
 def find_options_error(json: str, /) -> str | None: ...
+def parse_bytes(text: str, /) -> int | None: ...
 def arena_bytes() -> int: ...
+def release_arena() -> None: ...
 def allocate(shape: Sequence[int], dtype: torch.dtype, /) -> torch.Tensor:
     """An uninitialised tensor, with pages of its own where it is large."""
+
+def swap_memory(first: torch.Tensor, second: torch.Tensor, /) -> None:
+    """Between their storages, which must be of one size and device."""
+
+class OffloadFile:
+    def __init__(self, folder: str, /) -> None: ...
+    def allocate(self, size: int, /) -> torch.Tensor:
+        """Zero bytes, mapped from the file."""
+    @staticmethod
+    def release_pages() -> None: ...
 
 class SharedSegment:
     @staticmethod
@@ -82,6 +94,11 @@ class Executable:
     def shapes(self, function: str, symbols: Sequence[int], /) -> list[list[int]]:
         """The shape of each binding."""
     def arena_bytes(self, function: str, symbols: Sequence[int], /) -> int: ...
+    def demand(
+        self, symbols: Sequence[int], accumulates: bool, /
+    ) -> list[tuple[int, int, int, int]]:
+        """For each rank of the pipeline; see Demand.h."""
+    def recomputed_flops(self, symbols: Sequence[int], /) -> int: ...
     def collectives(
         self, function: str, symbols: Sequence[int], /
     ) -> list[tuple[str, int, int, int | None, str]]:
@@ -112,6 +129,9 @@ class Gpu:
         """The same in all processes that use this GPU."""
     @property
     def arena_bytes(self) -> int: ...
+    def release_arena(self) -> None: ...
+    def allocate_pinned(self, size: int, /) -> torch.Tensor:
+        """Bytes of the host's memory, as a tensor of the GPU."""
     def load(self, file: bytes, /) -> Executable: ...
 
 class Lane:

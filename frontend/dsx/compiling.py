@@ -14,6 +14,7 @@ from dsx.meta import building
 from dsx.options import parse_options
 from dsx.ranks import Ranks
 from dsx.state.parameters import check_compilable, copy_from_first_rank, find_device
+from dsx.state.store import open_file
 from dsx.topology import survey
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -51,8 +52,14 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
         comm_hook: a function that averages a `dsx.GradientBucket`, in dsx's place.
         bucket_mb: the size of the buckets that weights and gradients travel in; by
             default from the model's size and the measured link.
-        memory_budget: what a rank may use, such as "40GiB"; with room to spare,
-            gathered weights are kept, and in a pipeline whole gradients.
+        memory_budget: what a rank may use, such as "40GiB". dsx computes again,
+            chunks and offloads as little as meets it, and keeps gathered weights with
+            what is left.
+        recompute: "auto" (default) for what the budget or the model's own
+            checkpointing asks, "none", or "full".
+        offload: any of "optimizer", "parameters" and "activations", to keep off the
+            device between their uses.
+        offload_dir: a folder on a disk, which is where a model on the CPU offloads to.
         weights: safetensors files or a model's folder, for a model on the meta device.
             Without it, the model's initialisers give the values.
         fullgraph: a graph break is an error, as it always is for now.
@@ -72,6 +79,8 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
     ranks = Ranks(chosen)
     with ranks.sharing_errors():
         check_compilable(model)
+        folder = chosen.offload_dir
+        file = None if folder is None else open_file(folder)
     offers = ranks.exchange(chosen.to_json(), "the options")
     for rank, offer in enumerate(offers):
         if offer != offers[0]:
@@ -89,7 +98,7 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
         own = chosen.transport == "gloo" or has_spare_cores()
         background = all(ranks.exchange(own, "the kind of transport"))
         chosen = dataclasses.replace(chosen, background_transport=background)
-    Engine(model, survey(model, chosen, ranks), ranks)
+    Engine(model, survey(model, chosen, ranks), ranks, file)
     return model
 
 

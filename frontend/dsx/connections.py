@@ -68,6 +68,14 @@ def _stop_distributed() -> None:
         dist.destroy_process_group()
 
 
+@contextlib.contextmanager
+def _connecting() -> Iterator[None]:
+    try:
+        yield
+    except dist.DistError as error:
+        raise Error(f"lost the other ranks while connecting: {error}") from error
+
+
 @dataclasses.dataclass(frozen=True)
 class Connection:
     transport: runtime.Transport
@@ -83,10 +91,8 @@ class Switchboard:
     def __init__(self, timeout: float) -> None:
         self.rank = dist.get_rank()
         store = dist.distributed_c10d._get_default_store()
-        try:
+        with _connecting():
             self._store = attempts.enter(store, self.rank, count_ranks(), timeout)
-        except dist.DistError as error:
-            raise Error(f"lost the other ranks while connecting: {error}") from error
         self._meetings: collections.Counter[Sequence[int]] = collections.Counter()
         self._connections: dict[tuple[object, ...], Connection] = {}
         self._lanes: dict[tuple[torch.device, str], runtime.Lane] = {}
@@ -154,7 +160,7 @@ class Switchboard:
         meeting = self._name_meeting(members)
         deadline = time.monotonic() + timeout
         values = []
-        try:
+        with _connecting():
             self._store.set(f"{meeting}/{self.rank}", json.dumps(value))
             for rank in members:
                 while not self._store.check([f"{meeting}/{rank}"]):
@@ -162,8 +168,6 @@ class Switchboard:
                         raise attempts.refuse_absent(rank, timeout)
                     time.sleep(0.002)
                 values.append(json.loads(self._store.get(f"{meeting}/{rank}")))
-        except dist.DistError as error:
-            raise Error(f"lost the other ranks while connecting: {error}") from error
         return values
 
     def _open_gpus(

@@ -47,3 +47,7 @@ def load(file: bytes, device: torch.device) -> runtime.Executable:
 
 def count_arena_bytes(device: torch.device) -> int:
     return runtime.arena_bytes() if device == CPU else open_gpu(device).arena_bytes
+
+
+def release_arena(device: torch.device) -> None:
+    runtime.release_arena() if device == CPU else open_gpu(device).release_arena()

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import math
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -12,71 +13,31 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from dsx import devices
-from dsx.agreement import Agreement, digest
+from dsx.agreement import Agreement
 from dsx.averaging import Averager
+from dsx.budget import Budget
 from dsx.capture import Call, Graph, Tracer
 from dsx.comm_hook import CommHook
+from dsx.compiled_graph import CompiledGraph
 from dsx.compiler import Compiler
 from dsx.errors import Error
 from dsx.execution import Invocation
 from dsx.memory import FramePool
 from dsx.meta.building import settle_buffers
-from dsx.options import Options
+from dsx.native import runtime
+from dsx.options import Batch, Options
 from dsx.outputs import gather_outputs
 from dsx.pipeline.running import Pipeline, PipelinedInvocation
 from dsx.precision import Precision
 from dsx.program import Program
 from dsx.ranks import Ranks
 from dsx.state import owners
-from dsx.state.lazy import LazyTensor
-from dsx.state.parameters import Parameters, find_device
+from dsx.state.parameters import Parameters, check_no_hooks, find_device
+from dsx.state.store import Store
 
 MAX_GRAPHS = 64
 
 _engines: weakref.WeakValueDictionary[int, "Engine"] = weakref.WeakValueDictionary()
-
-
-def _find_scalar_outputs(captured: Graph) -> set[int]:
-    (step,) = (f for f in captured.module.functions if f.name == "step")
-    outputs = (op for op in step.ops if op.name == "output")
-    return {op.attributes["index"] for op in outputs if op.operands[0].rank == 0}
-
-
-class CompiledGraph:
-    """A captured graph, with a program for each set of cotangents that has arrived,
-    and for gradients that stay local."""
-
-    def __init__(self, engine: "Engine", captured: Graph, loss_only: bool) -> None:
-        self._engine = engine
-        self.captured = captured
-        self.loss_only = loss_only
-        self.last_symbols: tuple[int, ...] = ()
-        possible = [i for i, can in enumerate(captured.differentiable) if can]
-        # Where a model returns a loss, that is nearly always all that is used.
-        scalars = [i for i in possible if i in _find_scalar_outputs(captured)]
-        expected = tuple(scalars or possible)
-        self.expects_all_cotangents = len(expected) == len(possible)
-        self.program = engine.compile(captured, expected, "graph")
-        self.variants = {(expected, False): self.program}
-        self.written_inputs = [
-            binding.number
-            for function in self.program.forwards
-            for binding in function.bindings
-            if binding.role == "INPUT" and binding.written
-        ]
-
-    @functools.cached_property
-    def digest(self) -> int:
-        return digest(self.captured.mlir())
-
-    def find_variant(self, cotangents: tuple[int, ...]) -> Program:
-        engine = self._engine
-        local = engine.keeps_gradients_local()
-        if (cotangents, local) not in self.variants:
-            with engine.ranks.compiling():
-                program = engine.compile(self.captured, cotangents, "backward", local)
-            self.variants[cotangents, local] = program
-        return self.variants[cotangents, local]
 
 
 @dataclasses.dataclass
@@ -96,7 +57,13 @@ class Prepared:
 
 
 class Engine:
-    def __init__(self, model: torch.nn.Module, options: Options, ranks: Ranks) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        options: Options,
+        ranks: Ranks,
+        offload_file: runtime.OffloadFile | None,
+    ) -> None:
         self.model = model
         self.options = options
         self.ranks = ranks
@@ -105,7 +72,7 @@ class Engine:
         self.frames = collections.defaultdict[int, FramePool](FramePool)
         # None until the first call has fixed the layout.
         self.parameters: Parameters | None = None
-        # Why that call left only some of the parameters with values.
+        # Why that call left only some of the parameters in their buckets.
         self._failure: str | None = None
         # What waits for the layout.
         self.after_layout: list[Callable[[], None]] = []
@@ -113,8 +80,13 @@ class Engine:
         self.comm_hook: CommHook | None = None
         self.averager: Averager | None = None
         self.agreement = Agreement(ranks)
-        # What a memory budget is judged for, if the first call says.
-        self.micro_batches: int | None = None
+        self.offload_file = offload_file
+        self.budget: Budget | None = None
+        if limit := runtime.parse_bytes(str(options.memory_budget)):
+            self.budget = Budget(limit, self.release_working_memory)
+        # In the last call of dsx.forward_backward.
+        self.micro_batches = 1
+        self.last_graph: CompiledGraph | None = None
         # The most recently used comes first.
         self.graphs: list[CompiledGraph] = []
         self.compiles = 0
@@ -129,11 +101,15 @@ class Engine:
         _engines[id(model)] = self
 
     def compile(
-        self, captured: Graph, cotangents: Sequence[int], why: str, local: bool = False
+        self,
+        captured: Graph,
+        batch: Batch,
+        cotangents: Sequence[int],
+        why: str,
+        local: bool = False,
     ) -> Program:
-        count = self.micro_batches if self.parameters is None else None
         chosen = dataclasses.replace(self.options, local_gradients=local)
-        options = chosen.to_json(self._size_hints, cotangents or None, count)
+        options = chosen.to_json(self._size_hints, cotangents or None, batch)
         program = self.compiler.compile(
             captured.mlir(self._layout), options, self.ranks.device, why
         )
@@ -144,6 +120,11 @@ class Engine:
         options = self.options.for_update().to_json()
         with self.ranks.compiling():
             return self.compiler.compile(text, options, self.ranks.device, "update")
+
+    def release_working_memory(self) -> None:
+        for pool in self.frames.values():
+            pool.release_idle()
+        devices.release_arena(self.ranks.device)
 
     def keeps_gradients_local(self) -> bool:
         """Whether an optimizer wants that of the next backward."""
@@ -223,13 +204,34 @@ class Engine:
                 )
             if self.parameters is None:
                 self._size_hints = tuple(call.symbols)
-            graph = CompiledGraph(self, captured, loss_only)
+                # Sharding a parameter would lose its hooks.
+                for name, parameter in self.model.named_parameters():
+                    check_no_hooks(name, parameter)
+            graph = self._compile_graph(captured, loss_only, call.symbols)
         if self.parameters is None:
             graph = self._fix_layout(graph)
         self._remember(graph, reason)
         return self._invoke(graph, call)
 
+    def _describe_batch(self, loss_only: bool, symbols: Sequence[int]) -> Batch:
+        count = self.micro_batches if loss_only else 1
+        # Outside a pipeline, all that counts is whether gradients accumulate.
+        return Batch(tuple(symbols), count if self.options.pp > 1 else min(count, 2))
+
+    def _compile_graph(
+        self, captured: Graph, loss_only: bool, symbols: Sequence[int]
+    ) -> CompiledGraph:
+        sizes = self._size_hints if self.options.plans_together else symbols
+        return CompiledGraph(
+            self, captured, loss_only, self._describe_batch(loss_only, sizes)
+        )
+
     def _invoke(self, graph: CompiledGraph, call: Call) -> Prepared:
+        if self.budget is not None:
+            batch = self._describe_batch(graph.loss_only, call.symbols)
+            graph = graph.fit(batch, self.budget.limit)
+            self.budget.make_room(graph.count_demand(batch))
+        self.last_graph = graph
         kind = PipelinedInvocation if self.pipeline else Invocation
         return Prepared(kind(self, graph, call.symbols), call)
 
@@ -237,14 +239,18 @@ class Engine:
         """Ranks with different first batches may have chosen different layouts."""
         program = graph.program
         own = list(self._size_hints)
-        offer = [program.count_weight_bytes(), program.layout, own]
+        # The least state leaves room for all, and the largest batch needs most.
+        merit = [0, 0]
+        if self.options.plans_memory:
+            merit = [graph.count_demand(graph.batch).state, -math.prod(own)]
+        offer = [merit, program.layout, own]
         offers = self.ranks.exchange(offer, "the layout of parameters")
         _, self._layout, hints = min(offers)
         # Sizes decide what ranks send, so all must judge by the same.
         self._size_hints = hints if self.options.judges_sizes else own
         if self._layout != program.layout or self._size_hints != own:
             with self.ranks.compiling():
-                graph = CompiledGraph(self, graph.captured, graph.loss_only)
+                graph = self._compile_graph(graph.captured, graph.loss_only, own)
         self.ranks.arrange(graph.program.mesh, graph.program.groups, program.joints)
         if program.pipeline:
             self.pipeline = Pipeline(graph.program, self.ranks, self.agreement)
@@ -256,23 +262,23 @@ class Engine:
             self.averager = Averager(
                 self.parameters.buckets, self.ranks, in_pairs, self.compile_update
             )
-        with self.ranks.sharing_errors():
+        # This may read an optimizer's state.
+        with self.ranks.compiling():
             while self.after_layout:
                 self.after_layout.pop(0)()
         return graph
 
     def _take_parameters(self, program: Program) -> Parameters:
         scaled = self.options.precision == "fp16"
-        lazy = any(isinstance(p, LazyTensor) for p in self.model.parameters())
+        store = Store(self.ranks.device, self.offload_file)
         try:
             # Reading or drawing the values may take longer than the timeout.
             with self.ranks.compiling():
-                parameters = Parameters(self.model, program, self.ranks, scaled)
+                parameters = Parameters(self.model, program, self.ranks, scaled, store)
             # A budget judged at different sizes must not make ranks defer differently.
             keeps = self.ranks.exchange(program.keeps_deferred, "the memory plan")
         except Error as error:
-            if lazy:
-                self._failure = str(error)
+            self._failure = str(error)
             raise
         parameters.keeps_deferred = all(keeps)
         return parameters

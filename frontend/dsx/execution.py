@@ -13,9 +13,11 @@ from dsx.outputs import Contents, SplitOutput, get_plain
 from dsx.program import Function, Program
 from dsx.state.ledger import Ledger
 from dsx.state.loss_scale import downstream
+from dsx.state.store import release_pages
 
 if TYPE_CHECKING:
-    from dsx.engine import CompiledGraph, Engine
+    from dsx.compiled_graph import CompiledGraph
+    from dsx.engine import Engine
 
 Tensors = dict[tuple[str, int], torch.Tensor | None]
 """Tensors by the role and the number of their binding."""
@@ -51,7 +53,10 @@ class Invocation:
         position = function.positions[role, number]
         shape = function.shapes(self.symbols)[position]
         if role == "FRAME":
-            return self._engine.frames[number].take(shape[0], self.device)
+            store = self._parameters.store if function.offloads_frames else None
+            # A disk may be full.
+            with self._engine.ranks.aborting_on_error():
+                return self._engine.frames[number].take(shape[0], self.device, store)
         return memory.allocate(shape, function.bindings[position].dtype, self.device)
 
     def run(
@@ -89,6 +94,8 @@ class Invocation:
             else:
                 conditions.append(facts.get((kind, number), False))
         mesh = self._engine.ranks.mesh
+        if self._engine.offload_file is not None:
+            release_pages()
         self._measured, frames = function.executable.run(
             function.name,
             self.symbols,

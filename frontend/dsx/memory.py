@@ -9,6 +9,7 @@ import torch
 
 from dsx.devices import CPU
 from dsx.native import runtime
+from dsx.state.store import Store, is_offloaded, release_pages
 
 
 def allocate(
@@ -59,7 +60,9 @@ class Readback:
 
 
 def release_freed() -> None:
-    """Makes malloc hand back to the system what it would keep for later."""
+    """Makes malloc hand back to the system what it would keep for later, and lets go
+    of what is resident of tensors on a disk."""
+    release_pages()
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     if trim is not None:
         trim(0)
@@ -79,20 +82,30 @@ class FramePool:
 
     @property
     def nbytes(self) -> int:
-        return sum(map(torch.numel, self._blocks))
+        """Those on the device."""
+        return sum(b.numel() for b in self._blocks if not is_offloaded(b))
 
-    def take(self, size: int, device: torch.device) -> torch.Tensor:
+    def take(
+        self, size: int, device: torch.device, store: Store | None = None
+    ) -> torch.Tensor:
         # A GPU may still be reading an idle block, so only its stream may reuse it.
         stream = None if device == CPU else torch.accelerator.current_stream(device)
         if not stream == self._stream:  # noqa: SIM201 (`!=` is wrong in PyTorch 2.11)
             self._blocks, self._stream = [], stream
-        reusable = (b for b in self._blocks if b.numel() >= size and self._is_idle(b))
-        if (block := next(reusable, None)) is None:
-            # The idle blocks are all too small, and go before the new one comes.
-            self._blocks = [b for b in self._blocks if not self._is_idle(b)]
-            block = allocate([size], torch.uint8, device)
-            self._blocks.append(block)
-        return block[:size]
+        kind = (b for b in self._blocks if is_offloaded(b) == (store is not None))
+        reusable = (b for b in kind if b.numel() >= size and self._is_idle(b))
+        if (block := next(reusable, None)) is not None:
+            return block[:size]
+        # The idle blocks are of no use, and go before the new one comes.
+        self.release_idle()
+        if store is None:
+            self._blocks.append(allocate([size], torch.uint8, device))
+        else:
+            self._blocks.append(store.allocate(size, torch.uint8))
+        return self._blocks[-1][:size]
+
+    def release_idle(self) -> None:
+        self._blocks = [block for block in self._blocks if not self._is_idle(block)]
 
     def _is_idle(self, block: torch.Tensor) -> bool:
         return _count_users(block) <= self._idle_users

@@ -8,7 +8,7 @@ import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dsx.errors import Error
 from dsx.native import runtime
@@ -36,6 +36,12 @@ _KINDS: dict[str, tuple[tuple[Any, ...], str]] = {
     "comm_hook": ((Callable,), "a function of one bucket"),
     "bucket_mb": _NUMBER,
     "memory_budget": ((str, numbers.Real), 'a size such as "40GiB"'),
+    "recompute": ((str,), '"auto", "none" or "full"'),
+    "offload": (
+        (str, list, tuple, set, frozenset),
+        'any of "optimizer", "parameters" and "activations"',
+    ),
+    "offload_dir": ((str, os.PathLike), "a path"),
     "weights": ((str, os.PathLike, list, tuple), "a path, or a list of paths"),
     "fullgraph": _TRUTH,
     "transport": ((str,), "a string"),
@@ -46,9 +52,6 @@ _KINDS: dict[str, tuple[tuple[Any, ...], str]] = {
 # Options of the interface that are not built yet, and the value that asks nothing.
 _UNAVAILABLE: dict[str, object] = {
     "config": None,
-    "recompute": "auto",
-    "offload": None,
-    "offload_dir": None,
     "auto": False,
 }
 
@@ -63,7 +66,17 @@ _SENT_IF_SET = (
     "host_ranks",
     "link_bytes",
     "local_gradients",
+    "recompute",
+    "offload",
 )
+
+
+class Batch(NamedTuple):
+    """What memory is planned for, and the plan itself if it is to be followed."""
+
+    sizes: tuple[int, ...]
+    micro_batches: int = 1
+    plan: tuple[int, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +101,9 @@ class Options:
     comm_hook: Callable[[Any], Any] | None = None
     bucket_mb: float | None = None
     memory_budget: str | int | None = None
+    recompute: str = "auto"
+    offload: Sequence[str] = ()
+    offload_dir: str | Path | None = None
     weights: str | Path | Sequence[str | Path] | None = None
     # A graph break is always an error for now, so either value is honoured.
     fullgraph: bool = True
@@ -108,7 +124,16 @@ class Options:
     def judges_sizes(self) -> bool:
         """Whether the sizes of a batch sway what ranks send each other."""
         hides = self.background_transport or self.target != "cpu"
-        return self.pp > 1 or (self.tp > 1 and hides)
+        return self.pp > 1 or (self.tp > 1 and hides) or self.plans_together
+
+    @property
+    def plans_memory(self) -> bool:
+        return self.memory_budget is not None or self.recompute == "full"
+
+    @property
+    def plans_together(self) -> bool:
+        """Whether a memory plan moves gathers among the messages of experts."""
+        return self.plans_memory and self.ep > 1 and self.zero == 3
 
     def check(self) -> None:
         if problem := runtime.find_options_error(self.to_json()):
@@ -123,7 +148,7 @@ class Options:
         self,
         size_hints: Sequence[int] = (),
         cotangents: Sequence[int] | None = None,
-        micro_batches: int | None = None,
+        batch: Batch | None = None,
     ) -> str:
         """The Options message that dsx-opt takes."""
         message: dict[str, Any] = {"zero": int(self.zero), "dp": self.dp}
@@ -146,9 +171,14 @@ class Options:
             message["bucket_mb"] = size if math.isfinite(size) else json.dumps(size)
         if self.memory_budget is not None:
             message["memory_budget"] = str(self.memory_budget)
-            if self.pp > 1 and micro_batches:
-                message["microbatches"] = micro_batches
-        if self.memory_budget is not None or self.judges_sizes:
+            if batch is not None:
+                message["microbatches"] = batch.micro_batches
+        if self.offload_dir is not None:
+            # Ranks may have disks of their own, and no program depends on the name.
+            message["offload_dir"] = os.fspath(self.offload_dir) and "."
+        if self.plans_memory and batch is not None:
+            message |= {"batch_sizes": batch.sizes, "memory_plan": batch.plan}
+        if self.judges_sizes:
             message["size_hints"] = list(size_hints)
         if cotangents is not None:
             message["cotangents"] = {"indices": list(cotangents)}
@@ -195,6 +225,9 @@ def parse_options(keywords: Mapping[str, Any], ranks: int) -> Options:
             f"cut_at must hold the names of modules, as model.named_modules() gives "
             f"them, not {next(type(n).__name__ for n in names if type(n) is not str)}"
         )
+    parts = given.get("offload", ())
+    parts = parts.split(",") if isinstance(parts, str) else parts
+    given["offload"] = tuple(sorted({str(part).strip() for part in parts}))
     options = Options(dp=ranks // sharing, **given)
     if options.transport not in ("auto", "shm", "gloo", "nccl"):
         raise Error(

@@ -65,6 +65,15 @@ class Schedule(NamedTuple):
     idle_percent: int
 
 
+class Demand(NamedTuple):
+    """Bytes on the device; see Demand.h."""
+
+    state: int
+    saved: int
+    temporaries: int
+    passing: int
+
+
 @dataclasses.dataclass(frozen=True)
 class BucketLayout:
     starts: dict[str, int]
@@ -76,6 +85,8 @@ class BucketLayout:
     holders: tuple[int, ...] = ()
     collected: bool = False
     splits: Mapping[str, tuple[Split, ...]] = dataclasses.field(default_factory=dict)
+    trained: bool = True
+    offloaded: tuple[str, ...] = ()
 
 
 class Function:
@@ -93,6 +104,9 @@ class Function:
             )
             for b in head["bindings"]
         ]
+        self.offloads_frames = any(
+            b["role"] == "FRAME" and b["offloaded"] for b in head["bindings"]
+        )
         self.positions = {(b.role, b.number): i for i, b in enumerate(self.bindings)}
         self.conditions = [
             Condition(c["kind"], c["bucket"]) for c in head["conditions"]
@@ -114,6 +128,12 @@ def _read_split(split: dict[str, Any]) -> Split:
     return Split(split["axis"], split["dim"], int(split["repeats"]), counts, granules)
 
 
+def _count_demands(
+    executable: runtime.Executable, symbols: tuple[int, ...], accumulates: bool
+) -> list[Demand]:
+    return [Demand(*row) for row in executable.demand(symbols, accumulates)]
+
+
 class Program:
     def __init__(self, file: bytes, device: torch.device = devices.CPU) -> None:
         executable = self.executable = devices.load(file, device)
@@ -128,7 +148,6 @@ class Program:
         self.gradients = frozenset[str]().union(*(f.gradients for f in self.backwards))
         axes = interface["mesh"]
         self.axis_names: list[str] = [axis["name"] for axis in axes]
-        self._axis_sizes: list[int] = [axis["ranks"] for axis in axes]
         self.mesh = [
             (a["name"], a["ranks"]) for a in axes if not (a["among"] or a["parts"])
         ]
@@ -144,6 +163,10 @@ class Program:
         ]
         self.layout: str = interface["layout"]
         self.keeps_deferred: bool = interface["keeps_deferred"]
+        self.memory_plan = tuple(map(int, interface["memory_plan"]))
+        self.demands = functools.lru_cache(maxsize=64)(
+            functools.partial(_count_demands, executable)
+        )
         self.remarks: list[str] = interface["remarks"]
         self.buckets = [
             BucketLayout(
@@ -160,21 +183,11 @@ class Program:
                     for member in bucket["members"]
                     if member["splits"]
                 },
+                bucket["trained"],
+                tuple(bucket["offloaded"]),
             )
             for bucket in interface["buckets"]
         ]
 
     def _select(self, *kinds: str) -> list[Function]:
         return [each for each in self.functions.values() if each.kind in kinds]
-
-    def count_weight_bytes(self) -> int:
-        """What one data rank holds of the weights under this program's layout."""
-        total = 0
-        for bucket in self.buckets:
-            ranks = 1
-            if bucket.axis is not None and not bucket.resident:
-                ranks = self._axis_sizes[bucket.axis]
-            total += bucket.elements * bucket.dtype.itemsize // ranks
-            if bucket.copy_dtype is not None:
-                total += bucket.elements * bucket.copy_dtype.itemsize
-        return total

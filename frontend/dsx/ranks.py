@@ -200,13 +200,16 @@ class Ranks:
                 self.mesh.abort(f"rank {self.index} raised {kind}: {error}")
             raise
 
+    def excused(self) -> contextlib.AbstractContextManager[None]:
+        """Peers wait for this block however long it takes."""
+        if self.mesh is None:
+            return contextlib.nullcontext()
+        return self._board.excused(self._options.timeout)
+
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:
-        """Peers wait for this block however long it takes, and raise if it does."""
-        if self.mesh is None:
-            yield
-            return
-        with self.sharing_errors(), self._board.excused(self._options.timeout):
+        """The same, and they raise if it does."""
+        with self.sharing_errors(), self.excused():
             yield
 
     def _communicate(

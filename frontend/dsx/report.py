@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from dsx.compiled_graph import CompiledGraph
 from dsx.devices import count_arena_bytes
-from dsx.engine import CompiledGraph, Engine, get_engine
+from dsx.engine import Engine, get_engine
 from dsx.program import Function, Program
+from dsx.state.store import is_offloaded
 
 _CONDITIONS = {
     "REDUCING": "unless under no_sync",
@@ -31,6 +33,10 @@ class Report:
     frame_bytes: int
     arena_bytes: int
     """Shared by all models of the process."""
+    offloaded_bytes: int
+    """The weights and gradients that are off the device, and not counted above."""
+    recomputed_flops: int
+    """Of the products and attention that the last call's backward computes again."""
     loss_scale: float
     """1 unless the precision is fp16."""
     skipped_steps: int
@@ -48,8 +54,37 @@ def _format_bytes(count: float) -> str:
     return f"{count:.4g} GiB"
 
 
-def _count_bytes(tensors: Iterable[torch.Tensor | None]) -> int:
-    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+def _count_bytes(
+    tensors: Iterable[torch.Tensor | None], offloaded: bool = False
+) -> int:
+    present = (tensor for tensor in tensors if tensor is not None)
+    return sum(t.nbytes for t in present if is_offloaded(t) == offloaded)
+
+
+def _describe_plan(engine: Engine, report: Report) -> Iterator[str]:
+    options, graph = engine.options, engine.last_graph
+    if graph is None:
+        return
+    roles = {role for bucket in graph.program.buckets for role in bucket.offloaded}
+    parts = {
+        "optimizer": "GRADIENTS" in roles,
+        "parameters": "WEIGHT_COPY" in roles,
+        "activations": any(f.offloads_frames for f in graph.program.forwards),
+    }
+    if chosen := ", ".join(name for name, offloaded in parts.items() if offloaded):
+        place = options.offload_dir or "the host's memory"
+        yield f"Offloaded to {place}: {chosen}"
+    elif options.offload and not options.offload_dir:
+        yield "Offloaded: nothing, as the CPU's memory is the host's; give offload_dir"
+    if report.recomputed_flops:
+        yield f"Computed again in a backward: {report.recomputed_flops:.3g} FLOPs"
+    if engine.budget is not None:
+        demand = graph.count_demand(graph.batch._replace(sizes=graph.last_symbols))
+        terms = ", ".join(
+            f"{k} {_format_bytes(v)}" for k, v in demand._asdict().items()
+        )
+        limit = _format_bytes(engine.budget.limit)
+        yield f"Budget: {limit}; the last call needs {terms}"
 
 
 def _describe_function(
@@ -120,8 +155,10 @@ def _describe(engine: Engine, report: Report) -> Iterator[str]:
         ("deferred gradients", report.deferred_bytes),
         ("frames (saved for backward)", report.frame_bytes),
         ("arena (of the whole process)", report.arena_bytes),
+        ("offloaded weights, gradients", report.offloaded_bytes),
     ):
         yield f"  {name:<30}{_format_bytes(size):>11}"
+    yield from _describe_plan(engine, report)
     yield (
         f"Compiles: {report.compiles}, further backward variants: {report.variants}, "
         f"graph breaks: {report.graph_breaks}"
@@ -140,17 +177,24 @@ def explain(model: torch.nn.Module) -> Report:
     weights = [held for bucket in buckets for held in (bucket.weights, bucket.copy)]
     errors = engine.parameters.list_carried() if engine.parameters else []
     scale = engine.parameters.loss_scale if engine.parameters else None
+    gradients, flops = [bucket.gradients for bucket in buckets], 0
+    if (last := engine.last_graph) is not None:
+        flops = last.program.executable.recomputed_flops(last.last_symbols)
     report = Report(
         compiles=engine.compiles,
         variants=sum(len(graph.variants) - 1 for graph in engine.graphs),
         # What cannot be captured is an error for now.
         graph_breaks=0,
         bytes_sent=engine.ranks.mesh.bytes_sent if engine.ranks.mesh else 0,
-        weight_bytes=_count_bytes(weights or model.parameters()),
-        gradient_bytes=_count_bytes([*(b.gradients for b in buckets), *errors]),
+        weight_bytes=_count_bytes(weights)
+        if weights
+        else sum(p.nbytes for p in model.parameters()),
+        gradient_bytes=_count_bytes([*gradients, *errors]),
         deferred_bytes=_count_bytes(bucket.deferred for bucket in buckets),
         frame_bytes=sum(pool.nbytes for pool in engine.frames.values()),
         arena_bytes=count_arena_bytes(engine.ranks.device),
+        offloaded_bytes=_count_bytes([*weights, *gradients], offloaded=True),
+        recomputed_flops=flops,
         loss_scale=scale.value if scale else 1.0,
         skipped_steps=scale.skipped if scale else 0,
     )

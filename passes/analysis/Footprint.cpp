@@ -8,13 +8,6 @@ using namespace mlir;
 
 namespace dsx {
 
-static bool isTrained(BucketOp bucket, SymbolTable &symbols) {
-  return llvm::any_of(bucket.getMembers().getAsValueRange<FlatSymbolRefAttr>(),
-                      [&](StringRef member) {
-                        return !symbols.lookup<ParameterOp>(member).getFrozen();
-                      });
-}
-
 static int64_t sumSaved(FuncOp function, ArrayRef<int64_t> hints) {
   int64_t bytes = 0;
   for (SaveOp save : function.getOps<SaveOp>())
@@ -35,7 +28,7 @@ int64_t countResidentBytes(BucketOp bucket) {
 }
 
 int64_t countCollectedBytes(BucketOp bucket, SymbolTable &symbols) {
-  return bucket.needsReduction() && isTrained(bucket, symbols)
+  return bucket.needsReduction() && bucket.isTrained(symbols)
              ? estimateBytes(bucket.getWholeType())
              : 0;
 }
@@ -63,7 +56,7 @@ SmallVector<Footprint> estimateFootprints(ModuleOp module,
   SymbolTable symbols(module);
   for (BucketOp bucket : module.getOps<BucketOp>()) {
     int64_t bytes = estimateBytes(bucket.getType()) *
-                    (isTrained(bucket, symbols) ? copiesIfTrained : 1);
+                    (bucket.isTrained(symbols) ? copiesIfTrained : 1);
     bytes += bucket.getResident() ? countResidentBytes(bucket) : 0;
     bytes += bucket.getCollected() ? countCollectedBytes(bucket, symbols) : 0;
     for (int64_t rank : listBearers(bucket))

@@ -43,12 +43,15 @@ void eraseDeadOps(FuncOp function) {
   }
 }
 
-int64_t estimateBytes(TensorType type, ArrayRef<int64_t> hints) {
-  constexpr int64_t typicalSize = 64;
-  constexpr int64_t mostBytes = int64_t{1} << 46;
-  int64_t bytes = type.getBytes().evaluate([&](int64_t symbol) {
+int64_t estimate(Size size, ArrayRef<int64_t> hints) {
+  return size.evaluate([&](int64_t symbol) {
     return symbol < std::ssize(hints) ? hints[symbol] : typicalSize;
   });
+}
+
+int64_t estimateBytes(TensorType type, ArrayRef<int64_t> hints) {
+  constexpr int64_t mostBytes = int64_t{1} << 46;
+  int64_t bytes = estimate(type.getBytes(), hints);
   // Bounded, so that sums of estimates do not overflow.
   return std::clamp<int64_t>(bytes, 0, mostBytes);
 }

@@ -9,7 +9,13 @@ namespace dsx {
 /// Erases the ops whose results nothing uses, gathers of weights included.
 void eraseDeadOps(FuncOp function);
 
-/// The bytes of a tensor. Symbols without a hint get a typical value.
+/// What a symbol without a hint is taken for.
+inline constexpr int64_t typicalSize = 64;
+
+/// The value of a size on the first rank.
+int64_t estimate(Size size, llvm::ArrayRef<int64_t> hints);
+
+/// The bytes of a tensor.
 int64_t estimateBytes(TensorType type, llvm::ArrayRef<int64_t> hints = {});
 
 /// The most bytes that the function's own values take at one time, not counting

@@ -3,7 +3,7 @@
 
 #pragma once
 
-#include "dialect/Ops.h"
+#include "passes/memory/RecomputePolicy.h"
 
 namespace dsx {
 
@@ -12,7 +12,8 @@ namespace dsx {
 /// `keepsPlace` accepts must be ones that can run again; if the new function
 /// needs one, it has it where `source` did, and not just before its first use.
 void splitOff(FuncOp source, const llvm::DenseSet<mlir::Operation *> &later,
-              llvm::StringRef kind, size_t firstSlot = 0,
+              llvm::StringRef kind, const Readiness &readiness,
+              size_t firstSlot = 0,
               llvm::function_ref<bool(mlir::Operation *)> keepsPlace = nullptr);
 
 } // namespace dsx

@@ -26,7 +26,10 @@ LogicalResult checkSplittable(FuncOp step, Block::iterator backward) {
 }
 
 struct SplitPhasesPass : impl::SplitPhasesBase<SplitPhasesPass> {
+  using Base::Base;
+
   void runOnOperation() override {
+    Readiness readiness{level, checkpoints, onGpu, llvm::to_vector(hints)};
     for (FuncOp step : llvm::to_vector(getOperation().getOps<FuncOp>())) {
       if (step.getKind() != "step")
         continue;
@@ -37,7 +40,7 @@ struct SplitPhasesPass : impl::SplitPhasesBase<SplitPhasesPass> {
       for (Operation &op : llvm::make_range(start, step.getBody()->end()))
         backward.insert(&op);
       if (!backward.empty())
-        splitOff(step, backward, "backward");
+        splitOff(step, backward, "backward", readiness);
       step.setSymName(step.nameSibling("forward"));
       eraseDeadOps(step);
     }

@@ -86,13 +86,9 @@ void addReductions(PipelineOp pipeline, SymbolTable &symbols) {
   auto module = pipeline->getParentOfType<ModuleOp>();
   Builder builder(pipeline);
   std::vector<FuncOp> functions(pipeline.getNumRanks());
-  auto isFrozen = [&](StringRef member) {
-    return symbols.lookup<ParameterOp>(member).getFrozen();
-  };
   for (BucketOp bucket : module.getOps<BucketOp>()) {
     if (!bucket.getCollected() || !bucket.needsReduction() ||
-        llvm::all_of(bucket.getMembers().getAsValueRange<FlatSymbolRefAttr>(),
-                     isFrozen))
+        !bucket.isTrained(symbols))
       continue;
     for (int64_t rank : bucket.getHolders()) {
       if (!functions[rank]) {

@@ -58,7 +58,7 @@ struct SplitWeightGradsPass : impl::SplitWeightGradsBase<SplitWeightGradsPass> {
         for (SaveOp save : forward.getOps<SaveOp>())
           slots = std::max<size_t>(slots, save.getIndex() + 1);
       // Gathers keep the order that the ranks have agreed on.
-      splitOff(backward, later, "weight_grad", slots, awaitsWeights);
+      splitOff(backward, later, "weight_grad", {}, slots, awaitsWeights);
       eraseDeadOps(backward);
     }
   }

@@ -33,7 +33,16 @@ void hoist(Operation *op, Operation *position) {
     hoist(operand.getDefiningOp(), op);
 }
 
-void prefetchGathers(FuncOp function) {
+bool isLate(Operation *gather, SymbolTable &symbols) {
+  Operation *read = findCarriedBucket(gather);
+  return read &&
+         symbols
+             .lookup<BucketOp>(
+                 read->getAttrOfType<FlatSymbolRefAttr>("target").getAttr())
+             .getLate();
+}
+
+void prefetchGathers(FuncOp function, SymbolTable &symbols) {
   Operation *previous = nullptr;
   for (WaitOp wait : llvm::to_vector(function.getOps<WaitOp>())) {
     Operation *gather = wait.getToken().getDefiningOp();
@@ -42,7 +51,8 @@ void prefetchGathers(FuncOp function) {
     // The first one starts with the function.
     Operation *position =
         previous ? previous->getNextNode() : &function.getBody()->front();
-    hoist(gather, position);
+    if (!isLate(gather, symbols))
+      hoist(gather, position);
     previous = wait;
   }
 }
@@ -83,10 +93,11 @@ void sortByWaits(FuncOp function) {
 
 struct OverlapPass : impl::OverlapBase<OverlapPass> {
   void runOnOperation() override {
+    SymbolTable symbols(getOperation());
     for (FuncOp function : getOperation().getOps<FuncOp>()) {
       if (function.getKind() == "update")
         sortByWaits(function);
-      prefetchGathers(function);
+      prefetchGathers(function, symbols);
       for (WaitOp wait : llvm::to_vector(function.getOps<WaitOp>()))
         if (isa_and_present<PackOp>(findCarriedBucket(wait)))
           delay(wait);

@@ -3,6 +3,7 @@
 #include "dialect/Builder.h"
 #include "passes/Passes.h"
 #include "passes/analysis/GradientFlow.h"
+#include "passes/memory/Checkpoints.h"
 
 #include "mlir/IR/IRMapping.h"
 
@@ -43,7 +44,7 @@ public:
       else if (auto grad = dyn_cast<CallGradOp>(op))
         inlineBackward(grad);
       else
-        renumberStream(&op, nullptr);
+        renumber(&op, nullptr);
       if (isa<CallOp, CallGradOp>(op))
         calls.push_back(&op);
     }
@@ -57,7 +58,16 @@ private:
     return symbols.lookup<FuncOp>(call.getTarget());
   }
 
-  void renumberStream(Operation *op, Operation *instance) {
+  /// A checkpoint around a call covers all of its block.
+  void renumber(Operation *op, Operation *instance) {
+    Attribute outer = instance ? findCheckpoint(instance->getLoc()) : nullptr;
+    if (Attribute region = outer ? outer : findCheckpoint(op->getLoc())) {
+      auto entry = checkpoints
+                       .try_emplace({outer ? nullptr : instance, region},
+                                    checkpoints.size())
+                       .first;
+      op->setLoc(withCheckpoint(op->getLoc(), entry->second));
+    }
     auto stream = op->getAttrOfType<IntegerAttr>("stream");
     if (!stream)
       return;
@@ -74,7 +84,7 @@ private:
     }
     Operation *clone = OpBuilder(position).clone(op, mapping);
     clone->setLoc(relocate(op.getLoc(), call.getPath()));
-    renumberStream(clone, call);
+    renumber(clone, call);
   }
 
   Value makeAbsent(Operation *position, Value like) {
@@ -125,8 +135,8 @@ private:
   FuncOp entry;
   SymbolTable &symbols;
   DenseMap<Operation *, IRMapping> mappings;
-  /// The new number for each stream of each instance.
-  DenseMap<std::pair<Operation *, Attribute>, int64_t> streams;
+  /// The new number for each stream and checkpoint of each instance.
+  DenseMap<std::pair<Operation *, Attribute>, int64_t> streams, checkpoints;
   DenseSet<Value> absent;
 };
 

@@ -37,12 +37,23 @@ void Arena::grow(int64_t bytes) {
   capacity = bytes;
 }
 
+void Arena::release() {
+  if (lent.exchange(true))
+    return;
+  if (data)
+    munmap(data, capacity);
+  data = nullptr;
+  used = capacity = 0;
+  lent = false;
+}
+
 void Arena::lend(int64_t bytes, const std::function<void(std::byte *)> &body) {
   if (lent.exchange(true))
     return Arena().lend(bytes, body);
   auto giveBack = c10::make_scope_exit([&] { lent = false; });
   if (bytes > capacity)
     grow(bytes);
+  used = std::max(used.load(), bytes);
   body(data);
 }
 

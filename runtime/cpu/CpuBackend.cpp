@@ -6,8 +6,11 @@
 #include "runtime/cpu/HostAttention.h"
 #include "runtime/cpu/HostCode.h"
 #include "runtime/cpu/HostProduct.h"
+#include "runtime/cpu/OffloadFile.h"
 #include "runtime/cpu/Widening.h"
 #include "runtime/libtorch/TorchBackend.h"
+
+#include <future>
 
 namespace dsx {
 namespace {
@@ -16,6 +19,13 @@ class CpuBackend final : public TorchBackend {
 public:
   explicit CpuBackend(const proto::Program &program)
       : TorchBackend(at::kCPU, getProductType), code(program) {}
+
+  std::function<void()> startMove(std::byte *to, const std::byte *from,
+                                  int64_t bytes) override {
+    return [done = std::async(std::launch::async, OffloadFile::copy, to, from,
+                              bytes)
+                       .share()] { done.get(); };
+  }
 
 private:
   Action prepareLaunch(const proto::Launch &launch) override {

@@ -4,7 +4,7 @@
 
 #include "runtime/cpu/Arena.h"
 #include "runtime/cpu/HostCode.h"
-#include "runtime/executor/ArenaPlanner.h"
+#include "runtime/program/ArenaPlanner.h"
 
 #include <ATen/ops/from_blob.h>
 

@@ -4,6 +4,7 @@
 
 #include "runtime/cuda/DeviceAttention.h"
 #include "runtime/cuda/DeviceCode.h"
+#include "runtime/cuda/PinnedMemory.h"
 #include "runtime/libtorch/TorchBackend.h"
 
 namespace dsx {
@@ -14,6 +15,13 @@ public:
   CudaBackend(const proto::Program &program, std::shared_ptr<Gpu> shared)
       : TorchBackend(shared->device, [](at::ScalarType type) { return type; }),
         gpu(std::move(shared)), code(program, *gpu) {}
+
+  std::function<void()> startMove(std::byte *to, const std::byte *from,
+                                  int64_t bytes) override {
+    if (!copies)
+      copies.emplace(gpu);
+    return copies->start(to, from, bytes);
+  }
 
 private:
   Action prepareLaunch(const proto::Launch &launch) override {
@@ -34,6 +42,7 @@ private:
 
   std::shared_ptr<Gpu> gpu;
   DeviceCode code;
+  std::optional<CopyStream> copies;
 };
 
 } // namespace

@@ -83,6 +83,11 @@ int64_t Gpu::getArenaBytes() {
   return arena.memory.defined() ? arena.memory.numel() : 0;
 }
 
+void Gpu::releaseArena() {
+  std::scoped_lock lock(mutex);
+  arena = {};
+}
+
 Event::Event(const Gpu &gpu, CUstream stream) : driver(&gpu.driver) {
   CUevent event = nullptr;
   driver->check(driver->cuEventCreate(&event, CU_EVENT_DISABLE_TIMING),

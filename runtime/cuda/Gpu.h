@@ -46,6 +46,7 @@ public:
   /// made meanwhile gets memory of its own.
   void lendArena(int64_t bytes, const std::function<void(std::byte *)> &body);
   int64_t getArenaBytes();
+  void releaseArena();
 
   const Driver driver;
   const c10::Device device;

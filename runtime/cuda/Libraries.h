@@ -27,6 +27,10 @@ namespace dsx {
   X(cuModuleUnload)             /* does not promise to wait for kernels */     \
   X(cuModuleGetFunction)                                                       \
   X(cuLaunchKernel)             /* copies the parameters; no empty grids */    \
+  X(cuMemHostAlloc)             /* pinned; not zeroed */                       \
+  X(cuMemHostGetDevicePointer)  /* needs the flag DEVICEMAP */                 \
+  X(cuMemFreeHost)              /* does not promise to wait for copies */      \
+  X(cuMemcpyAsync)              /* tells the direction from the addresses */   \
   X(cuStreamCreateWithPriority) /* clamps the priority; lower is sooner */     \
   X(cuStreamDestroy)            /* lets queued work finish */                  \
   X(cuStreamWaitEvent)          /* for what the event holds at this call */    \

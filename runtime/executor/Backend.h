@@ -33,8 +33,8 @@ public:
 
   virtual ~Backend() = default;
 
-  /// Finds the code for any instruction but a collective, a wait or a call
-  /// back. The action is valid as long as the back end is.
+  /// Finds the code for any instruction but a collective, a move, a wait or a
+  /// call back. The action is valid as long as the back end is.
   virtual Action prepare(const proto::Instruction &instruction) = 0;
 
   /// An aligned copy of `bytes` on the device, which lives as the back end
@@ -46,6 +46,11 @@ public:
 
   /// Copies within the device, or without `from` writes zeros.
   virtual void copy(std::byte *to, const std::byte *from, int64_t bytes) = 0;
+
+  /// Starts a copy to or from offloaded memory, beside the computation. What
+  /// comes after a call of the result sees it done.
+  virtual std::function<void()> startMove(std::byte *to, const std::byte *from,
+                                          int64_t bytes) = 0;
 
   /// The elements of an i64 tensor. This waits for a device.
   virtual std::vector<int64_t> read(const Operand &counts) = 0;

@@ -10,6 +10,7 @@
 #include "runtime/program/Validation.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace dsx {
 
@@ -88,12 +89,25 @@ public:
         if (hash || sharesBatch())
           call.mesh->abort(concat("rank ", getWorldRank(), " raised in ",
                                   function.name(), ": ", error.what()));
+        abandonMoves();
         failAt(instruction, error);
       }
     }
   }
 
 private:
+  /// They must be over before another call gets the arena.
+  void abandonMoves() {
+    for (auto &[index, finish] : std::exchange(moves, {})) {
+      try {
+        finish();
+      } catch (const std::exception &) {
+        // The first error is the one to report.
+        continue;
+      }
+    }
+  }
+
   bool sharesBatch() const {
     return std::ranges::any_of(plan.transfers, [&](const auto &entry) {
       return function.instructions(entry.first).collective().check() ==
@@ -186,10 +200,17 @@ private:
     if (instruction.has_collective()) {
       tickets[index] =
           start(instruction.collective().axis(), plan.transfers.at(index));
+    } else if (instruction.has_move()) {
+      moves[index] =
+          backend.startMove(outputs[0].data, inputs[0].data,
+                            inputs[0].view->end - inputs[0].view->begin);
     } else if (instruction.has_wait()) {
       int start = instruction.wait().instruction();
-      call.mesh->wait(function.instructions(start).collective().axis(),
-                      tickets.at(start));
+      if (auto move = moves.extract(start))
+        move.mapped()();
+      else
+        call.mesh->wait(function.instructions(start).collective().axis(),
+                        tickets.at(start));
     } else if (instruction.has_call_back()) {
       if (!call.callBack)
         fail("the program calls back, and the caller gave no function");
@@ -211,6 +232,7 @@ private:
   std::vector<Operand> inputs;
   std::vector<Operand> outputs;
   std::map<int, Transport::Ticket> tickets;
+  std::map<int, std::function<void()>> moves;
 };
 
 Executable::Executable(proto::Program message,
@@ -226,7 +248,8 @@ Executable::Loaded Executable::load(const proto::Function &function) {
   Loaded loaded{&function, {}, {}, {}};
   for (const proto::Instruction &instruction : function.instructions()) {
     bool communicates = instruction.has_collective() ||
-                        instruction.has_wait() || instruction.has_call_back();
+                        instruction.has_move() || instruction.has_wait() ||
+                        instruction.has_call_back();
     try {
       loaded.actions.push_back(communicates ? nullptr
                                             : backend->prepare(instruction));

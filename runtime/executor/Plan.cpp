@@ -2,8 +2,8 @@
 
 #include "runtime/executor/Plan.h"
 
-#include "runtime/executor/ArenaPlanner.h"
 #include "runtime/executor/Exchange.h"
+#include "runtime/program/ArenaPlanner.h"
 #include "runtime/program/Error.h"
 #include "runtime/program/Sizes.h"
 #include "runtime/program/Validation.h"
@@ -51,10 +51,12 @@ public:
     for (int index = 0; index < function.instructions_size(); ++index)
       if (function.instructions(index).has_collective())
         plan.transfers[index] = planTransfer(function.instructions(index));
+      else if (function.instructions(index).has_move())
+        checkMove(function.instructions(index));
     for (const Hazard &hazard : findHazards(function))
       if (overlap(plan.views[hazard.view], plan.views[hazard.collectiveView]))
         reportRace(function, hazard);
-    std::vector<Lifetime> lifetimes = findLifetimes(extents);
+    std::vector<Lifetime> lifetimes = findLifetimes(function, plan.sizes);
     markMeasured(lifetimes);
     ArenaLayout layout = planArena(lifetimes);
     plan.offsets = std::move(layout.offsets);
@@ -82,6 +84,14 @@ private:
           measured[view.offset()] ||
           std::ranges::any_of(view.sizes(), isMeasured) ||
           std::ranges::any_of(view.strides(), isMeasured));
+  }
+
+  void checkMove(const proto::Instruction &instruction) const {
+    const PlannedView &from = plan.views[instruction.inputs(0)];
+    const PlannedView &to = plan.views[instruction.outputs(0)];
+    if (!isContiguous(from) || !isContiguous(to) ||
+        from.end - from.begin != to.end - to.begin)
+      fail("the tensors of a move must be contiguous and of one size");
   }
 
   Transfer planTransfer(const proto::Instruction &instruction) const {
@@ -140,26 +150,6 @@ private:
       transfer.granule = whole.sizes[2];
     }
     return transfer;
-  }
-
-  std::vector<Lifetime> findLifetimes(const Extents &extents) const {
-    std::vector<Lifetime> lifetimes(function.buffers_size(), {0, -1, -1});
-    for (int index = 0; index < function.instructions_size(); ++index) {
-      const proto::Instruction *user = &function.instructions(index);
-      if (user->has_wait())
-        user = &function.instructions(user->wait().instruction());
-      for (const auto *views : {&user->inputs(), &user->outputs()}) {
-        for (int view : *views) {
-          int buffer = function.views(view).buffer();
-          if (!function.buffers(buffer).has_bytes())
-            continue;
-          if (lifetimes[buffer].first < 0)
-            lifetimes[buffer] = {extents.getBufferBytes(buffer), index, index};
-          lifetimes[buffer].last = index;
-        }
-      }
-    }
-    return lifetimes;
   }
 
   const proto::Program &program;

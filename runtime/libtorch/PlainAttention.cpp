@@ -1,8 +1,10 @@
-// Attention by its formula, a sequence at a time to bound the temporaries.
+// Attention by its formula, a block of queries at a time to bound the
+// temporaries.
 
 #include "runtime/libtorch/Attention.h"
 
 #include "runtime/libtorch/Parallel.h"
+#include "runtime/program/Demand.h"
 
 #include <ATen/ops/_softmax_backward_data.h>
 #include <ATen/ops/empty.h>
@@ -28,40 +30,69 @@ void drawDropoutRow(float *row, int64_t first, int64_t length, uint64_t key,
   }
 }
 
+/// Some consecutive queries of one sequence.
+struct Block {
+  int64_t sequence;
+  int64_t first;
+  int64_t count;
+
+  /// Its part of a tensor `[b, h, q, ...]`, which may broadcast.
+  at::Tensor of(const at::Tensor &tensor) const {
+    at::Tensor own = tensor[tensor.size(0) == 1 ? 0 : sequence];
+    return own.size(1) == 1 ? own : own.narrow(1, first, count);
+  }
+};
+
 class PlainAttention : Attention {
 public:
   explicit PlainAttention(const Attention &attention)
       : Attention(attention), bias(makeBias(wide)) {}
 
-  void run() { action.backward() ? runBackward() : runForward(); }
-
-private:
-  /// One sequence as [g, rows, width]: the heads of a group become more rows.
-  at::Tensor group(const at::Tensor &tensor, int64_t sequence) const {
-    return tensor[sequence].to(wide).reshape({key.size(1), -1, tensor.size(3)});
+  void run() {
+    if (wantsMaskGrad())
+      maskGrad = at::full(task.outputs[3].view->sizes, 0,
+                          at::device(task.device).dtype(wide));
+    for (int64_t sequence = 0; sequence < query.size(0); ++sequence) {
+      keys = key[sequence].to(wide);
+      values = value[sequence].to(wide);
+      for (int64_t first = 0; first < query.size(2); first += kQueriesInBlock) {
+        Block block{sequence, first,
+                    std::min(kQueriesInBlock, query.size(2) - first)};
+        action.backward() ? runBackward(block) : runForward(block);
+      }
+      if (!action.backward())
+        continue;
+      task.getOutput(1)[sequence].copy_(keyGrad.mul_(action.scale()));
+      task.getOutput(2)[sequence].copy_(valueGrad);
+    }
+    if (wantsMaskGrad())
+      task.getOutput(3).copy_(maskGrad);
   }
 
-  /// Writes a grouped result to its sequence of an output.
-  void store(const at::Tensor &grouped, size_t output, int64_t sequence) const {
-    at::Tensor place = task.getOutput(output)[sequence];
+private:
+  /// A block as [g, rows, width]: the heads of a group become more rows.
+  at::Tensor group(const at::Tensor &tensor, Block block) const {
+    return block.of(tensor).to(wide).reshape({key.size(1), -1, tensor.size(3)});
+  }
+
+  /// Writes a grouped result to its block of an output.
+  void store(const at::Tensor &grouped, size_t output, Block block) const {
+    at::Tensor place = block.of(task.getOutput(output));
     place.copy_(grouped.view(place.sizes()));
   }
 
-  /// The grouped softmax of one sequence's scores. Sets `lse` if it is given.
-  at::Tensor computeWeights(int64_t sequence, at::Tensor *lse = nullptr) {
-    at::Tensor scores = group(query, sequence)
-                            .mul(action.scale())
-                            .bmm(group(key, sequence).mT());
-    at::Tensor byHead = scores.view({query.size(1), query.size(2), -1});
-    if (action.causal() && !future.defined())
-      future = at::full({query.size(2), key.size(2)}, kHidden, scores.options())
-                   .triu_(1);
+  /// The grouped softmax of a block's scores. Sets `lse` if it is given.
+  at::Tensor computeWeights(Block block, at::Tensor *lse = nullptr) const {
+    at::Tensor scores = group(query, block).mul(action.scale()).bmm(keys.mT());
+    at::Tensor byHead = scores.view({query.size(1), block.count, -1});
     if (action.causal())
-      byHead.add_(future);
+      byHead.add_(
+          at::full({block.count, key.size(2)}, kHidden, scores.options())
+              .triu_(1 + block.first));
     if (bias)
-      byHead.add_((*bias)[bias->size(0) == 1 ? 0 : sequence]);
+      byHead.add_(block.of(*bias));
     if (action.some_keys())
-      return scores.sub_(group(task.getInput(2).unsqueeze(3), sequence)).exp_();
+      return scores.sub_(group(task.getInput(2).unsqueeze(3), block)).exp_();
     at::Tensor weights = scores.softmax(-1);
     if (!bias && !lse)
       return weights;
@@ -74,22 +105,22 @@ private:
     return weights;
   }
 
-  /// The factors that dropout puts on one sequence's weights. They follow from
+  /// The factors that dropout puts on a block's weights. They follow from
   /// the seed, the stream and the position, so the backward draws the same.
-  at::Tensor drawDropout(const at::Tensor &weights, int64_t sequence) const {
+  at::Tensor drawDropout(const at::Tensor &weights, Block block) const {
     at::Tensor factors = at::empty(weights.sizes(), at::kFloat);
     auto *data = factors.data_ptr<float>();
     int64_t length = key.size(2);
     double chance = action.dropout();
     auto threshold = static_cast<uint32_t>(chance * 0xffffffffU);
     auto kept = static_cast<float>(chance < 1 ? 1 / (1 - chance) : 0);
-    uint64_t base = mixBits(getDropoutKey() + firstSequence + sequence);
-    int64_t queries = query.size(2);
+    uint64_t base = mixBits(getDropoutKey() + firstSequence + block.sequence);
+    int64_t queries = block.count;
     int64_t run = std::clamp<int64_t>(keyPositions.run, 0, length);
     runInParallel(factors.numel() / length, 256, [&](int64_t row, int64_t end) {
       for (; row < end; ++row) {
         uint64_t bits = mixBits(base + ((firstHead + row / queries) << 32) +
-                                queryPositions[row % queries]);
+                                queryPositions[block.first + row % queries]);
         for (auto [from, to] :
              {std::pair<int64_t, int64_t>{0, run}, {run, length}})
           drawDropoutRow(data + row * length + from, keyPositions[from],
@@ -99,58 +130,48 @@ private:
     return factors.to(task.device);
   }
 
-  void runForward() {
-    for (int64_t sequence = 0; sequence < query.size(0); ++sequence) {
-      at::Tensor lse;
-      at::Tensor weights = computeWeights(sequence, &lse);
-      if (action.dropout() > 0)
-        weights.mul_(drawDropout(weights, sequence));
-      store(weights.bmm(group(value, sequence)), 0, sequence);
-      store(lse, 1, sequence);
-    }
+  void runForward(Block block) const {
+    at::Tensor lse;
+    at::Tensor weights = computeWeights(block, &lse);
+    if (action.dropout() > 0)
+      weights.mul_(drawDropout(weights, block));
+    store(weights.bmm(values), 0, block);
+    store(lse, 1, block);
   }
 
-  void runBackward() {
-    at::Tensor grads = task.getInput(0);
-    at::Tensor maskGrad;
-    if (task.outputs.size() == 4)
-      maskGrad = at::full(task.outputs[3].view->sizes, 0,
-                          at::device(task.device).dtype(wide));
-    for (int64_t sequence = 0; sequence < query.size(0); ++sequence) {
-      at::Tensor grad = group(grads, sequence);
-      at::Tensor weights = computeWeights(sequence);
-      at::Tensor weightGrad = grad.bmm(group(value, sequence).mT());
-      at::Tensor dropped = weights;
-      if (action.dropout() > 0) {
-        at::Tensor factors = drawDropout(weights, sequence);
-        weightGrad.mul_(factors);
-        dropped = factors.to(wide).mul_(weights);
-      }
-      at::Tensor scoreGrad =
-          action.some_keys()
-              ? weightGrad
-                    .sub_(grad.mul(group(task.getInput(1), sequence))
-                              .sum(-1, true))
-                    .mul_(weights)
-              : at::_softmax_backward_data(weightGrad, weights, -1, wide);
-      store(scoreGrad.bmm(group(key, sequence)).mul_(action.scale()), 0,
-            sequence);
-      store(scoreGrad.mT().bmm(group(query, sequence)).mul_(action.scale()), 1,
-            sequence);
-      store(dropped.mT().bmm(grad), 2, sequence);
-      if (maskGrad.defined()) {
-        at::Tensor part = maskGrad[maskGrad.size(0) == 1 ? 0 : sequence];
-        part.add_(scoreGrad.view({query.size(1), query.size(2), -1})
-                      .sum_to_size(part.sizes()));
-      }
+  void runBackward(Block block) {
+    at::Tensor grad = group(task.getInput(0), block);
+    at::Tensor weights = computeWeights(block);
+    at::Tensor weightGrad = grad.bmm(values.mT());
+    at::Tensor dropped = weights;
+    if (action.dropout() > 0) {
+      at::Tensor factors = drawDropout(weights, block);
+      weightGrad.mul_(factors);
+      dropped = factors.to(wide).mul_(weights);
     }
-    if (maskGrad.defined())
-      task.getOutput(3).copy_(maskGrad);
+    at::Tensor scoreGrad =
+        action.some_keys()
+            ? weightGrad
+                  .sub_(grad.mul(group(task.getInput(1), block)).sum(-1, true))
+                  .mul_(weights)
+            : at::_softmax_backward_data(weightGrad, weights, -1, wide);
+    store(scoreGrad.bmm(keys).mul_(action.scale()), 0, block);
+    auto addTo = [&](at::Tensor &sum, const at::Tensor &term) {
+      sum = block.first == 0 ? term : sum.add_(term);
+    };
+    addTo(keyGrad, scoreGrad.mT().bmm(group(query, block)));
+    addTo(valueGrad, dropped.mT().bmm(grad));
+    if (wantsMaskGrad()) {
+      at::Tensor part = block.of(maskGrad);
+      part.add_(scoreGrad.view({query.size(1), block.count, -1})
+                    .sum_to_size(part.sizes()));
+    }
   }
 
   std::optional<at::Tensor> bias;
-  /// The causal mask as an addend, made at first need.
-  at::Tensor future;
+  at::Tensor maskGrad;
+  /// Those of the sequence at hand.
+  at::Tensor keys, values, keyGrad, valueGrad;
 };
 
 } // namespace

@@ -191,6 +191,9 @@ private:
     case Instruction::kCollective:
       inFlight.insert(index);
       return checkCollective(instruction);
+    case Instruction::kMove:
+      inFlight.insert(index);
+      return checkOperands(instruction, 1, 1, 1, 1);
     case Instruction::kWait:
       return checkWait(instruction);
     case Instruction::kCallBack: {
@@ -335,11 +338,14 @@ void checkProgram(const proto::Program &program) {
       checkIndex(size.lhs(), interface.mesh_size(), "mesh axis");
     } else if (size.kind() == proto::Size::MEASURED) {
       checkIndex(size.lhs(), program.measured(), "measured size");
+      checkIndex(size.rhs(), program.sizes_size(), "size");
     } else if (size.kind() != proto::Size::CONSTANT) {
       checkIndex(size.lhs(), index, "earlier size");
       checkIndex(size.rhs(), index, "earlier size");
     }
   });
+  if (interface.has_recomputed_flops_size())
+    checkIndex(interface.recomputed_flops_size(), program.sizes_size(), "size");
   std::set<std::string> names;
   for (const proto::Function &function : program.functions()) {
     if (!names.insert(function.name()).second)
@@ -385,7 +391,7 @@ std::vector<Hazard> findHazards(const proto::Function &function) {
       pair(current.outputs(), collective.outputs());
       pair(current.inputs(), collective.outputs());
     }
-    if (current.has_collective())
+    if (current.has_collective() || current.has_move())
       inFlight.insert(index);
   }
   return hazards;

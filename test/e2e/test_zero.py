@@ -168,7 +168,7 @@ def test_zero3_frees_gathered_weights_unless_the_budget_has_room():
 
 def refuse_a_small_budget():
     model = dsx.compile(models.build("llama"), zero=3, memory_budget="1KiB")
-    with pytest.raises(dsx.Error, match="a rank needs about"):
+    with pytest.raises(dsx.Error, match="a rank needs at least"):
         model(**models.batch("llama", 2, 5, get_rank()))
 
 

@@ -17,6 +17,7 @@ from dsx.ranks import Ranks
 from dsx.state import stock_optimizers
 from dsx.state.buckets import Bucket
 from dsx.state.sharded import ShardedTensor
+from dsx.state.store import Store
 from launch import launch
 
 # On three ranks, pieces are whole, cut in the middle of a row, and empty.
@@ -38,7 +39,10 @@ def shard(model: torch.nn.Module) -> list[Bucket]:
     ranks.arrange([("dp", 3)])
     stock_optimizers.watch()
     with torch.no_grad():
-        return [Bucket(it, dict(model.named_parameters()), ranks) for it in LAYOUTS]
+        store = Store(ranks.device, None)
+        return [
+            Bucket(it, dict(model.named_parameters()), ranks, store) for it in LAYOUTS
+        ]
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 // Checks the arena planner's promises on random lifetimes.
 
-#include "runtime/executor/ArenaPlanner.h"
+#include "runtime/program/ArenaPlanner.h"
 
 #include <gtest/gtest.h>
 

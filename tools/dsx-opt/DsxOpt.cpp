@@ -52,6 +52,7 @@ int compile(const std::string &inputPath, const std::string &outputPath,
   if (!options)
     return fail(llvm::toString(options.takeError()));
   options->pipeline.lower = emit != Output::Ir;
+  options->pipeline.measure = dsx::makeMeasure(options->target);
   if (emit == Output::Ptx && options->target.kind != dsx::Target::Kind::Cuda)
     return fail(
         "--emit=ptx needs a GPU to compile for, as in --target cuda:sm_90");

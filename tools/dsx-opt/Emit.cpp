@@ -6,6 +6,8 @@
 #include "codegen/ProgramWriter.h"
 #include "codegen/gpu/PtxCompiler.h"
 #include "codegen/kernel/Lowering.h"
+#include "passes/analysis/Liveness.h"
+#include "runtime/program/Error.h"
 #include "runtime/program/ProgramFile.h"
 
 using namespace mlir;
@@ -52,6 +54,24 @@ private:
 };
 
 } // namespace
+
+Measure makeMeasure(const Target &target) {
+  return [target](ModuleOp module, ArrayRef<int64_t> sizes,
+                  bool accumulates) -> FailureOr<std::vector<Demand>> {
+    std::optional<proto::Program> program =
+        writeProgram(module, {target, "", "", /*outline=*/true});
+    if (!program)
+      return failure();
+    std::vector<int64_t> symbols(sizes.begin(), sizes.end());
+    symbols.resize(std::max<size_t>(sizes.size(), program->symbols()),
+                   typicalSize);
+    try {
+      return countDemands(*program, symbols, accumulates);
+    } catch (const Error &error) {
+      return emitError(module.getLoc(), error.what());
+    }
+  };
+}
 
 std::unique_ptr<Pass> createEmitPass(llvm::raw_ostream &out, Output output,
                                      CodegenOptions options) {

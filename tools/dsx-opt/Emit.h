@@ -3,6 +3,7 @@
 #pragma once
 
 #include "codegen/CodegenOptions.h"
+#include "passes/Pipeline.h"
 
 #include "mlir/Pass/Pass.h"
 
@@ -15,5 +16,8 @@ enum class Output : uint8_t { Ir, Fused, Listing, Report, Ptx, Program };
 /// `output` names, and leaves the module empty.
 std::unique_ptr<mlir::Pass>
 createEmitPass(llvm::raw_ostream &out, Output output, CodegenOptions options);
+
+/// Lays a module out as a program for `target`, without its kernels.
+Measure makeMeasure(const Target &target);
 
 } // namespace dsx

@@ -54,6 +54,17 @@ cl::opt<double>
 cl::opt<std::string>
     memoryBudget("memory-budget", cl::cat(category),
                  cl::desc("Memory for each rank, such as 40GiB"));
+cl::opt<std::string> recompute("recompute", cl::cat(category),
+                               cl::desc("auto (the default), none or full"));
+cl::list<std::string>
+    offload("offload", cl::cat(category), cl::CommaSeparated,
+            cl::desc("Any of optimizer, parameters and activations"));
+cl::opt<std::string>
+    offloadDir("offload-dir", cl::cat(category),
+               cl::desc("Offload to a disk, and not to the host's memory"));
+cl::list<int64_t> batchSizes(
+    "batch-sizes", cl::cat(category), cl::CommaSeparated,
+    cl::desc("The values of s0, s1, ... that memory is planned for"));
 cl::opt<std::string>
     precision("precision", cl::cat(category),
               cl::desc("Compute in bf16 or fp16, with f32 master weights"));
@@ -83,6 +94,19 @@ cl::opt<std::string>
 cl::opt<std::string>
     dumpDir("dump-dir", cl::cat(category),
             cl::desc("Write the IR after each phase to this folder"));
+
+void fillMemory(proto::Options &options) {
+  if (memoryBudget.getNumOccurrences())
+    options.set_memory_budget(memoryBudget);
+  if (recompute.getNumOccurrences())
+    options.set_recompute(recompute);
+  if (!offload.empty())
+    options.mutable_offload()->Assign(offload.begin(), offload.end());
+  if (offloadDir.getNumOccurrences())
+    options.set_offload_dir(offloadDir);
+  if (!batchSizes.empty())
+    options.mutable_batch_sizes()->Assign(batchSizes.begin(), batchSizes.end());
+}
 
 llvm::Expected<proto::Options> fillMessage() {
   proto::Options options;
@@ -121,8 +145,7 @@ llvm::Expected<proto::Options> fillMessage() {
     options.mutable_cut_at()->Assign(cutAt.begin(), cutAt.end());
   if (bucketMb.getNumOccurrences())
     options.set_bucket_mb(bucketMb);
-  if (memoryBudget.getNumOccurrences())
-    options.set_memory_budget(memoryBudget);
+  fillMemory(options);
   if (target.getNumOccurrences())
     options.set_target(target);
   if (precision.getNumOccurrences())
@@ -165,6 +188,26 @@ void readCompression(const proto::Options &message, PipelineOptions &options) {
   options.linkBytes = message.link_bytes();
 }
 
+void readMemory(const proto::Options &message, PipelineOptions &options) {
+  options.memoryBudget = parseByteSize(message.memory_budget()).value_or(0);
+  if (message.has_recompute())
+    options.recompute = message.recompute();
+  // The CPU's own memory is the host's.
+  options.canOffload =
+      message.has_offload_dir() ||
+      (options.onGpu && (options.memoryBudget || !message.offload().empty()));
+  auto asks = [&](const char *part) {
+    return options.canOffload && llvm::is_contained(message.offload(), part);
+  };
+  options.offloadOptimizer = asks("optimizer");
+  options.offloadParameters = asks("parameters");
+  options.offloadActivations = asks("activations");
+  llvm::append_range(options.batchSizes, message.batch_sizes().empty()
+                                             ? message.size_hints()
+                                             : message.batch_sizes());
+  llvm::append_range(options.memoryPlan, message.memory_plan());
+}
+
 } // namespace
 
 llvm::Expected<FlagOptions> readOptionFlags() {
@@ -189,7 +232,6 @@ llvm::Expected<FlagOptions> readOptionFlags() {
   if (message->has_bucket_mb())
     options.bucketBytes = static_cast<int64_t>(
         std::clamp(message->bucket_mb() * 0x1p20, 1.0, 0x1p60));
-  options.memoryBudget = parseByteSize(message->memory_budget()).value_or(0);
   llvm::append_range(options.sizeHints, message->size_hints());
   if (message->has_cotangents())
     llvm::append_range(options.cotangents.emplace(),
@@ -202,11 +244,13 @@ llvm::Expected<FlagOptions> readOptionFlags() {
       options.tensorRanks > 1 &&
       (options.onGpu || message->background_transport());
   readCompression(*message, options);
+  readMemory(*message, options);
   return FlagOptions{options, chosen};
 }
 
 bool hasOptionFlags() {
-  return !stages.empty() || !cutAt.empty() ||
+  return !stages.empty() || !cutAt.empty() || !offload.empty() ||
+         !batchSizes.empty() ||
          llvm::any_of(
              std::initializer_list<cl::Option *>{
                  &dataRanks,       &shardSize,    &pipelineRanks,
@@ -216,7 +260,7 @@ bool hasOptionFlags() {
                  &fp8Comm,         &fp8Matmul,    &compressGrads,
                  &compressWeights, &averaging,    &hostRanks,
                  &hostCopy,        &target,       &json,
-                 &dumpDir},
+                 &dumpDir,         &recompute,    &offloadDir},
              [](cl::Option *flag) { return flag->getNumOccurrences() > 0; });
 }
 

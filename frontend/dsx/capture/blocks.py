@@ -154,7 +154,7 @@ class Block:
         if name in _AUTOGRAD_CALLS:
             raise Unshareable(self.kind, f"it uses {name} on a tensor")
         modes = _Modes.current(self._device)
-        key: list[Any] = [function, modes, len(args), *kwargs]
+        key: list[Any] = [function, modes, location.checkpoint, len(args), *kwargs]
         args, kwargs = map_leaves(lambda v: self._argument(v, key), (args, kwargs), key)
         invocation = _Invocation(function, args, kwargs, modes, location)
         self._log.append(invocation)

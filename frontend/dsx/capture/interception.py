@@ -6,6 +6,7 @@ and hands the calls inside a block to that block.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
@@ -17,14 +18,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dsx.capture.blocks import Block, Handle, Step, find_blocks
-from dsx.capture.locations import locate
+from dsx.capture.locations import Location, locate
 from dsx.capture.patching import patched
 from dsx.capture.recorder import Recorder, Ref
 from dsx.capture.signals import Retreats, UnseenFunction, Unshareable, UntraceableError
 from dsx.capture.standins import StandIns
 from dsx.capture.structure import map_leaves
 
-_CHECKPOINTING = "gradient checkpointing is traced as a plain call"
 _LOSSES = (nn.functional.cross_entropy, nn.functional.nll_loss)
 _LIKELIHOODS = (torch.ops.aten.nll_loss_forward, torch.ops.aten.nll_loss2d_forward)
 _MEAN = 1
@@ -40,7 +40,6 @@ class Interceptor(TorchFunctionMode):
         self, model: nn.Module, stand_ins: StandIns, retreats: Retreats
     ) -> None:
         super().__init__()
-        self.remarks: dict[str, None] = {}
         # The denominator of each mean cross-entropy.
         self.means: dict[Ref, Ref] = {}
         self._stand_ins = stand_ins
@@ -54,6 +53,24 @@ class Interceptor(TorchFunctionMode):
         self._block: Block | None = None
         self._block_path = ""
         self._in_function = False
+        # Checkpointed regions count within their block, so that blocks stay equal.
+        self._checkpoints = collections.Counter[Block | None]()
+        self._checkpoint: dict[Block | None, int] = {}
+
+    @contextlib.contextmanager
+    def _checkpointing(self) -> Iterator[None]:
+        """A region within another is part of that."""
+        outer = self._checkpoint
+        if not outer:
+            self._checkpoints[self._block] += 1
+            self._checkpoint = {self._block: self._checkpoints[self._block]}
+        try:
+            yield
+        finally:
+            self._checkpoint = outer
+
+    def _locate(self, path: str) -> Location:
+        return locate(path)._replace(checkpoint=self._checkpoint.get(self._block, 0))
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -77,13 +94,13 @@ class Interceptor(TorchFunctionMode):
             if not self._is_active():
                 return function(*args, **kwargs)
             if cls is torch.utils.checkpoint.CheckpointFunction:
-                self.remarks[_CHECKPOINTING] = None
-                return args[0](*args[2:])
+                with self._checkpointing():
+                    return args[0](*args[2:])
             return self._apply_function(function, args, kwargs)
 
-        def skip_checkpoint(*args: Any, **kwargs: Any) -> Iterator[None]:
-            self.remarks[_CHECKPOINTING] = None
-            yield
+        def mark_checkpoint(*args: Any, **kwargs: Any) -> Iterator[None]:
+            with self._checkpointing():
+                yield
 
         swap = self._retreats.swap_parameters
         checkpoint = "_checkpoint_without_reentrant_generator_impl"
@@ -93,7 +110,7 @@ class Interceptor(TorchFunctionMode):
             patched(nn.Module, "__call__", call_module),
             patched(nn.Module, "__getattr__", find_member if swap else find),
             patched(torch.autograd.Function, "apply", classmethod(apply_function)),
-            patched(torch.utils.checkpoint, checkpoint, skip_checkpoint),
+            patched(torch.utils.checkpoint, checkpoint, mark_checkpoint),
             self,
         ):
             yield
@@ -129,7 +146,7 @@ class Interceptor(TorchFunctionMode):
         finally:
             self._block = None
         with torch._C.DisableTorchFunction():
-            block.finish(self._path, locate(self._path))
+            block.finish(self._path, self._locate(self._path))
         return map_leaves(lambda v: v.value if isinstance(v, Handle) else v, result)
 
     def _call_in_block(
@@ -139,14 +156,14 @@ class Interceptor(TorchFunctionMode):
         if (path + ".").startswith(self._block_path + "."):
             path = path[len(self._block_path) + 1 :]
         with torch._C.DisableTorchFunction():
-            return block.call(function, args, kwargs, locate(path))
+            return block.call(function, args, kwargs, self._locate(path))
 
     def _apply_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         if self._block is not None:
             return self._call_in_block(self._block, function, args, kwargs)
         with torch._C.DisableTorchFunction():
             args, kwargs = map_leaves(self._stand_ins.resolve, (args, kwargs))
-        self._recorder.move_to(locate(self._path))
+        self._recorder.move_to(self._locate(self._path))
         outer, self._in_function = self._in_function, True
         try:
             return function(*args, **kwargs)
@@ -191,7 +208,7 @@ class Interceptor(TorchFunctionMode):
                 "the forward sets a field or hook of a parameter or buffer; "
                 "do that outside the forward, or use `copy_` on a buffer"
             )
-        self._recorder.move_to(locate(self._path))
+        self._recorder.move_to(self._locate(self._path))
         start = len(self._recorder.recording.nodes)
         result = func(*args, **kwargs)
         if func in _LOSSES:

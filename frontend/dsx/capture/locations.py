@@ -21,6 +21,8 @@ class Location(NamedTuple):
     file: str
     line: int
     backward: bool = False
+    # The number of the checkpointed region that it lies in, if any.
+    checkpoint: int = 0
 
 
 def locate(path: str) -> Location:

@@ -147,6 +147,8 @@ class _Printer:
                 text = f'"grad"({self.location(location._replace(backward=False))})'
             else:
                 text = f"{_string(location.file)}:{location.line}:0"
+                if location.checkpoint:
+                    text = f"fused<{location.checkpoint}>[{text}]"
                 text = f"{_string(location.path)}({text})" if location.path else text
             self.aliases[location] = f"#loc{len(self.aliases)}"
             self.definitions.append(f"{self.aliases[location]} = loc({text})")

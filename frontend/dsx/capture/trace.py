@@ -152,7 +152,7 @@ class Trace:
                     )
 
     def remarks(self, plan: Plan) -> list[str]:
-        fixed = [
+        return [
             f"dimension {dim} of `{name}` is static, because an op needs its value"
             for name, planned, shape in zip(
                 self.request.names, plan, self.shapes, strict=True
@@ -162,7 +162,6 @@ class Trace:
             and dimension.has_varied
             and shape[dim].node.expr.is_number
         ]
-        return [*fixed, *self.interceptor.remarks]
 
     def _install_counters(self) -> None:
         tables = [self.watch.table(t.live, t.name) for t, _ in self.counters]

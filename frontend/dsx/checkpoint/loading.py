@@ -68,7 +68,8 @@ class _Load:
             tree = shared["optimizer"]
             optimizers.put_back(tree, self._own.get("errors", {}))
             self._actions.append(optimizers.plan(model, optimizer, tree, engine))
-        keys = _list_keys([shared, self._own, reader.get_tree("own")["random"]])
+        self._first_random = reader.get_tree("own")["random"]
+        keys = _list_keys([shared, self._own, self._first_random])
         self._own_keys = set(keys).difference(self._common_keys)
 
     def _find_first_rank(self, data_index: int) -> int:
@@ -104,7 +105,7 @@ class _Load:
         assert self._engine is not None
         states = {} if self._counterpart is None else dict(self._own["random"])
         if self._engine.ranks.data_count != self._mesh["dp"]:
-            for name, first in self.reader.get_tree("own")["random"].items():
+            for name, first in self._first_random.items():
                 if len({summary.get(name) for summary in summaries}) == 1:
                     states[name] = first
         return states
@@ -176,6 +177,6 @@ def load(
                 "all must pass the same"
             )
         summaries = [summary for _, summary in offers]
-        together.run_step(ranks, _CALLER, opened[0].prepare)
-        together.run_step(ranks, _CALLER, lambda: opened[0].apply(summaries))
+        together.run_step(ranks, _CALLER, opened[0].prepare, slow=True)
+        together.run_step(ranks, _CALLER, lambda: opened[0].apply(summaries), slow=True)
     return opened[0].extra

@@ -14,9 +14,11 @@ from dsx.checkpoint.weights import Tree
 from dsx.engine import Engine
 from dsx.errors import Error
 from dsx.optim.segments import UNSHAPED_STATE
+from dsx.state.buckets import find_member
 from dsx.state.lazy import Contents, LazyTensor
 from dsx.state.names import list_names
 from dsx.state.sharded import ShardedTensor
+from dsx.state.store import release_pages
 
 # What compression has lost. Each data rank has its own of the first, which is shaped
 # as the parameter is, and each rank of the second.
@@ -137,13 +139,17 @@ def _settle(optimizer: Optimizer, *_: Any) -> None:
     """Reads this rank's pieces of the state."""
     with torch.inference_mode(False), torch.no_grad():
         for parameter, state in optimizer.state.items():
-            plain = not isinstance(parameter, ShardedTensor)
+            member = find_member(parameter)
             for key, stored in state.items():
                 if not isinstance(stored, LazyTensor):
                     continue
-                own = stored.make_empty() if plain else torch.empty_like(parameter)
-                stored.read_into(own)
-                state[key] = own
+                state[key] = (
+                    member.allocate_state(stored.dtype)
+                    if member
+                    else stored.make_empty()
+                )
+                stored.read_into(state[key])
+                release_pages()
 
 
 def _settle_later(optimizer: Optimizer, engine: Engine) -> None:

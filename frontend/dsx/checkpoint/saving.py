@@ -1,7 +1,9 @@
 """`dsx.save`."""
 
+import contextlib
 import errno
 import os
+from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from dsx.engine import Engine, get_engine
 from dsx.errors import Error
 from dsx.optim import ZeroOneAdam
 from dsx.ranks import Ranks
+from dsx.state.store import Store
 
 _CALLER = "dsx.save"
 
@@ -56,29 +59,41 @@ def _collect(engine: Engine, optimizer: Optimizer | None, extra: Any) -> Contrib
     return contribution
 
 
-def _explain(error: OSError, path: Path) -> Error:
-    remedy = "All ranks must be able to write there, on a file system that they share"
-    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        remedy = "The disk is full; make room for a whole checkpoint beside the last"
-    return Error(
-        f"cannot save to {path}: {error.strerror}. {remedy}. Whatever checkpoint was "
-        "there is unharmed"
-    )
+def _find_disk(engine: Engine) -> Store | None:
+    parameters = engine.parameters
+    if engine.offload_file is None or parameters is None:
+        return None
+    offloads = any(bucket.layout.offloaded for bucket in parameters.buckets)
+    return parameters.store if offloads else None
+
+
+@contextlib.contextmanager
+def _explaining(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        remedy = (
+            "All ranks must be able to write there, on a file system that they share"
+        )
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            remedy = (
+                "The disk is full; make room for a whole checkpoint beside the last"
+            )
+        raise Error(
+            f"cannot save to {path}: {error.strerror}. {remedy}. Whatever checkpoint "
+            "was there is unharmed"
+        ) from error
 
 
 def _finish(ranks: Ranks, draft: Draft, contribution: Contribution) -> None:
+    @_explaining(draft.path)
     def write() -> RankFile:
-        try:
-            return contribution.write(draft.locate(ranks.index))
-        except OSError as error:
-            raise _explain(error, draft.path) from error
+        return contribution.write(draft.locate(ranks.index))
 
+    @_explaining(draft.path)
     def commit() -> None:
-        try:
-            if ranks.index == 0:
-                draft.commit([RankFile(*file) for file in files])
-        except OSError as error:
-            raise _explain(error, draft.path) from error
+        if ranks.index == 0:
+            draft.commit([RankFile(*file) for file in files])
 
     try:
         files = together.run_step(ranks, _CALLER, write)
@@ -90,11 +105,9 @@ def _finish(ranks: Ranks, draft: Draft, contribution: Contribution) -> None:
 
 
 def _begin(ranks: Ranks, path: Path) -> Draft:
+    @_explaining(path)
     def begin() -> list[str] | None:
-        try:
-            return list(map(str, Draft.begin(path))) if ranks.index == 0 else None
-        except OSError as error:
-            raise _explain(error, path) from error
+        return list(map(str, Draft.begin(path))) if ranks.index == 0 else None
 
     _, folder, token = together.run_step(ranks, _CALLER, begin)[0]
     return Draft(path, Path(folder), token)
@@ -128,7 +141,8 @@ def save(
         folder = make_path(path, _CALLER)
         collected.append(_collect(engine, optimizer, extra))
         if not wait:
-            collected[0].take_snapshot()
+            # State that needs a disk has no room for a copy in memory.
+            collected[0].take_snapshot(_find_disk(engine))
         return [[str(folder), bool(wait), optimizer is None], collected[0].surplus]
 
     with torch.no_grad():

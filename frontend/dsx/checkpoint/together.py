@@ -15,11 +15,15 @@ class RefusedError(Error):
     """All ranks are alive, have finished the step, and raise this."""
 
 
-def run_step(ranks: Ranks | None, caller: str, action: Callable[[], Any]) -> list[Any]:
-    """What `action` returns on each rank, through JSON."""
+def run_step(
+    ranks: Ranks | None, caller: str, action: Callable[[], Any], slow: bool = False
+) -> list[Any]:
+    """What `action` returns on each rank, through JSON. A `slow` one may take longer
+    than the timeout."""
     result = problem = cause = None
     try:
-        result = action()
+        with ranks.excused() if ranks and slow else contextlib.nullcontext():
+            result = action()
     except Exception as error:
         cause, problem = error, str(error)
         if not isinstance(error, Error):

@@ -10,6 +10,7 @@ from dsx.checkpoint import values
 from dsx.checkpoint.stored import StoredTensor
 from dsx.errors import Error
 from dsx.state.names import list_names, list_state
+from dsx.state.store import release_pages
 
 Tree = dict[str, Any]
 
@@ -98,6 +99,7 @@ def plan(model: torch.nn.Module, tree: Tree) -> Callable[[], None]:
     def load() -> None:
         for name, tensor in pairs:
             saved[name].read_into(tensor)
+            release_pages()
         for path, state in tree["modules"].items():
             stateful[path].set_extra_state(values.map_tensors(state, StoredTensor.read))
 

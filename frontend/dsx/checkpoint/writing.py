@@ -18,6 +18,7 @@ from dsx.ranks import Ranks
 from dsx.state import boxes
 from dsx.state.lazy import LazyTensor
 from dsx.state.sharded import Place, ShardedTensor
+from dsx.state.store import Store, release_pages
 
 # A reader needs this much memory beside what it fills.
 MOST_BOX_BYTES = 16 << 20
@@ -89,16 +90,20 @@ class Contribution:
         self._entries[key] = _Entry(tensor.shape, held.detach(), place)
         self.surplus += held.numel()
 
-    def take_snapshot(self) -> None:
-        """Copies the tensors to the host, so that training may change them."""
+    def take_snapshot(self, disk: Store | None) -> None:
+        """Copies the tensors to `disk` or the host, so training may change them."""
         entries = self._entries.values()
         sizes = [-(-e.held.nbytes // _ALIGNMENT) * _ALIGNMENT for e in entries]
         # One block gets huge pages, whose faults cost far less than small ones'.
-        block = memory.allocate([sum(sizes)], torch.uint8, CPU)
+        if disk is None:
+            block = memory.allocate([sum(sizes)], torch.uint8, CPU)
+        else:
+            block = disk.allocate(sum(sizes), torch.uint8)
         for entry, room in zip(entries, block.split(sizes), strict=True):
             held = entry.held
             copy = room[: held.nbytes].view(held.dtype).view(held.shape)
             entry.held = copy.copy_(entry.read())
+            release_pages()
 
     def write(self, path: Path) -> RankFile:
         """Returns when the bytes are on the disk, and lets go of the tensors."""
@@ -121,5 +126,6 @@ def _write_entry(file: Any, entry: _Entry) -> dict[str, Any]:
             data = memory.view_bytes(dense).numpy().data
             written.append([corner, list(part.shape), file.tell(), zlib.crc32(data)])
             file.write(data)
+    release_pages()
     element = str(entry.held.dtype).removeprefix("torch.")
     return {"shape": list(entry.shape), "element": element, "boxes": written}

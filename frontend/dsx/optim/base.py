@@ -14,6 +14,7 @@ from dsx.program import Program
 from dsx.state.buckets import Bucket, Member, find_member
 from dsx.state.loss_scale import downstream
 from dsx.state.sharded import ShardedTensor
+from dsx.state.store import release_pages
 
 Group = dict[str, Any]
 
@@ -62,6 +63,8 @@ class CompiledOptimizer(torch.optim.Optimizer):
     def _forget_plan(self) -> None:
         self._programs: dict[tuple[str, torch.device], Program] = {}
         self._flats: dict[tuple[Bucket, str], torch.Tensor] = {}
+        # The parts of those that may no longer be zeros.
+        self._placed: set[tuple[Member, str]] = set()
         self._members: list[tuple[torch.Tensor, Member | None]] = []
         self._roster: list[Any] = []
         self._situation: list[Any] = []
@@ -130,7 +133,9 @@ class CompiledOptimizer(torch.optim.Optimizer):
             state[key] = state[key].contiguous()
             return state[key]
         if (bucket, key) not in self._flats:
-            self._flats[bucket, key] = bucket.allocate_slice()
+            # A disk may be full.
+            with bucket.ranks.sharing_errors():
+                self._flats[bucket, key] = bucket.allocate_state()
         flat = self._flats[bucket, key]
         for parameter in segment.parameters:
             member = find_member(parameter)
@@ -138,7 +143,13 @@ class CompiledOptimizer(torch.optim.Optimizer):
             state = self.state[parameter]
             before, state[key] = state.get(key), member.show(flat)
             # Copying a piece onto itself costs nothing.
-            state[key].zero_() if before is None else state[key].copy_(before)
+            if before is not None:
+                state[key].copy_(before)
+            elif (member, key) in self._placed:
+                state[key].zero_()
+            self._placed.add((member, key))
+        if bucket.offloads_state:
+            release_pages()
         return flat[segment.own]
 
     def _plan(self) -> None:

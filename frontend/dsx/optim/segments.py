@@ -85,6 +85,14 @@ class Segment:
         share = max(1, math.ceil(self.size / self.data_ranks))
         return math.ceil(share / math.ceil(share / 256) / unit) * unit
 
+    def is_offloaded(self, key: str) -> bool:
+        """Whether its "weight", its "grad" or one of its states is."""
+        if self.bucket is None or key in UNSHAPED_STATE:
+            return False
+        return (
+            "WEIGHTS" if key == "weight" else "GRADIENTS"
+        ) in self.bucket.layout.offloaded
+
     def count_state(self, key: str) -> int | None:
         """The length of a state that is not shaped as the weights are."""
         if key == "server_error":

@@ -50,10 +50,11 @@ def write_update(
     numbers = itertools.count()
     indices = {}
 
-    def declare(name: str, type_: str) -> str:
+    def declare(name: str, type_: str, offloaded: bool = False) -> str:
+        flags = "shared, offloaded" if offloaded else "shared"
         indices[name] = next(numbers)
         lines.append(
-            f"{name} = dsx.input {{index = {indices[name]}, shared}} : {type_}"
+            f"{name} = dsx.input {{index = {indices[name]}, {flags}}} : {type_}"
         )
         return name
 
@@ -64,7 +65,7 @@ def write_update(
     types = [_list_types(segment, number) for number, segment in enumerate(segments)]
     operands = [
         [
-            declare(f"%{key}{number}", types[number][index])
+            declare(f"%{key}{number}", types[number][index], segment.is_offloaded(key))
             for index, key in enumerate(["weight", "grad", *segment.cohort.rule.state])
         ]
         for number, segment in enumerate(segments)

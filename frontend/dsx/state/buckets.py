@@ -14,6 +14,7 @@ from dsx.state.lazy import LazyTensor, replace_tensor
 from dsx.state.loss_scale import LossScale
 from dsx.state.pieces import Piece
 from dsx.state.sharded import Place, ShardedTensor
+from dsx.state.store import Store, release_pages
 
 _members: weakref.WeakValueDictionary[int, "Member"] = weakref.WeakValueDictionary()
 
@@ -54,6 +55,18 @@ class Member:
             return piece.view(self.shape).data
         return ShardedTensor(piece, self.place)
 
+    def allocate_state(self, dtype: torch.dtype) -> torch.Tensor:
+        """Zeros that are shaped and sharded as the parameter is."""
+        piece = self.bucket.allocate_state(self.own.stop - self.own.start, dtype)
+        return (
+            ShardedTensor(piece, self.place) if self.place else piece.view(self.shape)
+        )
+
+    def note_address(self) -> None:
+        """After the parameter, or its bucket's memory, has moved."""
+        if self.place is None:
+            self._address = self.bucket.own[self.own].data_ptr()
+
     def move_in(self) -> None:
         """Copies the parameter into the bucket and makes it refer to the copy."""
         bucket, parameter = self.bucket, self.parameter
@@ -65,7 +78,7 @@ class Member:
                 parameter.grad = gradient
             else:
                 parameter.data = self.show(bucket.own).copy_(values)
-            self._address = parameter.data_ptr()
+            self.note_address()
             return
         piece = bucket.own[self.own]
         if isinstance(values, LazyTensor):
@@ -153,11 +166,15 @@ class Bucket:
         layout: BucketLayout,
         parameters: dict[str, torch.Tensor],
         ranks: Ranks,
+        store: Store,
         loss_scale: LossScale | None = None,
     ) -> None:
         Bucket.made += 1
         self.layout = layout
         self.ranks = ranks
+        self._store = store
+        # The optimizer's state lies where the gradients do.
+        self.offloads_state = "GRADIENTS" in layout.offloaded
         self.loss_scale = loss_scale
         index, count = (0, 1) if layout.axis is None else ranks.locate(layout.axis)
         # In a pipeline, the ranks of other stages have nothing of it.
@@ -172,7 +189,7 @@ class Bucket:
         self.length = layout.elements // count if self.is_held else 0
         self.start = index * self.length
         held = layout.elements if layout.resident and self.is_held else self.length
-        self.weights = self._allocate(held).zero_()
+        self.weights = self._make_zeros("WEIGHTS", held)
         first = self.start if layout.resident else 0
         self.own = self.weights[first : first + self.length]
         self.gradients: torch.Tensor | None = None
@@ -180,7 +197,12 @@ class Bucket:
         # The gathered weights in 16 bits, if they are kept.
         self.copy: torch.Tensor | None = None
         if layout.copy_dtype is not None and self.is_held:
-            self.copy = self._allocate(layout.elements, layout.copy_dtype)
+            self.copy = self._make_zeros(
+                "WEIGHT_COPY", layout.elements, layout.copy_dtype
+            )
+        # Now, so that a disk that is too small shows before any training.
+        if self.offloads_state and layout.trained:
+            self.get_gradients()
         self.stale = self.copy is not None
         # Whether the last backward left an optimizer this rank's own gradients.
         self.is_local = False
@@ -240,16 +262,31 @@ class Bucket:
             return self._writes
         return self._writes + sum(m.parameter._version for m in self.members)
 
-    def _allocate(self, count: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-        return memory.allocate([count], dtype or self.layout.dtype, self.ranks.device)
+    def _make_zeros(
+        self, role: str, count: int, dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        dtype = dtype or self.layout.dtype
+        if role in self.layout.offloaded:
+            return self._store.allocate(count, dtype)
+        return memory.allocate([count], dtype, self.ranks.device).zero_()
 
-    def allocate_slice(self) -> torch.Tensor:
-        return self._allocate(self.length).zero_()
+    def allocate_state(
+        self, count: int | None = None, dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        """Zeros that lie where the gradients do; by default for the rank's slice."""
+        return self._make_zeros(
+            "GRADIENTS", self.length if count is None else count, dtype
+        )
 
     def get_gradients(self) -> torch.Tensor:
         if self.gradients is None:
-            self.gradients = self.allocate_slice()
+            self.gradients = self.allocate_state()
         return self.gradients
+
+    def clear_gradients(self, part: slice = slice(None)) -> None:
+        self.get_gradients()[part].zero_()
+        if self.offloads_state:
+            release_pages()
 
     def prepare_gradients(self) -> bool:
         """Whether a backward must add to the gradients, which then match `.grad`."""
@@ -257,14 +294,16 @@ class Bucket:
         if len(absent) == len(self.members):
             return False
         for member in absent:
-            self.get_gradients()[member.own].zero_()
+            self.clear_gradients(member.own)
         return True
 
     def prepare_deferred(self, deferring: bool) -> bool:
         """The same for deferred gradients, which `zero_grad` may have discarded."""
         if self.deferred is None:
             if deferring:
-                self.deferred = self._allocate(self.layout.elements)
+                self.deferred = memory.allocate(
+                    [self.layout.elements], self.layout.dtype, self.ranks.device
+                )
             return False
         absent = [member for member in self.members if not member.is_deferred()]
         if len(absent) == len(self.members):

@@ -54,9 +54,9 @@ class Ledger:
             self.facts["HAS_DEFERRED", number] = has_deferred or collected
             self.tensors["DEFERRED", number] = bucket.deferred
         has_gradients = self.facts["HAS_GRADIENTS", number] = bucket.prepare_gradients()
-        gradients = self.tensors["GRADIENTS", number] = bucket.get_gradients()
+        self.tensors["GRADIENTS", number] = bucket.get_gradients()
         if collected and not has_gradients and number not in self._deferrable:
-            gradients.zero_()
+            bucket.clear_gradients()
 
     def _holds_back(self, number: int) -> bool:
         return self.deferring and number in self._deferrable

@@ -17,6 +17,7 @@ from dsx.state.lazy import LazyTensor
 from dsx.state.loss_scale import LossScale
 from dsx.state.names import list_tensors
 from dsx.state.sharded import ShardedTensor
+from dsx.state.store import Store
 
 Slot = tuple[torch.nn.Module, str, torch.nn.Parameter]
 
@@ -99,20 +100,25 @@ class Parameters:
     """Moves a model's parameters into the buckets of its first program."""
 
     def __init__(
-        self, model: torch.nn.Module, program: Program, ranks: Ranks, scaled: bool
+        self,
+        model: torch.nn.Module,
+        program: Program,
+        ranks: Ranks,
+        scaled: bool,
+        store: Store,
     ) -> None:
         self.layout = program.layout
         self.keeps_deferred = program.keeps_deferred
+        self.store = store
         self._slots = list_slots(model)
         named: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
-        # Sharding a parameter would lose its hooks.
-        for name, parameter in named.items():
-            check_no_hooks(name, parameter)
         self.buckets = []
         with torch.inference_mode(False), torch.no_grad():
             self.loss_scale = LossScale(ranks.device) if scaled else None
             for layout in program.buckets:
-                self.buckets.append(Bucket(layout, named, ranks, self.loss_scale))
+                self.buckets.append(
+                    Bucket(layout, named, ranks, store, self.loss_scale)
+                )
                 memory.release_freed()
         self._members = [m for bucket in self.buckets for m in bucket.members]
         self._device = ranks.device

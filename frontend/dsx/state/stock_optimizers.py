@@ -10,8 +10,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from dsx.state.buckets import find_member
+from dsx.state.buckets import Member, find_member
 from dsx.state.sharded import ShardedTensor
+from dsx.state.store import is_offloaded, release_pages
 
 
 def is_stock(optimizer: Optimizer) -> bool:
@@ -35,6 +36,16 @@ def _shard_state(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
                 state[key] = ShardedTensor(place.cut(value).clone(), place)
 
 
+def _offload_state(state: dict[str, Any], member: Member) -> None:
+    for key, value in state.items():
+        if key == "step" or not torch.is_tensor(value) or value.shape != member.shape:
+            continue
+        piece = value.piece if isinstance(value, ShardedTensor) else value
+        if piece.numel() > 0 and not is_offloaded(piece):
+            state[key] = member.allocate_state(value.dtype).copy_(value)
+    release_pages()
+
+
 def _note_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """Fused steps, and writes through `.data`, leave version counters alone."""
     if not is_stock(optimizer):
@@ -44,6 +55,8 @@ def _note_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             member = find_member(parameter)
             if member and member.place is None and parameter.grad is not None:
                 member.bucket.touch()
+            if member and member.bucket.offloads_state:
+                _offload_state(optimizer.state.get(parameter, {}), member)
 
 
 @functools.cache

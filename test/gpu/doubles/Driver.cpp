@@ -8,6 +8,7 @@
 #include <cuda.h>
 
 #include <array>
+#include <cstring>
 #include <limits>
 #include <memory>
 
@@ -232,6 +233,41 @@ DSX_EXPORT CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags,
 
 DSX_EXPORT CUresult cuStreamDestroy(CUstream stream) {
   REFUSE_IF(!stream, INVALID_HANDLE);
+  return CUDA_SUCCESS;
+}
+
+// The host's pointer to pinned memory is never dereferenced, so it too is the
+// device's.
+DSX_EXPORT CUresult cuMemHostAlloc(void **memory, size_t bytes,
+                                   unsigned flags) {
+  NEED_CONTEXT();
+  REFUSE_IF(bytes == 0 || flags != CU_MEMHOSTALLOC_DEVICEMAP, INVALID_VALUE);
+  *memory = std::bit_cast<void *>(allocate(
+      Stream::getDefault(getCurrentDevice()), static_cast<int64_t>(bytes)));
+  return CUDA_SUCCESS;
+}
+
+DSX_EXPORT CUresult cuMemHostGetDevicePointer(CUdeviceptr *address,
+                                              void *memory, unsigned flags) {
+  NEED_CONTEXT();
+  REFUSE_IF(flags != 0, INVALID_VALUE);
+  *address = reinterpret_cast<uintptr_t>(memory);
+  return CUDA_SUCCESS;
+}
+
+DSX_EXPORT CUresult cuMemFreeHost(void *memory) {
+  release(reinterpret_cast<uintptr_t>(memory));
+  return CUDA_SUCCESS;
+}
+
+DSX_EXPORT CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from,
+                                  size_t count, CUstream stream) {
+  NEED_CONTEXT();
+  findStream(stream).push("cuMemcpyAsync", [=](const Job &job) {
+    auto bytes = static_cast<int64_t>(count);
+    std::memcpy(job.touch(to, bytes, true), job.touch(from, bytes, false),
+                count);
+  });
   return CUDA_SUCCESS;
 }
 

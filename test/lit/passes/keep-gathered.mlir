@@ -1,7 +1,6 @@
-// DEFINE: %{split} = dsx-opt %s --dsx-data-parallel --dsx-zero --dsx-split-phases
-// RUN: %{split} --dsx-keep-gathered | FileCheck %s --check-prefix=FREED
-// RUN: %{split} --dsx-keep-gathered=budget=100000 | FileCheck %s --check-prefix=KEPT
-// RUN: not %{split} --dsx-keep-gathered=budget=100 2>&1 | FileCheck %s --check-prefix=SMALL
+// DEFINE: %{split} = --dsx-split-phases --dsx-keep-gathered
+// RUN: dsx-opt %s --dsx-data-parallel --dsx-zero %{split} | FileCheck %s --check-prefix=FREED
+// RUN: dsx-opt %s --dsx-data-parallel --dsx-zero=stage=2 %{split} | FileCheck %s --check-prefix=KEPT
 
 // FREED: dsx.func @forward
 // FREED: dsx.all_gather
@@ -14,7 +13,6 @@
 // KEPT:     dsx.read @b : f32[64]{{$}}
 // KEPT-NOT: dsx.all_gather
 
-// SMALL: a rank needs about {{.*}} of weights, gradients and optimizer state
 dsx.parameter @w : f32[64]
 dsx.bucket @b {members = [@w], offsets = array<i64: 0>} : f32[64]
 

@@ -1,6 +1,6 @@
 // Places the largest buffers first, each in the tightest gap that it fits.
 
-#include "runtime/executor/ArenaPlanner.h"
+#include "runtime/program/ArenaPlanner.h"
 
 #include "runtime/program/Sizes.h"
 
@@ -37,6 +37,29 @@ int64_t findGap(const std::vector<Placed> &placed, const Lifetime &buffer) {
 }
 
 } // namespace
+
+std::vector<Lifetime> findLifetimes(const proto::Function &function,
+                                    std::span<const int64_t> sizes) {
+  std::vector<Lifetime> lifetimes(function.buffers_size(), {0, -1, -1});
+  for (int index = 0; index < function.instructions_size(); ++index) {
+    const proto::Instruction *user = &function.instructions(index);
+    if (user->has_wait())
+      user = &function.instructions(user->wait().instruction());
+    for (const auto *views : {&user->inputs(), &user->outputs()}) {
+      for (int view : *views) {
+        int number = function.views(view).buffer();
+        const proto::Buffer &buffer = function.buffers(number);
+        if (!buffer.has_bytes())
+          continue;
+        if (lifetimes[number].first < 0)
+          lifetimes[number] = {std::max<int64_t>(sizes[buffer.bytes()], 0),
+                               index, index};
+        lifetimes[number].last = index;
+      }
+    }
+  }
+  return lifetimes;
+}
 
 ArenaLayout planArena(std::span<const Lifetime> lifetimes) {
   std::vector<size_t> order(lifetimes.size());

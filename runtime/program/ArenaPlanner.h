@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include "runtime/program/Program.pb.h"
+
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -22,6 +24,11 @@ struct ArenaLayout {
   std::vector<int64_t> offsets;
   int64_t bytes = 0;
 };
+
+/// One for each buffer of a valid function, given the values of Program.sizes.
+/// Those outside the arena have no bytes.
+std::vector<Lifetime> findLifetimes(const proto::Function &function,
+                                    std::span<const int64_t> sizes);
 
 /// Buffers that are live together get aligned ranges that do not overlap.
 ArenaLayout planArena(std::span<const Lifetime> lifetimes);

@@ -1,0 +1,50 @@
+"""The place that tensors are offloaded to: a file for the CPU, and pinned memory for
+a GPU. They stay ordinary tensors of their device, only slower to touch."""
+
+from pathlib import Path
+
+import torch
+
+from dsx import devices
+from dsx.errors import Error
+from dsx.native import runtime
+
+_MARK = "_dsx_offloaded"
+
+
+def open_file(folder: str | Path) -> runtime.OffloadFile:
+    try:
+        Path(folder).expanduser().mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Error(
+            f"cannot offload to {folder}: {error.strerror}; give an offload_dir that "
+            "this rank can write to"
+        ) from None
+    return runtime.OffloadFile(str(Path(folder).expanduser().absolute()))
+
+
+def is_offloaded(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor.untyped_storage(), _MARK)
+
+
+def release_pages() -> None:
+    """What has been touched of tensors on a disk stays resident until this call."""
+    runtime.OffloadFile.release_pages()
+
+
+class Store:
+    def __init__(self, device: torch.device, file: runtime.OffloadFile | None) -> None:
+        self._device = device
+        self._file = file
+
+    def allocate(self, count: int, dtype: torch.dtype) -> torch.Tensor:
+        """That many zeros."""
+        size = count * dtype.itemsize
+        if size == 0:
+            return torch.empty(0, dtype=dtype, device=self._device)
+        if self._file is not None:
+            block = self._file.allocate(size)
+        else:
+            block = devices.open_gpu(self._device).allocate_pinned(size).zero_()
+        setattr(block.untyped_storage(), _MARK, True)
+        return block.view(dtype)

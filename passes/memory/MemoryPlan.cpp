@@ -1,0 +1,254 @@
+// Judges each plan by compiling a copy of the module with it, so the figures
+// are those of the real buffers, whatever later passes add.
+
+#include "passes/memory/MemoryPlan.h"
+
+#include "passes/analysis/Footprint.h"
+#include "passes/memory/RecomputePolicy.h"
+
+#include "llvm/Support/FormatVariadic.h"
+
+#include <cmath>
+
+using namespace mlir;
+
+namespace dsx {
+namespace {
+
+/// Products of this many rows still run at full speed.
+constexpr int64_t fastRows = 512;
+
+std::string inMebibytes(int64_t bytes) {
+  // Rounded up, so that the figure given as enough is enough.
+  return llvm::formatv("{0:F2}MiB",
+                       std::ceil(static_cast<double>(bytes) * 100 / (1 << 20)) /
+                           100);
+}
+
+const Demand &findLargest(const std::vector<Demand> &demands) {
+  return *std::ranges::max_element(demands, {}, &Demand::total);
+}
+
+class Planner {
+public:
+  Planner(ModuleOp module, const PipelineOptions &options, TryPlan tryPlan)
+      : module(module), options(options), tryPlan(tryPlan), symbols(module),
+        buckets(llvm::to_vector(module.getOps<BucketOp>())),
+        isFirst(!buckets.empty() && !buckets.front().getFixed()) {}
+
+  /// Gives the buckets the turns of the plan that needs weights earliest and
+  /// has gradients latest. Any other can follow those, so ranks may plan apart.
+  LogicalResult fixTurns() {
+    if (llvm::none_of(buckets, [](BucketOp bucket) {
+          return bucket.getSplitAxis() && !bucket.getResident();
+        }))
+      return success();
+    OwningOpRef<ModuleOp> copy = module.clone();
+    for (BucketOp bucket : copy->getOps<BucketOp>())
+      bucket.setFixed(false);
+    MemoryPlan utmost;
+    utmost.level = options.recompute == "none" ? 0 : Readiness::everything;
+    utmost.chunkRows = 1;
+    if (failed(tryPlan(*copy, utmost, /*toEnd=*/false)))
+      return failure();
+    for (auto [bucket, tried] : llvm::zip(buckets, copy->getOps<BucketOp>()))
+      bucket.setTurnsAttr(tried.getTurnsAttr());
+    return success();
+  }
+
+  FailureOr<MemoryPlan> meetBudget(MemoryPlan plan) {
+    // Stages that share a bucket have to add up its gradients in any case.
+    auto optional = llvm::filter_to_vector(buckets, [&](BucketOp bucket) {
+      return isFirst && options.zero >= 2 && bucket.getCollected() &&
+             bucket.getStagesAttr().size() == 1 &&
+             countCollectedBytes(bucket, symbols) > 0;
+    });
+    for (BucketOp bucket : optional)
+      bucket.setCollected(false);
+    while (!recomputeToFit(plan))
+      if (broken || !giveUpMore(plan))
+        return broken ? failure() : refuse();
+    if (isFirst)
+      spendRest(plan, optional);
+    if (broken)
+      return failure();
+    return plan;
+  }
+
+private:
+  bool fits(const MemoryPlan &plan) {
+    OwningOpRef<ModuleOp> copy = module.clone();
+    std::optional<std::vector<Demand>> found;
+    if (!broken && succeeded(tryPlan(*copy, plan, /*toEnd=*/true)))
+      found = options.measure(*copy, plan.sizes, options.microBatches > 1);
+    broken = !found;
+    if (!found)
+      return false;
+    const Demand &largest = findLargest(*found);
+    if (!least || largest.total() < least->total())
+      least = largest;
+    if (largest.total() > options.memoryBudget)
+      return false;
+    demands = *found;
+    return true;
+  }
+
+  /// Sets the lowest level that fits, if one does. `demands` are then its own.
+  bool recomputeToFit(MemoryPlan &plan) {
+    if (fits(plan))
+      return true;
+    MemoryPlan tight = plan;
+    auto tryTight = [&](int64_t level, int64_t rows) {
+      tight.level = level;
+      tight.chunkRows = rows;
+      return fits(tight);
+    };
+    // The backward holds a whole segment, so the highest level need not be
+    // best.
+    SmallVector<int64_t> tops{plan.level};
+    if (options.recompute == "auto")
+      tops = {Readiness::free / 2, Readiness::free, Readiness::full};
+    for (int64_t rows : {fastRows, int64_t{1}}) {
+      int64_t low = plan.level - 1;
+      for (int64_t high : tops) {
+        if (!tryTight(high, rows)) {
+          low = high;
+          continue;
+        }
+        while (high - low > 1) {
+          int64_t middle = (low + high) / 2;
+          (tryTight(middle, rows) ? high : low) = middle;
+        }
+        plan.level = high;
+        plan.chunkRows = rows;
+        return true;
+      }
+    }
+    return false;
+  }
+
+  /// Takes the next step that costs more time than recomputation does.
+  bool giveUpMore(MemoryPlan &plan) {
+    bool movesState = options.canOffload && isFirst;
+    if (movesState && !std::exchange(plan.offloadOptimizer, true))
+      return true;
+    if (movesState && !std::exchange(plan.offloadParameters, true))
+      return true;
+    if (options.canOffload && !std::exchange(plan.offloadActivations, true))
+      return true;
+    bool changed = false;
+    for (BucketOp bucket : buckets) {
+      if (!isFirst || !bucket.getSplitAxis() || bucket.getResident() ||
+          bucket.getLate())
+        continue;
+      bucket.setLate(true);
+      changed = true;
+    }
+    return changed;
+  }
+
+  /// Keeps whole gradients and gathered weights with what the plan leaves.
+  void spendRest(const MemoryPlan &plan, ArrayRef<BucketOp> optional) {
+    std::vector<Demand> ranks = demands;
+    auto afford = [&](BucketOp bucket, int64_t bytes) {
+      SmallVector<int64_t> bearers = listBearers(bucket);
+      if (llvm::any_of(bearers, [&](int64_t rank) {
+            return ranks[rank].total() + bytes > options.memoryBudget;
+          }))
+        return false;
+      for (int64_t rank : bearers)
+        ranks[rank].state += bytes;
+      return true;
+    };
+    // Gradients first: a reduction moves as much as a gather, and adds too.
+    SmallVector<std::pair<BucketOp, StringRef>> bought;
+    for (BucketOp bucket : optional)
+      if (afford(bucket, countCollectedBytes(bucket, symbols)))
+        bought.emplace_back(bucket, bucket.getCollectedAttrName());
+    // The last buckets first: the backward needs them at once, with no
+    // computation to hide their gathers under.
+    for (BucketOp bucket : llvm::reverse(buckets))
+      if (bucket.getSplitAxis() && !bucket.getResident() &&
+          !plan.offloadParameters && afford(bucket, countResidentBytes(bucket)))
+        bought.emplace_back(bucket, bucket.getResidentAttrName());
+    for (auto [bucket, name] : bought)
+      bucket->setAttr(name, UnitAttr::get(module.getContext()));
+    // The arena is then packed in another way, which may take more.
+    for (size_t count = 1; !bought.empty() && !fits(plan); count *= 2)
+      for (size_t undone = 0; undone < count && !bought.empty(); ++undone) {
+        auto [bucket, name] = bought.pop_back_val();
+        bucket->removeAttr(name);
+      }
+  }
+
+  LogicalResult refuse() const {
+    Demand demand = least.value_or(Demand());
+    std::string remedies = "raise the budget, add ranks, use smaller batches";
+    if (options.zero < 3 && options.dataRanks > 1)
+      remedies += ", use zero=3";
+    if (options.recompute == "none")
+      remedies += ", drop recompute=\"none\"";
+    if (!options.canOffload)
+      remedies += ", give an offload_dir";
+    remedies.replace(remedies.rfind(','), 1, " or");
+    return emitError(UnknownLoc::get(module->getContext()))
+           << "memory_budget is " << inMebibytes(options.memoryBudget)
+           << ", but a rank needs at least " << inMebibytes(demand.total())
+           << ": " << inMebibytes(demand.state)
+           << " of weights, gradients and optimizer state, "
+           << inMebibytes(demand.saved) << " saved for the backward, "
+           << inMebibytes(demand.temporaries) << " of temporaries and "
+           << inMebibytes(demand.passing) << " of inputs and outputs; "
+           << remedies;
+  }
+
+  ModuleOp module;
+  const PipelineOptions &options;
+  TryPlan tryPlan;
+  SymbolTable symbols;
+  SmallVector<BucketOp> buckets;
+  /// Whether the state is yet to be laid out.
+  bool isFirst;
+  /// Whether a trial has reported an error.
+  bool broken = false;
+  /// Those of the last plan that fitted, and the least of any.
+  std::vector<Demand> demands;
+  std::optional<Demand> least;
+};
+
+} // namespace
+
+FailureOr<MemoryPlan>
+planMemory(ModuleOp module, const PipelineOptions &options, TryPlan tryPlan) {
+  MemoryPlan plan;
+  plan.offloadOptimizer = options.offloadOptimizer;
+  plan.offloadParameters = options.offloadParameters;
+  plan.offloadActivations = options.offloadActivations;
+  if (!options.plansMemory())
+    return plan;
+  plan.sizes = options.batchSizes;
+  if (options.recompute == "full") {
+    plan.level = Readiness::full;
+    plan.chunkRows = fastRows;
+  }
+  Planner planner(module, options, tryPlan);
+  if (failed(planner.fixTurns()))
+    return failure();
+  if (!options.memoryPlan.empty()) {
+    plan.level = options.memoryPlan[0];
+    plan.chunkRows = options.memoryPlan[1];
+    plan.offloadActivations = options.memoryPlan[2];
+  } else if (options.memoryBudget > 0) {
+    std::optional<MemoryPlan> found = planner.meetBudget(plan);
+    if (!found)
+      return failure();
+    plan = *found;
+  }
+  module->setAttr(
+      memoryPlanAttrName,
+      DenseI64ArrayAttr::get(module.getContext(), {plan.level, plan.chunkRows,
+                                                   plan.offloadActivations}));
+  return plan;
+}
+
+} // namespace dsx

@@ -1,0 +1,237 @@
+// Adds up a program's bindings and arenas, on the rank whose pieces are
+// largest.
+
+#include "runtime/program/Demand.h"
+
+#include "runtime/program/ArenaPlanner.h"
+#include "runtime/program/Sizes.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+namespace dsx {
+namespace {
+
+using proto::Binding;
+
+constexpr int64_t kMoments = 2;
+
+std::vector<int64_t> evaluateTypical(const proto::Program &program,
+                                     std::span<const int64_t> symbols) {
+  std::vector<int64_t> sizes = evaluateSizes(program, symbols);
+  std::vector<int64_t> measured(program.measured());
+  for (const proto::Size &size : program.sizes())
+    if (size.kind() == proto::Size::MEASURED)
+      measured[size.lhs()] = sizes[size.rhs()];
+  return evaluateSizes(program, symbols, 0, measured);
+}
+
+/// The demand of one place in the pipeline.
+class Account {
+public:
+  Account(const proto::Program &program, std::span<const int64_t> sizes,
+          int rank)
+      : program(program), interface(program.interface()), sizes(sizes),
+        rank(rank) {}
+
+  Demand count(bool accumulates) {
+    countBuckets();
+    int64_t scratch = 0;
+    for (const proto::Function &function : program.functions()) {
+      if (function.has_pipeline_rank() && function.pipeline_rank() != rank)
+        continue;
+      demand.temporaries = std::max(
+          demand.temporaries, planArena(findLifetimes(function, sizes)).bytes);
+      for (const proto::Instruction &instruction : function.instructions())
+        scratch = std::max(scratch, countScratch(function, instruction));
+    }
+    demand.passing += scratch;
+    countBindings(accumulates);
+    return demand;
+  }
+
+private:
+  template <typename Tensor>
+  int64_t countElements(const Tensor &tensor) const {
+    int64_t elements = 1;
+    for (int size : tensor.sizes())
+      elements = multiplySizes(elements, sizes[size]);
+    return elements;
+  }
+
+  template <typename Tensor>
+  int64_t countBytes(const Tensor &tensor) const {
+    return multiplySizes(countElements(tensor), getElementBytes(tensor.type()));
+  }
+
+  void countBuckets() {
+    std::vector<int64_t> staged;
+    for (const proto::Bucket &bucket : interface.buckets()) {
+      if (!bucket.holders().empty() &&
+          std::ranges::count(bucket.holders(), rank) == 0)
+        continue;
+      int64_t whole =
+          multiplySizes(bucket.elements(), getElementBytes(bucket.type()));
+      int64_t slice =
+          whole /
+          (bucket.has_axis() ? interface.mesh(bucket.axis()).ranks() : 1);
+      int64_t moved = 0;
+      auto add = [&](Binding::Role role, int64_t bytes, int64_t updated) {
+        if (std::ranges::count(bucket.offloaded(), role) == 0)
+          demand.state += bytes;
+        else if (bucket.trained())
+          moved += updated;
+      };
+      add(Binding::WEIGHTS, bucket.resident() ? whole : slice, slice);
+      if (bucket.has_copy_type())
+        add(Binding::WEIGHT_COPY,
+            bucket.elements() * getElementBytes(bucket.copy_type()), 0);
+      if (bucket.trained())
+        add(Binding::GRADIENTS, slice * (1 + kMoments), slice * (1 + kMoments));
+      staged.push_back(moved);
+    }
+    // An update writes one bucket back and reads another while it computes a
+    // third.
+    std::ranges::sort(staged, std::greater());
+    staged.resize(3);
+    demand.temporaries =
+        std::accumulate(staged.begin(), staged.end(), int64_t{0});
+  }
+
+  /// What libtorch allocates for an instruction, as far as that can be told.
+  int64_t countScratch(const proto::Function &function,
+                       const proto::Instruction &instruction) const {
+    auto sum = [&](const auto &views, bool widened) {
+      int64_t bytes = 0;
+      for (int index : views) {
+        const proto::View &view = function.views(index);
+        bytes += widened ? countElements(view) * int64_t{sizeof(float)}
+                         : countBytes(view);
+      }
+      return bytes;
+    };
+    bool multiplies = instruction.has_matmul() || instruction.has_experts() ||
+                      instruction.has_attention();
+    bool widens =
+        multiplies && program.chip().empty() &&
+        getElementBytes(function.views(instruction.outputs(0)).type()) == 2;
+    int64_t bytes = widens ? sum(instruction.inputs(), true) +
+                                 sum(instruction.outputs(), true)
+                           : 0;
+    if (instruction.has_dispatch())
+      return 2 * sum(instruction.outputs(), false);
+    if (!instruction.has_attention())
+      return bytes;
+    // A mask becomes an addend, and dropout takes the scores a block at a time.
+    const proto::Attention &attention = instruction.attention();
+    int query = attention.backward() ? 3 : 0;
+    auto getView = [&](int index) -> const proto::View & {
+      return function.views(instruction.inputs(query + index));
+    };
+    if (instruction.inputs_size() > query + 3)
+      bytes += countElements(getView(3)) * int64_t{sizeof(float)};
+    auto getSize = [&](int index, int dim) {
+      return sizes[getView(index).sizes(dim)];
+    };
+    bool isPlain = attention.dropout() > 0 || instruction.outputs_size() == 4 ||
+                   getSize(0, 3) != getSize(2, 3);
+    if (isPlain)
+      bytes += kScoreCopies * int64_t{sizeof(float)} * getSize(0, 1) *
+               std::min(getSize(0, 2), kQueriesInBlock) * getSize(1, 2);
+    return bytes + sum(instruction.outputs(), false);
+  }
+
+  /// The most micro-batches for which the rank holds a frame or a message at
+  /// once.
+  int64_t countInFlight(const Binding &binding) const {
+    if (interface.schedules().empty())
+      return 1;
+    std::map<std::string, bool> touches;
+    for (const proto::Function &function : program.functions())
+      touches[function.name()] =
+          std::ranges::any_of(function.bindings(), [&](const Binding &other) {
+            return other.role() == binding.role() &&
+                   other.index() == binding.index();
+          });
+    std::map<int, std::pair<int, int>> spans;
+    const auto &steps = interface.schedules(rank).steps();
+    for (int position = 0; position < steps.size(); ++position) {
+      const proto::Schedule::Step &step = steps[position];
+      if (touches[step.function()] &&
+          (step.kind() == proto::Schedule::Step::CALL ||
+           binding.role() == Binding::MESSAGE))
+        spans.try_emplace(step.micro_batch(), position, 0)
+            .first->second.second = position;
+    }
+    int64_t most = 0;
+    for (const auto &[batch, span] : spans)
+      most = std::max<int64_t>(
+          most, std::ranges::count_if(spans, [&](const auto &other) {
+            return other.second.first <= span.first &&
+                   span.first <= other.second.second;
+          }));
+    return most;
+  }
+
+  void countBindings(bool accumulates) {
+    std::map<std::pair<int, int>, const Binding *> bindings;
+    for (const proto::Function &function : program.functions())
+      for (const Binding &binding : function.bindings()) {
+        // All ranks of a pipeline have the inputs, and get the outputs.
+        bool isOwn = !function.has_pipeline_rank() ||
+                     function.pipeline_rank() == rank ||
+                     binding.role() <= Binding::INPUT_GRAD;
+        if (isOwn && !binding.offloaded() &&
+            !function.name().starts_with("output"))
+          bindings.try_emplace({binding.role(), binding.index()}, &binding);
+      }
+    for (const auto &[key, binding] : bindings) {
+      int64_t bytes = countBytes(*binding);
+      Binding::Role role = binding->role();
+      bool defers = role == Binding::DEFERRED &&
+                    (interface.buckets(binding->index()).collected() ||
+                     (interface.keeps_deferred() && accumulates));
+      if (role <= Binding::INPUT_GRAD)
+        demand.passing += bytes;
+      else if (role == Binding::FRAME)
+        demand.saved += bytes * countInFlight(*binding);
+      else if (role == Binding::MESSAGE)
+        demand.passing += bytes * (countInFlight(*binding) + kSendsInFlight);
+      else if (role == Binding::CARRIED || defers)
+        demand.state += bytes;
+    }
+  }
+
+  static constexpr int64_t kScoreCopies = 6, kSendsInFlight = 2;
+
+  const proto::Program &program;
+  const proto::Interface &interface;
+  std::span<const int64_t> sizes;
+  int rank;
+  Demand demand;
+};
+
+} // namespace
+
+std::vector<Demand> countDemands(const proto::Program &program,
+                                 std::span<const int64_t> symbols,
+                                 bool accumulates) {
+  std::vector<int64_t> sizes = evaluateTypical(program, symbols);
+  std::vector<Demand> demands(
+      std::max(program.interface().schedules_size(), 1));
+  for (int rank = 0; Demand &demand : demands)
+    demand = Account(program, sizes, rank++).count(accumulates);
+  return demands;
+}
+
+int64_t countRecomputedFlops(const proto::Program &program,
+                             std::span<const int64_t> symbols) {
+  const proto::Interface &interface = program.interface();
+  return interface.has_recomputed_flops_size()
+             ? evaluateTypical(program,
+                               symbols)[interface.recomputed_flops_size()]
+             : 0;
+}
+
+} // namespace dsx
