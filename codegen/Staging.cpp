@@ -3,6 +3,8 @@
 
 #include "codegen/Staging.h"
 
+#include "llvm/ADT/MapVector.h"
+
 #include <map>
 
 using namespace mlir;
@@ -68,12 +70,13 @@ private:
     int instruction = 0;
   };
 
-  std::map<size_t, SmallVector<Use>> listUses() {
+  /// In the order of first use, which moves at one position then start in.
+  llvm::MapVector<size_t, SmallVector<Use>> listUses() {
     DenseMap<int, int> waits;
     for (auto [index, instruction] : llvm::enumerate(function.instructions()))
       if (instruction.has_wait())
         waits[instruction.wait().instruction()] = static_cast<int>(index);
-    std::map<size_t, SmallVector<Use>> uses;
+    llvm::MapVector<size_t, SmallVector<Use>> uses;
     for (int index = 0; index < function.instructions_size(); ++index) {
       const proto::Instruction &instruction = function.instructions(index);
       bool works = instruction.has_matmul() || instruction.has_attention() ||

@@ -16,7 +16,7 @@ if(DSX_BUILD_RUNTIME)
     runtime/Devices.cpp runtime/ExchangeTest.cpp runtime/ExecutableTest.cpp
     runtime/ExpertsTest.cpp runtime/LoopbackGroup.cpp
     runtime/MappedTensorTest.cpp runtime/MeasurementsTest.cpp
-    runtime/OptionsTest.cpp
+    runtime/OffloadTest.cpp runtime/OptionsTest.cpp
     runtime/ProgramBuilder.cpp runtime/ProgramFileTest.cpp
     runtime/TransportTest.cpp)
   target_link_libraries(dsx-runtime-tests PRIVATE dsx_cpu dsx_options

@@ -1,6 +1,7 @@
 """Finds the least memory budget, and measures what a step really holds."""
 
 import copy
+import itertools
 import re
 from pathlib import Path
 
@@ -45,5 +46,13 @@ def read_status(field):
     return int(re.search(rf"{field}:\s+(\d+) kB", text)[1]) * 1024
 
 
-def reset_peak():
-    Path("/proc/self/clear_refs").write_text("5")
+def measure_allocations(function, *args):
+    """The most bytes of new tensors that PyTorch's allocator has out during a call."""
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+        function(*args)
+    events = profile.profiler.kineto_results.events()
+    changes = sorted(
+        (e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]"
+    )
+    return max(itertools.accumulate(size for _, size in changes))

@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_leaves
 from dsx import devices, memory
 from dsx.engine import Engine, get_engine
 from dsx.errors import Error
-from dsx.native import runtime
 from dsx.state import store
 from dsx.state.lazy import LazyTensor
 from dsx.state.sharded import ShardedTensor
@@ -42,19 +41,18 @@ def _list_storages(
             continue
         storage = tensor.untyped_storage()
         if storage.nbytes() >= _LEAST_BYTES and not store.is_offloaded(tensor):
-            blank = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-            storages[storage.data_ptr()] = blank.set_(storage)
+            whole = tensor.detach().as_strided(
+                [storage.nbytes() // tensor.itemsize], [1], 0
+            )
+            storages[storage.data_ptr()] = whole.view(torch.uint8)
     return list(storages.values())
-
-
-def _move(storage: torch.Tensor, room: torch.Tensor) -> None:
-    runtime.swap_memory(storage, room.copy_(storage))
-    store.release_pages()
 
 
 def _move_back(storage: torch.Tensor) -> None:
     with torch.inference_mode(False):
-        _move(storage, memory.allocate(storage.shape, torch.uint8, storage.device))
+        store.relocate(
+            storage, memory.allocate(storage.shape, torch.uint8, storage.device)
+        )
 
 
 def _note_addresses(engine: Engine) -> None:
@@ -88,7 +86,7 @@ def offloaded(
         stack.callback(_note_addresses, engine)
         with torch.inference_mode(False):
             for storage in _list_storages(engine, optimizer):
-                _move(storage, place.allocate(len(storage), torch.uint8))
+                store.relocate(storage, place.allocate(len(storage), torch.uint8))
                 stack.callback(_move_back, storage)
         _note_addresses(engine)
         engine.release_working_memory()

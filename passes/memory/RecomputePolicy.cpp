@@ -83,9 +83,10 @@ private:
     return most;
   }
 
+  /// Further results are statistics, such as those that a batch norm stores.
   bool leaves(Operation *op, Attribute region, Operation *last) const {
-    return depths.lookup(op) > 0 &&
-           llvm::any_of(op->getUsers(), [&](Operation *user) {
+    return depths.lookup(op) > 0 && op->getNumResults() > 0 &&
+           llvm::any_of(op->getResult(0).getUsers(), [&](Operation *user) {
              return !last->isBeforeInBlock(user) &&
                     findCheckpoint(user->getLoc()) != region;
            });

@@ -14,10 +14,8 @@ from budgets import (
     agree_on_most,
     count_held_bytes,
     find_least_budget,
-    read_status,
-    reset_peak,
+    measure_allocations,
 )
-from dsx import memory
 from dsx.native import runtime
 from eager import (
     assert_gradients_match,
@@ -82,7 +80,7 @@ def _copy_gradients(model):
 _DROPOUT = {
     "llama": {"attention_dropout": 0.2},
     "gpt2": {"resid_pdrop": 0.2, "embd_pdrop": 0.2, "attn_pdrop": 0.2},
-    "t5": {"dropout_rate": 0.2},
+    "t5": {"dropout_rate": 0.2, "d_ff": 4096},
 }
 
 
@@ -106,6 +104,15 @@ def test_dropout_draws_the_same_masks(name, tmp_path):
     (before,), (after,) = (tmp_path.glob(f"*-{n}.mlir") for n in ("zero", "split"))
     losses = [file.read_text().count("dsx.cross_entropy ") for file in (before, after)]
     assert losses[1] > losses[0]
+    # Only T5 drops elements of the wide values.
+    assert ("dsx.hash" in after.read_text()) == (name == "t5")
+
+
+def take_step(model, optimizer, batch):
+    optimizer.zero_grad()
+    torch.manual_seed(0)
+    dsx.forward_backward(model, [batch])
+    optimizer.step()
 
 
 def measure_budgets(settings, length, shares):
@@ -118,16 +125,8 @@ def measure_budgets(settings, length, shares):
         model = dsx.compile(plain, zero=3, memory_budget=budget)
         optimizer = dsx.optim.AdamW(model.parameters(), lr=0.0)
         runtime.release_arena()
-        for _ in range(2):
-            memory.release_freed()
-            reset_peak()
-            optimizer.zero_grad()
-            torch.manual_seed(0)
-            dsx.forward_backward(model, [batch])
-            optimizer.step()
-        # What is not held between steps shows in the peak of resident memory.
-        memory.release_freed()
-        passing = read_status("VmHWM") - read_status("VmRSS")
+        take_step(model, optimizer, batch)
+        passing = measure_allocations(take_step, model, optimizer, batch)
         peak = agree_on_most(count_held_bytes(model, optimizer) + passing)
         with dsx.gathered(model, grads=True):
             gradients = _copy_gradients(model)

@@ -154,7 +154,7 @@ def measure_a_step(choices):
 
 
 def test_zero3_frees_gathered_weights_unless_the_budget_has_room():
-    budgets = [{}, {"memory_budget": "1GiB"}, {"memory_budget": "4.7MiB"}]
+    budgets = [{}, {"memory_budget": "1GiB"}, {"memory_budget": "5.1MiB"}]
     choices = [{"zero": 3, **budget} for budget in budgets] + [{"zero": 2}]
     freed, kept, partly, stage2 = launch(2, measure_a_step, choices)[0]
     # Each gather and the reduce-scatter send half of the model on two ranks.

@@ -29,6 +29,7 @@ SPLITS = [
     ("decoder", {"sp": 2, "sp_mode": "ring"}),
     ("experts", {"ep": 2}),
 ]
+OFFLOAD = {"zero": 3, "offload": ["optimizer", "parameters", "activations"]}
 # And those of check_compression.
 LOSSY = [
     ({"zero": 3, "fp8_comm": True}, "SGD", {}),
@@ -142,6 +143,18 @@ def check_training(device, name, options):
             either.zero_grad()
         assert_weights_match(model, oracle)
     return str(dsx.explain(model))
+
+
+def check_parking(device):
+    oracle = Decoder()
+    model, batch = compile_on(device, oracle, recompute="full"), make_batch(2, 6, 0)
+    for _ in range(2):
+        backward_on_both(model, oracle, lambda m, _: compute_loss(m, batch))
+        with dsx.offloaded(model):
+            parked = dsx.explain(model)
+        assert parked.offloaded_bytes > 0 == parked.arena_bytes
+        assert dsx.explain(model).offloaded_bytes == 0
+    assert_gradients_match(model, oracle)
 
 
 def check_micro_batches(device, options):

@@ -51,6 +51,10 @@ def list_checks(gpus):
         print("Without transformers, only dsx's own small model is trained.")
     jobs += [(2, checks.check_training, "decoder", {"zero": z}) for z in (0, 2, 3)]
     jobs += [(2, checks.check_training, *split) for split in checks.SPLITS]
+    jobs += [
+        (1, checks.check_parking),
+        (2, checks.check_training, "decoder", checks.OFFLOAD),
+    ]
     jobs += [(2, checks.check_compression, *case) for case in checks.LOSSY]
     jobs += [
         (2, checks.check_micro_batches, {"zero": 3}),

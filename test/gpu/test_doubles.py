@@ -90,6 +90,7 @@ def test_ops(part):
         checks.check_host_tensors,
         checks.check_fp8_matmul,
         checks.check_nccl_alone,
+        checks.check_parking,
     ],
 )
 def test_on_one_rank(check):
@@ -144,6 +145,11 @@ def test_a_split_model_matches_eager(name, options):
 )
 def test_compression_matches_the_cpu(case):
     on_doubles(2, checks.check_compression, *case)
+
+
+def test_offloading_to_pinned_memory_matches_eager():
+    report, _ = on_doubles(2, checks.check_training, "decoder", checks.OFFLOAD)
+    assert "host's memory: optimizer, parameters, activations" in report
 
 
 def test_each_mesh_axis_has_a_communicator():

@@ -1,6 +1,7 @@
 // Compares each path of attention on each back end with the formula,
 // differentiated by autograd.
 
+#include "runtime/program/Demand.h"
 #include "test/runtime/Devices.h"
 
 #include <ATen/Parallel.h>
@@ -229,6 +230,18 @@ TEST_P(AttentionTest, PartsDropApartAndTheirGradientsFollow) {
     EXPECT_FALSE(findKept(problem).equal(first));
     expectFormula(problem);
   }
+}
+
+TEST_P(AttentionTest, TakesLongSequencesInBlocksOfQueries) {
+  constexpr int64_t kQueries = kQueriesInBlock + 9;
+  Problem problem;
+  problem.query = at::randn({1, 4, kQueries, 8});
+  problem.key = at::randn({1, 2, kQueries, 8});
+  problem.value = at::randn({1, 2, kQueries, 4});
+  problem.mask = at::randn({1, 1, kQueries, kQueries});
+  problem.maskGrad = problem.causal = true;
+  problem.dropout = 0.3;
+  expectFormula(problem);
 }
 
 INSTANTIATE_TEST_SUITE_P(, AttentionTest, testing::ValuesIn(listBackends()),

@@ -271,11 +271,13 @@ TEST_P(RanksTest, ARankThatRaisesTellsItsPeer) {
 INSTANTIATE_TEST_SUITE_P(, RanksTest, testing::ValuesIn(listTransports()),
                          DeviceTest::getName);
 
-TEST(Arena, OnlyGrowsAndIsNeverLentTwice) {
+TEST(Arena, GrowsUntilReleasedAndIsNeverLentTwice) {
   Arena arena;
   arena.lend(5 << 20, [&](std::byte *outer) {
     arena.lend(64, [&](std::byte *inner) { EXPECT_NE(inner, outer); });
   });
   arena.lend(64, [](std::byte *) {});
-  EXPECT_EQ(arena.getBytes(), 6 << 20);
+  EXPECT_EQ(arena.getBytes(), 5 << 20);
+  arena.release();
+  EXPECT_EQ(arena.getBytes(), 0);
 }

@@ -24,12 +24,19 @@ def open_file(folder: str | Path) -> runtime.OffloadFile:
 
 
 def is_offloaded(tensor: torch.Tensor) -> bool:
-    return hasattr(tensor.untyped_storage(), _MARK)
+    return getattr(tensor.untyped_storage(), _MARK, False)
 
 
 def release_pages() -> None:
     """What has been touched of tensors on a disk stays resident until this call."""
     runtime.OffloadFile.release_pages()
+
+
+def relocate(storage: torch.Tensor, room: torch.Tensor) -> None:
+    """Moves a whole storage into the memory of another, with all that refers to it."""
+    runtime.swap_memory(storage, room.copy_(storage))
+    setattr(storage.untyped_storage(), _MARK, is_offloaded(room))
+    release_pages()
 
 
 class Store:
