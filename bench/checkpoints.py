@@ -44,12 +44,13 @@ def main() -> None:
         return called - start, time.perf_counter() - start
 
     run(None)
-    run(True)
+    first = [run(wait)[0] for wait in (True, False)]
     rounds = [[run(wait) for wait in (None, True, False)] for _ in range(args.rounds)]
     for column, name in enumerate(["blocking", "wait=False"], 1):
         calls = [each[column][0] for each in rounds]
         costs = [each[column][1] - each[0][1] for each in rounds]
         if index == 0:
+            print(f"{name}: the first call {first[column - 1]:.2f} s")
             print(f"{name}: in the call {describe(calls)}, in all {describe(costs)}")
 
 

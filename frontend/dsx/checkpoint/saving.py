@@ -11,14 +11,20 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from dsx.checkpoint import generators, optimizers, progress, together, weights
+from dsx.checkpoint import (
+    generators,
+    optimizers,
+    progress,
+    snapshots,
+    together,
+    weights,
+)
 from dsx.checkpoint.folder import Draft, RankFile, make_path
 from dsx.checkpoint.writing import Contribution
 from dsx.engine import Engine, get_engine
 from dsx.errors import Error
 from dsx.optim import ZeroOneAdam
 from dsx.ranks import Ranks
-from dsx.state.store import Store
 
 _CALLER = "dsx.save"
 
@@ -57,14 +63,6 @@ def _collect(engine: Engine, optimizer: Optimizer | None, extra: Any) -> Contrib
     if optimizer is not None and (held := optimizers.describe_held(model, optimizer)):
         contribution.add("held", held, ranks.index, f"held{ranks.index}.")
     return contribution
-
-
-def _find_disk(engine: Engine) -> Store | None:
-    parameters = engine.parameters
-    if engine.offload_file is None or parameters is None:
-        return None
-    offloads = any(bucket.layout.offloaded for bucket in parameters.buckets)
-    return parameters.store if offloads else None
 
 
 @contextlib.contextmanager
@@ -135,14 +133,14 @@ def save(
     engine = get_engine(model, "save")
     ranks = engine.ranks
     collected: list[Contribution] = []
+    room = snapshots.find_room(engine)
 
     def collect() -> list[Any]:
         together.await_background()
         folder = make_path(path, _CALLER)
         collected.append(_collect(engine, optimizer, extra))
         if not wait:
-            # State that needs a disk has no room for a copy in memory.
-            collected[0].take_snapshot(_find_disk(engine))
+            collected[0].take_snapshot(room.take)
         return [[str(folder), bool(wait), optimizer is None], collected[0].surplus]
 
     with torch.no_grad():
@@ -163,4 +161,11 @@ def save(
         _finish(ranks, draft, collected[0])
         return None
     aside = ranks.connect_aside()
-    return together.start_in_background(lambda: _finish(aside, draft, collected[0]))
+
+    def finish() -> None:
+        try:
+            _finish(aside, draft, collected[0])
+        finally:
+            room.give_back()
+
+    return together.start_in_background(finish)

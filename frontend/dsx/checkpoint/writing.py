@@ -2,8 +2,8 @@
 
 import dataclasses
 import json
-import os
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 
 from dsx import memory
 from dsx.checkpoint import values
+from dsx.checkpoint.direct import DirectWriter
 from dsx.checkpoint.folder import RankFile
 from dsx.devices import CPU
 from dsx.errors import Error
@@ -18,7 +19,7 @@ from dsx.ranks import Ranks
 from dsx.state import boxes
 from dsx.state.lazy import LazyTensor
 from dsx.state.sharded import Place, ShardedTensor
-from dsx.state.store import Store, release_pages
+from dsx.state.store import release_pages
 
 # A reader needs this much memory beside what it fills.
 MOST_BOX_BYTES = 16 << 20
@@ -90,15 +91,11 @@ class Contribution:
         self._entries[key] = _Entry(tensor.shape, held.detach(), place)
         self.surplus += held.numel()
 
-    def take_snapshot(self, disk: Store | None) -> None:
-        """Copies the tensors to `disk` or the host, so training may change them."""
+    def take_snapshot(self, allocate: Callable[[int], torch.Tensor]) -> None:
+        """Copies the tensors to the host, so that training may change them."""
         entries = self._entries.values()
         sizes = [-(-e.held.nbytes // _ALIGNMENT) * _ALIGNMENT for e in entries]
-        # One block gets huge pages, whose faults cost far less than small ones'.
-        if disk is None:
-            block = memory.allocate([sum(sizes)], torch.uint8, CPU)
-        else:
-            block = disk.allocate(sum(sizes), torch.uint8)
+        block = allocate(sum(sizes))
         for entry, room in zip(entries, block.split(sizes), strict=True):
             held = entry.held
             copy = room[: held.nbytes].view(held.dtype).view(held.shape)
@@ -108,23 +105,23 @@ class Contribution:
     def write(self, path: Path) -> RankFile:
         """Returns when the bytes are on the disk, and lets go of the tensors."""
         entries, self._entries = self._entries, {}
-        with path.open("xb") as file:
+        with path.open("xb", buffering=0) as raw:
+            file = DirectWriter(raw)
             tensors = {key: _write_entry(file, each) for key, each in entries.items()}
             index = json.dumps({"trees": self._trees, "tensors": tensors}).encode()
-            index_at = file.tell()
+            index_at = file.size
             file.write(index)
-            file.flush()
-            os.fsync(file.fileno())
+            file.finish()
         return RankFile(path.name, index_at + len(index), index_at, zlib.crc32(index))
 
 
-def _write_entry(file: Any, entry: _Entry) -> dict[str, Any]:
+def _write_entry(file: DirectWriter, entry: _Entry) -> dict[str, Any]:
     written = []
     for whole in boxes.list_boxes(entry.read(), entry.place):
         for corner, part in boxes.limit(whole, MOST_BOX_BYTES):
             dense = part.to(CPU).resolve_conj().resolve_neg().contiguous()
             data = memory.view_bytes(dense).numpy().data
-            written.append([corner, list(part.shape), file.tell(), zlib.crc32(data)])
+            written.append([corner, list(part.shape), file.size, zlib.crc32(data)])
             file.write(data)
     release_pages()
     element = str(entry.held.dtype).removeprefix("torch.")
