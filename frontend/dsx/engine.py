@@ -81,6 +81,8 @@ class Engine:
         self.averager: Averager | None = None
         self.agreement = Agreement(ranks)
         self.offload_file = offload_file
+        # Kept from one background save to the next: new pages cost more than the copy.
+        self.snapshot: torch.Tensor | None = None
         self.budget: Budget | None = None
         if limit := runtime.parse_bytes(str(options.memory_budget)):
             self.budget = Budget(limit, self.release_working_memory)
@@ -122,6 +124,7 @@ class Engine:
             return self.compiler.compile(text, options, self.ranks.device, "update")
 
     def release_working_memory(self) -> None:
+        self.snapshot = None
         for pool in self.frames.values():
             pool.release_idle()
         devices.release_arena(self.ranks.device)

@@ -252,7 +252,6 @@ def test_tinyllama_trains_in_two_gigabytes(tmp_path):
     """It needs 22 GB of disk, and the oracle 19 GB of memory."""
     results = launch(2, train_large, tmp_path, 22, timeout=1500, fork=False)
     (expected,) = launch(1, train_large_eagerly, tmp_path, 22, timeout=1500)
-    print(results, expected)
     for (losses, peak), wanted in zip(results, expected, strict=True):
         assert peak < 2e9
         assert losses == pytest.approx(wanted, rel=1e-4)

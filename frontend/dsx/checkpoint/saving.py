@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -11,16 +12,17 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from dsx import memory
 from dsx.checkpoint import (
     generators,
     optimizers,
     progress,
-    snapshots,
     together,
     weights,
 )
 from dsx.checkpoint.folder import Draft, RankFile, make_path
 from dsx.checkpoint.writing import Contribution
+from dsx.devices import CPU
 from dsx.engine import Engine, get_engine
 from dsx.errors import Error
 from dsx.optim import ZeroOneAdam
@@ -63,6 +65,22 @@ def _collect(engine: Engine, optimizer: Optimizer | None, extra: Any) -> Contrib
     if optimizer is not None and (held := optimizers.describe_held(model, optimizer)):
         contribution.add("held", held, ranks.index, f"held{ranks.index}.")
     return contribution
+
+
+def _find_room(engine: Engine, size: int) -> torch.Tensor:
+    """Bytes for a background save's copy of the state."""
+    parameters = engine.parameters
+    # State that needs a disk has no room for a copy in memory.
+    if (
+        engine.offload_file
+        and parameters
+        and any(b.layout.offloaded for b in parameters.buckets)
+    ):
+        return parameters.store.allocate(size, torch.uint8)
+    if engine.snapshot is None or len(engine.snapshot) < size:
+        engine.snapshot = None
+        engine.snapshot = memory.allocate([size], torch.uint8, CPU)
+    return engine.snapshot[:size]
 
 
 @contextlib.contextmanager
@@ -133,14 +151,13 @@ def save(
     engine = get_engine(model, "save")
     ranks = engine.ranks
     collected: list[Contribution] = []
-    room = snapshots.find_room(engine)
 
     def collect() -> list[Any]:
         together.await_background()
         folder = make_path(path, _CALLER)
         collected.append(_collect(engine, optimizer, extra))
         if not wait:
-            collected[0].take_snapshot(room.take)
+            collected[0].take_snapshot(functools.partial(_find_room, engine))
         return [[str(folder), bool(wait), optimizer is None], collected[0].surplus]
 
     with torch.no_grad():
@@ -161,11 +178,4 @@ def save(
         _finish(ranks, draft, collected[0])
         return None
     aside = ranks.connect_aside()
-
-    def finish() -> None:
-        try:
-            _finish(aside, draft, collected[0])
-        finally:
-            room.give_back()
-
-    return together.start_in_background(finish)
+    return together.start_in_background(lambda: _finish(aside, draft, collected[0]))
