@@ -68,7 +68,7 @@ public:
     while (!recomputeToFit(plan))
       if (broken || !giveUpMore(plan))
         return broken ? failure() : refuse();
-    if (isFirst)
+    if (isFirst && !awaitsTraining())
       spendRest(plan, optional);
     if (broken)
       return failure();
@@ -76,6 +76,16 @@ public:
   }
 
 private:
+  /// Whether this only evaluates a model whose backward will need the room.
+  bool awaitsTraining() {
+    return llvm::any_of(
+               buckets,
+               [&](BucketOp bucket) { return bucket.isTrained(symbols); }) &&
+           llvm::all_of(module.getOps<FuncOp>(), [](FuncOp function) {
+             return function.getOps<PackOp>().empty();
+           });
+  }
+
   bool fits(const MemoryPlan &plan) {
     OwningOpRef<ModuleOp> copy = module.clone();
     std::optional<std::vector<Demand>> found;

@@ -192,6 +192,9 @@ def plan_apart():
         plain, lambda m: m(**models.batch("llama", 4, 120)), **options
     )
     model, oracle = compile_beside_eager(plain, memory_budget=least, **options)
+    # An evaluation does not spend the room that training will need.
+    with torch.no_grad():
+        model(**models.batch("llama", 2, 5))
     backward_on_both(model, oracle, compute_loss)
     assert_gradients_match(model, oracle)
     return dsx.explain(model).recomputed_flops
