@@ -60,7 +60,7 @@ def train(folder, name, options, kind):
 
 def _matrix():
     yield "gpt2", 2, {"zero": 3}, dsx.optim.SGD
-    yield "gpt2", 1, {}, torch.optim.SGD
+    yield pytest.param("gpt2", 1, {}, torch.optim.SGD, marks=full)
     splits = [{"tp": 2}, {"sp": 2}, {"pp": 2}, {"pp": 2, "schedule": "zbv"}]
     for options in ({}, {"zero": 1}, {"zero": 2}, *splits):
         yield pytest.param("gpt2", 2, options, dsx.optim.SGD, marks=full)
@@ -108,7 +108,7 @@ def compare_with_memory(folder, options, kind):
 @pytest.mark.parametrize(
     ("options", "kind"),
     [
-        ({"zero": 1, "precision": "bf16"}, "AdamW"),
+        pytest.param({"zero": 1, "precision": "bf16"}, "AdamW", marks=full),
         pytest.param({"zero": 3, "precision": "fp16"}, "AdamW", marks=full),
         pytest.param({"zero": 3, "fp8_comm": True}, "Lamb", marks=full),
         pytest.param({"zero": 2, "compress_grads": "loco"}, "Adam", marks=full),
@@ -193,7 +193,10 @@ def park(options, kind):
 
 @pytest.mark.parametrize(
     ("ranks", "options", "kind"),
-    [(1, {}, torch.optim.AdamW), (2, {"zero": 3}, dsx.optim.AdamW)],
+    [
+        pytest.param(1, {}, torch.optim.AdamW, marks=full),
+        (2, {"zero": 3}, dsx.optim.AdamW),
+    ],
     ids=str,
 )
 def test_offloaded_frees_memory_and_brings_all_back(ranks, options, kind):

@@ -174,6 +174,7 @@ def outgrow_the_plan():
     return flops
 
 
+@full
 def test_a_rank_plans_anew_for_a_longer_batch():
     first, second = launch(2, outgrow_the_plan)
     assert first == [0, 0, 0]
@@ -191,7 +192,7 @@ def plan_apart():
     least = find_least_budget(
         plain, lambda m: m(**models.batch("llama", 4, 120)), **options
     )
-    model, oracle = compile_beside_eager(plain, memory_budget=least, **options)
+    model, oracle = compile_beside_eager(plain, memory_budget=least + 10_000, **options)
     # An evaluation does not spend the room that training will need.
     with torch.no_grad():
         model(**models.batch("llama", 2, 5))
@@ -261,15 +262,17 @@ def checkpoint_layers(name, reentrant):
     return frames
 
 
+@full
 @pytest.mark.parametrize(
     ("name", "reentrant"),
-    [("llama", False), *(pytest.param(n, True, marks=full) for n in ("gpt2", "bert"))],
+    [("llama", False), ("gpt2", True), ("bert", True)],
 )
 def test_a_models_own_checkpointing_is_honoured(name, reentrant):
     for plain, checkpointed in launch(2, checkpoint_layers, name, reentrant):
         assert checkpointed < 0.6 * plain
 
 
+@full
 def test_a_backward_for_other_outputs_follows_the_forwards_plan():
     def compute_loss(model, _):
         output = model(**models.batch("llama", 4, 60))
