@@ -62,7 +62,7 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
         offload_dir: a folder on a disk, which is where a model on the CPU offloads to.
         weights: safetensors files or a model's folder, for a model on the meta device.
             Without it, the model's initialisers give the values.
-        fullgraph: a graph break is an error, as it always is for now.
+        fullgraph: a graph break is an error. By default the module runs eagerly.
         transport: "auto" (default), "nccl", "shm" or "gloo".
         timeout: how many seconds to wait for another rank; 1800 by default.
         dump_dir: a folder for the IR after each phase.

@@ -76,6 +76,8 @@ class Engine:
         self._failure: str | None = None
         # What waits for the layout.
         self.after_layout: list[Callable[[], None]] = []
+        # Each is shown the arguments and keywords of every call, before it runs.
+        self.observers: list[Callable[[tuple[Any, ...], dict[str, Any]], None]] = []
         self.pipeline: Pipeline | None = None
         self.comm_hook: CommHook | None = None
         self.averager: Averager | None = None
@@ -164,6 +166,8 @@ class Engine:
             with self.ranks.sharing_errors():
                 settle_buffers(self.model)
             self._settle_device((args, kwargs))
+        for observe in self.observers:
+            observe(args, kwargs)
         given = gather_outputs((args, kwargs, loss))
         args, kwargs, loss = self.precision.widen_inputs(given)
         with self.precision.without_autocast(self.ranks.device):

@@ -105,8 +105,7 @@ class Options:
     offload: Sequence[str] = ()
     offload_dir: str | Path | None = None
     weights: str | Path | Sequence[str | Path] | None = None
-    # A graph break is always an error for now, so either value is honoured.
-    fullgraph: bool = True
+    fullgraph: bool = False
     transport: str = "auto"
     timeout: float = 1800.0
     dump_dir: str | Path | None = None
