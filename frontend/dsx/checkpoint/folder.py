@@ -16,7 +16,9 @@ from typing import Any, NamedTuple, NoReturn
 
 from dsx.errors import Error
 
-FORMAT = 1
+# A checkpoint has the oldest format that can hold it. The second may lack parameters,
+# which a release that knows only the first would not notice.
+WHOLE_FORMAT, PARTIAL_FORMAT = 1, 2
 MANIFEST = "checkpoint.json"
 
 _RANK_FILE = re.compile(r"[0-9a-f]{16}-\d+\.dsxdata")
@@ -50,10 +52,11 @@ def read_manifest(path: Path) -> list[RankFile]:
         raise Error(f"there is no checkpoint at {path}: it {found or 'does not exist'}")
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
-        if (version := manifest["format"]) != FORMAT:
+        if (version := manifest["format"]) not in (WHOLE_FORMAT, PARTIAL_FORMAT):
             raise Error(
-                f"the checkpoint {path} has format {version}, and this dsx reads "
-                f"{FORMAT}. A later release wrote it, or it is corrupt; upgrade dsx"
+                f"the checkpoint {path} has format {version}, and this dsx reads up "
+                f"to {PARTIAL_FORMAT}. A later release wrote it, or it is corrupt; "
+                "upgrade dsx"
             )
         files = [RankFile(**entry) for entry in manifest["files"]]
         if not files or not all(_RANK_FILE.fullmatch(file.name) for file in files):
@@ -107,14 +110,14 @@ class Draft(NamedTuple):
     def locate(self, rank: int) -> Path:
         return self.folder / f"{self.token}-{rank}.dsxdata"
 
-    def commit(self, files: Sequence[RankFile]) -> None:
+    def commit(self, files: Sequence[RankFile], version: int) -> None:
         for rank, file in enumerate(files):
             if not self.locate(rank).is_file():
                 raise Error(
                     f"rank 0 does not see the {file.name} that rank {rank} wrote; "
                     "save to a file system that all hosts share"
                 )
-        manifest = {"format": FORMAT, "files": [file._asdict() for file in files]}
+        manifest = {"format": version, "files": [file._asdict() for file in files]}
         with (self.folder / _NEW_MANIFEST).open("w") as new:
             json.dump(manifest, new, indent=1)
             new.flush()

@@ -20,7 +20,13 @@ from dsx.checkpoint import (
     together,
     weights,
 )
-from dsx.checkpoint.folder import Draft, RankFile, make_path
+from dsx.checkpoint.folder import (
+    PARTIAL_FORMAT,
+    WHOLE_FORMAT,
+    Draft,
+    RankFile,
+    make_path,
+)
 from dsx.checkpoint.writing import Contribution
 from dsx.devices import CPU
 from dsx.engine import Engine, get_engine
@@ -41,11 +47,13 @@ def check_not_gathered(engine: Engine, caller: str) -> None:
         raise Error(f"{caller} works on the shards; call it outside dsx.gathered")
 
 
-def _collect(engine: Engine, optimizer: Optimizer | None, extra: Any) -> Contribution:
+def _collect(
+    engine: Engine, optimizer: Optimizer | None, extra: Any, frozen: bool
+) -> Contribution:
     """Sorts the state by who has it: all ranks, a replica of the model, or one."""
     model, ranks = engine.model, engine.ranks
     check_not_gathered(engine, _CALLER)
-    shared = weights.describe(model)
+    shared = weights.describe(model, frozen)
     shared |= {"mesh": progress.describe_mesh(engine)}
     shared |= {"progress": progress.describe(engine), "optimizer": None}
     replica: weights.Tree = {}
@@ -101,7 +109,9 @@ def _explaining(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _finish(ranks: Ranks, draft: Draft, contribution: Contribution) -> None:
+def _finish(
+    ranks: Ranks, draft: Draft, contribution: Contribution, version: int
+) -> None:
     @_explaining(draft.path)
     def write() -> RankFile:
         return contribution.write(draft.locate(ranks.index))
@@ -109,7 +119,7 @@ def _finish(ranks: Ranks, draft: Draft, contribution: Contribution) -> None:
     @_explaining(draft.path)
     def commit() -> None:
         if ranks.index == 0:
-            draft.commit([RankFile(*file) for file in files])
+            draft.commit([RankFile(*file) for file in files], version)
 
     try:
         files = together.run_step(ranks, _CALLER, write)
@@ -135,6 +145,8 @@ def save(
     optimizer: Optimizer | None = None,
     extra: Any = None,
     wait: bool = True,
+    *,
+    frozen: bool = True,
 ) -> Future[None] | None:
     """Writes a checkpoint that `dsx.load` reads under any layout. All ranks call this.
 
@@ -147,6 +159,8 @@ def save(
         wait: if False, the state is copied to host memory and written while training
             goes on. The result is then a future, which ends when the checkpoint is
             complete. The next save or load waits for it, and so does the process.
+        frozen: if False, the parameters that need no gradient are left out, as suits
+            adapters. `dsx.load` then leaves those as they are.
     """
     engine = get_engine(model, "save")
     ranks = engine.ranks
@@ -155,10 +169,11 @@ def save(
     def collect() -> list[Any]:
         together.await_background()
         folder = make_path(path, _CALLER)
-        collected.append(_collect(engine, optimizer, extra))
+        collected.append(_collect(engine, optimizer, extra, frozen))
         if not wait:
             collected[0].take_snapshot(functools.partial(_find_room, engine))
-        return [[str(folder), bool(wait), optimizer is None], collected[0].surplus]
+        call = [str(folder), bool(wait), optimizer is None, bool(frozen)]
+        return [call, collected[0].surplus]
 
     with torch.no_grad():
         calls, surpluses = zip(*together.run_step(ranks, _CALLER, collect), strict=True)
@@ -166,7 +181,7 @@ def save(
         if call != calls[0]:
             raise Error(
                 f"rank 0 saves to {calls[0][0]} and rank {rank} to {call[0]}; all "
-                "must pass the same path, optimizer and `wait`"
+                "must pass the same path, optimizer, `wait` and `frozen`"
             )
     if sum(surpluses) != 0:
         raise Error(
@@ -174,8 +189,9 @@ def save(
             "optimizer, and the same sharded tensors in `extra`"
         )
     draft = _begin(ranks, Path(calls[0][0]))
+    job = draft, collected[0], WHOLE_FORMAT if frozen else PARTIAL_FORMAT
     if wait:
-        _finish(ranks, draft, collected[0])
+        _finish(ranks, *job)
         return None
     aside = ranks.connect_aside()
-    return together.start_in_background(lambda: _finish(aside, draft, collected[0]))
+    return together.start_in_background(lambda: _finish(aside, *job))

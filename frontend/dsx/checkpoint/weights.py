@@ -37,20 +37,26 @@ def _write_configuration(model: Any) -> dict[str, str]:
     return files
 
 
-def describe(model: torch.nn.Module) -> Tree:
+def describe(model: torch.nn.Module, frozen: bool) -> Tree:
+    """Without `frozen`, such parameters are only named, with their shapes."""
     tensors, tied, firsts = {}, {}, dict[int, str]()
+    left_out = {}
+    parameters = {id(parameter) for parameter in model.parameters()}
     for name, tensor in list_state(model):
-        if (first := firsts.setdefault(id(tensor), name)) == name:
+        if not frozen and id(tensor) in parameters and not tensor.requires_grad:
+            left_out[name] = tensor.shape
+        elif (first := firsts.setdefault(id(tensor), name)) == name:
             tensors[name] = tensor
         else:
             tied[name] = first
     stateful = _find_stateful(model)
-    return {
+    tree = {
         "model": tensors,
         "tied": tied,
         "modules": {path: each.get_extra_state() for path, each in stateful.items()},
         "files": _write_configuration(model),
     }
+    return tree if frozen else tree | {"left_out": left_out}
 
 
 def _check_names(own: Collection[str], saved: Collection[str], what: str) -> None:
@@ -66,19 +72,24 @@ def _check_names(own: Collection[str], saved: Collection[str], what: str) -> Non
 
 
 def _pair(
-    model: torch.nn.Module, saved: Mapping[str, StoredTensor]
+    model: torch.nn.Module,
+    saved: Mapping[str, StoredTensor],
+    left_out: Mapping[str, torch.Size],
 ) -> Collection[tuple[str, torch.Tensor]]:
     """Each distinct tensor of the model, under one of its names."""
     own = dict(list_state(model))
-    _check_names(own, saved, "")
+    shapes = {name: stored.shape for name, stored in saved.items()} | dict(left_out)
+    _check_names(own, shapes, "")
     distinct: dict[int, tuple[str, torch.Tensor]] = {}
     for name, tensor in own.items():
-        first, _ = distinct.setdefault(id(tensor), (name, tensor))
-        if tensor.shape != saved[name].shape:
+        if tensor.shape != shapes[name]:
             raise Error(
-                f"`{name}` is {list(saved[name].shape)} in the checkpoint and "
+                f"`{name}` is {list(shapes[name])} in the checkpoint and "
                 f"{list(tensor.shape)} in the model; build the model that was saved"
             )
+        if name in left_out:
+            continue
+        first, _ = distinct.setdefault(id(tensor), (name, tensor))
         if saved[first].key != saved[name].key:
             raise Error(
                 f"`{first}` and `{name}` are tied in the model, but not in the "
@@ -93,7 +104,8 @@ def plan(model: torch.nn.Module, tree: Tree) -> Callable[[], None]:
     """Raises if the model does not fit. The result does the loading."""
     saved = tree["model"]
     saved = saved | {name: saved[first] for name, first in tree["tied"].items()}
-    pairs, stateful = _pair(model, saved), _find_stateful(model)
+    pairs = _pair(model, saved, tree.get("left_out", {}))
+    stateful = _find_stateful(model)
     _check_names(stateful, tree["modules"], "extra state of ")
 
     def load() -> None:

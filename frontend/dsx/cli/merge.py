@@ -17,6 +17,7 @@ from dsx import memory
 from dsx.checkpoint.folder import make_path
 from dsx.checkpoint.stored import StoredTensor
 from dsx.errors import Error
+from dsx.state.names import list_names
 
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
@@ -92,6 +93,11 @@ def _run(arguments: argparse.Namespace) -> None:
     output = make_path(arguments.output, "dsx merge")
     try:
         tree = Reader(make_path(arguments.checkpoint, "dsx merge")).get_tree("shared")
+        if left_out := tree.get("left_out"):
+            raise Error(
+                f"{arguments.checkpoint} was saved with frozen=False, and lacks "
+                f"{list_names(left_out)}; dsx.load it into the model, and save that"
+            )
         output.mkdir(parents=True, exist_ok=True)
         for file in output.iterdir():
             if _WEIGHTS.fullmatch(file.name):

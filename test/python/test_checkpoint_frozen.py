@@ -1,0 +1,51 @@
+"""A checkpoint may leave out the parameters that do not train."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import dsx
+from dsx import cli
+
+
+def build(seed, inputs=64):
+    torch.manual_seed(seed)
+    base = nn.Linear(inputs, 256).requires_grad_(False)
+    return nn.Sequential(base, nn.BatchNorm1d(256), nn.Linear(256, 2))
+
+
+def test_frozen_parameters_are_neither_written_nor_loaded(tmp_path):
+    saved, path = build(0), tmp_path / "run"
+    saved(torch.randn(4, 64))
+    dsx.save(path, dsx.compile(saved), frozen=False)
+    assert sum(file.stat().st_size for file in path.iterdir()) < saved[0].weight.nbytes
+
+    loaded = dsx.compile(build(1))
+    dsx.load(path, loaded)
+    torch.testing.assert_close(loaded[0].state_dict(), build(1)[0].state_dict())
+    torch.testing.assert_close(loaded[1:].state_dict(), saved[1:].state_dict())
+
+    with pytest.raises(dsx.Error, match=r"`0.weight` is \[256, 64\] in the checkpoint"):
+        dsx.load(path, build(1, inputs=8))
+    with pytest.raises(SystemExit, match=r"frozen=False, and lacks `0.bias`"):
+        cli.main(["merge", str(path), "-o", str(tmp_path / "merged")])
+
+
+def test_only_such_a_checkpoint_has_a_format_that_earlier_releases_refuse(tmp_path):
+    model = dsx.compile(build(0))
+    for frozen, version in ((False, 2), (True, 1)):
+        dsx.save(tmp_path, model, frozen=frozen)
+        manifest = json.loads((tmp_path / "checkpoint.json").read_text())
+        assert manifest["format"] == version
+
+
+def test_a_checkpoint_of_format_2_still_loads():
+    """Of a frozen weight and a bias that counts up."""
+    model = nn.Linear(2, 3)
+    before = model.weight.clone()
+    dsx.load(Path(__file__).parents[1] / "formats" / "checkpoint-2", model)
+    assert model.weight.equal(before)
+    assert model.bias.tolist() == [0, 1, 2]
