@@ -5,7 +5,7 @@ optimizers and live autograd graphs refer to them.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -75,6 +75,33 @@ def _write_back(
 
 
 @contextlib.contextmanager
+def _standing_in(
+    module: torch.nn.Module,
+    engines: list[Engine],
+    stand_ins: dict[int, torch.nn.Parameter],
+) -> Iterator[None]:
+    """`stand_ins` has them by the id of their parameter, and is emptied at the end."""
+    # A tied parameter has places outside the submodule too.
+    roots = [module, *(engine.model for engine in engines)]
+    slots: list[Slot] = [
+        slot for root in roots for slot in list_slots(root) if id(slot[2]) in stand_ins
+    ]
+    for owner, key, parameter in slots:
+        owner._parameters[key] = stand_ins[id(parameter)]
+    for engine in engines:
+        engine.gathered += 1
+    try:
+        yield
+    finally:
+        for engine in engines:
+            engine.gathered -= 1
+        for owner, key, parameter in slots:
+            owner._parameters[key] = parameter
+        stand_ins.clear()
+        memory.release_freed()
+
+
+@contextlib.contextmanager
 def gathered(
     module: torch.nn.Module,
     grads: bool = False,
@@ -105,24 +132,39 @@ def gathered(
             if holds:
                 stand_ins[id(parameter)] = stand_in
 
-    # A tied parameter has places outside the submodule too.
-    roots = [module, *(engine.model for engine in engines)]
-    slots: list[Slot] = [
-        slot for root in roots for slot in list_slots(root) if id(slot[2]) in stand_ins
-    ]
-    for owner, key, parameter in slots:
-        owner._parameters[key] = stand_ins[id(parameter)]
-    for engine in engines:
-        engine.gathered += 1
-    try:
+    with _standing_in(module, engines, stand_ins):
         yield
         if write:
             with torch.no_grad():
                 _write_back(module, originals, ranks, grads)
-    finally:
-        for engine in engines:
-            engine.gathered -= 1
-        for owner, key, parameter in slots:
-            owner._parameters[key] = parameter
-        stand_ins.clear()
-        memory.release_freed()
+
+
+@contextlib.contextmanager
+def gathered_on_host(
+    engine: Engine, parameters: Iterable[torch.nn.Parameter]
+) -> Iterator[None]:
+    """For saving: rank 0 has just these parameters whole, in the host's memory, so
+    that they need not fit its GPU together. All ranks must enter."""
+    stand_ins = {}
+    with torch.inference_mode(False), torch.no_grad():
+        for key, parameter in {id(each): each for each in parameters}.items():
+            stand_in = _make_stand_in(parameter, grads=False)
+            if engine.ranks.index == 0:
+                stand_in.data = stand_in.data.cpu()
+                stand_ins[key] = stand_in
+    with _standing_in(engine.model, [engine], stand_ins):
+        yield
+
+
+@contextlib.contextmanager
+def made_whole(engine: Engine) -> Iterator[None]:
+    """For reading: as `gathered`, but a parameter that is whole is not copied. So one
+    rank may enter alone if none is sharded."""
+    with torch.inference_mode(False), torch.no_grad():
+        stand_ins = {
+            id(parameter): _make_stand_in(parameter, grads=False)
+            for parameter in engine.model.parameters()
+            if isinstance(parameter, ShardedTensor | LazyTensor)
+        }
+    with _standing_in(engine.model, [engine], stand_ins):
+        yield
