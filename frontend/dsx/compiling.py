@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 
 import torch
 
+from dsx import generating, measuring
 from dsx.connections import count_ranks, has_spare_cores, start_distributed
 from dsx.engine import Engine, find_engine, get_engine
 from dsx.errors import Error
 from dsx.meta import building
-from dsx.options import parse_options
+from dsx.options import Options, parse_options
 from dsx.ranks import Ranks
 from dsx.state.parameters import check_compilable, copy_from_first_rank, find_device
 from dsx.state.store import open_file
@@ -20,12 +21,35 @@ from dsx.topology import survey
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
+def _choose_options(config: Any, keywords: dict[str, Any]) -> Options:
+    if config is None:
+        return parse_options(keywords, count_ranks())
+    # That package builds on this module.
+    from dsx.deepspeed import strategy_only
+    from dsx.deepspeed.settings import merge_options
+
+    settings = strategy_only.interpret_for_compile(config)
+    chosen = parse_options(merge_options(settings, keywords), count_ranks())
+    settings.check_data_ranks(chosen.dp)
+    strategy_only.check_no_accumulation(config, chosen.dp)
+    return chosen
+
+
+def _schedule_loss_scale(engine: Engine) -> None:
+    assert engine.parameters is not None
+    scale, schedule = engine.parameters.loss_scale, engine.options.loss_scale
+    if scale is not None and schedule is not None:
+        scale.follow(schedule)
+
+
 def compile(model: Model, config: Any = None, **options: Any) -> Model:
     """Makes `model` run as a compiled, distributed program, and returns it.
 
     All ranks call this, and get rank 0's weights and buffers. Move the model to its
     device first, or build it on the meta device. It is captured and its parameters are
     sharded at its first call.
+
+    `config` is a DeepSpeed configuration, as a dict or a path, that sets options too.
 
     Options:
         zero: the ZeRO stage, 0 (default) to 3.
@@ -40,6 +64,8 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
         ep: the number of data ranks that share the experts.
         precision: "bf16" or "fp16" for 16-bit products and gathers, with fp32 master
             weights. dsx scales the loss itself.
+        loss_scale: under fp16, a fixed scale, or a dict of its schedule with any of
+            "initial", "window", "hysteresis", "consecutive" and "minimum".
         fp8_comm: weights, activations and gradients travel in fp8. This is lossy,
             as the next three are.
         fp8_matmul: linear layers multiply in fp8.
@@ -69,7 +95,7 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
     """
     if not isinstance(model, torch.nn.Module):
         raise Error(f"dsx.compile takes a torch.nn.Module, not {type(model).__name__}")
-    chosen = parse_options({"config": config, **options}, count_ranks())
+    chosen = _choose_options(config, options)
     if find_engine(model):
         raise Error("this model is already compiled; call dsx.compile on it only once")
     on_cuda = any(p.is_cuda for p in model.parameters())
@@ -81,7 +107,8 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
         check_compilable(model)
         folder = chosen.offload_dir
         file = None if folder is None else open_file(folder)
-    offers = ranks.exchange(chosen.to_json(), "the options")
+    scale = f" and {chosen.loss_scale}" if chosen.loss_scale else ""
+    offers = ranks.exchange(chosen.to_json() + scale, "the options")
     for rank, offer in enumerate(offers):
         if offer != offers[0]:
             raise Error(
@@ -98,7 +125,10 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
         own = chosen.transport == "gloo" or has_spare_cores()
         background = all(ranks.exchange(own, "the kind of transport"))
         chosen = dataclasses.replace(chosen, background_transport=background)
-    Engine(model, survey(model, chosen, ranks), ranks, file)
+    engine = Engine(model, survey(model, chosen, ranks), ranks, file)
+    engine.after_layout.append(lambda: _schedule_loss_scale(engine))
+    measuring.attach(engine)
+    generating.attach(engine)
     return model
 
 

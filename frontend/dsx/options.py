@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from dsx.errors import Error
 from dsx.native import runtime
+from dsx.state.loss_scale import Schedule, parse_schedule
 
 _WHOLE = ((numbers.Integral,), "a whole number")
 _NUMBER = ((numbers.Real,), "a number")
@@ -27,6 +28,7 @@ _KINDS: dict[str, tuple[tuple[Any, ...], str]] = {
     "tp": _WHOLE,
     "ep": _WHOLE,
     "precision": ((str,), '"bf16" or "fp16"'),
+    "loss_scale": ((numbers.Real, Mapping), "a number, or a dict of its schedule"),
     "fp8_comm": _TRUTH,
     "fp8_matmul": _TRUTH,
     "compress_grads": ((str,), '"int8", "int4" or "loco"'),
@@ -50,10 +52,7 @@ _KINDS: dict[str, tuple[tuple[Any, ...], str]] = {
 }
 
 # Options of the interface that are not built yet, and the value that asks nothing.
-_UNAVAILABLE: dict[str, object] = {
-    "config": None,
-    "auto": False,
-}
+_UNAVAILABLE: dict[str, object] = {"auto": False}
 
 _SENT_IF_SET = (
     "precision",
@@ -92,6 +91,7 @@ class Options:
     tp: int = 1
     ep: int = 1
     precision: str | None = None
+    loss_scale: Schedule | None = None
     fp8_comm: bool = False
     fp8_matmul: bool = False
     compress_grads: str | None = None
@@ -227,6 +227,10 @@ def parse_options(keywords: Mapping[str, Any], ranks: int) -> Options:
     parts = given.get("offload", ())
     parts = parts.split(",") if isinstance(parts, str) else parts
     given["offload"] = tuple(sorted({str(part).strip() for part in parts}))
+    if "loss_scale" in given:
+        if given.get("precision") != "fp16":
+            raise Error('loss_scale has no effect without precision="fp16"; drop it')
+        given["loss_scale"] = parse_schedule(given["loss_scale"])
     options = Options(dp=ranks // sharing, **given)
     if options.transport not in ("auto", "shm", "gloo", "nccl"):
         raise Error(

@@ -44,7 +44,11 @@ import dsx
         ({"comm_hook": "mean"}, "must be a function of one bucket"),
         ({"comm_hook": print, "zero": 1}, "comm_hook needs whole weights"),
         ({"auto": True}, "auto=True is not available in this release"),
-        ({"config": {}}, "config={} is not available in this release"),
+        ({"config": 3}, "is a dict, a path or base64 text, not int"),
+        ({"loss_scale": 8}, 'no effect without precision="fp16"'),
+        ({"precision": "fp16", "loss_scale": 0}, "must be a positive number"),
+        ({"precision": "fp16", "loss_scale": {"windw": 2}}, "no 'windw'; it takes"),
+        ({"precision": "fp16", "loss_scale": {"window": 0.5}}, "be a whole number"),
     ],
 )
 def test_bad_option(options: dict[str, Any], message: str) -> None:

@@ -1,13 +1,25 @@
 """Adam, AdamW and SGD: how a parameter group maps to an op and its settings."""
 
+from typing import Any
+
 import torch
 
 from dsx.optim.base import CompiledOptimizer, Group
+from dsx.optim.lamb import UNCORRECTED
 from dsx.optim.segments import Rule
 
 
 class _AdamRule(CompiledOptimizer):
     _counts_steps = True
+
+    def __init__(
+        self, params: Any, *args: Any, bias_correction: bool = True, **kwargs: Any
+    ) -> None:
+        super().__init__(params, *args, **kwargs)
+        # Otherwise the groups stay as PyTorch's are.
+        if not bias_correction:
+            for group in (self.defaults, *self.param_groups):
+                group.setdefault("bias_correction", False)
 
     def _get_rule(self, group: Group) -> Rule:
         state = ("exp_avg", "exp_avg_sq") + ("max_exp_avg_sq",) * bool(group["amsgrad"])
@@ -16,15 +28,16 @@ class _AdamRule(CompiledOptimizer):
 
     def _list_settings(self, group: Group, age: int) -> list[float]:
         values = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
-        return [*map(float, values), age + 1]
+        corrects = group.get("bias_correction", True)
+        return [*map(float, values), age + 1 if corrects else UNCORRECTED]
 
 
 class Adam(_AdamRule, torch.optim.Adam):
-    """`torch.optim.Adam` with a compiled step, and `max_grad_norm`."""
+    """`torch.optim.Adam`, compiled, with `max_grad_norm` and `bias_correction`."""
 
 
 class AdamW(_AdamRule, torch.optim.AdamW):
-    """`torch.optim.AdamW` with a compiled step, and `max_grad_norm`."""
+    """`torch.optim.AdamW`, compiled, with `max_grad_norm` and `bias_correction`."""
 
 
 class SGD(CompiledOptimizer, torch.optim.SGD):

@@ -1,7 +1,9 @@
 """The factor that keeps small gradients from vanishing in fp16."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,23 +20,74 @@ WINDOW = 1000
 MOST_SKIPS_IN_A_ROW = 30
 
 
+class Schedule(NamedTuple):
+    """How the scale moves. The defaults are dsx's own."""
+
+    initial: float = FIRST_SCALE
+    # The good steps that double it.
+    window: int = WINDOW
+    # Overflows halve it from this one on, counted since it last doubled.
+    hysteresis: int = 1
+    # They are counted since the last good step instead.
+    consecutive: bool = False
+    minimum: float = 0.0
+    maximum: float = LARGEST_SCALE
+    quick_until: float = QUICK_UNTIL
+
+    @property
+    def most_skips(self) -> int:
+        """In a row. A high start needs some to come down."""
+        descent = math.ceil(math.log2(max(self.initial / FIRST_SCALE, 1)))
+        return MOST_SKIPS_IN_A_ROW + descent + self.hysteresis - 1
+
+
+_SETTABLE: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "initial": (lambda x: 0 < x <= 2.0**64, "a positive number, at most 2**64"),
+    "window": (lambda x: x >= 1 and x % 1 == 0, "a whole number, 1 or more"),
+    "hysteresis": (lambda x: x >= 1 and x % 1 == 0, "a whole number, 1 or more"),
+    "consecutive": (lambda x: isinstance(x, bool), "True or False"),
+    "minimum": (lambda x: 0 <= x <= 2.0**64, "a number from 0 to 2**64"),
+}
+
+
+def parse_schedule(given: float | Mapping[str, Any]) -> Schedule:
+    """The keyword `loss_scale`: a fixed scale, or some fields of a `Schedule`."""
+    fields = given if isinstance(given, Mapping) else {"initial": given}
+    for name, value in fields.items():
+        if name not in _SETTABLE:
+            raise Error(f"loss_scale has no {name!r}; it takes {', '.join(_SETTABLE)}")
+        fits, description = _SETTABLE[name]
+        if not (isinstance(value, numbers.Real) and fits(value)):
+            raise Error(f"loss_scale has {name}={value!r}, which must be {description}")
+    if not isinstance(given, Mapping):
+        return Schedule(given, minimum=given, maximum=given, quick_until=0)
+    schedule = Schedule(**given, quick_until=0)
+    most = max(schedule.initial, schedule.minimum, LARGEST_SCALE)
+    return schedule._replace(maximum=most)
+
+
 class _State(NamedTuple):
     """Scalars on the device, so that the host need not know how a step went."""
 
     value: torch.Tensor
-    # Good steps since the scale last changed.
+    # Good steps since the scale last grew or a step overflowed.
     clean: torch.Tensor
     skipped: torch.Tensor
     skips_in_a_row: torch.Tensor
+    # The overflows that the hysteresis has counted.
+    strikes: torch.Tensor
 
-    def advance(self, good: torch.Tensor) -> "_State":
-        quick = (self.skipped == 0) & (self.value < QUICK_UNTIL)
+    def advance(self, good: torch.Tensor, schedule: Schedule) -> "_State":
+        quick = (self.skipped == 0) & (self.value < schedule.quick_until)
         clean = (self.clean + 1) * good
-        grows = (clean >= WINDOW) | (quick & (clean >= QUICK_WINDOW))
-        value = (self.value * (0.5 + 0.5 * good + grows)).clamp(max=LARGEST_SCALE)
+        grows = (clean >= schedule.window) | (quick & (clean >= QUICK_WINDOW))
         bad = ~good
+        strikes = (self.strikes + bad) * (bad if schedule.consecutive else ~grows)
+        shrinks = bad & (strikes >= schedule.hysteresis)
+        value = self.value * (1 - 0.5 * shrinks + grows)
+        value = value.clamp(schedule.minimum, schedule.maximum).float()
         run = (self.skips_in_a_row + 1) * bad
-        return _State(value.float(), clean * ~grows, self.skipped + bad, run)
+        return _State(value, clean * ~grows, self.skipped + bad, run, strikes)
 
 
 class LossScale:
@@ -43,11 +96,17 @@ class LossScale:
     def __init__(self, device: torch.device) -> None:
         value = torch.full((), FIRST_SCALE, dtype=torch.float32, device=device)
         zero = torch.zeros_like(value, dtype=torch.int64)
+        self._schedule = Schedule()
         # For the last backward, and for the next.
-        self._used = self._next = _State(value, zero, zero, zero)
+        self._used = self._next = _State(value, zero, zero, zero, zero)
         # What optimizers have found since the last backward. There may be several.
         self._good: torch.Tensor | None = None
         self._runs = Readback()
+
+    def follow(self, schedule: Schedule) -> None:
+        """Starts anew under `schedule`."""
+        self._schedule = schedule
+        self.set_state({"value": schedule.initial})
 
     @property
     def value(self) -> float:
@@ -62,7 +121,11 @@ class LossScale:
 
     def set_state(self, state: dict[str, float]) -> None:
         like = self._next._asdict()
-        scalars = {name: torch.full_like(like[name], state[name]) for name in like}
+        scalars = {
+            name: torch.full_like(like[name], state.get(name, 0)) for name in like
+        }
+        # A checkpoint may come from a run under another schedule.
+        scalars["value"].clamp_(self._schedule.minimum, self._schedule.maximum)
         self._used = self._next = _State(**scalars)
         self._good = None
 
@@ -75,13 +138,14 @@ class LossScale:
         """On a GPU, too many skips raise only once the host has heard of them."""
         good = good.to(self._used.value.device)
         self._good = good if self._good is None else self._good & good
-        self._next = self._used.advance(self._good)
+        self._next = self._used.advance(self._good, self._schedule)
         self._runs.post(self._next.skips_in_a_row)
-        if (run := max(self._runs.take_arrived(), default=0)) >= MOST_SKIPS_IN_A_ROW:
+        run = max(self._runs.take_arrived(), default=0)
+        if run >= self._schedule.most_skips:
             raise Error(
                 f"the gradients were not finite in {run:.0f} steps in a row, down to a "
-                f"loss scale of {2 * self.value:g}. If the loss is not finite either, "
-                "activations may overflow fp16; try precision='bf16'"
+                f"loss scale of {float(self._used.value):g}. If the loss is not "
+                "finite either, activations may overflow fp16; try precision='bf16'"
             )
 
 

@@ -1,0 +1,42 @@
+"""DeepSpeed's folder of checkpoints: one for each tag, and `latest` names the last."""
+
+import os
+from pathlib import Path
+
+from dsx.checkpoint import together
+from dsx.checkpoint.folder import MANIFEST
+from dsx.errors import Error
+from dsx.ranks import Ranks
+
+_LATEST = "latest"
+
+
+def mark_latest(ranks: Ranks, folder: Path, tag: str) -> None:
+    def write() -> None:
+        if ranks.index == 0:
+            with (draft := folder / f".{_LATEST}.partial").open("w") as file:
+                file.write(tag)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(folder / _LATEST)
+
+    together.run_step(ranks, "engine.save_checkpoint", write)
+
+
+def find_checkpoint(ranks: Ranks, folder: Path, tag: object) -> Path | None:
+    """That of `tag`, or else the latest, as rank 0 sees it. None if there is none."""
+
+    def look() -> str | None:
+        latest = folder / _LATEST
+        if ranks.index > 0 or (tag is None and not latest.is_file()):
+            return None
+        path = folder / (latest.read_text().strip() if tag is None else str(tag))
+        if any(path.glob("*_model_states.pt")) and not (path / MANIFEST).exists():
+            raise Error(
+                f"DeepSpeed wrote {path}, and dsx does not read its format. Convert "
+                "it with its zero_to_fp32.py, and give the weights to load_state_dict"
+            )
+        return str(path)
+
+    found = together.run_step(ranks, "engine.load_checkpoint", look)[0]
+    return None if found is None else Path(found)
