@@ -75,10 +75,11 @@ private:
               DeferOp, AccumulateOp, AllGatherOp, ReduceScatterOp, ReplicateOp,
               RefreshOp, WaitOp, SendOp, ReceiveOp, CollectedOp, CollectOp,
               DeferredOp, AllReduceOp, ReinterpretOp, StaleOp, StoreOp,
-              CarriedOp, CarryOp, CallBackOp>([&](auto known) {
-          emit(known);
-          return success();
-        })
+              CarriedOp, CarryOp, CallBackOp, EagerOp, EagerGradOp>(
+            [&](auto known) {
+              emit(known);
+              return success();
+            })
         .Case([](AssignOp) { return success(); })
         .Default([](Operation *other) {
           return other->emitOpError("has no instruction; the passes that "
@@ -290,6 +291,15 @@ private:
       action.set_stream(op.getStreamAttr().getInt());
       function.set_random(true);
     }
+  }
+
+  template <typename Op>
+    requires llvm::is_one_of<Op, EagerOp, EagerGradOp>::value
+  void emit(Op op) {
+    proto::CallBack &action = *compute(op).mutable_call_back();
+    action.set_kind(std::is_same_v<Op, EagerOp> ? proto::CallBack::FORWARD
+                                                : proto::CallBack::BACKWARD);
+    action.set_index(static_cast<int32_t>(op.getIndex()));
   }
 
   // Experts.

@@ -2,6 +2,7 @@ dsx_compiler_library(dsx_dialect
   Builder.cpp
   CollectiveOps.cpp
   Dialect.cpp
+  EagerOps.cpp
   ExpertOps.cpp
   Mesh.cpp
   NetworkOps.cpp

@@ -128,6 +128,10 @@ mlir::LogicalResult verifyMigration(mlir::Operation *op, TensorType result);
 /// Whether `op` is a cotangent, or a gradient from the next stage.
 bool bringsGradient(mlir::Operation &op);
 
+/// Whether `op` may give each rank another result for the same operands, as it
+/// does if it draws from PyTorch's generator or runs a user's Python.
+bool hasOwnEffects(mlir::Operation *op);
+
 /// The first op of a joint function's backward, or the end of the function.
 mlir::Block::iterator findBackward(FuncOp function);
 

@@ -30,6 +30,8 @@ namespace {
 
 using Excuse = std::function<bool(int)>;
 using Symbols = std::vector<int64_t>;
+using Tensors = std::vector<at::Tensor>;
+using CallBack = std::function<void(std::string, int, Tensors, Tensors)>;
 
 void translateErrors(std::exception_ptr thrown) {
   try {
@@ -140,16 +142,26 @@ void bindTransports(py::module_ &module) {
 }
 
 /// Returns the measured sizes, and the frames that the function allocated.
-std::pair<Symbols, std::map<int, at::Tensor>> runFunction(
-    TorchExecutable &executable, const std::string &name, Symbols symbols,
-    const std::vector<std::optional<at::Tensor>> &tensors,
-    std::vector<bool> conditions, uint64_t seed, Mesh *mesh, Symbols measured,
-    const std::function<void(int, at::Tensor, bool)> &callBack) {
+std::pair<Symbols, std::map<int, at::Tensor>>
+runFunction(TorchExecutable &executable, const std::string &name,
+            Symbols symbols,
+            const std::vector<std::optional<at::Tensor>> &tensors,
+            std::vector<bool> conditions, uint64_t seed, Mesh *mesh,
+            Symbols measured, const CallBack &callBack) {
   Call call{std::move(symbols), {}, std::move(conditions), seed, mesh,
             std::move(measured)};
+  auto view = [&](std::span<const Operand> operands) {
+    Tensors views;
+    for (const Operand &operand : operands)
+      views.push_back(viewOperand(operand, executable.device));
+    return views;
+  };
   if (callBack)
-    call.callBack = [&](int index, const Operand &operand, bool fills) {
-      callBack(index, viewOperand(operand, executable.device), fills);
+    call.callBack = [&](const proto::CallBack &what,
+                        std::span<const Operand> inputs,
+                        std::span<const Operand> outputs) {
+      callBack(proto::CallBack::Kind_Name(what.kind()), what.index(),
+               view(inputs), view(outputs));
     };
   call.bindings.reserve(tensors.size());
   for (const std::optional<at::Tensor> &tensor : tensors)

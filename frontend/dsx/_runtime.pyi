@@ -112,12 +112,13 @@ class Executable:
         seed: int,
         mesh: Mesh | None,
         measured: Sequence[int] = (),
-        call_back: Callable[[int, torch.Tensor, bool], None] | None = None,
+        call_back: Callable[[str, int, list[torch.Tensor], list[torch.Tensor]], None]
+        | None = None,
         /,
     ) -> tuple[list[int], dict[int, torch.Tensor]]:
         """Returns the measured sizes, and by binding the frames that it allocated.
-        `call_back` gets an index, a tensor that is valid until it returns, and
-        whether it is to fill that."""
+        `call_back` gets a kind, an index, tensors to read and tensors to fill, which
+        are valid until it returns."""
 
 # These three are only in builds with the CUDA back end.
 class Gpu:

@@ -7,8 +7,11 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from dsx import memory
-from dsx.engine import Engine, Prepared, get_engine
+from dsx.eager.settling import MisfitError
+from dsx.eager.whole import PreparedWhole
+from dsx.engine import Engine, get_engine
 from dsx.errors import Error
+from dsx.prepared import Prepared
 
 LossFunction = Callable[[Any, Any], torch.Tensor]
 
@@ -40,6 +43,19 @@ def _count_rows(arguments: Any) -> int:
     return 1
 
 
+def _count_targets(
+    engine: Engine, calls: list[Prepared], idle: int
+) -> tuple[torch.Tensor, Any] | None:
+    """Those of each call and of all ranks, if the loss is a mean over them."""
+    counts = torch.stack([call.count_targets().double() for call in calls])
+    is_eager = isinstance(calls[-1], PreparedWhole)
+    # Counting then gathers the weights, which takes all ranks.
+    for _ in range(idle if is_eager else 0):
+        calls[-1].count_targets()
+    total = engine.ranks.gather(counts.sum(), "the number of targets").sum()
+    return None if is_eager and total.isnan() else (counts, total)
+
+
 def _plan_steps(
     engine: Engine, calls: list[Prepared], rows: list[int]
 ) -> tuple[list[Prepared], torch.Tensor]:
@@ -59,16 +75,12 @@ def _plan_steps(
             f"the ranks have {counts} micro-batches. Each needs at least one, and a "
             "model that updates buffers needs the same number on all"
         )
-    if with_targets == len(counts):
-        targets = [call.invocation.count_targets(call.call.inputs) for call in calls]
-        weights = torch.stack([count.double() for count in targets])
-        total = engine.ranks.gather(weights.sum(), "the number of targets").sum()
-    else:
-        weights, total = memory.upload(rows, engine.ranks.device), all_rows
-    # All ranks that share a batch have counted it.
-    total = total / engine.ranks.batch_sharers
     # A rank that runs out keeps its peers company, at no weight.
     idle = max(counts) - len(calls)
+    found = _count_targets(engine, calls, idle) if with_targets == len(counts) else None
+    weights, total = found or (memory.upload(rows, engine.ranks.device), all_rows)
+    # All ranks that share a batch have counted it.
+    total = total / engine.ranks.batch_sharers
     shares = torch.nn.functional.pad((weights / total).nan_to_num(0), (0, idle))
     return calls + calls[-1:] * idle, shares
 
@@ -93,6 +105,26 @@ def _run_in_turn(
     finally:
         engine.deferring = outside
     return losses
+
+
+def _run(
+    engine: Engine, calls: Sequence[Prepared], cotangents: Sequence[torch.Tensor]
+) -> torch.Tensor:
+    if engine.pipeline is None or any(type(c) is PreparedWhole for c in calls):
+        return _run_in_turn(engine, calls, cotangents)
+    try:
+        return engine.pipeline.run_step(calls, cotangents)
+    except MisfitError as error:
+        engine.learn(error.misfits)
+        earlier = any(p.grad is not None for p in engine.model.parameters())
+        if earlier and torch.is_grad_enabled():
+            raise Error(
+                f"{error}, which has spoilt the gradients of this step and those that "
+                "it added to. Call zero_grad() and repeat the step, which dsx will "
+                "compile with a wider graph break"
+            ) from None
+    again = {id(call): call.again() for call in calls}
+    return _run(engine, [again[id(call)] for call in calls], cotangents)
 
 
 def forward_backward(
@@ -122,10 +154,7 @@ def forward_backward(
     ranks = engine.ranks
     # The program averages over the data ranks, and the shares already do.
     cotangents = (shares * ranks.data_count).unbind()
-    if engine.pipeline is None:
-        losses = _run_in_turn(engine, calls, cotangents)
-    else:
-        losses = engine.pipeline.run_step(calls, cotangents)
+    losses = _run(engine, calls, cotangents)
     terms = losses.to(shares) * shares
     # The mean over no targets is NaN.
     summed = terms.masked_fill(shares == 0, 0).sum() / ranks.batch_sharers

@@ -47,11 +47,14 @@ class CommHook:
             self._group = group
         self._started: dict[int, tuple[torch.Tensor, Any]] = {}
 
-    def __call__(self, index: int, tensor: torch.Tensor, fills: bool) -> None:
-        if fills:
-            tensor.copy_(self._finish(*self._started.pop(index)))
+    def __call__(
+        self, index: int, inputs: list[torch.Tensor], outputs: list[torch.Tensor]
+    ) -> None:
+        if outputs:
+            outputs[0].copy_(self._finish(*self._started.pop(index)))
             return
         # The program's own memory is reused as soon as this returns.
+        (tensor,) = inputs
         bucket = GradientBucket(tensor.clone(), index, self._names[index], self._group)
         self._started[index] = bucket.gradients, self._hook(bucket)
 

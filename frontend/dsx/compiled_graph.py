@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from dsx.agreement import digest
 from dsx.capture import Graph
+from dsx.capture.breaks.whole import WholeGraph
 from dsx.errors import Error
 from dsx.options import Batch
 from dsx.program import Demand, Program
@@ -34,7 +35,8 @@ class CompiledGraph:
         possible = [i for i, can in enumerate(captured.differentiable) if can]
         # Where a model returns a loss, that is nearly always all that is used.
         scalars = [i for i in possible if i in _find_scalar_outputs(captured)]
-        expected = tuple(scalars or possible)
+        is_whole = isinstance(captured, WholeGraph)
+        expected = tuple(scalars if scalars and not is_whole else possible)
         self.expects_all_cotangents = len(expected) == len(possible)
         self.program = engine.compile(captured, batch, expected, "graph")
         self.variants = {(expected, False): self.program}

@@ -14,6 +14,7 @@ from dsx.errors import Error
 from dsx.meta import building
 from dsx.options import Options, parse_options
 from dsx.ranks import Ranks
+from dsx.state.int8 import hold_frozen_in_int8
 from dsx.state.parameters import check_compilable, copy_from_first_rank, find_device
 from dsx.state.store import open_file
 from dsx.topology import survey
@@ -66,6 +67,8 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
             weights. dsx scales the loss itself.
         loss_scale: under fp16, a fixed scale, or a dict of its schedule with any of
             "initial", "window", "hysteresis", "consecutive" and "minimum".
+        frozen_weights: "int8" holds the frozen weights of linear layers so, as suits
+            the base of LoRA. This is lossy.
         fp8_comm: weights, activations and gradients travel in fp8. This is lossy,
             as the next three are.
         fp8_matmul: linear layers multiply in fp8.
@@ -121,6 +124,9 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
     if device is not None:
         ranks.use_device(device)
     copy_from_first_rank(model, ranks)
+    if chosen.frozen_weights:
+        with ranks.compiling():
+            hold_frozen_in_int8(model)
     if chosen.tp > 1:
         own = chosen.transport == "gloo" or has_spare_cores()
         background = all(ranks.exchange(own, "the kind of transport"))

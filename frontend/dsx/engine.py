@@ -17,9 +17,12 @@ from dsx.agreement import Agreement
 from dsx.averaging import Averager
 from dsx.budget import Budget
 from dsx.capture import Call, Graph, Tracer
+from dsx.capture.breaks.whole import WholeGraph
 from dsx.comm_hook import CommHook
 from dsx.compiled_graph import CompiledGraph
 from dsx.compiler import Compiler
+from dsx.eager.running import Misfit
+from dsx.eager.whole import PreparedWhole
 from dsx.errors import Error
 from dsx.execution import Invocation
 from dsx.memory import FramePool
@@ -29,6 +32,7 @@ from dsx.options import Batch, Options
 from dsx.outputs import gather_outputs
 from dsx.pipeline.running import Pipeline, PipelinedInvocation
 from dsx.precision import Precision
+from dsx.prepared import Prepared
 from dsx.program import Program
 from dsx.ranks import Ranks
 from dsx.state import owners
@@ -38,22 +42,6 @@ from dsx.state.store import Store
 MAX_GRAPHS = 64
 
 _engines: weakref.WeakValueDictionary[int, "Engine"] = weakref.WeakValueDictionary()
-
-
-@dataclasses.dataclass
-class Prepared:
-    """A call that is matched to its graph and ready to run."""
-
-    invocation: Invocation
-    call: Call
-
-    def run(self) -> Any:
-        return self.finish(self.invocation.call(self.call.inputs))
-
-    def finish(self, outputs: Sequence[torch.Tensor]) -> Any:
-        # A program has one device, and the model may have moved some results off it.
-        places = self.invocation.graph.captured.output_devices
-        return self.call.finish(list(map(torch.Tensor.to, outputs, places)))
 
 
 class Engine:
@@ -95,12 +83,14 @@ class Engine:
         self.graphs: list[CompiledGraph] = []
         self.compiles = 0
         self.recompile_reasons: list[str] = []
+        # Why graphs were last withdrawn, until the next is compiled.
+        self._withdrawal: str | None = None
         self.deferring = False
         self.gathered = 0
         self._size_hints: Sequence[int] = ()
         self._layout = ""
         self.precision = Precision(model, options.precision)
-        self._tracer = Tracer(model, model.forward)
+        self._tracer = Tracer(model, model.forward, options.fullgraph)
         model.forward = CompiledForward(self, model.forward)
         _engines[id(model)] = self
 
@@ -170,8 +160,41 @@ class Engine:
             observe(args, kwargs)
         given = gather_outputs((args, kwargs, loss))
         args, kwargs, loss = self.precision.widen_inputs(given)
+        return self._prepare_plain(args, kwargs, loss_only, loss)
+
+    def _prepare_plain(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        loss_only: bool,
+        loss: dict[str, Any],
+    ) -> Prepared:
         with self.precision.without_autocast(self.ranks.device):
-            return self._match(args, kwargs, loss_only, loss)
+            graph, call = self._match(args, kwargs, loss_only, loss)
+        invocation = self._invoke(graph, call)
+        again = functools.partial(self._prepare_plain, args, kwargs, loss_only, loss)
+        if isinstance(graph.captured, WholeGraph):
+            forward = self._tracer.forward
+            return PreparedWhole(invocation, call, again, forward, args, kwargs, loss)
+        return Prepared(invocation, call, again)
+
+    def learn(self, misfits: Sequence[Misfit]) -> None:
+        """Later captures give these modules static sizes, or else break around them."""
+        lessons = self._tracer.lessons
+        known = set(lessons.static)
+        for path, why, may_be_sizes in misfits:
+            if may_be_sizes and path not in known:
+                lessons.static.add(path)
+            else:
+                lessons.unfit.setdefault(path, why)
+            self._withdrawal = f"`{path}` {why}"
+        paths = {misfit.path for misfit in misfits}
+        self.withdraw(lambda graph: any(site.path in paths for site in graph.sites))
+
+    def withdraw(self, is_meant: Callable[[Graph], bool]) -> None:
+        for graph in self.graphs:
+            graph.captured.is_withdrawn = is_meant(graph.captured)
+        self.graphs = [each for each in self.graphs if not each.captured.is_withdrawn]
 
     def _settle_device(self, arguments: Any) -> None:
         """A model that holds no tensors runs where its first arguments are."""
@@ -190,15 +213,17 @@ class Engine:
         kwargs: dict[str, Any],
         loss_only: bool,
         loss: dict[str, Any],
-    ) -> Prepared:
-        reason = None
-        for position, graph in enumerate(self.graphs):
+    ) -> tuple[CompiledGraph, Call]:
+        reason, self._withdrawal = self._withdrawal, None
+        # One that runs the whole model eagerly would fit calls that others do.
+        for graph in sorted(self.graphs, key=lambda g: type(g.captured) is WholeGraph):
             if graph.loss_only != loss_only:
                 continue
             call = graph.captured.bind(args, kwargs, **loss)
             if not isinstance(call, str):
-                self.graphs.insert(0, self.graphs.pop(position))
-                return self._invoke(graph, call)
+                self.graphs.remove(graph)
+                self.graphs.insert(0, graph)
+                return graph, call
             reason = reason or call
 
         with self.ranks.compiling():
@@ -218,7 +243,7 @@ class Engine:
         if self.parameters is None:
             graph = self._fix_layout(graph)
         self._remember(graph, reason)
-        return self._invoke(graph, call)
+        return graph, call
 
     def _describe_batch(self, loss_only: bool, symbols: Sequence[int]) -> Batch:
         count = self.micro_batches if loss_only else 1
@@ -229,18 +254,25 @@ class Engine:
         self, captured: Graph, loss_only: bool, symbols: Sequence[int]
     ) -> CompiledGraph:
         sizes = self._size_hints if self.options.plans_together else symbols
-        return CompiledGraph(
-            self, captured, loss_only, self._describe_batch(loss_only, sizes)
-        )
+        batch = self._describe_batch(loss_only, sizes)
+        try:
+            return CompiledGraph(self, captured, loss_only, batch)
+        except Error as error:
+            if not isinstance(captured, WholeGraph):
+                raise
+            raise Error(
+                f"the whole model has to run eagerly ({captured.cause.reason}), and "
+                f"then: {error}"
+            ) from None
 
-    def _invoke(self, graph: CompiledGraph, call: Call) -> Prepared:
+    def _invoke(self, graph: CompiledGraph, call: Call) -> Invocation:
         if self.budget is not None:
             batch = self._describe_batch(graph.loss_only, call.symbols)
             graph = graph.fit(batch, self.budget.limit)
             self.budget.make_room(graph.count_demand(batch))
         self.last_graph = graph
         kind = PipelinedInvocation if self.pipeline else Invocation
-        return Prepared(kind(self, graph, call.symbols), call)
+        return kind(self, graph, call.symbols)
 
     def _fix_layout(self, graph: CompiledGraph) -> CompiledGraph:
         """Ranks with different first batches may have chosen different layouts."""
@@ -295,6 +327,13 @@ class Engine:
             entry = "dsx.forward_backward" if graph.loss_only else "the model itself"
             self.recompile_reasons.append(reason or f"the first call of {entry}")
             del self.recompile_reasons[:-MAX_GRAPHS]
+        if isinstance(graph.captured, WholeGraph):
+            warnings.warn(
+                f"dsx runs all of {type(self.model).__name__} eagerly, with all its "
+                f"weights gathered: {graph.captured.cause.reason}. Move that code into "
+                "a small module whose results have fixed shapes; dsx.explain says more",
+                stacklevel=2,
+            )
         self.compiles += 1
         self.graphs.insert(0, graph)
         if len(self.graphs) > MAX_GRAPHS:

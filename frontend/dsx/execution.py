@@ -1,5 +1,6 @@
 """Runs one call of a compiled graph, and ties its backward into autograd."""
 
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,10 @@ import torch
 
 from dsx import memory
 from dsx.agreement import Agreement
+from dsx.capture import Graph
+from dsx.capture.breaks.whole import WholeGraph
+from dsx.eager.running import EagerRun
+from dsx.eager.settling import settle_backwards, settling_forwards
 from dsx.errors import Error
 from dsx.outputs import Contents, SplitOutput, get_plain
 from dsx.program import Function, Program
@@ -32,16 +37,41 @@ class Invocation:
         self, engine: "Engine", graph: "CompiledGraph", symbols: Sequence[int]
     ) -> None:
         assert engine.parameters is not None
-        self._engine = engine
+        self.engine = engine
         self._parameters = engine.parameters
         self._buckets = engine.parameters.buckets
         self.device = engine.ranks.device
         self.symbols = graph.last_symbols = tuple(symbols)
         self.seed = 0
+        self._trains = torch.is_grad_enabled()
         # The sizes that its functions have found so far.
         self._measured: Sequence[int] = ()
         self._versions: list[int] = []
         self.graph = graph
+        # Of its last forward, if the graph has breaks.
+        self.eager: EagerRun | None = None
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether this rank evaluates without its peers."""
+        if self._trains or self.engine.ranks.batch_sharers > 1:
+            return False
+        forward = self.graph.program.functions["forward"]
+        return not forward.executable.collectives(forward.name, self.symbols)
+
+    def _call_back(
+        self,
+        kind: str,
+        index: int,
+        inputs: list[torch.Tensor],
+        outputs: list[torch.Tensor],
+    ) -> None:
+        if kind == "BUCKET":
+            assert self.engine.comm_hook is not None
+            self.engine.comm_hook(index, inputs, outputs)
+        else:
+            assert self.eager is not None
+            self.eager.call_back(kind, index, inputs, outputs)
 
     def adapt(self, tensor: torch.Tensor) -> torch.Tensor:
         """`tensor` as a program takes it."""
@@ -55,8 +85,8 @@ class Invocation:
         if role == "FRAME":
             store = self._parameters.store if function.offloads_frames else None
             # A disk may be full.
-            with self._engine.ranks.aborting_on_error():
-                return self._engine.frames[number].take(shape[0], self.device, store)
+            with self.engine.ranks.aborting_on_error():
+                return self.engine.frames[number].take(shape[0], self.device, store)
         return memory.allocate(shape, function.bindings[position].dtype, self.device)
 
     def run(
@@ -93,8 +123,8 @@ class Invocation:
                 conditions.append(deferring == (kind == "DEFERRING"))
             else:
                 conditions.append(facts.get((kind, number), False))
-        mesh = self._engine.ranks.mesh
-        if self._engine.offload_file is not None:
+        mesh = self.engine.ranks.mesh
+        if self.engine.offload_file is not None:
             release_pages()
         self._measured, frames = function.executable.run(
             function.name,
@@ -104,7 +134,7 @@ class Invocation:
             self.seed,
             mesh,
             self._measured,
-            self._engine.comm_hook,
+            self._call_back,
         )
         for position, frame in frames.items():
             tensors["FRAME", function.bindings[position].number] = frame
@@ -148,7 +178,7 @@ class Invocation:
     def _gather(
         self, number: int, function: Function, piece: torch.Tensor
     ) -> torch.Tensor:
-        mesh = self._engine.ranks.mesh
+        mesh = self.engine.ranks.mesh
         assert mesh is not None
         mesh.agree(
             f"reads the model's output {number}, of which each rank has a piece", 0
@@ -168,19 +198,22 @@ class Invocation:
         return self.adapt(cotangent) if cut is None else self._apply(cut, cotangent)
 
     def draw_seed(self) -> int:
+        draws = any(f.random for f in self.graph.program.functions.values())
+        return self.draw_any_seed() if draws else 0
+
+    def draw_any_seed(self) -> int:
         """Follows torch.manual_seed, and differs from one data rank to the next."""
-        if not any(f.random for f in self.graph.program.functions.values()):
-            return 0
         drawn = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
-        return (drawn + self._engine.ranks.data_index * 0x9E3779B97F4A7C15) % 2**64
+        return (drawn + self.engine.ranks.data_index * 0x9E3779B97F4A7C15) % 2**64
 
     def run_forward(self, inputs: Sequence[torch.Tensor]) -> Tensors:
         tensors: Tensors = {("INPUT", i): self.adapt(x) for i, x in enumerate(inputs)}
-        if self._engine.ranks.batch_sharers > 1:
-            agree_on_forwards(self._engine.agreement, "a forward", [self], [inputs])
-        else:
-            self.seed = self.draw_seed()
-        self._run_forwards(tensors)
+        with start_eager_runs([self], [inputs]):
+            if self.engine.ranks.batch_sharers > 1:
+                agree_on_forwards(self.engine.agreement, "a forward", [self], [inputs])
+            else:
+                self.seed = self.draw_seed()
+            self._run_forwards(tensors)
         self.write_back(inputs, tensors)
         return tensors
 
@@ -213,8 +246,8 @@ class Invocation:
 
     def open_ledger(self, programs: Sequence[Program]) -> Ledger:
         backwards = [function for each in programs for function in each.backwards]
-        reductions, deferring = programs[0].reductions, self._engine.deferring
-        self._engine.note_backward()
+        reductions, deferring = programs[0].reductions, self.engine.deferring
+        self.engine.note_backward()
         return Ledger(self._parameters, backwards, reductions, deferring)
 
     def run_backward(
@@ -233,11 +266,12 @@ class Invocation:
                 if not bucket.layout.collected:
                     tensors["DEFERRED", number] = None
         ledger = self.open_ledger([program]) if accumulate else None
-        if self._engine.ranks.batch_sharers > 1:
-            self._engine.agreement.check(
+        if self.engine.ranks.batch_sharers > 1:
+            self.engine.agreement.check(
                 "a backward",
                 (self.graph.digest, self.symbols, list(cotangents)),
-                cotangents.values(),
+                # Eager kernels need not give each rank the same bits.
+                () if type(self.graph.captured) is WholeGraph else cotangents.values(),
                 ledger.names if ledger else (),
             )
         for number, cotangent in cotangents.items():
@@ -248,8 +282,32 @@ class Invocation:
         self, program: Program, tensors: Tensors, ledger: Ledger | None
     ) -> None:
         self.run(program.functions["backward"], tensors, ledger)
+        settle_backwards(self.engine.ranks, list_eager_runs([self]), ledger)
         if ledger is not None:
             ledger.close()
+
+
+def list_eager_runs(invocations: Sequence[Invocation]) -> list[EagerRun]:
+    return [each.eager for each in invocations if each.eager is not None]
+
+
+def start_eager_runs(
+    invocations: Sequence[Invocation], inputs: Sequence[Sequence[torch.Tensor]]
+) -> contextlib.AbstractContextManager[None]:
+    """Their forwards are to run within the result."""
+    held: list[torch.Tensor] = []
+    written: list[torch.Tensor] = []
+    for each, tensors in zip(invocations, inputs, strict=True):
+        captured = each.graph.captured
+        if captured.has_breaks:
+            each.eager = EagerRun(captured)
+            held += tensors[captured.count_arguments() :]
+            written += [tensors[number] for number in each.graph.written_inputs]
+    runs = [run for run in list_eager_runs(invocations) if run.graph.sites]
+    if not runs:
+        return contextlib.nullcontext()
+    first = invocations[0]
+    return settling_forwards(first.engine, runs, held, written, first.is_alone)
 
 
 def agree_on_forwards(
@@ -318,10 +376,16 @@ class _CompiledCall(torch.autograd.Function):
         invocation: Invocation = ctx.invocation
         tensors: Tensors = dict(zip(ctx.saved_keys, ctx.saved_tensors, strict=True))
         arrived = {i: get_plain(c) for i, c in enumerate(cotangents) if c is not None}
+        keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
+        if invocation.eager is not None:
+            invocation.eager.start_backward(arrived, keeps_graph)
+            arrived = _fill_cotangents(
+                invocation.graph.captured, arrived, invocation.device
+            )
         program = invocation.graph.find_variant(tuple(arrived)) if arrived else None
         for function in program.backwards if program else ():
             tensors.update(_take_spares(ctx.spares, function))
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not keeps_graph:
             ctx.spares.clear()
         if program and program.backwards:
             # autograd.grad() for an input asks for no parameter's gradient.
@@ -335,6 +399,21 @@ class _CompiledCall(torch.autograd.Function):
             for i, device in enumerate(ctx.devices)
         )
         return None, None, *gradients
+
+
+def _fill_cotangents(
+    graph: Graph, arrived: dict[int, torch.Tensor], device: torch.device
+) -> dict[int, torch.Tensor]:
+    """Ranks that run a whole model eagerly may each have used other weights."""
+    if not isinstance(graph, WholeGraph):
+        return arrived
+    return {
+        number: arrived[number].to_dense()
+        if number in arrived
+        else torch.zeros(parameter.shape, dtype=parameter.dtype, device=device)
+        for number, parameter in enumerate(graph.slots.parameters)
+        if graph.differentiable[number]
+    }
 
 
 def _get_version(tensor: torch.Tensor) -> int:

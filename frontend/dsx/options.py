@@ -29,6 +29,7 @@ _KINDS: dict[str, tuple[tuple[Any, ...], str]] = {
     "ep": _WHOLE,
     "precision": ((str,), '"bf16" or "fp16"'),
     "loss_scale": ((numbers.Real, Mapping), "a number, or a dict of its schedule"),
+    "frozen_weights": ((str,), '"int8"'),
     "fp8_comm": _TRUTH,
     "fp8_matmul": _TRUTH,
     "compress_grads": ((str,), '"int8", "int4" or "loco"'),
@@ -92,6 +93,7 @@ class Options:
     ep: int = 1
     precision: str | None = None
     loss_scale: Schedule | None = None
+    frozen_weights: str | None = None
     fp8_comm: bool = False
     fp8_matmul: bool = False
     compress_grads: str | None = None
@@ -232,6 +234,8 @@ def parse_options(keywords: Mapping[str, Any], ranks: int) -> Options:
             raise Error('loss_scale has no effect without precision="fp16"; drop it')
         given["loss_scale"] = parse_schedule(given["loss_scale"])
     options = Options(dp=ranks // sharing, **given)
+    if options.frozen_weights not in (None, "int8"):
+        raise Error(f'frozen_weights must be "int8", not {options.frozen_weights!r}')
     if options.transport not in ("auto", "shm", "gloo", "nccl"):
         raise Error(
             f"transport={options.transport!r} is unknown; "

@@ -44,8 +44,8 @@ class Ranks:
         self.averages_weights = options.averaging != "gradients"
         self.mesh: runtime.Mesh | None = None
         self.transports: dict[str, str] = {}
-        connections.start_distributed(options.timeout)
         if self.count > 1:
+            connections.start_distributed(options.timeout)
             self._board = connections.get_switchboard(options.timeout)
             self.index = self._board.rank
             hosts = self._connect("all ranks", range(self.count))

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from dsx.capture.breaks.site import Site
+from dsx.capture.breaks.whole import WholeGraph
 from dsx.compiled_graph import CompiledGraph
 from dsx.devices import count_arena_bytes
 from dsx.engine import Engine, get_engine
@@ -26,6 +28,7 @@ class Report:
     """Graphs captured. A further backward of one graph counts in `variants`."""
     variants: int
     graph_breaks: int
+    """The modules that run in eager PyTorch."""
     bytes_sent: int
     weight_bytes: int
     gradient_bytes: int
@@ -121,6 +124,34 @@ def _describe_graph(graph: CompiledGraph, place: int) -> Iterator[str]:
         yield f"  remark: {remark}"
 
 
+def _find_breaks(engine: Engine) -> dict[str, Site | WholeGraph]:
+    """By path, as the most recently used graph has them."""
+    found: dict[str, Site | WholeGraph] = {}
+    for graph in engine.graphs:
+        if isinstance(graph.captured, WholeGraph):
+            found.setdefault("", graph.captured)
+        for site in graph.captured.sites:
+            found.setdefault(site.path, site)
+    return found
+
+
+def _describe_breaks(engine: Engine) -> Iterator[str]:
+    everything = max(sum(p.numel() for p in engine.model.parameters()), 1)
+    for path, found in _find_breaks(engine).items():
+        kind = type(engine.model.get_submodule(path)).__name__
+        yield f"  graph break: {f'`{path}`' if path else 'the whole model'} ({kind})"
+        yield f"    reason: {found.cause.reason}"
+        if found.cause.widening:
+            yield f"    no smaller, because {found.cause.widening}"
+        weights = found.slots.parameters
+        size = _format_bytes(sum(p.numel() * p.element_size() for p in weights))
+        share = sum(p.numel() for p in weights) / everything
+        cost = f"{size} of weights ({share:.0%}) are gathered as a unit"
+        if found.seconds is not None:
+            cost += f"; its last forward took {1000 * found.seconds:.3g} ms"
+        yield f"    cost: {cost}"
+
+
 def _describe(engine: Engine, report: Report) -> Iterator[str]:
     ranks = engine.ranks
     yield f"{type(engine.model).__name__} on rank {ranks.index} of {ranks.count}"
@@ -163,6 +194,7 @@ def _describe(engine: Engine, report: Report) -> Iterator[str]:
         f"Compiles: {report.compiles}, further backward variants: {report.variants}, "
         f"graph breaks: {report.graph_breaks}"
     )
+    yield from _describe_breaks(engine)
     for reason in engine.recompile_reasons:
         yield f"  compiled again: {reason}"
     for graph in engine.graphs:
@@ -183,8 +215,7 @@ def explain(model: torch.nn.Module) -> Report:
     report = Report(
         compiles=engine.compiles,
         variants=sum(len(graph.variants) - 1 for graph in engine.graphs),
-        # What cannot be captured is an error for now.
-        graph_breaks=0,
+        graph_breaks=len(_find_breaks(engine)),
         bytes_sent=engine.ranks.mesh.bytes_sent if engine.ranks.mesh else 0,
         weight_bytes=_count_bytes(weights)
         if weights

@@ -17,7 +17,8 @@ static int64_t roundTime(double nanoseconds) {
 
 bool isHeavy(Operation *op) {
   return isa<MatmulOp, AttentionOp, AttentionGradOp, EmbeddingOp,
-             EmbeddingGradOp, GroupedMatmulOp, GroupedMatmulGradOp, AtenOp>(op);
+             EmbeddingGradOp, GroupedMatmulOp, GroupedMatmulGradOp, AtenOp,
+             EagerOp, EagerGradOp>(op);
 }
 
 // One core with its neighbours on the host, or a recent GPU with its own on
@@ -55,6 +56,21 @@ double CostModel::countFlops(Operation *op) const {
     return attend(attention, 2);
   if (auto attention = dyn_cast<AttentionGradOp>(op))
     return attend(attention, 5);
+  // As if each row of the largest operand met each weight once.
+  auto guess = [&](auto eager, double products) {
+    double weights = 0, rows = 1;
+    for (Value weight : eager.getInputs().take_front(eager.getWeights()))
+      weights += countElements(weight);
+    for (Value input : eager.getInputs().drop_front(eager.getWeights()))
+      if (!shapeOf(input).empty())
+        rows = std::max(rows,
+                        countElements(input) / std::max(length(input, 1), 1.0));
+    return 2 * products * rows * weights;
+  };
+  if (auto eager = dyn_cast<EagerOp>(op))
+    return guess(eager, 1);
+  if (auto eager = dyn_cast<EagerGradOp>(op))
+    return guess(eager, 2);
 
   auto aten = dyn_cast<AtenOp>(op);
   bool backward = aten && aten.getOp() == "aten::convolution_backward";

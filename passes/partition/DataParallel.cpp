@@ -33,7 +33,7 @@ MeshAttr makeMesh(MeshAttr given, int64_t ranks, int64_t shards) {
 bool differsByRank(Operation *op, ArrayRef<MeshAxis> axes) {
   if (auto input = dyn_cast<InputOp>(op))
     return !input.getShared();
-  if (auto aten = dyn_cast<AtenOp>(op); aten && aten.getEffectsAttr())
+  if (hasOwnEffects(op))
     return true;
   auto varies = [&](Value operand) {
     return llvm::any_of(axes, [&](const MeshAxis &axis) {

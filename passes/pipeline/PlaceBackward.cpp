@@ -37,6 +37,9 @@ private:
     int64_t floor = 0;
     if (auto gradient = dyn_cast<GradientOp>(op))
       floor = staging.getHolders(gradient.getTargetAttr()).front();
+    // Only the stage of its forward has what that left behind.
+    if (auto eager = dyn_cast<EagerGradOp>(op))
+      floor = getStage(eager.getTicket().getDefiningOp());
     for (Value result : op->getResults())
       for (Operation *user : graph.getUsers(result))
         floor = std::max(floor, floors.lookup(user));
@@ -92,7 +95,7 @@ private:
         target = std::max(target, getStage(user));
       saving += graph.getUsers(result).empty() ? 0 : costs.getSendTime(result);
     }
-    if (target < 0 || target >= getStage(op))
+    if (target < 0 || target >= getStage(op) || isa<EagerGradOp>(op))
       return;
     for (Value need : graph.getNeeds(op)) {
       auto weight = need.getDefiningOp<WeightOp>();

@@ -140,7 +140,7 @@ private:
     if (auto pin = dyn_cast<PinOp>(op); pin && pin.getSplit().getAxis() == axis)
       return define(pin, {pin.getSplit()},
                     get(pin.getInput(), {pin.getSplit()}));
-    if (auto aten = dyn_cast<AtenOp>(op); aten && aten.getEffectsAttr())
+    if (hasOwnEffects(op))
       return rewriteDraw(op);
     if (!plan.ways.contains(op))
       noteUnsplit(op);
@@ -154,8 +154,12 @@ private:
       return get(operand, {}).front();
     });
     Operation *own = cloneWith(builder, op, operands, {});
-    for (auto [result, drawn] : llvm::zip(op->getResults(), own->getResults()))
-      define(result, {}, {reshard(builder, drawn, axis, {}, {})});
+    for (auto [result, drawn] :
+         llvm::zip(op->getResults(), own->getResults())) {
+      bool isTicket = isa<EagerOp>(op) && result.getResultNumber() == 0;
+      define(result, {},
+             {isTicket ? drawn : reshard(builder, drawn, axis, {}, {})});
+    }
   }
 
   StringAttr axis;

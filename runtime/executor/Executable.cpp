@@ -214,8 +214,7 @@ private:
     } else if (instruction.has_call_back()) {
       if (!call.callBack)
         fail("the program calls back, and the caller gave no function");
-      call.callBack(instruction.call_back().index(),
-                    inputs.empty() ? outputs[0] : inputs[0], inputs.empty());
+      call.callBack(instruction.call_back(), inputs, outputs);
     } else {
       loaded.actions[index]({instruction, inputs, outputs,
                              measurements.getSizes(), call.conditions,

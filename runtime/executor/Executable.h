@@ -29,9 +29,10 @@ struct Call {
   /// From the outcome of the function before, such as a backward's forward.
   // NOLINTNEXTLINE(readability-redundant-member-init): so it can be left out.
   std::vector<int64_t> measured = {};
-  /// Runs a CallBack: it reads the operand, or else `fills` it.
-  std::function<void(int index, const Operand &operand, bool fills)> callBack =
-      nullptr;
+  /// Runs a CallBack.
+  std::function<void(const proto::CallBack &, std::span<const Operand> inputs,
+                     std::span<const Operand> outputs)>
+      callBack = nullptr;
 };
 
 /// What only the run of a function could tell.

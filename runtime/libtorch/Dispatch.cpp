@@ -42,8 +42,11 @@ public:
   c10::IValue convert(const Argument &argument,
                       const c10::Argument &formal) const {
     c10::IValue value = convert(argument, formal.type(), formal.N());
+    // A Scalar may hold a bool, which the schema's types do not allow for.
+    bool isScalar =
+        value.isBool() && c10::NumberType::get()->isSubtypeOf(*formal.type());
     // A boxed call trusts its stack, so a value of another kind must stop here.
-    if (!value.type()->isSubtypeOf(*formal.type()))
+    if (!isScalar && !value.type()->isSubtypeOf(*formal.type()))
       fail("argument `", formal.name(), "` must be ", formal.type()->str(),
            " but is ", value.type()->str());
     return value;

@@ -197,6 +197,8 @@ private:
     case Instruction::kWait:
       return checkWait(instruction);
     case Instruction::kCallBack: {
+      if (instruction.call_back().kind() != proto::CallBack::BUCKET)
+        return;
       int outputs = instruction.inputs().empty() ? 1 : 0;
       return checkOperands(instruction, 0, 1, outputs, outputs);
     }

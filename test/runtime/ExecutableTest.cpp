@@ -105,15 +105,26 @@ TEST_P(ExecutableTest, CallsBackToReadAndToFill) {
   ProgramBuilder builder;
   builder.add({builder.bind({3})}, {}).mutable_call_back()->set_index(7);
   builder.add({}, {builder.bind({2})}).mutable_call_back()->set_index(7);
-  std::vector<at::Tensor> tensors{at::zeros({3}), at::zeros({2})};
+  builder.add({0, 1}, {builder.bind({4})})
+      .mutable_call_back()
+      ->set_kind(proto::CallBack::BACKWARD);
+  std::vector<at::Tensor> tensors{at::zeros({3}), at::zeros({2}),
+                                  at::zeros({4})};
   EXPECT_THAT([&] { run(builder, tensors); }, failsWith("gave no function"));
   std::vector<Shape> calls;
   Call call;
-  call.callBack = [&](int index, const Operand &operand, bool fills) {
-    calls.push_back({index, operand.view->elements, fills});
+  call.callBack = [&](const proto::CallBack &what,
+                      std::span<const Operand> inputs,
+                      std::span<const Operand> outputs) {
+    Shape &seen = calls.emplace_back(Shape{what.kind(), what.index()});
+    for (const Operand &input : inputs)
+      seen.push_back(input.view->elements);
+    for (const Operand &output : outputs)
+      seen.push_back(-output.view->elements);
   };
   run(builder, tensors, call);
-  EXPECT_EQ(calls, (std::vector<Shape>{{7, 3, 0}, {7, 2, 1}}));
+  EXPECT_EQ(calls,
+            (std::vector<Shape>{{0, 7, 3}, {0, 7, -2}, {2, 0, 3, 2, -4}}));
 }
 
 TEST_P(ExecutableTest, ChecksBindings) {

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from dsx.capture.locations import Location
+from dsx.capture.modes import Modes
 from dsx.capture.recorder import Recorder
 from dsx.capture.signals import Unshareable
 from dsx.capture.structure import map_leaves
@@ -80,30 +81,11 @@ class _Number:
     number: int
 
 
-class _Modes(NamedTuple):
-    grad: bool
-    autocast: bool
-    dtype: torch.dtype
-
-    @staticmethod
-    def current(device: str) -> _Modes:
-        return _Modes(
-            torch.is_grad_enabled(),
-            torch.is_autocast_enabled(device),
-            torch.get_autocast_dtype(device),
-        )
-
-    def apply(self, device: str) -> None:
-        torch._C._set_grad_enabled(self.grad)
-        torch.set_autocast_enabled(device, self.autocast)
-        torch.set_autocast_dtype(device, self.dtype)
-
-
 class _Invocation(NamedTuple):
     function: Callable[..., Any]
     args: Any
     kwargs: Any
-    modes: _Modes
+    modes: Modes
     location: Location
 
 
@@ -153,7 +135,7 @@ class Block:
         name = getattr(function, "__name__", "")
         if name in _AUTOGRAD_CALLS:
             raise Unshareable(self.kind, f"it uses {name} on a tensor")
-        modes = _Modes.current(self._device)
+        modes = Modes.current(self._device)
         key: list[Any] = [function, modes, location.checkpoint, len(args), *kwargs]
         args, kwargs = map_leaves(lambda v: self._argument(v, key), (args, kwargs), key)
         invocation = _Invocation(function, args, kwargs, modes, location)
@@ -224,7 +206,7 @@ class Block:
         """Runs the logged calls into the template, and gives the last one's result."""
         if self._template is None:
             self._template = Template(self.kind, self._recorder)
-        modes = _Modes.current(self._device)
+        modes = Modes.current(self._device)
         result = None
         try:
             with self._recorder.into(self._template.recording):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from dsx.capture import ir
+from dsx.capture.breaks.reach import Reach
 from dsx.capture.guards import (
     StateGuards,
     current_modes,
@@ -49,6 +51,11 @@ class Graph:
         self.output_devices = results.devices
         self.has_targets = self.module.functions[-1].name == "targets"
         self.remarks = remarks
+        # By the index of their ops.
+        self.sites = trace.eager_calls.sites
+        self.has_breaks = bool(self.sites)
+        # Set once one of those has turned out not to fit.
+        self.is_withdrawn = False
 
         self._device = trace.stand_ins.device.type
         self._modes = current_modes(self._device)
@@ -94,6 +101,14 @@ class Graph:
         if layout and not layout.endswith("\n"):
             layout += "\n"
         return self._head + layout + self._body
+
+    @functools.cached_property
+    def reach(self) -> Reach:
+        return Reach(self.module)
+
+    def find_changed_state(self) -> str | None:
+        """What the graph has read and is no longer so, as after an eager module."""
+        return self._state.find_changed_value()
 
     def count_arguments(self) -> int:
         """How many of a call's inputs the caller passed. The model holds the rest."""

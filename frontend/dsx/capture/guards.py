@@ -87,8 +87,7 @@ class StateGuards:
         for table in tables:
             table.before = dict.fromkeys(table.before)
 
-    def miss(self) -> str | None:
-        """What has changed, if anything has."""
+    def find_changed_value(self) -> str | None:
         values = list(map(dict.get, self._dicts, self._keys, itertools.repeat(MISSING)))
         if not all(map(operator.is_, values, self._values)):
             for place, old, new in zip(self._places, self._values, values, strict=True):
@@ -96,6 +95,15 @@ class StateGuards:
                     name = place.table.describe(place.key)
                     return f"{name} changed from {_show(old)} to {_show(new)}"
             self._values = values
+        for series in self._series:
+            if not series.is_unchanged():
+                return f"`{series.name}` changed"
+        return None
+
+    def miss(self) -> str | None:
+        """What has changed, if anything has."""
+        if changed := self.find_changed_value():
+            return changed
         lengths = list(map(dict.__len__, self._sized))
         if lengths != self._lengths:
             for table in self._tables:
@@ -106,9 +114,6 @@ class StateGuards:
         for table, key in self._tensors:
             if not _is_data(table.get(key)):
                 return f"{table.describe(key)} is no longer a tensor"
-        for series in self._series:
-            if not series.is_unchanged():
-                return f"`{series.name}` changed"
         with torch._C.DisableTorchFunction():
             described = list(map(describe_tensor, self._parameters))
         if described != self._described:

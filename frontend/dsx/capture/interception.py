@@ -18,16 +18,28 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dsx.capture.blocks import Block, Handle, Step, find_blocks
+from dsx.capture.breaks.policy import Breaks
+from dsx.capture.checks import READS, UNFOLDED, fold_read
 from dsx.capture.locations import Location, locate
 from dsx.capture.patching import patched
 from dsx.capture.recorder import Recorder, Ref
-from dsx.capture.signals import Retreats, UnseenFunction, Unshareable, UntraceableError
+from dsx.capture.signals import (
+    Retreats,
+    UnseenFunction,
+    Unshareable,
+    UntraceableError,
+    attribute,
+)
 from dsx.capture.standins import StandIns
 from dsx.capture.structure import map_leaves
 
 _LOSSES = (nn.functional.cross_entropy, nn.functional.nll_loss)
 _LIKELIHOODS = (torch.ops.aten.nll_loss_forward, torch.ops.aten.nll_loss2d_forward)
 _MEAN = 1
+# The generator behind non-reentrant checkpoints. Older releases lack the suffix.
+CHECKPOINT = "_checkpoint_without_reentrant_generator_impl"
+if not hasattr(torch.utils.checkpoint, CHECKPOINT):
+    CHECKPOINT = CHECKPOINT.removesuffix("_impl")
 
 
 def _sets_a_mode(function: Any) -> bool:
@@ -36,10 +48,23 @@ def _sets_a_mode(function: Any) -> bool:
 
 
 class Interceptor(TorchFunctionMode):
+    """`call_eagerly` stands for the modules among `breaks`. `check` raises if the
+    model has done what no graph repeats."""
+
     def __init__(
-        self, model: nn.Module, stand_ins: StandIns, retreats: Retreats
+        self,
+        model: nn.Module,
+        stand_ins: StandIns,
+        retreats: Retreats,
+        breaks: Breaks,
+        call_eagerly: Callable[[nn.Module, str, tuple[Any, Any]], Any],
+        check: Callable[[], None],
     ) -> None:
         super().__init__()
+        self.remarks: dict[str, None] = {}
+        self._breaks = breaks
+        self._call_eagerly = call_eagerly
+        self._check = check if breaks.careful else lambda: None
         # The denominator of each mean cross-entropy.
         self.means: dict[Ref, Ref] = {}
         self._stand_ins = stand_ins
@@ -80,6 +105,9 @@ class Interceptor(TorchFunctionMode):
         def call_module(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if not self._is_active():
                 return call(module, *args, **kwargs)
+            self._check()
+            if self._paths.get(id(module)) in self._breaks.eager:
+                return self._break_at(module, (args, kwargs))
             return self._call_module(module, lambda: call(module, *args, **kwargs))
 
         def find_member(module: nn.Module, name: str) -> Any:
@@ -103,14 +131,11 @@ class Interceptor(TorchFunctionMode):
                 yield
 
         swap = self._retreats.swap_parameters
-        checkpoint = "_checkpoint_without_reentrant_generator_impl"
-        if not hasattr(torch.utils.checkpoint, checkpoint):  # In older releases.
-            checkpoint = checkpoint.removesuffix("_impl")
         with (
             patched(nn.Module, "__call__", call_module),
             patched(nn.Module, "__getattr__", find_member if swap else find),
             patched(torch.autograd.Function, "apply", classmethod(apply_function)),
-            patched(torch.utils.checkpoint, checkpoint, mark_checkpoint),
+            patched(torch.utils.checkpoint, CHECKPOINT, mark_checkpoint),
             self,
         ):
             yield
@@ -126,13 +151,29 @@ class Interceptor(TorchFunctionMode):
         self._path = self._paths.get(id(module), outer)
         try:
             is_block = (
-                id(module) in self._blocks and type(module) not in self._retreats.inline
+                id(module) in self._blocks
+                and type(module) not in self._retreats.inline
+                and not self._breaks.lies_within(self._path)
             )
             if is_block and self._block is None and not self._in_function:
-                return self._call_block(type(module), call)
-            return call()
+                result = self._call_block(type(module), call)
+            else:
+                result = call()
+            self._check()
+            return result
+        except Exception as error:
+            attribute(error, self._path)
+            raise
         finally:
             self._path = outer
+
+    def _break_at(self, module: nn.Module, given: tuple[Any, Any]) -> Any:
+        path = self._paths[id(module)]
+        if self._block is not None:
+            raise Unshareable(self._block.kind, f"it calls `{path}`, which is eager")
+        with torch._C.DisableTorchFunction():
+            self._recorder.move_to(self._locate(path))
+            return self._call_eagerly(module, path, given)
 
     def _call_block(self, kind: type, call: Callable[[], Any]) -> Any:
         trie = self._tries.setdefault(kind, Step())
@@ -188,6 +229,12 @@ class Interceptor(TorchFunctionMode):
         kwargs = kwargs or {}
         if _sets_a_mode(func):
             return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        if name in READS and self._is_unknown(args[0]):
+            with self:
+                folded = fold_read(name, args, kwargs, self.remarks)
+            if folded is not UNFOLDED:
+                return folded
         # Only the forward of a custom function turns forward gradients off.
         unseen = not torch._C._is_fwd_grad_enabled() and not self._in_function
         if self._block is not None:
@@ -202,7 +249,6 @@ class Interceptor(TorchFunctionMode):
         )
         with torch._C.DisableTorchFunction():
             args, kwargs = map_leaves(resolve, (args, kwargs))
-        name = getattr(func, "__name__", "")
         if name in ("__set__", "register_hook") and self._stand_ins.is_held(args[0]):
             raise UntraceableError(
                 "the forward sets a field or hook of a parameter or buffer; "
@@ -214,6 +260,13 @@ class Interceptor(TorchFunctionMode):
         if func in _LOSSES:
             self._note_mean(result, start)
         return result
+
+    @staticmethod
+    def _is_unknown(tensor: Any) -> bool:
+        """A fake tensor knows its value if it was computed from literals."""
+        return (
+            vars(tensor).get("constant") is None if torch.is_tensor(tensor) else False
+        )
 
     def _note_mean(self, loss: Tensor, start: int) -> None:
         for node in self._recorder.recording.nodes[start:]:

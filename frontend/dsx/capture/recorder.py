@@ -28,6 +28,9 @@ from dsx.capture.locations import Location
 from dsx.capture.signals import Unshareable, UntraceableError
 
 aten = torch.ops.aten
+_READS = (aten._local_scalar_dense.default, aten.is_nonzero.default, aten.item.default)
+# How many nodes back to look for the draw that a branch is taken on.
+_RECENT = 64
 # These belong to a function as a whole, and to no line of the model.
 _BOUNDARIES = {
     f"dsx.{name}"
@@ -178,6 +181,8 @@ class Recorder(TorchDispatchMode):
         self.recording = Recording()
         self.location: Location | None = None
         self.in_backward = False
+        # The path of the module whose backward ran last.
+        self.backward_path = ""
         self._adopt = adopt
         self._sequence_numbers: list[int] = []
         self._locations: list[Location] = []
@@ -220,6 +225,7 @@ class Recorder(TorchDispatchMode):
         if node is None or not self._locations:
             return None if self.in_backward else self.location
         index = bisect.bisect_right(self._sequence_numbers, node._sequence_nr())
+        self.backward_path = self._locations[index - 1].path
         return self._locations[index - 1]._replace(backward=True)
 
     def emit(
@@ -284,6 +290,10 @@ class Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         if func is aten.lift_fresh.default and id(args[0]) not in self.recording.slots:
             return self._literal(args[0])
+        if self.in_backward:
+            self._here()
+        if func in _READS and (known := self._fold_draw(args[0])) is not None:
+            return known
         if not isinstance(func, OpOverload):
             raise UntraceableError(f"{func} is not supported; use plain tensor ops")
         parameters = _parameters(func)
@@ -303,6 +313,23 @@ class Recorder(TorchDispatchMode):
             result = func(*given[:count], **named)
         self._record(op, given, values if op is func else values[:1], result)
         return result
+
+    def _fold_draw(self, tensor: torch.Tensor) -> bool | None:
+        """The value of `rand() < p` and its like, if `p` leaves nothing to chance."""
+        value, made = self.read(tensor), dict[Ref | None, Node | None]()
+        for node in self.recording.nodes[-_RECENT:]:
+            source = made.get(node.args[0]) if node.op is aten.detach.default else node
+            made.update(dict.fromkeys(node.results, source))
+        test = made.get(value)
+        name = getattr(test and test.op, "_opname", None)
+        if test is None or name not in ("lt", "le", "gt", "ge"):
+            return None
+        draw, bound = made.get(test.args[0]), test.args[1]
+        if getattr(draw and draw.op, "_opname", None) != "rand":
+            return None
+        if type(bound) not in (int, float) or 0 < bound < 1:
+            return None
+        return (bound >= 1) == (name in ("lt", "le"))
 
     def _without_strides(self, op: OpOverload, args: list[Any]) -> OpOverload:
         if op.overloadpacket in (aten.as_strided, aten.as_strided_):

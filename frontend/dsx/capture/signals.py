@@ -4,9 +4,40 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+CHANGES_PARAMETER = (
+    "the forward changes the parameter `{}` in place; "
+    "do that between steps, or make it a buffer"
+)
+
 
 class UntraceableError(Exception):
     """The model does what no graph can hold. Says why, and what to do instead."""
+
+
+class HopelessError(UntraceableError):
+    """No graph break would help."""
+
+
+class UnlocatedError(UntraceableError):
+    """It showed only after the module that did it had returned."""
+
+
+class UnfitError(UntraceableError):
+    """The eager module at `path` cannot be an op of its own."""
+
+    def __init__(self, path: str, why: str) -> None:
+        super().__init__(f"`{path}` {why}")
+        self.path = path
+        self.why = why
+
+
+def attribute(error: BaseException, path: str) -> None:
+    """Names the module in which `error` arose, unless an inner one has been named."""
+    vars(error).setdefault("_dsx_path", path)
+
+
+def find_path(error: BaseException) -> str:
+    return vars(error).get("_dsx_path", "")
 
 
 class NeedsStaticError(Exception):

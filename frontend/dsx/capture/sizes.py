@@ -44,7 +44,8 @@ class History:
 
     def plans(self, tensors: dict[str, torch.Tensor]) -> Iterator[Plan]:
         """Plans to try, from the most general down to static shapes."""
-        one_row = next((t.shape[0] == 1 for t in tensors.values() if t.dim()), False)
+        data = [t for t in tensors.values() if not isinstance(t, torch.nn.Parameter)]
+        one_row = next((t.shape[0] == 1 for t in data if t.dim()), False)
         rows = {(True, 1)} if one_row else set()
         similar = [seen for seen in self._shapes if seen.keys() == tensors.keys()]
         tried = []
@@ -72,7 +73,8 @@ class History:
             past = [s[dim] if len(s) == tensor.dim() else size for s in shapes]
             hint = _ORDINARY_SIZE if (dim == 0, size) in widened else size
             has_varied = any(earlier != size for earlier in past)
-            if hint < 2 or (image and dim > 0 and not has_varied):
+            is_steady = isinstance(tensor, torch.nn.Parameter) or (image and dim > 0)
+            if hint < 2 or (is_steady and not has_varied):
                 dimensions.append(size)
             else:
                 dimensions.append(Dimension((dim, size, *past), hint, has_varied))
@@ -115,6 +117,7 @@ class Sizes(ShapeEnv):
         )
         self._decisions: dict[sympy.Basic, None] = {}
         self._dimensions: dict[Hashable, Any] = {}
+        self._integers: dict[sympy.Symbol, tuple[Any, int]] = {}
         self._names: dict[sympy.Symbol, sympy.Symbol] = {}
         self._finals: dict[sympy.Basic, ir.Size] = {}
         self.variables: list[sympy.Symbol] = []
@@ -150,7 +153,15 @@ class Sizes(ShapeEnv):
         create = self.create_symbol if is_size else self.create_unspecified_symbol
         symbol = create(hint, source, DimDynamic.DYNAMIC)
         self.variables.append(symbol)
-        return self.create_symintnode(symbol, hint=hint, source=source)
+        integer = self.create_symintnode(symbol, hint=hint, source=source)
+        self._integers[symbol] = integer, hint
+        return integer
+
+    def get_integer(self, variable: sympy.Symbol) -> Any:
+        return self._integers[variable][0]
+
+    def get_hint(self, variable: sympy.Symbol) -> int:
+        return self._integers[variable][1]
 
     def finish(self) -> list[sympy.Symbol]:
         """Names the variables that no guard replaced s0, s1, ..., and lists them."""

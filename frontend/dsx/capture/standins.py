@@ -18,6 +18,11 @@ def _device(tensor: Tensor) -> torch.device:
     return torch.device("cpu") if tensor.is_meta else tensor.device
 
 
+def find_device(model: nn.Module, arguments: list[Tensor]) -> torch.device:
+    first = next(iter([*model.parameters(), *arguments]), None)
+    return torch.device("cpu") if first is None else _device(first)
+
+
 class Input(NamedTuple):
     name: str | None
     real: Tensor
@@ -37,8 +42,7 @@ class StandIns:
         self._buffers = {id(b): name for name, b in model.named_buffers()}
         self._fakes: dict[int, Tensor] = {}
         self._reals: dict[int, Tensor] = {}
-        first = next(iter([*model.parameters(), *arguments]), None)
-        self.device = torch.device("cpu") if first is None else _device(first)
+        self.device = find_device(model, arguments)
 
     def argument(self, name: str, real: Tensor, shape: list[Any]) -> Tensor:
         return self._input(name, real, shape, shared=False)

@@ -135,7 +135,7 @@ def flatten(
         items = {k: v for k, v in dict.items(value) if drop is None or not drop(v)}
     elif isinstance(value, (tuple, list)):
         items = dict(enumerate(value))
-    elif callable(value) or isinstance(value, _OPAQUE) or not _fields(value):
+    elif callable(value) or isinstance(value, _OPAQUE) or not list_fields(value):
         return Constant(value)
     if depth > _DEEPEST:
         raise UntraceableError(
@@ -149,10 +149,10 @@ def flatten(
             for key, member in members.items()
         }
 
-    return Container(type(value), parts(items), parts(_fields(value)), tuple(items))
+    return Container(type(value), parts(items), parts(list_fields(value)), tuple(items))
 
 
-def _fields(value: Any) -> dict[str, Any]:
+def list_fields(value: Any) -> dict[str, Any]:
     fields = dict(getattr(value, "__dict__", {}))
     for name in getattr(value, "__dataclass_fields__", ()):
         if name not in fields and hasattr(value, name):

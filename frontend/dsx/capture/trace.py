@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import random
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,16 +12,31 @@ import torch
 from torch import Tensor, nn
 from torch._dispatch.python import enable_python_dispatcher
 
+from dsx.capture import randomness
 from dsx.capture.attention import whole_attention
 from dsx.capture.backward import differentiate
+from dsx.capture.breaks.policy import Breaks
+from dsx.capture.breaks.tracing import EagerCalls
 from dsx.capture.interception import Interceptor
 from dsx.capture.request import Request, take_apart
-from dsx.capture.signals import Retreats, UntraceableError
+from dsx.capture.signals import (
+    CHANGES_PARAMETER,
+    HopelessError,
+    Retreats,
+    UnlocatedError,
+    UntraceableError,
+    attribute,
+)
 from dsx.capture.sizes import Plan, Sizes
 from dsx.capture.standins import StandIns
 from dsx.capture.structure import Constant, Outline, flatten, is_cache
 from dsx.capture.transformers_experts import whole_experts
 from dsx.capture.watching import MISSING, Place, Watch
+
+NO_LOSS = (
+    "found no scalar loss; pass labels so that the model returns one, "
+    "or a `loss_fn` that does"
+)
 
 
 @dataclass
@@ -35,29 +48,6 @@ class Results:
     leaves: list[Any] = field(default_factory=list)
     differentiable: list[bool] = field(default_factory=list)
     devices: list[torch.device] = field(default_factory=list)
-
-
-def _random_states() -> tuple[Any, ...]:
-    numpy = sys.modules.get("numpy")
-    state = numpy.random.get_state() if numpy else None
-    return random.getstate(), state and (state[0], state[1].tolist(), *state[2:])
-
-
-@contextlib.contextmanager
-def _no_python_randomness() -> Iterator[None]:
-    before = _random_states()
-    try:
-        yield
-    finally:
-        drew = _random_states() != before
-        random.setstate(before[0])
-        if before[1]:
-            sys.modules["numpy"].random.set_state(before[1])
-    if drew:
-        raise UntraceableError(
-            "the forward draws from Python's or NumPy's generator, and a graph would "
-            "repeat that draw for ever; draw with torch, or outside the forward"
-        )
 
 
 @contextlib.contextmanager
@@ -96,12 +86,16 @@ def _tracing_settings() -> Iterator[None]:
             gc.enable()
 
 
-def _find_loss(output: Any) -> Any:
+def find_loss(output: Any) -> Any:
     if isinstance(output, Mapping):
         return output.get("loss")
     if hasattr(output, "loss"):
         return output.loss
     return output[0] if isinstance(output, (tuple, list)) and output else output
+
+
+def is_loss(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dim() == 0
 
 
 class Trace:
@@ -113,6 +107,7 @@ class Trace:
         request: Request,
         loss_only: bool,
         retreats: Retreats,
+        breaks: Breaks,
         counters: list[Place],
     ) -> None:
         self.model = model
@@ -122,7 +117,13 @@ class Trace:
         self.watch = Watch(model)
         self.stand_ins = StandIns(model, request.tensors, self.sizes)
         self.recorder = self.stand_ins.recorder
-        self.interceptor = Interceptor(model, self.stand_ins, retreats)
+        self.eager_calls = EagerCalls(
+            model, breaks, self.stand_ins, self.sizes, self.watch, loss_only
+        )
+        self.interceptor = Interceptor(
+            model, self.stand_ins, retreats, breaks, self.eager_calls.call, self._check
+        )
+        self._random_states = randomness.read_python_states()
         self.counters = counters
         self.results = Results(Constant(None))
         self.shapes: list[list[Any]] = []
@@ -132,7 +133,7 @@ class Trace:
     def run(self, forward: Callable[..., Any], plan: Plan) -> None:
         self.shapes = [[self.sizes.dimension(d) for d in shape] for shape in plan]
         with (
-            _no_python_randomness(),
+            contextlib.ExitStack() as stack,
             _tracing_settings(),
             self.watch.installed(),
             whole_attention(self.recorder),
@@ -140,19 +141,31 @@ class Trace:
             self.recorder.fake_mode,
             self.recorder,
         ):
+            stack.callback(randomness.set_python_states, self._random_states)
             self._install_counters()
             outputs = self._record_outputs(self._call(forward))
             self._record_assignments()
             self._record_backward(outputs)
-            for series in self.watch.series.values():
-                if not series.is_unchanged():
-                    raise UntraceableError(
-                        f"the forward or a hook changes `{series.name}`, which a graph "
-                        "cannot repeat; assign to an attribute or a dict entry instead"
-                    )
+            self._check()
+            with torch._C.DisableTorchFunction():
+                self.eager_calls.check_state(self.assigned)
+
+    def _check(self) -> None:
+        if randomness.read_python_states() != self._random_states:
+            raise UnlocatedError(
+                "the forward draws from Python's or NumPy's generator, and a graph "
+                "would repeat that draw for ever; draw with torch, or outside the "
+                "forward"
+            )
+        for series in self.watch.series.values():
+            if not series.is_unchanged():
+                raise UnlocatedError(
+                    f"the forward or a hook changes `{series.name}`, which a graph "
+                    "cannot repeat; assign to an attribute or a dict entry instead"
+                )
 
     def remarks(self, plan: Plan) -> list[str]:
-        return [
+        return [*self.interceptor.remarks] + [
             f"dimension {dim} of `{name}` is static, because an op needs its value"
             for name, planned, shape in zip(
                 self.request.names, plan, self.shapes, strict=True
@@ -183,7 +196,7 @@ class Trace:
             if request.loss_fn is not None:
                 output = request.loss_fn(output, target)
             elif self.loss_only:
-                output = _find_loss(output)
+                output = find_loss(output)
         outlines, leaves = take_apart(args, kwargs, target)
         if outlines != request.outlines or any(
             leaf is not fake for (_, leaf), fake in zip(leaves, fakes, strict=True)
@@ -193,11 +206,8 @@ class Trace:
                 "a copy, and generate with a key/value cache inside `dsx.gathered`"
             )
         output = self.stand_ins.resolve(output)
-        if self.loss_only and not (isinstance(output, Tensor) and output.dim() == 0):
-            raise UntraceableError(
-                "found no scalar loss; pass labels so that the model returns one, "
-                "or a `loss_fn` that does"
-            )
+        if self.loss_only and not is_loss(output):
+            raise HopelessError(NO_LOSS)
         return output
 
     def _record_outputs(self, output: Any) -> list[Tensor]:
@@ -233,10 +243,7 @@ class Trace:
     def _writes_to_inputs(self) -> list[int]:
         for name, fake in self.stand_ins.weights.items():
             if self.recorder.slot(fake).storage.writes:
-                raise UntraceableError(
-                    f"the forward changes the parameter `{name}` in place; "
-                    "do that between steps, or make it a buffer"
-                )
+                raise HopelessError(CHANGES_PARAMETER.format(name))
         slots = [self.recorder.slot(input.fake) for input in self.stand_ins.inputs]
         return [slot.storage.writes for slot in slots]
 
@@ -260,12 +267,16 @@ class Trace:
         leaves = [leaf for leaf in leaves if leaf[2].requires_grad]
         written, assigned = sum(self._writes_to_inputs()), self.watch.writes()
         self.recorder.in_backward = True
-        with torch._C._DisableAutocast():
-            grads = differentiate(
-                self.recorder,
-                {index: t for index, t in enumerate(outputs) if wanted[index]},
-                [fake for _, _, fake in leaves],
-            )
+        try:
+            with torch._C._DisableAutocast():
+                grads = differentiate(
+                    self.recorder,
+                    {index: t for index, t in enumerate(outputs) if wanted[index]},
+                    [fake for _, _, fake in leaves],
+                )
+        except Exception as error:
+            attribute(error, self.recorder.backward_path)
+            raise
         for (op, key, _), grad in zip(leaves, grads, strict=True):
             if grad is not None:
                 self.recorder.emit(op, [grad, key])

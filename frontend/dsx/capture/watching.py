@@ -77,8 +77,11 @@ class Series(NamedTuple):
     live: Any
     before: list[Any]
 
+    def list_items(self) -> list[Any]:
+        return items_of(self.live)
+
     def is_unchanged(self) -> bool:
-        now = items_of(self.live)
+        now = self.list_items()
         return len(now) == len(self.before) and all(
             a is b or (type(a) is type(b) in (int, float, str) and a == b)
             for a, b in zip(now, self.before, strict=True)
@@ -124,7 +127,8 @@ class Watch:
 
         def note_assignment(module: nn.Module, name: str, value: Any) -> None:
             assign(module, name, value)
-            if table := self._objects.get(id(module)):
+            table = self._objects.get(id(module))
+            if table is not None and threading.get_ident() == self._thread:
                 table.assigned.add(name)
 
         try:
@@ -133,6 +137,14 @@ class Watch:
                 yield
         finally:
             self._restore()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        thread, self._thread = self._thread, 0
+        try:
+            yield
+        finally:
+            self._thread = thread
 
     def table(self, live: dict[Any, Any], name: str) -> Table:
         if id(live) not in self.tables:

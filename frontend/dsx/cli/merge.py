@@ -17,6 +17,7 @@ from dsx import memory
 from dsx.checkpoint.folder import make_path
 from dsx.checkpoint.stored import StoredTensor
 from dsx.errors import Error
+from dsx.state import int8
 from dsx.state.names import list_names
 
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -97,6 +98,11 @@ def _run(arguments: argparse.Namespace) -> None:
             raise Error(
                 f"{arguments.checkpoint} was saved with frozen=False, and lacks "
                 f"{list_names(left_out)}; dsx.load it into the model, and save that"
+            )
+        if int8.is_among(tree["model"]):
+            raise Error(
+                f"{arguments.checkpoint} has weights in int8, which other tools would "
+                "misread; dsx.load it, and save the model inside dsx.gathered"
             )
         output.mkdir(parents=True, exist_ok=True)
         for file in output.iterdir():

@@ -10,15 +10,22 @@ import torch
 
 from dsx.agreement import Agreement
 from dsx.compiler import compile_module
+from dsx.eager.settling import settle_backwards
 from dsx.errors import Error
-from dsx.execution import Invocation, Tensors, agree_on_forwards
+from dsx.execution import (
+    Invocation,
+    Tensors,
+    agree_on_forwards,
+    list_eager_runs,
+    start_eager_runs,
+)
 from dsx.pipeline.walking import MicroBatch, spread, walk
 from dsx.program import Program, Schedule
 from dsx.ranks import Ranks
 from dsx.state.ledger import Ledger
 
 if TYPE_CHECKING:
-    from dsx.engine import Prepared
+    from dsx.prepared import Prepared
 
 
 @functools.lru_cache(maxsize=64)
@@ -53,6 +60,8 @@ class Pipeline:
         self, batches: Sequence[MicroBatch], ledger: Ledger | None
     ) -> None:
         first = batches[0]
+        runs = list_eager_runs([batch.invocation for batch in batches])
+        settle_backwards(self._ranks, runs, ledger)
         if ledger is not None:
             for function in first.program.reductions:
                 own = function.pipeline_rank == self._ranks.pipeline_index
@@ -89,17 +98,17 @@ class Pipeline:
         steps = self._get_schedule(len(calls)).steps
         programs = list(dict.fromkeys(batch.program for batch in batches))
         inputs = [call.call.inputs for call in calls]
+        invocations = [batch.invocation for batch in batches]
+        gradients = frozenset[str]().union(*(each.gradients for each in programs))
         with torch.no_grad():
-            agree_on_forwards(
-                self._agreement,
-                "dsx.forward_backward",
-                [batch.invocation for batch in batches],
-                inputs,
-                frozenset().union(*(program.gradients for program in programs)),
-            )
-            ledger = batches[0].invocation.open_ledger(programs) if trains else None
-            walk(self._ranks, steps, batches, ledger)
-            self._finish_forwards(batches)
+            with start_eager_runs(invocations, inputs):
+                activity = "dsx.forward_backward"
+                agree_on_forwards(
+                    self._agreement, activity, invocations, inputs, gradients
+                )
+                ledger = invocations[0].open_ledger(programs) if trains else None
+                walk(self._ranks, steps, batches, ledger)
+                self._finish_forwards(batches)
             for batch, given in zip(batches, inputs, strict=True):
                 batch.invocation.write_back(given, batch.tensors)
             if trains:
@@ -162,8 +171,8 @@ class PipelinedInvocation(Invocation):
     """A call in the plain loop. All ranks get the outputs and the inputs' gradients."""
 
     def _get_pipeline(self) -> Pipeline:
-        assert self._engine.pipeline is not None
-        return self._engine.pipeline
+        assert self.engine.pipeline is not None
+        return self.engine.pipeline
 
     def _run_forwards(self, tensors: Tensors) -> None:
         batch = MicroBatch(self, self.graph.program, tensors)

@@ -297,3 +297,11 @@ dsx.func @update {
   %r:3 = dsx.frozen_step %s, %c, %w, %w, %w, %w {rule = "sgd", width = 32}
       : (f64[9], f32[], f32[8], f32[8], f32[8], f32[8]) -> f32[8], f32[8], f32[8]
 }
+
+// -----
+
+dsx.func @step {
+  %x = dsx.input {index = 0} : f32[4]
+  // expected-error @+1 {{has 2 weights among 1 operands}}
+  %ticket, %y = dsx.eager %x {index = 0, weights = 2} : (f32[4]) -> i1[], f32[4]
+}

@@ -4,6 +4,7 @@
 // RUN: dsx-opt --dsx-cut-stages=ranks=3 %t/skip.mlir | FileCheck %s --check-prefix=SKIP
 // RUN: dsx-opt --dsx-cut-stages=cut-at=last %t/tied.mlir | FileCheck %s --check-prefix=TIED
 // RUN: dsx-opt --dsx-cut-stages %t/shared.mlir | FileCheck %s --check-prefix=SHARED
+// RUN: dsx-opt --dsx-cut-stages=cut-at=last %t/eager.mlir | FileCheck %s --check-prefix=EAGER
 // RUN: not dsx-opt --dsx-cut-stages=schedule=zbv %t/chain.mlir 2>&1 | FileCheck %s --check-prefix=MANY
 // RUN: not dsx-opt --dsx-cut-stages=cut-at=tail %t/chain.mlir 2>&1 | FileCheck %s --check-prefix=UNKNOWN
 
@@ -111,4 +112,28 @@ dsx.func @step {
   %h = dsx.matmul %x, %w : f32[8, 8]
   %y = dsx.matmul %h, %w : f32[8, 8]
   dsx.output %y {index = 0} : f32[8, 8]
+}
+
+//--- eager.mlir
+// The backward of an eager module stays with its forward, though moving it
+// would spare a message.
+// EAGER: dsx.func @step0
+// EAGER:   dsx.matmul
+// EAGER: dsx.func @step1
+// EAGER:   %[[T:.*]], %{{.*}} = dsx.eager
+// EAGER:   %[[DH:.*]] = dsx.eager_grad %[[T]]
+// EAGER:   dsx.send %[[DH]]
+dsx.parameter @w : f32[8, 8]
+dsx.func @step {
+  %x = dsx.input {index = 0} : f32[8, 8]
+  %w = dsx.weight @w : f32[8, 8]
+  %h = dsx.matmul %x, %w : f32[8, 8]
+  %ticket, %y = dsx.eager %h {index = 0, weights = 0}
+      : (f32[8, 8]) -> i1[], f32[] loc("last"("m.py":3:0))
+  dsx.output %y {index = 0} : f32[]
+  %dy = dsx.cotangent {index = 0} : f32[]
+  %dh = dsx.eager_grad %ticket, %dy {index = 0, weights = 0}
+      : (i1[], f32[]) -> f32[8, 8]
+  %dw = dsx.matmul %x, %dh : f32[8, 8]
+  dsx.gradient @w %dw : f32[8, 8]
 }

@@ -37,3 +37,12 @@ dsx.func @buffers {
   dsx.assign %x {index = 1} : f32[4]
   dsx.assign %twice {index = 2} : i64[]
 }
+
+// Each rank may take its own branch in an eager module, even on equal operands.
+// CHECK-LABEL: @eager
+// CHECK: dsx.eager {{.*}} : (f32[4]) -> i1[]{dp: varying}, f32[4]{dp: varying}
+dsx.func @eager {
+  %x = dsx.input {index = 0, shared} : f32[4]
+  %ticket, %y = dsx.eager %x {index = 0, weights = 0} : (f32[4]) -> i1[], f32[4]
+  dsx.output %y {index = 0} : f32[4]
+}

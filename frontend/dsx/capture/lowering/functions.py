@@ -10,6 +10,7 @@ import torch
 from torch._ops import OpOverload
 
 from dsx.capture import ir
+from dsx.capture.breaks.site import Site
 from dsx.capture.ir import Type, Value
 from dsx.capture.lowering.builder import NoRuleError, require
 from dsx.capture.lowering.fallback import call_aten
@@ -18,12 +19,15 @@ from dsx.capture.lowering.rules import RULES, Rule, find_rule
 from dsx.capture.lowering.views import scatter
 from dsx.capture.printing import print_function
 from dsx.capture.recorder import Node, Ref, map_nested
-from dsx.capture.signals import NeedsStaticError, UntraceableError
+from dsx.capture.signals import NeedsStaticError, UntraceableError, attribute, find_path
 from dsx.capture.sizes import Sizes
 from dsx.capture.templates import Instance
 
 aten = torch.ops.aten
-_ROOTS = {"input", "output", "assign", "call", "cotangent", "gradient", "input_grad"}
+_ROOTS = {
+    *("input", "output", "assign", "call", "eager"),
+    *("cotangent", "gradient", "input_grad"),
+}
 _COPIES = (aten.alias.default, aten.detach.default, aten.clone.default)
 
 
@@ -41,7 +45,12 @@ class Blocks:
         template, backward = key = instance.template, instance.backward
         if key not in self._names:
             nodes = template.forward + (backward.nodes if backward else [])
-            ops = live_ops(Lowering(self).run(nodes))
+            try:
+                ops = live_ops(Lowering(self).run(nodes))
+            except UntraceableError as error:
+                whole = UntraceableError(str(error))
+                attribute(whole, f"{instance.path}.{find_path(error)}".rstrip("."))
+                raise whole from error
             new = ir.Function(template.kind.__name__, ops, private=True)
             function = self.functions.setdefault(print_function(new), new)
             if function is new:
@@ -65,6 +74,7 @@ class Lowering:
         self._blocks = blocks
         self._final = blocks.sizes.final
         self._calls: dict[Instance, Value] = {}
+        self._tickets: dict[Site, Value] = {}
         self._inputs: dict[int, Type] = {}
 
     def run(self, nodes: list[Node]) -> list[ir.Op]:
@@ -82,7 +92,10 @@ class Lowering:
                 message = f"the shapes of {node.op} agree only for some sizes"
                 raise NeedsStaticError(_at(node) + message) from error
             except UntraceableError as error:
-                raise UntraceableError(_at(node) + str(error)) from error
+                located = UntraceableError(_at(node) + str(error))
+                own = node.location.path if node.location else ""
+                attribute(located, find_path(error) or own)
+                raise located from error
             self.values.update(zip(refs, values, strict=True))
         return self._b.ops
 
@@ -157,6 +170,18 @@ class Lowering:
                 return emit(
                     name, [self._calls[instance], *cotangents], types, attributes
                 )
+            case "eager", [site, operands]:
+                weights = len(site.slots.parameters)
+                attributes = {"index": len(self._tickets), "weights": weights}
+                ticket = Type(torch.bool, ())
+                self._tickets[site], *outputs = emit(
+                    name, operands, [ticket, *types], attributes
+                )
+                return outputs
+            case "eager_grad", [site, weights, cotangents]:
+                ticket = self._tickets[site]
+                operands = [ticket, *weights, *cotangents]
+                return emit(name, operands, types, ticket.op.attributes)
             case "scatter", [base, new, view, result]:
                 return [self._scatter(base, new, view, result)]
         return self._apply(RULES[op], args, types)

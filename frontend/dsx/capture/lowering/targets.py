@@ -36,7 +36,7 @@ def build_targets(step: list[ir.Op], means: dict[Value, Value]) -> ir.Function |
         count = count.op.operands[0]  # A 16-bit count is rounded.
     ops = ir.needed(step, [count.op])
     if any(
-        op.name in ("weight", "call", "random") or "effects" in op.attributes
+        op.name in ("weight", "call", "eager", "random") or "effects" in op.attributes
         for op in ops
     ):
         return None

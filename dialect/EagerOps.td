@@ -1,0 +1,42 @@
+// Graph breaks: modules that run in eager PyTorch.
+
+include "dialect/Base.td"
+
+def EagerOp : Dsx_Op<"eager", [MemoryEffects<[MemWrite]>]> {
+  let summary = "The forward of a module that could not be captured";
+  let description = [{
+    The caller of the program runs the module, which it knows by `index`. The
+    first `weights` operands are the module's parameters. The op is never split,
+    merged, dropped or computed again, and holds no collective, so ranks may
+    take different branches inside it.
+
+    The ticket is a scalar that stands for what the caller keeps for the
+    backward.
+
+    ```mlir
+    %ticket, %y = dsx.eager %w, %x {index = 0, weights = 1}
+        : (f32[8, 8], f32[s0, 8]) -> i1[], f32[s0, 8]
+    ```
+  }];
+  let arguments = (ins Variadic<Dsx_Tensor>:$inputs, I64Attr:$index,
+                       I64Attr:$weights);
+  let results = (outs Dsx_Tensor:$ticket, Variadic<Dsx_Tensor>:$outputs);
+}
+
+def EagerGradOp : Dsx_Op<"eager_grad", [MemoryEffects<[MemWrite]>]> {
+  let summary = "The backward of a `dsx.eager`";
+  let description = [{
+    After the ticket come the parameters again, since the caller does not keep
+    them, and then the cotangents. It gives a gradient for each operand of the
+    forward that takes one: zeros, if the module did not use that operand. In a
+    pipeline it runs in the stage of its forward.
+
+    ```mlir
+    %dw, %dx = dsx.eager_grad %ticket, %w, %dy {index = 0, weights = 1}
+        : (i1[], f32[8, 8], f32[s0, 8]) -> f32[8, 8], f32[s0, 8]
+    ```
+  }];
+  let arguments = (ins Dsx_Tensor:$ticket, Variadic<Dsx_Tensor>:$inputs,
+                       I64Attr:$index, I64Attr:$weights);
+  let results = (outs Variadic<Dsx_Tensor>:$outputs);
+}

@@ -1,0 +1,1 @@
+"""Graph breaks: which modules run in eager PyTorch, and how a graph calls them."""

@@ -1,0 +1,143 @@
+"""Runs a model's Python on real tensors, and takes back what it did."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from dsx.capture import randomness
+from dsx.capture.watching import Place, Series, Watch
+
+
+def find_memory(tensor: Tensor) -> int:
+    """What all views of one tensor share."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage()._cdata if is_plain else id(tensor)
+
+
+def _list_tensors(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+class _Undo(TorchDispatchMode):
+    """Notes the memory from before that ops touch, and keeps what they overwrite."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.touched: set[int] = set()
+        self.written: set[int] = set()
+        self.steps: list[Callable[[], Any]] = []
+        self._made: set[int] = set()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def keep(self, tensor: Tensor) -> None:
+        values = tensor.detach().clone()
+
+        def restore() -> None:
+            if not tensor.equal(values):
+                self.written.add(find_memory(tensor))
+                tensor.data.copy_(values)
+
+        self.steps.append(restore)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        given = set(map(find_memory, _list_tensors((args, kwargs))))
+        self.touched |= given - self._made
+        declared = func._schema.arguments if hasattr(func, "_schema") else []
+        for position, argument in enumerate(declared):
+            value = (
+                args[position] if position < len(args) else kwargs.get(argument.name)
+            )
+            if isinstance(value, torch.Generator):
+                self.steps.append(functools.partial(value.set_state, value.get_state()))
+            elif argument.alias_info is not None and argument.alias_info.is_write:
+                for tensor in _list_tensors(value):
+                    if find_memory(tensor) not in self._made:
+                        self.written.add(find_memory(tensor))
+                        self.keep(tensor)
+        result = func(*args, **kwargs)
+        self._made |= set(map(find_memory, _list_tensors(result))) - given
+        return result
+
+
+@contextlib.contextmanager
+def _silence() -> Iterator[None]:
+    level = logging.root.manager.disable
+    logging.disable()
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+
+
+class Quarantine:
+    """Its attributes say what has happened under it, in all its uses."""
+
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        self._module = module
+        self._device = device
+        # By the id of the dict, and the key.
+        self.reads: set[tuple[int, Any]] = set()
+        self.writes: dict[tuple[int, Any], tuple[Place, Any]] = {}
+        # With the items that they had at the end.
+        self.series: list[tuple[Series, list[Any]]] = []
+        # By `find_memory`.
+        self.touched: set[int] = set()
+        self.written: set[int] = set()
+        # Whether it changed what a context variable holds.
+        self.changed_context = False
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        undo, watch = _Undo(), Watch(self._module)
+        # Batch norm does not declare that it writes to its statistics.
+        for buffer in self._module.buffers():
+            undo.keep(buffer)
+        go_back = randomness.bookmark(self._device)
+        try:
+            with _silence(), watch.installed():
+                known = {*watch.tables, *watch.series}
+                for variable, value in contextvars.copy_context().items():
+                    watch.reach(value, variable.name)
+                context = {*watch.tables, *watch.series} - known
+                with undo:
+                    yield
+                self._note(watch, context)
+        finally:
+            go_back()
+            with torch.no_grad():
+                for step in reversed(undo.steps):
+                    step()
+            self.touched |= undo.touched
+            self.written |= undo.written
+
+    def _note(self, watch: Watch, context: set[int]) -> None:
+        self.reads |= {(i, k) for i, table in watch.tables.items() for k in table.read}
+        for place, value in watch.writes().items():
+            self.writes[id(place.table.live), place.key] = place, value
+            self.changed_context |= id(place.table.live) in context
+        for series in watch.series.values():
+            if not series.is_unchanged():
+                self.series.append((series, series.list_items()))
+                self.changed_context |= id(series.live) in context

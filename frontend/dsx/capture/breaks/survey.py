@@ -1,0 +1,151 @@
+"""Decides, from probes, the outline and the types of an eager module's results."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from dsx.capture.breaks.fitting import Values, evaluate, fit
+from dsx.capture.breaks.probing import FILLS, Blank, Prober, Sample, Seen
+from dsx.capture.breaks.site import Site
+from dsx.capture.signals import HopelessError, UnfitError
+from dsx.capture.sizes import Sizes
+from dsx.capture.structure import flatten
+
+SHAPES_VARY = "returns shapes that depend on values"
+OUTLINE_VARIES = "returns Python values that depend on tensors or on chance"
+
+
+def _list_types(sample: Sample) -> list[Any]:
+    return [(len(seen.shape), seen.dtype, seen.device) for seen in sample.tensors]
+
+
+def _agree(a: Sample, b: Sample) -> bool:
+    return a.outline == b.outline and _list_types(a) == _list_types(b)
+
+
+def carries_gradient(value: Any) -> bool:
+    leaves: list[tuple[str, Any]] = []
+    flatten(value, "", leaves)
+    return any(getattr(leaf, "grad_fn", None) is not None for _, leaf in leaves)
+
+
+class Survey:
+    """`arguments` are the fake tensors and symbolic numbers of the site's operands."""
+
+    def __init__(
+        self, site: Site, prober: Prober, sizes: Sizes, arguments: Sequence[Any]
+    ) -> None:
+        self._site = site
+        self._prober = prober
+        self._sizes = sizes
+        self._arguments = arguments
+        numbers = itertools.chain.from_iterable(
+            x.shape if isinstance(x, torch.Tensor) else [x] for x in arguments
+        )
+        symbolic = [x for x in numbers if not isinstance(x, int)]
+        found = {symbol for x in symbolic for symbol in x.node.expr.free_symbols}
+        self._hints = {s: sizes.get_hint(s) for s in sizes.variables if s in found}
+        bases = [*symbolic, *map(sizes.get_integer, self._hints)]
+        self._bases = {x.node.expr: x for x in bases if isinstance(x, torch.SymInt)}
+
+    def freeze(self, symbols: Sequence[sympy.Symbol] | None = None) -> None:
+        """Makes them static, by default all."""
+        for symbol in self._hints if symbols is None else symbols:
+            int(self._sizes.get_integer(symbol))
+
+    def _probe(self, values: Values, fill: int) -> Sample:
+        blanks = [
+            Blank([evaluate(size, values) for size in x.shape], x.dtype)
+            if isinstance(x, torch.Tensor)
+            else Blank((), find_dtype(x), evaluate(x, values))
+            for x in self._arguments
+        ]
+        return self._prober.probe(blanks, fill)
+
+    def _vary_data(self) -> dict[int, Sample]:
+        samples, failure = {}, None
+        for fill in range(FILLS):
+            try:
+                samples[fill] = self._probe(self._hints, fill)
+            except HopelessError:
+                raise
+            except Exception as error:
+                failure = error
+        if not samples:
+            kind, line = type(failure).__name__, str(failure).partition("\n")[0]
+            raise UnfitError(self._site.path, f"fails on made-up data ({kind}: {line})")
+        return samples
+
+    def _vary_size(
+        self, symbol: sympy.Symbol, fill: int
+    ) -> tuple[Values, Sample] | None:
+        """Doubling and halving keep a size as divisible as it can be."""
+        hint = self._hints[symbol]
+        for other in (2 * hint, hint // 2) if hint < 64 else (hint // 2, 2 * hint):
+            values = {**self._hints, symbol: other}
+            try:
+                if other > 1:
+                    return values, self._probe(values, fill)
+            except Exception:
+                continue
+        return None
+
+    def run(self, is_static: bool) -> list[Seen]:
+        """Fills the site in. The shapes of the result are symbolic."""
+        site = self._site
+        samples = self._vary_data()
+        writes = self._prober.quarantine.writes.values()
+        site.places = [place for place, value in writes if carries_gradient(value)]
+        if site.places:
+            samples = self._vary_data()
+        (fill, first), *_ = samples.items()
+        for sample in samples.values():
+            if not _agree(first, sample):
+                raise UnfitError(site.path, OUTLINE_VARIES)
+            if [t.shape for t in first.tensors] != [t.shape for t in sample.tensors]:
+                raise UnfitError(site.path, SHAPES_VARY)
+        if not all(seen.is_dense for seen in first.tensors):
+            raise UnfitError(site.path, "returns a sparse or nested tensor")
+        points: dict[sympy.Symbol, tuple[Values, Sample]] = {}
+        for symbol in self._hints:
+            point = None if is_static else self._vary_size(symbol, fill)
+            if point is not None and _agree(first, point[1]):
+                points[symbol] = point
+            else:
+                self.freeze([symbol])
+        site.outline = first.outline
+        results = []
+        for number, seen in enumerate(first.tensors):
+            shape = [
+                self._fit(
+                    size,
+                    {
+                        s: (v, t.tensors[number].shape[dim])
+                        for s, (v, t) in points.items()
+                    },
+                )
+                for dim, size in enumerate(seen.shape)
+            ]
+            takes = any(each.tensors[number].requires_grad for each in samples.values())
+            results.append(seen._replace(shape=tuple(shape), requires_grad=takes))
+        site.is_static = all(self._sizes.replace(s).is_number for s in self._hints)
+        return results
+
+    def _fit(self, size: int, points: dict[sympy.Symbol, tuple[Values, int]]) -> Any:
+        bases = [x for x in self._bases.values() if not x.node.expr.is_number]
+        found = fit(bases, [(self._hints, size), *points.values()])
+        if found is not None:
+            return found
+        self.freeze([symbol for symbol, point in points.items() if point[1] != size])
+        return size
+
+
+def find_dtype(number: Any) -> torch.dtype:
+    """That of the scalar as which a symbolic number travels."""
+    kinds = {int: torch.int64, float: torch.float64, bool: torch.bool}
+    return kinds[number.node.pytype]

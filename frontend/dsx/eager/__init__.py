@@ -1,0 +1,1 @@
+"""Runs the modules that capture left to eager PyTorch. See docs/graph-breaks.md."""
