@@ -372,9 +372,11 @@ def find_engine(model: torch.nn.Module) -> Engine | None:
 def get_engine(model: torch.nn.Module, caller: str) -> Engine:
     engine = find_engine(model)
     if engine is None:
+        wraps = id(getattr(model, "module", None)) in _engines
+        remedy = "its `.module`" if wraps else "what dsx.compile returned"
         raise Error(
             f"dsx.{caller} needs a compiled model, and this {type(model).__name__} "
-            "is not one; pass what dsx.compile returned"
+            f"is not one; pass {remedy}"
         )
     return engine
 
