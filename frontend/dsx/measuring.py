@@ -48,10 +48,10 @@ def _count_batch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, in
     first = _find_tensor((kwargs.get("input_ids"), embedded, args, kwargs))
     if first is None:
         return 0, 0
+    shape, are_ids = first.shape, first.dtype in (torch.int64, torch.int32)
     if first is embedded:
-        return first.shape[0], first.shape[:-1].numel()
-    are_ids = first.dtype in (torch.int64, torch.int32)
-    return first.shape[0], first.numel() if are_ids else 0
+        return shape[0], shape[:-1].numel()
+    return shape[0], shape.numel() if are_ids else 0
 
 
 class _Meter:
@@ -120,9 +120,8 @@ def note_grad_norm(model: torch.nn.Module, norm: torch.Tensor | float) -> None:
 def measure_memory(device: torch.device) -> tuple[int, int]:
     """What is in use, and the most that has been."""
     if device.type == "cuda":
-        return torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(
-            device
-        )
+        peak = torch.cuda.max_memory_allocated(device)
+        return torch.cuda.memory_allocated(device), peak
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     resident = pages * resource.getpagesize()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

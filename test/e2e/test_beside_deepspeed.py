@@ -6,13 +6,17 @@ import logging
 import os
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.utils.data import TensorDataset
 
 import models
 from dsx.deepspeed.settings import interpret
+from dsx.state.loss_scale import LossScale, parse_schedule
 from launch import launch
 
 pytestmark = pytest.mark.full
@@ -110,14 +114,11 @@ def test_losses_and_rates_are_the_same():
             )
             print(f"{name}: {losses[0]:.3f} to {losses[-1]:.3f}, off by {error:.1e}")
             assert losses[-1] < 0.9 * losses[0], name
-            assert error < (1e-2 if name == "bf16" else 1e-4), name
+            assert error < (2e-3 if name == "bf16" else 2e-5), name
             assert found[name][1] == pytest.approx(rates, rel=1e-9), name
 
 
 def compare_schedules():
-    from hypothesis import given, settings
-    from hypothesis import strategies as st
-
     use_this_cpu()
     from deepspeed.runtime import lr_schedules
 
@@ -169,5 +170,32 @@ def compare_schedules():
     compare()
 
 
-def test_schedules_are_the_same():
-    launch(1, compare_schedules)
+def compare_hystereses():
+    use_this_cpu()
+    from deepspeed.runtime.fp16 import loss_scaler
+
+    # It asks for its rank, to log.
+    loss_scaler.dist = mock.Mock()
+
+    @settings(derandomize=True, max_examples=200, deadline=None, database=None)
+    @given(st.integers(1, 3), st.booleans(), st.lists(st.booleans(), max_size=12))
+    def compare(hysteresis, consecutive, overflows):
+        fp16 = {"enabled": True, "initial_scale_power": 4, "min_loss_scale": 2}
+        fp16 |= {"hysteresis": hysteresis, "consecutive_hysteresis": consecutive}
+        ours = LossScale(torch.device("cpu"))
+        ours.follow(parse_schedule(interpret({"fp16": fp16}).options["loss_scale"]))
+        theirs = loss_scaler.DynamicLossScaler(
+            16, 1000, 2, hysteresis, consecutive, raise_error_at_min_scale=False
+        )
+        for overflow in overflows:
+            ours.start_backward()
+            ours.note_step(torch.tensor(not overflow))
+            theirs.update_scale(overflow)
+            assert ours.value == theirs.cur_scale
+
+    compare()
+
+
+@pytest.mark.parametrize("compare", [compare_schedules, compare_hystereses])
+def test_schedules_are_the_same(compare):
+    launch(1, compare)

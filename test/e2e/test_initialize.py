@@ -86,6 +86,7 @@ def check_loop(zero, limit, direct=False, stock=False, **options):
         model=build(get_rank()), config=config, **own if stock else {}, **options
     )
     assert loader is None
+    assert engine.config is config
     assert (type(optimizer) is torch.optim.SGD) == stock
     train(engine, range(7), torch.Tensor.backward if direct else None)
     assert not engine.was_step_applied()
@@ -115,10 +116,10 @@ def check_checkpoints(folder):
         config = SGD | HALVING | TWICE | stage(zero)
         return deepspeed.initialize(model=build(seed), config=config)[0]
 
-    engine = start(3, 0)
+    engine, state = start(3, 0), {"epoch": 7, "args": argparse.Namespace(seed=1)}
     assert engine.load_checkpoint(folder) == (None, None)
     train(engine, range(4))
-    engine.save_checkpoint(folder, client_state={"epoch": 7})
+    engine.save_checkpoint(folder, client_state=state)
     train(engine, range(4, 6))
     engine.save_checkpoint(folder, "aside", save_latest=False)
     engine.save_16bit_model(folder)
@@ -131,7 +132,7 @@ def check_checkpoints(folder):
     assert_weights_match(engine.module, train_eagerly(6, 2, 1)[0])
     assert (engine.global_steps, engine.get_lr()) == (0, [0.5])
     found = engine.load_checkpoint(folder)
-    assert found == (str(folder / "global_step2"), {"epoch": 7})
+    assert found == (str(folder / "global_step2"), state)
     train(engine, range(4, 8))
     assert_weights_match(engine.module, train_eagerly(8, 2, 1)[0])
     assert engine.global_steps == 4
@@ -156,6 +157,8 @@ def check_loader():
     assert optimizer is scheduler is None
     with pytest.raises(dsx.Error, match=r"engine\.step needs an optimizer"):
         engine.step()
+    with pytest.raises(dsx.Error, match=r"pass its `\.module`"):
+        dsx.metrics(engine)
 
 
 def check_gathering():
@@ -291,9 +294,33 @@ def check_a_transformer(config, **options):
     assert engine.generation_config is model.generation_config
     rows = models.batch("llama", 8 * engine.dp_world_size, 8)["input_ids"]
     for ids in dsx.data.Loader(rows, dsx.data.Sampler(rows, model, 4)):
-        engine(input_ids=ids, labels=ids).loss.backward()
+        output = engine(input_ids=ids, labels=ids)
+        (output.loss.mul_(2) + output["logits"].square().mean()).backward()
         engine.step()
-    oracle(input_ids=rows, labels=rows).loss.backward()
+    output = oracle(input_ids=rows, labels=rows)
+    (2 * output.loss + output.logits.square().mean()).backward()
+    torch.optim.SGD(oracle.parameters(), lr=0.5).step()
+    assert_weights_match(model, oracle)
+
+
+class Chained(nn.Sequential):
+    """One output follows from another, past a graph break."""
+
+    def forward(self, x):
+        hidden = self[0](x)
+        return hidden, self[2](hidden / hidden.abs().max().item())
+
+
+def check_a_direct_backward_divides_once():
+    model, oracle = Chained(*build()), Chained(*build())
+    config = SGD | TWICE | {"gradient_clipping": 0}
+    engine, *_ = deepspeed.initialize(model=model, config=config)
+    x, y = make_batch(0, 0)
+    for each in (engine, engine, oracle):
+        hidden, output = each(x)
+        (mse_loss(output, y) + hidden.square().mean()).backward()
+        if each is engine:
+            engine.step()
     torch.optim.SGD(oracle.parameters(), lr=0.5).step()
     assert_weights_match(model, oracle)
 
@@ -311,6 +338,31 @@ def check_adams():
             compute_loss(each, 0, 0).backward()
             optimizer.step()
         torch.testing.assert_close(model.state_dict(), oracle.state_dict())
+
+
+def check_lion():
+    params = {"lr": 0.01, "betas": [0.5, 0.75], "weight_decay": 2}
+    config = ROWS | stage(3) | {"optimizer": {"type": "lion", "params": params}}
+    engine, *_ = deepspeed.initialize(
+        model=build(), config=config | {"gradient_clipping": 0}
+    )
+    train(engine, range(3))
+    oracle, means = build(), {}
+    for step in range(3):
+        sum(compute_loss(oracle, step, rank) for rank in range(2)).backward()
+        for weight in oracle.parameters():
+            mean = means.get(weight, 0)
+            weight.data = 0.98 * weight.data - 0.01 * (mean + weight.grad).sign()
+            means[weight], weight.grad = 0.75 * mean + 0.25 * weight.grad, None
+    assert_weights_match(engine.module, oracle)
+
+
+def check_a_fixed_scale():
+    config = SGD | ROWS | {"fp16": {"enabled": True, "loss_scale": 32}}
+    engine, *_ = deepspeed.initialize(model=build(), config=config)
+    train(engine, range(9))
+    train(engine, [0], lambda loss: engine.backward(loss * 1e9))
+    assert (dsx.metrics(engine.module)["loss_scale"], engine.skipped_steps) == (32, 1)
 
 
 def check_refusals():
@@ -349,8 +401,6 @@ def test_scripts(tmp_path):
     checks = [
         (check_loop, 0, None),
         (check_loop, 3, 0, {"direct": True}),
-        (check_loop, 3, 0.1, {"stock": True}),
-        (check_boundaries,),
         (check_checkpoints, tmp_path),
         (check_loader,),
         (check_gathering,),
@@ -367,11 +417,16 @@ def test_scripts_under_other_strategies():
     checks = [
         *((check_loop, zero, 0.1) for zero in (1, 2)),
         (check_loop, 1, 0.1, {"pp": 2}),
+        (check_loop, 3, 0.1, {"stock": True}),
+        (check_boundaries,),
         (check_pipeline,),
         (check_a_transformer, stage(2), {}),
         (check_a_transformer, {"tensor_parallel": {"autotp_size": 2}}, {}),
         (check_a_transformer, {"sequence_parallel_size": 2}, {}),
+        (check_a_direct_backward_divides_once,),
         (check_adams,),
+        (check_lion,),
+        (check_a_fixed_scale,),
     ]
     launch(2, run_checks, checks)
 

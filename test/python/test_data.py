@@ -126,8 +126,8 @@ def test_lengths_spare_padding_and_waiting():
         assert 0.3 < (longest.diff() > 0).float().mean() < 0.7
         return float(lengths.sum() / (longest.sum() * 32))
 
-    assert measure_use() < 0.3
-    assert measure_use(lengths=lengths) > 0.85
+    assert measure_use() == pytest.approx(0.24, abs=0.01)
+    assert measure_use(lengths=lengths) == pytest.approx(0.89, abs=0.01)
     assert measure_use(lengths=lengths, window=1) == pytest.approx(measure_use())
 
 

@@ -5,13 +5,14 @@ import itertools
 import math
 import os
 import warnings
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from dsx.accumulation import forward_backward
 from dsx.checkpoint import together
@@ -20,7 +21,9 @@ from dsx.checkpoint.loading import load
 from dsx.checkpoint.saving import save
 from dsx.compiling import no_sync
 from dsx.deepspeed import tags
+from dsx.deepspeed.dividing import divide_gradients, divided_already
 from dsx.deepspeed.getters import Getters
+from dsx.deepspeed.reading import Source
 from dsx.deepspeed.settings import BatchSizes, Settings
 from dsx.errors import Error
 from dsx.gathering import gathered_on_host
@@ -34,8 +37,6 @@ _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 # Where a checkpoint's `extra` has the engine's state, beside the script's.
 _OWN = "dsx.initialize"
 _TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-# Whether some engine's `backward` is running, which may cross another's model.
-_is_loss_scaled = [False]
 
 
 class DeepSpeedEngine(Getters):
@@ -50,12 +51,13 @@ class DeepSpeedEngine(Getters):
         optimizer: Optimizer | None,
         scheduler: Any,
         loader: Any,
+        config: Source,
         settings: Settings,
         sizes: BatchSizes,
     ) -> None:
         super().__init__(model, settings, sizes)
         self.optimizer, self.lr_scheduler = optimizer, scheduler
-        self.training_dataloader = loader
+        self.training_dataloader, self.config = loader, config
         self.global_steps = self.global_samples = self.skipped_steps = 0
         self.micro_steps = 0
         self._boundary: bool | None = None
@@ -71,9 +73,9 @@ class DeepSpeedEngine(Getters):
         limit = _DEFAULT_CLIPPING if asked is None else asked
         if not isinstance(self.optimizer, CompiledOptimizer):
             return limit
-        own = self.optimizer.max_grad_norm
-        if own is None:
-            self.optimizer.max_grad_norm = limit or None
+        optimizer: Any = self.optimizer
+        if (own := optimizer.max_grad_norm) is None:
+            optimizer.max_grad_norm = limit or None
             return limit
         if asked is not None and own != (asked or math.inf):
             raise Error(
@@ -98,16 +100,8 @@ class DeepSpeedEngine(Getters):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         outputs = self.module(*args, **kwargs)
         if self._sizes.accumulation > 1 and torch.is_grad_enabled():
-            for leaf in {id(leaf): leaf for leaf in tree_leaves(outputs)}.values():
-                if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
-                    leaf.register_hook(self._divide_gradient)
+            return divide_gradients(outputs, self._sizes.accumulation)
         return outputs
-
-    def _divide_gradient(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        """For a script that calls `loss.backward()` itself."""
-        if gradient is None or _is_loss_scaled[0]:
-            return None
-        return gradient / self._sizes.accumulation
 
     def backward(
         self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
@@ -121,12 +115,9 @@ class DeepSpeedEngine(Getters):
         state = self._compiled.parameters
         defers = state and state.keeps_deferred
         defers = defers and not self.is_gradient_accumulation_boundary()
-        before, _is_loss_scaled[0] = _is_loss_scaled[0], True
-        try:
-            with no_sync(self.module) if defers else contextlib.nullcontext():
-                loss.backward(retain_graph=retain_graph)
-        finally:
-            _is_loss_scaled[0] = before
+        syncing = no_sync(self.module) if defers else contextlib.nullcontext()
+        with divided_already(), syncing:
+            loss.backward(retain_graph=retain_graph)
         return loss
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
@@ -231,7 +222,14 @@ class DeepSpeedEngine(Getters):
         own: dict[str, Any] = {key: getattr(self, key) for key in _COUNTERS}
         if self.lr_scheduler is not None:
             own["scheduler"] = self.lr_scheduler.state_dict()
-        extra = {**(client_state or {}), _OWN: own}
+        extra = dict(client_state or {})
+        # Scripts often keep their parsed flags, and a checkpoint holds no objects.
+        own["flags"] = {
+            key: vars(extra.pop(key))
+            for key in list(extra)
+            if isinstance(extra[key], Namespace)
+        }
+        extra[_OWN] = own
         frozen = not exclude_frozen_parameters
         save(folder / name, self.module, self.optimizer, extra, frozen=frozen)
         if save_latest:
@@ -257,8 +255,10 @@ class DeepSpeedEngine(Getters):
         with_optimizer = load_optimizer_states and not load_module_only
         extra = load(path, self.module, self.optimizer if with_optimizer else None)
         own = extra.pop(_OWN, None) if isinstance(extra, dict) else None
-        if own is not None and not load_module_only:
-            self._resume(own, load_lr_scheduler_states)
+        if own is not None:
+            extra |= {key: Namespace(**flags) for key, flags in own["flags"].items()}
+            if not load_module_only:
+                self._resume(own, load_lr_scheduler_states)
         return str(path), extra
 
     def _resume(self, state: dict[str, Any], with_scheduler: bool) -> None:

@@ -196,5 +196,5 @@ def initialize(
     if training_data is not None:
         rows, drop_last = sizes.micro_batch, bool(settings.drop_last)
         loader = _make_loader(model, training_data, rows, drop_last, collate_fn)
-    engine = DeepSpeedEngine(model, made, scheduler, loader, settings, sizes)
+    engine = DeepSpeedEngine(model, made, scheduler, loader, source, settings, sizes)
     return engine, made, loader, scheduler

@@ -73,9 +73,7 @@ ZERO: Block = {
         "err_beta": Refused("dsx's is 0.8; write that", 0.8),
         "reset_T": Unneeded("dsx's running mean of errors is never reset"),
     },
-    "zero_quantized_nontrainable_weights": Unneeded(
-        "frozen weights keep their type", False
-    ),
+    "zero_quantized_nontrainable_weights": FLAG,
     "zenflow": _ABSENT,
     **_all(_STAGING, "reflow cpu_offload_use_pin_memory"),
     **_all(

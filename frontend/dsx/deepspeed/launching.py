@@ -5,6 +5,7 @@ import datetime
 import os
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
 
 from dsx.connections import start_distributed
 from dsx.deepspeed.accelerator import get_accelerator
@@ -69,4 +70,4 @@ def init_distributed(
             "LOCAL_RANK, WORLD_SIZE and MASTER_ADDR"
         )
     else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1)

@@ -1,5 +1,6 @@
 """`deepspeed.pipe`: a model as a list of layers. dsx cuts it into stages."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -19,7 +20,8 @@ class LayerSpec:
 
 
 class TiedLayerSpec(LayerSpec):
-    """All with one `key` are one module, which `forward_fn(module, inputs)` calls."""
+    """All with one `key` are one module, which `forward_fn(module, inputs)` calls.
+    So they share every weight, and not just `tied_weight_attr`."""
 
     def __init__(
         self,
@@ -60,9 +62,10 @@ class PipelineModule(torch.nn.Module):
         for name in (name for name, value in others.items() if value):
             raise Error(f"dsx's PipelineModule has no `{name}`; leave it out")
         if partition_method.lower() != "parameters":
-            raise Error(
-                f"partition_method={partition_method!r}, but dsx cuts stages by cost; "
-                "leave it out, or pass `cut_at` to dsx.initialize"
+            warnings.warn(
+                f"dsx does not need partition_method={partition_method!r}, as it cuts "
+                "stages by cost; pass `cut_at` to dsx.initialize to choose the cuts",
+                stacklevel=2,
             )
         # A loss that is a module is no part of the model.
         self.__dict__["loss_fn"] = loss_fn

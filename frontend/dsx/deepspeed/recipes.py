@@ -38,9 +38,9 @@ def find_type(checked: Checked, block: str, names: Collection[str]) -> str | Non
     if name := find_nearest(given, names, cutoff=1):
         return name
     near = find_nearest(given, names)
-    hint = f"did you mean {near}? " if near else ""
+    hint = f"Did you mean {near}? " if near else ""
     raise Error(
-        f"`{block}.type` is {given!r}, which dsx does not have; {hint}Write one of "
+        f"`{block}.type` is {given!r}, which dsx does not have. {hint}Write one of "
         f"{', '.join(names)}, or pass your own {block} in code"
     )
 

@@ -59,6 +59,8 @@ def _choose_sharding(checked: Checked) -> dict[str, Any]:
         options["shard_size"] = zero["mics_shard_size"]
     if asks("zero_quantized_weights"):
         options |= {"compress_weights": "int8", "host_copy": False}
+    if asks("zero_quantized_nontrainable_weights"):
+        options["frozen_weights"] = "int8"
     if asks("zero_hpz_partition_size", 1):
         options["host_copy"] = True
     has_loco = _ZERO + "zeropp_loco_param" in checked.values
