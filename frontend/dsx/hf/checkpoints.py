@@ -1,0 +1,94 @@
+"""The Trainer's checkpoints: transformers' files, with one of dsx in a subfolder."""
+
+import contextlib
+import json
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dsx.checkpoint import together
+from dsx.engine import Engine
+from dsx.errors import Error
+from dsx.gathering import gathered_on_host
+
+SUBFOLDER = "dsx"
+
+_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+# The Trainer writes this last.
+_STATE = "trainer_state.json"
+
+
+def has_adapters(model: torch.nn.Module) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
+def _list_saved(model: Any) -> list[torch.nn.Parameter]:
+    """What `save_pretrained` may write. peft leaves out the frozen base, but for the
+    embeddings of a vocabulary that has grown."""
+    if not has_adapters(model):
+        return list(model.parameters())
+    saved = [
+        parameter
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad or model.peft_config.keys() & name.split(".")
+    ]
+    for getter in ("get_input_embeddings", "get_output_embeddings"):
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            saved += getattr(model, getter)().parameters()
+    return saved
+
+
+def write_whole(engine: Engine, write: Callable[[], None]) -> None:
+    """Calls `write` while rank 0 holds the weights, and waits for that rank."""
+    with gathered_on_host(engine, _list_saved(engine.model)):
+        together.run_step(engine.ranks, "Trainer.save_model", write, slow=True)
+
+
+def find_state(checkpoint: str) -> Path | None:
+    """There is none with `save_only_model`, or from transformers' own Trainer."""
+    folder = Path(checkpoint, SUBFOLDER)
+    return folder if folder.is_dir() else None
+
+
+def disown(engine: Engine, checkpoint: Path) -> None:
+    """Before a save over an earlier run's, so that the two are never taken for one."""
+
+    def remove() -> None:
+        if engine.ranks.index == 0:
+            (checkpoint / _STATE).unlink(missing_ok=True)
+            shutil.rmtree(checkpoint / SUBFOLDER, ignore_errors=True)
+
+    together.run_step(engine.ranks, "Trainer.train", remove, slow=True)
+
+
+def _is_complete(checkpoint: Path) -> bool:
+    try:
+        json.loads((checkpoint / _STATE).read_bytes())
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def find_last(engine: Engine, output_dir: str) -> str:
+    """The latest checkpoint whose save came to its end, as rank 0 sees it."""
+
+    def look() -> str | None:
+        if engine.ranks.index > 0:
+            return None
+        steps = {
+            int(found[1]): folder
+            for folder in Path(output_dir).glob("checkpoint-*")
+            if (found := _CHECKPOINT.fullmatch(folder.name)) and _is_complete(folder)
+        }
+        if not steps:
+            raise Error(
+                f"{output_dir} has no complete checkpoint; leave "
+                "`resume_from_checkpoint` out to start anew"
+            )
+        return str(steps[max(steps)])
+
+    return together.run_step(engine.ranks, "Trainer.train", look)[0]

@@ -1,0 +1,285 @@
+"""`dsx.hf.Trainer`: the places where transformers' Trainer meets a compiled model."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from dsx import optim
+from dsx.checkpoint import generators
+from dsx.checkpoint.loading import load
+from dsx.checkpoint.saving import save
+from dsx.compiling import compile
+from dsx.engine import Engine, find_engine, get_engine
+from dsx.errors import Error
+from dsx.hf import arguments, checkpoints, pipelining
+from dsx.hf.accelerator import Accelerator
+from dsx.hf.deepspeed_file import DeepSpeedFile
+from dsx.measuring import note_grad_norm
+from dsx.meta.building import has_meta
+from dsx.outputs import gather_outputs
+
+_COMPILED = {torch.optim.AdamW: optim.AdamW, torch.optim.SGD: optim.SGD}
+
+
+class Trainer(transformers.Trainer):  # type: ignore[misc]
+    """transformers' Trainer, with dsx in the place of DDP, FSDP or DeepSpeed.
+
+    All ranks call `train`, `evaluate`, `predict` and `save_model`. A batch "per device"
+    is that of one data rank.
+
+    Args:
+        dsx: keywords for `dsx.compile`. A DeepSpeed file under "config" may hold
+            "auto". Leave them out for a model that is compiled already.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module | None = None,
+        args: Any = None,
+        *others: Any,
+        dsx: Mapping[str, Any] | None = None,
+        **keywords: Any,
+    ) -> None:
+        if not isinstance(dsx, Mapping | None):
+            raise Error(
+                f"dsx={dsx!r} must be a dict of dsx.compile's keywords, such as "
+                "{'zero': 3}, or {'config': path} for a DeepSpeed file"
+            )
+        self.args = args or arguments.TrainingArguments(output_dir="tmp_trainer")
+        arguments.check(self.args)
+        self._options = dict(dsx or {})
+        self._file = DeepSpeedFile.find(self.args, self._options.pop("config", None))
+        # Under pp: the micro-batches of this step so far.
+        self._waiting: list[dict[str, Any]] = []
+        self._restore_generators: Callable[[], None] | None = None
+        if model is not None:
+            self._compile(model)
+        super().__init__(model, self.args, *others, **keywords)
+        self.accelerator.engine = self._engine
+        if self._file is not None:
+            if self.optimizer or self.optimizer_cls_and_kwargs:
+                self._file.report_replaced("optimizer")
+            if self.lr_scheduler:
+                self._file.report_replaced("scheduler")
+            self._file.monitors.start(self.model)
+        if self._engine.options.pp > 1 and not self._is_pipelined():
+            warnings.warn(
+                "label smoothing, `compute_loss_func` and a `compute_loss` of your own "
+                "take one micro-batch at a time, so only one stage of the pipeline "
+                "works at once; compute the loss in the model's forward instead",
+                stacklevel=2,
+            )
+
+    @property
+    def _engine(self) -> Engine:
+        return get_engine(self.model, "hf.Trainer")
+
+    def _compile(self, model: torch.nn.Module) -> None:
+        if find_engine(model) is None:
+            options = self._options
+            if self._file is not None:
+                options = self._file.add_options(options)
+            if not has_meta(model) and self.args.place_model_on_device is not False:
+                model.to(self.args.device)
+            compile(model, **arguments.add_options(self.args, options))
+        elif self._options or self._file is not None:
+            raise Error(
+                "the model is compiled already, so it cannot take the Trainer's `dsx` "
+                "options or DeepSpeed file; pass the model as it was built"
+            )
+        engine = get_engine(model, "hf.Trainer")
+        arguments.check_options(self.args, engine.options)
+        if self._file is not None:
+            self._file.settle_arguments(engine)
+
+    def call_model_init(self, trial: Any = None) -> torch.nn.Module:
+        model = super().call_model_init(trial)
+        self._compile(model)
+        self.accelerator.engine = get_engine(model, "hf.Trainer")
+        return model
+
+    def _move_model_to_device(self, model: Any, device: torch.device) -> None:
+        """That was done before it was compiled."""
+
+    def _build_accelerator_args(self, **keywords: Any) -> dict[str, Any]:
+        return super()._build_accelerator_args(**keywords) | {"mixed_precision": "no"}
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        # The Trainer offers no way to choose the class.
+        self.accelerator.__class__ = Accelerator
+        self.gather_function = functools.partial(
+            self.accelerator.gather_for_metrics,
+            use_gather_object=self.args.eval_use_gather_object,
+        )
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        rows = self._train_batch_size * args.gradient_accumulation_steps
+        return rows * self._engine.ranks.data_count
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        return super().floating_point_ops(inputs) // self._engine.ranks.batch_sharers
+
+    def log(self, logs: dict[str, float], *args: Any, **keywords: Any) -> None:
+        if self._file is not None and logs.keys() >= {"loss", "learning_rate"}:
+            rows = self.state.global_step * self.get_total_train_batch_size(self.args)
+            figures = {"train_loss": logs["loss"], "lr": logs["learning_rate"]}
+            self._file.monitors.record(self.model, rows, figures)
+        super().log(logs, *args, **keywords)
+
+    # The optimizer.
+
+    @staticmethod
+    def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:
+        kind, keywords = transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
+        if kind not in _COMPILED:
+            return kind, keywords
+        return _COMPILED[kind], keywords | {"max_grad_norm": _get_limit(args)}
+
+    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+        if self._file and not (self.optimizer or self.optimizer_cls_and_kwargs):
+            limit = _get_limit(self.args)
+            self.optimizer: Any = self._file.make_optimizer(self.model, limit)
+        return super().create_optimizer(model)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        if self._file and not self.lr_scheduler:
+            self.lr_scheduler: Any = self._file.make_scheduler(
+                optimizer or self.optimizer, num_training_steps
+            )
+            self._created_lr_scheduler = True
+        return super().create_scheduler(num_training_steps, optimizer)
+
+    def _clips_in_its_step(self) -> bool:
+        return getattr(self.optimizer, "max_grad_norm", None) == _get_limit(self.args)
+
+    def _clip_grad_norm(self, model: Any) -> Any:
+        return None if self._clips_in_its_step() else super()._clip_grad_norm(model)
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+        if self._clips_in_its_step():
+            return None
+        norm = super()._get_grad_norm(model, grad_norm)
+        note_grad_norm(self.model, norm)
+        return norm
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: torch.Tensor, grad_norm: Any, *args: Any, **keywords: Any
+    ) -> None:
+        if self._clips_in_its_step():
+            grad_norm = self.optimizer.grad_norm
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **keywords)
+
+    # Steps.
+
+    def _is_pipelined(self) -> bool:
+        """A loss from outside the model may do anything, which no stage can hold."""
+        own = type(self).compute_loss is not transformers.Trainer.compute_loss
+        outside = own or self.label_smoother or self.compute_loss_func
+        return self._engine.options.pp > 1 and not outside
+
+    def get_batch_samples(self, *args: Any, **keywords: Any) -> Any:
+        self._waiting.clear()
+        return super().get_batch_samples(*args, **keywords)
+
+    def training_step(
+        self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None
+    ) -> torch.Tensor:
+        """Under pp, the last micro-batch of a step runs them all."""
+        if not self._is_pipelined():
+            return super().training_step(model, inputs, num_items_in_batch)
+        batch = dict(self._prepare_inputs(inputs))
+        counts = self.model_accepts_loss_kwargs and num_items_in_batch is not None
+        if counts:
+            batch["num_items_in_batch"] = num_items_in_batch
+        self._waiting.append(batch)
+        if not self.accelerator.sync_gradients:
+            return torch.zeros((), device=self.args.device)
+        batches, self._waiting = self._waiting, []
+        model.train()
+        if callable(getattr(self.optimizer, "train", None)):
+            self.optimizer.train()
+        # As `compute_loss` and `training_step` scale each loss.
+        over_ranks = counts and self.args.average_tokens_across_devices
+        scale = self.accelerator.num_processes if over_ranks else 1
+        scaled = self.loss_is_scaled_for_ga
+        if not (counts if scaled is None else scaled):
+            scale /= len(batches)
+        return pipelining.run_step(self._engine, batches, scale)
+
+    def prediction_step(self, *args: Any, **keywords: Any) -> Any:
+        """All ranks must read a split output at the same point."""
+        with torch.no_grad():
+            return gather_outputs(super().prediction_step(*args, **keywords))
+
+    # Checkpoints.
+
+    def train(
+        self, resume_from_checkpoint: Any = None, *args: Any, **keywords: Any
+    ) -> Any:
+        if resume_from_checkpoint is True:
+            folder = self.args.output_dir
+            resume_from_checkpoint = checkpoints.find_last(self._engine, folder)
+        return super().train(resume_from_checkpoint, *args, **keywords)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        write = super()._save
+        checkpoints.write_whole(self._engine, lambda: write(output_dir, state_dict))
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        name = f"checkpoint-{self.state.global_step}"
+        checkpoints.disown(self._engine, Path(self._get_output_dir(trial), name))
+        super()._save_checkpoint(model, trial)
+        # No rank may look for it before rank 0 has ended it.
+        self.accelerator.wait_for_everyone()
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        save(
+            Path(output_dir, checkpoints.SUBFOLDER),
+            self.model,
+            self.optimizer,
+            {"scheduler": self.lr_scheduler.state_dict()},
+            frozen=not checkpoints.has_adapters(self.model),
+        )
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """`dsx.save` has kept the generators."""
+
+    def _load_from_checkpoint(self, checkpoint: str, model: Any = None) -> None:
+        if (state := checkpoints.find_state(checkpoint)) is None:
+            super()._load_from_checkpoint(checkpoint, model)
+        # In `train`, the weights come later, with the optimizer.
+        elif not self.is_in_train:
+            load(state, self.model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        self._restore_generators = None
+        if (state := checkpoints.find_state(checkpoint)) is None:
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        extra = load(state, self.model, self.optimizer)
+        self.lr_scheduler.load_state_dict(extra["scheduler"])
+        self._restore_generators = generators.bookmark(self._engine.ranks.device)
+
+    def _load_rng_state(self, checkpoint: str) -> None:
+        """Once more, since skipping the epoch's earlier batches draws numbers."""
+        if self._restore_generators is None:
+            super()._load_rng_state(checkpoint)
+        else:
+            self._restore_generators()
+
+    def _load_best_model(self) -> None:
+        if (state := checkpoints.find_state(self.state.best_model_checkpoint)) is None:
+            super()._load_best_model()
+        else:
+            load(state, self.model)
+
+
+def _get_limit(args: Any) -> float:
+    return args.max_grad_norm if args.max_grad_norm > 0 else math.inf
