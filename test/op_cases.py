@@ -334,7 +334,14 @@ CASES = [
         lambda x: torch.view_as_real(
             torch.view_as_complex(x.unflatten(-1, (3, 2)))
             * torch.complex(x, x)[..., :3]
+            * 1.5
         ),
+        aten=True,
+    ),
+    Case(
+        "bool_scalar",
+        "x",
+        lambda x: x * (x > 9).scatter(-1, x.argmax(-1, keepdim=True), True),
         aten=True,
     ),
 ]

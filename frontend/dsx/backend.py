@@ -1,7 +1,9 @@
 """`torch.compile(model, backend="dsx")`: each of Dynamo's graphs, on one device."""
 
+import copy
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -35,9 +37,9 @@ def _read_sizes_from_tensors(module: fx.GraphModule) -> list[bool]:
     result says which of the arguments are left."""
     graph = module.graph
     arguments = list(graph.find_nodes(op="placeholder"))
-    examples = [node.meta.get("example_value") for node in arguments]
+    examples: list[Any] = [node.meta.get("example_value") for node in arguments]
     sources = {
-        size.node.expr: (node, dim)
+        cast(Any, size).node.expr: (node, dim)
         for node, example in zip(arguments, examples, strict=True)
         if isinstance(example, torch.Tensor)
         for dim, size in enumerate(example.shape)
@@ -51,11 +53,25 @@ def _read_sizes_from_tensors(module: fx.GraphModule) -> list[bool]:
     for node, example, keeps in zip(arguments, examples, kept, strict=True):
         if not keeps:
             with graph.inserting_before(start):
-                size = graph.call_method("size", sources[example.node.expr])  # type: ignore[union-attr]
+                size = graph.call_method("size", sources[example.node.expr])
             node.replace_all_uses_with(size)
             graph.erase_node(node)
     module.recompile()
     return kept
+
+
+def _take_numbers_as_such(module: fx.GraphModule) -> set[int]:
+    """Dynamo passes a float that may vary as a tensor, which the graph then reads. The
+    result has the positions of those."""
+    positions = set()
+    for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        if node.users and all(user.target == "item" for user in node.users):
+            positions.add(position)
+            for user in list(node.users):
+                user.replace_all_uses_with(node)
+                module.graph.erase_node(user)
+    module.recompile()
+    return positions
 
 
 class _Fragment(torch.nn.Module):
@@ -81,12 +97,16 @@ def compile_graph(
             f"options are {', '.join(_OPTIONS)}; for the others, use dsx.compile"
         )
     chosen = parse_options(options or {}, 1)
+    # Dynamo reads what to pass from its own graph.
+    module = fx.GraphModule(module, copy.deepcopy(module.graph))
     _keep_checkpoints(module)
     kept = _read_sizes_from_tensors(module)
+    numbers = _take_numbers_as_such(module)
     fragment = _Fragment(module)
     Engine(fragment, chosen, Ranks(chosen), None)
 
     def run(*args: Any) -> Any:
-        return fragment(*(x for x, keeps in zip(args, kept, strict=True) if keeps))
+        left = enumerate(itertools.compress(args, kept))
+        return fragment(*(x.item() if i in numbers else x for i, x in left))
 
     return run

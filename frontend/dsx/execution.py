@@ -9,6 +9,7 @@ import torch
 
 from dsx import memory
 from dsx.agreement import Agreement
+from dsx.branches import explain_mismatch
 from dsx.capture import Graph
 from dsx.capture.breaks.whole import WholeGraph
 from dsx.eager.running import EagerRun
@@ -126,16 +127,20 @@ class Invocation:
         mesh = self.engine.ranks.mesh
         if self.engine.offload_file is not None:
             release_pages()
-        self._measured, frames = function.executable.run(
-            function.name,
-            self.symbols,
-            bound,
-            conditions,
-            self.seed,
-            mesh,
-            self._measured,
-            self._call_back,
-        )
+        try:
+            self._measured, frames = function.executable.run(
+                function.name,
+                self.symbols,
+                bound,
+                conditions,
+                self.seed,
+                mesh,
+                self._measured,
+                self._call_back,
+            )
+        except Error as error:
+            explain_mismatch(error, self.engine.ranks, self.graph.program.gradients)
+            raise
         for position, frame in frames.items():
             tensors["FRAME", function.bindings[position].number] = frame
         for kind, number in function.conditions:

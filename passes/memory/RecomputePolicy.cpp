@@ -126,13 +126,19 @@ private:
 class Gathers {
 public:
   Gathers(FuncOp step, ArrayRef<Operation *> ops,
-          const DenseSet<Operation *> &later) {
+          const DenseSet<Operation *> &later,
+          const DenseSet<uint64_t> &overwritten) {
     auto isOfWeights = [&](Value value) {
       return ofWeights.contains(value.getDefiningOp());
     };
-    for (Operation *op : ops)
-      if (isCheap(op) && llvm::all_of(op->getOperands(), isOfWeights))
+    for (Operation *op : ops) {
+      // Such as the scales or the mask of a weight.
+      auto buffer = dyn_cast<InputOp>(op);
+      if (buffer
+              ? buffer.getShared() && !overwritten.contains(buffer.getIndex())
+              : isCheap(op) && llvm::all_of(op->getOperands(), isOfWeights))
         ofWeights.insert(op);
+    }
     DenseSet<Operation *> needed;
     for (Operation &op : llvm::reverse(*step.getBody()))
       if (later.contains(&op) || needed.contains(&op))
@@ -154,7 +160,7 @@ public:
     }
   }
 
-  /// Whether it follows cheaply from weights and constants alone.
+  /// Whether it follows cheaply from weights, buffers and constants alone.
   bool isOfWeights(Operation *op) const { return ofWeights.contains(op); }
   bool usesAny(Operation *op) const { return uses(op, gathered); }
   /// Whether it needs a gather that the backward has no other use for.
@@ -221,7 +227,7 @@ Prices priceRecomputation(FuncOp step, const DenseSet<Operation *> &later,
   for (AssignOp assign : step.getOps<AssignOp>())
     overwritten.insert(assign.getIndex());
   Barriers barriers(ops, readiness);
-  Gathers gathers(step, ops, later);
+  Gathers gathers(step, ops, later, overwritten);
   Prices prices;
   SmallVector<Operation *> costly;
   for (Operation *op : ops) {

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import breaking
 import dsx
+import models
 from breaking import WIDTH, Branch, Item, Masked, Net, Odd, make_batch
 from eager import (
     assert_gradients_match,
@@ -102,6 +103,7 @@ STRATEGIES = [
             (2, {"zero": 1}),
             (2, {"zero": 2}),
             (2, {"zero": 3, "recompute": "full"}),
+            (2, {"zero": 3, "memory_budget": "1GiB"}),
             (2, {"tp": 2}),
             (2, {"pp": 2, "schedule": "zbv"}),
             (2, {"pp": 2, "schedule": "interleaved"}),
@@ -332,13 +334,19 @@ def test_two_forwards_and_two_backwards_of_one():
 
 class Clamps(Odd):
     def forward(self, x):
-        self.a.weight.data.clamp_(max=x.max().item())
-        return self.a(x)
+        self.a.weight.data.clamp_(-0.1, 0.1)
+        return self.a(x) * x.detach().max().item()
 
 
-def test_an_eager_module_cannot_change_its_parameters():
-    with pytest.raises(dsx.Error, match=r"changes the parameter `layers.0.inner.a"):
-        dsx.compile(Net(Clamps()))(**make_batch(0))
+def _check_edits():
+    model, oracle = _compile(lambda: Net(Clamps()), zero=3)
+    with pytest.warns(UserWarning, match="runs all of Net eagerly"):
+        _train(model, oracle)
+    assert "changes a parameter in place" in str(dsx.explain(model))
+
+
+def test_a_forward_that_changes_a_parameter():
+    launch(2, _check_edits)
 
 
 class Chatters(Odd):
@@ -350,6 +358,7 @@ class Chatters(Odd):
         if (x > 100).any():
             warnings.warn(f"large: {x.max().item():.1f}", stacklevel=1)
         print(f"mean {x.mean():.2f}, spread {x.std().item():.2f}")
+        x = x + torch.distributions.Normal(x, 1.0).log_prob(x * 0.5)
         skips = torch.rand([]) < 0.0
         return x if skips else self.a(x)
 
@@ -366,3 +375,100 @@ def test_asserts_logging_and_certain_draws_do_not_break():
         model(x / 0)
     with pytest.raises(dsx.Error, match=r"py:\d+: `if x.abs.*` has tripped"):
         model(x * 1e4)
+
+
+class Gate(nn.Module):
+    """Wraps a module of a model from transformers."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, hidden_states, **keywords):
+        scale = 1.0 if hidden_states[0, 0, 0] > 0 else 0.5
+        return self.inner(hidden_states * scale, **keywords)
+
+
+def _check_llama(options, checkpoints):
+    def build():
+        model = models.build("llama")
+        first, second = model.model.layers
+        first.self_attn, second.mlp = Gate(first.self_attn), Gate(second.mlp)
+        if checkpoints:
+            model.gradient_checkpointing_enable()
+        return model
+
+    model, oracle = _compile(build, **options)
+    for length in (6, 9):
+        backward_on_both(
+            model,
+            oracle,
+            lambda m, rank, n=length: m(**models.batch("llama", 2, n, seed=rank)).loss,
+        )
+    assert_gradients_match(model, oracle)
+    assert _list_breaks(model) == ["model.layers.0.self_attn", "model.layers.1.mlp"]
+    assert dsx.explain(model).compiles == 1
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("checkpoints", [False, True])
+@pytest.mark.parametrize("options", [{"zero": 3}, {"sp": 2}, {"tp": 2}], ids=str)
+def test_an_eager_attention_layer_fills_the_cache(options, checkpoints):
+    launch(2, _check_llama, options, checkpoints)
+
+
+def _check_precision(precision):
+    inners = (breaking.Foreign, Item)
+    model, oracle = _compile(
+        lambda: Net(*(kind() for kind in inners)), zero=3, precision=precision
+    )
+    for each in (model, oracle):
+        each(**make_batch(0)).backward()
+    with dsx.gathered(model, grads=True):
+        for own, wanted in zip(model.parameters(), oracle.parameters(), strict=True):
+            if wanted.grad is None:
+                assert own.grad is None
+            else:
+                assert (own.grad - wanted.grad).norm() <= 0.1 * wanted.grad.norm()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_breaks_in_mixed_precision(precision):
+    launch(2, _check_precision, precision)
+
+
+class Head(nn.Linear):
+    def forward(self, x, labels):
+        chosen = labels >= 0
+        return nn.functional.cross_entropy(super().forward(x[chosen]), labels[chosen])
+
+
+class Sparing(Net):
+    def __init__(self):
+        super().__init__(nn.Tanh())
+        self.head = Head(WIDTH, 11)
+
+    def forward(self, tokens, labels):
+        return self.head(self.encode(tokens), labels)
+
+
+def _check_eager_loss():
+    model, oracle = _compile(Sparing, zero=2)
+    _train(model, oracle, steps=1)
+    assert _list_breaks(model) == ["head"]
+    with pytest.warns(UserWarning, match="runs all of Sparing eagerly"):
+        _accumulate(model, oracle)
+
+
+def test_micro_batches_are_weighed_by_targets_when_the_loss_is_eager():
+    launch(2, _check_eager_loss)
+
+
+def test_a_fault_of_the_call_is_no_break():
+    model, oracle = _compile(lambda: Net(nn.Tanh()))
+    batch = make_batch(0)
+    with pytest.raises(dsx.Error, match=r"breaking.py:\d+: .*cross_entropy"):
+        model(batch["tokens"], batch["labels"][:1])
+    torch.testing.assert_close(model(**batch), oracle(**batch))
+    assert dsx.explain(model).graph_breaks == 0

@@ -12,7 +12,7 @@ import linecache
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
@@ -23,7 +23,7 @@ from dsx.capture.locations import CAPTURE, TORCH
 
 _WRAPPERS = (CAPTURE, TORCH + "overrides.py", TORCH + "_tensor.py")
 _LEVELS = {"debug", "info", "warn", "warning", "error", "critical", "log"}
-_TESTS = {
+_TESTS: dict[str, Callable[..., Tensor]] = {
     "__bool__": lambda x: x.reshape(()) != 0,
     "equal": lambda a, b: (a == b).all() if a.shape == b.shape else a.new_zeros(()) > 0,
     "allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all(),
@@ -147,10 +147,21 @@ def _skip_logging(frame: FrameType, statement: Any, branch: Any) -> bool:
     return statement.body[0].lineno <= line <= (statement.end_lineno or 0)
 
 
+def _passes_on(frame: FrameType) -> bool:
+    """Whether it is ours or PyTorch's, and only hands the answer to its caller."""
+    file = frame.f_code.co_filename
+    if file.startswith(_WRAPPERS) or not file.startswith(TORCH):
+        return file.startswith(_WRAPPERS)
+    _, *rest = (
+        step.opname for _, step in _read_code(frame.f_code).list_from(frame.f_lasti)
+    )
+    return rest[:1] == ["RETURN_VALUE"] or rest[:2] == ["CALL", "RETURN_VALUE"]
+
+
 def fold_read(name: str, args: Any, kwargs: Any, remarks: dict[str, None]) -> Any:
     """What to answer to the read `name` of `args[0]`, or else `UNFOLDED`."""
     frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_WRAPPERS):
+    while frame.f_back is not None and _passes_on(frame):
         frame = frame.f_back
     place = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
     statement, branch = _find_statement(frame), _find_branch(frame, name in _TESTS)
@@ -169,7 +180,7 @@ def fold_read(name: str, args: Any, kwargs: Any, remarks: dict[str, None]) -> An
     if name == "item":
         # The condition is then computed on the tensor, and read in its turn.
         return args[0].detach().reshape(())
-    holds: Tensor = _TESTS[name](*args, **kwargs)
+    holds = _TESTS[name](*args, **kwargs)
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
     torch._assert_async(holds if demand else ~holds, f"{place}: `{line}` has tripped")
     return demand

@@ -4,11 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-CHANGES_PARAMETER = (
-    "the forward changes the parameter `{}` in place; "
-    "do that between steps, or make it a buffer"
-)
-
 
 class UntraceableError(Exception):
     """The model does what no graph can hold. Says why, and what to do instead."""

@@ -20,7 +20,6 @@ from dsx.capture.breaks.tracing import EagerCalls
 from dsx.capture.interception import Interceptor
 from dsx.capture.request import Request, take_apart
 from dsx.capture.signals import (
-    CHANGES_PARAMETER,
     HopelessError,
     Retreats,
     UnlocatedError,
@@ -243,7 +242,10 @@ class Trace:
     def _writes_to_inputs(self) -> list[int]:
         for name, fake in self.stand_ins.weights.items():
             if self.recorder.slot(fake).storage.writes:
-                raise HopelessError(CHANGES_PARAMETER.format(name))
+                raise UntraceableError(
+                    f"the forward changes the parameter `{name}` in place; "
+                    "do that between steps, or make it a buffer"
+                )
         slots = [self.recorder.slot(input.fake) for input in self.stand_ins.inputs]
         return [slot.storage.writes for slot in slots]
 

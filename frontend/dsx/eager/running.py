@@ -13,10 +13,8 @@ from torch import Tensor
 
 from dsx.capture import Graph
 from dsx.capture.breaks.site import Outcome, Site
-from dsx.capture.breaks.survey import OUTLINE_VARIES, SHAPES_VARY
-from dsx.capture.signals import CHANGES_PARAMETER
+from dsx.capture.breaks.survey import OUTLINE_VARIES, SHAPES_VARY, WEIGHTS_CHANGE
 from dsx.eager.tape import Tape
-from dsx.errors import Error
 
 
 class Misfit(NamedTuple):
@@ -92,11 +90,9 @@ class EagerRun:
             tape = Tape(site, inputs)
             versions = [weight._version for weight in tape.weights]
             outcome = tape.run_forward()
-        names = (name for name, _ in site.module.named_parameters(site.path))
-        for name, weight, version in zip(names, tape.weights, versions, strict=True):
-            if weight._version != version:
-                raise Error(CHANGES_PARAMETER.format(name))
         self.misfit = _find_misfit(site, outcome, rooms)
+        if versions != [weight._version for weight in tape.weights]:
+            self.misfit = Misfit(site.path, WEIGHTS_CHANGE)
         if self.misfit is not None:
             return
         ticket.zero_()

@@ -14,13 +14,22 @@ from dsx.capture import randomness
 from dsx.capture.breaks.means import Means
 from dsx.capture.breaks.quarantine import Quarantine
 from dsx.capture.breaks.whole import WholeGraph, holding
-from dsx.capture.signals import CHANGES_PARAMETER
 from dsx.capture.trace import NO_LOSS, find_loss, is_loss
 from dsx.eager.running import EagerRun
 from dsx.eager.settling import settling_forwards
 from dsx.errors import Error
 from dsx.outputs import gather_outputs
 from dsx.prepared import Prepared
+
+
+def _summarize(weights: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A sum of each one's bits, since versions miss an edit through `.data`."""
+    kinds = {1: torch.int8, 2: torch.int16}
+    bits = (
+        w.detach().reshape(-1).view(kinds.get(w.itemsize, torch.int32)) for w in weights
+    )
+    sums = [each.sum(dtype=each.dtype).long() for each in bits]
+    return torch.stack(sums) if sums else torch.zeros(0)
 
 
 @dataclasses.dataclass
@@ -43,15 +52,10 @@ class PreparedWhole(Prepared):
         return weights
 
     def _compute(self, weights: Sequence[torch.Tensor]) -> Any:
-        versions = [weight._version for weight in weights if not weight.is_inference()]
         with holding(self._graph.slots, weights):
             output = self.forward(*self.args, **self.kwargs)
             if self.loss:
                 output = self.loss["loss_fn"](output, self.loss["target"])
-        names = (name for name, _ in self.invocation.engine.model.named_parameters())
-        for name, weight, version in zip(names, weights, versions, strict=False):
-            if weight._version != version:
-                raise Error(CHANGES_PARAMETER.format(name))
         if self.invocation.graph.loss_only:
             output = output if self.loss else find_loss(output)
             if not is_loss(output):
@@ -78,6 +82,7 @@ class PreparedWhole(Prepared):
     def run(self) -> Any:
         engine, graph = self.invocation.engine, self._graph
         weights, run = self._gather_weights(), EagerRun(graph)
+        before, result = _summarize(weights), None
         try:
             with (
                 settling_forwards(engine, [run], (), (), self.invocation.is_alone),
@@ -85,7 +90,7 @@ class PreparedWhole(Prepared):
             ):
                 start = time.perf_counter()
                 try:
-                    return self._compute(weights)
+                    result = self._compute(weights)
                 except Exception as error:
                     run.failure = error
                 finally:
@@ -94,6 +99,23 @@ class PreparedWhole(Prepared):
             # It may be a bad call that could not be traced, and the next one good.
             engine.withdraw(lambda each: each is graph)
             raise
+        self._keep_edits(weights, before)
+        return result
+
+    def _keep_edits(
+        self, weights: Sequence[torch.Tensor], before: torch.Tensor
+    ) -> None:
+        """All go on with rank 0's, as they do with buffers."""
+        ranks, is_alone = self.invocation.engine.ranks, self.invocation.is_alone
+        edited = _summarize(weights) != before
+        if not is_alone:
+            edited = ranks.gather(edited.byte(), "which parameters have changed")[0]
+        for number in edited.nonzero().flatten().tolist():
+            values = weights[number].detach().clone()
+            if not is_alone:
+                ranks.broadcast(values, "a parameter that the forward has changed")
+            with torch.no_grad():
+                self._graph.slots.parameters[number].copy_(values)
 
     def count_targets(self) -> torch.Tensor:
         """By a rehearsal, since the count must be known before the first backward."""

@@ -47,7 +47,7 @@ def _multiply(layer: nn.Linear, input: Tensor) -> Tensor:
 
 def _take_floats(layer: nn.Linear, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """`load_state_dict` would otherwise cut the values down to integers."""
-    weight = state.get(f"{prefix}weight")
+    weight: Any = state.get(f"{prefix}weight")
     fits = weight is not None and weight.shape == layer.weight.shape
     if fits and torch.is_floating_point(weight):
         state[f"{prefix}weight"], state[prefix + SCALE] = quantize(weight)

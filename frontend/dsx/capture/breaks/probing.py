@@ -19,7 +19,6 @@ from dsx.capture import randomness
 from dsx.capture.breaks.means import Means
 from dsx.capture.breaks.quarantine import Quarantine, find_memory
 from dsx.capture.breaks.site import Site, find_order
-from dsx.capture.signals import CHANGES_PARAMETER, HopelessError
 from dsx.capture.structure import Outline
 
 Result = TypeVar("Result")
@@ -77,14 +76,16 @@ def _fill(tensor: Tensor, fill: int) -> Tensor:
 class Prober:
     """`quarantine` tells what else the module did."""
 
-    def __init__(self, site: Site, names: dict[int, str]) -> None:
+    def __init__(self, site: Site) -> None:
         self._site = site
-        self._names = names
         self._weights: list[Tensor] = []
         self.quarantine = Quarantine(site.module, site.device)
 
     def probe(self, blanks: Sequence[Blank], fill: int) -> Sample:
         return run_aside(self._site.device, lambda: self._probe(blanks, fill))
+
+    def has_changed_weights(self) -> bool:
+        return not self.quarantine.written.isdisjoint(map(find_memory, self._weights))
 
     def _make_weight(self, like: Tensor) -> Tensor:
         weight = torch.zeros(like.shape, dtype=like.dtype, device=self._site.device)
@@ -118,11 +119,6 @@ class Prober:
                 outline, tensors = site.call(self._weights, operands)
         finally:
             go_back()
-        for weight, parameter in zip(self._weights, site.slots.parameters, strict=True):
-            if find_memory(weight) in self.quarantine.written:
-                raise HopelessError(
-                    CHANGES_PARAMETER.format(self._names[id(parameter)])
-                )
         return Sample(outline, [_describe(tensor, means) for tensor in tensors])
 
 

@@ -12,11 +12,12 @@ import torch
 from dsx.capture.breaks.fitting import Values, evaluate, fit
 from dsx.capture.breaks.probing import FILLS, Blank, Prober, Sample, Seen
 from dsx.capture.breaks.site import Site
-from dsx.capture.signals import HopelessError, UnfitError
+from dsx.capture.signals import UnfitError
 from dsx.capture.sizes import Sizes
 from dsx.capture.structure import flatten
 
 SHAPES_VARY = "returns shapes that depend on values"
+WEIGHTS_CHANGE = "changes a parameter in place"
 OUTLINE_VARIES = "returns Python values that depend on tensors or on chance"
 
 
@@ -72,8 +73,6 @@ class Survey:
         for fill in range(FILLS):
             try:
                 samples[fill] = self._probe(self._hints, fill)
-            except HopelessError:
-                raise
             except Exception as error:
                 failure = error
         if not samples:
@@ -99,6 +98,8 @@ class Survey:
         """Fills the site in. The shapes of the result are symbolic."""
         site = self._site
         samples = self._vary_data()
+        if self._prober.has_changed_weights():
+            raise UnfitError(site.path, WEIGHTS_CHANGE)
         writes = self._prober.quarantine.writes.values()
         site.places = [place for place, value in writes if carries_gradient(value)]
         if site.places:

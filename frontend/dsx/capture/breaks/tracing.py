@@ -96,8 +96,7 @@ class EagerCalls:
         stand_ins = self._stand_ins
         with self._watch.paused():
             site, arguments = self._make_site(module, path, given)
-            names = {id(p): name for name, p in self._parameters.items()}
-            prober = Prober(site, names)
+            prober = Prober(site)
             survey = Survey(site, prober, self._sizes, arguments)
             results = survey.run(path in self._breaks.static)
             self._check_call(site, prober.quarantine, results)

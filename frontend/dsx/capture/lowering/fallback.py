@@ -94,7 +94,9 @@ def call_aten(
         is_number = isinstance(value, (int, float, sympy.Expr))
         if is_number and isinstance(argument.type, torch.TensorType):
             tensor = next((x for x in args if isinstance(x, Value)), value)
-            value = b.constant(value, common_dtype(tensor, value))
+            dtype = common_dtype(tensor, value)
+            # The op promotes it, and the dialect has no complex constants.
+            value = b.constant(value, dtype.to_real() if dtype.is_complex else dtype)
         encoded.append(encode(value, position))
     picks = [index for index, type in enumerate(results) if type is not None]
     effects = torch.Tag.nondeterministic_seeded in op.tags or not picks

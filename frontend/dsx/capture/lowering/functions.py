@@ -173,9 +173,9 @@ class Lowering:
             case "eager", [site, operands]:
                 weights = len(site.slots.parameters)
                 attributes = {"index": len(self._tickets), "weights": weights}
-                ticket = Type(torch.bool, ())
+                token = Type(torch.bool, ())
                 self._tickets[site], *outputs = emit(
-                    name, operands, [ticket, *types], attributes
+                    name, operands, [token, *types], attributes
                 )
                 return outputs
             case "eager_grad", [site, weights, cotangents]:
