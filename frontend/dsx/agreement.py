@@ -2,12 +2,13 @@
 same. Each reads its own inputs, so nothing else would show if they were not."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NoReturn
 
 import torch
 
 from dsx import memory
+from dsx.branches import name_branch
 from dsx.errors import Error
 from dsx.ranks import Ranks
 
@@ -49,7 +50,7 @@ class Agreement:
         activity: str,
         outline: object,
         tensors: Iterable[torch.Tensor],
-        gradients: Iterable[str] = (),
+        gradients: Collection[str] = (),
         seeds: Sequence[int] = (),
     ) -> list[int]:
         """Raises on all ranks unless those that share a batch have the same `outline`
@@ -83,7 +84,8 @@ class Agreement:
         if (rows[..., 2] != rows[0, 0, 2]).any():
             raise Error(
                 f"in {activity}, the ranks would compute gradients for different "
-                "parameters. All must take the same branches of the model"
+                "parameters. All must take the same branches of the model."
+                + name_branch(ranks, gradients)
             )
         if ranks.device.type != "cpu":
             nothing = torch.zeros((), dtype=torch.int64, device=ranks.device)
