@@ -311,6 +311,7 @@ def make_mistakes(folder):
     check("batch_rebalance.*several share one", {"tp": 2}, rebalancing)
     compiled = dsx.compile(build())
     check("compiled already", {"zero": 3}, model=compiled)
+    check("a part of the model is compiled", model=torch.nn.Sequential(compiled))
     check("bf16=True, but .* precision=None", None, {"bf16": True}, compiled)
 
 

@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+import safetensors.torch
 import torch
 
 import dsx
@@ -14,7 +15,7 @@ from eager import (
     get_rank,
 )
 from ranked import check_layouts, on_ranks, step_all
-from trainers import assert_same_run, make_trainer, train_stock
+from trainers import assert_same_run, make_trainer, read_log, train_stock
 
 BATCH = models.batch("llama", 2, 7, seed=9)
 
@@ -137,3 +138,22 @@ def test_the_base_serves_as_the_reference_and_the_adapted_model_generates():
         assert dsx.explain(model).compiles <= 3
 
     check_layouts(build, [{"zero": 3}, {"pp": 2}], check)
+
+
+@pytest.mark.full
+@on_ranks(2)
+def test_the_trainer_saves_and_resumes_adapters_on_a_base_in_int8(tmp_path):
+    def train(checkpoint=None):
+        options = {"zero": 3, "frozen_weights": "int8"}
+        arguments = {"save_strategy": "steps", "save_steps": 4}
+        trainer = make_trainer(build(), tmp_path, options, arguments)
+        trainer.train(checkpoint)
+        return trainer
+
+    unbroken, resumed = train(), train(str(tmp_path / "checkpoint-4"))
+    assert read_log(resumed) == read_log(unbroken)
+    resumed.save_model()
+    saved = safetensors.torch.load_file(tmp_path / "adapter_model.safetensors")
+    with dsx.gathered(resumed.model):
+        expected = resumed.model.get_output_embeddings().weight
+        assert saved["base_model.model.lm_head.weight"].equal(expected)

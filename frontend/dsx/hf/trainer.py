@@ -82,6 +82,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _compile(self, model: torch.nn.Module) -> None:
         if find_engine(model) is None:
+            if any(map(find_engine, model.modules())):
+                raise Error(
+                    "a part of the model is compiled already; wrap it, as peft does, "
+                    "before dsx.compile, or leave the compiling to the Trainer"
+                )
             options = self._options
             if self._file is not None:
                 options = self._file.add_options(options)
