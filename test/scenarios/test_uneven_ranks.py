@@ -1,5 +1,6 @@
 """Ranks that differ in their data or their pace go on together, or are told why not."""
 
+import copy
 import functools
 import time
 
@@ -151,3 +152,25 @@ def test_a_compile_may_take_longer_than_the_timeout():
     backward_on_both(model, oracle, square_loss(0))
     assert time.monotonic() - began > 9
     assert_gradients_match(model, oracle)
+
+
+class Generating(nn.Sequential):
+    def generate(self, x, steps):
+        for _ in range(steps):
+            x = self[0](x)
+        return x
+
+
+@on_ranks(2)
+def test_generate_may_reach_past_forward_and_needs_peers_only_for_shards():
+    x, steps = draw(0), 1 + get_rank()
+    expected = Generating(*build_mlp()).generate(x, steps)
+    for zero in (0, 3):
+        model = dsx.compile(Generating(*build_mlp()), zero=zero)
+        model(x)
+        if zero or get_rank() == 0:
+            torch.testing.assert_close(model.generate(x, steps), expected)
+        with dsx.gathered(model):
+            plain = copy.deepcopy(model)
+        if get_rank() == 0:
+            torch.testing.assert_close(plain.generate(x, steps), expected)
