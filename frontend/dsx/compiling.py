@@ -15,6 +15,7 @@ from dsx.meta import building
 from dsx.options import Options, parse_options
 from dsx.ranks import Ranks
 from dsx.state.int8 import hold_frozen_in_int8
+from dsx.state.names import list_tensors
 from dsx.state.parameters import check_compilable, copy_from_first_rank, find_device
 from dsx.state.store import open_file
 from dsx.topology import survey
@@ -123,7 +124,7 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
         device = find_device(model)
     if device is not None:
         ranks.use_device(device)
-    copy_from_first_rank(model, ranks)
+    copy_from_first_rank(list_tensors(model), ranks)
     if chosen.frozen_weights:
         with ranks.compiling():
             hold_frozen_in_int8(model)

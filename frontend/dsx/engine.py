@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dsx import devices
 from dsx.agreement import Agreement
@@ -36,7 +37,12 @@ from dsx.prepared import Prepared
 from dsx.program import Program
 from dsx.ranks import Ranks
 from dsx.state import owners
-from dsx.state.parameters import Parameters, check_no_hooks, find_device
+from dsx.state.parameters import (
+    Parameters,
+    check_no_hooks,
+    copy_from_first_rank,
+    find_device,
+)
 from dsx.state.store import Store
 
 MAX_GRAPHS = 64
@@ -89,6 +95,8 @@ class Engine:
         self.gathered = 0
         self._size_hints: Sequence[int] = ()
         self._layout = ""
+        # Not by name: an adapter's wrapper renames the layer inside it.
+        self._shared = WeakIdKeyDictionary(dict.fromkeys(model.parameters()))
         self.precision = Precision(model, options.precision)
         self._tracer = Tracer(model, model.forward, options.fullgraph)
         model.forward = CompiledForward(self, model.forward)
@@ -156,6 +164,7 @@ class Engine:
             with self.ranks.sharing_errors():
                 settle_buffers(self.model)
             self._settle_device((args, kwargs))
+            self._share_new_parameters()
         for observe in self.observers:
             observe(args, kwargs)
         given = gather_outputs((args, kwargs, loss))
@@ -195,6 +204,12 @@ class Engine:
         for graph in self.graphs:
             graph.captured.is_withdrawn = is_meant(graph.captured)
         self.graphs = [each for each in self.graphs if not each.captured.is_withdrawn]
+
+    def _share_new_parameters(self) -> None:
+        """Those added since dsx.compile, as adapters may be, follow rank 0 too."""
+        named = self.model.named_parameters()
+        if new := [(n, p) for n, p in named if p not in self._shared]:
+            copy_from_first_rank(list(new), self.ranks)
 
     def _settle_device(self, arguments: Any) -> None:
         """A model that holds no tensors runs where its first arguments are."""

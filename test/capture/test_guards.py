@@ -178,3 +178,18 @@ def test_parameters_whose_data_cannot_be_read():
     graph = Tracer(model, model.forward).capture((torch.ones(3, 4),), {})
     assert isinstance(graph.bind((torch.ones(5, 4),), {}), Call)
     assert "dsx.gradient @weight" in graph.mlir()
+
+
+def test_a_length_that_is_padded_to_chunks_stays_a_symbol():
+    class Chunked(nn.Linear):
+        def forward(self, x):
+            padding = (4 - x.shape[0] % 4) % 4
+            chunks = nn.functional.pad(x, (0, 0, 0, padding)).reshape(-1, 4, 3)
+            sums = [super().forward(chunks[0]).cumsum(0)]
+            sums += [chunks[i] + sums[0] for i in range(1, chunks.shape[0])]
+            return torch.cat(sums)[: x.shape[0]]
+
+    pair = Pair(Chunked(3, 3))
+    for length, graphs in ((6, 1), (7, 1), (5, 1), (8, 2), (10, 3), (11, 3)):
+        pair.check(torch.randn(length, 3, requires_grad=True))
+        assert len(pair.graphs) == graphs

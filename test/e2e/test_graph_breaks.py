@@ -417,8 +417,15 @@ def test_an_eager_attention_layer_fills_the_cache(options, checkpoints):
     launch(2, _check_llama, options, checkpoints)
 
 
+class Clips(Item):
+    def forward(self, x):
+        y = super().forward(x)
+        y.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
+        return y
+
+
 def _check_precision(precision):
-    inners = (breaking.Foreign, Item)
+    inners = (breaking.Foreign, Clips)
     model, oracle = _compile(
         lambda: Net(*(kind() for kind in inners)), zero=3, precision=precision
     )
@@ -472,3 +479,38 @@ def test_a_fault_of_the_call_is_no_break():
         model(batch["tokens"], batch["labels"][:1])
     torch.testing.assert_close(model(**batch), oracle(**batch))
     assert dsx.explain(model).graph_breaks == 0
+
+
+class Watches(nn.Module):
+    def forward(self, x):
+        self.largest = x.max().item()
+
+
+class Recovers(Odd):
+    def __init__(self):
+        super().__init__()
+        self.watch = Watches()
+
+    def forward(self, x):
+        self.watch(x)
+        return self.a(x)
+
+
+class Catches(Odd):
+    def forward(self, x):
+        try:
+            assert x.min() > 0
+        except AssertionError:
+            return self.a(x)
+        return self.b(x)
+
+
+def test_hooks_handlers_and_modules_that_return_nothing():
+    model, oracle = _compile(lambda: Net(Recovers(), Catches()))
+    seen = []
+    model.head.register_forward_hook(lambda _, x, y: seen.append(y.sum().item()))
+    _train(model, oracle)
+    assert _list_breaks(model) == ["layers.0.inner.watch", "layers.1.inner", "head"]
+    assert len(seen) == 2
+    found, expected = (each.layers[0].inner.watch.largest for each in (model, oracle))
+    assert found == pytest.approx(expected, rel=1e-4)

@@ -157,3 +157,16 @@ def test_the_trainer_saves_and_resumes_adapters_on_a_base_in_int8(tmp_path):
     with dsx.gathered(resumed.model):
         expected = resumed.model.get_output_embeddings().weight
         assert saved["base_model.model.lm_head.weight"].equal(expected)
+
+
+def _add_adapter_late():
+    torch.manual_seed(0)
+    model = dsx.compile(torch.nn.Sequential(torch.nn.Linear(4, 4)))
+    torch.manual_seed(torch.distributed.get_rank())
+    model.append(torch.nn.Linear(4, 1))
+    return model(torch.ones(1, 4)).item()
+
+
+def test_a_layer_added_before_the_first_call_follows_rank_0():
+    first, second = launch(2, _add_adapter_late)
+    assert first == second

@@ -17,7 +17,10 @@ from dsx.capture.recorder import Recorder
 def _is_ours(function: type) -> bool:
     """PyTorch generates the function of a custom op, and names it after the op."""
     is_generated = function.__name__.startswith("GeneratedBackwardFor_dsx_")
-    return is_generated or function.__module__.startswith("dsx.")
+    runs_users_code = getattr(function, "runs_users_code", False)
+    return is_generated or (
+        function.__module__.startswith("dsx.") and not runs_users_code
+    )
 
 
 @contextlib.contextmanager

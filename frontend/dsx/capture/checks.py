@@ -60,13 +60,17 @@ def _list_statements(source: str) -> list[ast.stmt]:
         return []
 
 
-def _find_statement(frame: FrameType) -> ast.stmt | None:
+def _list_around(frame: FrameType) -> list[ast.stmt]:
     source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
-    around = [
+    return [
         each
         for each in _list_statements(source)
         if each.lineno <= frame.f_lineno <= (each.end_lineno or 0)
     ]
+
+
+def _find_statement(frame: FrameType) -> ast.stmt | None:
+    around = _list_around(frame)
     # On a line with several statements, it cannot be told which one runs.
     if not around or sum(each.lineno == frame.f_lineno for each in around) > 1:
         return None
@@ -132,7 +136,9 @@ def _find_branch(frame: FrameType, is_truth: bool) -> dict[bool, int] | None:
 
 
 def _find_demand(frame: FrameType, branch: dict[bool, int] | None) -> bool | None:
-    """The outcome without which the code raises."""
+    """The outcome without which the code raises, and does not catch that itself."""
+    if any(getattr(each, "handlers", None) for each in _list_around(frame)):
+        return None
     raises = _read_code(frame.f_code).always_raises
     safe = [outcome for outcome, start in (branch or {}).items() if not raises(start)]
     return safe[0] if len(safe) == 1 else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import FrameType
@@ -12,10 +13,12 @@ import torch
 from torch._dynamo.source import ConstantSource
 from torch._guards import SLoc
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
+from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 from torch.utils._sympy.printers import PythonPrinter
 
 from dsx.capture import ir
 from dsx.capture.locations import TORCH
+from dsx.capture.patching import patched
 
 # PyTorch treats a size of 1 apart, and code often takes one off a length.
 _ORDINARY_SIZE = 7
@@ -103,6 +106,21 @@ def _is_shortcut(condition: sympy.Basic) -> bool:
     return is_above_one or isinstance(condition, sympy.Ne)
 
 
+def _spell_out_padding(size: sympy.Basic) -> sympy.Basic:
+    """Writes `(c - n % c) % c` so that sympy sees that adding `n` gives a multiple."""
+    found = {}
+    for outer in size.atoms(Mod, PythonMod):
+        rest, chunk = outer.args[1] - outer.args[0], outer.args[1]
+        if (
+            chunk.is_Integer
+            and isinstance(rest, Mod | PythonMod)
+            and rest.args[1] == chunk
+        ):
+            length = rest.args[0]
+            found[outer] = chunk * FloorDiv(length + chunk - 1, chunk) - length
+    return size.xreplace(found)
+
+
 class Sizes(ShapeEnv):
     """The symbols of one trace.
 
@@ -119,6 +137,7 @@ class Sizes(ShapeEnv):
         self._dimensions: dict[Hashable, Any] = {}
         self._integers: dict[sympy.Symbol, tuple[Any, int]] = {}
         self._names: dict[sympy.Symbol, sympy.Symbol] = {}
+        self._settled: dict[sympy.Basic, sympy.Basic] = {}
         self._finals: dict[sympy.Basic, ir.Size] = {}
         self.variables: list[sympy.Symbol] = []
         self.dimension_symbols: list[sympy.Symbol] = []
@@ -128,6 +147,21 @@ class Sizes(ShapeEnv):
     ) -> tuple[SLoc, str]:
         """PyTorch's own imports most of its compiler, for logs that nobody reads."""
         return SLoc(framework_loc, None), ""
+
+    def seeing_padding(self) -> contextlib.AbstractContextManager[None]:
+        """Or the chunks of a padded length would have sizes that nothing simplifies."""
+        modulo: Any = torch.SymInt.__mod__
+
+        def take_rest(size: Any, divisor: Any) -> Any:
+            rest = modulo(size, divisor)
+            if not isinstance(rest, torch.SymInt) or rest.node.shape_env is not self:
+                return rest
+            spelt = _spell_out_padding(rest.node.expr)
+            if spelt == rest.node.expr:
+                return rest
+            return self.create_symintnode(spelt, hint=rest.node.hint)
+
+        return patched(torch.SymInt, "__mod__", take_rest)
 
     def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
         condition = sym_node.expr
@@ -165,6 +199,14 @@ class Sizes(ShapeEnv):
 
     def finish(self) -> list[sympy.Symbol]:
         """Names the variables that no guard replaced s0, s1, ..., and lists them."""
+        # As after a loop over the chunks of a length, whose rest is then empty.
+        self._settled = {
+            guard.expr.lhs: guard.expr.rhs
+            for guard in self.guards
+            if isinstance(guard.expr, sympy.Eq)
+            and isinstance(guard.expr.lhs, FloorDiv)
+            and guard.expr.rhs.is_Integer
+        }
         for variable in self.variables:
             for free in sorted(self.replace(variable).free_symbols, key=str):
                 name = sympy.Symbol(f"s{len(self._names)}", **free.assumptions0)
@@ -179,7 +221,9 @@ class Sizes(ShapeEnv):
             return bool(value)
         expression = value.node.expr
         if expression not in self._finals:
-            self._finals[expression] = expression.xreplace(self._names)
+            self._finals[expression] = expression.xreplace(self._settled).xreplace(
+                self._names
+            )
         expression = self._finals[expression]
         if isinstance(value, torch.SymInt):
             return ir.canonical(expression)

@@ -137,6 +137,7 @@ class Trace:
             self.watch.installed(),
             whole_attention(self.recorder),
             whole_experts(),
+            self.sizes.seeing_padding(),
             self.recorder.fake_mode,
             self.recorder,
         ):

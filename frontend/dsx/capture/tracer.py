@@ -164,8 +164,9 @@ class Tracer:
             except Exception as error:
                 remarks = [f"shapes are static: {blame(error)}{error}"]
                 continue
-            if not isinstance(graph.bind_request(request), str):
+            if not isinstance(miss := graph.bind_request(request), str):
                 break
+            remarks = [f"shapes are static, as with symbols {miss}"]
         else:
             graph = self._build(request, loss_only, breaks, last, remarks)
             if isinstance(reason := graph.bind_request(request), str):

@@ -63,10 +63,9 @@ def find_device(model: torch.nn.Module) -> torch.device | None:
     return next(itertools.chain(places, (b.device for b in model.buffers())), None)
 
 
-def copy_from_first_rank(model: torch.nn.Module, ranks: Ranks) -> None:
+def copy_from_first_rank(tensors: list[tuple[str, torch.Tensor]], ranks: Ranks) -> None:
     if ranks.count == 1:
         return
-    tensors = list_tensors(model)
     own = [
         f"`{name}` of {t.dtype}{list(t.shape)}" + " on meta" * isinstance(t, LazyTensor)
         for name, t in tensors

@@ -25,7 +25,7 @@ class Reach:
         for op in step.ops:
             flowing = [sources.get(operand, 0) for operand in op.operands]
             merged = 0
-            for bits in flowing:
+            for bits in flowing[: 1 if op.name == "reached" else None]:
                 merged |= bits
             results = [merged] * len(op.results)
             if op.name in ("cotangent", "eager_grad"):

@@ -31,6 +31,9 @@ def _make_blank(recorder: Recorder, seen: Seen) -> Tensor:
 
 
 class _Eager(torch.autograd.Function):
+    # So its backward sees gradients without the loss scale.
+    runs_users_code = True
+
     @staticmethod
     def forward(
         ctx: Any, call: tuple[Recorder, Site, list[Seen]], *operands: Tensor
