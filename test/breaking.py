@@ -103,6 +103,27 @@ class Strided(Odd):
         return y + y.as_strided(y.shape, (0, WIDTH, 1))
 
 
+class _Again(torch.autograd.Function):
+    """A checkpoint of one's own, whose parameters get their gradients on the side."""
+
+    @staticmethod
+    def forward(ctx, module, x):
+        ctx.module, ctx.x = module, x.detach()
+        return module(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            x = ctx.x.detach().requires_grad_()
+            ctx.module(x).backward(grad)
+        return None, x.grad
+
+
+class Reentrant(Odd):
+    def forward(self, x):
+        return self.b(_Again.apply(self.a, x))
+
+
 class Layer(nn.Module):
     def __init__(self, inner):
         super().__init__()

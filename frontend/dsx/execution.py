@@ -1,4 +1,4 @@
-"""Runs one call of a compiled graph, and ties its backward into autograd."""
+"""Runs the forward and the backward of one call of a compiled graph."""
 
 import contextlib
 import functools
@@ -10,8 +10,8 @@ import torch
 from dsx import memory
 from dsx.agreement import Agreement
 from dsx.branches import explain_mismatch
-from dsx.capture import Graph
 from dsx.capture.breaks.whole import WholeGraph
+from dsx.compiled_call import CompiledCall
 from dsx.eager.running import EagerRun
 from dsx.eager.settling import settle_backwards, settling_forwards
 from dsx.errors import Error
@@ -27,8 +27,6 @@ if TYPE_CHECKING:
 
 Tensors = dict[tuple[str, int], torch.Tensor | None]
 """Tensors by the role and the number of their binding."""
-
-_FROM_FORWARD = ("INPUT", "OUTPUT", "FRAME", "MESSAGE")
 
 
 class Invocation:
@@ -164,7 +162,7 @@ class Invocation:
         # A new one each time: autograd then orders the stream that calls backward()
         # after the one that is current now, on which the gradients are written.
         anchor = torch.empty(0, device=self.device, requires_grad=True)
-        return list(_CompiledCall.apply(self, anchor, *inputs))
+        return list(CompiledCall.apply(self, anchor, *inputs))
 
     def list_outputs(self, tensors: Tensors) -> list[Any]:
         count = len(self.graph.captured.differentiable)
@@ -335,107 +333,3 @@ def agree_on_forwards(
     seeds = agreement.check(activity, (outline, distinct), arguments, gradients, seeds)
     for each, seed in zip(invocations, seeds, strict=True):
         each.seed = seed
-
-
-class _CompiledCall(torch.autograd.Function):
-    """Parameters stay out of autograd, which would cost more than a small step.
-    The anchor stands for them all."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, invocation: Invocation, anchor: torch.Tensor, *inputs: torch.Tensor
-    ) -> tuple[torch.Tensor, ...]:
-        tensors = invocation.run_forward(inputs)
-        outputs = invocation.list_outputs(tensors)
-        differentiable = invocation.graph.captured.differentiable
-        ctx.mark_non_differentiable(
-            *(out for out, can in zip(outputs, differentiable, strict=True) if not can)
-        )
-        ctx.set_materialize_grads(False)
-        ctx.invocation = invocation
-        ctx.devices = [tensor.device for tensor in inputs]
-        read = {("FRAME", number) for role, number in tensors if role == "FRAME"}
-        for likely in invocation.graph.program.backwards:
-            read.update(likely.positions)
-        kept = {
-            k: t for k, t in tensors.items() if k[0] in _FROM_FORWARD and t is not None
-        }
-        ctx.saved_keys = [key for key in kept if key in read]
-        ctx.save_for_backward(*(kept[key] for key in ctx.saved_keys))
-        # A backward for other cotangents may read more. These stay out of autograd,
-        # which would object to an edit of them even if nothing reads them.
-        ctx.spares = {
-            key: (tensor.detach(), _get_version(tensor))
-            for key, tensor in kept.items()
-            if key not in read and not invocation.graph.expects_all_cotangents
-        }
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[Any, ...]:
-        if torch.is_grad_enabled():
-            raise Error(
-                "a compiled backward cannot be differentiated again; drop "
-                "create_graph=True, or do this on a model that is not compiled"
-            )
-        invocation: Invocation = ctx.invocation
-        tensors: Tensors = dict(zip(ctx.saved_keys, ctx.saved_tensors, strict=True))
-        arrived = {i: get_plain(c) for i, c in enumerate(cotangents) if c is not None}
-        keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
-        if invocation.eager is not None:
-            invocation.eager.start_backward(arrived, keeps_graph)
-            arrived = _fill_cotangents(
-                invocation.graph.captured, arrived, invocation.device
-            )
-        program = invocation.graph.find_variant(tuple(arrived)) if arrived else None
-        for function in program.backwards if program else ():
-            tensors.update(_take_spares(ctx.spares, function))
-        if not keeps_graph:
-            ctx.spares.clear()
-        if program and program.backwards:
-            # autograd.grad() for an input asks for no parameter's gradient.
-            anchor, _ = ctx.next_functions[0]
-            accumulate = torch._C._will_engine_execute_node(anchor)
-            invocation.run_backward(program, tensors, arrived, accumulate)
-        gradients = (
-            None
-            if (grad := tensors.get(("INPUT_GRAD", i))) is None
-            else grad.to(device)
-            for i, device in enumerate(ctx.devices)
-        )
-        return None, None, *gradients
-
-
-def _fill_cotangents(
-    graph: Graph, arrived: dict[int, torch.Tensor], device: torch.device
-) -> dict[int, torch.Tensor]:
-    """Ranks that run a whole model eagerly may each have used other weights."""
-    if not isinstance(graph, WholeGraph):
-        return arrived
-    return {
-        number: arrived[number].to_dense()
-        if number in arrived
-        else torch.zeros(parameter.shape, dtype=parameter.dtype, device=device)
-        for number, parameter in enumerate(graph.slots.parameters)
-        if graph.differentiable[number]
-    }
-
-
-def _get_version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def _take_spares(
-    spares: dict[tuple[str, int], tuple[torch.Tensor, int]], function: Function
-) -> Tensors:
-    taken: Tensors = {}
-    for role, number, *_ in function.bindings:
-        if (role, number) in spares:
-            tensor, version = spares[role, number]
-            if _get_version(tensor) != version:
-                raise Error(
-                    f"the model's {role.lower()} {number} was changed in place, but "
-                    "the backward needs it; change a clone() of it instead"
-                )
-            taken[role, number] = tensor
-    return taken

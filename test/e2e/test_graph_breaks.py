@@ -20,8 +20,8 @@ from eager import (
 )
 from launch import launch
 
-KINDS = "Branch Item Masked Foreign BackwardReads Draws Remembers InPlace"
-KINDS += " Checkpointed Strided"
+COMMON = "Remembers Masked Foreign Reentrant"
+RARER = "Remembers Branch Item BackwardReads Draws InPlace Checkpointed Strided"
 
 
 def _train(model, oracle, steps=2):
@@ -70,18 +70,19 @@ def _compile(build, **options):
     return compile_beside_eager(build(), **options)
 
 
-def _check_kinds(options):
-    kinds = [getattr(breaking, name) for name in KINDS.split()]
-    model, oracle = _compile(lambda: Net(*(k() for k in kinds), nn.Tanh()), **options)
+def _check_kinds(names):
+    kinds = [getattr(breaking, name) for name in names.split()]
+    model, oracle = _compile(lambda: Net(*(k() for k in kinds), nn.Tanh()), zero=3)
     _train(model, oracle)
     assert _list_breaks(model) == [f"layers.{i}.inner" for i in range(len(kinds))]
     assert dsx.explain(model).compiles == 1
-    return model.layers[6].inner.lengths
+    return model.layers[0].inner.lengths
 
 
-def test_each_kind_of_break_costs_one_module():
+@pytest.mark.parametrize("names", [COMMON, pytest.param(RARER, marks=pytest.mark.full)])
+def test_each_kind_of_break_costs_one_module(names):
     # Neither a trace nor a probe has left anything behind.
-    assert launch(2, _check_kinds, {"zero": 3}) == [[4, 5], [5, 6]]
+    assert launch(2, _check_kinds, names) == [[4, 5], [5, 6]]
 
 
 def _check_strategy(options):

@@ -14,6 +14,7 @@ from eager import (
     backward_on_both,
     get_rank,
 )
+from launch import launch
 from ranked import check_layouts, on_ranks, step_all
 from trainers import assert_same_run, make_trainer, read_log, train_stock
 

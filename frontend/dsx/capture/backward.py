@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dsx.capture.patching import patched
 from dsx.capture.recorder import Recorder
+from dsx.capture.signals import NESTED_BACKWARD, UntraceableError
 
 
 def _is_ours(function: type) -> bool:
@@ -67,7 +68,7 @@ def differentiate(
         recorder.emit("dsx.cotangent", [index], cotangents[-1:])
     # Not `torch.autograd.grad`, whose own checks of the shapes are slow on symbols.
     with _marking_custom_backwards(recorder):
-        return torch.autograd.graph._engine_run_backward(
+        grads = torch.autograd.graph._engine_run_backward(
             tuple(outputs.values()),
             tuple(cotangents),
             True,  # Keep the graph: a block may be differentiated for other outputs.
@@ -76,3 +77,6 @@ def differentiate(
             True,
             accumulate_grad=False,
         )
+    if any(tensor.grad is not None for tensor in inputs):
+        raise UntraceableError(NESTED_BACKWARD)
+    return grads

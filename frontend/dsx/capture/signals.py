@@ -4,6 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+NESTED_BACKWARD = (
+    "the model differentiates through its parameters by itself; "
+    "to compute again in the backward, use `torch.utils.checkpoint`"
+)
+
 
 class UntraceableError(Exception):
     """The model does what no graph can hold. Says why, and what to do instead."""

@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from dsx.capture.blocks import Handle
 from dsx.capture.recorder import Recorder
-from dsx.capture.signals import Unshareable, UntraceableError
+from dsx.capture.signals import NESTED_BACKWARD, Unshareable, UntraceableError
 from dsx.capture.sizes import Sizes
 
 
@@ -105,6 +105,13 @@ class StandIns:
                 "a tensor from an earlier trace is in use; keep the tensors that the "
                 "forward computes in attributes of the model or in its result"
             )
+        # Autograd has linked the op to the real tensor.
+        if (
+            self.recorder.in_backward
+            and torch.is_grad_enabled()
+            and tensor.requires_grad
+        ):
+            raise UntraceableError(NESTED_BACKWARD)
         with torch._C.DisableTorchFunction():
             fake: Tensor = self.resolve(tensor)
         return fake

@@ -45,17 +45,6 @@ def summarize(device: torch.device) -> dict[str, int]:
     }
 
 
-def bookmark(device: torch.device) -> Callable[[], None]:
-    """The result brings the generators back to where they are now."""
-    states = describe(device)
-
-    def go_back() -> None:
-        for name, generator in _list_generators(device).items():
-            generator.set(states[name])
-
-    return go_back
-
-
 def restore(device: torch.device, states: dict[str, Any]) -> None:
     for name, generator in _list_generators(device).items():
         if name in states:

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from dsx import optim
-from dsx.checkpoint import generators
+from dsx.capture import randomness
 from dsx.checkpoint.loading import load
 from dsx.checkpoint.saving import save
 from dsx.compiling import compile
@@ -270,7 +270,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return
         extra = load(state, self.model, self.optimizer)
         self.lr_scheduler.load_state_dict(extra["scheduler"])
-        self._restore_generators = generators.bookmark(self._engine.ranks.device)
+        self._restore_generators = randomness.bookmark(self._engine.ranks.device)
 
     def _load_rng_state(self, checkpoint: str) -> None:
         """Once more, since skipping the epoch's earlier batches draws numbers."""

@@ -75,7 +75,8 @@ class Lowering:
         self._final = blocks.sizes.final
         self._calls: dict[Instance, Value] = {}
         self._tickets: dict[Site, Value] = {}
-        self._inputs: dict[int, Type] = {}
+        # By index, and weights by name.
+        self._inputs: dict[int | str, Type] = {}
 
     def run(self, nodes: list[Node]) -> list[ir.Op]:
         for node in nodes:
@@ -145,6 +146,7 @@ class Lowering:
                 self._inputs[index] = types[0]
                 return emit(name, [], types, attributes)
             case "weight", [target]:
+                self._inputs[target] = types[0]
                 return emit(name, [], types, target=target)
             case "cotangent", [index]:
                 return emit(name, [], types, {"index": index})
@@ -155,6 +157,7 @@ class Lowering:
                 require(value.shape == self._inputs[index].shape)
                 return emit(name, [value], [], {"index": index})
             case "gradient", [value, target]:
+                require(value.shape == self._inputs[target].shape)
                 return emit(name, [value], [], target=target)
             case "call", [instance, inputs]:
                 target, token = self._blocks.name(instance), Type(torch.bool, ())
