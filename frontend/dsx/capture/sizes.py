@@ -6,7 +6,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import sympy
 import torch
@@ -159,7 +159,7 @@ class Sizes(ShapeEnv):
             spelt = _spell_out_padding(rest.node.expr)
             if spelt == rest.node.expr:
                 return rest
-            return self.create_symintnode(spelt, hint=rest.node.hint)
+            return self.create_symintnode(spelt, hint=cast(int, rest.node.hint))
 
         return patched(torch.SymInt, "__mod__", take_rest)
 
