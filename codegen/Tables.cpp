@@ -79,6 +79,8 @@ int32_t SizeTable::addAtom(const Size::Atom &atom) {
 }
 
 int32_t SizeTable::add(Size size) {
+  if (auto found = known.find(size); found != known.end())
+    return found->second;
   int32_t sum = -1;
   for (const Size::Term &term : size.getTerms()) {
     int32_t product = addNode(proto::Size::CONSTANT, term.coefficient);
@@ -86,7 +88,7 @@ int32_t SizeTable::add(Size size) {
       product = addNode(proto::Size::MUL, product, addAtom(*factor));
     sum = sum < 0 ? product : addNode(proto::Size::ADD, sum, product);
   }
-  return sum;
+  return known[size] = sum;
 }
 
 std::optional<int32_t> findAxis(const proto::Interface &interface,

@@ -6,6 +6,7 @@
 #include "runtime/program/Program.pb.h"
 
 #include <map>
+#include <unordered_map>
 
 namespace dsx {
 
@@ -18,11 +19,16 @@ public:
   int32_t add(Size size);
 
 private:
+  struct Hash {
+    size_t operator()(Size size) const { return hash_value(size); }
+  };
+
   int32_t addAtom(const Size::Atom &atom);
   int32_t addNode(proto::Size::Kind kind, int64_t lhs, int64_t rhs = 0);
 
   proto::Program &program;
   std::map<std::tuple<int, int64_t, int64_t>, int32_t> nodes;
+  std::unordered_map<Size, int32_t, Hash> known;
 };
 
 /// The index of the entry of Interface.mesh with this name.

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <vector>
 
 namespace dsx {
 
@@ -51,6 +52,22 @@ const T *intern(const T &value) {
   static std::map<std::string, T> table;
   std::scoped_lock lock(mutex);
   return &table.try_emplace(value.text, value).first->second;
+}
+
+/// Equal layers ask for the same few results over and over. Each call site
+/// keeps its recent ones, since each `Compute` is a type of its own.
+template <typename Compute>
+Size remember(Size lhs, Size rhs, int variant, Compute compute) {
+  struct Entry {
+    Size lhs, rhs, result;
+    int variant = -1;
+  };
+  constexpr size_t entries = 1 << 12;
+  thread_local std::vector<Entry> recent(entries);
+  Entry &entry = recent[llvm::hash_combine(lhs, rhs, variant) % entries];
+  if (entry.lhs != lhs || entry.rhs != rhs || entry.variant != variant)
+    entry = {lhs, rhs, compute(), variant};
+  return entry.result;
 }
 
 bool atomBefore(const Size::Atom *lhs, const Size::Atom *rhs) {
@@ -187,21 +204,24 @@ Size Size::piece(Size count, int64_t ranks, Size place) {
 Size Size::apply(Kind kind, Size lhs, Size rhs) {
   if (!lhs.polynomial && !rhs.polynomial)
     return applyToIntegers(kind, lhs.constant, rhs.constant);
-  if (kind == Kind::Min || kind == Kind::Max) {
-    if (std::optional<int64_t> difference = (lhs - rhs).getConstant())
-      return (*difference < 0) == (kind == Kind::Min) ? lhs : rhs;
-    if (rhs.str() < lhs.str())
-      std::swap(lhs, rhs);
-  } else if (llvm::SmallVector<Term> divisor = rhs.getTerms();
-             divisor.size() == 1) {
-    llvm::SmallVector<Term> terms = lhs.getTerms();
-    if (divideTerms(terms, divisor.front()))
-      return kind == Kind::Mod ? Size(0) : fromTerms(std::move(terms));
-  }
-  static constexpr const char *names[] = {"", "floordiv", "mod", "min", "max"};
-  std::string name = names[static_cast<size_t>(kind)];
-  return fromAtom(
-      {kind, lhs, rhs, name + "(" + lhs.str() + ", " + rhs.str() + ")"});
+  return remember(lhs, rhs, static_cast<int>(kind), [=]() mutable -> Size {
+    if (kind == Kind::Min || kind == Kind::Max) {
+      if (std::optional<int64_t> difference = (lhs - rhs).getConstant())
+        return (*difference < 0) == (kind == Kind::Min) ? lhs : rhs;
+      if (rhs.str() < lhs.str())
+        std::swap(lhs, rhs);
+    } else if (llvm::SmallVector<Term> divisor = rhs.getTerms();
+               divisor.size() == 1) {
+      llvm::SmallVector<Term> terms = lhs.getTerms();
+      if (divideTerms(terms, divisor.front()))
+        return kind == Kind::Mod ? Size(0) : fromTerms(std::move(terms));
+    }
+    static constexpr const char *names[] = {"", "floordiv", "mod", "min",
+                                            "max"};
+    std::string name = names[static_cast<size_t>(kind)];
+    return fromAtom(
+        {kind, lhs, rhs, name + "(" + lhs.str() + ", " + rhs.str() + ")"});
+  });
 }
 
 std::optional<int64_t> Size::getConstant() const {
@@ -265,23 +285,27 @@ std::optional<Size> divideExactly(Size size, Size divisor) {
 Size operator+(Size lhs, Size rhs) {
   if (!lhs.polynomial && !rhs.polynomial)
     return wrappingAdd(lhs.constant, rhs.constant);
-  llvm::SmallVector<Size::Term> terms = lhs.getTerms();
-  terms.append(rhs.getTerms());
-  return Size::fromTerms(std::move(terms));
+  return remember(lhs, rhs, 0, [&]() -> Size {
+    llvm::SmallVector<Size::Term> terms = lhs.getTerms();
+    terms.append(rhs.getTerms());
+    return Size::fromTerms(std::move(terms));
+  });
 }
 
 Size operator*(Size lhs, Size rhs) {
   if (!lhs.polynomial && !rhs.polynomial)
     return wrappingMul(lhs.constant, rhs.constant);
-  llvm::SmallVector<Size::Term> terms;
-  for (const Size::Term &left : lhs.getTerms()) {
-    for (Size::Term term : rhs.getTerms()) {
-      term.coefficient = wrappingMul(term.coefficient, left.coefficient);
-      term.factors.append(left.factors);
-      terms.push_back(std::move(term));
+  return remember(lhs, rhs, 0, [&]() -> Size {
+    llvm::SmallVector<Size::Term> terms;
+    for (const Size::Term &left : lhs.getTerms()) {
+      for (Size::Term term : rhs.getTerms()) {
+        term.coefficient = wrappingMul(term.coefficient, left.coefficient);
+        term.factors.append(left.factors);
+        terms.push_back(std::move(term));
+      }
     }
-  }
-  return Size::fromTerms(std::move(terms));
+    return Size::fromTerms(std::move(terms));
+  });
 }
 
 Size product(llvm::ArrayRef<Size> sizes) {
