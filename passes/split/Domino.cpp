@@ -46,8 +46,31 @@ private:
   }
 };
 
+/// The halves of a gradient are added up where its dsx.gradient stands. At the
+/// end of the step, all of them would wait in memory, and none could be sent.
+void hoistGradients(FuncOp step) {
+  DenseSet<Operation *> later;
+  for (Operation &op :
+       llvm::make_range(findBackward(step), step.getBody()->end()))
+    later.insert(&op);
+  for (GradientOp gradient : llvm::to_vector(step.getOps<GradientOp>())) {
+    // The views that lead to it stand beside it.
+    SmallVector<Operation *> chain{gradient};
+    Operation *source = gradient.getValue().getDefiningOp();
+    for (; source->hasTrait<trait::View>() && source->hasOneUse();
+         source = source->getOperand(0).getDefiningOp())
+      chain.push_back(source);
+    if (!later.contains(source))
+      continue;
+    gradient->setLoc(source->getLoc());
+    for (Operation *op : chain)
+      op->moveAfter(source);
+  }
+}
+
 /// Returns whether there was a batch to halve.
 bool halve(FuncOp step, ArrayRef<int64_t> hints) {
+  hoistGradients(step);
   Propagation plan(step, /*splitsWeights=*/false);
   for (ReshardOp move : step.getOps<ReshardOp>()) {
     ArrayRef<Size> shape = shapeOf(move);
