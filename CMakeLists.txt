@@ -28,6 +28,7 @@ if(DSX_BUILD_COMPILER)
   add_subdirectory(dialect)
   add_subdirectory(passes)
   add_subdirectory(codegen)
+  add_subdirectory(planner)
   add_subdirectory(tools/dsx-opt)
 endif()
 

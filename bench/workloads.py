@@ -90,4 +90,5 @@ WORKLOADS = {
     "deep": Workload(_llama(128, 352, 24, 4, 2048), rows=2, length=64),
 }
 WORKLOADS |= {f"{name}-link": WORKLOADS[name] for name in ("gpt2", "wide")}
+SHORT = Workload(_llama(512, 1408, 4, 8, 4096), rows=1, length=256)
 LONG = Workload(_llama(512, 1408, 8, 8, 32000), rows=1, length=8192)

@@ -12,10 +12,23 @@ proto::ElementType elementCode(Type type) {
   return encodeElement(type).value_or(proto::F32);
 }
 
+/// The backward of a module, and what that computes again, are the module's.
+StringRef findModule(Location location) {
+  if (auto fused = dyn_cast<FusedLoc>(location);
+      fused && !fused.getLocations().empty())
+    return findModule(fused.getLocations().front());
+  auto named = dyn_cast<NameLoc>(location);
+  if (!named)
+    return "";
+  bool wraps = named.getName() == "grad" || named.getName() == recomputedName;
+  return wraps ? findModule(named.getChildLoc()) : named.getName().getValue();
+}
+
 } // namespace
 
-void Assembler::setOrigin(std::string source, std::optional<int32_t> when) {
-  this->source = std::move(source);
+void Assembler::setOrigin(Location location, std::optional<int32_t> when) {
+  source = describe(location);
+  module = findModule(location);
   this->when = when;
 }
 
@@ -23,6 +36,7 @@ proto::Instruction &Assembler::add(ArrayRef<Strided> inputs,
                                    ArrayRef<Strided> outputs) {
   proto::Instruction &instruction = *function.add_instructions();
   instruction.set_source(source);
+  instruction.set_module(module);
   if (when)
     instruction.set_when(*when);
   for (const Strided &view : inputs) {

@@ -15,7 +15,7 @@ public:
   explicit Assembler(proto::Function &function) : function(function) {}
 
   /// Sets the source and the condition of the instructions that follow.
-  void setOrigin(std::string source, std::optional<int32_t> when);
+  void setOrigin(mlir::Location location, std::optional<int32_t> when);
 
   /// Adds an instruction, whose action the caller sets.
   proto::Instruction &add(llvm::ArrayRef<Strided> inputs,
@@ -37,7 +37,7 @@ private:
                     SizeTable &sizes);
 
   proto::Function &function;
-  std::string source;
+  std::string source, module;
   std::optional<int32_t> when;
   Operands views;
   std::map<std::pair<int, int32_t>, int32_t> conditions;

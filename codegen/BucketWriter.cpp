@@ -143,7 +143,7 @@ void BucketWriter::emit(AllReduceOp op) {
 void BucketWriter::emit(RefreshOp op) {
   views[op] = bindWeights(op.getTarget(), payloadOf(op));
   int32_t stale = bucketCondition(Condition::STALE, op.getTarget());
-  out.setOrigin(describe(op.getLoc()), stale);
+  out.setOrigin(op.getLoc(), stale);
   TensorType stored = findBucket(op.getTarget()).getType();
   TensorType sent = getComputeType(op, stored);
   SmallVector<Strided, 1> slice;

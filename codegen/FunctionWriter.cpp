@@ -50,7 +50,7 @@ private:
     if (when)
       for (Value result : op->getResults())
         conditions[result] = *when;
-    out.setOrigin(describe(op->getLoc()), when);
+    out.setOrigin(op->getLoc(), when);
   }
 
   LogicalResult write(Operation *op) {

@@ -3,6 +3,8 @@
 #include "codegen/Listing.h"
 
 #include "dialect/Size.h"
+#include "runtime/program/Names.h"
+#include "runtime/program/Usage.h"
 
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringRef.h"
@@ -76,29 +78,6 @@ private:
   std::map<std::pair<int32_t, int32_t>, size_t> places;
 };
 
-std::string nameAction(const proto::Instruction &instruction) {
-  if (instruction.has_launch())
-    return instruction.launch().symbol();
-  if (instruction.has_dispatch())
-    return instruction.dispatch().op();
-  if (instruction.has_collective())
-    return lower(proto::Collective::Kind_Name(instruction.collective().kind()));
-  if (instruction.has_experts())
-    return lower(proto::Experts::Kind_Name(instruction.experts().kind()));
-  if (instruction.has_wait())
-    return "wait #" + std::to_string(instruction.wait().instruction());
-  if (instruction.has_copy() && instruction.inputs().empty())
-    return instruction.copy().has_add_when() ? "clear_unless_accumulating"
-                                             : "clear";
-  if (instruction.matmul().has_add_when())
-    return "accumulate_matmul";
-  if (instruction.has_copy() && instruction.copy().has_add_when())
-    return "accumulate";
-  return proto::Instruction::descriptor()
-      ->FindFieldByNumber(instruction.action_case())
-      ->name();
-}
-
 /// The condition and the source, which end an instruction's line.
 void printOrigin(const proto::Function &function,
                  const proto::Instruction &instruction,
@@ -112,8 +91,7 @@ void printOrigin(const proto::Function &function,
   out << "\n";
 }
 
-void printCollective(const proto::Program &program,
-                     const proto::Function &function,
+void printCollective(const SizedProgram &sized, const proto::Function &function,
                      const proto::Instruction &instruction,
                      llvm::raw_ostream &out) {
   // In the order of proto::Collective::Kind.
@@ -123,6 +101,7 @@ void printCollective(const proto::Program &program,
                                        "ncclBroadcast",
                                        "ncclSend and ncclRecv, all to all,",
                                        "ncclSend and ncclRecv"};
+  const proto::Program &program = sized.program;
   const proto::Collective &collective = instruction.collective();
   bool scatters = collective.kind() == proto::Collective::REDUCE_SCATTER;
   const proto::View &whole =
@@ -134,7 +113,10 @@ void printCollective(const proto::Program &program,
                                  : ncclCalls[collective.kind()])
       << " of " << collective.label() << ", "
       << lower(proto::ElementType_Name(whole.type())) << "[" << elements.str()
-      << "], over " << program.interface().mesh(collective.axis()).name();
+      << "] ("
+      << formatBytes(static_cast<double>(
+             sized.countCollectiveBytes(function, instruction)))
+      << "), over " << program.interface().mesh(collective.axis()).name();
 }
 
 void printSchedules(const proto::Interface &interface, llvm::raw_ostream &out) {
@@ -151,9 +133,21 @@ void printSchedules(const proto::Interface &interface, llvm::raw_ostream &out) {
                          schedule.stages());
 }
 
+void printUsage(const SizedProgram &sized, std::span<const int64_t> symbols,
+                llvm::raw_ostream &out) {
+  out << "\nModules, on a rank that holds them, for one micro-batch";
+  for (int index = 0; index < sized.program.symbols(); ++index)
+    out << (index ? ", s" : " of s") << index << "=" << symbols[index];
+  out << ":\n";
+  for (const std::string &line : tabulateUsage(sized))
+    out << "  " << line << "\n";
+}
+
 } // namespace
 
-void printReport(const proto::Program &program, llvm::raw_ostream &out) {
+void printReport(const proto::Program &program,
+                 std::span<const int64_t> symbols, llvm::raw_ostream &out) {
+  SizedProgram sized(program, symbols);
   out << "Target: "
       << (program.chip().empty() ? "cpu" : "cuda:" + program.chip())
       << "\nMesh:";
@@ -164,6 +158,7 @@ void printReport(const proto::Program &program, llvm::raw_ostream &out) {
               ? " one rank\n"
               : " with one program for all ranks\n");
   printSchedules(program.interface(), out);
+  printUsage(sized, symbols, out);
   for (const proto::Function &function : program.functions()) {
     for (bool communicates : {false, true}) {
       auto listed = llvm::make_filter_range(
@@ -181,7 +176,7 @@ void printReport(const proto::Program &program, llvm::raw_ostream &out) {
       for (auto [index, instruction] : listed) {
         out << "  #" << index << " ";
         if (communicates)
-          printCollective(program, function, instruction, out);
+          printCollective(sized, function, instruction, out);
         else
           out << nameAction(instruction);
         if (int threads = instruction.launch().threads())

@@ -74,6 +74,8 @@ void writeBucket(BucketOp source, SymbolTable &symbols,
     proto::Bucket::Member &member = *bucket.add_members();
     member.set_name(name.str());
     member.set_start(offset);
+    if (auto parameter = symbols.lookup<ParameterOp>(name))
+      member.set_elements(parameter.getOwnType().getMostElements());
     if (ArrayAttr splits = source.getSplitsAttr())
       for (Attribute split : cast<ArrayAttr>(splits[index]))
         writeSplit(cast<SplitAttr>(split), interface, *member.add_splits());

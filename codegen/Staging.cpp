@@ -66,7 +66,7 @@ private:
   struct Move {
     size_t from, to;
     When when;
-    std::string source;
+    std::string source, module;
     int instruction = 0;
   };
 
@@ -112,8 +112,7 @@ private:
     auto writes = llvm::filter_to_vector(
         uses, [&](const Use &use) { return operands[use.operand].second; });
     const Storage &storage = storages[home];
-    const std::string &source =
-        function.instructions(uses.front().first).source();
+    const proto::Instruction &user = function.instructions(uses.front().first);
 
     When stores = writes.empty() ? std::nullopt : findCommon(ArrayRef(writes));
     // A store under another condition than a write would write back what was
@@ -128,7 +127,7 @@ private:
       steps.emplace(std::pair(early < 0 ? 0 : work[early], Step::StartFetch),
                     moves.size());
       steps.emplace(std::pair(first, Step::AwaitFetch), moves.size());
-      moves.push_back({home, room, when, source});
+      moves.push_back({home, room, when, user.source(), user.module()});
     }
     if (writes.empty())
       return;
@@ -138,12 +137,13 @@ private:
                                                : function.instructions_size(),
                             Step::AwaitStore),
                   moves.size());
-    moves.push_back({room, home, stores, source});
+    moves.push_back({room, home, stores, user.source(), user.module()});
   }
 
   void add(Move &move, Step step) {
     proto::Instruction &instruction = *function.add_instructions();
     instruction.set_source(move.source);
+    instruction.set_module(move.module);
     if (move.when)
       instruction.set_when(*move.when);
     if (step == Step::AwaitFetch || step == Step::AwaitStore)

@@ -22,11 +22,13 @@ enum class ScheduleKind : uint8_t {
   ZeroBubbleV,
 };
 
+/// In the order of ScheduleKind.
+inline constexpr std::array kScheduleNames{"gpipe", "1f1b", "interleaved", "zb",
+                                           "zbv"};
+
 inline std::optional<ScheduleKind> parseScheduleKind(std::string_view name) {
-  // In the order of ScheduleKind.
-  constexpr std::array kNames{"gpipe", "1f1b", "interleaved", "zb", "zbv"};
-  for (size_t index = 0; index < kNames.size(); ++index)
-    if (name == kNames[index])
+  for (size_t index = 0; index < kScheduleNames.size(); ++index)
+    if (name == kScheduleNames[index])
       return static_cast<ScheduleKind>(index);
   return std::nullopt;
 }

@@ -4,6 +4,7 @@ add_library(dsx_schedules STATIC
 
 dsx_compiler_library(dsx_passes
   Pipeline.cpp
+  PipelineOptions.cpp
   analysis/Contents.cpp
   analysis/Costs.cpp
   analysis/Footprint.cpp
@@ -66,6 +67,6 @@ dsx_compiler_library(dsx_passes
   lower/Update.cpp
   verify/Verify.cpp
   verify/VerifyPipeline.cpp)
-target_link_libraries(dsx_passes PUBLIC dsx_dialect dsx_schedules)
+target_link_libraries(dsx_passes PUBLIC dsx_dialect dsx_options dsx_schedules)
 
 dsx_tablegen(dsx_passes Passes.td Passes.h.inc -gen-pass-decls -name Dsx)

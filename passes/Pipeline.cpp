@@ -283,7 +283,9 @@ private:
     } else if (failed(dump(0, "model"))) {
       return failure();
     }
-    size_t end = phases.size() - (options.lower ? 0 : 1);
+    size_t end =
+        std::ranges::find(phases, StringRef(options.lastPhase), &Phase::name) -
+        phases.begin() + 1;
     for (; next < end; ++next) {
       if (phases[next].name == plannedPhase) {
         std::optional<MemoryPlan> plan =

@@ -20,6 +20,10 @@ class OpPassManager;
 
 namespace dsx {
 
+namespace proto {
+class Options;
+} // namespace proto
+
 /// Tells what each rank of a fused module's pipeline would hold, at these
 /// values of the symbols, in a step of one micro-batch or one that
 /// `accumulates`.
@@ -76,8 +80,8 @@ struct PipelineOptions {
   std::vector<int64_t> sizeHints;
   /// The outputs that a gradient arrives for, if not all.
   std::optional<std::vector<int64_t>> cotangents;
-  /// Go on from partitioned IR to the form that code is generated from.
-  bool lower = false;
+  /// "overlap" leaves partitioned IR, and "fuse" what code is generated from.
+  std::string lastPhase = "overlap";
   /// Where to write the IR after each phase, if anywhere.
   std::string dumpDir;
 
@@ -86,6 +90,9 @@ struct PipelineOptions {
     return fp8Comm || !compressGrads.empty() || !compressWeights.empty();
   }
 };
+
+/// From a checked message. It sets no `measure`.
+PipelineOptions makePipelineOptions(const proto::Options &message);
 
 /// Adds the pipeline. It skips the phases that its input has been through, and
 /// given only default options it goes on with those that the input records.

@@ -1,6 +1,7 @@
 // Exposes the runtime to Python as dsx._runtime.
 
 #include "frontend/binding/Binding.h"
+#include "frontend/binding/Profiling.h"
 #include "options/Checks.h"
 #include "runtime/cpu/Arena.h"
 #include "runtime/cpu/CpuBackend.h"
@@ -13,6 +14,7 @@
 #include "runtime/program/Error.h"
 #include "runtime/program/Json.h"
 #include "runtime/program/Sizes.h"
+#include "runtime/program/Usage.h"
 #include "runtime/transport/GlooLink.h"
 #include "runtime/transport/HostTransport.h"
 #include "runtime/transport/SharedLink.h"
@@ -168,7 +170,7 @@ runFunction(TorchExecutable &executable, const std::string &name,
     call.bindings.push_back(
         tensor ? std::optional(bindTensor(*tensor, executable.device))
                : std::nullopt);
-  Outcome outcome = executable.run(name, call);
+  Outcome outcome = runProfiled(executable, name, call);
   std::map<int, at::Tensor> frames;
   for (const auto &[binding, frame] : outcome.frames)
     frames[binding] = at::from_blob(
@@ -251,6 +253,10 @@ void bindExecutable(py::module_ &module) {
       .def("recomputed_flops",
            [](TorchExecutable &self, const Symbols &symbols) {
              return countRecomputedFlops(self.getProgram(), symbols);
+           })
+      .def("usage",
+           [](TorchExecutable &self, const Symbols &symbols) {
+             return tabulateUsage({self.getProgram(), symbols});
            })
       .def("collectives", listCollectives)
       .def("set_rank", &TorchExecutable::setRank)

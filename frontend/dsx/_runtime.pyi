@@ -99,6 +99,8 @@ class Executable:
     ) -> list[tuple[int, int, int, int]]:
         """For each rank of the pipeline; see Demand.h."""
     def recomputed_flops(self, symbols: Sequence[int], /) -> int: ...
+    def usage(self, symbols: Sequence[int], /) -> list[str]:
+        """A table of each module's parameters, FLOPs and memory."""
     def collectives(
         self, function: str, symbols: Sequence[int], /
     ) -> list[tuple[str, int, int, int | None, str]]:

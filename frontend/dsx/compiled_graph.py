@@ -4,7 +4,7 @@ import functools
 from typing import TYPE_CHECKING
 
 from dsx.agreement import digest
-from dsx.capture import Graph
+from dsx.capture import Call, Graph
 from dsx.capture.breaks.whole import WholeGraph
 from dsx.errors import Error
 from dsx.options import Batch
@@ -20,6 +20,19 @@ def _find_scalar_outputs(captured: Graph) -> set[int]:
     return {op.attributes["index"] for op in outputs if op.operands[0].rank == 0}
 
 
+def expect_cotangents(captured: Graph) -> tuple[int, ...]:
+    """Where a model returns a loss, that is nearly always all that is used."""
+    possible = [i for i, can in enumerate(captured.differentiable) if can]
+    scalars = [i for i in possible if i in _find_scalar_outputs(captured)]
+    is_whole = isinstance(captured, WholeGraph)
+    return tuple(scalars if scalars and not is_whole else possible)
+
+
+def count_rows(captured: Graph, call: Call) -> int:
+    arguments = call.inputs[: captured.count_arguments()]
+    return next((len(tensor) for tensor in arguments if tensor.dim() > 0), 1)
+
+
 class CompiledGraph:
     """It has a program for each set of cotangents that has arrived, and for gradients
     that stay local. All follow one memory plan, which is made for `batch`."""
@@ -32,12 +45,8 @@ class CompiledGraph:
         self.loss_only = loss_only
         self.batch = batch
         self.last_symbols: tuple[int, ...] = ()
-        possible = [i for i, can in enumerate(captured.differentiable) if can]
-        # Where a model returns a loss, that is nearly always all that is used.
-        scalars = [i for i in possible if i in _find_scalar_outputs(captured)]
-        is_whole = isinstance(captured, WholeGraph)
-        expected = tuple(scalars if scalars and not is_whole else possible)
-        self.expects_all_cotangents = len(expected) == len(possible)
+        expected = expect_cotangents(captured)
+        self.expects_all_cotangents = len(expected) == sum(captured.differentiable)
         self.program = engine.compile(captured, batch, expected, "graph")
         self.variants = {(expected, False): self.program}
         self.written_inputs = [

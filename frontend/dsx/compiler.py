@@ -19,7 +19,7 @@ from dsx_opt import offer_libdevice
 DSX_OPT = Path(__file__).parent / "bin" / "dsx-opt"
 
 
-def _run(*arguments: str, folder: str | None = None) -> str:
+def run_compiler(*arguments: str, folder: str | None = None) -> str:
     try:
         result = subprocess.run(
             [DSX_OPT, *arguments],
@@ -44,7 +44,7 @@ def _run(*arguments: str, folder: str | None = None) -> str:
 @functools.cache
 def _identify_compiler() -> str:
     """Changes with whatever decides a program besides its text and options."""
-    host = _run("--host-id")
+    host = run_compiler("--host-id")
     status = DSX_OPT.stat()
     return f"{host} {status.st_size} {status.st_mtime_ns}"
 
@@ -63,7 +63,7 @@ def _build(text: str, options: str, entry: Path, dump_dir: Path | None) -> None:
     # Beside the entry, so that the finished file moves into place at one stroke.
     with tempfile.TemporaryDirectory(dir=entry.parent) as folder:
         Path(folder, "model.mlir").write_text(text, encoding="utf-8")
-        _run("model.mlir", *flags, folder=folder)
+        run_compiler("model.mlir", *flags, folder=folder)
         Path(folder, "program.dsx").replace(entry)
 
 

@@ -13,6 +13,7 @@ from dsx.engine import Engine, find_engine, get_engine
 from dsx.errors import Error
 from dsx.meta import building
 from dsx.options import Options, parse_options
+from dsx.planning import choosing
 from dsx.ranks import Ranks
 from dsx.state.int8 import hold_frozen_in_int8
 from dsx.state.names import list_tensors
@@ -90,6 +91,13 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
         offload: any of "optimizer", "parameters" and "activations", to keep off the
             device between their uses.
         offload_dir: a folder on a disk, which is where a model on the CPU offloads to.
+        auto: dsx chooses whichever of zero, shard_size, schedule, sp_mode, ep and
+            recomputation are not given, by predicted time and memory.
+        example: the data of one whole step, over all ranks: a dict of the model's
+            keywords, or a list of them for `dsx.forward_backward`. With it, `auto`
+            also chooses pp, sp and tp, and so the number of data ranks.
+        cluster: what `auto` plans for: a preset such as "h100", or a file from
+            `dsx calibrate`. By default it measures the ranks at hand.
         weights: safetensors files or a model's folder, for a model on the meta device.
             Without it, the model's initialisers give the values.
         fullgraph: a graph break is an error. By default the module runs eagerly.
@@ -128,12 +136,17 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
     if chosen.frozen_weights:
         with ranks.compiling():
             hold_frozen_in_int8(model)
-    if chosen.tp > 1:
+    if chosen.tp > 1 or chosen.auto:
         own = chosen.transport == "gloo" or has_spare_cores()
         background = all(ranks.exchange(own, "the kind of transport"))
         chosen = dataclasses.replace(chosen, background_transport=background)
     engine = Engine(model, survey(model, chosen, ranks), ranks, file)
     engine.after_layout.append(lambda: _schedule_loss_scale(engine))
+    try:
+        choosing.attach(engine, options.get("example"))
+    except Error:
+        engine.detach()
+        raise
     measuring.attach(engine)
     generating.attach(engine)
     return model

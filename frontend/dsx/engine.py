@@ -20,7 +20,7 @@ from dsx.budget import Budget
 from dsx.capture import Call, Graph, Tracer
 from dsx.capture.breaks.whole import WholeGraph
 from dsx.comm_hook import CommHook
-from dsx.compiled_graph import CompiledGraph
+from dsx.compiled_graph import CompiledGraph, count_rows
 from dsx.compiler import Compiler
 from dsx.eager.running import Misfit
 from dsx.eager.whole import PreparedWhole
@@ -80,11 +80,16 @@ class Engine:
         # Kept from one background save to the next: new pages cost more than the copy.
         self.snapshot: torch.Tensor | None = None
         self.budget: Budget | None = None
-        if limit := runtime.parse_bytes(str(options.memory_budget)):
-            self.budget = Budget(limit, self.release_working_memory)
+        # Under `auto`: what is to choose the options at the first call, the text of
+        # the cluster that was measured for that, and the layout that was chosen.
+        self.choose_options: Callable[[Graph, Call, bool], None] | None = None
+        self.calibration: str | None = None
+        self.plan: dict[str, Any] | None = None
+        self.adopt(options)
         # In the last call of dsx.forward_backward.
         self.micro_batches = 1
         self.last_graph: CompiledGraph | None = None
+        self.last_rows = 0
         # The most recently used comes first.
         self.graphs: list[CompiledGraph] = []
         self.compiles = 0
@@ -101,6 +106,20 @@ class Engine:
         self._tracer = Tracer(model, model.forward, options.fullgraph)
         model.forward = CompiledForward(self, model.forward)
         _engines[id(model)] = self
+
+    def adopt(self, options: Options, plan: dict[str, Any] | None = None) -> None:
+        """Until the layout is fixed."""
+        self.options, self.plan, self.choose_options = options, plan, None
+        self.ranks.divide(options)
+        if limit := runtime.parse_bytes(str(options.memory_budget)):
+            self.budget = Budget(limit, self.release_working_memory)
+
+    def detach(self) -> None:
+        """Leaves a model that has not been called as it was before dsx.compile."""
+        del self.model.forward
+        if self.model.forward != self._tracer.forward:
+            self.model.forward = self._tracer.forward
+        del _engines[id(self.model)]
 
     def compile(
         self,
@@ -161,15 +180,22 @@ class Engine:
                 f"build the model anew, as its first call failed: {self._failure}"
             )
         else:
-            with self.ranks.sharing_errors():
-                settle_buffers(self.model)
-            self._settle_device((args, kwargs))
+            self._settle((args, kwargs))
             self._share_new_parameters()
         for observe in self.observers:
             observe(args, kwargs)
         given = gather_outputs((args, kwargs, loss))
         args, kwargs, loss = self.precision.widen_inputs(given)
         return self._prepare_plain(args, kwargs, loss_only, loss)
+
+    def capture_example(
+        self, batch: dict[str, Any], loss_only: bool
+    ) -> tuple[Graph, Call]:
+        """A step's graph, which is only planned for."""
+        self._settle(batch)
+        batch = self.precision.widen_inputs(batch)
+        with self.ranks.compiling(), self.precision.without_autocast(self.ranks.device):
+            return self._capture_training((), batch, loss_only, {})
 
     def _prepare_plain(
         self,
@@ -211,9 +237,10 @@ class Engine:
         if new := [(n, p) for n, p in named if p not in self._shared]:
             copy_from_first_rank(list(new), self.ranks)
 
-    def _settle_device(self, arguments: Any) -> None:
+    def _settle(self, arguments: Any) -> None:
         """A model that holds no tensors runs where its first arguments are."""
         with self.ranks.sharing_errors():
+            settle_buffers(self.model)
             given = (x.device for x in tree_leaves(arguments) if torch.is_tensor(x))
             device = find_device(self.model) or next(given, devices.CPU)
         if device != self.ranks.device or self.options.transport == "nccl":
@@ -242,13 +269,12 @@ class Engine:
             reason = reason or call
 
         with self.ranks.compiling():
-            captured = self._tracer.capture(args, kwargs, loss_only=loss_only, **loss)
-            call = captured.bind(args, kwargs, **loss)
-            if isinstance(call, str):
-                raise Error(
-                    f"the model changed while it was being captured ({call}); keep "
-                    "state that changes from call to call in a buffer"
-                )
+            planned = captured, call = self._capture(args, kwargs, loss_only, loss)
+            if self.choose_options is not None and not torch.is_grad_enabled():
+                planned = self._capture_training(args, kwargs, loss_only, loss)
+        if self.choose_options is not None:
+            self.choose_options(*planned, loss_only)
+        with self.ranks.compiling():
             if self.parameters is None:
                 self._size_hints = tuple(call.symbols)
                 # Sharding a parameter would lose its hooks.
@@ -259,6 +285,26 @@ class Engine:
             graph = self._fix_layout(graph)
         self._remember(graph, reason)
         return graph, call
+
+    def _capture(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        loss_only: bool,
+        loss: dict[str, Any],
+    ) -> tuple[Graph, Call]:
+        captured = self._tracer.capture(args, kwargs, loss_only=loss_only, **loss)
+        call = captured.bind(args, kwargs, **loss)
+        if isinstance(call, str):
+            raise Error(
+                f"the model changed while it was being captured ({call}); keep "
+                "state that changes from call to call in a buffer"
+            )
+        return captured, call
+
+    def _capture_training(self, *call: Any) -> tuple[Graph, Call]:
+        with torch.inference_mode(False), torch.enable_grad():
+            return self._capture(*call)
 
     def _describe_batch(self, loss_only: bool, symbols: Sequence[int]) -> Batch:
         count = self.micro_batches if loss_only else 1
@@ -285,7 +331,7 @@ class Engine:
             batch = self._describe_batch(graph.loss_only, call.symbols)
             graph = graph.fit(batch, self.budget.limit)
             self.budget.make_room(graph.count_demand(batch))
-        self.last_graph = graph
+        self.last_graph, self.last_rows = graph, count_rows(graph.captured, call)
         kind = PipelinedInvocation if self.pipeline else Invocation
         return kind(self, graph, call.symbols)
 

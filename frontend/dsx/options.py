@@ -17,7 +17,7 @@ from dsx.state.loss_scale import Schedule, parse_schedule
 _WHOLE = ((numbers.Integral,), "a whole number")
 _NUMBER = ((numbers.Real,), "a number")
 _TRUTH = ((bool,), "True or False")
-_KINDS: dict[str, tuple[tuple[Any, ...], str]] = {
+KEYWORDS: dict[str, tuple[tuple[Any, ...], str]] = {
     "zero": _WHOLE,
     "shard_size": _WHOLE,
     "pp": _WHOLE,
@@ -45,15 +45,15 @@ _KINDS: dict[str, tuple[tuple[Any, ...], str]] = {
         'any of "optimizer", "parameters" and "activations"',
     ),
     "offload_dir": ((str, os.PathLike), "a path"),
+    "auto": _TRUTH,
+    "cluster": ((str, os.PathLike), 'a preset such as "h100", or a path'),
+    "example": ((Mapping, list, tuple), "a step's batch, or a list of micro-batches"),
     "weights": ((str, os.PathLike, list, tuple), "a path, or a list of paths"),
     "fullgraph": _TRUTH,
     "transport": ((str,), "a string"),
     "timeout": _NUMBER,
     "dump_dir": ((str, os.PathLike), "a path"),
 }
-
-# Options of the interface that are not built yet, and the value that asks nothing.
-_UNAVAILABLE: dict[str, object] = {"auto": False}
 
 _SENT_IF_SET = (
     "precision",
@@ -106,11 +106,15 @@ class Options:
     recompute: str = "auto"
     offload: Sequence[str] = ()
     offload_dir: str | Path | None = None
+    auto: bool = False
+    cluster: str | Path | None = None
     weights: str | Path | Sequence[str | Path] | None = None
     fullgraph: bool = False
     transport: str = "auto"
     timeout: float = 1800.0
     dump_dir: str | Path | None = None
+    # The keywords that were passed, which `auto` keeps.
+    given: frozenset[str] = frozenset()
     # The model's device sets this.
     target: str = "cpu"
     # And the transport this.
@@ -187,21 +191,14 @@ class Options:
 
 
 def _check_keyword(name: str, value: object) -> None:
-    if name in _UNAVAILABLE:
-        if value is not None and value != _UNAVAILABLE[name]:
-            raise Error(
-                f"{name}={value!r} is not available in this release of dsx; "
-                f"leave `{name}` out"
-            )
-        return
-    if name not in _KINDS:
-        close = difflib.get_close_matches(name, [*_KINDS, *_UNAVAILABLE], n=1)
+    if name not in KEYWORDS:
+        close = difflib.get_close_matches(name, KEYWORDS, n=1)
         hint = f"did you mean `{close[0]}`? " if close else ""
         raise Error(
             f"dsx.compile has no option `{name}`; {hint}"
-            f"The options are {', '.join(_KINDS)}"
+            f"The options are {', '.join(KEYWORDS)}"
         )
-    kinds, description = _KINDS[name]
+    kinds, description = KEYWORDS[name]
     fits = isinstance(value, kinds) and isinstance(value, bool) == (bool in kinds)
     if value is not None and not fits:
         raise Error(f"{name}={value!r} must be {description}")
@@ -211,7 +208,12 @@ def parse_options(keywords: Mapping[str, Any], ranks: int) -> Options:
     """Checks `keywords` for a job of `ranks` processes. None asks for the default."""
     for name, value in keywords.items():
         _check_keyword(name, value)
-    given = {k: v for k, v in keywords.items() if k in _KINDS and v is not None}
+    given = {k: v for k, v in keywords.items() if k in KEYWORDS and v is not None}
+    for name in {"cluster", "example"} & given.keys():
+        if not given.get("auto"):
+            raise Error(f"`{name}` has no effect without auto=True; drop it")
+    has_example = given.pop("example", None) is not None
+    given["given"] = frozenset(given)
     degrees = {n: int(given[n]) for n in ("pp", "sp", "tp") if given.get(n, 1) > 1}
     sharing = math.prod(degrees.values())
     if ranks % sharing != 0:
@@ -245,5 +247,10 @@ def parse_options(keywords: Mapping[str, Any], ranks: int) -> Options:
         raise Error(
             f"timeout={options.timeout} must be a positive, finite number of seconds"
         )
-    options.check()
+    # The planner checks the options that depend on its choices.
+    needs_zero = options.given & {"shard_size", "compress_weights", "host_copy"}
+    if options.auto and needs_zero and "zero" not in given:
+        options = dataclasses.replace(options, zero=3)
+    if not has_example:
+        options.check()
     return options

@@ -26,14 +26,9 @@ class Ranks:
     """Every collective here first checks that all ranks are issuing the same one."""
 
     def __init__(self, options: Options) -> None:
-        self._options = options
-        self.data_count, self.pipeline_count = options.dp, int(options.pp)
-        # The neighbours that work on one batch in one stage.
-        self.team_count = int(options.sp) * int(options.tp)
-        # Those of all stages.
-        self.batch_sharers = self.pipeline_count * self.team_count
-        self.count = self.data_count * self.batch_sharers
+        self.count = options.dp * int(options.pp) * int(options.sp) * int(options.tp)
         self.index = 0
+        self._options = options
         self.device = devices.CPU
         self.axes: tuple[tuple[str, int], ...] = ()
         # By index in a program's mesh: the axes, then names such as "dp.sp".
@@ -51,6 +46,16 @@ class Ranks:
             hosts = self._connect("all ranks", range(self.count))
             self._model = self._board.number_model()
             self.mesh = runtime.Mesh(hosts, self._model, options.timeout)
+        self.divide(options)
+
+    def divide(self, options: Options) -> None:
+        """Gives the ranks their parts, which may change until `arrange`."""
+        self._options = options
+        self.data_count, self.pipeline_count = options.dp, int(options.pp)
+        # The neighbours that work on one batch in one stage.
+        self.team_count = int(options.sp) * int(options.tp)
+        # Those of all stages.
+        self.batch_sharers = self.pipeline_count * self.team_count
         # The pipeline's axis is the mesh's first.
         team = self.index // self.team_count
         self.pipeline_index, self.data_index = divmod(team, self.data_count)

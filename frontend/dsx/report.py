@@ -1,7 +1,9 @@
 """`dsx.explain`: what a compiled model holds, sends and has compiled, on this rank."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -10,8 +12,13 @@ from dsx.capture.breaks.whole import WholeGraph
 from dsx.compiled_graph import CompiledGraph
 from dsx.devices import count_arena_bytes
 from dsx.engine import Engine, get_engine
+from dsx.errors import Error
+from dsx.planning import comparing
+from dsx.planning.asking import Json
+from dsx.planning.text import describe_time
 from dsx.program import Function, Program
 from dsx.state.store import is_offloaded
+from dsx.units import format_bytes, format_seconds
 
 _CONDITIONS = {
     "REDUCING": "unless under no_sync",
@@ -43,18 +50,19 @@ class Report:
     loss_scale: float
     """1 unless the precision is fp16."""
     skipped_steps: int
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Under `auto`, the keywords that give the layout which it chose."""
+    predicted_step_time: float | None = None
+    predicted_memory_bytes: int | None = None
+    """These two are this rank's, and known with a cluster."""
+    module_times: Mapping[str, comparing.ModuleTime] = dataclasses.field(
+        default_factory=dict
+    )
+    """With a profile or a cluster."""
     details: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return "\n".join(self.details)
-
-
-def _format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if count < 1024:
-            return f"{count:.4g} {unit}"
-        count /= 1024
-    return f"{count:.4g} GiB"
 
 
 def _count_bytes(
@@ -83,10 +91,8 @@ def _describe_plan(engine: Engine, report: Report) -> Iterator[str]:
         yield f"Computed again in a backward: {report.recomputed_flops:.3g} FLOPs"
     if engine.budget is not None:
         demand = graph.count_demand(graph.batch._replace(sizes=graph.last_symbols))
-        terms = ", ".join(
-            f"{k} {_format_bytes(v)}" for k, v in demand._asdict().items()
-        )
-        limit = _format_bytes(engine.budget.limit)
+        terms = ", ".join(f"{k} {format_bytes(v)}" for k, v in demand._asdict().items())
+        limit = format_bytes(engine.budget.limit)
         yield f"Budget: {limit}; the last call needs {terms}"
 
 
@@ -95,10 +101,10 @@ def _describe_function(
 ) -> Iterator[str]:
     executable = function.executable
     collectives = executable.collectives(function.name, symbols)
-    arena = _format_bytes(executable.arena_bytes(function.name, symbols))
+    arena = format_bytes(executable.arena_bytes(function.name, symbols))
     yield f"  {title}: arena {arena}, {len(collectives)} collectives"
     for label, axis, size, condition, source in collectives:
-        line = f"    {label} over {program.axis_names[axis]}, {_format_bytes(size)}"
+        line = f"    {label} over {program.axis_names[axis]}, {format_bytes(size)}"
         if condition is not None:
             kind = function.conditions[condition].kind
             line += f", {_CONDITIONS.get(kind, kind)}"
@@ -110,6 +116,8 @@ def _describe_graph(graph: CompiledGraph, place: int) -> Iterator[str]:
     sizes = ", ".join(f"s{i}={size}" for i, size in enumerate(symbols))
     entry = "forward_backward" if graph.loss_only else "the model"
     yield f"Graph of {entry}" + (f", last run with {sizes}" if sizes else "")
+    yield "  Modules, on a rank that holds them, for one call"
+    yield from (f"    {line}" for line in graph.program.executable.usage(symbols))
     for (cotangents, local), program in graph.variants.items():
         for name, function in program.functions.items():
             if function.pipeline_rank not in (None, place):
@@ -144,7 +152,7 @@ def _describe_breaks(engine: Engine) -> Iterator[str]:
         if found.cause.widening:
             yield f"    no smaller, because {found.cause.widening}"
         weights = found.slots.parameters
-        size = _format_bytes(sum(p.numel() * p.element_size() for p in weights))
+        size = format_bytes(sum(p.numel() * p.element_size() for p in weights))
         share = sum(p.numel() for p in weights) / everything
         cost = f"{size} of weights ({share:.0%}) are gathered as a unit"
         if found.seconds is not None:
@@ -161,6 +169,9 @@ def _describe(engine: Engine, report: Report) -> Iterator[str]:
     else:
         axes = ", ".join(f"{name} = {size}" for name, size in ranks.axes)
         yield f"Mesh: {axes or 'one rank'}"
+    if engine.plan is not None:
+        seconds = format_seconds(engine.plan["step_time"])
+        yield f"Chosen by auto=True, for steps of {seconds}: {engine.plan['line']}"
     if engine.pipeline is not None:
         yield f"Pipeline: {engine.options.schedule}, as simulated for the last call"
         for place, schedule in enumerate(engine.pipeline.last_schedules):
@@ -171,9 +182,9 @@ def _describe(engine: Engine, report: Report) -> Iterator[str]:
     if engine.options.host_ranks:
         yield f"Ranks in each host: {engine.options.host_ranks}"
     if engine.options.link_bytes:
-        carried = _format_bytes(engine.options.link_bytes)
+        carried = format_bytes(engine.options.link_bytes)
         yield f"Link: latency times bandwidth is about {carried}, which sizes buckets"
-    yield f"Sent so far: {_format_bytes(report.bytes_sent)}"
+    yield f"Sent so far: {format_bytes(report.bytes_sent)}"
     if engine.options.precision == "fp16":
         scale, skipped = report.loss_scale, report.skipped_steps
         yield f"Precision: fp16, loss scale {scale:g}, skipped steps: {skipped}"
@@ -188,7 +199,7 @@ def _describe(engine: Engine, report: Report) -> Iterator[str]:
         ("arena (of the whole process)", report.arena_bytes),
         ("offloaded weights, gradients", report.offloaded_bytes),
     ):
-        yield f"  {name:<30}{_format_bytes(size):>11}"
+        yield f"  {name:<30}{format_bytes(size):>11}"
     yield from _describe_plan(engine, report)
     yield (
         f"Compiles: {report.compiles}, further backward variants: {report.variants}, "
@@ -201,10 +212,47 @@ def _describe(engine: Engine, report: Report) -> Iterator[str]:
         yield from _describe_graph(graph, ranks.pipeline_index)
 
 
-def explain(model: torch.nn.Module) -> Report:
+def _describe_times(report: Report, plans: Json | None) -> Iterator[str]:
+    if plans is not None:
+        layout = plans["layouts"][0]
+        seconds = format_seconds(layout["step_time"])
+        yield f"Predicted step: {seconds}; {describe_time(layout)}"
+    if report.module_times:
+        hint = "; pass a cluster from `dsx calibrate` for predictions" * (not plans)
+        yield f"Time of a step on this rank, by module{hint}"
+        yield from (f"  {x}" for x in comparing.describe_times(report.module_times))
+
+
+def _predict(
+    engine: Engine, profile: Any, cluster: str | Path | None, html: str | Path | None
+) -> Json | None:
+    if cluster is not None or (engine.plan and (html or profile is not None)):
+        return comparing.predict(engine, cluster, Path(html) if html else None)
+    if html:
+        raise Error(
+            'a page shows predictions, which need a cluster; pass one such as "h100", '
+            "or a file from `dsx calibrate`"
+        )
+    return None
+
+
+def explain(
+    model: torch.nn.Module,
+    profile: Any = None,
+    cluster: str | Path | None = None,
+    html: str | Path | None = None,
+) -> Report:
     """A printable report on a compiled model. It does not communicate, but under
-    fp16 it waits for a GPU."""
+    fp16 it waits for a GPU.
+
+    With a `torch.profiler.profile` of whole steps, it gives each module's measured
+    time. With a `cluster`, or under `auto`, it predicts that time too, and can write
+    the plan to `html`.
+    """
     engine = get_engine(model, "explain")
+    plans = _predict(engine, profile, cluster, html)
+    if profile is not None and engine.last_graph is None:
+        raise Error("the model has not run, so the profile cannot be of it")
     buckets = engine.parameters.buckets if engine.parameters else []
     weights = [held for bucket in buckets for held in (bucket.weights, bucket.copy)]
     errors = engine.parameters.list_carried() if engine.parameters else []
@@ -228,5 +276,15 @@ def explain(model: torch.nn.Module) -> Report:
         recomputed_flops=flops,
         loss_scale=scale.value if scale else 1.0,
         skipped_steps=scale.skipped if scale else 0,
+        options=engine.plan["options"] if engine.plan else {},
+        module_times=comparing.compare(engine, profile, plans),
     )
-    return dataclasses.replace(report, details=tuple(_describe(engine, report)))
+    if plans is not None:
+        place = plans["details"]["places"][engine.ranks.pipeline_index]
+        report = dataclasses.replace(
+            report,
+            predicted_step_time=plans["layouts"][0]["step_time"],
+            predicted_memory_bytes=place["memory"]["total"],
+        )
+    details = (*_describe(engine, report), *_describe_times(report, plans))
+    return dataclasses.replace(report, details=details)

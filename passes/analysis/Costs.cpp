@@ -1,5 +1,5 @@
-// An op takes the time of its arithmetic or of its memory traffic, whichever is
-// longer.
+// Estimates the effort of ops that are not yet fused, and times it at fixed
+// rates, so that a program does not depend on where it was compiled.
 
 #include "passes/analysis/Costs.h"
 
@@ -24,8 +24,8 @@ bool isHeavy(Operation *op) {
 // One core with its neighbours on the host, or a recent GPU with its own on
 // another host.
 CostModel::CostModel(bool onGpu, ArrayRef<int64_t> hints)
-    : machine(onGpu ? Machine{5e5, 2500, 25, 1000, 10000}
-                    : Machine{70, 10, 2, 200, 10000}),
+    : machine(onGpu ? Machine{{{5e5}, {}, 2500, 1000}, 25, 10000}
+                    : Machine{{{70}, {}, 10, 200}, 2, 10000}),
       hints(hints) {}
 
 double CostModel::countElements(Value tensor) const {
@@ -104,8 +104,8 @@ int64_t CostModel::getTime(Operation *op) const {
   double bytes = 0;
   for (Value tensor : touched)
     bytes += static_cast<double>(estimateBytes(typeOf(tensor), hints));
-  return roundTime(machine.opOverhead + std::max(countFlops(op) / machine.flops,
-                                                 bytes / machine.memoryBytes));
+  return roundTime(
+      machine.rates.getTime({Effort::Kind::Product, countFlops(op), bytes}));
 }
 
 int64_t CostModel::getSendTime(Value tensor) const {

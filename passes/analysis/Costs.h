@@ -3,6 +3,7 @@
 #pragma once
 
 #include "dialect/Ops.h"
+#include "passes/analysis/Rates.h"
 
 namespace dsx {
 
@@ -25,10 +26,8 @@ public:
 
 private:
   struct Machine {
-    // In one nanosecond.
-    double flops, memoryBytes, linkBytes;
-    // In nanoseconds.
-    double opOverhead, sendOverhead;
+    Rates rates;
+    double linkBytes, sendOverhead;
   };
 
   double countElements(mlir::Value tensor) const;

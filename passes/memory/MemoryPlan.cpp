@@ -15,9 +15,6 @@ using namespace mlir;
 namespace dsx {
 namespace {
 
-/// Products of this many rows still run at full speed.
-constexpr int64_t fastRows = 512;
-
 std::string inMebibytes(int64_t bytes) {
   // Rounded up, so that the figure given as enough is enough.
   return llvm::formatv("{0:F2}MiB",
@@ -118,7 +115,7 @@ private:
     SmallVector<int64_t> tops{plan.level};
     if (options.recompute == "auto")
       tops = {Readiness::free / 2, Readiness::free, Readiness::full};
-    for (int64_t rows : {fastRows, int64_t{1}}) {
+    for (int64_t rows : {MemoryPlan::fastRows, int64_t{1}}) {
       int64_t low = plan.level - 1;
       for (int64_t high : tops) {
         if (!tryTight(high, rows)) {
@@ -239,7 +236,7 @@ planMemory(ModuleOp module, const PipelineOptions &options, TryPlan tryPlan) {
   plan.sizes = options.batchSizes;
   if (options.recompute == "full") {
     plan.level = Readiness::full;
-    plan.chunkRows = fastRows;
+    plan.chunkRows = MemoryPlan::fastRows;
   }
   Planner planner(module, options, tryPlan);
   if (failed(planner.fixTurns()))

@@ -9,6 +9,9 @@ namespace dsx {
 
 /// The settings of the passes that trade time for memory.
 struct MemoryPlan {
+  /// Products of this many rows still run at full speed.
+  static constexpr int64_t fastRows = 512;
+
   /// Of dsx-split-phases.
   int64_t level = 0;
   /// Of dsx-chunk; 0 for no chunks.

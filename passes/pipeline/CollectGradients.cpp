@@ -82,7 +82,8 @@ void reduce(Builder &builder, BucketOp bucket) {
 
 /// All ranks take the buckets in one order, so those that share some cannot
 /// wait for each other in a circle.
-void addReductions(PipelineOp pipeline, SymbolTable &symbols) {
+void addReductions(PipelineOp pipeline, SymbolTable &symbols,
+                   const DenseMap<StringRef, LocationAttr> &sources) {
   auto module = pipeline->getParentOfType<ModuleOp>();
   Builder builder(pipeline);
   std::vector<FuncOp> functions(pipeline.getNumRanks());
@@ -98,6 +99,7 @@ void addReductions(PipelineOp pipeline, SymbolTable &symbols) {
         functions[rank].getRegion().emplaceBlock();
       }
       builder.setInsertionPointToEnd(functions[rank].getBody());
+      builder.setLoc(sources.lookup_or(bucket.getSymName(), pipeline.getLoc()));
       reduce(builder, bucket);
     }
   }
@@ -113,6 +115,7 @@ struct CollectGradientsPass : impl::CollectGradientsBase<CollectGradientsPass> {
       return;
     SymbolTable symbols(getOperation());
     bool trains = false;
+    DenseMap<StringRef, LocationAttr> sources;
     for (FuncOp function : getOperation().getOps<FuncOp>()) {
       trains |= function.getKind() == "backward";
       for (PackOp pack : llvm::to_vector(function.getOps<PackOp>())) {
@@ -121,11 +124,12 @@ struct CollectGradientsPass : impl::CollectGradientsBase<CollectGradientsPass> {
         for (auto [input, member] :
              llvm::zip(pack->getOpOperands(), pack.getMembers()))
           collectMember(pack, input, cast<FlatSymbolRefAttr>(member));
+        sources[pack.getTarget()] = pack.getLoc();
         eraseWithUsers(pack);
       }
     }
     if (trains)
-      addReductions(pipeline, symbols);
+      addReductions(pipeline, symbols, sources);
   }
 };
 

@@ -15,7 +15,7 @@ namespace {
 double getDuration(const Work &work, const StageCosts &costs) {
   switch (work.kind) {
   case Work::Kind::Forward:
-    return costs.forward;
+    return costs.forward + (work.microBatch == 0 ? costs.firstForward : 0);
   case Work::Kind::Backward:
     return costs.inputGrad + costs.weightGrad;
   case Work::Kind::InputGrad:

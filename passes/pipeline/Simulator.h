@@ -19,6 +19,8 @@ struct StageCosts {
   double send = 0;
   /// Held from the forward until the gradients of the weights are done.
   int64_t savedBytes = 1;
+  /// What the forward of the first micro-batch takes besides.
+  double firstForward = 0;
 };
 
 struct Span {

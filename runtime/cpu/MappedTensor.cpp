@@ -28,10 +28,14 @@ public:
     size_t room = length;
     std::align(kHugePage, bytes, data, room);
     madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+    c10::profiledCPUMemoryReporter().New(data, bytes);
   }
   Mapping(const Mapping &) = delete;
   Mapping &operator=(const Mapping &) = delete;
-  ~Mapping() { munmap(start, length); }
+  ~Mapping() {
+    c10::profiledCPUMemoryReporter().Delete(data);
+    munmap(start, length);
+  }
 
   void *getData() const { return data; }
 

@@ -193,6 +193,8 @@ private:
   }
 
   void execute(const proto::Instruction &instruction, int index) {
+    std::shared_ptr<void> range =
+        call.observe ? call.observe(instruction) : nullptr;
     locate(instruction.inputs(), inputs);
     if (instruction.has_measures())
       measurements.measure(instruction.measures(), inputs[0]);

@@ -33,6 +33,10 @@ struct Call {
   std::function<void(const proto::CallBack &, std::span<const Operand> inputs,
                      std::span<const Operand> outputs)>
       callBack = nullptr;
+  /// Is shown each instruction that runs. Its result is held until that is
+  /// over.
+  std::function<std::shared_ptr<void>(const proto::Instruction &)> observe =
+      nullptr;
 };
 
 /// What only the run of a function could tell.

@@ -4,6 +4,7 @@
 #include "runtime/program/Demand.h"
 
 #include "runtime/program/ArenaPlanner.h"
+#include "runtime/program/Effort.h"
 #include "runtime/program/Sizes.h"
 
 #include <algorithm>
@@ -17,23 +18,12 @@ using proto::Binding;
 
 constexpr int64_t kMoments = 2;
 
-std::vector<int64_t> evaluateTypical(const proto::Program &program,
-                                     std::span<const int64_t> symbols) {
-  std::vector<int64_t> sizes = evaluateSizes(program, symbols);
-  std::vector<int64_t> measured(program.measured());
-  for (const proto::Size &size : program.sizes())
-    if (size.kind() == proto::Size::MEASURED)
-      measured[size.lhs()] = sizes[size.rhs()];
-  return evaluateSizes(program, symbols, 0, measured);
-}
-
 /// The demand of one place in the pipeline.
 class Account {
 public:
-  Account(const proto::Program &program, std::span<const int64_t> sizes,
-          int rank)
-      : program(program), interface(program.interface()), sizes(sizes),
-        rank(rank) {}
+  Account(const SizedProgram &sized, int rank)
+      : sized(sized), program(sized.program), interface(program.interface()),
+        sizes(sized.sizes), rank(rank) {}
 
   Demand count(bool accumulates) {
     countBuckets();
@@ -52,44 +42,17 @@ public:
   }
 
 private:
-  template <typename Tensor>
-  int64_t countElements(const Tensor &tensor) const {
-    int64_t elements = 1;
-    for (int size : tensor.sizes())
-      elements = multiplySizes(elements, sizes[size]);
-    return elements;
-  }
-
-  template <typename Tensor>
-  int64_t countBytes(const Tensor &tensor) const {
-    return multiplySizes(countElements(tensor), getElementBytes(tensor.type()));
-  }
-
   void countBuckets() {
     std::vector<int64_t> staged;
     for (const proto::Bucket &bucket : interface.buckets()) {
       if (!bucket.holders().empty() &&
           std::ranges::count(bucket.holders(), rank) == 0)
         continue;
-      int64_t whole =
-          multiplySizes(bucket.elements(), getElementBytes(bucket.type()));
-      int64_t slice =
-          whole /
-          (bucket.has_axis() ? interface.mesh(bucket.axis()).ranks() : 1);
-      int64_t moved = 0;
-      auto add = [&](Binding::Role role, int64_t bytes, int64_t updated) {
-        if (std::ranges::count(bucket.offloaded(), role) == 0)
-          demand.state += bytes;
-        else if (bucket.trained())
-          moved += updated;
-      };
-      add(Binding::WEIGHTS, bucket.resident() ? whole : slice, slice);
-      if (bucket.has_copy_type())
-        add(Binding::WEIGHT_COPY,
-            bucket.elements() * getElementBytes(bucket.copy_type()), 0);
-      if (bucket.trained())
-        add(Binding::GRADIENTS, slice * (1 + kMoments), slice * (1 + kMoments));
-      staged.push_back(moved);
+      Demand own = countBucket(interface, bucket);
+      demand.state += own.state;
+      demand.weights += own.weights;
+      demand.moments += own.moments;
+      staged.push_back(own.temporaries);
     }
     // An update writes one bucket back and reads another while it computes a
     // third.
@@ -106,8 +69,8 @@ private:
       int64_t bytes = 0;
       for (int index : views) {
         const proto::View &view = function.views(index);
-        bytes += widened ? countElements(view) * int64_t{sizeof(float)}
-                         : countBytes(view);
+        bytes += widened ? sized.countElements(view) * int64_t{sizeof(float)}
+                         : sized.countBytes(view);
       }
       return bytes;
     };
@@ -130,7 +93,7 @@ private:
       return function.views(instruction.inputs(query + index));
     };
     if (instruction.inputs_size() > query + 3)
-      bytes += countElements(getView(3)) * int64_t{sizeof(float)};
+      bytes += sized.countElements(getView(3)) * int64_t{sizeof(float)};
     auto getSize = [&](int index, int dim) {
       return sizes[getView(index).sizes(dim)];
     };
@@ -187,7 +150,7 @@ private:
           bindings.try_emplace({binding.role(), binding.index()}, &binding);
       }
     for (const auto &[key, binding] : bindings) {
-      int64_t bytes = countBytes(*binding);
+      int64_t bytes = sized.countBytes(*binding);
       Binding::Role role = binding->role();
       bool defers = role == Binding::DEFERRED &&
                     (interface.buckets(binding->index()).collected() ||
@@ -205,6 +168,7 @@ private:
 
   static constexpr int64_t kScoreCopies = 6, kSendsInFlight = 2;
 
+  const SizedProgram &sized;
   const proto::Program &program;
   const proto::Interface &interface;
   std::span<const int64_t> sizes;
@@ -214,14 +178,38 @@ private:
 
 } // namespace
 
+Demand countBucket(const proto::Interface &interface,
+                   const proto::Bucket &bucket) {
+  int64_t whole =
+      multiplySizes(bucket.elements(), getElementBytes(bucket.type()));
+  int64_t slice =
+      whole / (bucket.has_axis() ? interface.mesh(bucket.axis()).ranks() : 1);
+  Demand demand;
+  auto add = [&](Binding::Role role, int64_t bytes, int64_t updated) {
+    bool stays = std::ranges::count(bucket.offloaded(), role) == 0;
+    demand.state += stays ? bytes : 0;
+    demand.temporaries += !stays && bucket.trained() ? updated : 0;
+    return stays;
+  };
+  add(Binding::WEIGHTS, bucket.resident() ? whole : slice, slice);
+  if (bucket.has_copy_type())
+    add(Binding::WEIGHT_COPY,
+        bucket.elements() * getElementBytes(bucket.copy_type()), 0);
+  demand.weights = demand.state;
+  if (bucket.trained() &&
+      add(Binding::GRADIENTS, slice * (1 + kMoments), slice * (1 + kMoments)))
+    demand.moments = slice * kMoments;
+  return demand;
+}
+
 std::vector<Demand> countDemands(const proto::Program &program,
                                  std::span<const int64_t> symbols,
                                  bool accumulates) {
-  std::vector<int64_t> sizes = evaluateTypical(program, symbols);
+  SizedProgram sized(program, symbols);
   std::vector<Demand> demands(
       std::max(program.interface().schedules_size(), 1));
   for (int rank = 0; Demand &demand : demands)
-    demand = Account(program, sizes, rank++).count(accumulates);
+    demand = Account(sized, rank++).count(accumulates);
   return demands;
 }
 
@@ -229,8 +217,8 @@ int64_t countRecomputedFlops(const proto::Program &program,
                              std::span<const int64_t> symbols) {
   const proto::Interface &interface = program.interface();
   return interface.has_recomputed_flops_size()
-             ? evaluateTypical(program,
-                               symbols)[interface.recomputed_flops_size()]
+             ? SizedProgram(program, symbols)
+                   .sizes[interface.recomputed_flops_size()]
              : 0;
 }
 

@@ -10,6 +10,8 @@
 namespace dsx {
 
 namespace proto {
+class Bucket;
+class Interface;
 class Program;
 } // namespace proto
 
@@ -29,7 +31,15 @@ struct Demand {
   int64_t temporaries = 0;
   /// Inputs, outputs, their gradients, messages, and what libtorch allocates.
   int64_t passing = 0;
+  /// Two parts of the state. The rest is gradients and what is carried.
+  int64_t weights = 0;
+  int64_t moments = 0;
 };
+
+/// The state of one bucket on a rank that holds it. Its `temporaries` are what
+/// an update has to fetch.
+Demand countBucket(const proto::Interface &interface,
+                   const proto::Bucket &bucket);
 
 /// One for each rank of a valid program's pipeline, or one for all. A step that
 /// `accumulates` has several micro-batches. Measured sizes count as typical.

@@ -1,4 +1,4 @@
-// Converts options from JSON and program metadata to it.
+// Converts options from and to JSON, and program metadata to it.
 
 #include "runtime/program/Json.h"
 
@@ -16,6 +16,23 @@ proto::Options parseOptionsJson(const std::string &json) {
   return options;
 }
 
+static std::string print(const google::protobuf::Message &message,
+                         bool withDefaults) {
+  google::protobuf::util::JsonPrintOptions style;
+  style.always_print_primitive_fields = withDefaults;
+  style.preserve_proto_field_names = true;
+  std::string json;
+  auto status =
+      google::protobuf::util::MessageToJsonString(message, &json, style);
+  if (!status.ok())
+    fail("cannot print JSON: ", status.message());
+  return json;
+}
+
+std::string printOptionsJson(const proto::Options &options) {
+  return print(options, /*withDefaults=*/false);
+}
+
 std::string describeProgram(const proto::Program &program) {
   proto::Program outline;
   *outline.mutable_interface() = program.interface();
@@ -31,15 +48,7 @@ std::string describeProgram(const proto::Program &program) {
     *head.mutable_conditions() = function.conditions();
     *head.mutable_gradients() = function.gradients();
   }
-  google::protobuf::util::JsonPrintOptions style;
-  style.always_print_primitive_fields = true;
-  style.preserve_proto_field_names = true;
-  std::string json;
-  auto status =
-      google::protobuf::util::MessageToJsonString(outline, &json, style);
-  if (!status.ok())
-    fail("cannot describe the program: ", status.message());
-  return json;
+  return print(outline, /*withDefaults=*/true);
 }
 
 } // namespace dsx

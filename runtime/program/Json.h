@@ -13,6 +13,9 @@ namespace dsx {
 /// Reads options without checking their values. Throws dsx::Error.
 proto::Options parseOptionsJson(const std::string &json);
 
+/// The fields that are set.
+std::string printOptionsJson(const proto::Options &options);
+
 /// What a caller needs of `program`: its interface and, for each function, all
 /// but the buffers, views and instructions.
 std::string describeProgram(const proto::Program &program);

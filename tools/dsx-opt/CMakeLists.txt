@@ -1,6 +1,8 @@
-add_executable(dsx-opt DsxOpt.cpp Emit.cpp Flags.cpp UnusedLlvm.cpp)
+add_executable(dsx-opt
+  DsxOpt.cpp Emit.cpp Flags.cpp Planning.cpp UnusedLlvm.cpp)
 target_link_libraries(dsx-opt PRIVATE
-  dsx_passes dsx_codegen dsx_dialect dsx_options dsx_program dsx_mlir_libraries)
+  dsx_planner dsx_passes dsx_codegen dsx_dialect dsx_options dsx_program
+  dsx_mlir_libraries)
 target_link_options(dsx-opt PRIVATE $<$<CONFIG:Release>:-s>)
 
 # See UnusedLlvm.cpp.

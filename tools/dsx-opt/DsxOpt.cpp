@@ -2,8 +2,11 @@
 
 #include "codegen/host/HostCompiler.h"
 #include "dialect/Types.h"
+#include "planner/Outline.h"
+#include "runtime/program/Error.h"
 #include "tools/dsx-opt/Emit.h"
 #include "tools/dsx-opt/Flags.h"
+#include "tools/dsx-opt/Planning.h"
 
 #include "mlir/Pass/Pass.h"
 #include "mlir/Pass/PassManager.h"
@@ -19,6 +22,7 @@ namespace {
 
 namespace cl = llvm::cl;
 
+using dsx::fail;
 using dsx::Output;
 
 cl::OptionCategory category("dsx output");
@@ -28,9 +32,11 @@ cl::opt<Output> emit(
                clEnumValN(Output::Fused, "fused", "The IR after fusion"),
                clEnumValN(Output::Listing, "listing", "The program, as text"),
                clEnumValN(Output::Report, "report",
-                          "Kernels and collectives by stream"),
+                          "Modules, kernels and collectives"),
                clEnumValN(Output::Ptx, "ptx", "The kernels of a CUDA target"),
-               clEnumValN(Output::Program, "program", "A program.dsx file")));
+               clEnumValN(Output::Program, "program", "A program.dsx file"),
+               clEnumValN(Output::Plan, "plan",
+                          "Predictions for a cluster, as JSON")));
 cl::opt<bool> verifyOnly("verify-only", cl::cat(category),
                          cl::desc("Check the input and print it unchanged"));
 cl::opt<std::string> kernelCache("kernel-cache", cl::cat(category),
@@ -41,31 +47,18 @@ cl::opt<std::string> libdevice(
 cl::opt<bool> hostId("host-id", cl::cat(category),
                      cl::desc("Print the host that kernels are compiled for"));
 
-int fail(const llvm::Twine &message) {
-  llvm::errs() << "dsx-opt: error: " << message << "\n";
-  return EXIT_FAILURE;
-}
-
-int compile(const std::string &inputPath, const std::string &outputPath,
-            DialectRegistry &registry) {
-  llvm::Expected<dsx::FlagOptions> options = dsx::readOptionFlags();
-  if (!options)
-    return fail(llvm::toString(options.takeError()));
-  options->pipeline.lower = emit != Output::Ir;
-  options->pipeline.measure = dsx::makeMeasure(options->target);
-  if (emit == Output::Ptx && options->target.kind != dsx::Target::Kind::Cuda)
-    return fail(
-        "--emit=ptx needs a GPU to compile for, as in --target cuda:sm_90");
-  bool wantsPipeline = dsx::hasOptionFlags() || emit.getNumOccurrences();
-  if (verifyOnly && wantsPipeline)
-    return fail(
-        "--verify-only compiles nothing, so it takes no other dsx flag");
-
-  std::string error;
-  std::unique_ptr<llvm::MemoryBuffer> input = openInputFile(inputPath, &error);
-  if (!input)
-    return fail(error);
-  // The file is replaced only by a whole result, even if it is the input.
+/// Nothing after an error that MLIR has printed.
+std::optional<std::string> compile(std::unique_ptr<llvm::MemoryBuffer> input,
+                                   DialectRegistry &registry,
+                                   const dsx::proto::Options &options,
+                                   bool wantsPipeline) {
+  dsx::Target target = dsx::parseTarget(options).value_or(dsx::Target());
+  if (emit == Output::Ptx && target.kind != dsx::Target::Kind::Cuda)
+    fail("--emit=ptx needs a GPU to compile for, as in --target cuda:sm_90");
+  dsx::PipelineOptions pipeline = dsx::makePipelineOptions(options);
+  pipeline.lastPhase = emit == Output::Ir ? "overlap" : "fuse";
+  pipeline.measure = dsx::makeMeasure(target);
+  pipeline.dumpDir = dsx::getDumpDir();
   std::string result;
   llvm::raw_string_ostream out(result);
 
@@ -77,26 +70,53 @@ int compile(const std::string &inputPath, const std::string &outputPath,
       return failure();
     // Passes named by their flags run alone, unless a dsx flag asks for more.
     if (wantsPipeline || (manager.empty() && !verifyOnly))
-      dsx::buildPipeline(manager, options->pipeline);
+      dsx::buildPipeline(manager, pipeline);
     if (generates)
       manager.addPass(dsx::createEmitPass(
-          out, emit, {options->target, kernelCache, libdevice}));
+          out, emit, {target, kernelCache, libdevice}, pipeline.batchSizes));
     return success();
   });
   if (failed(MlirOptMain(generates ? llvm::nulls() : out, std::move(input),
                          registry, config)))
-    return EXIT_FAILURE;
+    return std::nullopt;
+  return result;
+}
 
-  if (emit == Output::Program && outputPath == "-" &&
-      llvm::outs().is_displayed())
-    return fail("a program is binary; name a file with -o");
+std::optional<std::string> produce(const std::string &inputPath,
+                                   DialectRegistry &registry) {
+  if (hostId)
+    return dsx::getHostId() + "\n";
+  if (std::optional<std::string> cluster = dsx::showCluster())
+    return cluster;
+  dsx::proto::Options options = dsx::readOptionFlags();
+  bool plans = dsx::wantsPlanner(emit == Output::Plan);
+  if (!plans)
+    dsx::completeOptions(options);
+  bool wantsPipeline =
+      plans || dsx::hasOptionFlags() || emit.getNumOccurrences();
+  if (verifyOnly && wantsPipeline)
+    fail("--verify-only compiles nothing, so it takes no other dsx flag");
+  std::string error;
+  std::unique_ptr<llvm::MemoryBuffer> input = openInputFile(inputPath, &error);
+  if (!input)
+    fail(error);
+  if (emit == Output::Plan)
+    return dsx::writePlans(*input, registry, options, dsx::getDumpDir());
+  if (plans)
+    options = dsx::chooseOptions(*input, registry, options);
+  return compile(std::move(input), registry, options, wantsPipeline);
+}
+
+/// The file is replaced only by a whole result, even if it is the input.
+void write(const std::string &result, const std::string &path) {
+  if (emit == Output::Program && path == "-" && llvm::outs().is_displayed())
+    fail("a program is binary; name a file with -o");
   if (llvm::Error failure =
-          llvm::writeToOutput(outputPath, [&](llvm::raw_ostream &file) {
+          llvm::writeToOutput(path, [&](llvm::raw_ostream &file) {
             file << result;
             return llvm::Error::success();
           }))
-    return fail("cannot write " + llvm::toString(std::move(failure)));
-  return EXIT_SUCCESS;
+    fail("cannot write ", llvm::toString(std::move(failure)));
 }
 
 } // namespace
@@ -121,8 +141,13 @@ int main(int argc, char **argv) {
       entry.second->setHiddenFlag(cl::Hidden);
   auto [input, output] = registerAndParseCLIOptions(
       argc, argv, "dsx-opt: the dsx compiler\n", registry);
-  if (!hostId)
-    return compile(input, output, registry);
-  llvm::outs() << dsx::getHostId() << "\n";
-  return EXIT_SUCCESS;
+  try {
+    std::optional<std::string> result = produce(input, registry);
+    if (result)
+      write(*result, output);
+    return result ? EXIT_SUCCESS : EXIT_FAILURE;
+  } catch (const std::exception &error) {
+    llvm::errs() << "dsx-opt: error: " << error.what() << "\n";
+    return EXIT_FAILURE;
+  }
 }

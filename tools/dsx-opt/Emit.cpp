@@ -6,7 +6,7 @@
 #include "codegen/ProgramWriter.h"
 #include "codegen/gpu/PtxCompiler.h"
 #include "codegen/kernel/Lowering.h"
-#include "passes/analysis/Liveness.h"
+#include "planner/Outline.h"
 #include "runtime/program/Error.h"
 #include "runtime/program/ProgramFile.h"
 
@@ -19,8 +19,9 @@ class EmitPass : public PassWrapper<EmitPass, OperationPass<ModuleOp>> {
 public:
   MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(EmitPass)
 
-  EmitPass(llvm::raw_ostream &out, Output output, CodegenOptions options)
-      : out(out), output(output), options(std::move(options)) {}
+  EmitPass(llvm::raw_ostream &out, Output output, CodegenOptions options,
+           ArrayRef<int64_t> hints)
+      : out(out), output(output), options(std::move(options)), hints(hints) {}
 
   StringRef getName() const override { return "Emit"; }
 
@@ -38,7 +39,7 @@ public:
     if (output == Output::Listing)
       printListing(*program, out);
     else if (output == Output::Report)
-      printReport(*program, out);
+      report(*program);
     else if (output == Output::Ptx)
       out << program->ptx();
     else
@@ -48,34 +49,27 @@ public:
   }
 
 private:
+  void report(const proto::Program &program) {
+    try {
+      printReport(program, completeSymbols(program, hints), out);
+    } catch (const Error &error) {
+      emitError(getOperation().getLoc(), error.what());
+      signalPassFailure();
+    }
+  }
+
   llvm::raw_ostream &out;
   Output output;
   CodegenOptions options;
+  std::vector<int64_t> hints;
 };
 
 } // namespace
 
-Measure makeMeasure(const Target &target) {
-  return [target](ModuleOp module, ArrayRef<int64_t> sizes,
-                  bool accumulates) -> FailureOr<std::vector<Demand>> {
-    std::optional<proto::Program> program =
-        writeProgram(module, {target, "", "", /*outline=*/true});
-    if (!program)
-      return failure();
-    std::vector<int64_t> symbols(sizes.begin(), sizes.end());
-    symbols.resize(std::max<size_t>(sizes.size(), program->symbols()),
-                   typicalSize);
-    try {
-      return countDemands(*program, symbols, accumulates);
-    } catch (const Error &error) {
-      return emitError(module.getLoc(), error.what());
-    }
-  };
-}
-
 std::unique_ptr<Pass> createEmitPass(llvm::raw_ostream &out, Output output,
-                                     CodegenOptions options) {
-  return std::make_unique<EmitPass>(out, output, std::move(options));
+                                     CodegenOptions options,
+                                     ArrayRef<int64_t> hints) {
+  return std::make_unique<EmitPass>(out, output, std::move(options), hints);
 }
 
 } // namespace dsx

@@ -3,6 +3,8 @@
 #include "tools/dsx-opt/Flags.h"
 
 #include "options/Checks.h"
+#include "runtime/program/Error.h"
+
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/Support/CommandLine.h"
 
@@ -108,17 +110,18 @@ void fillMemory(proto::Options &options) {
     options.mutable_batch_sizes()->Assign(batchSizes.begin(), batchSizes.end());
 }
 
-llvm::Expected<proto::Options> fillMessage() {
+} // namespace
+
+proto::Options readOptionFlags() {
   proto::Options options;
   if (!json.empty()) {
     auto status =
         google::protobuf::util::JsonStringToMessage(json.getValue(), &options);
     if (!status.ok())
-      return llvm::createStringError("cannot read --options: " +
-                                     std::string(status.message()));
+      fail("cannot read --options: ", status.message());
   }
   if (!llvm::all_equal(stages))
-    return llvm::createStringError("give one of --zero1, --zero2 and --zero3");
+    fail("give one of --zero1, --zero2 and --zero3");
   if (!stages.empty())
     options.set_zero(static_cast<int>(stages.front()));
   if (sequenceRanks.getNumOccurrences())
@@ -131,8 +134,6 @@ llvm::Expected<proto::Options> fillMessage() {
     options.set_ep(expertRanks);
   if (dataRanks.getNumOccurrences())
     options.set_dp(dataRanks);
-  else if (!options.dp())
-    options.set_dp(std::max(options.ep(), options.zero() ? 2 : 1));
   if (shardSize.getNumOccurrences())
     options.set_shard_size(shardSize);
   if (pipelineRanks.getNumOccurrences())
@@ -164,89 +165,17 @@ llvm::Expected<proto::Options> fillMessage() {
     options.set_host_ranks(hostRanks);
   if (hostCopy.getNumOccurrences())
     options.set_host_copy(hostCopy);
-  if (std::optional<std::string> error = findOptionsError(options))
-    return llvm::createStringError(*error);
   return options;
 }
 
-void readCompression(const proto::Options &message, PipelineOptions &options) {
-  options.fp8Comm = message.fp8_comm();
-  options.fp8Matmul = message.fp8_matmul();
-  options.compressGrads = message.compress_grads();
-  options.compressWeights = message.compress_weights();
-  options.commHook = message.comm_hook();
-  options.localGradients =
-      message.local_gradients() ||
-      (message.has_averaging() && message.averaging() != "gradients");
-  options.hostCopy = message.has_host_copy()
-                         ? message.host_copy()
-                         : message.has_compress_weights() &&
-                               message.zero() == 3 && message.pp() < 2;
-  // NCCL follows the topology by itself, but it cannot compress between hops.
-  if (!options.onGpu || options.compresses() || options.hostCopy)
-    options.hostRanks = message.host_ranks();
-  options.linkBytes = message.link_bytes();
+void completeOptions(proto::Options &options) {
+  if (!options.dp() && !dataRanks.getNumOccurrences())
+    options.set_dp(std::max(options.ep(), options.zero() ? 2 : 1));
+  if (std::optional<std::string> error = findOptionsError(options))
+    fail(*error);
 }
 
-void readMemory(const proto::Options &message, PipelineOptions &options) {
-  options.memoryBudget = parseByteSize(message.memory_budget()).value_or(0);
-  if (message.has_recompute())
-    options.recompute = message.recompute();
-  // The CPU's own memory is the host's.
-  options.canOffload =
-      message.has_offload_dir() ||
-      (options.onGpu && (options.memoryBudget || !message.offload().empty()));
-  auto asks = [&](const char *part) {
-    return options.canOffload && llvm::is_contained(message.offload(), part);
-  };
-  options.offloadOptimizer = asks("optimizer");
-  options.offloadParameters = asks("parameters");
-  options.offloadActivations = asks("activations");
-  llvm::append_range(options.batchSizes, message.batch_sizes().empty()
-                                             ? message.size_hints()
-                                             : message.batch_sizes());
-  llvm::append_range(options.memoryPlan, message.memory_plan());
-}
-
-} // namespace
-
-llvm::Expected<FlagOptions> readOptionFlags() {
-  llvm::Expected<proto::Options> message = fillMessage();
-  if (!message)
-    return message.takeError();
-  PipelineOptions options;
-  options.zero = message->zero();
-  options.dataRanks = message->dp();
-  if (options.zero)
-    options.shards =
-        message->has_shard_size() ? message->shard_size() : message->dp();
-  options.pipelineRanks = std::max(message->pp(), 1);
-  options.sequenceRanks = std::max(message->sp(), 1);
-  options.tensorRanks = std::max(message->tp(), 1);
-  options.expertRanks = std::max(message->ep(), 1);
-  options.ring = message->sp_mode() == "ring";
-  if (message->has_schedule())
-    options.schedule = message->schedule();
-  options.microBatches = message->microbatches();
-  llvm::append_range(options.cutAt, message->cut_at());
-  if (message->has_bucket_mb())
-    options.bucketBytes = static_cast<int64_t>(
-        std::clamp(message->bucket_mb() * 0x1p20, 1.0, 0x1p60));
-  llvm::append_range(options.sizeHints, message->size_hints());
-  if (message->has_cotangents())
-    llvm::append_range(options.cotangents.emplace(),
-                       message->cotangents().indices());
-  options.precision = message->precision();
-  options.dumpDir = dumpDir;
-  Target chosen = parseTarget(*message).value_or(Target());
-  options.onGpu = chosen.kind != Target::Kind::Cpu;
-  options.backgroundTransport =
-      options.tensorRanks > 1 &&
-      (options.onGpu || message->background_transport());
-  readCompression(*message, options);
-  readMemory(*message, options);
-  return FlagOptions{options, chosen};
-}
+std::string getDumpDir() { return dumpDir; }
 
 bool hasOptionFlags() {
   return !stages.empty() || !cutAt.empty() || !offload.empty() ||

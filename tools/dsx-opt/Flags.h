@@ -2,20 +2,18 @@
 
 #pragma once
 
-#include "passes/Pipeline.h"
-#include "runtime/program/Target.h"
-
-#include "llvm/Support/Error.h"
+#include "runtime/program/Options.pb.h"
 
 namespace dsx {
 
-struct FlagOptions {
-  PipelineOptions pipeline;
-  Target target;
-};
+/// Just what the parsed flags say. Throws dsx::Error.
+proto::Options readOptionFlags();
 
-/// The checked options that the parsed flags ask for.
-llvm::Expected<FlagOptions> readOptionFlags();
+/// Gives `dp` its default, and throws dsx::Error if the options are wrong.
+void completeOptions(proto::Options &options);
+
+/// Empty if the IR is not to be dumped.
+std::string getDumpDir();
 
 /// Whether any of those flags was given.
 bool hasOptionFlags();

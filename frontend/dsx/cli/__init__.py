@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from dsx.cli import export, merge
+from dsx.cli import calibrate, export, merge, plan
 from dsx.errors import Error
 
 
@@ -13,8 +13,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         prog="dsx", description="A compiler for distributed PyTorch training."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    export.declare(commands)
-    merge.declare(commands)
+    for command in (export, plan, calibrate, merge):
+        command.declare(commands)
     chosen = parser.parse_args(arguments)
     try:
         chosen.run(chosen)

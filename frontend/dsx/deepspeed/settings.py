@@ -128,6 +128,11 @@ def interpret(
 def merge_options(settings: Settings, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The file's keywords for `dsx.compile` together with the script's."""
     given = {name: value for name, value in keywords.items() if value is not None}
+    if "example" in given:
+        raise Error(
+            "`example` lets dsx choose the number of data ranks, on which the "
+            "configuration's batch sizes depend; drop one of them"
+        )
     for name, value in settings.options.items():
         if given.get(name, value) != value:
             raise Error(

@@ -7,21 +7,26 @@
 // CHECK:      wait #1
 // CHECK:      matmul
 // CHECK:      forward, communication stream:
-// CHECK-NEXT: #1 ncclAllGather of bucket0, bf16[64], over dp
+// CHECK-NEXT: #1 ncclAllGather of bucket0, bf16[64] (128 B), over dp
 // CHECK:      backward, communication stream:
-// CHECK-NEXT: ncclReduceScatter of bucket0, f32[64], over dp if reducing
+// CHECK-NEXT: ncclReduceScatter of bucket0, f32[64] (256 B), over dp if reducing
 
 // RUN: dsx-opt --zero3 --pp=2 --schedule=zb --microbatches=2 --target cuda:sm_90 --emit=report \
-// RUN:   %examples/model.mlir | FileCheck %s --check-prefix=STAGES
+// RUN:   --batch-sizes=32 %examples/model.mlir | FileCheck %s --check-prefix=STAGES
 
 // STAGES:      Mesh: pp = 2, dp = 2
 // STAGES:      Pipeline, as simulated
 // STAGES:      rank 0 F{{.*}}B{{.*}}W
 // STAGES-NEXT: rank 1 ...{{.*}}F{{.*}}B{{.*}}W
 // STAGES-NEXT: rank 0 idle {{[0-9]+}}%, peak {{.*}} MiB, stage 0 from first
+// STAGES:      Modules, on a rank that holds them, for one micro-batch of s0=32:
+// STAGES-NEXT: module parameters FLOPs state saved
+// STAGES-NEXT: first 16.38 k 2.097 M 128 KiB
+// STAGES:      second 16.38 k 3.146 M 128 KiB
+// STAGES:      total 53.25 k 9.175 M 416 KiB
 // STAGES:      weight_grad1 on rank 1, compute stream:
 // STAGES:      reduce1 on rank 1, communication stream:
-// STAGES-NEXT: ncclReduceScatter
+// STAGES-NEXT: ncclReduceScatter of {{.*}} (64 KiB), over dp {{.*}} // gradient of third (model.py:19)
 
 module attributes {dsx.format = 1} {
   dsx.parameter @w : f32[8, 8]

@@ -1,0 +1,123 @@
+"""`dsx plan`: the best layouts of a model on a cluster, or a verdict on one."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from dsx.capture import Tracer
+from dsx.cli.hub_models import build_model, make_batch
+from dsx.errors import Error
+from dsx.planning import asking, page, text
+
+_DEFAULT_TOKENS = 2048
+# Any of these makes a layout.
+_LAYOUT: dict[str, Any] = {
+    "zero": int,
+    "shard_size": int,
+    "dp": int,
+    "pp": int,
+    "schedule": str,
+    "tp": int,
+    "sp": int,
+    "sp_mode": str,
+    "ep": int,
+}
+_SETTINGS: dict[str, Any] = {
+    "recompute": str,
+    "memory_budget": str,
+    "offload": lambda parts: parts.split(","),
+    "offload_dir": str,
+    "bucket_mb": float,
+    "compress_grads": str,
+    "compress_weights": str,
+}
+_SWITCHES = ("fp8_comm", "fp8_matmul")
+
+
+def _read_count(word: str) -> int:
+    if not word.isdecimal() or not 0 < int(word) <= 1 << 30:
+        raise argparse.ArgumentTypeError(f"{word!r} is not a positive whole number")
+    return int(word)
+
+
+def declare(commands: Any) -> None:
+    summary = "predict the speed and the memory of a model's layouts on a cluster"
+    parser = commands.add_parser("plan", help=summary, description=summary)
+    add = parser.add_argument
+    add("model", help="a name, a folder, a config.json or a .mlir file")
+    add(
+        "--cluster",
+        required=True,
+        help="a count and a100, h100, h200, b200 or a file, as in 64xh100",
+    )
+    add("--tokens", type=_read_count, help=f"in a row (default: {_DEFAULT_TOKENS})")
+    add("--global-batch", type=_read_count, help="rows a step (default: one a rank)")
+    add("--micro-batch", type=_read_count, help="its rows (default: the fastest)")
+    add(
+        "--precision",
+        choices=("bf16", "fp16", "fp32"),
+        help="default: bf16 on GPUs, and the model's own on CPUs",
+    )
+    add("--auto", action="store_true", help="search even if part of a layout is given")
+    add("--json", action="store_true", help="print JSON")
+    add("--html", type=Path, metavar="FILE", help="write a page on the best layout")
+    add("--dump-dir", type=Path, help="write that layout's IR after each phase")
+    layout = parser.add_argument_group("a layout to judge, as dsx.compile takes it")
+    settings = parser.add_argument_group("other options of dsx.compile")
+    for group, options in ((layout, _LAYOUT), (settings, _SETTINGS)):
+        for name, kind in options.items():
+            group.add_argument(f"--{name.replace('_', '-')}", type=kind)
+    for stage in (1, 2, 3):
+        layout.add_argument(
+            f"--zero{stage}", dest="zero", action="store_const", const=stage
+        )
+    for name in _SWITCHES:
+        flag = f"--{name.replace('_', '-')}"
+        settings.add_argument(flag, action="store_true", default=None)
+    parser.set_defaults(run=_run)
+
+
+def _capture(source: str, tokens: int | None) -> str:
+    model = build_model(source)
+    # At its real length, since a model may branch on that.
+    batch = make_batch(model, max(tokens or _DEFAULT_TOKENS, 2))
+    tracer = Tracer(model, model.forward)
+    return tracer.capture((), batch, loss_only="labels" in batch).mlir()
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    given = {
+        name: getattr(arguments, name) for name in (*_LAYOUT, *_SETTINGS, *_SWITCHES)
+    }
+    message = {name: value for name, value in given.items() if value is not None}
+    on_gpus = asking.read_cluster(arguments.cluster)["target"] != "cpu"
+    precision = arguments.precision or ("bf16" if on_gpus else "fp32")
+    if precision != "fp32":
+        message["precision"] = precision
+    if arguments.html and not arguments.html.absolute().parent.is_dir():
+        raise Error(f"cannot write {arguments.html}: its folder does not exist")
+    source = arguments.model
+    is_module = source.endswith(".mlir")
+    with tempfile.TemporaryDirectory() as folder:
+        dump_dir = arguments.dump_dir or (Path(folder) if arguments.html else None)
+        plans = asking.ask(
+            Path(source) if is_module else _capture(source, arguments.tokens),
+            arguments.cluster,
+            message,
+            searches=arguments.auto or message.keys().isdisjoint(_LAYOUT),
+            tokens=arguments.tokens,
+            global_batch=arguments.global_batch,
+            micro_batch_rows=arguments.micro_batch,
+            dump_dir=dump_dir,
+        )
+        if arguments.html and dump_dir and plans["layouts"]:
+            page.write_page(arguments.html, Path(source).name, plans, dump_dir)
+    plans.pop("details", None)
+    if arguments.json:
+        print(json.dumps(plans, indent=2))
+    else:
+        print(f"{source}:", "\n".join(text.describe_plans(plans)))
+    if not plans["layouts"]:
+        raise Error(plans["shortage"])

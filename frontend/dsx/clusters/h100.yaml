@@ -1,0 +1,30 @@
+# Hosts of eight H100 SXM GPUs, each with a network card of 400 Gbit/s. All figures
+# are for one GPU. The rates are NVIDIA's, without sparsity.
+target: cuda:sm_90
+ranks_per_host: 8
+# Of its 80 GB; CUDA, NCCL and the allocator take the rest.
+memory: 74 GiB
+fp32: 67 TFLOP/s
+bf16: 989 TFLOP/s
+fp8: 1979 TFLOP/s
+memory_bandwidth: 3.35 TB/s
+offload_bandwidth: 25 GB/s
+op_overhead: 3 us
+half_side: 128
+half_length: 256
+# The shares of those rates that kernels reach. The first three, and `overlap`, are
+# fitted to published runs; docs/planning.md has the method.
+efficiency:
+  matmul: 0.75
+  fp8: 0.65
+  attention: 0.5
+  memory: 0.85
+# About what NCCL gets of 450 GB/s, and of 400 Gbit/s.
+host_link:
+  bandwidth: 360 GB/s
+  latency: 10 us
+  overlap: 0.5
+network:
+  bandwidth: 46 GB/s
+  latency: 5 us
+  overlap: 0.9

@@ -1,0 +1,1 @@
+"""Plans: asking dsx-opt for them, showing them, and choosing options by them."""

@@ -1,0 +1,171 @@
+"""`auto=True`: rank 0 asks the planner, and all ranks take the options that it chose.
+
+The data ranks decide which batch each rank loads. So the mesh can be chosen only in
+`dsx.compile`, from an example, and the first call chooses just the rest.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dsx.capture import Call, Graph
+from dsx.compiled_graph import count_rows, expect_cotangents
+from dsx.engine import Engine
+from dsx.errors import Error
+from dsx.options import Options
+from dsx.planning import asking, calibrating, text
+from dsx.planning.asking import Json
+
+_MESH = ("pp", "sp", "tp")
+_CHOSEN = (*_MESH, "zero", "shard_size", "schedule", "sp_mode", "ep")
+_THRIFT = ("recompute", "memory_budget")
+_ROUNDS = 3
+# Another mesh is worth a warning if it takes this share of the time, or less.
+_WORTH_TELLING = 0.87
+
+# By the number of ranks, the device and the transport.
+_speeds: dict[tuple[int, torch.device, str], str] = {}
+
+
+def _calibrate(engine: Engine) -> str:
+    ranks, options = engine.ranks, engine.options
+    key = (ranks.count, ranks.device, options.transport)
+    if not all(ranks.exchange(key in _speeds, "the calibration")):
+        aside = calibrating.connect(ranks.count, options, ranks.device)
+        _speeds[key] = calibrating.describe_speeds(aside, _ROUNDS)
+    real = (p for p in engine.model.parameters() if type(p) is torch.nn.Parameter)
+    return _speeds[key] + calibrating.describe_memory(
+        ranks, sum(p.nbytes for p in real)
+    )
+
+
+@contextlib.contextmanager
+def open_cluster(engine: Engine, cluster: str | Path | None) -> Iterator[str]:
+    """`cluster`, or else what the engine was planned for, as dsx-opt takes it."""
+    with tempfile.TemporaryDirectory() as folder:
+        if cluster is None and engine.calibration is not None:
+            cluster = Path(folder, "measured")
+            cluster.write_text(engine.calibration)
+        name = cluster or engine.options.cluster
+        yield asking.resize_cluster(str(name), engine.ranks.count)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Step:
+    """What is planned for. `calls` is 0 for the plain loop."""
+
+    captured: Graph
+    symbols: Sequence[int]
+    rows: int
+    calls: int
+    global_batch: int
+
+    def ask(self, engine: Engine, keeps_mesh: bool) -> Json:
+        options = engine.options
+        message = json.loads(options.to_json())
+        kept = options.given | ({*_MESH, "dp"} if keeps_mesh else set())
+        for name in {*_CHOSEN, "dp"} - kept:
+            message.pop(name, None)
+        if "recompute" in options.given:
+            message["recompute"] = options.recompute
+        message["size_hints"] = self.symbols
+        message["cotangents"] = {"indices": expect_cotangents(self.captured)}
+        if not self.calls:
+            message["microbatches"] = 1
+        with open_cluster(engine, None) as cluster:
+            return asking.ask(
+                self.captured.mlir(),
+                cluster,
+                message,
+                searches=True,
+                global_batch=max(self.global_batch, 1),
+                micro_batch_rows=max(self.rows, 1) if self.calls else None,
+            )
+
+    def advise(self, engine: Engine, plans: Json) -> str:
+        """On a mesh that would be much better than the one that has to be kept."""
+        free = set(_MESH) - engine.options.given
+        if not free or engine.ranks.count == 1 or self.captured.has_breaks:
+            return ""
+        own = plans["layouts"][0]["step_time"] if plans["layouts"] else float("inf")
+        for best in self.ask(engine, keeps_mesh=False)["layouts"][:1]:
+            moves = best["data_ranks"] != engine.ranks.data_count
+            if moves and best["step_time"] <= _WORTH_TELLING * own:
+                gain = f"be {own / best['step_time']:.2f} times as fast"
+                return (
+                    f"{best['line']} with {text.describe_batch(best)} should "
+                    f"{gain if plans['layouts'] else 'fit'}. auto=True changes the "
+                    "number of data ranks only if dsx.compile is given an `example`"
+                )
+        return ""
+
+
+def _choose(engine: Engine, step: _Step, has_data: bool) -> None:
+    """Called by all ranks. With `has_data`, they have loaded their batches."""
+    ranks, options = engine.ranks, engine.options
+    if options.cluster is None:
+        engine.calibration = _calibrate(engine)
+    best, advice = None, ""
+    with ranks.compiling():
+        if ranks.index == 0:
+            # What an eager module would cost when its neighbours are split is unknown.
+            plans = step.ask(engine, has_data or step.captured.has_breaks)
+            advice = step.advise(engine, plans) if has_data else ""
+            if not plans["layouts"]:
+                raise Error(f"auto=True: {plans['shortage']}. {advice}".rstrip(". "))
+            best = plans["layouts"][0]
+    best = ranks.exchange(best, "the plan")[0]
+    if advice:
+        warnings.warn(advice, stacklevel=2)
+    chosen = {
+        name: best["options"].get(name, getattr(Options, name))
+        for name in (*_CHOSEN, *_THRIFT)
+        if name not in options.given
+    }
+    engine.adopt(dataclasses.replace(options, dp=best["data_ranks"], **chosen), best)
+
+
+def _choose_at_first_call(
+    engine: Engine, captured: Graph, call: Call, loss_only: bool
+) -> None:
+    calls = engine.micro_batches if loss_only else 0
+    own = [count_rows(captured, call), calls, list(call.symbols)]
+    offers = engine.ranks.exchange(own, "the sizes of the first batch")
+    rows, calls = (max(offer[index] for offer in offers) for index in (0, 1))
+    alike = (sizes for *_, sizes in offers if len(sizes) == len(call.symbols))
+    symbols = [max(sizes) for sizes in zip(*alike, strict=True)]
+    whole = rows * max(calls, 1) * engine.ranks.data_count
+    _choose(engine, _Step(captured, symbols, rows, calls, whole), has_data=True)
+
+
+def _choose_from_example(engine: Engine, example: Any) -> None:
+    is_list = not isinstance(example, Mapping)
+    batches = example if is_list else [example]
+    with engine.ranks.sharing_errors():
+        if not batches or not all(isinstance(each, Mapping) for each in batches):
+            raise Error(
+                "`example` must be the data of a whole step, over all ranks: a dict of "
+                "the model's keywords, or for dsx.forward_backward a list of them"
+            )
+    captured, call = engine.capture_example(dict(batches[0]), loss_only=is_list)
+    rows = count_rows(captured, call)
+    calls, whole = len(batches) * is_list, rows * len(batches)
+    _choose(engine, _Step(captured, call.symbols, rows, calls, whole), has_data=False)
+
+
+def attach(engine: Engine, example: Any) -> None:
+    if example is not None:
+        _choose_from_example(engine, example)
+    elif engine.options.auto:
+        if engine.options.cluster is not None:
+            with engine.ranks.sharing_errors():
+                asking.resize_cluster(str(engine.options.cluster), engine.ranks.count)
+        engine.choose_options = functools.partial(_choose_at_first_call, engine)

@@ -1,0 +1,72 @@
+// Enumerates the layouts of a job that seem to fit, the fastest first.
+
+#pragma once
+
+#include "planner/Sketch.h"
+
+#include <queue>
+#include <set>
+
+namespace dsx {
+
+struct Candidate {
+  Layout layout;
+  Sketch sketch;
+};
+
+/// A splitting is profiled, and a layout tried with more thrift, only when all
+/// that could be faster has been handed out.
+class Candidates {
+public:
+  /// `thrifts` go from the fastest to the leanest.
+  Candidates(const Job &job, Profiles &profiles, std::vector<Thrift> thrifts);
+
+  /// The next that is `wanted`, unless it would take over `slowest` seconds.
+  std::optional<Candidate> next(llvm::function_ref<bool(const Layout &)> wanted,
+                                double slowest = INFINITY);
+
+  /// Says that one did not fit, so that it and its like are judged more
+  /// strictly.
+  void refuse(const Candidate &candidate, double bytes);
+
+  /// Of all that have been sketched, fitting or not.
+  std::optional<Candidate> leanest;
+  /// Why the first layout that was passed over is not possible.
+  std::string problem;
+
+private:
+  struct Node {
+    bool operator<(const Node &other) const {
+      return std::tie(other.seconds, other.number) < std::tie(seconds, number);
+    }
+
+    /// A bound, where there is no sketch yet.
+    double seconds;
+    size_t number;
+    Layout layout;
+    /// Without one, the node stands for all layouts of its splitting.
+    std::optional<Sketch> sketch;
+  };
+
+  void push(const Layout &layout);
+  void pushSplitting(Splitting split, double bound);
+  void expand(Splitting split, double bound);
+  void pushStages(Layout layout);
+  void pushBatches(Layout layout);
+  void pushZeros(Layout layout);
+  bool fits(const Layout &layout, const Sketch &sketch) const;
+  void tighten(Layout layout, const Sketch &sketch);
+
+  const Job &job;
+  Profiles &profiles;
+  std::vector<Thrift> thrifts;
+  Sketcher sketcher;
+  std::vector<int> tps, sps, eps;
+  std::priority_queue<Node> queue;
+  size_t pushed = 0;
+  std::set<Splitting> seen;
+  /// How far sketches fell short of the real memory, for each kind of layout.
+  std::map<std::tuple<bool, ScheduleKind, Thrift>, double> margins;
+};
+
+} // namespace dsx

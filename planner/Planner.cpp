@@ -1,0 +1,296 @@
+// Sketches pick a few finalists, and each of those is compiled whole. So every
+// figure that is reported belongs to a real program.
+
+#include "planner/Planner.h"
+
+#include "options/Checks.h"
+#include "planner/Advice.h"
+#include "planner/Candidates.h"
+#include "planner/Outline.h"
+#include "runtime/program/Error.h"
+#include "runtime/program/Names.h"
+
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/ThreadPool.h"
+
+using namespace mlir;
+
+namespace dsx {
+namespace {
+
+constexpr int64_t defaultTokens = 2048;
+
+void setDefaults(proto::Options &given) {
+  given.set_zero(given.zero());
+  given.set_pp(given.has_pp() ? given.pp() : 1);
+  given.set_tp(given.has_tp() ? given.tp() : 1);
+  given.set_sp(given.has_sp() ? given.sp() : 1);
+  given.set_ep(given.has_ep() ? given.ep() : 1);
+  if (given.pp() > 1 && !given.has_schedule())
+    given.set_schedule("1f1b");
+  if (given.sp() > 1 && !given.has_sp_mode())
+    given.set_sp_mode("ulysses");
+}
+
+/// Finds what is wrong with the options whatever else is chosen.
+void checkGiven(const Request &request) {
+  const Cluster &cluster = request.cluster;
+  proto::Options options = request.options;
+  if (options.has_target() && options.target() != cluster.target)
+    fail("the target is ", options.target(), ", but that of the cluster ",
+         cluster.name, " is ", cluster.target, "; use a cluster that matches");
+  int64_t team = int64_t{std::max(options.pp(), 1)} *
+                 std::max(options.tp(), 1) * std::max(options.sp(), 1);
+  int64_t dp = options.dp();
+  if (cluster.ranks % team != 0 ||
+      (dp && (request.searches ? cluster.ranks % (team * dp) != 0
+                               : cluster.ranks != team * dp)))
+    fail(dp ? "dp x " : "", "pp x sp x tp is ", team * (dp ? dp : 1),
+         ", which does not fit the ", cluster.ranks, " ranks of the cluster");
+  options.set_dp(static_cast<int32_t>(dp ? dp : cluster.ranks / team));
+  options.set_target(cluster.target);
+  if (options.microbatches() > 0)
+    options.clear_microbatches();
+  if (request.searches) {
+    // These are enough for any option that depends on them.
+    if (!options.has_pp() &&
+        (options.has_schedule() || !options.cut_at().empty()))
+      options.set_pp(2);
+    if (!options.has_sp() && options.has_sp_mode())
+      options.set_sp(2);
+    if (!options.has_zero() &&
+        (options.has_shard_size() || options.has_compress_weights() ||
+         options.host_copy()))
+      options.set_zero(3);
+  }
+  if (std::optional<std::string> error = findOptionsError(options))
+    fail(*error);
+}
+
+Job makeJob(const Request &request, const Model &model) {
+  Job job;
+  job.cluster = request.cluster;
+  proto::Options &given = job.given = request.options;
+  job.budget =
+      parseByteSize(given.memory_budget()).value_or(job.cluster.memory);
+  job.microBatches = given.microbatches();
+  job.rowSymbol = model.rowSymbol;
+  job.rows = model.rowSymbol ? request.rows : model.fixedRows;
+  if (request.rows && request.rows != job.rows)
+    fail("the model was captured for batches of just ", job.rows,
+         " rows; leave the micro-batch out");
+  const auto &hints =
+      given.batch_sizes().empty() ? given.size_hints() : given.batch_sizes();
+  for (int index = 0; index < model.symbols; ++index)
+    job.symbols.push_back(request.tokens         ? request.tokens
+                          : index < hints.size() ? hints[index]
+                                                 : defaultTokens);
+  job.globalBatch = request.globalBatch
+                        ? request.globalBatch
+                        : job.cluster.ranks * std::max<int64_t>(job.rows, 1);
+  given.clear_microbatches();
+  given.clear_batch_sizes();
+  if (!request.searches) {
+    setDefaults(given);
+    if (given.zero() && !given.has_shard_size())
+      given.set_shard_size(static_cast<int32_t>(job.cluster.ranks / given.pp() /
+                                                given.sp() / given.tp()));
+  }
+  return job;
+}
+
+Verdict judge(const Job &job, const Model &model, const Layout &layout,
+              bool pinned) {
+  Verdict verdict;
+  verdict.layout = layout;
+  verdict.options = makeOptions(job, layout, /*pinned=*/false);
+  verdict.program = std::make_unique<proto::Program>(
+      model.compile(Model::Extent::Whole, makeOptions(job, layout, pinned)));
+  verdict.symbols =
+      completeSymbols(*verdict.program, job.getSymbols(layout.rows));
+  verdict.forecast =
+      forecastStep(*verdict.program, verdict.symbols, job.cluster,
+                   static_cast<int>(layout.microBatches), layout.schedule);
+  return verdict;
+}
+
+[[noreturn]] void failWithoutLayout(const Job &job, const std::string &why) {
+  if (!why.empty())
+    fail(why);
+  fail("no layout of ", job.cluster.ranks, " ranks shares out a global batch ",
+       "of ", job.globalBatch, " rows",
+       job.rows ? concat(" in micro-batches of ", job.rows) : "",
+       " as asked; each data rank needs a micro-batch, so use a larger batch ",
+       "or fewer ranks");
+}
+
+class Search {
+public:
+  Search(const Job &job, Profiles &profiles)
+      : job(job), model(profiles.model),
+        candidates(job, profiles, listThrifts(job)),
+        wanted(std::clamp<size_t>(effort / (model.ops + 1), fewest, most)) {}
+
+  std::vector<Verdict> run() {
+    for (size_t tried = 0; verdicts.size() < wanted && tried < 3 * wanted;) {
+      std::vector<Candidate> round = pick(wanted - verdicts.size());
+      if (round.empty())
+        break;
+      tried += round.size();
+      compile(round);
+    }
+    if (verdicts.empty() && !outgrown &&
+        (!candidates.leanest || !failure.empty()))
+      failWithoutLayout(job, failure.empty() ? candidates.problem : failure);
+    llvm::sort(verdicts, [](const Verdict &lhs, const Verdict &rhs) {
+      return lhs.forecast.seconds < rhs.forecast.seconds;
+    });
+    verdicts.resize(std::min(verdicts.size(), shown));
+    return std::move(verdicts);
+  }
+
+private:
+  /// In ops compiled, and then in finalists.
+  static constexpr size_t effort = 60000, fewest = 4, most = 12, shown = 5;
+
+  using Mesh = std::pair<Splitting, int>;
+  using Variant = std::pair<int, ScheduleKind>;
+
+  /// Finalists differ in their mesh, and where many are affordable also in
+  /// their ZeRO stage or schedule.
+  bool isNew(const Layout &layout) {
+    const std::set<Variant> &variants = taken[{layout.split, layout.pp}];
+    bool hasOneMesh =
+        job.given.has_pp() && job.given.has_tp() && job.given.has_sp();
+    return variants.size() < (hasOneMesh ? wanted : (wanted - 1) / 3) &&
+           !variants.contains({layout.zero, layout.schedule});
+  }
+
+  std::vector<Candidate> pick(size_t count) {
+    constexpr double hopeless = 2;
+    std::vector<Candidate> round;
+    while (round.size() < count) {
+      double best =
+          round.empty() ? fastest : std::min(fastest, round[0].sketch.seconds);
+      std::optional<Candidate> next = candidates.next(
+          [&](const Layout &layout) { return isNew(layout); }, hopeless * best);
+      if (!next)
+        break;
+      const Layout &layout = round.emplace_back(*next).layout;
+      taken[{layout.split, layout.pp}].emplace(layout.zero, layout.schedule);
+    }
+    return round;
+  }
+
+  void compile(const std::vector<Candidate> &round) {
+    std::vector<std::variant<std::string, Verdict>> results(round.size());
+    // Each of a large model's compiles takes hundreds of megabytes.
+    constexpr unsigned mostThreads = 2;
+    llvm::DefaultThreadPool pool(llvm::hardware_concurrency(mostThreads));
+    for (size_t index = 0; index < round.size(); ++index)
+      pool.async([&, index] {
+        try {
+          results[index] = judge(job, model, round[index].layout, true);
+        } catch (const Error &error) {
+          results[index] = error.what();
+        }
+      });
+    pool.wait();
+    for (auto [candidate, result] : llvm::zip(round, results)) {
+      auto *verdict = std::get_if<Verdict>(&result);
+      const Layout &layout = candidate.layout;
+      if (!verdict) {
+        failure = failure.empty() ? std::get<std::string>(result) : failure;
+      } else if (int64_t bytes = verdict->forecast.findPeak().total();
+                 bytes > job.budget) {
+        outgrown = true;
+        taken[{layout.split, layout.pp}].erase({layout.zero, layout.schedule});
+        candidates.refuse(candidate, static_cast<double>(bytes));
+      } else {
+        fastest = std::min(fastest, candidate.sketch.seconds);
+        verdicts.push_back(std::move(*verdict));
+      }
+    }
+  }
+
+  const Job &job;
+  const Model &model;
+  Candidates candidates;
+  size_t wanted;
+  std::map<Mesh, std::set<Variant>> taken;
+  std::vector<Verdict> verdicts;
+  /// The sketched time of the best verdict.
+  double fastest = INFINITY;
+  /// Why the first finalist that did not compile failed.
+  std::string failure;
+  bool outgrown = false;
+};
+
+/// Only the size of its micro-batches is left to choose.
+Verdict judgeGiven(const Job &job, Profiles &profiles) {
+  std::vector<Thrift> thrifts = listThrifts(job);
+  if (!job.given.has_memory_budget())
+    thrifts.resize(1);
+  Candidates candidates(job, profiles, thrifts);
+  auto any = [](const Layout &) { return true; };
+  std::optional<Verdict> verdict;
+  while (std::optional<Candidate> next = candidates.next(any)) {
+    verdict = judge(job, profiles.model, next->layout, /*pinned=*/false);
+    int64_t bytes = verdict->forecast.findPeak().total();
+    if (bytes <= job.budget)
+      break;
+    candidates.refuse(*next, static_cast<double>(bytes));
+  }
+  if (verdict)
+    return std::move(*verdict);
+  if (!candidates.leanest)
+    failWithoutLayout(job, candidates.problem);
+  return judge(job, profiles.model, candidates.leanest->layout, false);
+}
+
+} // namespace
+
+Plans plan(ModuleOp module, const Request &request) {
+  checkGiven(request);
+  Model model(module, request.options, request.lossOnly, request.dumpDir);
+  Plans plans;
+  const Job &job = plans.job = makeJob(request, model);
+  plans.parameters = model.parameters;
+  for (auto [index, size] : llvm::enumerate(job.symbols))
+    if (!plans.tokens && static_cast<int64_t>(index) != job.rowSymbol)
+      plans.tokens = size;
+  if (request.tokens && !plans.tokens)
+    fail("the model's rows have no length that could be ", request.tokens,
+         " tokens; leave the tokens out");
+
+  Profiles profiles(model);
+  Job plain = job;
+  plain.given.set_recompute("none");
+  int64_t rows = std::max<int64_t>(job.rows, 1);
+  plans.flops = profiles.get(plain, {}, {}, rows).flops *
+                static_cast<double>(job.globalBatch) /
+                static_cast<double>(rows);
+  if (request.searches)
+    plans.verdicts = Search(job, profiles).run();
+  else
+    plans.verdicts.push_back(judgeGiven(job, profiles));
+  if (!plans.verdicts.empty() && !request.dumpDir.empty())
+    model.compile(
+        Model::Extent::Whole,
+        makeOptions(job, plans.verdicts.front().layout, request.searches),
+        request.dumpDir);
+  if (plans.verdicts.empty() ||
+      plans.verdicts.front().forecast.findPeak().total() > job.budget)
+    plans.advice = advise(job, profiles);
+  return plans;
+}
+
+std::string describeShortage(const Plans &plans) {
+  return concat(
+      plans.verdicts.empty() ? "no layout fits" : "it does not fit", " in ",
+      formatBytes(static_cast<double>(plans.job.budget)), " for each of ",
+      plans.job.cluster.ranks,
+      " ranks. Any of these should: ", llvm::join(plans.advice, "; "));
+}
+
+} // namespace dsx

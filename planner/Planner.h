@@ -1,0 +1,59 @@
+// Finds the fastest layouts of a model on a cluster, or judges a given one.
+
+#pragma once
+
+#include "planner/Forecast.h"
+#include "planner/Layout.h"
+
+#include "mlir/IR/BuiltinOps.h"
+
+#include <memory>
+
+namespace dsx {
+
+/// Each number is 0 if it is not given.
+struct Request {
+  Cluster cluster;
+  /// Unchecked. Its `size_hints` stand for what `tokens` does not say, and its
+  /// `microbatches` fixes their count.
+  proto::Options options;
+  /// Whether the options that are not set are to be chosen, or to be defaults.
+  bool searches = false;
+  int64_t tokens = 0;
+  int64_t globalBatch = 0;
+  int64_t rows = 0;
+  /// A model with a loss keeps just that output, as in dsx.forward_backward.
+  bool lossOnly = false;
+  /// Where to write the first layout's IR after each phase, if anywhere.
+  std::string dumpDir = {};
+};
+
+/// A layout that has been compiled whole, and what its program will do.
+struct Verdict {
+  Layout layout;
+  proto::Options options;
+  std::unique_ptr<proto::Program> program;
+  std::vector<int64_t> symbols;
+  Forecast forecast;
+};
+
+struct Plans {
+  Job job;
+  int64_t parameters = 0;
+  /// Of a row, or 0 for a model whose rows have no length.
+  int64_t tokens = 0;
+  /// Of a step on one device, with nothing computed again.
+  double flops = 0;
+  /// The fastest first. All fit the budget, unless the layout was given.
+  std::vector<Verdict> verdicts;
+  /// What would fit, if nothing does.
+  std::vector<std::string> advice;
+};
+
+/// Throws dsx::Error.
+Plans plan(mlir::ModuleOp module, const Request &request);
+
+/// Why there is no layout, and what would fit.
+std::string describeShortage(const Plans &plans);
+
+} // namespace dsx

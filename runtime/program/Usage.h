@@ -1,0 +1,33 @@
+// What each of a model's modules takes of a rank that holds it.
+
+#pragma once
+
+#include "runtime/program/Effort.h"
+
+#include <string>
+
+namespace dsx {
+
+/// A module's own share, without that of the modules inside it.
+struct ModuleUsage {
+  std::string path;
+  /// Of its pieces under tp and ep, before ZeRO splits them.
+  int64_t parameters = 0;
+  /// Of one micro-batch, forward and backward.
+  double flops = 0;
+  /// As in Demand, and `saved` for one micro-batch.
+  int64_t state = 0;
+  int64_t saved = 0;
+};
+
+/// The module that a parameter of this name belongs to.
+std::string findOwner(const std::string &parameter);
+
+/// In the order that the modules first run.
+std::vector<ModuleUsage> countUsage(const SizedProgram &sized);
+
+/// The lines of a table. A long one adds up the modules whose paths differ only
+/// in numbers, as "layers.*.mlp".
+std::vector<std::string> tabulateUsage(const SizedProgram &sized);
+
+} // namespace dsx

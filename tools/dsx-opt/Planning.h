@@ -1,0 +1,30 @@
+// The flags that ask for a plan: --auto, --cluster and the sizes of a step.
+
+#pragma once
+
+#include "runtime/program/Options.pb.h"
+
+#include "mlir/IR/DialectRegistry.h"
+#include "llvm/Support/MemoryBuffer.h"
+
+namespace dsx {
+
+// All of these throw dsx::Error.
+
+/// Whether the planner has a part in a run that may be to `--emit=plan`.
+bool wantsPlanner(bool emitsPlan);
+
+/// What `--show-cluster` prints, if that flag is given.
+std::optional<std::string> showCluster();
+
+/// The JSON of `--emit=plan`.
+std::string writePlans(const llvm::MemoryBuffer &input,
+                       mlir::DialectRegistry &registry,
+                       const proto::Options &given, const std::string &dumpDir);
+
+/// The options of the fastest layout that keeps those `given`.
+proto::Options chooseOptions(const llvm::MemoryBuffer &input,
+                             mlir::DialectRegistry &registry,
+                             const proto::Options &given);
+
+} // namespace dsx
