@@ -42,10 +42,12 @@ double getLargest(Type fp8) {
 
 Value findScale(Builder &builder, Value values, ArrayRef<int64_t> dims,
                 double largest) {
-  Value greatest = builder.reduce("max", builder.map<AbsOp>(values), dims);
-  Value scale = builder.map<DivOp>(greatest, builder.scalar(largest, values));
+  Value greatest =
+      builder.cast(builder.reduce("max", builder.map<AbsOp>(values), dims),
+                   builder.getF32Type());
+  Value scale = builder.map<DivOp>(greatest, builder.scalar(largest, greatest));
   // Zeros need a scale too, and its inverse must be finite.
-  return builder.map<MaxOp>(scale, builder.scalar(0x1p-126, values));
+  return builder.map<MaxOp>(scale, builder.scalar(0x1p-126, greatest));
 }
 
 Value unscale(Builder &builder, Value values, Value scale) {

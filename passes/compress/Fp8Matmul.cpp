@@ -67,8 +67,9 @@ Operand quantize(Builder &builder, Value matrix, bool isGradient) {
   MLIRContext *context = builder.getContext();
   Type fp8 = isGradient ? Type(Float8E5M2Type::get(context))
                         : Float8E4M3FNType::get(context);
-  matrix = builder.cast(matrix, builder.getF32Type());
+  // Before it is widened, or its two kernels would pass an f32 copy along.
   Value scale = findScale(builder, matrix, {0, 1}, getLargest(fp8));
+  matrix = builder.cast(matrix, builder.getF32Type());
   return {builder.cast(unscale(builder, matrix, scale), fp8),
           builder.reshape(scale, {})};
 }
