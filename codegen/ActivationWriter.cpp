@@ -1,5 +1,5 @@
-// On the CPU, the commonest splits are gathered and reduced where they lie. For
-// the rest, transports move equal, contiguous blocks, one for each rank. So
+// The commonest splits are gathered and reduced where they lie. For the
+// rest, transports move equal, contiguous blocks, one for each rank. So
 // each piece is copied to the start of a block with room for the largest, and
 // what follows it there is sent but never read.
 

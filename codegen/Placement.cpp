@@ -117,8 +117,8 @@ TensorType payloadOf(Value value) {
 }
 
 Placement::Placement(FuncOp function, SymbolTable &symbols,
-                     const BucketNumbers &bucketNumbers, bool onGpu)
-    : symbols(symbols), bucketNumbers(bucketNumbers), onGpu(onGpu) {
+                     const BucketNumbers &bucketNumbers)
+    : symbols(symbols), bucketNumbers(bucketNumbers) {
   for (InputOp input : function.getOps<InputOp>())
     inputs[input.getIndex()].push_back(input);
   for (Operation &op : llvm::reverse(*function.getBody())) {
@@ -182,10 +182,10 @@ std::optional<int32_t> Placement::findAccumulatedBucket(Operation *op) const {
 }
 
 bool Placement::movesRows(SplitAttr split, TensorType type) const {
-  // NCCL takes equal blocks, and a GPU copies faster than it sends. Gloo sends
-  // a message for each row, so only one dimension may count them.
+  // Gloo and NCCL make a call for each row, so only one dimension may count
+  // them.
   int64_t outer = split.getDim() + (split.getRepeats() == 1 ? 0 : 1);
-  return !onGpu && split.getSegments().size() == 1 &&
+  return split.getSegments().size() == 1 &&
          !split.getSegments().front().reversed && outer <= 1 &&
          (outer == 0 || split.getDim() + 1 < type.getRank());
 }

@@ -37,7 +37,7 @@ using BucketNumbers = llvm::StringMap<int32_t>;
 class Placement {
 public:
   Placement(FuncOp function, mlir::SymbolTable &symbols,
-            const BucketNumbers &bucketNumbers, bool onGpu);
+            const BucketNumbers &bucketNumbers);
 
   /// The view that the op defining `value` is to write it to.
   Strided getDestination(mlir::Value value) const {
@@ -79,7 +79,6 @@ private:
 
   mlir::SymbolTable &symbols;
   const BucketNumbers &bucketNumbers;
-  bool onGpu;
   llvm::DenseMap<mlir::Value, Strided> destinations;
   llvm::DenseSet<mlir::Operation *> inPlace;
   llvm::DenseMap<mlir::Operation *, int32_t> firstWriters;

@@ -208,7 +208,6 @@ FailureOr<proto::Program> writeProgram(ModuleOp module,
                      *program.mutable_interface(),
                      SizeTable(program),
                      kernels,
-                     options.target.kind != Target::Kind::Cpu,
                      {},
                      {},
                      {}};

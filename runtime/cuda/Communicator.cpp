@@ -46,6 +46,19 @@ Sum describeSum(proto::ElementType type) {
   }
 }
 
+/// The group belongs to the thread, and must end whatever happens.
+template <typename Calls>
+void inGroup(const Nccl &nccl, Calls calls) {
+  nccl.check(nccl.ncclGroupStart());
+  try {
+    calls();
+  } catch (const Error &) {
+    nccl.ncclGroupEnd();
+    throw;
+  }
+  nccl.check(nccl.ncclGroupEnd());
+}
+
 } // namespace
 
 std::string Communicator::makeId(const Nccl &nccl) {
@@ -96,20 +109,54 @@ void Communicator::start(const Transfer &transfer, CUstream stream) {
                                    stream));
 }
 
+/// Rows that the ranks share evenly take one collective each, and others one
+/// for each owner, as PyTorch does with pieces of different sizes.
+void Communicator::startByRows(const Transfer &transfer, const Shares &shares,
+                               CUstream stream) {
+  std::scoped_lock lock(mutex);
+  ncclComm_t comm = getHandle();
+  bool gathers = transfer.kind == proto::Collective::ALL_GATHER;
+  Sum sum = gathers ? Sum{ncclUint8} : describeSum(transfer.type);
+  int64_t unit = gathers ? 1 : getElementBytes(transfer.type) / sum.parts;
+  bool isEven = shares.isEven();
+  inGroup(nccl, [&] {
+    for (int64_t row = 0; row < shares.rows; ++row) {
+      int64_t start = row * shares.bounds.back();
+      for (int owner = 0; owner < (isEven ? 1 : ranks); ++owner) {
+        int64_t at = start + shares.bounds[owner];
+        int64_t count = shares.getWidth(owner) / unit;
+        if (count == 0)
+          continue;
+        std::byte *output =
+            transfer.output + (gathers ? at : row * shares.getWidth(rank));
+        if (gathers && isEven)
+          nccl.check(nccl.ncclAllGather(output + shares.bounds[rank], output,
+                                        count, sum.type, comm, stream));
+        else if (gathers)
+          nccl.check(nccl.ncclBroadcast(output, output, count, sum.type, owner,
+                                        comm, stream));
+        else if (isEven)
+          nccl.check(nccl.ncclReduceScatter(transfer.input + at, output, count,
+                                            sum.type, sum.op, comm, stream));
+        else
+          nccl.check(nccl.ncclReduce(transfer.input + at,
+                                     owner == rank ? output : nullptr, count,
+                                     sum.type, sum.op, owner, comm, stream));
+      }
+    }
+  });
+}
+
 void Communicator::start(std::span<const Message> messages, CUstream stream) {
   std::scoped_lock lock(mutex);
   ncclComm_t comm = getHandle();
-  nccl.check(nccl.ncclGroupStart());
-  // The group belongs to the thread, and must end whatever happens.
-  ncclResult_t result = ncclSuccess;
-  for (const auto &[kind, peer, data, bytes] : messages)
-    if (result == ncclSuccess || result == ncclInProgress)
-      result = kind == Message::Kind::Send
-                   ? nccl.ncclSend(data, bytes, ncclUint8, peer, comm, stream)
-                   : nccl.ncclRecv(data, bytes, ncclUint8, peer, comm, stream);
-  ncclResult_t ended = nccl.ncclGroupEnd();
-  nccl.check(result);
-  nccl.check(ended);
+  inGroup(nccl, [&] {
+    for (const auto &[kind, peer, data, bytes] : messages)
+      nccl.check(
+          kind == Message::Kind::Send
+              ? nccl.ncclSend(data, bytes, ncclUint8, peer, comm, stream)
+              : nccl.ncclRecv(data, bytes, ncclUint8, peer, comm, stream));
+  });
 }
 
 bool Communicator::isBusy() {

@@ -25,6 +25,9 @@ public:
   ~Communicator() { abort(); }
 
   void start(const Transfer &transfer, CUstream stream);
+  /// A gather without an input or a reduce-scatter, with any `shares`.
+  void startByRows(const Transfer &transfer, const Shares &shares,
+                   CUstream stream);
   void start(std::span<const Message> messages, CUstream stream);
   /// Starts to flush what has been sent.
   void startLeaving();

@@ -50,6 +50,7 @@ namespace dsx {
   X(ncclCommAbort)              /* while no other call is under way */         \
   X(ncclAllGather)              /* counts one piece; in place at its offset */ \
   X(ncclReduceScatter)          /* counts one piece */                         \
+  X(ncclReduce)                 /* needs an output only on the root */         \
   X(ncclAllReduce)                                                             \
   X(ncclBroadcast)                                                             \
   X(ncclSend)                   /* blocks the GPU until it is received, */     \

@@ -167,7 +167,14 @@ Transport::Ticket NcclTransport::enqueue(const std::string &label,
 
 Transport::Ticket NcclTransport::start(Transfer transfer) {
   return enqueue(transfer.label, collectives++, [&] {
-    if (transfer.elements > 0)
+    if (transfer.elements == 0)
+      return;
+    bool isShared = transfer.kind == proto::Collective::ALL_GATHER ||
+                    transfer.kind == proto::Collective::REDUCE_SCATTER;
+    if (Shares shares = divide(transfer);
+        isShared && (shares.rows > 1 || !shares.isEven()))
+      communicator->startByRows(transfer, shares, lane->stream);
+    else
       communicator->start(transfer, lane->stream);
   });
 }

@@ -278,7 +278,7 @@ private:
     bool scatters = collective.kind() == proto::Collective::REDUCE_SCATTER;
     int whole = scatters ? instruction.inputs(0) : instruction.outputs(0);
     if (!(scatters || (gathers && instruction.inputs().empty())) ||
-        !program.chip().empty() || function.views(whole).sizes_size() != 3)
+        function.views(whole).sizes_size() != 3)
       fail("it cannot go by rows");
   }
 

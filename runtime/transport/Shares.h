@@ -19,6 +19,9 @@ struct Shares {
   }
   int64_t getBytes(size_t owner) const { return rows * getWidth(owner); }
 
+  /// No piece is longer than an earlier one.
+  bool isEven() const { return getWidth(0) == getWidth(bounds.size() - 2); }
+
   int64_t getLongest() const {
     int64_t longest = 0;
     for (size_t owner = 0; owner + 1 < bounds.size(); ++owner)

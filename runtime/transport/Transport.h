@@ -29,7 +29,7 @@ struct Transfer {
   /// Names it in errors, such as "all_gather of bucket3".
   std::string label;
   /// Each row is shared out by itself, in whole granules of elements. Only a
-  /// reduce-scatter or a gather without an input may have these, on the host.
+  /// reduce-scatter or a gather without an input may have these.
   int64_t rows = 1;
   int64_t granule = 1;
 };

@@ -114,26 +114,26 @@ TEST_P(TransportTest, MovesExactBitsAtAllSizes) {
 }
 
 TEST_P(TransportTest, SharesOutEachRowInGranules) {
-  if (!isOnHost())
-    GTEST_SKIP() << "programs for a device move equal blocks";
   struct Sizes {
     int64_t rows, count, granule;
   };
   for (int ranks = 1; ranks <= 4; ++ranks) {
     onRanks(GetParam(), ranks, [&](const Shared &transport, int rank) {
       // Pieces that are empty, uneven, and longer than a transport's rounds.
-      for (auto [rows, count, granule] :
-           {Sizes{3, 1, 2}, {5, 7, 3}, {1, 5, 11}, {3, 13, 70'001}}) {
+      for (auto [rows, count, granule] : {Sizes{3, 1, 2},
+                                          {5, 7, 3},
+                                          {1, 5, 11},
+                                          {2, 12, 5},
+                                          {3, 13, 70'001}}) {
         int64_t each = (count + ranks - 1) / ranks,
                 elements = rows * count * granule;
         auto own = [&](const at::Tensor &whole) {
           return whole.view({rows, count, granule})
               .slice(1, rank * each, (rank + 1) * each);
         };
-        at::Tensor terms = makeTerms(rank, elements),
-                   sums = makeSums(ranks, elements);
-        at::Tensor piece = at::zeros(own(terms).sizes()),
-                   whole = at::zeros({elements});
+        at::Tensor terms = place(rank, makeTerms(rank, elements));
+        at::Tensor sums = makeSums(ranks, elements);
+        at::Tensor piece = place(rank, at::zeros(own(sums).sizes()));
         Transfer scatter{Collective::REDUCE_SCATTER,
                          proto::F32,
                          bytesOf(terms),
@@ -143,15 +143,17 @@ TEST_P(TransportTest, SharesOutEachRowInGranules) {
                          rows,
                          granule};
         transport->wait(transport->start(scatter), kPatience);
-        EXPECT_TRUE(piece.equal(own(sums)));
+        EXPECT_TRUE(piece.cpu().equal(own(sums)));
         EXPECT_EQ(transport->countBytesSent(scatter),
                   terms.nbytes() - piece.nbytes());
-        own(whole).copy_(piece);
+        at::Tensor known = at::zeros({elements});
+        own(known).copy_(own(sums));
+        at::Tensor whole = place(rank, known);
         transport->wait(
             transport->start({Collective::ALL_GATHER, proto::F32, nullptr,
                               bytesOf(whole), elements, "", rows, granule}),
             kPatience);
-        EXPECT_TRUE(whole.equal(sums));
+        EXPECT_TRUE(whole.cpu().equal(sums));
       }
     });
   }

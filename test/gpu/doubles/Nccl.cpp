@@ -27,6 +27,7 @@ enum class Kind : uint8_t {
   ReduceScatter,
   AllReduce,
   Broadcast,
+  Reduce,
   Send,
   Receive
 };
@@ -114,7 +115,8 @@ int64_t countInputBytes(const ncclComm &comm, const Call &call) {
 }
 
 int64_t countOutputBytes(const ncclComm &comm, const Call &call) {
-  return call.kind == Kind::Send
+  return call.kind == Kind::Send ||
+                 (call.kind == Kind::Reduce && call.peer != comm.rank)
              ? 0
              : call.bytes * (call.kind == Kind::AllGather ? comm.ranks : 1);
 }
@@ -142,22 +144,23 @@ void runCollective(ncclComm &comm, const Call &call, std::byte *input,
   uint64_t stamp = ((call.bytes * 16 + call.type) * 8 + call.op) * 8 +
                    static_cast<int>(call.kind);
   bool broadcasts = call.kind == Kind::Broadcast;
+  bool reduces = call.kind == Kind::Reduce;
   std::vector<std::byte> received(comm.ranks * call.bytes);
   std::vector<const std::byte *> terms;
   std::vector<Parcel> parcels;
   for (int peer = 0; peer < comm.ranks; ++peer) {
-    if (!broadcasts || comm.rank == call.peer)
+    if (reduces ? peer == call.peer : !broadcasts || comm.rank == call.peer)
       parcels.push_back(
           {true, peer,
            input + (call.kind == Kind::ReduceScatter ? peer * call.bytes : 0),
            call.bytes, stamp});
-    if (!broadcasts || peer == call.peer) {
+    if (reduces ? comm.rank == call.peer : !broadcasts || peer == call.peer) {
       parcels.push_back(
           {false, peer, &received[peer * call.bytes], call.bytes, stamp});
       terms.push_back(parcels.back().data);
     }
   }
-  if (!comm.wires.move(parcels, comm.aborted))
+  if (!comm.wires.move(parcels, comm.aborted) || terms.empty())
     return;
   if (call.kind == Kind::AllGather)
     std::ranges::copy(received, output);
@@ -338,6 +341,14 @@ DSX_EXPORT ncclResult_t ncclAllReduce(const void *input, void *output,
                                       ncclRedOp_t op, ncclComm_t comm,
                                       cudaStream_t stream) {
   return submit(Kind::AllReduce, input, output, count, type, op, 0, comm,
+                stream);
+}
+
+DSX_EXPORT ncclResult_t ncclReduce(const void *input, void *output,
+                                   size_t count, ncclDataType_t type,
+                                   ncclRedOp_t op, int root, ncclComm_t comm,
+                                   cudaStream_t stream) {
+  return submit(Kind::Reduce, input, output, count, type, op, root, comm,
                 stream);
 }
 

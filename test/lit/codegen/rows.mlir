@@ -1,7 +1,7 @@
 // RUN: dsx-opt --tp 2 --emit=listing %s | FileCheck %s
-// RUN: dsx-opt --tp 2 --target cuda:sm_90 --emit=listing %s | FileCheck %s --check-prefix=GPU
+// RUN: dsx-opt --tp 2 --target cuda:sm_90 --emit=listing %s | FileCheck %s
 
-// On the CPU, pieces of sequences move from where they are computed.
+// Pieces of sequences move from where they are computed.
 // CHECK-LABEL: forward:
 // CHECK-NEXT: matmul {{.*}} -> [[TERMS:t[0-9]+]]
 // CHECK-NEXT: reduce_scatter [[TERMS]] -> [[PIECE:t[0-9]+]]
@@ -10,12 +10,6 @@
 // CHECK-NEXT: all_gather -> output0
 // CHECK-NEXT: wait
 // CHECK-NOT:  copy
-
-// For NCCL they are copied into equal blocks, and out of them.
-// GPU-COUNT-2: copy
-// GPU-NEXT:    reduce_scatter
-// GPU:         all_gather
-// GPU-COUNT-2: copy {{.*}} -> output0
 module attributes {dsx.format = 1} {
   dsx.func @step {
     %x = dsx.input {index = 0} : f32[s0, s1, 8]
