@@ -23,8 +23,22 @@ Config = tuple[tuple[str, Any], ...]
 
 # The preset holds the other constants. This is the share of an H100's arithmetic that
 # is left under torchtitan's cap of 500 W.
-CAPPED = 0.9
-FITTED = {"matmul": "products", "fp8": "fp8_products", "attention": "attention"}
+CAPPED = 0.7
+FITTED = {
+    "matmul": "products",
+    "fp8": "fp8_products",
+    "attention": "attention",
+    "memory": "other_kernels",
+}
+
+# In percent, around what an H100's kernels are known to reach.
+BOUNDS = {
+    "matmul": (61, 85),
+    "fp8": (50, 80),
+    "attention": (33, 65),
+    "memory": (50, 92),
+    "capped": (60, 100),
+}
 
 
 def _llama(hidden: int, mlp: int, layers: int, heads: int) -> Config:
@@ -194,32 +208,30 @@ def predict(row: Row, constants: Mapping[str, float]) -> tuple[float, Json]:
 
 
 def _improve(rows: list[Row], constants: dict[str, float]) -> dict[str, float]:
-    """Least squares of the logarithms, taking each kind of time as inversely
-    proportional to its constant, and idle time as a fixed share."""
-    found = [predict(row, constants) for row in rows]
-    errors = torch.tensor(
-        [rate / r.rate for r, (rate, _) in zip(rows, found, strict=True)]
+    """Tries all values for the least sum of errors, taking each kind of time as
+    inversely proportional to its constant, and idle time as a fixed share."""
+    grid = torch.cartesian_prod(
+        *(torch.arange(low, high + 1, 2) / 100 for low, high in BOUNDS.values())
     )
-    print(constants, *(f"{error - 1:+.1%}" for error in errors), flush=True)
-    shares = torch.tensor(
-        [
-            [
-                time[kind] / (sum(time.values()) - time["idle"])
-                for kind in FITTED.values()
-            ]
-            for time in (layout["time"] for _, layout in found)
-        ]
-    )
-    capped = torch.tensor([row.is_capped for row in rows])
-    slopes = torch.column_stack([shares, shares.sum(1) * capped])
-    steps = torch.linalg.lstsq(slopes, -errors.log()[:, None]).solution.exp().flatten()
-    pairs = zip(constants.items(), steps.tolist(), strict=True)
-    return {name: round(min(value * step, 1), 3) for (name, value), step in pairs}
+    slower = torch.tensor(list(constants.values())) / grid
+    errors, sums = [], torch.zeros(len(grid))
+    for row in rows:
+        rate, layout = predict(row, constants)
+        time = layout["time"]
+        shares = torch.tensor([time[kind] for kind in FITTED.values()])
+        shares /= sum(time.values()) - time["idle"]
+        arithmetic = slower[:, :3] @ shares[:3] * (slower[:, 4] if row.is_capped else 1)
+        fitted = arithmetic + slower[:, 3] * shares[3]
+        sums += (rate / row.rate / (1 - shares.sum() + fitted)).log().abs()
+        errors.append(f"{rate / row.rate - 1:+.1%}")
+    print(constants, *errors, flush=True)
+    best = (round(value, 2) for value in grid[sums.argmin()].tolist())
+    return dict(zip(constants, best, strict=True))
 
 
 def fit() -> None:
     rows = [row for table in TABLES.values() for row in table[::2]]
-    constants = {"matmul": 0.75, "fp8": 0.65, "attention": 0.5, "capped": 0.9}
+    constants = {name: sum(bounds) / 200 for name, bounds in BOUNDS.items()}
     for _ in range(3):
         constants = _improve(rows, constants)
     print(constants)

@@ -12,18 +12,18 @@ offload_bandwidth: 25 GB/s
 op_overhead: 3 us
 half_side: 128
 half_length: 256
-# The shares of those rates that kernels reach. The first three, and `overlap`, are
-# fitted to published runs; docs/planning.md has the method.
+# The shares of those rates that kernels reach. They are fitted to published runs, as
+# docs/predictions.md explains.
 efficiency:
-  matmul: 0.75
-  fp8: 0.65
-  attention: 0.5
-  memory: 0.85
+  matmul: 0.85
+  fp8: 0.78
+  attention: 0.33
+  memory: 0.88
 # About what NCCL gets of 450 GB/s, and of 400 Gbit/s.
 host_link:
   bandwidth: 360 GB/s
   latency: 10 us
-  overlap: 0.5
+  overlap: 0.8
 network:
   bandwidth: 46 GB/s
   latency: 5 us

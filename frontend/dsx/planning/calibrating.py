@@ -21,7 +21,7 @@ from dsx.planning.probes import Probe
 from dsx.ranks import Ranks
 
 # Those of the H100's preset. A thread of the host cannot measure them.
-_GPU_OVERLAPS = {"host_link": 0.5, "network": 0.9}
+_GPU_OVERLAPS = {"host_link": 0.8, "network": 0.9}
 
 
 class _Stopwatch:
