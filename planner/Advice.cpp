@@ -95,12 +95,16 @@ private:
   }
 
   void offload() {
-    if (!job.cluster.isGpu() || !job.given.offload().empty())
+    if (!job.given.offload().empty())
       return;
     Job parked = job;
     parked.given.add_offload("optimizer");
+    bool needsDisk = !job.cluster.isGpu() && !job.given.has_offload_dir();
+    if (needsDisk)
+      parked.given.set_offload_dir(".");
     if (fits(parked))
-      advice.emplace_back("offload=\"optimizer\"");
+      advice.push_back(concat("offload=\"optimizer\"",
+                              needsDisk ? " with an offload_dir" : ""));
   }
 
   void addMemory() {

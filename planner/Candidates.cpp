@@ -194,20 +194,22 @@ void Candidates::push(const Layout &layout) {
 
 bool Candidates::fits(const Layout &layout, const Sketch &sketch) const {
   auto margin = margins.find({layout.pp > 1, layout.schedule, layout.thrift});
-  return sketch.getMemory() * (margin == margins.end() ? 1 : margin->second) <=
+  return optimism * sketch.getMemory() *
+             (margin == margins.end() ? 1 : margin->second) <=
          static_cast<double>(job.budget);
 }
 
 void Candidates::tighten(Layout layout, const Sketch &sketch) {
   auto later = std::ranges::upper_bound(thrifts, layout.thrift);
-  if (later == thrifts.end() || sketch.state > static_cast<double>(job.budget))
+  if (later == thrifts.end() ||
+      optimism * sketch.state > static_cast<double>(job.budget))
     return;
   Layout utmost = layout;
   utmost.thrift = thrifts.back();
   layout.thrift = *later;
   try {
     // The leanest is a little over what a thrift below it may need.
-    constexpr double slack = 0.9;
+    constexpr double slack = 0.85;
     Sketch least = sketcher.draw(
         utmost, profiles.get(job, layout.split, utmost.thrift, layout.rows));
     if (slack * least.getMemory() <= static_cast<double>(job.budget))
@@ -227,8 +229,10 @@ Candidates::next(llvm::function_ref<bool(const Layout &)> wanted,
       expand(layout.split, seconds);
       continue;
     }
-    if (!wanted(layout))
+    if (!wanted(layout)) {
+      spares.push_back({seconds, number, layout, sketch});
       continue;
+    }
     if (auto error = findOptionsError(makeOptions(job, layout, true))) {
       problem = problem.empty() ? *error : problem;
       continue;
@@ -247,6 +251,8 @@ void Candidates::refuse(const Candidate &candidate, double bytes) {
   double &margin = margins[{layout.pp > 1, layout.schedule, layout.thrift}];
   margin = std::max(margin, bytes / sketch.getMemory());
   tighten(layout, sketch);
+  for (const Node &spare : std::exchange(spares, {}))
+    queue.push(spare);
 }
 
 } // namespace dsx

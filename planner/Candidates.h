@@ -29,6 +29,9 @@ public:
   /// strictly.
   void refuse(const Candidate &candidate, double bytes);
 
+  /// A sketch's memory counts by this much. Under 1, layouts that may just fit
+  /// get their chance.
+  double optimism = 1;
   /// Of all that have been sketched, fitting or not.
   std::optional<Candidate> leanest;
   /// Why the first layout that was passed over is not possible.
@@ -63,6 +66,8 @@ private:
   Sketcher sketcher;
   std::vector<int> tps, sps, eps;
   std::priority_queue<Node> queue;
+  /// Not wanted, unless one that was should be refused.
+  std::vector<Node> spares;
   size_t pushed = 0;
   std::set<Splitting> seen;
   /// How far sketches fell short of the real memory, for each kind of layout.

@@ -11,11 +11,9 @@ namespace {
 
 constexpr Thrift fullThrift{Readiness::full, MemoryPlan::fastRows};
 
-/// Rounded down to a figure that people would write.
 std::string formatBudget(int64_t bytes) {
-  constexpr int64_t fewest = 32;
   for (auto [shift, unit] : {std::pair{30, "GiB"}, {20, "MiB"}})
-    if (bytes >> shift >= fewest)
+    if (bytes >> shift << shift == bytes)
       return concat(bytes >> shift, unit);
   return concat(bytes);
 }
@@ -61,6 +59,11 @@ std::vector<int64_t> Job::getSymbols(int64_t count) const {
   if (rowSymbol)
     values[*rowSymbol] = count;
   return values;
+}
+
+int64_t roundBudget(int64_t bytes) {
+  constexpr int64_t fewest = 256;
+  return bytes >> 20 >= fewest ? bytes >> 20 << 20 : bytes;
 }
 
 std::vector<Thrift> listThrifts(const Job &job) {

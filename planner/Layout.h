@@ -54,6 +54,9 @@ struct Layout {
   int64_t rows = 1, microBatches = 1;
 };
 
+/// Down to a figure that reads well in a line of options.
+int64_t roundBudget(int64_t bytes);
+
 /// Those that the job's options allow, from the fastest to the leanest.
 std::vector<Thrift> listThrifts(const Job &job);
 

@@ -11,6 +11,7 @@
 #include "llvm/Support/JSON.h"
 
 #include <numeric>
+#include <set>
 
 using namespace llvm;
 
@@ -65,6 +66,21 @@ double findPeakRate(const Job &job, const Verdict &verdict) {
   return job.cluster.peak[std::ranges::max_element(flops) - flops.begin()];
 }
 
+/// A budget may do so unasked.
+Array listOffloaded(const proto::Program &program) {
+  std::set<std::string> parts;
+  for (const proto::Function &function : program.functions())
+    for (const proto::Binding &binding : function.bindings())
+      if (binding.offloaded() && binding.role() == proto::Binding::FRAME)
+        parts.insert("activations");
+  for (const proto::Bucket &bucket : program.interface().buckets())
+    for (int role : bucket.offloaded())
+      if (role != proto::Binding::WEIGHTS)
+        parts.insert(role == proto::Binding::GRADIENTS ? "optimizer"
+                                                       : "parameters");
+  return Array(parts);
+}
+
 Object describe(const Plans &plans, const Verdict &verdict) {
   const Job &job = plans.job;
   const Forecast &forecast = verdict.forecast;
@@ -97,6 +113,7 @@ Object describe(const Plans &plans, const Verdict &verdict) {
       {"fits", forecast.findPeak().total() <= job.budget},
       {"recomputed_flops",
        countRecomputedFlops(*verdict.program, verdict.symbols)},
+      {"offloaded", listOffloaded(*verdict.program)},
       {"traffic", std::move(traffic)},
       {"remarks", std::move(remarks)}};
 }

@@ -71,8 +71,8 @@ Job makeJob(const Request &request, const Model &model) {
   Job job;
   job.cluster = request.cluster;
   proto::Options &given = job.given = request.options;
-  job.budget =
-      parseByteSize(given.memory_budget()).value_or(job.cluster.memory);
+  job.budget = parseByteSize(given.memory_budget())
+                   .value_or(roundBudget(job.cluster.memory));
   job.microBatches = given.microbatches();
   job.rowSymbol = model.rowSymbol;
   job.rows = model.rowSymbol ? request.rows : model.fixedRows;
@@ -88,6 +88,9 @@ Job makeJob(const Request &request, const Model &model) {
   job.globalBatch = request.globalBatch
                         ? request.globalBatch
                         : job.cluster.ranks * std::max<int64_t>(job.rows, 1);
+  if (job.rows > job.globalBatch)
+    fail("a micro-batch of ", job.rows,
+         " rows is more than the global batch of ", job.globalBatch);
   given.clear_microbatches();
   given.clear_batch_sizes();
   if (!request.searches) {
@@ -104,6 +107,7 @@ Verdict judge(const Job &job, const Model &model, const Layout &layout,
   Verdict verdict;
   verdict.layout = layout;
   verdict.options = makeOptions(job, layout, /*pinned=*/false);
+  verdict.pinned = pinned;
   verdict.program = std::make_unique<proto::Program>(
       model.compile(Model::Extent::Whole, makeOptions(job, layout, pinned)));
   verdict.symbols =
@@ -133,12 +137,17 @@ public:
 
   std::vector<Verdict> run() {
     for (size_t tried = 0; verdicts.size() < wanted && tried < 3 * wanted;) {
+      // Where compiles are cheap, the first of them may be long shots.
+      constexpr double daring = 0.85;
+      candidates.optimism = wanted > fewest && tried < wanted ? daring : 1;
       std::vector<Candidate> round = pick(wanted - verdicts.size());
       if (round.empty())
         break;
       tried += round.size();
       compile(round);
     }
+    if (verdicts.empty() && candidates.leanest)
+      tryLeanest();
     if (verdicts.empty() && !outgrown &&
         (!candidates.leanest || !failure.empty()))
       failWithoutLayout(job, failure.empty() ? candidates.problem : failure);
@@ -180,6 +189,22 @@ private:
       taken[{layout.split, layout.pp}].emplace(layout.zero, layout.schedule);
     }
     return round;
+  }
+
+  /// A budget that was given is met as dsx.compile would, which may offload.
+  void tryLeanest() {
+    Layout layout = candidates.leanest->layout;
+    if (job.given.has_memory_budget())
+      layout.thrift = listThrifts(job).back();
+    try {
+      Verdict verdict =
+          judge(job, model, layout, !job.given.has_memory_budget());
+      if (verdict.forecast.findPeak().total() <= job.budget)
+        verdicts.push_back(std::move(verdict));
+    } catch (const Error &) {
+      // It is over the budget.
+      return;
+    }
   }
 
   void compile(const std::vector<Candidate> &round) {
@@ -233,9 +258,17 @@ Verdict judgeGiven(const Job &job, Profiles &profiles) {
     thrifts.resize(1);
   Candidates candidates(job, profiles, thrifts);
   auto any = [](const Layout &) { return true; };
+  auto judgeExactly = [&](const Layout &layout) {
+    try {
+      return judge(job, profiles.model, layout, /*pinned=*/false);
+    } catch (const Error &) {
+      // A budget that no plan meets is an error. Any other comes again.
+      return judge(job, profiles.model, layout, /*pinned=*/true);
+    }
+  };
   std::optional<Verdict> verdict;
   while (std::optional<Candidate> next = candidates.next(any)) {
-    verdict = judge(job, profiles.model, next->layout, /*pinned=*/false);
+    verdict = judgeExactly(next->layout);
     int64_t bytes = verdict->forecast.findPeak().total();
     if (bytes <= job.budget)
       break;
@@ -245,7 +278,7 @@ Verdict judgeGiven(const Job &job, Profiles &profiles) {
     return std::move(*verdict);
   if (!candidates.leanest)
     failWithoutLayout(job, candidates.problem);
-  return judge(job, profiles.model, candidates.leanest->layout, false);
+  return judgeExactly(candidates.leanest->layout);
 }
 
 } // namespace
@@ -275,10 +308,10 @@ Plans plan(ModuleOp module, const Request &request) {
   else
     plans.verdicts.push_back(judgeGiven(job, profiles));
   if (!plans.verdicts.empty() && !request.dumpDir.empty())
-    model.compile(
-        Model::Extent::Whole,
-        makeOptions(job, plans.verdicts.front().layout, request.searches),
-        request.dumpDir);
+    model.compile(Model::Extent::Whole,
+                  makeOptions(job, plans.verdicts.front().layout,
+                              plans.verdicts.front().pinned),
+                  request.dumpDir);
   if (plans.verdicts.empty() ||
       plans.verdicts.front().forecast.findPeak().total() > job.budget)
     plans.advice = advise(job, profiles);

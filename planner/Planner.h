@@ -32,6 +32,8 @@ struct Request {
 struct Verdict {
   Layout layout;
   proto::Options options;
+  /// As in makeOptions.
+  bool pinned = false;
   std::unique_ptr<proto::Program> program;
   std::vector<int64_t> symbols;
   Forecast forecast;

@@ -43,6 +43,22 @@ def _count_rows(arguments: Any) -> int:
     return 1
 
 
+def count_elements(batch: Any) -> int:
+    return sum(x.numel() for x in tree_leaves(batch) if isinstance(x, torch.Tensor))
+
+
+def _prepare(engine: Engine, items: Sequence[Any]) -> list[Prepared]:
+    order = list(range(len(items)))
+    # `auto` plans for the first that it sees.
+    if engine.choose_options is not None:
+        order.sort(key=lambda index: -count_elements(items[index]))
+    calls = {}
+    for index in order:
+        args, kwargs, loss = items[index]
+        calls[index] = engine.prepare(args, kwargs, loss_only=True, **loss)
+    return [calls[index] for index in range(len(items))]
+
+
 def _count_targets(
     engine: Engine, calls: list[Prepared], idle: int
 ) -> tuple[torch.Tensor, Any] | None:
@@ -148,7 +164,7 @@ def forward_backward(
             raise Error("dsx.forward_backward takes a list of batches; pass [batch]")
         items = [_read_item(item, loss_fn) for item in micro_batches]
     engine.micro_batches = len(items)
-    calls = [engine.prepare(a, k, loss_only=True, **loss) for a, k, loss in items]
+    calls = _prepare(engine, items)
     calls, shares = _plan_steps(engine, calls, [_count_rows(item) for item in items])
 
     ranks = engine.ranks

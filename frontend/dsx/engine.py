@@ -154,7 +154,11 @@ class Engine:
         wanted = owners.ask(self.parameters.buckets)
         # Now, and not when the warm-up is over.
         if wanted is not None:
-            dataclasses.replace(self.options, local_gradients=True).check()
+            try:
+                dataclasses.replace(self.options, local_gradients=True).check()
+            except Error as error:
+                chosen = f". auto=True chose {self.plan['line']}" if self.plan else ""
+                raise Error(f"{error}{chosen}") from None
         return bool(wanted) and self.ranks.data_count > 1
 
     def note_backward(self) -> None:

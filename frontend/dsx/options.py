@@ -251,6 +251,6 @@ def parse_options(keywords: Mapping[str, Any], ranks: int) -> Options:
     needs_zero = options.given & {"shard_size", "compress_weights", "host_copy"}
     if options.auto and needs_zero and "zero" not in given:
         options = dataclasses.replace(options, zero=3)
-    if not has_example:
-        options.check()
+    open_mesh: dict[str, Any] = {"schedule": "1f1b", "cut_at": (), "sp_mode": "ulysses"}
+    (dataclasses.replace(options, **open_mesh) if has_example else options).check()
     return options

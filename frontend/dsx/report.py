@@ -51,7 +51,7 @@ class Report:
     """1 unless the precision is fp16."""
     skipped_steps: int
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """Under `auto`, the keywords that give the layout which it chose."""
+    """Under `auto`, the keywords of the layout, which can take its place."""
     predicted_step_time: float | None = None
     predicted_memory_bytes: int | None = None
     """These two are this rank's, and known with a cluster."""

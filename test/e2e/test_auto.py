@@ -77,18 +77,63 @@ def calibrate_and_keep_given_options(fast, slow):
     assert dsx.explain(model).options["zero"] == 3
 
 
+def suit_a_compressing_optimizer(fast, slow):
+    model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Linear(256, 256))
+    dsx.compile(model, auto=True, cluster=fast, pp=1, tp=1, fullgraph=True)
+    optimizer = dsx.optim.OneBitAdam(model.parameters(), freeze_step=1)
+    for _ in range(2):
+        model(torch.ones(4, 256)).sum().backward()
+        optimizer.step()
+    assert "dsx.compile(model, ...)" in str(dsx.explain(model))
+
+
 def run_choices(fast, slow):
     for case in (
         choose_for_a_slow_link,
         keep_the_data_ranks_without_an_example,
         shard_to_meet_a_budget,
         calibrate_and_keep_given_options,
+        suit_a_compressing_optimizer,
     ):
         case(fast, slow)
 
 
 def test_auto(tmp_path):
     launch(2, run_choices, write_cluster(tmp_path), write_cluster(tmp_path, "10 MB/s"))
+
+
+@pytest.mark.parametrize("has_example", [False, True])
+def test_the_largest_micro_batch_is_planned_for(tmp_path, has_example):
+    cluster = write_cluster(tmp_path)
+    cluster.write_text(cluster.read_text().replace("1 GiB", "2 MiB"))
+    step = [(torch.ones(rows, 64), torch.ones(rows, 64)) for rows in (2, 1 << 15)]
+    options = {"auto": True, "cluster": cluster}
+    if has_example:
+        options["example"] = [{"input": pair[0], "target": pair[1]} for pair in step]
+
+    def train():
+        if has_example:
+            return dsx.compile(torch.nn.MSELoss(), **options)
+        model = dsx.compile(torch.nn.Linear(64, 64), **options)
+        return dsx.forward_backward(model, step, torch.nn.functional.mse_loss)
+
+    with pytest.raises(dsx.Error, match="no layout fits in 2 MiB"):
+        train()
+
+
+def test_a_budget_may_still_offload(tmp_path):
+    layers = [torch.nn.Linear(256, 256) for _ in range(12)]
+    options = {
+        "auto": True,
+        "cluster": write_cluster(tmp_path),
+        "offload_dir": tmp_path,
+    }
+    model, oracle = compile_beside_eager(
+        torch.nn.Sequential(*layers), memory_budget=3 * 12 * 4 * 256**2, **options
+    )
+    backward_on_both(model, oracle, lambda each, _: each(torch.ones(4, 256)).sum())
+    assert_gradients_match(model, oracle)
+    assert dsx.explain(model).offloaded_bytes
 
 
 def compare_with_a_run(cluster, layouts):

@@ -47,6 +47,7 @@ import dsx
         ({"cluster": "h100"}, "`cluster` has no effect without auto=True"),
         ({"auto": True, "cluster": "h1000"}, "neither a file nor a preset"),
         ({"auto": True, "cluster": "8xh100"}, "has 8 ranks, and this job has 1"),
+        ({"auto": True, "example": [], "tp": 0}, "tp=0 is not a number of ranks"),
         ({"auto": True, "example": [3]}, "must be the data of a whole step"),
         ({"config": 3}, "is a dict, a path or base64 text, not int"),
         ({"loss_scale": 8}, 'no effect without precision="fp16"'),

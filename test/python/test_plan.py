@@ -116,10 +116,20 @@ def test_recomputes_only_when_memory_is_short(llama):
     assert tight["step_time"] > free["step_time"]
 
 
-def test_what_is_said_to_fit_does(llama):
+def test_a_layout_that_just_fits_is_found(tmp_path):
+    configure_llama(layers=2, words=8000).save_pretrained(tmp_path)
+    flags = (tmp_path, "--cluster=2xh100", "--tokens=64")
+    (given,) = plan(*flags, "--zero=3")["layouts"]
+    best = plan(*flags, f"--memory-budget={given['memory']['total']}")["layouts"][0]
+    assert best["step_time"] <= 1.01 * given["step_time"]
+
+
+@pytest.mark.full
+def test_what_is_said_to_fit_does(llama, tmp_path):
     def try_with(ranks, budget):
-        flags = [f"--cluster={ranks}xh100", f"--memory-budget={budget}"]
-        return plan(llama / "model.mlir", *flags, "--global-batch=8")["layouts"]
+        (tmp_path / "small.yaml").write_text(f"base: h100\nmemory: {budget}")
+        flags = [f"--cluster={ranks}x{tmp_path / 'small.yaml'}", "--global-batch=8"]
+        return plan(llama / "model.mlir", *flags)["layouts"]
 
     with pytest.raises(SystemExit, match="no layout fits in 1 GiB") as refusal:
         try_with(2, "1GiB")
@@ -133,6 +143,9 @@ def test_a_given_layout_is_judged_even_if_it_does_not_fit(llama):
     text = run(llama / "model.mlir", *flags)
     assert "1. dsx.compile(" in text
     assert "It does not fit in 74 GiB" in text
+    flags = (EXAMPLE, "--cluster=2xh100", "--zero=3")
+    assert "It does not fit" in run(*flags, "--memory-budget=1KB")
+    assert "offloads optimizer" in run(*flags, "--memory-budget=500KiB")
 
 
 @pytest.mark.parametrize(
@@ -146,8 +159,7 @@ def test_plans_each_kind_of_model(name, tmp_path):
     model = models.build(name)
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(tmp_path)
-    flags = [] if name in ("vit", "resnet") else ["--tokens=32"]
-    flags += ["--ep=2"] * (name in models.MOE)
+    flags = ["--ep=2"] * (name in models.MOE)
     found = plan(tmp_path, "--cluster=4xh100", "--global-batch=16", "--auto", *flags)
     assert found["parameters"] == sum(p.numel() for p in model.parameters())
     assert all(0 < layout["utilisation"] < 1 for layout in found["layouts"])
@@ -163,6 +175,7 @@ def test_plans_each_kind_of_model(name, tmp_path):
         (["--cluster=h100", "--dp=2"], "does not fit the 8 ranks"),
         (["--cluster=h100", "--schedule=zb"], "no effect without a pipeline"),
         (["--cluster=h100", "--zero=0", "--global-batch=4"], "use a larger batch"),
+        (["--cluster=1xh100", "--global-batch=2", "--micro-batch=8"], "is more than"),
         (["--cluster=h100", "--ep=2"], "expert"),
         (["--cluster=a100", "--fp8-matmul"], "needs a GPU with fp8"),
         (["--cluster=h100", "--html=/nowhere/plan.html"], "does not exist"),

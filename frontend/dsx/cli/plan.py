@@ -52,7 +52,11 @@ def declare(commands: Any) -> None:
         required=True,
         help="a count and a100, h100, h200, b200 or a file, as in 64xh100",
     )
-    add("--tokens", type=_read_count, help=f"in a row (default: {_DEFAULT_TOKENS})")
+    add(
+        "--tokens",
+        type=_read_count,
+        help=f"in a row (default: up to {_DEFAULT_TOKENS})",
+    )
     add("--global-batch", type=_read_count, help="rows a step (default: one a rank)")
     add("--micro-batch", type=_read_count, help="its rows (default: the fastest)")
     add(
@@ -79,12 +83,16 @@ def declare(commands: Any) -> None:
     parser.set_defaults(run=_run)
 
 
-def _capture(source: str, tokens: int | None) -> str:
+def _capture(source: str, tokens: int | None) -> tuple[str, int | None]:
+    """The module's text, and the length of its rows if they have one."""
     model = build_model(source)
+    if tokens is None and model.main_input_name == "input_ids":
+        longest = getattr(model.config, "max_position_embeddings", None)
+        tokens = min(longest or _DEFAULT_TOKENS, _DEFAULT_TOKENS)
     # At its real length, since a model may branch on that.
     batch = make_batch(model, max(tokens or _DEFAULT_TOKENS, 2))
     tracer = Tracer(model, model.forward)
-    return tracer.capture((), batch, loss_only="labels" in batch).mlir()
+    return tracer.capture((), batch, loss_only="labels" in batch).mlir(), tokens
 
 
 def _run(arguments: argparse.Namespace) -> None:
@@ -99,15 +107,18 @@ def _run(arguments: argparse.Namespace) -> None:
     if arguments.html and not arguments.html.absolute().parent.is_dir():
         raise Error(f"cannot write {arguments.html}: its folder does not exist")
     source = arguments.model
-    is_module = source.endswith(".mlir")
+    model: str | Path = Path(source)
+    tokens = arguments.tokens
+    if not source.endswith(".mlir"):
+        model, tokens = _capture(source, tokens)
     with tempfile.TemporaryDirectory() as folder:
         dump_dir = arguments.dump_dir or (Path(folder) if arguments.html else None)
         plans = asking.ask(
-            Path(source) if is_module else _capture(source, arguments.tokens),
+            model,
             arguments.cluster,
             message,
             searches=arguments.auto or message.keys().isdisjoint(_LAYOUT),
-            tokens=arguments.tokens,
+            tokens=tokens,
             global_batch=arguments.global_batch,
             micro_batch_rows=arguments.micro_batch,
             dump_dir=dump_dir,

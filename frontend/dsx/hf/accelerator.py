@@ -63,7 +63,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     @contextlib.contextmanager
     def no_sync(self, model: Any) -> Iterator[None]:
         """ZeRO 2 and 3 promise that no rank keeps whole gradients."""
-        defers = self.engine.options.zero < 2
+        is_known = self.engine.choose_options is None
+        defers = is_known and self.engine.options.zero < 2
         with no_sync(self.engine.model) if defers else contextlib.nullcontext():
             yield
 

@@ -41,12 +41,12 @@ def _list_keywords(message: Mapping[str, Any]) -> Json:
     return {k: v for k, v in asked.items() if v != getattr(Options, k)}
 
 
-def format_line(keywords: Mapping[str, Any]) -> str:
+def format_line(keywords: Mapping[str, Any], has_more: bool = False) -> str:
     def write(value: object) -> str:
         return repr(value) if isinstance(value, bool) else json.dumps(value)
 
     pairs = (f", {name}={write(value)}" for name, value in keywords.items())
-    return f"dsx.compile(model{''.join(pairs)})"
+    return f"dsx.compile(model{''.join(pairs)}{', ...' * has_more})"
 
 
 def ask(

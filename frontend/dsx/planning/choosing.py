@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from dsx.accumulation import count_elements
 from dsx.capture import Call, Graph
 from dsx.compiled_graph import count_rows, expect_cotangents
 from dsx.engine import Engine
@@ -23,6 +24,7 @@ from dsx.errors import Error
 from dsx.options import Options
 from dsx.planning import asking, calibrating, text
 from dsx.planning.asking import Json
+from dsx.state import owners
 
 _MESH = ("pp", "sp", "tp")
 _CHOSEN = (*_MESH, "zero", "shard_size", "schedule", "sp_mode", "ep")
@@ -72,6 +74,11 @@ class _Step:
         options = engine.options
         message = json.loads(options.to_json())
         kept = options.given | ({*_MESH, "dp"} if keeps_mesh else set())
+        # A compressing optimizer needs whole weights and each rank's own gradients.
+        if any(
+            owners.wants_local(id(p)) is not None for p in engine.model.parameters()
+        ):
+            kept |= {"zero", "ep"}
         for name in {*_CHOSEN, "dp"} - kept:
             message.pop(name, None)
         if "recompute" in options.given:
@@ -108,26 +115,47 @@ class _Step:
         return ""
 
 
+def _find_best(engine: Engine, step: _Step, has_data: bool) -> tuple[Json, str]:
+    """A layout, and any advice on a better one."""
+    # What an eager module would cost when its neighbours are split is unknown.
+    has_breaks = step.captured.has_breaks
+    try:
+        plans = step.ask(engine, keeps_mesh=has_data or has_breaks)
+    except Error as error:
+        kept = ". A model with graph breaks keeps pp, sp and tp as they are given"
+        raise Error(
+            f"auto=True: {error}{kept * (has_breaks and not has_data)}"
+        ) from None
+    advice = step.advise(engine, plans) if has_data else ""
+    if plans["layouts"]:
+        return plans["layouts"][0], advice
+    if has_data and not torch.is_grad_enabled():
+        advice = (
+            "This first call only evaluates, and its batch was planned for as if it "
+            "trained; train first, or give dsx.compile an `example`"
+        )
+    raise Error(f"auto=True: {plans['shortage']}. {advice}".rstrip(". "))
+
+
 def _choose(engine: Engine, step: _Step, has_data: bool) -> None:
     """Called by all ranks. With `has_data`, they have loaded their batches."""
     ranks, options = engine.ranks, engine.options
     if options.cluster is None:
         engine.calibration = _calibrate(engine)
-    best, advice = None, ""
     with ranks.compiling():
-        if ranks.index == 0:
-            # What an eager module would cost when its neighbours are split is unknown.
-            plans = step.ask(engine, has_data or step.captured.has_breaks)
-            advice = step.advise(engine, plans) if has_data else ""
-            if not plans["layouts"]:
-                raise Error(f"auto=True: {plans['shortage']}. {advice}".rstrip(". "))
-            best = plans["layouts"][0]
-    best = ranks.exchange(best, "the plan")[0]
+        own, advice = (
+            _find_best(engine, step, has_data) if ranks.index == 0 else ({}, "")
+        )
+    best = ranks.exchange(own, "the plan")[0]
     if advice:
         warnings.warn(advice, stacklevel=2)
+    names = (*_CHOSEN, *_THRIFT)
+    best["options"] = {k: v for k, v in best["options"].items() if k in names}
+    others = options.given - {*names, "auto", "cluster"}
+    best["line"] = asking.format_line(best["options"], has_more=bool(others))
     chosen = {
         name: best["options"].get(name, getattr(Options, name))
-        for name in (*_CHOSEN, *_THRIFT)
+        for name in names
         if name not in options.given
     }
     engine.adopt(dataclasses.replace(options, dp=best["data_ranks"], **chosen), best)
@@ -155,7 +183,9 @@ def _choose_from_example(engine: Engine, example: Any) -> None:
                 "`example` must be the data of a whole step, over all ranks: a dict of "
                 "the model's keywords, or for dsx.forward_backward a list of them"
             )
-    captured, call = engine.capture_example(dict(batches[0]), loss_only=is_list)
+    captured, call = engine.capture_example(
+        dict(max(batches, key=count_elements)), loss_only=is_list
+    )
     rows = count_rows(captured, call)
     calls, whole = len(batches) * is_list, rows * len(batches)
     _choose(engine, _Step(captured, call.symbols, rows, calls, whole), has_data=False)

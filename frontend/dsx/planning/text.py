@@ -63,6 +63,8 @@ def describe_plans(plans: Json) -> Iterator[str]:
         )
         yield f"   time     {describe_time(layout)}"
         yield f"   memory   {format_bytes(memory['total'])}: {kinds}"
+        if layout["offloaded"]:
+            yield f"   offloads {', '.join(layout['offloaded'])}"
         yield f"   traffic  {describe_traffic(layout)}"
     if plans["layouts"] and "shortage" in plans:
         yield ""
