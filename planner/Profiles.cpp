@@ -35,9 +35,11 @@ void addTimes(const SizedProgram &sized, const Cluster &cluster,
         function.name() == "forward" ? profile.forward : profile.backward;
     FunctionTime timing = timeFunction(
         sized, function, cluster, {.reducing = false, .hasDeferred = true});
-    for (auto [index, begin, end] : timing.work)
-      sum +=
-          (end - begin) * copies.count(function.instructions(index).module());
+    for (auto [events, total] : {std::pair{&timing.work, &sum},
+                                 {&timing.transfers, &profile.travelling}})
+      for (auto [index, begin, end] : *events)
+        *total +=
+            (end - begin) * copies.count(function.instructions(index).module());
   }
 }
 

@@ -22,6 +22,8 @@ struct Profile {
 
   /// With the collectives of tp, sp and ep, and none of the weights'.
   double forward = 0, backward = 0;
+  /// How long those collectives keep the stream busy.
+  double travelling = 0;
   double flops = 0;
   double saved = 0;
   /// Temporaries, inputs and outputs.

@@ -100,6 +100,12 @@ Sketch Sketcher::draw(const Layout &layout, const Profile &profile) {
   Upkeep upkeep;
   addUpkeep(job, layout, profile.dense, 1, upkeep);
   addUpkeep(job, layout, profile.experts, layout.split.ep, upkeep);
+  // A layer's own collectives queue behind those of buckets, and it waits.
+  double busy =
+      profile.travelling / (profile.forward + profile.backward + 1e-9);
+  for (Passage *passage : {&upkeep.gather, &upkeep.reduce})
+    passage->taken +=
+        std::min(2 * busy, 0.5) * (passage->seconds - passage->taken);
   int stages = layout.pp > 1 ? countStages(layout.schedule, layout.pp) : 1;
   double forward = profile.forward / layout.pp;
   double backward = profile.backward / layout.pp;

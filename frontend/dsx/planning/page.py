@@ -16,7 +16,9 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
 def _paragraph(words: str, keys: Iterable[str] = ()) -> str:
-    legend = (f'<i class="key {k}"></i>{k.replace("_", " ")}' for k in keys)
+    legend = (
+        f' <span><i class="key {k}"></i>{k.replace("_", " ")}</span>' for k in keys
+    )
     return f"<p>{escape(words)}{''.join(legend)}</p>"
 
 
