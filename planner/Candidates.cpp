@@ -129,7 +129,7 @@ void Candidates::pushStages(Layout layout) {
       // A stage is worth having with a product and its two gradients.
       int stages = countStages(kind, pp);
       bool suits = given.cut_at().empty()
-                       ? 3 * stages <= profiles.model.products || given.has_pp()
+                       ? stages <= profiles.model.products / 3 || given.has_pp()
                        : stages == given.cut_at_size() + 1;
       if (pp == 1 || suits || kinds.size() == 1)
         pushBatches(layout);

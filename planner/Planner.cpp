@@ -147,7 +147,7 @@ public:
       compile(round);
     }
     if (verdicts.empty() && candidates.leanest)
-      tryLeanest();
+      tryLeanest(candidates.leanest->layout);
     if (verdicts.empty() && !outgrown &&
         (!candidates.leanest || !failure.empty()))
       failWithoutLayout(job, failure.empty() ? candidates.problem : failure);
@@ -192,8 +192,7 @@ private:
   }
 
   /// A budget that was given is met as dsx.compile would, which may offload.
-  void tryLeanest() {
-    Layout layout = candidates.leanest->layout;
+  void tryLeanest(Layout layout) {
     if (job.given.has_memory_budget())
       layout.thrift = listThrifts(job).back();
     try {

@@ -73,7 +73,7 @@ double overlap(double seconds, const Passage &passage) {
 
 Sketcher::Filling Sketcher::fill(const Layout &layout) {
   // Once a pipeline is full, further micro-batches change neither figure.
-  int64_t count = std::min<int64_t>(layout.microBatches, 3 * layout.pp);
+  int64_t count = std::min(layout.microBatches, int64_t{3} * layout.pp);
   auto [entry, first] =
       fillings.try_emplace({layout.schedule, layout.pp, count});
   if (first) {

@@ -183,6 +183,7 @@ TEST(Cluster, ARingUsesTheNetworkCardOfEachOfItsRanks) {
 }
 
 TEST(Cluster, MoreBytesAndSlowerLinksNeverTakeLess) {
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): the test must repeat.
   std::mt19937 random(1);
   auto draw = [&](int most) { return 1 + static_cast<int>(random() % most); };
   for (int trial = 0; trial < 1000; ++trial) {
