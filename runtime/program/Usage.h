@@ -11,7 +11,7 @@ namespace dsx {
 /// A module's own share, without that of the modules inside it.
 struct ModuleUsage {
   std::string path;
-  /// Of its pieces under tp and ep, before ZeRO splits them.
+  /// Of the pieces that this rank computes with, as if gathered.
   int64_t parameters = 0;
   /// Of one micro-batch, forward and backward.
   double flops = 0;
