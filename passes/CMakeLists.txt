@@ -62,7 +62,9 @@ dsx_compiler_library(dsx_passes
   schedule/StartMoves.cpp
   lower/ExpandLosses.cpp
   lower/ExpandUpdate.cpp
+  lower/DistributeConcats.cpp
   lower/Fuse.cpp
+  lower/RefineShapes.cpp
   lower/LowTraffic.cpp
   lower/Update.cpp
   verify/Verify.cpp

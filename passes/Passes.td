@@ -475,6 +475,24 @@ def ExpandUpdate : Dsx_Pass<"dsx-expand-update"> {
   }];
 }
 
+def DistributeConcats : Dsx_Pass<"dsx-distribute-concats"> {
+  let summary = "Moves concatenations after the elementwise ops around them";
+  let description = [{
+    For a few pieces of the last dimension, as in a rotary embedding,
+    `concat(a, b) * c` becomes `concat(a * c[:n], b * c[n:])`. Slices move the
+    other way, to the tensors that are stored in any case.
+  }];
+}
+
+def RefineShapes : Dsx_Pass<"dsx-refine-shapes"> {
+  let summary = "Takes reshapes out from between ops that can be fused";
+  let description = [{
+    Where a reshape only cuts or joins dimensions, all connected ops on its
+    coarser side take the finer shape: `reshape(a + b) * c` becomes
+    `(reshape(a) + reshape(b)) * c`. Leaves reshapes for `dsx-simplify` to fold.
+  }];
+}
+
 def Fuse : Dsx_Pass<"dsx-fuse"> {
   let summary = "Groups elementwise ops and reductions into `dsx.fusion` ops";
   let description = [{
@@ -482,7 +500,8 @@ def Fuse : Dsx_Pass<"dsx-fuse"> {
     Constants, iotas and random numbers are copied into each group that uses
     them. Views stay outside, as strides of the operands. A later group of the
     same shape then moves up into the one that feeds it, if that holds no more
-    memory.
+    memory. A group computes a value again if it then reads no more than before,
+    and the value need not be stored. The pieces of a concatenation share a group.
 
     Ensures that every op that can be fused is in a fusion.
   }];

@@ -121,6 +121,7 @@ std::vector<Phase> getPhases(const PipelineOptions &options,
   // Fuse last: no other pass has to look inside a fusion. Codecs take layouts
   // on trust, so they come after the first check.
   addPhase(phases, "fuse", createExpandCodecs(), createExpandLosses(),
+           createSimplify(), createDistributeConcats(), createRefineShapes(),
            createSimplify(), createFuse(), createVerify(),
            createVerifyPipeline());
   return phases;

@@ -48,11 +48,15 @@ void expand(CrossEntropyOp op) {
   ArrayAttr arguments = builder.getArrayAttr(
       {OperandAttr::get(context, 0), builder.getI64IntegerAttr(1),
        OperandAttr::get(context, 1), builder.getBoolAttr(false)});
-  TensorType type = deriveType(elementOf(logits), shapeOf(rows.targets),
+  // From before a cast, whose result then need not be stored.
+  auto cast = logits.getDefiningOp<CastOp>();
+  Value stored = cast ? cast.getInput() : logits;
+  TensorType type = deriveType(elementOf(stored), shapeOf(rows.targets),
                                {logits, rows.targets});
-  Value picked = AtenOp::create(builder, type, {logits, indices},
+  Value picked = AtenOp::create(builder, type, {stored, indices},
                                 "aten::gather", arguments, nullptr, nullptr)
                      .getResult(0);
+  picked = builder.cast(picked, elementOf(logits));
 
   Value scores = builder.cast(logits, rows.wide);
   Value largest = builder.reduce("max", scores, {1});

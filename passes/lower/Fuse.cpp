@@ -3,7 +3,7 @@
 // A group is open until an op outside it uses one of its values. Open groups
 // have no such users yet, so they can be merged and moved down to their last op
 // without making a cycle. Afterwards, a group may move up into one that feeds
-// it.
+// it, or compute again what it would read from one.
 
 #include "dialect/Builder.h"
 #include "passes/Passes.h"
@@ -39,6 +39,22 @@ bool isCostly(Operation *op) {
              CosOp, PowOp>(op);
 }
 
+/// Whether `value` can be read later than it is now. State may have changed by
+/// then, and gathered weights should not be held.
+bool canWait(Value value) {
+  Operation *op = value.getDefiningOp();
+  if (isa<BroadcastOp, ReshapeOp, SliceOp, TransposeOp>(op))
+    return canWait(op->getOperand(0));
+  return isFusible(op) ||
+         isa<SavedOp, CotangentOp, MatmulOp, GroupedMatmulOp, AttentionOp,
+             AttentionGradOp, EmbeddingOp, ConcatOp, AtenOp>(op);
+}
+
+void sortByPlace(SmallVector<Operation *> &ops) {
+  llvm::sort(ops,
+             [](Operation *a, Operation *b) { return a->isBeforeInBlock(b); });
+}
+
 class Grouping {
 public:
   explicit Grouping(FuncOp function) {
@@ -51,6 +67,8 @@ public:
         own = &groups.emplace_back(Group{{&op}, Domain::of(&op)});
         groupOf[&op] = own;
       }
+      if (isa<ConcatOp>(op))
+        mergePieces(op.getOperands());
       for (Value operand : op.getOperands()) {
         Group *producer = groupOf.lookup(operand.getDefiningOp());
         if (producer && producer != own && !(own && merge(*producer, *own)))
@@ -59,6 +77,9 @@ public:
     }
     for (Group &group : groups)
       hoist(group);
+    for (Group &group : groups)
+      for (Group *producer : listProducers(group))
+        repeat(*producer, group);
   }
 
   /// Merged groups are left without ops.
@@ -92,6 +113,21 @@ private:
     consumer.domain = *domain;
     producer.ops.clear();
     return true;
+  }
+
+  /// The pieces of a concatenation tend to read the same tensors.
+  void mergePieces(ValueRange pieces) {
+    Group *kept = nullptr;
+    for (Value piece : pieces) {
+      Group *next = groupOf.lookup(piece.getDefiningOp());
+      if (!next || next == kept || !next->open || !next->domain.reduced.empty())
+        continue;
+      if (kept && next->ops.back()->isBeforeInBlock(kept->ops.back()))
+        std::swap(kept, next);
+      if (kept && kept->domain.shape == next->domain.shape)
+        merge(*kept, *next);
+      kept = next;
+    }
   }
 
   /// Where a value will be defined, once groups are fusions.
@@ -133,19 +169,10 @@ private:
   /// from in between and no more memory is then held. So the gradients of both
   /// factors of a product come from one kernel, though matmuls part them.
   void hoist(Group &consumer) {
-    SmallVector<Value> inputs;
     Group *producer = nullptr;
-    for (Operation *op : consumer.ops) {
-      for (Value operand : op->getOperands()) {
-        Group *from = groupOf.lookup(operand.getDefiningOp());
-        if (from != &consumer)
-          inputs.push_back(operand);
-        if (from && from != &consumer &&
-            (!producer ||
-             producer->ops.back()->isBeforeInBlock(from->ops.back())))
-          producer = from;
-      }
-    }
+    for (Group *from : listProducers(consumer))
+      if (!producer || producer->ops.back()->isBeforeInBlock(from->ops.back()))
+        producer = from;
     if (!producer || producer->domain.shape != consumer.domain.shape ||
         !producer->domain.reduced.empty() || !consumer.domain.reduced.empty() ||
         producer->ops.size() + consumer.ops.size() > maxGroupOps ||
@@ -153,7 +180,7 @@ private:
       return;
     Operation *last = producer->ops.back();
     llvm::SetVector<Operation *> movers;
-    for (Value input : inputs)
+    for (Value input : listInputs(consumer))
       if (findPlace(input) != last && !reach(input, last, movers))
         return;
     for (Operation *op : movers)
@@ -164,6 +191,92 @@ private:
       groupOf[op] = producer;
     }
     consumer.ops.clear();
+  }
+
+  llvm::SetVector<Value> listInputs(const Group &group) const {
+    llvm::SetVector<Value> inputs;
+    for (Operation *op : group.ops)
+      for (Value operand : op->getOperands())
+        if (groupOf.lookup(operand.getDefiningOp()) != &group)
+          inputs.insert(operand);
+    return inputs;
+  }
+
+  llvm::SetVector<Group *> listProducers(const Group &consumer) const {
+    llvm::SetVector<Group *> producers;
+    for (Value input : listInputs(consumer))
+      if (Group *producer = groupOf.lookup(input.getDefiningOp()))
+        producers.insert(producer);
+    return producers;
+  }
+
+  /// Lets `consumer` compute what it reads from `producer`, if that reads no
+  /// more bytes. So a tensor is not stored in f32 beside its 16 bits.
+  void repeat(Group &producer, Group &consumer) {
+    auto isRepeatable = [&](Value value) {
+      Operation *op = value.getDefiningOp();
+      // Others are stored in any case, or are small and dear.
+      return groupOf.lookup(op) == &producer && !isa<ReduceOp>(op) &&
+             llvm::all_of(op->getUsers(), isFusible) &&
+             (shapeOf(value) == ArrayRef(producer.domain.shape) ||
+              !producer.domain.canStore(shapeOf(value))) &&
+             (!isCostly(op) || consumer.domain.canStore(shapeOf(value)));
+    };
+    auto countBytes = [&](Value value) {
+      bool isLarge = shapeOf(value) == ArrayRef(producer.domain.shape);
+      return isLarge && !isGenerator(value.getDefiningOp())
+                 ? estimateBytes(typeOf(value))
+                 : 0;
+    };
+    llvm::SetVector<Value> reads = listInputs(consumer);
+    llvm::SetVector<Operation *> needed;
+    int64_t spared = 0;
+    for (Value input : llvm::make_filter_range(reads, isRepeatable)) {
+      needed.insert(input.getDefiningOp());
+      spared += countBytes(input);
+    }
+    for (size_t next = 0; next < needed.size(); ++next) {
+      for (Value operand : needed[next]->getOperands()) {
+        Operation *op = operand.getDefiningOp();
+        if (isRepeatable(operand)) {
+          needed.insert(op);
+        } else if (reads.insert(operand)) {
+          spared -= countBytes(operand);
+          if (!canWait(operand) ||
+              (groupOf.lookup(op) == &producer &&
+               !producer.domain.canStore(shapeOf(operand))))
+            return;
+        }
+      }
+    }
+    if (needed.empty() || spared < 0 ||
+        needed.size() + consumer.ops.size() > maxGroupOps)
+      return;
+    copyInto(consumer, needed.takeVector());
+    sortByPlace(producer.ops);
+    SmallVector<Operation *> live;
+    for (Operation *op : llvm::reverse(producer.ops)) {
+      if (op->use_empty()) {
+        groupOf.erase(op);
+        op->erase();
+      } else {
+        live.push_back(op);
+      }
+    }
+    producer.ops.assign(live.rbegin(), live.rend());
+  }
+
+  void copyInto(Group &consumer, SmallVector<Operation *> ops) {
+    sortByPlace(ops);
+    IRMapping mapping;
+    for (Operation *&op : ops) {
+      op = OpBuilder(op).clone(*op, mapping);
+      groupOf[op] = &consumer;
+    }
+    for (Operation *op : consumer.ops)
+      for (OpOperand &operand : op->getOpOperands())
+        operand.set(mapping.lookupOrDefault(operand.get()));
+    consumer.ops.insert(consumer.ops.begin(), ops.begin(), ops.end());
   }
 
   DenseMap<Operation *, Group *> groupOf;

@@ -1,6 +1,7 @@
 """Generated kernels give eager PyTorch's values and gradients."""
 
 import functools
+import random
 
 import pytest
 import torch
@@ -46,6 +47,47 @@ def test_any_size_and_number_of_threads(shape, dtype, threads):
         )
     finally:
         torch.set_num_threads(before)
+
+
+def _in_rows(function):
+    return lambda x, y: function(x.flatten(0, 1), y.flatten(0, 1)).view(x.shape)
+
+
+# Each takes and gives `[rows, length, 12]`.
+_LINKS = [
+    torch.mul,
+    torch.sub,
+    lambda x, y: x.sigmoid() * y,
+    lambda x, y: x.double().tanh().float(),
+    lambda x, y: x * y.square().mean(-1, keepdim=True).add(1).rsqrt(),
+    lambda x, y: x + y.sum((0, 1)).tanh(),
+    lambda x, y: x * torch.arange(12).cos(),
+    lambda x, y: torch.cat([-x[..., 6:], x[..., :6]], -1) * y,
+    lambda x, y: torch.cat([x[..., 3:5].exp(), y[..., 1:8], x[..., :3]], -1).neg(),
+    lambda x, y: torch.cat([x[..., :4] * y[..., 8:], x[..., 4:] + y[..., :8]], -1),
+    lambda x, y: (x.unflatten(2, (3, 4)) * y[..., None, :4]).flatten(2),
+    lambda x, y: x.unflatten(2, (2, 6)).softmax(-1).flatten(2),
+    lambda x, y: x @ y[0, 0].outer(y[1, 1]).tanh(),
+    _in_rows(torch.add),
+    _in_rows(lambda x, y: x.softmax(0) * y),
+    _in_rows(lambda x, y: x.tril() + y.amax(1, keepdim=True).tanh()),
+]
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(s, marks=[pytest.mark.full] * (s >= 6)) for s in range(120)]
+)
+def test_random_chains_through_reshapes_and_concatenations(seed):
+    def run_chain(*values):
+        chooser, values = random.Random(seed), list(values)
+        for link in chooser.choices(_LINKS, k=7):
+            values.append(link(chooser.choice(values[-2:]), chooser.choice(values)))
+        return values[-1], chooser.choice(values[2:]) + 1
+
+    generator = torch.Generator().manual_seed(seed)
+    inputs = [x.requires_grad_() for x in torch.rand(2, 3, 5, 12, generator=generator)]
+    compiled = dsx.compile(Function(run_chain), fullgraph=True)
+    assert_same_results(compiled, Function(run_chain), inputs, 1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -77,3 +77,45 @@ dsx.func @not_hoisted {
   %b = dsx.neg %s : f32[8, 8]
   dsx.output %b {index = 1} : f32[8, 8]
 }
+
+// The second kernel reads the 16 bits again, and no f32 tensor is stored.
+// CHECK-LABEL: @computed_again
+// CHECK: %[[A:.*]] = dsx.fusion (%{{.*}} = %[[X:.*]]) : bf16[8, 8] where
+// CHECK: %[[M:.*]] = dsx.matmul %[[A]]
+// CHECK: dsx.fusion (%{{.*}} = %[[X]], %{{.*}} = %[[M]])
+// CHECK: dsx.sigmoid
+dsx.func @computed_again {
+  %x = dsx.saved {index = 0} : bf16[8, 8]
+  %wide = dsx.cast %x : (bf16[8, 8]) -> f32[8, 8]
+  %s = dsx.sigmoid %wide : f32[8, 8]
+  %a = dsx.cast %s : (f32[8, 8]) -> bf16[8, 8]
+  %m = dsx.matmul %a, %a : bf16[8, 8]
+  %g = dsx.cast %m : (bf16[8, 8]) -> f32[8, 8]
+  %b = dsx.mul %g, %s : f32[8, 8]
+  dsx.output %b {index = 0} : f32[8, 8]
+}
+
+// Computing the sum again would read two tensors in place of one.
+// CHECK-LABEL: @stored
+// CHECK: %[[F:.*]]:2 = dsx.fusion
+// CHECK: dsx.fusion (%{{.*}}, %{{.*}} = %[[F]]#0)
+dsx.func @stored {
+  %x = dsx.saved {index = 0} : f32[8, 8]
+  %y = dsx.saved {index = 1} : f32[8, 8]
+  %s = dsx.add %x, %y : f32[8, 8]
+  %a = dsx.neg %s : f32[8, 8]
+  %m = dsx.matmul %a, %a : f32[8, 8]
+  %b = dsx.mul %m, %s : f32[8, 8]
+  dsx.output %b {index = 0} : f32[8, 8]
+}
+
+// CHECK-LABEL: @pieces
+// CHECK: %[[F:.*]]:2 = dsx.fusion
+// CHECK: dsx.concat %[[F]]#0, %[[F]]#1
+dsx.func @pieces {
+  %x = dsx.input {index = 0} : f32[s0, 8]
+  %a = dsx.neg %x : f32[s0, 8]
+  %b = dsx.exp %x : f32[s0, 8]
+  %c = dsx.concat %a, %b {dim = 1} : (f32[s0, 8], f32[s0, 8]) -> f32[s0, 16]
+  dsx.output %c {index = 0} : f32[s0, 16]
+}
