@@ -233,6 +233,8 @@ private:
     if (Size scratch = calls.front().scratch; scratch != 0)
       outputs.push_back(placement.allocate(TensorType::get(
           op.getContext(), Float64Type::get(op.getContext()), {scratch}, {})));
+    bool random =
+        !op.getOps<RandomOp>().empty() || !op.getOps<HashOp>().empty();
     for (const KernelCall &call : calls) {
       proto::Launch &launch = *out.add(inputs, outputs).mutable_launch();
       launch.set_symbol(call.symbol);
@@ -241,8 +243,9 @@ private:
       launch.set_work(parts.sizes.add(call.work));
       launch.set_item_size(parts.sizes.add(call.itemSize));
       launch.set_threads(call.threads);
+      launch.set_random(random);
     }
-    if (!op.getOps<RandomOp>().empty() || !op.getOps<HashOp>().empty())
+    if (random)
       function.set_random(true);
   }
 

@@ -5,11 +5,34 @@
 #include "runtime/cuda/NcclTransport.h"
 #include "runtime/cuda/PinnedMemory.h"
 
+#include <pybind11/functional.h>
 #include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include <bit>
 
 namespace py = pybind11;
 
 namespace dsx {
+
+/// `record` turns work into an object that owns a graph, and the graph's
+/// handle.
+static Recorder makeGraphRecorder(const std::shared_ptr<Gpu> &gpu,
+                                  std::function<py::tuple(Work)> record) {
+  return [gpu, record = std::move(record)](Work work) -> Work {
+    py::gil_scoped_acquire withGil;
+    std::shared_ptr<py::tuple> owner(new py::tuple(record(std::move(work))),
+                                     [](py::tuple *recording) {
+                                       py::gil_scoped_acquire again;
+                                       delete recording;
+                                     });
+    auto graph = std::bit_cast<CUgraphExec>((*owner)[1].cast<uintptr_t>());
+    return [gpu, owner, graph] {
+      gpu->driver.check(
+          gpu->driver.cuGraphLaunch(graph, gpu->getCurrentStream()),
+          "launch a CUDA graph");
+    };
+  };
+}
 
 void bindCuda(py::module_ &module) {
   py::class_<Gpu, std::shared_ptr<Gpu>>(module, "Gpu")
@@ -19,6 +42,15 @@ void bindCuda(py::module_ &module) {
       .def_property_readonly("arena_bytes", &Gpu::getArenaBytes)
       .def("release_arena", &Gpu::releaseArena)
       .def("allocate_pinned", allocatePinned)
+      .def("create_stream",
+           [](const Gpu &gpu) {
+             return reinterpret_cast<uintptr_t>(gpu.createStream());
+           })
+      .def("replay_graphs",
+           [](const std::shared_ptr<Gpu> &gpu, TorchExecutable &executable,
+              std::function<py::tuple(Work)> record) {
+             executable.setRecorder(makeGraphRecorder(gpu, std::move(record)));
+           })
       .def("load", [](const std::shared_ptr<Gpu> &gpu, const py::bytes &file) {
         return std::make_unique<TorchExecutable>(
             file, gpu->device, [&](const proto::Program &program) {

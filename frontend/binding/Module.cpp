@@ -259,6 +259,7 @@ void bindExecutable(py::module_ &module) {
              return tabulateUsage({self.getProgram(), symbols});
            })
       .def("collectives", listCollectives)
+      .def("count_replayed", &TorchExecutable::countReplayed)
       .def("set_rank", &TorchExecutable::setRank)
       .def("run", runFunction, WithoutGil(), "name"_a, "symbols"_a, "tensors"_a,
            "conditions"_a, "seed"_a, "mesh"_a, "measured"_a = Symbols(),

@@ -89,6 +89,8 @@ class Mesh:
 class Executable:
     def __init__(self, file: bytes, /) -> None: ...
     def set_rank(self, rank: int, /) -> None: ...
+    def count_replayed(self) -> int:
+        """The instructions that have run in graphs."""
     def describe(self) -> str:
         """The Program message as JSON, without its code."""
     def shapes(self, function: str, symbols: Sequence[int], /) -> list[list[int]]:
@@ -136,6 +138,15 @@ class Gpu:
     def allocate_pinned(self, size: int, /) -> torch.Tensor:
         """Bytes of the host's memory, as a tensor of the GPU."""
     def load(self, file: bytes, /) -> Executable: ...
+    def create_stream(self) -> int:
+        """A CUstream that is never destroyed."""
+    def replay_graphs(
+        self,
+        executable: Executable,
+        record: Callable[[Callable[[], None]], tuple[object, int]],
+        /,
+    ) -> None:
+        """`record` returns what owns a graph of some work, and its CUgraphExec."""
 
 class Lane:
     """The stream that a GPU's communicators share. They break together."""

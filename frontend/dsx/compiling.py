@@ -101,6 +101,7 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
         weights: safetensors files or a model's folder, for a model on the meta device.
             Without it, the model's initialisers give the values.
         fullgraph: a graph break is an error. By default the module runs eagerly.
+        cuda_graphs: on a GPU, steps of a shape that repeats are replayed as graphs.
         transport: "auto" (default), "nccl", "shm" or "gloo".
         timeout: how many seconds to wait for another rank; 1800 by default.
         dump_dir: a folder for the IR after each phase.

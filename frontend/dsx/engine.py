@@ -22,6 +22,7 @@ from dsx.capture.breaks.whole import WholeGraph
 from dsx.comm_hook import CommHook
 from dsx.compiled_graph import CompiledGraph, count_rows
 from dsx.compiler import Compiler
+from dsx.cuda_graphs import replay_as_graphs
 from dsx.eager.running import Misfit
 from dsx.eager.whole import PreparedWhole
 from dsx.errors import Error
@@ -135,6 +136,8 @@ class Engine:
             captured.mlir(self._layout), options, self.ranks.device, why
         )
         program.executable.set_rank(self.ranks.index)
+        if self.options.cuda_graphs:
+            replay_as_graphs(program, self.ranks.device)
         return program
 
     def compile_update(self, text: str) -> Program:

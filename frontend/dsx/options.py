@@ -50,6 +50,7 @@ KEYWORDS: dict[str, tuple[tuple[Any, ...], str]] = {
     "example": ((Mapping, list, tuple), "a step's batch, or a list of micro-batches"),
     "weights": ((str, os.PathLike, list, tuple), "a path, or a list of paths"),
     "fullgraph": _TRUTH,
+    "cuda_graphs": _TRUTH,
     "transport": ((str,), "a string"),
     "timeout": _NUMBER,
     "dump_dir": ((str, os.PathLike), "a path"),
@@ -110,6 +111,7 @@ class Options:
     cluster: str | Path | None = None
     weights: str | Path | Sequence[str | Path] | None = None
     fullgraph: bool = False
+    cuda_graphs: bool = False
     transport: str = "auto"
     timeout: float = 1800.0
     dump_dir: str | Path | None = None
@@ -208,7 +210,7 @@ def parse_options(keywords: Mapping[str, Any], ranks: int) -> Options:
     """Checks `keywords` for a job of `ranks` processes. None asks for the default."""
     for name, value in keywords.items():
         _check_keyword(name, value)
-    given = {k: v for k, v in keywords.items() if k in KEYWORDS and v is not None}
+    given = {k: v for k, v in keywords.items() if v is not None}
     for name in {"cluster", "example"} & given.keys():
         if not given.get("auto"):
             raise Error(f"`{name}` has no effect without auto=True; drop it")

@@ -60,6 +60,8 @@ class Report:
     )
     """With a profile or a cluster."""
     details: tuple[str, ...] = ()
+    replayed: int = 0
+    """The instructions that have run in CUDA graphs."""
 
     def __repr__(self) -> str:
         return "\n".join(self.details)
@@ -190,6 +192,8 @@ def _describe(engine: Engine, report: Report) -> Iterator[str]:
         yield f"Precision: fp16, loss scale {scale:g}, skipped steps: {skipped}"
     elif engine.options.precision:
         yield f"Precision: {engine.options.precision}"
+    if engine.options.cuda_graphs:
+        yield f"Instructions replayed in CUDA graphs so far: {report.replayed}"
     yield "Memory on this rank"
     for name, size in (
         ("weights", report.weight_bytes),
@@ -278,6 +282,11 @@ def explain(
         skipped_steps=scale.skipped if scale else 0,
         options=engine.plan["options"] if engine.plan else {},
         module_times=comparing.compare(engine, profile, plans),
+        replayed=sum(
+            program.executable.count_replayed()
+            for graph in engine.graphs
+            for program in graph.variants.values()
+        ),
     )
     if plans is not None:
         place = plans["details"]["places"][engine.ranks.pipeline_index]

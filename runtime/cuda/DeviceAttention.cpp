@@ -1,16 +1,22 @@
-// Brings operands into the forms that libtorch's fused kernels demand. The
-// choice of kernel follows from the operands alone, not from PyTorch's
-// switches, so a backward makes the same one as its forward.
+// Brings operands into the forms that libtorch's fused kernels demand. With
+// dropout, the choice of kernel follows from the operands alone, not from
+// PyTorch's switches, so a backward makes the same one as its forward.
 
 #include "runtime/cuda/DeviceAttention.h"
 
 #include <ATen/Context.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/SDPBackend.h>
+#include <ATen/ops/_fused_sdp_choice.h>
+#include <ATen/ops/_scaled_dot_product_cudnn_attention.h>
+#include <ATen/ops/_scaled_dot_product_cudnn_attention_backward.h>
 #include <ATen/ops/_scaled_dot_product_efficient_attention.h>
 #include <ATen/ops/_scaled_dot_product_efficient_attention_backward.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_backward.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
 #include <c10/util/ScopeExit.h>
 
 namespace dsx {
@@ -21,6 +27,10 @@ constexpr int64_t kAlignment = 8;
 /// The memory-efficient kernels keep the lse of whole blocks of queries.
 constexpr int64_t kQueryBlock = 32;
 constexpr int64_t kFlashMostSequences = 65535;
+/// cuDNN compiles a kernel for each shape, so it gets only round lengths, of
+/// which there are few, and only long ones, where it gains most.
+constexpr int64_t kCudnnLengthStep = 128, kCudnnShortest = 512;
+constexpr int64_t kCudnnWidest = 128;
 
 at::Tensor padRows(const at::Tensor &tensor, int64_t multiple,
                    double with = 0) {
@@ -28,17 +38,19 @@ at::Tensor padRows(const at::Tensor &tensor, int64_t multiple,
   return lacking ? at::constant_pad_nd(tensor, {0, lacking}, with) : tensor;
 }
 
+at::Tensor withStrides(const at::Tensor &tensor, at::IntArrayRef strides) {
+  bool fits = tensor.strides() == strides &&
+              reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
+  return fits ? tensor
+              : at::empty_strided(tensor.sizes(), strides, tensor.options())
+                    .copy_(tensor);
+}
+
 /// With each position's heads side by side, as the kernels write them.
 at::Tensor packHeads(const at::Tensor &tensor) {
-  at::Tensor packed = padRows(tensor, kAlignment).transpose(1, 2);
-  std::array strides{packed.size(1) * packed.size(2) * packed.size(3),
-                     packed.size(2) * packed.size(3), packed.size(3),
-                     int64_t{1}};
-  bool fits = packed.strides() == at::IntArrayRef(strides) &&
-              reinterpret_cast<uintptr_t>(packed.const_data_ptr()) % 16 == 0;
-  return (fits ? packed
-               : at::empty(packed.sizes(), packed.options()).copy_(packed))
-      .transpose(1, 2);
+  at::Tensor padded = padRows(tensor, kAlignment);
+  int64_t width = padded.size(3), position = padded.size(1) * width;
+  return withStrides(padded, {padded.size(2) * position, width, position, 1});
 }
 
 /// Zeros that widen a head change no score and no other result.
@@ -62,7 +74,8 @@ class FusedAttention : Attention {
 public:
   explicit FusedAttention(const Attention &attention)
       : Attention(attention), flash(suitsFlash()), queries(alignRows(query)),
-        keys(spreadHeads(key)), values(spreadHeads(value)), bias(alignBias()) {}
+        keys(spreadHeads(key)), values(spreadHeads(value)), bias(alignBias()),
+        cudnn(suitsCudnn()) {}
 
   void runForward() const {
     Saved saved = callForward();
@@ -78,9 +91,15 @@ public:
       saved.seed = again.seed;
       saved.offset = again.offset;
     }
-    at::Tensor grad = packHeads(task.getInput(0));
+    at::Tensor grad = layOutAsOutput(task.getInput(0));
     std::array<at::Tensor, 4> grads;
-    if (flash)
+    if (cudnn)
+      std::tie(grads[0], grads[1], grads[2]) =
+          at::_scaled_dot_product_cudnn_attention_backward(
+              grad, queries, keys, values, saved.output, saved.lse.unsqueeze(3),
+              saved.seed, saved.offset, {}, {}, {}, query.size(2), key.size(2),
+              0, action.causal(), action.scale());
+    else if (flash)
       std::tie(grads[0], grads[1], grads[2]) =
           at::_scaled_dot_product_flash_attention_backward(
               grad, queries, keys, values, saved.output, saved.lse, {}, {},
@@ -114,6 +133,28 @@ private:
            width == value.size(3) && fits &&
            query.size(0) <= kFlashMostSequences &&
            (!action.causal() || query.size(2) == key.size(2));
+  }
+
+  /// It takes flash's place where eager PyTorch would choose it too, which
+  /// knows the chips and versions that it is good on.
+  bool suitsCudnn() const {
+    for (int64_t length : {query.size(2), key.size(2)})
+      if (length < kCudnnShortest || length % kCudnnLengthStep != 0)
+        return false;
+    return flash && action.dropout() == 0 && query.size(3) <= kCudnnWidest &&
+           at::_fused_sdp_choice(queries, keys, values, std::nullopt, 0,
+                                 action.causal(), action.scale(),
+                                 /*enable_gqa=*/true) ==
+               static_cast<int64_t>(at::SDPBackend::cudnn_attention);
+  }
+
+  /// libtorch finds cuDNN's kernel for a backward by the queries' strides, and
+  /// takes the output to follow them.
+  at::Tensor layOutAsOutput(const at::Tensor &tensor) const {
+    return cudnn ? withStrides(padRows(tensor, kAlignment),
+                               at::infer_dense_strides(queries.sizes(),
+                                                       queries.strides()))
+                 : packHeads(tensor);
   }
 
   /// Only flash lets heads share their keys.
@@ -159,8 +200,9 @@ private:
     at::Tensor lse = task.getInput(2);
     // The kernels read the random state only if they drop.
     at::TensorOptions state =
-        flash ? query.options().dtype(at::kUInt64) : at::dtype(at::kLong);
-    return {packHeads(task.getInput(1)),
+        flash ? query.options().dtype(cudnn ? at::kLong : at::kUInt64)
+              : at::dtype(at::kLong);
+    return {layOutAsOutput(task.getInput(1)),
             padRows(lse, flash ? 1 : kQueryBlock, -kHidden)
                 .clone(at::MemoryFormat::Contiguous),
             at::empty(flash ? Shape{2} : Shape{}, state), at::empty({}, state)};
@@ -178,6 +220,12 @@ private:
   }
 
   Saved callKernel() const {
+    if (cudnn) {
+      auto results = at::_scaled_dot_product_cudnn_attention(
+          queries, keys, values, std::nullopt, /*compute_log_sumexp=*/true, 0,
+          action.causal(), /*return_debug_mask=*/false, action.scale());
+      return {get<0>(results), get<1>(results).flatten(2), {}, {}};
+    }
     if (flash) {
       auto results = at::_scaled_dot_product_flash_attention(
           queries, keys, values, action.dropout(), action.causal(),
@@ -200,6 +248,7 @@ private:
   at::Tensor keys;
   at::Tensor values;
   std::optional<at::Tensor> bias;
+  bool cudnn;
 };
 
 } // namespace

@@ -59,6 +59,15 @@ CUstream Gpu::getCurrentStream() const {
   return static_cast<CUstream>(torch.getStream(device).native_handle());
 }
 
+CUstream Gpu::createStream(int priority) const {
+  Scope scope(*this);
+  CUstream stream = nullptr;
+  driver.check(driver.cuStreamCreateWithPriority(
+                   &stream, CU_STREAM_NON_BLOCKING, priority),
+               "create a stream");
+  return stream;
+}
+
 void Gpu::lendArena(int64_t bytes,
                     const std::function<void(std::byte *)> &body) {
   auto exchange = [&](Arena next) {

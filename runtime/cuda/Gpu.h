@@ -41,6 +41,9 @@ public:
 
   /// PyTorch's, on this thread. All computation goes there.
   CUstream getCurrentStream() const;
+  /// One that does not take turns with the default stream. A lower `priority`
+  /// is sooner.
+  CUstream createStream(int priority = 0) const;
 
   /// Lends at least `bytes` to `body`, for use on the current stream. A call
   /// made meanwhile gets memory of its own.

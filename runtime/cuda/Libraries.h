@@ -27,6 +27,7 @@ namespace dsx {
   X(cuModuleUnload)             /* does not promise to wait for kernels */     \
   X(cuModuleGetFunction)                                                       \
   X(cuLaunchKernel)             /* copies the parameters; no empty grids */    \
+  X(cuGraphLaunch)              /* after the graph's earlier launches */       \
   X(cuMemHostAlloc)             /* pinned; not zeroed */                       \
   X(cuMemHostGetDevicePointer)  /* needs the flag DEVICEMAP */                 \
   X(cuMemFreeHost)              /* does not promise to wait for copies */      \

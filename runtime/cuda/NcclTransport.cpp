@@ -44,13 +44,8 @@ static std::optional<std::string> read(c10d::Store &store,
 
 Lane::Lane(std::shared_ptr<Gpu> shared, const std::string &ncclPath)
     : gpu(std::move(shared)), nccl(ncclPath) {
-  // A stream that blocks would take turns with the default one. Peers wait for
-  // its kernels, so they go first.
-  Gpu::Scope scope(*gpu);
-  gpu->driver.check(
-      gpu->driver.cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING,
-                                             std::numeric_limits<int>::min()),
-      "create a stream");
+  // Peers wait for its kernels, so they go first.
+  stream = gpu->createStream(std::numeric_limits<int>::min());
 }
 
 Lane::~Lane() {

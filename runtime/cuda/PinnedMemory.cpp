@@ -34,11 +34,8 @@ at::Tensor allocatePinned(const std::shared_ptr<Gpu> &gpu, int64_t bytes) {
       gpu->device);
 }
 
-CopyStream::CopyStream(std::shared_ptr<Gpu> shared) : gpu(std::move(shared)) {
-  gpu->driver.check(gpu->driver.cuStreamCreateWithPriority(
-                        &stream, CU_STREAM_NON_BLOCKING, 0),
-                    "create a stream for offloading");
-}
+CopyStream::CopyStream(std::shared_ptr<Gpu> shared)
+    : gpu(std::move(shared)), stream(gpu->createStream()) {}
 
 CopyStream::~CopyStream() {
   Gpu::Scope scope(*gpu);

@@ -26,11 +26,12 @@ constexpr size_t kPlansPerFunction = 64;
 /// One call of one function.
 class Executable::Run {
 public:
-  Run(Executable &owner, Loaded &loaded, const Plan &plan, const Call &call)
-      : measurements(owner.program, *loaded.function, plan, call, owner.rank,
+  Run(Executable &owner, Loaded &loaded,
+      const std::shared_ptr<const Plan> &plan, const Call &call)
+      : measurements(owner.program, *loaded.function, *plan, call, owner.rank,
                      *owner.backend),
-        backend(*owner.backend), loaded(loaded), function(*loaded.function),
-        plan(plan), call(call) {}
+        owner(owner), backend(*owner.backend), loaded(loaded),
+        function(*loaded.function), sharedPlan(plan), plan(*plan), call(call) {}
 
   Measurements measurements;
 
@@ -78,10 +79,13 @@ public:
       call.mesh->agreeWithPeers(function.name(), *hash);
     else if (hash)
       call.mesh->agree(function.name(), *hash);
+    std::shared_ptr<Passages> passages = findPassages();
     for (int index = 0; index < function.instructions_size(); ++index) {
       const proto::Instruction &instruction = function.instructions(index);
       try {
-        if (isActive(instruction))
+        if (passages && passages->contains(index))
+          index = replay(passages->at(index));
+        else if (isActive(instruction))
           execute(instruction, index);
         measurements.finish(index);
       } catch (const std::exception &error) {
@@ -96,6 +100,48 @@ public:
   }
 
 private:
+  std::shared_ptr<Passages> findPassages() const {
+    if (!owner.recorder || call.observe)
+      return nullptr;
+    std::vector<const std::byte *> addresses{arena};
+    for (int index = 0; index < function.bindings_size(); ++index)
+      if (const auto &tensor = call.bindings[index];
+          Replays::lasts(function.bindings(index)))
+        addresses.push_back(tensor ? tensor->data : nullptr);
+    return loaded.replays->find(
+        function, {sharedPlan, call.conditions, std::move(addresses)});
+  }
+
+  /// The passage as this call would run it. The result outlives the call.
+  Work freeze(const Passage &passage) {
+    struct Frozen {
+      int index;
+      std::vector<Operand> inputs, outputs;
+    };
+    std::vector<Frozen> all;
+    for (int index : passage.instructions) {
+      locate(function.instructions(index).inputs(), inputs);
+      locate(function.instructions(index).outputs(), outputs);
+      all.push_back({index, inputs, outputs});
+    }
+    return [all = std::move(all), &loaded = loaded, plan = sharedPlan,
+            conditions = call.conditions] {
+      for (const Frozen &each : all)
+        loaded.actions[each.index]({loaded.function->instructions(each.index),
+                                    each.inputs, each.outputs, plan->sizes,
+                                    conditions, /*seed=*/0});
+    };
+  }
+
+  /// Returns its last instruction.
+  int replay(Passage &passage) {
+    if (!passage.replay)
+      passage.replay = owner.recorder(freeze(passage));
+    passage.replay();
+    owner.replayed += std::ssize(passage.instructions);
+    return passage.instructions.back();
+  }
+
   /// They must be over before another call gets the arena.
   void abandonMoves() {
     for (auto &[index, finish] : std::exchange(moves, {})) {
@@ -224,9 +270,11 @@ private:
     }
   }
 
+  Executable &owner;
   Backend &backend;
   Loaded &loaded;
   const proto::Function &function;
+  const std::shared_ptr<const Plan> &sharedPlan;
   const Plan &plan;
   const Call &call;
   std::byte *arena = nullptr;
@@ -300,7 +348,7 @@ void Executable::setRank(int index) {
 
 Outcome Executable::run(const std::string &name, const Call &call) {
   std::shared_ptr<const Plan> plan = getPlan(name, call.symbols);
-  Run run(*this, functions.at(name), *plan, call);
+  Run run(*this, functions.at(name), plan, call);
   run.checkCall(program.interface());
   backend->enter(plan->arenaBytes,
                  [&](std::byte *arena) { run.execute(arena); });

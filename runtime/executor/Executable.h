@@ -3,8 +3,10 @@
 #pragma once
 
 #include "runtime/executor/Backend.h"
+#include "runtime/executor/Replays.h"
 #include "runtime/transport/Mesh.h"
 
+#include <atomic>
 #include <list>
 #include <mutex>
 #include <optional>
@@ -59,6 +61,12 @@ public:
   /// The rank in the job, which is 0 until this call, decides a rank's pieces.
   void setRank(int index);
 
+  /// From now on, calls that repeat earlier ones replay what they can, unless
+  /// they are observed.
+  void setRecorder(Recorder given) { recorder = std::move(given); }
+  /// The instructions that have run in replays.
+  int64_t countReplayed() const { return replayed; }
+
   const proto::Program &getProgram() const { return program; }
   const proto::Function &getFunction(const std::string &name) const;
   std::shared_ptr<const Plan> getPlan(const std::string &name,
@@ -77,6 +85,7 @@ private:
     /// The most recently used comes first.
     std::list<std::pair<std::vector<int64_t>, std::shared_ptr<const Plan>>>
         plans;
+    std::unique_ptr<Replays> replays = std::make_unique<Replays>();
   };
   class Run;
 
@@ -87,6 +96,8 @@ private:
   std::map<std::string, Loaded> functions;
   std::mutex plansMutex;
   int rank = 0;
+  Recorder recorder;
+  std::atomic<int64_t> replayed = 0;
 };
 
 } // namespace dsx

@@ -66,7 +66,7 @@ public:
 
 private:
   void markMeasured(const std::vector<Lifetime> &lifetimes) {
-    std::vector<bool> measured;
+    std::vector<bool> &measured = plan.measuredSizes;
     for (const proto::Size &size : program.sizes()) {
       bool combines =
           size.kind() >= proto::Size::ADD && size.kind() <= proto::Size::MAX;

@@ -59,7 +59,9 @@ struct Plan {
   /// By instruction, without their addresses.
   std::map<int, Transfer> transfers;
   /// What depends on a measured size is planned again as it is used: these
-  /// views, and these buffers, each with the last instruction that uses it.
+  /// sizes and views, and these buffers, each with the last instruction that
+  /// uses it.
+  std::vector<bool> measuredSizes;
   std::vector<bool> measuredViews;
   std::map<int, int> measuredBuffers;
 };

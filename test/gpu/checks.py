@@ -5,6 +5,7 @@ doubles of a GPU, and scripts/gpu-check on a real one.
 """
 
 import copy
+import functools
 import itertools
 
 import torch
@@ -37,6 +38,16 @@ LOSSY = [
     ({"zero": 1, "compress_grads": "loco", "compress_weights": "int8"}, "Lamb", {}),
     ({}, "QAdam", {"warmup_steps": 1}),
     ({"averaging": "shift_one"}, "SGD", {}),
+]
+# The ranks for check_graphs, and its arguments.
+REPLAYS = [
+    (2, "decoder", {"zero": 3}),
+    (1, "decoder", {}),
+    (1, "experts", {}),
+    (1, "resnet", {}),
+    (2, "decoder", {"pp": 2, "schedule": "zb"}),
+    (2, "decoder", {"tp": 2}),
+    (2, "decoder", OFFLOAD),
 ]
 
 
@@ -96,6 +107,26 @@ def check_attention(device):
         assert_same_results(compiled, Function(attend), inputs, tolerance, device)
 
 
+def check_long_attention(device):
+    """Lengths that cuDNN takes, with the heads apart and side by side."""
+    for causal, order in itertools.product((True, False), (1, 2)):
+
+        def attend(*operands, causal=causal, order=order):
+            heads = (tensor.transpose(1, order) for tensor in operands)
+            return scaled_dot_product_attention(
+                *heads, is_causal=causal, enable_gqa=True
+            )
+
+        keys = 512 if causal else 640
+        shapes = [(2, 4, 512, 64), *[(2, 2, keys, 64)] * 2]
+        drawn = (
+            torch.randn(s, dtype=torch.bfloat16).transpose(1, order) for s in shapes
+        )
+        inputs = [tensor.contiguous().requires_grad_() for tensor in drawn]
+        compiled = dsx.compile(Function(attend))
+        assert_same_results(compiled, Function(attend), inputs, 2e-2, device)
+
+
 def check_dropout(device):
     """The result is linear in the values, so their gradient shows its mask."""
 
@@ -113,17 +144,17 @@ def check_dropout(device):
         assert abs(product.item() - 1) < tolerance
 
 
-def check_training(device, name, options):
+def build(name):
+    """The model, and what makes its batches."""
     if name in ("decoder", "experts"):
-        oracle, draw = Decoder(experts=3 * (name == "experts")), make_batch
-    else:
-        import models
+        return Decoder(experts=3 * (name == "experts")), make_batch
+    import models
 
-        oracle = models.build(name)
+    return models.build(name), functools.partial(models.batch, name, padded=True)
 
-        def draw(rows, length, seed):
-            return models.batch(name, rows, length, seed, padded=True)
 
+def check_training(device, name, options):
+    oracle, draw = build(name)
     model = compile_on(device, oracle, **options)
     settings = {"lr": 0.1, "momentum": 0.9, "dampening": 0.1}
     stock = torch.optim.SGD(model.parameters(), **settings)
@@ -143,6 +174,47 @@ def check_training(device, name, options):
             either.zero_grad()
         assert_weights_match(model, oracle)
     return str(dsx.explain(model))
+
+
+def check_graphs(device, name, options):
+    """Each step has new values and weights, and accumulates over two shapes."""
+    oracle, draw = build(name)
+    model = compile_on(device, oracle, cuda_graphs=True, **options)
+    optimizers = [
+        dsx.optim.SGD(model.parameters(), 0.01),
+        torch.optim.SGD(oracle.parameters(), 0.01),
+    ]
+    _, ranks = dsx.data_shard(model)
+    replayed = []
+    for step in range(6):
+        for length in (6, 5):
+            batches = [draw(2, length, 10 * step + r) for r in range(ranks)]
+            backward_on_both(
+                model, oracle, lambda m, r, b=batches: compute_loss(m, b[r])
+            )
+        assert_gradients_match(model, oracle)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        replayed.append(dsx.explain(model).replayed)
+    assert replayed[0] == 0 < replayed[-2] < replayed[-1], replayed
+
+
+def check_dropout_in_graphs(device):
+    """A replay draws the masks that the same call would draw without graphs."""
+    layers = [nn.Linear(8, 8) if i % 2 else nn.Tanh() for i in range(12)]
+    oracle = nn.Sequential(*layers[:6], nn.Dropout(0.5), *layers[6:])
+    plain, replaying = (
+        compile_on(device, oracle, cuda_graphs=b) for b in (False, True)
+    )
+    x = torch.randn(4, 8).to(device)
+    for seed in range(7):
+        for model in (plain, replaying):
+            torch.manual_seed(seed)
+            model(x).sum().backward()
+        for one, other in zip(plain.parameters(), replaying.parameters(), strict=True):
+            torch.testing.assert_close(other.grad.cpu(), one.grad.cpu())
+    assert dsx.explain(plain).replayed == 0 < dsx.explain(replaying).replayed
 
 
 def check_parking(device):

@@ -19,7 +19,7 @@ from eager import get_rank
 from launch import launch
 
 # Seconds from the start, by which the checks and then the timings must be over.
-CHECKS_END, TIMINGS_END = 360, 470
+CHECKS_END, TIMINGS_END = 300, 540
 
 
 def run_on_device(kind, function, *args):
@@ -44,7 +44,7 @@ def forbid_waiting():
 def list_checks(gpus):
     """The ranks, the check and its arguments. The longest come first."""
     jobs = [(1, checks.check_ops, part, 3) for part in range(3)]
-    if importlib.util.find_spec("transformers"):
+    if has_transformers := importlib.util.find_spec("transformers"):
         names = ("t5", "gpt2", "llama", "bert", "resnet")
         jobs += [(1, checks.check_training, name, {}) for name in names]
     else:
@@ -63,6 +63,7 @@ def list_checks(gpus):
         (1, checks.check_precision, {"precision": "bf16"}),
         (1, checks.check_loop_nests),
         (1, checks.check_attention),
+        (1, checks.check_long_attention),
         (1, checks.check_dropout),
     ]
     if gpus and torch.cuda.get_device_capability() >= (8, 9):
@@ -75,6 +76,12 @@ def list_checks(gpus):
             (ranks, checks.check_side_stream, {"zero": 3}),
             (1, checks.check_host_tensors),
             (1, checks.check_nccl_alone),
+            (1, checks.check_dropout_in_graphs),
+        ]
+        jobs += [
+            (ranks, checks.check_graphs, name, options)
+            for ranks, name, options in checks.REPLAYS
+            if has_transformers or name != "resnet"
         ]
     return jobs
 
@@ -103,16 +110,20 @@ def run_checks(kind, gpus, deadline):
         return sum(isinstance(result, AssertionError) for result in results)
 
 
-def run_timings(kind, deadline):
-    results = {s: run_job(kind, deadline, 1, timing.measure, s) for s in timing.SYSTEMS}
+def run_timings(kind, deadline, number):
+    workload = timing.WORKLOADS[kind][number]
+    results = {
+        s: run_job(kind, deadline, 1, timing.measure, s, number)
+        for s in workload.systems
+    }
     rows = {name: row for name, row in results.items() if isinstance(row, dict)}
-    print("Model {}, batch {}, precision {}".format(*timing.WORKLOADS[kind]))
-    print(f"{'':14}  step, ms (least, most)   first step, s    loss   peak GiB")
+    print("Model {}, batch {}, precision {}".format(*workload))
+    print(f"{'':22}  step, ms (least, most)   first step, s    loss   peak GiB")
     for name, row in rows.items():
         least, most = (1000 * seconds for seconds in row["spread"])
         peak = f"{row['bytes'] / 2**30:.2f}" if row["bytes"] else "-"
         print(
-            f"{name:14} {1000 * row['step']:7.1f} ({least:6.1f}, {most:6.1f})"
+            f"{name:22} {1000 * row['step']:7.1f} ({least:6.1f}, {most:6.1f})"
             f"{row['first']:15.1f} {row['loss']:8.3f} {peak:>10}"
         )
     losses = [row["loss"] for row in rows.values()]
@@ -132,7 +143,8 @@ def main():
         print("With one GPU, two ranks talk through the host; NCCL runs only alone.")
     failures = run_checks(kind, gpus, start + CHECKS_END)
     print("==> Timing")
-    failures += run_timings(kind, start + TIMINGS_END)
+    for number in range(len(timing.WORKLOADS[kind])):
+        failures += run_timings(kind, start + TIMINGS_END, number)
     print(f"==> {failures} failures on {where}, in {time.time() - start:.0f} s")
     return int(failures > 0)
 

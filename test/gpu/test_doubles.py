@@ -21,7 +21,7 @@ import checks
 import dsx
 import models
 from decoder import Decoder, make_batch
-from dsx import devices
+from dsx import cuda_graphs, devices
 from dsx.native import runtime
 from eager import get_rank
 from launch import host_store, launch
@@ -39,6 +39,12 @@ def get_doubles():
     return library
 
 
+def record_graph(work):
+    """As a graph does, the work keeps the addresses and sizes that it had at first."""
+    function = ctypes.CFUNCTYPE(None)(work)
+    return function, ctypes.cast(function, ctypes.c_void_p).value
+
+
 def install():
     """Returns the rank's device. A process cannot be rid of it again."""
     get_doubles()
@@ -51,6 +57,7 @@ def install():
     module.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
     torch._register_device_module("gpu", module)
     devices.LIBRARIES["gpu"] = devices.Libraries(str(DOUBLES), str(DOUBLES))
+    cuda_graphs.RECORDERS["gpu"] = record_graph
     # Not the current device: a script need not set that.
     return torch.device("gpu", 1 + get_rank())
 
@@ -87,6 +94,7 @@ def test_ops(part):
     [
         checks.check_loop_nests,
         checks.check_dropout,
+        checks.check_dropout_in_graphs,
         checks.check_host_tensors,
         checks.check_fp8_matmul,
         checks.check_nccl_alone,
@@ -99,12 +107,13 @@ def test_on_one_rank(check):
 
 def count_attention_calls(device):
     checks.check_attention(device)
-    return [get_doubles().dsxCountAttention(flash) for flash in (True, False)]
+    checks.check_long_attention(device)
+    return [get_doubles().dsxCountAttention(kernel) for kernel in range(3)]
 
 
 def test_attention_goes_to_the_fused_kernels():
-    # Of eight forwards and backwards, two are in 16 bits and have no mask.
-    assert on_doubles(1, count_attention_calls) == [[4, 12]]
+    # Of eight short forwards and backwards, two are in 16 bits and have no mask.
+    assert on_doubles(1, count_attention_calls) == [[12, 4, 8]]
 
 
 def _matrix():
@@ -145,6 +154,25 @@ def test_a_split_model_matches_eager(name, options):
 )
 def test_compression_matches_the_cpu(case):
     on_doubles(2, checks.check_compression, *case)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        checks.REPLAYS[0],
+        *(pytest.param(c, marks=pytest.mark.full) for c in checks.REPLAYS[1:]),
+    ],
+    ids=str,
+)
+def test_replayed_steps_match_eager(case):
+    ranks, *arguments = case
+    on_doubles(ranks, checks.check_graphs, *arguments)
+
+
+def test_graphs_need_a_gpu():
+    model = dsx.compile(torch.nn.Linear(2, 2), cuda_graphs=True)
+    with pytest.raises(dsx.Error, match="cuda_graphs needs a model on a GPU"):
+        model(torch.ones(2))
 
 
 def test_offloading_to_pinned_memory_matches_eager():

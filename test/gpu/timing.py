@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from typing import NamedTuple
 
 import torch
 
@@ -9,28 +10,46 @@ import dsx
 from checks import move
 from decoder import Decoder, make_batch
 
-SYSTEMS = ("dsx", "eager", "torch.compile")
-# The model's settings, the batch's shape, and the precision.
+
+class Workload(NamedTuple):
+    model: dict[str, int]
+    batch: tuple[int, int]
+    precision: str | None
+    systems: tuple[str, ...] = ("dsx", "eager", "torch.compile")
+
+
+_WITH_GRAPHS = ("dsx", "dsx, graphs", "eager", "torch.compile", "torch.compile, graphs")
+# On a GPU, the first is bound by its products and the second by launches.
 WORKLOADS = {
-    "cuda": (
-        {"words": 32000, "width": 2048, "heads": 16, "layers": 8},
-        (4, 2048),
-        "bf16",
-    ),
-    "cpu": ({"words": 2048, "width": 256, "heads": 4, "layers": 2}, (2, 128), None),
+    "cuda": [
+        Workload(
+            {"words": 32000, "width": 2048, "heads": 16, "layers": 8}, (4, 2048), "bf16"
+        ),
+        Workload(
+            {"words": 2048, "width": 256, "heads": 4, "layers": 12},
+            (2, 128),
+            "bf16",
+            _WITH_GRAPHS,
+        ),
+    ],
+    "cpu": [
+        Workload({"words": 2048, "width": 256, "heads": 4, "layers": 2}, (2, 128), None)
+    ],
 }
-WARM_UP_STEPS, ROUNDS, STEPS_IN_A_ROUND = 2, 5, 4
+ROUNDS, STEPS_IN_A_ROUND = 5, 4
 RATE, MAX_NORM = 1e-4, 1.0
 
 
 def _prepare(system, model, precision):
     """A function that takes a step, and returns the loss."""
+    graphs, system = system.endswith(", graphs"), system.removesuffix(", graphs")
     if system == "dsx":
-        dsx.compile(model, precision=precision)
+        dsx.compile(model, precision=precision, cuda_graphs=graphs)
         optimizer = dsx.optim.AdamW(model.parameters(), RATE, max_grad_norm=MAX_NORM)
     else:
         optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
-    forward = torch.compile(model) if system == "torch.compile" else model
+    mode = "reduce-overhead" if graphs else None
+    forward = torch.compile(model, mode=mode) if system == "torch.compile" else model
     device = next(model.parameters()).device
 
     def step(batch):
@@ -46,8 +65,8 @@ def _prepare(system, model, precision):
     return step
 
 
-def measure(device, system):
-    settings, shape, precision = WORKLOADS[device.type]
+def measure(device, system, number):
+    settings, shape, precision, _ = WORKLOADS[device.type][number]
     step = _prepare(system, Decoder(**settings).to(device), precision)
     # A part of the vocabulary, so that there is something to learn.
     batches = [
@@ -60,7 +79,7 @@ def measure(device, system):
         return (time.perf_counter() - start) / len(some), loss
 
     first, _ = time_steps(batches[:1])
-    time_steps(batches[:WARM_UP_STEPS])
+    time_steps(batches)
     times, losses = zip(*(time_steps(batches) for _ in range(ROUNDS)), strict=True)
     return {
         "first": first,

@@ -2,6 +2,7 @@
 // with libtorch.
 
 #include "runtime/cpu/Arena.h"
+#include "runtime/cpu/CpuBackend.h"
 #include "runtime/cpu/HostProduct.h"
 #include "test/runtime/Devices.h"
 
@@ -125,6 +126,75 @@ TEST_P(ExecutableTest, CallsBackToReadAndToFill) {
   run(builder, tensors, call);
   EXPECT_EQ(calls,
             (std::vector<Shape>{{0, 7, 3}, {0, 7, -2}, {2, 0, 3, 2, -4}}));
+}
+
+/// Each call adds an input to its gradients three times, through the arena.
+class ReplayTest : public testing::Test {
+protected:
+  ReplayTest() {
+    int input = builder.bind({2}), gradients = builder.bind({2});
+    builder.getFunction().mutable_bindings(1)->set_role(
+        proto::Binding::GRADIENTS);
+    int adds = builder.condition(proto::Condition::HAS_GRADIENTS);
+    int staged = builder.scratch({2});
+    builder.add({input}, {staged}).mutable_copy();
+    for (int times = 0; times < 3; ++times)
+      builder.add({staged}, {gradients}).mutable_copy()->set_add_when(adds);
+    executable.emplace(builder.program, makeCpuBackend);
+    executable->setRecorder([this](Work work) {
+      ++recordings;
+      return work;
+    });
+  }
+
+  void run(float input, const at::Tensor &gradients, bool adds = true,
+           Call call = {}) {
+    inputs.push_back(at::full({2}, input));
+    call.bindings = {bindTensor(inputs.back(), at::kCPU),
+                     bindTensor(gradients, at::kCPU)};
+    call.conditions = {adds};
+    executable->run("f", call);
+  }
+
+  ProgramBuilder builder;
+  std::optional<Executable> executable;
+  /// Kept, so that each has another address.
+  std::vector<at::Tensor> inputs;
+  at::Tensor sum = at::zeros({2});
+  int recordings = 0;
+};
+
+TEST_F(ReplayTest, RecordsOnceAndReadsEachCallsInputs) {
+  for (float input : {1, 2, 3, 4, 5})
+    run(input, sum);
+  EXPECT_TRUE(sum.equal(at::full({2}, 45.0)));
+  EXPECT_EQ(recordings, 1);
+  EXPECT_EQ(executable->countReplayed(), 9);
+}
+
+TEST_F(ReplayTest, TellsAddressesAndConditionsApart) {
+  at::Tensor other = at::zeros({2});
+  for (int round = 0; round < 4; ++round) {
+    run(1, sum);
+    run(2, other);
+    run(5, sum, /*adds=*/false);
+    EXPECT_TRUE(sum.equal(at::full({2}, 5.0)));
+  }
+  EXPECT_TRUE(other.equal(at::full({2}, 24.0)));
+  EXPECT_EQ(recordings, 3);
+}
+
+TEST_F(ReplayTest, ShowsEachInstructionToAnObserver) {
+  int seen = 0;
+  Call call;
+  call.observe = [&](const proto::Instruction &) {
+    ++seen;
+    return nullptr;
+  };
+  for (int round = 0; round < 5; ++round)
+    run(1, sum, /*adds=*/true, call);
+  EXPECT_EQ(seen, 20);
+  EXPECT_EQ(recordings, 0);
 }
 
 TEST_P(ExecutableTest, ChecksBindings) {

@@ -16,8 +16,9 @@ const char *dsxTakeGpuFault();
 int64_t dsxCountSynchronizations();
 int64_t dsxCountLaunches();
 int64_t dsxCountEventWaits();
-/// Calls of libtorch's flash kernels, or of the memory-efficient ones.
-int64_t dsxCountAttention(bool flash);
+/// Calls of libtorch's memory-efficient kernels (0), of flash (1) or of cuDNN
+/// (2).
+int64_t dsxCountAttention(int kernel);
 
 /// The driver will ignore the event wait that has this number in the count.
 void dsxDropEventWait(int64_t number);

@@ -222,6 +222,15 @@ DSX_EXPORT CUresult cuLaunchKernel(CUfunction function, unsigned gridX,
   return CUDA_SUCCESS;
 }
 
+// A graph is a function that queues its work again, on PyTorch's current
+// stream.
+DSX_EXPORT CUresult cuGraphLaunch(CUgraphExec graph, CUstream) {
+  NEED_CONTEXT();
+  REFUSE_IF(!graph, INVALID_VALUE);
+  reinterpret_cast<void (*)()>(graph)();
+  return CUDA_SUCCESS;
+}
+
 DSX_EXPORT CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags,
                                                int) {
   NEED_CONTEXT();

@@ -6,9 +6,11 @@
 #include "test/gpu/doubles/TorchDevice.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/SDPBackend.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/rand.h>
 #include <torch/library.h>
@@ -19,7 +21,9 @@ namespace {
 using at::Tensor;
 using Scale = std::optional<double>;
 
-std::array<std::atomic<int64_t>, 2> calls;
+enum Kernel : uint8_t { Efficient, Flash, Cudnn };
+
+std::array<std::atomic<int64_t>, 3> calls;
 
 void checkRows(const Tensor &tensor, const Tensor &query,
                bool mayBroadcast = false) {
@@ -40,12 +44,13 @@ void checkRows(const Tensor &tensor, const Tensor &query,
 Tensor toHost(const Tensor &tensor) { return tensor.cpu().to(at::kFloat); }
 
 struct Problem {
-  Problem(bool flash, const Tensor &query, const Tensor &key,
+  Problem(Kernel kernel, const Tensor &query, const Tensor &key,
           const Tensor &value, const Tensor &bias, bool causal, double dropout,
           Scale given)
       : options(query.options()), groups(key.size(1)), dropout(dropout),
         scale(given.value_or(1 / std::sqrt(query.size(3)))) {
-    ++calls[flash];
+    ++calls[kernel];
+    bool flash = kernel != Efficient;
     for (const Tensor &tensor : {query, key, value})
       checkRows(tensor, query);
     TORCH_CHECK(query.element_size() <= (flash ? 2 : 4) && dropout < 1,
@@ -63,9 +68,9 @@ struct Problem {
       scores += toHost(bias);
     }
     // Flash's diagonal ends at the last key.
-    int64_t diagonal = !causal ? key.size(2)
-                       : flash ? key.size(2) - query.size(2)
-                               : 0;
+    int64_t diagonal = !causal           ? key.size(2)
+                       : kernel == Flash ? key.size(2) - query.size(2)
+                                         : 0;
     future =
         at::ones({query.size(2), key.size(2)}, at::kBool).triu(diagonal + 1);
     scores.masked_fill_(future, -INFINITY);
@@ -128,7 +133,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, c10::SymInt, c10::SymInt, Tensor,
            Tensor, Tensor>
 runFlash(const Tensor &query, const Tensor &key, const Tensor &value,
          double dropout, bool causal, bool, Scale scale) {
-  Problem problem(true, query, key, value, {}, causal, dropout, scale);
+  Problem problem(Flash, query, key, value, {}, causal, dropout, scale);
   auto [output, lse, state] = problem.runForward();
   state = state.view(at::kUInt64).to(query.device());
   return {problem.packHeads(output),
@@ -150,7 +155,7 @@ runFlashBackward(const Tensor &grad, const Tensor &query, const Tensor &key,
                  const Tensor &, Scale scale) {
   TORCH_CHECK(lse.sizes() == query.sizes().slice(0, 3),
               "the lse has the wrong shape");
-  auto grads = Problem(true, query, key, value, {}, causal, dropout, scale)
+  auto grads = Problem(Flash, query, key, value, {}, causal, dropout, scale)
                    .runBackward(grad, output, lse, state);
   return {grads[0], grads[1], grads[2]};
 }
@@ -159,7 +164,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor>
 runEfficient(const Tensor &query, const Tensor &key, const Tensor &value,
              const std::optional<Tensor> &bias, bool wantsLse, double dropout,
              bool causal, Scale scale) {
-  Problem problem(false, query, key, value, bias.value_or(Tensor()), causal,
+  Problem problem(Efficient, query, key, value, bias.value_or(Tensor()), causal,
                   dropout, scale);
   auto [output, lse, state] = problem.runForward();
   lse = wantsLse ? at::constant_pad_nd(lse, {0, -query.size(2) & 31}, INFINITY)
@@ -177,15 +182,58 @@ runEfficientBackward(const Tensor &grad, const Tensor &query, const Tensor &key,
   TORCH_CHECK(lse.size(2) % 32 == 0, "LSE is not correctly aligned");
   TORCH_CHECK(output.transpose(1, 2).is_contiguous(),
               "the output's heads must lie side by side");
-  auto grads = Problem(false, query, key, value, bias, causal, dropout, scale)
-                   .runBackward(grad, output, lse, state);
+  auto grads =
+      Problem(Efficient, query, key, value, bias, causal, dropout, scale)
+          .runBackward(grad, output, lse, state);
   return {grads[0], grads[1], grads[2], wanted[3] ? grads[3] : Tensor()};
+}
+
+int64_t choose(const Tensor &, const Tensor &, const Tensor &,
+               const std::optional<Tensor> &, double, bool, Scale, bool) {
+  return static_cast<int64_t>(at::SDPBackend::cudnn_attention);
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor, c10::SymInt, c10::SymInt, Tensor,
+           Tensor, Tensor>
+runCudnn(const Tensor &query, const Tensor &key, const Tensor &value,
+         const std::optional<Tensor> &, bool, double, bool causal, bool,
+         Scale scale) {
+  Problem problem(Cudnn, query, key, value, {}, causal, 0, scale);
+  auto [output, lse, state] = problem.runForward();
+  return {at::empty_like(query).copy_(output),
+          lse.unsqueeze(3).to(query.device()),
+          {},
+          {},
+          query.size(2),
+          key.size(2),
+          {},
+          {},
+          {}};
+}
+
+std::tuple<Tensor, Tensor, Tensor>
+runCudnnBackward(const Tensor &grad, const Tensor &query, const Tensor &key,
+                 const Tensor &value, const Tensor &output, const Tensor &lse,
+                 const Tensor &, const Tensor &, const Tensor &, const Tensor &,
+                 const Tensor &, int64_t, int64_t, double, bool causal,
+                 Scale scale) {
+  TORCH_CHECK(lse.dim() == 4, "the lse has the wrong shape");
+  TORCH_CHECK(output.strides() == at::empty_like(query).strides() &&
+                  grad.strides() == output.strides(),
+              "the output and its gradient must lie as the queries do");
+  auto grads = Problem(Cudnn, query, key, value, {}, causal, 0, scale)
+                   .runBackward(grad, output, lse.squeeze(3), {});
+  return {grads[0], grads[1], grads[2]};
 }
 
 } // namespace
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+  library.impl("_fused_sdp_choice", choose);
+  library.impl("_scaled_dot_product_cudnn_attention", runCudnn);
+  library.impl("_scaled_dot_product_cudnn_attention_backward",
+               runCudnnBackward);
   library.impl("_scaled_dot_product_flash_attention", runFlash);
   library.impl("_scaled_dot_product_flash_attention_backward",
                runFlashBackward);
@@ -196,4 +244,4 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
 
 } // namespace dsx::doubles
 
-int64_t dsxCountAttention(bool flash) { return dsx::doubles::calls[flash]; }
+int64_t dsxCountAttention(int kernel) { return dsx::doubles::calls.at(kernel); }

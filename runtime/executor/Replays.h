@@ -1,0 +1,64 @@
+// Replays the passages of a function that do the very same from call to call,
+// so that a device can start each as one piece of work.
+//
+// A passage ends at a collective, at anything that depends on the seed or on a
+// measured size, and at any use of a tensor that callers make anew for each
+// call. Those instructions run as usual, so nothing is copied to a fixed place.
+
+#pragma once
+
+#include "runtime/executor/Backend.h"
+
+#include <list>
+#include <mutex>
+
+namespace dsx {
+
+using Work = std::function<void()>;
+
+/// Turns work into a cheaper way to do the same. It must not do it.
+using Recorder = std::function<Work(Work)>;
+
+struct Passage {
+  /// Those that run under the call's conditions.
+  std::vector<int> instructions;
+  /// Empty until a call gets there.
+  Work replay;
+};
+
+/// By their first instruction.
+using Passages = std::map<int, Passage>;
+
+/// The passages of one function, for each kind of call that keeps coming.
+class Replays {
+public:
+  /// All that decides what the passages of a call do.
+  struct Situation {
+    std::shared_ptr<const Plan> plan;
+    std::vector<bool> conditions;
+    /// Of the arena, and of the bindings that `lasts`.
+    std::vector<const std::byte *> addresses;
+
+    bool operator==(const Situation &) const = default;
+  };
+
+  /// Whether callers tend to pass the same memory again.
+  static bool lasts(const proto::Binding &binding);
+
+  /// Null until the situation has come often enough to be worth recording.
+  std::shared_ptr<Passages> find(const proto::Function &function,
+                                 Situation situation);
+
+private:
+  struct Entry {
+    Situation situation;
+    int calls = 0;
+    std::shared_ptr<Passages> passages;
+  };
+
+  std::mutex mutex;
+  /// The most recently used comes first.
+  std::list<Entry> entries;
+};
+
+} // namespace dsx
