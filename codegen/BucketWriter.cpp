@@ -116,14 +116,19 @@ void BucketWriter::emit(AccumulateOp op) {
       bindBucket(Binding::GRADIENTS, op.getTarget(), op.getValue().getType());
   if (viewOf(op.getValue()) == gradients)
     return;
-  proto::Copy &add = *out.add(viewOf(op.getValue()), gradients).mutable_copy();
+  describeAccumulation(
+      op, *out.add(viewOf(op.getValue()), gradients).mutable_copy());
+}
+
+void BucketWriter::describeAccumulation(AccumulateOp op, proto::Copy &add) {
   add.set_scale(op.getScale().convertToDouble());
   add.set_add_when(bucketCondition(Condition::HAS_GRADIENTS, op.getTarget()));
 }
 
-void BucketWriter::startInto(Operation *op, proto::Collective::Kind kind) {
+proto::Collective &BucketWriter::startInto(Operation *op,
+                                           proto::Collective::Kind kind) {
   Strided output = place(op->getResult(0));
-  start(op, kind, dense(op->getOperand(0)), output);
+  return start(op, kind, dense(op->getOperand(0)), output);
 }
 
 void BucketWriter::emit(AllGatherOp op) {
@@ -133,7 +138,9 @@ void BucketWriter::emit(ReplicateOp op) {
   startInto(op, proto::Collective::BROADCAST);
 }
 void BucketWriter::emit(ReduceScatterOp op) {
-  startInto(op, proto::Collective::REDUCE_SCATTER);
+  proto::Collective &action = startInto(op, proto::Collective::REDUCE_SCATTER);
+  if (AccumulateOp accumulate = placement.findAccumulation(op))
+    describeAccumulation(accumulate, *action.mutable_store());
 }
 
 void BucketWriter::emit(AllReduceOp op) {

@@ -39,7 +39,9 @@ private:
                      TensorType type);
   BucketOp findBucket(llvm::StringRef name);
   Strided bindWeights(llvm::StringRef name, TensorType type);
-  void startInto(mlir::Operation *op, proto::Collective::Kind kind);
+  void describeAccumulation(AccumulateOp op, proto::Copy &add);
+  proto::Collective &startInto(mlir::Operation *op,
+                               proto::Collective::Kind kind);
 };
 
 } // namespace dsx

@@ -11,7 +11,8 @@ namespace dsx {
 struct Emitter {
   Emitter(FuncOp source, ProgramParts &parts, proto::Function &function)
       : parts(parts), function(function),
-        placement(source, parts.symbols, parts.bucketNumbers), out(function) {}
+        placement(source, parts.symbols, parts.bucketNumbers, parts.onHost),
+        out(function) {}
 
   Strided viewOf(mlir::Value value) const { return views.at(value); }
   llvm::SmallVector<Strided> viewsOf(mlir::ValueRange values) const;

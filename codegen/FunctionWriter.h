@@ -28,6 +28,7 @@ struct ProgramParts {
   const proto::Interface &interface;
   SizeTable sizes;
   KernelLibrary &kernels;
+  bool onHost;
   BucketNumbers bucketNumbers;
   /// The index in Interface.mesh of each set of places along `pp`.
   std::map<llvm::SmallVector<int64_t>, int32_t> groups;

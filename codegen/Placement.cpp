@@ -117,8 +117,8 @@ TensorType payloadOf(Value value) {
 }
 
 Placement::Placement(FuncOp function, SymbolTable &symbols,
-                     const BucketNumbers &bucketNumbers)
-    : symbols(symbols), bucketNumbers(bucketNumbers) {
+                     const BucketNumbers &bucketNumbers, bool onHost)
+    : symbols(symbols), bucketNumbers(bucketNumbers), onHost(onHost) {
   for (InputOp input : function.getOps<InputOp>())
     inputs[input.getIndex()].push_back(input);
   for (Operation &op : llvm::reverse(*function.getBody())) {
@@ -181,6 +181,15 @@ std::optional<int32_t> Placement::findAccumulatedBucket(Operation *op) const {
                                      : std::optional(found->second);
 }
 
+AccumulateOp Placement::findAccumulation(ReduceScatterOp op) const {
+  // NCCL can only overwrite.
+  if (!onHost || !op || op->hasAttr("activation"))
+    return nullptr;
+  Operation *wait = *op->user_begin();
+  return wait->hasOneUse() ? dyn_cast<AccumulateOp>(*wait->user_begin())
+                           : nullptr;
+}
+
 bool Placement::movesRows(SplitAttr split, TensorType type) const {
   // Gloo and NCCL make a call for each row, so only one dimension may count
   // them.
@@ -219,13 +228,17 @@ void Placement::lend(Value value, const Strided &view) {
 }
 
 void Placement::visitAccumulate(AccumulateOp op) {
-  auto pack = op.getValue().getDefiningOp<PackOp>();
-  if (!pack || !pack->hasOneUse() || op.getScale().convertToDouble() != 1 ||
-      llvm::none_of(pack.getInputs(), findFirstWriter))
+  Value value = op.getValue();
+  auto pack = value.getDefiningOp<PackOp>();
+  auto wait = value.getDefiningOp<WaitOp>();
+  if (pack && pack->hasOneUse() && op.getScale().convertToDouble() == 1 &&
+      llvm::any_of(pack.getInputs(), findFirstWriter))
+    inPlace.insert(pack);
+  else if (!wait ||
+           !findAccumulation(wait.getToken().getDefiningOp<ReduceScatterOp>()))
     return;
-  inPlace.insert(pack);
-  destinations[pack] = bind(proto::Binding::GRADIENTS,
-                            bucketNumbers.at(op.getTarget()), pack.getType());
+  destinations[value] = bind(proto::Binding::GRADIENTS,
+                             bucketNumbers.at(op.getTarget()), typeOf(value));
 }
 
 void Placement::visitPack(PackOp pack) {

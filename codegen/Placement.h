@@ -37,7 +37,7 @@ using BucketNumbers = llvm::StringMap<int32_t>;
 class Placement {
 public:
   Placement(FuncOp function, mlir::SymbolTable &symbols,
-            const BucketNumbers &bucketNumbers);
+            const BucketNumbers &bucketNumbers, bool onHost);
 
   /// The view that the op defining `value` is to write it to.
   Strided getDestination(mlir::Value value) const {
@@ -53,6 +53,9 @@ public:
   /// The bucket in whose gradients `op` is the first to write a member of such
   /// a pack.
   std::optional<int32_t> findAccumulatedBucket(mlir::Operation *op) const;
+
+  /// The dsx.accumulate that a reduce-scatter does as it sums, or null.
+  AccumulateOp findAccumulation(ReduceScatterOp op) const;
 
   /// Whether a gather or reduce-scatter with this split moves the rows of a
   /// tensor where they lie.
@@ -79,6 +82,7 @@ private:
 
   mlir::SymbolTable &symbols;
   const BucketNumbers &bucketNumbers;
+  bool onHost;
   llvm::DenseMap<mlir::Value, Strided> destinations;
   llvm::DenseSet<mlir::Operation *> inPlace;
   llvm::DenseMap<mlir::Operation *, int32_t> firstWriters;

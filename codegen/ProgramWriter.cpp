@@ -208,6 +208,7 @@ FailureOr<proto::Program> writeProgram(ModuleOp module,
                      *program.mutable_interface(),
                      SizeTable(program),
                      kernels,
+                     options.target.chip.empty(),
                      {},
                      {},
                      {}};

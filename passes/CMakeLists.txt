@@ -46,6 +46,7 @@ dsx_compiler_library(dsx_passes
   memory/KeepGathered.cpp
   memory/MemoryPlan.cpp
   memory/Offload.cpp
+  memory/OrderProducts.cpp
   memory/Recompute.cpp
   memory/RecomputePolicy.cpp
   memory/SpecializeBackward.cpp

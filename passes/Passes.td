@@ -281,6 +281,15 @@ def KeepGathered : Dsx_Pass<"dsx-keep-gathered"> {
   }];
 }
 
+def OrderProducts : Dsx_Pass<"dsx-order-products"> {
+  let summary = "Frees large gathered weights before their gradient is made";
+  let description = [{
+    Needs split phases. Of a linear layer's two products in a backward, the one
+    that reads the gathered weights moves first if it narrows eightfold or more,
+    as that of a vocabulary does.
+  }];
+}
+
 def Offload : Dsx_Pass<"dsx-offload"> {
   let summary = "Marks what lies off the device between its uses";
   let description = [{

@@ -87,13 +87,16 @@ std::vector<Phase> getPhases(const PipelineOptions &options,
   // Specialise last, so that every backward has the same forward and order.
   // Collect after the last split: a running sum must not be saved in between.
   // Chunk before the order is set: a chunk's gradients are complete later.
+  // Products change places only where no gather could run under the first.
   auto sizes = llvm::to_vector(plan.sizes);
   addPhase(
       phases, plannedPhase,
       createSplitPhases(
           {plan.level, options.recompute != "none", options.onGpu, sizes}),
       plan.chunkRows ? createChunk({plan.chunkRows, sizes}) : nullptr,
-      createKeepGathered(), createOrderCollectives(),
+      createKeepGathered(),
+      options.backgroundTransport ? nullptr : createOrderProducts(),
+      createOrderCollectives(),
       createSpecializeBackward(
           {!options.cotangents, llvm::to_vector(options.cotangents.value_or(
                                     std::vector<int64_t>()))}),

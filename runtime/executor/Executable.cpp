@@ -222,7 +222,12 @@ private:
            room);
   }
 
-  Transport::Ticket start(int axis, Transfer transfer) {
+  Transport::Ticket start(const proto::Collective &collective,
+                          Transfer transfer) {
+    int axis = collective.axis();
+    const proto::Copy &store = collective.store();
+    transfer.scale = store.has_scale() ? store.scale() : 1;
+    transfer.adds = store.has_add_when() && call.conditions[store.add_when()];
     if (!isExchange(transfer.kind)) {
       transfer.input = inputs.empty() ? nullptr : inputs[0].data;
       transfer.output = outputs[0].data;
@@ -247,7 +252,7 @@ private:
     locate(instruction.outputs(), outputs);
     if (instruction.has_collective()) {
       tickets[index] =
-          start(instruction.collective().axis(), plan.transfers.at(index));
+          start(instruction.collective(), plan.transfers.at(index));
     } else if (instruction.has_move()) {
       moves[index] =
           backend.startMove(outputs[0].data, inputs[0].data,

@@ -273,9 +273,12 @@ private:
         function.views(instruction.inputs(0)).type() !=
             function.views(instruction.outputs(0)).type())
       fail("its input and output have different element types");
+    bool scatters = collective.kind() == proto::Collective::REDUCE_SCATTER;
+    checkAddWhen(collective.store());
+    if (collective.has_store() && !(scatters && program.chip().empty()))
+      fail("it cannot scale or add to its output");
     if (!collective.by_rows())
       return;
-    bool scatters = collective.kind() == proto::Collective::REDUCE_SCATTER;
     int whole = scatters ? instruction.inputs(0) : instruction.outputs(0);
     if (!(scatters || (gathers && instruction.inputs().empty())) ||
         function.views(whole).sizes_size() != 3)

@@ -44,7 +44,7 @@ public:
   }
 
   void reduce(const std::byte *whole, std::byte *piece, const Shares &shares,
-              proto::ElementType type, Watch &watch) override {
+              const Summation &how, Watch &watch) override {
     int64_t longest = shares.getLongest();
     int64_t part = std::min(longest, kStagingBytes / ranks / 64 * 64);
     if (std::ssize(staging) < part * ranks)
@@ -70,7 +70,7 @@ public:
         for (int peer = 0; peer < ranks; ++peer)
           terms[peer] =
               peer == rank ? whole + run.inWhole : getStaged(peer, run);
-        addTerms(type, terms, piece + done + run.inPart, run.bytes);
+        addTerms(how, terms, piece + done + run.inPart, run.bytes);
       });
     }
   }

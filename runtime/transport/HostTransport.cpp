@@ -40,8 +40,11 @@ void HostTransport::perform(const Transfer &transfer) {
   bool scatters = transfer.kind == proto::Collective::REDUCE_SCATTER;
   bool reduces = scatters || transfer.kind == proto::Collective::ALL_REDUCE;
   std::byte *own = transfer.output + (scatters ? 0 : shares.bounds[getRank()]);
+  Summation how{transfer.type, transfer.scale, transfer.adds};
   if (reduces && getRanks() > 1)
-    link->reduce(transfer.input, own, shares, transfer.type, watch);
+    link->reduce(transfer.input, own, shares, how, watch);
+  else if (scatters)
+    addTerms(how, {&transfer.input, 1}, own, ownBytes);
   else if (transfer.input && transfer.input != own && ownBytes > 0)
     std::memcpy(own, transfer.input, ownBytes);
   if (!scatters && getRanks() > 1)

@@ -3,9 +3,9 @@
 
 #pragma once
 
-#include "runtime/program/Program.pb.h"
 #include "runtime/transport/Message.h"
 #include "runtime/transport/Shares.h"
+#include "runtime/transport/Sum.h"
 
 #include <atomic>
 #include <cstddef>
@@ -43,7 +43,7 @@ public:
   /// Writes the sum over all ranks of the rank's piece of `whole` to `piece`,
   /// which may be that very piece. Terms are added in the order of the ranks.
   virtual void reduce(const std::byte *whole, std::byte *piece,
-                      const Shares &shares, proto::ElementType type,
+                      const Shares &shares, const Summation &how,
                       Watch &watch) = 0;
 
   /// Moves all `messages` at once, with only their peers taking part.

@@ -127,7 +127,7 @@ public:
   }
 
   void reduce(const std::byte *whole, std::byte *piece, const Shares &shares,
-              proto::ElementType type, Watch &watch) override {
+              const Summation &how, Watch &watch) override {
     // A slot has a part for each peer, in the order of the ranks.
     int64_t part = getPartBytes();
     auto getPart = [&](int from, int to, int64_t round) {
@@ -143,7 +143,7 @@ public:
         for (int peer = 0; peer < ranks; ++peer)
           terms[peer] = peer == rank ? whole + run.inWhole
                                      : getPart(peer, rank, round) + run.inPart;
-        addTerms(type, terms, piece + round * part + run.inPart, run.bytes);
+        addTerms(how, terms, piece + round * part + run.inPart, run.bytes);
       });
     };
     runRounds(shares, part, watch, fill, read);

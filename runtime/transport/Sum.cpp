@@ -13,10 +13,12 @@
 namespace dsx {
 
 template <typename Element, typename Total = Element>
-static void addAs(std::span<const std::byte *const> terms, std::byte *sum,
-                  int64_t bytes) {
+static void addAs(const Summation &how, std::span<const std::byte *const> terms,
+                  std::byte *sum, int64_t bytes) {
+  if (!std::is_floating_point_v<Total> && how.scale != 1)
+    fail("cannot scale a sum of integers");
   // Totals build up apart from `sum`, which may be a term not yet read.
-  constexpr int64_t kBlock = 1024;
+  constexpr int64_t kBlock = 256;
   std::array<Total, kBlock> totals;
   int64_t elements = bytes / static_cast<int64_t>(sizeof(Element));
   for (int64_t start = 0; start < elements; start += kBlock) {
@@ -25,45 +27,51 @@ static void addAs(std::span<const std::byte *const> terms, std::byte *sum,
       return reinterpret_cast<const Element *>(terms[index]) + start;
     };
     const Element *first = getTerm(0);
-    const Element *second = getTerm(1);
     for (int64_t i = 0; i < count; ++i)
-      totals[i] = static_cast<Total>(first[i]) + static_cast<Total>(second[i]);
-    for (size_t index = 2; index < terms.size(); ++index) {
+      totals[i] = static_cast<Total>(first[i]);
+    for (size_t index = 1; index < terms.size(); ++index) {
       const Element *term = getTerm(index);
       for (int64_t i = 0; i < count; ++i)
         totals[i] += static_cast<Total>(term[i]);
     }
-    std::copy_n(totals.begin(), count,
-                reinterpret_cast<Element *>(sum) + start);
+    Element *output = reinterpret_cast<Element *>(sum) + start;
+    auto scale = static_cast<Total>(how.scale);
+    if (how.adds)
+      for (int64_t i = 0; i < count; ++i)
+        output[i] = static_cast<Element>(static_cast<Total>(output[i]) +
+                                         scale * totals[i]);
+    else
+      for (int64_t i = 0; i < count; ++i)
+        output[i] = static_cast<Element>(scale * totals[i]);
   }
 }
 
-void addTerms(proto::ElementType type, std::span<const std::byte *const> terms,
+void addTerms(const Summation &how, std::span<const std::byte *const> terms,
               std::byte *sum, int64_t bytes) {
-  switch (type) {
+  switch (how.type) {
   case proto::F32:
   case proto::C64:
-    return addAs<float>(terms, sum, bytes);
+    return addAs<float>(how, terms, sum, bytes);
   case proto::F64:
   case proto::C128:
-    return addAs<double>(terms, sum, bytes);
+    return addAs<double>(how, terms, sum, bytes);
   case proto::F16:
-    return addAs<c10::Half, float>(terms, sum, bytes);
+    return addAs<c10::Half, float>(how, terms, sum, bytes);
   case proto::BF16:
-    return addAs<c10::BFloat16, float>(terms, sum, bytes);
+    return addAs<c10::BFloat16, float>(how, terms, sum, bytes);
   case proto::BOOL:
-    return addAs<bool, int>(terms, sum, bytes);
+    return addAs<bool, int>(how, terms, sum, bytes);
   case proto::U8:
   case proto::I8:
-    return addAs<uint8_t>(terms, sum, bytes);
+    return addAs<uint8_t>(how, terms, sum, bytes);
   case proto::I16:
-    return addAs<uint16_t>(terms, sum, bytes);
+    return addAs<uint16_t>(how, terms, sum, bytes);
   case proto::I32:
-    return addAs<uint32_t>(terms, sum, bytes);
+    return addAs<uint32_t>(how, terms, sum, bytes);
   case proto::I64:
-    return addAs<uint64_t>(terms, sum, bytes);
+    return addAs<uint64_t>(how, terms, sum, bytes);
   default:
-    fail("cannot add elements of type ", static_cast<int>(type));
+    fail("cannot add elements of type ", static_cast<int>(how.type));
   }
 }
 

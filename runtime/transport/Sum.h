@@ -11,10 +11,18 @@
 
 namespace dsx {
 
-/// Adds two or more `terms` of `bytes` each, in order. `sum` may be one of
+struct Summation {
+  proto::ElementType type;
+  /// For floats: a factor for the total, and whether that is then added to
+  /// what `sum` holds.
+  double scale = 1;
+  bool adds = false;
+};
+
+/// Adds one or more `terms` of `bytes` each, in order. `sum` may be one of
 /// them. 16-bit floats are added in 32 bits, integers wrap, and booleans are
 /// or-ed.
-void addTerms(proto::ElementType type, std::span<const std::byte *const> terms,
+void addTerms(const Summation &how, std::span<const std::byte *const> terms,
               std::byte *sum, int64_t bytes);
 
 } // namespace dsx

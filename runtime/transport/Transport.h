@@ -32,6 +32,10 @@ struct Transfer {
   /// reduce-scatter or a gather without an input may have these.
   int64_t rows = 1;
   int64_t granule = 1;
+  /// Only on the host, a reduce-scatter of floats may scale its sum, and add it
+  /// to the output.
+  double scale = 1;
+  bool adds = false;
 };
 
 /// The ranks that a transport joins.

@@ -349,6 +349,34 @@ TEST_P(RanksTest, ARankThatRaisesTellsItsPeer) {
   });
 }
 
+TEST_P(RanksTest, OnlyHostsScaleAndAddAsTheyReduce) {
+  ProgramBuilder builder;
+  int terms = builder.bind({4}), piece = builder.bind({2});
+  int start = builder.start(proto::Collective::REDUCE_SCATTER, {terms}, piece);
+  builder.wait(start);
+  proto::Copy &store = *builder.getFunction()
+                            .mutable_instructions(start)
+                            ->mutable_collective()
+                            ->mutable_store();
+  store.set_scale(0.5);
+  store.set_add_when(builder.condition(proto::Condition::HAS_GRADIENTS));
+
+  onMeshes(GetParam(), 2, [&](Mesh &mesh, int rank) {
+    at::Tensor sum = at::full({2}, NAN);
+    auto reduce = [&](bool adds) {
+      runOn(getDevice(GetParam(), rank), builder,
+            {at::arange(4.0) * (rank + 1), sum}, {{}, {}, {adds}, 0, &mesh});
+    };
+    if (!getDevice(GetParam()).is_cpu()) {
+      EXPECT_THAT([&] { reduce(false); }, failsWith("cannot scale or add"));
+      return;
+    }
+    reduce(false);
+    reduce(true);
+    EXPECT_TRUE(sum.equal((at::arange(2.0) + 2 * rank) * 3));
+  });
+}
+
 INSTANTIATE_TEST_SUITE_P(, RanksTest, testing::ValuesIn(listTransports()),
                          DeviceTest::getName);
 

@@ -304,7 +304,7 @@ TEST(Sum, AddsSixteenBitFloatsInThirtyTwoBits) {
   at::Tensor one = at::ones({1}, at::kBFloat16), big = one * 256;
   std::vector<const std::byte *> terms{bytesOf(big), bytesOf(one),
                                        bytesOf(one)};
-  addTerms(proto::BF16, terms, bytesOf(big), 2);
+  addTerms({proto::BF16}, terms, bytesOf(big), 2);
   EXPECT_EQ(big.item<float>(), 258);
 }
 

@@ -133,7 +133,7 @@ bool areBuffersLegal(const ncclComm &comm, const Call &call) {
 void combine(const Call &call, std::span<const std::byte *const> terms,
              std::byte *output) {
   if (terms.size() > 1 && call.op == ncclSum)
-    return addTerms(call.type, terms, output, call.bytes);
+    return addTerms({call.type}, terms, output, call.bytes);
   for (int64_t index = 0; index < call.bytes; ++index)
     output[index] = (*std::ranges::max_element(
         terms, {}, [&](const std::byte *term) { return term[index]; }))[index];

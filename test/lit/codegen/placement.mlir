@@ -7,14 +7,14 @@
 // CHECK-NEXT: matmul input0, [[W]] -> frame.0
 // CHECK-NEXT: [[TANH:kernel_[0-9a-f]+]] frame.0 -> output0
 
-// The gradient is written into the buffer that is sent.
+// The gradient is written into the buffer that is sent, and summed into its place.
 // CHECK-LABEL: backward:
 // CHECK:      matmul {{.*}} -> [[G:t[0-9]+]]
 // CHECK-NEXT: accumulate deferred0 -> [[G]] if has_deferred
 // CHECK-NEXT: copy [[G]] -> deferred0 if deferring
-// CHECK-NEXT: reduce_scatter [[G]] -> [[S:t[0-9]+]] if reducing
+// CHECK-NEXT: reduce_scatter [[G]] -> gradients0 if reducing
 // CHECK-NEXT: wait #{{[0-9]+}} if reducing
-// CHECK-NEXT: accumulate [[S]] -> gradients0 if reducing
+// CHECK-NOT:  accumulate
 
 // Equal regions are one kernel. Each piece is computed where it belongs.
 // CHECK-LABEL: targets:
