@@ -12,8 +12,6 @@ namespace {
 /// Sketches are not exact, and advice should be on the safe side.
 constexpr double caution = 1.1;
 
-bool wantsAny(const Layout &) { return true; }
-
 class Adviser {
 public:
   Adviser(const Job &job, Profiles &profiles) : job(job), profiles(profiles) {}
@@ -31,7 +29,7 @@ private:
   bool fits(Job changed) {
     changed.budget = std::llround(static_cast<double>(job.budget) / caution);
     return Candidates(changed, profiles, {listThrifts(changed).back()})
-        .next(wantsAny)
+        .next()
         .has_value();
   }
 
@@ -111,7 +109,7 @@ private:
     Job hopeless = job;
     hopeless.budget = 1;
     Candidates all(hopeless, profiles, {listThrifts(job).back()});
-    all.next(wantsAny);
+    all.next();
     if (all.leanest)
       advice.push_back(formatBytes(caution * all.leanest->sketch.getMemory()) +
                        " for each rank");

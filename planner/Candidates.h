@@ -21,9 +21,11 @@ public:
   /// `thrifts` go from the fastest to the leanest.
   Candidates(const Job &job, Profiles &profiles, std::vector<Thrift> thrifts);
 
+  static bool wantsAny(const Layout &) { return true; }
   /// The next that is `wanted`, unless it would take over `slowest` seconds.
-  std::optional<Candidate> next(llvm::function_ref<bool(const Layout &)> wanted,
-                                double slowest = INFINITY);
+  std::optional<Candidate>
+  next(llvm::function_ref<bool(const Layout &)> wanted = wantsAny,
+       double slowest = INFINITY);
 
   /// Says that one did not fit, so that it and its like are judged more
   /// strictly.

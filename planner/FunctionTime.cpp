@@ -115,14 +115,14 @@ private:
 
 } // namespace
 
-void Spending::add(const Spending &other, double times) {
+void Spending::add(const Spending &other) {
   for (auto part :
        {&Spending::products, &Spending::fp8Products, &Spending::attention,
         &Spending::kernels, &Spending::sharing, &Spending::waiting,
         &Spending::update, &Spending::idle})
-    this->*part += times * other.*part;
+    this->*part += other.*part;
   for (const auto &[axis, bytes] : other.traffic)
-    traffic[axis] += times * bytes;
+    traffic[axis] += bytes;
 }
 
 FunctionTime timeFunction(const SizedProgram &sized,

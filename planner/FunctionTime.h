@@ -10,7 +10,7 @@ namespace dsx {
 
 /// Where a rank's time goes, in seconds.
 struct Spending {
-  void add(const Spending &other, double times = 1);
+  void add(const Spending &other);
 
   double products = 0, fp8Products = 0, attention = 0;
   /// All other instructions.

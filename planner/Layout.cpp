@@ -27,10 +27,8 @@ void setMemory(const Job &job, const Layout &layout, bool pinned,
       !options.has_memory_budget())
     options.set_memory_budget(formatBudget(job.budget));
   if (pinned && options.has_memory_budget() && options.memory_plan().empty())
-    for (int64_t entry :
-         {layout.thrift.level, layout.thrift.chunkRows,
-          int64_t{std::ranges::count(options.offload(), "activations") > 0 &&
-                  (job.cluster.isGpu() || options.has_offload_dir())}})
+    for (int64_t entry : {layout.thrift.level, layout.thrift.chunkRows,
+                          int64_t{job.offloads("activations")}})
       options.add_memory_plan(entry);
 }
 
@@ -53,6 +51,11 @@ void setLinks(const Cluster &cluster, const Layout &layout,
 }
 
 } // namespace
+
+bool Job::offloads(std::string_view part) const {
+  return (cluster.isGpu() || given.has_offload_dir()) &&
+         std::ranges::count(given.offload(), part) > 0;
+}
 
 std::vector<int64_t> Job::getSymbols(int64_t count) const {
   std::vector<int64_t> values = symbols;

@@ -13,6 +13,8 @@ namespace dsx {
 struct Job {
   /// The values of the symbols for a micro-batch of so many rows.
   std::vector<int64_t> getSymbols(int64_t rows) const;
+  /// Whether "optimizer", "parameters" or "activations" leave the device.
+  bool offloads(std::string_view part) const;
 
   Cluster cluster;
   /// All that is set here is kept; a `dp` of 0 is not set.

@@ -256,7 +256,6 @@ Verdict judgeGiven(const Job &job, Profiles &profiles) {
   if (!job.given.has_memory_budget())
     thrifts.resize(1);
   Candidates candidates(job, profiles, thrifts);
-  auto any = [](const Layout &) { return true; };
   auto judgeExactly = [&](const Layout &layout) {
     try {
       return judge(job, profiles.model, layout, /*pinned=*/false);
@@ -266,7 +265,7 @@ Verdict judgeGiven(const Job &job, Profiles &profiles) {
     }
   };
   std::optional<Verdict> verdict;
-  while (std::optional<Candidate> next = candidates.next(any)) {
+  while (std::optional<Candidate> next = candidates.next()) {
     verdict = judgeExactly(next->layout);
     int64_t bytes = verdict->forecast.findPeak().total();
     if (bytes <= job.budget)

@@ -17,11 +17,6 @@ struct Upkeep {
   double update = 0, bytes = 0;
 };
 
-bool offloads(const Job &job, const char *part) {
-  return (job.cluster.isGpu() || job.given.has_offload_dir()) &&
-         llvm::is_contained(job.given.offload(), part);
-}
-
 /// Such weights are the same on all data ranks but those `apart` along ep.
 void addUpkeep(const Job &job, const Layout &layout,
                const Profile::Weights &weights, int apart, Upkeep &upkeep) {
@@ -51,10 +46,10 @@ void addUpkeep(const Job &job, const Layout &layout,
   upkeep.reduce += time(Collective::REDUCE_SCATTER, sharers, trained);
   upkeep.reduce += time(Collective::ALL_REDUCE, replicas, trained / slices);
 
-  bool parksState = offloads(job, "optimizer");
+  bool parksState = job.offloads("optimizer");
   upkeep.update += timeUpdate(cluster, trained / slices, parksState);
   bool hasCopy = sent < stored && shards > 1;
-  if (!offloads(job, "parameters"))
+  if (!job.offloads("parameters"))
     upkeep.bytes += layout.zero == 3 ? stored / slices
                     : hasCopy        ? sent + (parksState ? 0 : stored / slices)
                                      : stored;
@@ -135,7 +130,7 @@ Sketch Sketcher::draw(const Layout &layout, const Profile &profile) {
   }
   // Weight gradients that wait keep gradients of about half the frame's size.
   constexpr double withGradients = 1.5;
-  double saved = offloads(job, "activations") ? 0 : profile.saved;
+  double saved = job.offloads("activations") ? 0 : profile.saved;
   if (layout.pp > 1)
     saved = (saved + stages * profile.handed) *
             (splitsBackward(layout.schedule) ? withGradients : 1);

@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from dsx import memory
+from dsx.compiled_graph import count_rows
 from dsx.eager.settling import MisfitError
 from dsx.eager.whole import PreparedWhole
 from dsx.engine import Engine, get_engine
@@ -34,13 +35,6 @@ def _read_item(
     if isinstance(inputs, Mapping):
         return (), dict(inputs), loss
     return (tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)), {}, loss
-
-
-def _count_rows(arguments: Any) -> int:
-    for leaf in tree_leaves(arguments):
-        if isinstance(leaf, torch.Tensor) and leaf.dim() > 0:
-            return leaf.shape[0]
-    return 1
 
 
 def count_elements(batch: Any) -> int:
@@ -165,7 +159,8 @@ def forward_backward(
         items = [_read_item(item, loss_fn) for item in micro_batches]
     engine.micro_batches = len(items)
     calls = _prepare(engine, items)
-    calls, shares = _plan_steps(engine, calls, [_count_rows(item) for item in items])
+    rows = [count_rows(tree_leaves(item)) for item in items]
+    calls, shares = _plan_steps(engine, calls, rows)
 
     ranks = engine.ranks
     # The program averages over the data ranks, and the shares already do.

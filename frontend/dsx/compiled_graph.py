@@ -1,7 +1,10 @@
 """A captured graph and the programs that it has been compiled to."""
 
 import functools
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
+
+import torch
 
 from dsx.agreement import digest
 from dsx.capture import Call, Graph
@@ -28,9 +31,13 @@ def expect_cotangents(captured: Graph) -> tuple[int, ...]:
     return tuple(scalars if scalars and not is_whole else possible)
 
 
-def count_rows(captured: Graph, call: Call) -> int:
-    arguments = call.inputs[: captured.count_arguments()]
-    return next((len(tensor) for tensor in arguments if tensor.dim() > 0), 1)
+def count_rows(leaves: Iterable[object]) -> int:
+    tensors = (leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
+    return next((len(tensor) for tensor in tensors if tensor.dim() > 0), 1)
+
+
+def count_call_rows(captured: Graph, call: Call) -> int:
+    return count_rows(call.inputs[: captured.count_arguments()])
 
 
 class CompiledGraph:

@@ -20,7 +20,7 @@ from dsx.budget import Budget
 from dsx.capture import Call, Graph, Tracer
 from dsx.capture.breaks.whole import WholeGraph
 from dsx.comm_hook import CommHook
-from dsx.compiled_graph import CompiledGraph, count_rows
+from dsx.compiled_graph import CompiledGraph, count_call_rows
 from dsx.compiler import Compiler
 from dsx.cuda_graphs import replay_as_graphs
 from dsx.eager.running import Misfit
@@ -338,7 +338,7 @@ class Engine:
             batch = self._describe_batch(graph.loss_only, call.symbols)
             graph = graph.fit(batch, self.budget.limit)
             self.budget.make_room(graph.count_demand(batch))
-        self.last_graph, self.last_rows = graph, count_rows(graph.captured, call)
+        self.last_graph, self.last_rows = graph, count_call_rows(graph.captured, call)
         kind = PipelinedInvocation if self.pipeline else Invocation
         return kind(self, graph, call.symbols)
 

@@ -76,8 +76,8 @@ def _measure_device(watch: _Stopwatch, device: torch.device) -> Iterator[str]:
         "thin": probes.probe_layer(side // 8, side // 2, 16, usual, device),
         "long": probes.probe_attention(1, side, usual, device),
         "short": probes.probe_attention(16, side // 8, usual, device),
-        "memory": probes.probe_memory(1 << (24 if on_cpu else 26), 1, device),
-        "cache": probes.repeat(probes.probe_memory(cache // 24, 1, device), 64),
+        "memory": probes.probe_memory(1 << (24 if on_cpu else 26), device),
+        "cache": probes.repeat(probes.probe_memory(cache // 24, device), 64),
         "ops": probes.probe_overhead(device),
     }
     times = watch.time({name: probe.run for name, probe in found.items()})

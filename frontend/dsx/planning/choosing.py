@@ -18,7 +18,7 @@ import torch
 
 from dsx.accumulation import count_elements
 from dsx.capture import Call, Graph
-from dsx.compiled_graph import count_rows, expect_cotangents
+from dsx.compiled_graph import count_call_rows, expect_cotangents
 from dsx.engine import Engine
 from dsx.errors import Error
 from dsx.options import Options
@@ -165,7 +165,7 @@ def _choose_at_first_call(
     engine: Engine, captured: Graph, call: Call, loss_only: bool
 ) -> None:
     calls = engine.micro_batches if loss_only else 0
-    own = [count_rows(captured, call), calls, list(call.symbols)]
+    own = [count_call_rows(captured, call), calls, list(call.symbols)]
     offers = engine.ranks.exchange(own, "the sizes of the first batch")
     rows, calls = (max(offer[index] for offer in offers) for index in (0, 1))
     alike = (sizes for *_, sizes in offers if len(sizes) == len(call.symbols))
@@ -186,7 +186,7 @@ def _choose_from_example(engine: Engine, example: Any) -> None:
     captured, call = engine.capture_example(
         dict(max(batches, key=count_elements)), loss_only=is_list
     )
-    rows = count_rows(captured, call)
+    rows = count_call_rows(captured, call)
     calls, whole = len(batches) * is_list, rows * len(batches)
     _choose(engine, _Step(captured, call.symbols, rows, calls, whole), has_data=False)
 

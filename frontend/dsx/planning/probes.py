@@ -95,11 +95,11 @@ def probe_attention(
     return Probe(run, 7 * rows * heads * length**2 * width, 1 / length)
 
 
-def probe_memory(elements: int, copies: int, device: torch.device) -> Probe:
+def probe_memory(elements: int, device: torch.device) -> Probe:
     type_ = f"f32[{elements}]"
     lines = [f"%sum = dsx.add %i0, %i1 : {type_}"]
-    run = _load([type_] * 2, lines, [("%sum", type_)], device, copies)
-    return Probe(run, 12 * elements * copies)
+    run = _load([type_] * 2, lines, [("%sum", type_)], device)
+    return Probe(run, 12 * elements)
 
 
 def repeat(probe: Probe, times: int) -> Probe:
