@@ -25,6 +25,7 @@ from variants import (
 )
 
 OURS = ("dsx", "dsx-gloo")
+UNSHARDED_WEIGHTS = "dsx-zero2"
 MIXED = ("dsx-bf16", "dsx-fp16")
 ZERO3_PEERS = ("fsdp2", "deepspeed")
 PEERS = ("ddp", *ZERO3_PEERS)
@@ -51,10 +52,15 @@ def report(workload: str, variants: list[Variant]) -> bool:
         )
     floor = median(run["floor"] for each in variants for run in each.runs)
     print(f"\n- matmul floor: {floor:.3f} s")
-    print(
-        f"- dsx's first step, with an empty cache: {ours.runs[0]['first_step']:.1f} s"
-    )
+    first = ours.runs[0]["first_step"]
+    print(f"- dsx's first step, with an empty cache: {first:.1f} s")
     valid = [each for each in variants if agrees(each, ours)]
+    # The first variant that compiles the whole model fills the cache for the rest.
+    for peer in [v for v in valid if v.system == "ddp" and v.compiled][:1]:
+        theirs = peer.runs[0]["first_step"]
+        print(f"- that / {peer.name}'s of {theirs:.1f} s: {first / theirs:.2f}")
+    for best in find_fastest(valid, *OURS, UNSHARDED_WEIGHTS):
+        print(f"- {best.name} / the floor: {median(best.times) / floor:.2f}")
     for peer in find_fastest(valid, *ZERO3_PEERS) + find_fastest(valid, "ddp"):
         for mine in valid:
             if mine.system in OURS:
@@ -68,7 +74,7 @@ def report(workload: str, variants: list[Variant]) -> bool:
             print(f"- {describe_ratio(mixed, ours)}")
     peaks = [each.peak_mb for each in valid if each.system in ZERO3_PEERS]
     if peaks:
-        print(f"- dsx's peak RSS / the leanest ZeRO-3: {ours.peak_mb / min(peaks):.2f}")
+        print(f"- dsx's peak RSS / the leanest ZeRO-3: {ours.peak_mb / min(peaks):.3f}")
     sys.stdout.flush()
     return len(valid) == len(variants)
 
@@ -101,7 +107,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.turns is not None and args.turns < 1:
         parser.error("--turns must be at least 1")
-    ours = [*OURS, *MIXED] if args.mixed else list(OURS)
+    ours = [*OURS, UNSHARDED_WEIGHTS, *(MIXED if args.mixed else ())]
     pipelines = list(PEER_PIPELINES) if args.peers else []
     valid = []
     for name in args.workloads:

@@ -114,6 +114,7 @@ def start_deepspeed(model: nn.Module, compiled: bool, **config: Any) -> Step:
 SYSTEMS: dict[str, Callable[[nn.Module, bool], Step]] = {
     "dsx": partial(start_dsx, zero=3),
     "dsx-gloo": partial(start_dsx, zero=3, transport="gloo"),
+    "dsx-zero2": partial(start_dsx, zero=2),
     "dsx-bf16": partial(start_dsx, zero=3, precision="bf16"),
     "dsx-fp16": partial(start_dsx, zero=3, precision="fp16"),
     "dsx-zero0": partial(start_dsx, transport="gloo"),

@@ -75,7 +75,9 @@ def start_rank(
         os.dup2(log.fileno(), sys.stderr.fileno())
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    os.environ.update(DSX_CACHE_DIR=job["cache"])
+    os.environ.update(
+        DSX_CACHE_DIR=job["cache"], TORCHINDUCTOR_CACHE_DIR=job["cache"] + "-inductor"
+    )
     if job["link"]:
         job["cable"].enter(rank)
     torch.set_num_threads(1)
