@@ -83,6 +83,17 @@ def test_changes_to_the_call(captured, monkeypatch):
     assert "`TEMPERATURE` changed" in graph.bind((x,), {})
 
 
+@pytest.mark.parametrize("folder", ["site-packages", "dist-packages"])
+def test_a_library_from_another_environment_is_not_watched(folder):
+    library = {"calls": 0}
+    source = "def double(x):\n    return x * 2 if calls >= 0 else x"
+    exec(compile(source, f"/other/{folder}/library.py", "exec"), library)
+    double, x = library["double"], torch.ones(2)
+    graph = Tracer(nn.Module(), lambda x: double(x)).capture((x,), {})
+    library["calls"] += 1
+    assert isinstance(graph.bind((x,), {}), Call)
+
+
 def test_changes_that_do_not_matter(captured):
     model, graph = captured
     model.unread = model.settings.unread = model.new = 1

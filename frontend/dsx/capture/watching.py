@@ -10,6 +10,7 @@ import collections
 import contextlib
 import dis
 import functools
+import re
 import sys
 import sysconfig
 import threading
@@ -21,10 +22,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dsx.capture.locations import TORCH
 from dsx.capture.patching import patched
 
 MISSING: Any = object()
-_LIBRARIES = tuple(sysconfig.get_paths()[key] for key in ("stdlib", "purelib"))
+_LIBRARIES = (TORCH, *(sysconfig.get_paths()[key] for key in ("stdlib", "purelib")))
+# An environment may also use the packages of the system, the user or another one.
+_INSTALLED = re.compile(r"/(site|dist)-packages/")
 _UNWATCHED = {*sys.stdlib_module_names, "dsx"} - {"argparse", "collections", "types"}
 _PLAIN = (type(None), int, float, str, Tensor, nn.Module, type, types.ModuleType)
 _MEMBERS = ("_parameters", "_buffers", "_modules")
@@ -187,7 +191,8 @@ class Watch:
 
     def _reach_function(self, function: types.FunctionType) -> None:
         code = function.__code__
-        if code.co_filename.startswith(_LIBRARIES):
+        path = code.co_filename
+        if path.startswith(_LIBRARIES) or _INSTALLED.search(path):
             return
         if (function.__module__ or "").partition(".")[0] == "dsx":
             return
