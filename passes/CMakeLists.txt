@@ -65,6 +65,8 @@ dsx_compiler_library(dsx_passes
   lower/Fuse.cpp
   lower/LowTraffic.cpp
   lower/Update.cpp
+  verify/Buckets.cpp
+  verify/Terms.cpp
   verify/Verify.cpp
   verify/VerifyPipeline.cpp)
 target_link_libraries(dsx_passes PUBLIC dsx_dialect dsx_options dsx_schedules)

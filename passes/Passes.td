@@ -491,9 +491,11 @@ def Fuse : Dsx_Pass<"dsx-fuse"> {
 def Verify : Dsx_Pass<"dsx-verify"> {
   let summary = "Checks layouts and collectives across ops";
   let description = [{
-    Refuses a varying value that passes for replicated, a pending sum that
-    reaches anything but a reduction, a collective that is not awaited exactly
-    once, and gradients that are not scaled and accumulated exactly once. All
+    Refuses a varying value that passes for replicated, a pending sum that is
+    not reduced exactly once, a collective along a wrong axis or not awaited
+    exactly once, and gradients that are not scaled and accumulated exactly
+    once. It follows weights and gradients to their buckets, and refuses weights
+    that are read before their refresh or gathered out of their `turns`. All
     data ranks run the same functions, and wait only for what they started, so
     their collectives cannot deadlock.
   }];

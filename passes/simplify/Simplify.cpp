@@ -211,6 +211,23 @@ Value simplify(Builder &builder, Operation *op) {
       .Default(Value());
 }
 
+/// A pending sum may start at an op that folds away, such as a sum over a piece
+/// of one element. What replaces it has to say so in its place.
+Value keepPending(Builder &builder, Operation *op, Value simpler) {
+  TensorType type = typeOf(simpler);
+  for (AxisLayout layout : typeOf(op->getResult(0)).getLayout())
+    if (layout.kind == LayoutKind::Partial)
+      type = type.withAxis(layout);
+  if (type == typeOf(simpler) || matchConstant(simpler) == 0)
+    return simpler;
+  if (simpler.use_empty()) {
+    simpler.setType(type);
+    return simpler;
+  }
+  bool saysSo = isa<ReshapeOp>(op) && op->getOperand(0) == simpler;
+  return saysSo ? Value() : ReshapeOp::create(builder, type, simpler);
+}
+
 struct SimplifyPattern : RewritePattern {
   explicit SimplifyPattern(MLIRContext *context)
       : RewritePattern(MatchAnyOpTypeTag(), /*benefit=*/1, context) {}
@@ -222,6 +239,7 @@ struct SimplifyPattern : RewritePattern {
       return failure();
     Builder builder(op, rewriter.getListener());
     Value simpler = simplify(builder, op);
+    simpler = simpler ? keepPending(builder, op, simpler) : nullptr;
     if (!simpler)
       return failure();
     rewriter.replaceOp(op, simpler);

@@ -50,9 +50,11 @@ Value localizeLookup(Builder &builder, Operation *op, SplitAttr split,
       isOwn, builder.map<SubOp>(indices, builder.integer(own.start)), foreign);
   Shape shape(shapeOf(op->getResult(0)));
   auto grad = dyn_cast<EmbeddingGradOp>(op);
-  if (!grad)
-    return keepWhere(builder, addDimension(builder, isOwn),
-                     cloneWith(builder, op, operands, {shape})->getResult(0));
+  if (!grad) {
+    Value rows = cloneWith(builder, op, operands, {shape})->getResult(0);
+    rows.setType(typeOf(rows).withAxis({split.getAxis(), LayoutKind::Varying}));
+    return keepWhere(builder, addDimension(builder, isOwn), rows);
+  }
   if (IntegerAttr padding = grad.getPaddingAttr())
     isOwn = builder.map<AndOp>(
         isOwn, builder.map<NeOp>(indices, builder.integer(padding.getInt())));

@@ -1,6 +1,11 @@
 // The checks that span several ops. Each op's own verifier has already run.
 
+#include "dialect/Builder.h"
 #include "passes/Passes.h"
+#include "passes/verify/Buckets.h"
+#include "passes/verify/Terms.h"
+
+#include <map>
 
 using namespace mlir;
 
@@ -22,9 +27,19 @@ bool isLinear(Operation *op) {
          isa<AddOp, SubOp, NegOp, CastOp, DeferOp>(op);
 }
 
-LogicalResult refusePending(Operation *op, StringAttr axis) {
-  return op->emitOpError() << "uses a sum that is still pending over " << axis
-                           << "; reduce it first";
+/// These have their layouts fixed by their own verifiers.
+bool setsLayouts(Operation *op) {
+  return op->hasTrait<trait::Collective>() ||
+         isa<WaitOp, FusionOp, YieldOp, AccumulateOp, ReinterpretOp>(op);
+}
+
+LogicalResult verifyPending(Operation *op, StringAttr axis) {
+  auto isTerm = [&](Value v) { return lies(v, axis, LayoutKind::Partial); };
+  if (llvm::none_of(op->getOperands(), isTerm) || setsLayouts(op) ||
+      (isLinear(op) && llvm::all_of(op->getOperands(), isTerm) &&
+       llvm::all_of(op->getResults(), isTerm)))
+    return success();
+  return refusePending(op, axis);
 }
 
 LogicalResult verifyLayouts(Operation *op, StringAttr axis) {
@@ -34,15 +49,7 @@ LogicalResult verifyLayouts(Operation *op, StringAttr axis) {
   auto all = [&](ValueRange values, LayoutKind kind) {
     return llvm::all_of(values, [&](Value v) { return lies(v, axis, kind); });
   };
-  // These have their layouts fixed by their own verifiers.
-  if (op->hasTrait<trait::Collective>() ||
-      isa<WaitOp, FusionOp, YieldOp, AccumulateOp, ReinterpretOp>(op))
-    return success();
-  if (any(op->getOperands(), LayoutKind::Partial) &&
-      !(isLinear(op) && all(op->getOperands(), LayoutKind::Partial) &&
-        all(op->getResults(), LayoutKind::Partial)))
-    return refusePending(op, axis);
-  if (isa<PackOp, DeferredOp>(op))
+  if (setsLayouts(op) || isa<PackOp, DeferredOp>(op))
     return success();
   if (any(op->getOperands(), LayoutKind::Varying) &&
       !all(op->getResults(), LayoutKind::Varying))
@@ -55,43 +62,65 @@ LogicalResult verifyLayouts(Operation *op, StringAttr axis) {
   return success();
 }
 
-/// Along `sp` and `tp`, a sum stays pending through any op that is linear, and
-/// from stage to stage. Pieces are checked by their shapes.
-LogicalResult verifyTerms(Operation *op, StringAttr axis) {
-  bool passes =
-      op->hasTrait<trait::Collective>() ||
-      isa<FusionOp, YieldOp, SaveOp, SendOp, PackOp, CollectOp, DeferOp>(op) ||
-      isLinear(op) || isa<SelectOp, ConcatOp, CombineOp>(op);
-  auto isTerm = [&](Value value) {
-    return lies(value, axis, LayoutKind::Partial);
-  };
-  if (auto reduce = dyn_cast<ReduceOp>(op))
-    passes = reduce.getKind() == "sum";
-  else if (isa<MulOp>(op))
-    passes = !llvm::all_of(op->getOperands(), isTerm);
-  else if (isa<DivOp>(op))
-    passes = !isTerm(op->getOperand(1));
-  for (OpOperand &operand : op->getOpOperands()) {
-    bool isAddend =
-        isa<MatmulOp, EmbeddingGradOp, GroupedMatmulOp, GroupedMatmulGradOp>(
-            op) &&
-        operand.getOperandNumber() == 2;
-    if (!passes && !isAddend && isTerm(operand.get()) &&
-        isa<FloatType>(elementOf(operand.get())))
-      return refusePending(op, axis);
+/// A collective ends a pending sum along its own axis, and along no other.
+LogicalResult verifyArrival(Operation *op, StringAttr axis) {
+  TensorType sent = typeOf(op->getOperand(0));
+  TensorType arrived = cast<TokenType>(op->getResult(0).getType()).getPayload();
+  LayoutKind from = sent.getLayout(axis).kind;
+  LayoutKind to = arrived.getLayout(axis).kind;
+  bool stays = from == LayoutKind::Partial && op->getAttr("axis") != axis;
+  if (isa<FloatType>(sent.getElementType()) &&
+      stays != (to == LayoutKind::Partial) && !matchConstant(op->getOperand(0)))
+    return op->emitOpError()
+           << "cannot take " << describe(sent) << " to " << describe(arrived);
+  return success();
+}
+
+/// Catches the wrong axes that the types of a collective would allow.
+LogicalResult verifyAxis(Operation *op) {
+  auto axis = op->getAttrOfType<StringAttr>("axis");
+  auto exchange = dyn_cast<AllToAllOp>(op);
+  bool fits = true;
+  if (exchange && !exchange.getCounts().empty()) {
+    fits = axis == expertAxis;
+  } else if (op->hasAttr("activation")) {
+    fits = isa<SendNextOp>(op) ? axis == sequenceAxis
+                               : sharesBatch(axis) || axis == expertAxis;
+  } else if (isa<ReplicateOp>(op)) {
+    // A buffer goes along each data axis once.
+    fits = axis != pipelineAxis && !sharesBatch(axis);
+    for (auto wait = op->getOperand(0).getDefiningOp<WaitOp>(); wait;) {
+      auto earlier = wait.getToken().getDefiningOp<ReplicateOp>();
+      fits &= !earlier || earlier.getAxisAttr() != axis;
+      wait = earlier ? earlier.getInput().getDefiningOp<WaitOp>() : nullptr;
+    }
   }
+  return fits ? success() : op->emitOpError("cannot go along ") << axis;
+}
+
+/// The gradients that a rank has computed are one term of the bucket's.
+LogicalResult verifyOwnTerm(Operation *op, SymbolTable &symbols) {
+  auto bucket = symbols.lookup<BucketOp>(
+      op->getAttrOfType<FlatSymbolRefAttr>("target").getAttr());
+  SmallVector<StringAttr> axes = bucket.getSumAxes();
+  if (isa<DeferredOp>(op) && bucket.getHolders().size() > 1)
+    axes.push_back(StringAttr::get(op->getContext(), pipelineAxis));
+  for (StringAttr axis : axes)
+    if (!lies(op->getResult(0), axis, LayoutKind::Partial))
+      return op->emitOpError("must yield a pending sum over ") << axis;
   return success();
 }
 
 LogicalResult verifyOp(Operation *op, MeshAttr mesh, SymbolTable &symbols) {
-  if (isa<PackOp, DeferredOp>(op))
-    for (StringAttr axis :
-         symbols
-             .lookup<BucketOp>(
-                 op->getAttrOfType<FlatSymbolRefAttr>("target").getAttr())
-             .getSumAxes())
-      if (!lies(op->getResult(0), axis, LayoutKind::Partial))
-        return op->emitOpError("must yield a pending sum over ") << axis;
+  if ((isa<PackOp, DeferredOp>(op) && failed(verifyOwnTerm(op, symbols))) ||
+      (op->hasTrait<trait::Collective>() && failed(verifyAxis(op))))
+    return failure();
+  // ZeRO's axis may be several of the mesh's together.
+  for (Type operand : op->getOperandTypes())
+    if (auto type = dyn_cast<TensorType>(operand))
+      for (AxisLayout layout : type.getLayout())
+        if (!sharesBatch(layout.axis) && failed(verifyPending(op, layout.axis)))
+          return failure();
   for (Value result : op->getResults()) {
     if (isa<TokenType>(result.getType()) &&
         !(result.hasOneUse() && isa<WaitOp>(*result.user_begin())))
@@ -103,28 +132,15 @@ LogicalResult verifyOp(Operation *op, MeshAttr mesh, SymbolTable &symbols) {
                                    << ", which the mesh does not have";
   }
   for (const MeshAxis &axis : mesh.getAxes())
-    if (failed(sharesBatch(axis.name) ? verifyTerms(op, axis.name)
-                                      : verifyLayouts(op, axis.name)))
+    if (failed(sharesBatch(axis.name) ? verifyTerms(op, axis.name, symbols)
+                                      : verifyLayouts(op, axis.name)) ||
+        (op->hasTrait<trait::Collective>() && op->hasAttr("activation") &&
+         failed(verifyArrival(op, axis.name))))
       return failure();
   return success();
 }
 
-LogicalResult verifyState(FuncOp function, MeshAttr mesh) {
-  DenseSet<StringRef> accumulated;
-  int64_t ranks = function->getParentOp()->hasAttr(localGradientsAttrName)
-                      ? 1
-                      : mesh.getNumDataRanks();
-  double average = 1.0 / static_cast<double>(ranks);
-  for (AccumulateOp op : function.getOps<AccumulateOp>()) {
-    if (!accumulated.insert(op.getTarget()).second)
-      return op.emitOpError("adds to its bucket a second time");
-    if (op.getScale().convertToDouble() != average)
-      return op.emitOpError() << "must scale by 1/" << ranks;
-  }
-  for (PackOp op : function.getOps<PackOp>())
-    if (!accumulated.contains(op.getTarget()))
-      return op.emitOpError("packs gradients that are never accumulated");
-
+LogicalResult verifyAssignments(FuncOp function) {
   DenseMap<uint64_t, TensorType> shared;
   for (InputOp input : function.getOps<InputOp>())
     if (input.getShared())
@@ -139,6 +155,38 @@ LogicalResult verifyState(FuncOp function, MeshAttr mesh) {
   return success();
 }
 
+/// Neither a frame nor a message ends a pending sum, or starts one.
+LogicalResult verifyHandovers(ModuleOp module) {
+  // By whether it is a message, the stage that keeps it, and its index.
+  using Key = std::tuple<bool, int64_t, uint64_t>;
+  auto identify = [](Operation &op, FuncOp function) {
+    bool isMessage = isa<SendOp, ReceiveOp>(op);
+    return Key(isMessage, isMessage ? 0 : function.getNumber().value_or(0),
+               op.getAttrOfType<IntegerAttr>("index").getInt());
+  };
+  std::map<Key, Value> given;
+  for (FuncOp function : module.getOps<FuncOp>())
+    for (Operation &op : *function.getBody())
+      if (isa<SaveOp, SendOp>(op))
+        given[identify(op, function)] = op.getOperand(0);
+  MeshAttr mesh = getMesh(module);
+  for (FuncOp function : module.getOps<FuncOp>()) {
+    for (Operation &op : *function.getBody()) {
+      Value source =
+          isa<SavedOp, ReceiveOp>(op) ? given[identify(op, function)] : nullptr;
+      if (!source || matchConstant(source) == 0)
+        continue;
+      for (const MeshAxis &axis : mesh.getAxes())
+        if (lies(source, axis.name, LayoutKind::Partial) !=
+            lies(op.getResult(0), axis.name, LayoutKind::Partial))
+          return op.emitOpError()
+                 << "is given " << describe(source.getType()) << ", not "
+                 << describe(op.getResult(0).getType());
+    }
+  }
+  return success();
+}
+
 struct VerifyPass : impl::VerifyBase<VerifyPass> {
   void runOnOperation() override {
     MeshAttr mesh = getMesh(getOperation());
@@ -147,9 +195,13 @@ struct VerifyPass : impl::VerifyBase<VerifyPass> {
       WalkResult walked = function.walk([&](Operation *op) -> WalkResult {
         return verifyOp(op, mesh, symbols);
       });
-      if (walked.wasInterrupted() || failed(verifyState(function, mesh)))
+      if (walked.wasInterrupted() ||
+          failed(verifyBucketUses(function, symbols)) ||
+          failed(verifyAssignments(function)))
         signalPassFailure();
     }
+    if (failed(verifyHandovers(getOperation())))
+      signalPassFailure();
     markAllAnalysesPreserved();
   }
 };

@@ -63,3 +63,13 @@ dsx.func @turned_for_a_product {
   %p = dsx.matmul %t, %x : (f32[9, s0], f32[s0, 4]) -> f32[9, 4]
   dsx.output %p {index = 0} : f32[9, 4]
 }
+
+// A sum over a piece of one element folds away, and is still pending.
+// CHECK-LABEL: @pending_sum
+// CHECK:      %[[T:.*]] = dsx.reshape %x : (f32[1, 4]{tp: varying}) -> f32[1, 4]{tp: partial}
+// CHECK-NEXT: dsx.output %[[T]]
+dsx.func @pending_sum {
+  %x = dsx.input {index = 0, name = "x"} : f32[1, 4]{tp: varying}
+  %s = dsx.reduce %x {dims = array<i64: 0>, kind = "sum"} : (f32[1, 4]{tp: varying}) -> f32[1, 4]{tp: partial}
+  dsx.output %s {index = 0} : f32[1, 4]{tp: partial}
+}

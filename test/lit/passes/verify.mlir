@@ -127,3 +127,67 @@ module attributes {dsx.mesh = #dsx.mesh<tp = 2>} {
     %e = dsx.mul %p, %p : f32[4, 4]{tp: partial}
   }
 }
+
+// -----
+
+// The sum of what is no longer pending.
+module attributes {dsx.mesh = #dsx.mesh<tp = 2>} {
+  dsx.func @forward {
+    %x = dsx.input {index = 0} : f32[4]
+    // expected-error @+1 {{which is no pending sum over "tp"}}
+    %t = dsx.all_reduce %x {activation, axis = "tp"} : (f32[4]) -> token<f32[4]>
+    %s = dsx.wait %t : (token<f32[4]>) -> f32[4]
+  }
+}
+
+// -----
+
+// A product of pieces that passes for whole.
+module attributes {dsx.mesh = #dsx.mesh<tp = 2>} {
+  dsx.func @forward {
+    %x = dsx.input {index = 0} : f32[4, 4]{tp: varying}
+    // expected-error @+1 {{varies over "tp", so its results cannot be replicated}}
+    %y = dsx.matmul %x, %x : (f32[4, 4]{tp: varying}, f32[4, 4]{tp: varying}) -> f32[4, 4]
+  }
+}
+
+// -----
+
+// A bias that each rank would add.
+module attributes {dsx.mesh = #dsx.mesh<tp = 2>} {
+  dsx.func @forward {
+    %x = dsx.input {index = 0} : f32[4]{tp: partial}
+    %b = dsx.input {index = 1} : f32[4]
+    // expected-error @+1 {{uses a sum that is still pending over "tp"}}
+    %y = dsx.add %x, %b : (f32[4]{tp: partial}, f32[4]) -> f32[4]{tp: partial}
+  }
+}
+
+// -----
+
+// A term that is taken for the sum after it was saved.
+module attributes {dsx.mesh = #dsx.mesh<tp = 2>} {
+  dsx.func @forward {
+    %x = dsx.input {index = 0} : f32[4]{tp: partial}
+    dsx.save %x {index = 0} : f32[4]{tp: partial}
+  }
+  dsx.func @backward {
+    // expected-error @+1 {{is given f32[4]{tp: partial}, not f32[4]}}
+    %x = dsx.saved {index = 0} : f32[4]
+  }
+}
+
+// -----
+
+// A weight from another bucket of the same size.
+module {
+  dsx.parameter @v : f32[16]
+  dsx.parameter @w : f32[16]
+  dsx.bucket @a {members = [@v], offsets = array<i64: 0>} : f32[16]
+  dsx.bucket @b {members = [@w], offsets = array<i64: 0>} : f32[16]
+  dsx.func @forward {
+    %a = dsx.read @a : f32[16]
+    // expected-error @+1 {{is for @w, but takes other elements, from @a}}
+    %w = dsx.unpack @w %a {offset = 0} : (f32[16]) -> f32[16]
+  }
+}
