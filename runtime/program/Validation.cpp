@@ -94,6 +94,8 @@ public:
     for (const Hazard &hazard : findHazards(function))
       if (hazard.view == hazard.collectiveView)
         reportRace(function, hazard);
+    checkEach(function.instructions(), "instruction",
+              [&](auto &instruction, int) { checkFilled(instruction); });
   }
 
 private:
@@ -161,6 +163,25 @@ private:
     if (buffer.has_binding() && !function.bindings(buffer.binding()).written())
       fail("it writes to binding ", buffer.binding(),
            ", which is not marked as written");
+  }
+
+  /// Room in the arena holds another buffer's bytes until it is written.
+  void checkFilled(const Instruction &instruction) {
+    for (int input : instruction.inputs()) {
+      const proto::View &view = function.views(input);
+      if (function.buffers(view.buffer()).has_bytes() &&
+          !filled.contains(view.buffer()) &&
+          std::ranges::none_of(view.sizes(),
+                               [&](int size) { return isZero(size); }))
+        fail("it reads buffer ", view.buffer(), ", which nothing has written");
+    }
+    for (int output : instruction.outputs())
+      filled.insert(function.views(output).buffer());
+  }
+
+  bool isZero(int index) const {
+    const proto::Size &size = program.sizes(index);
+    return size.kind() == proto::Size::CONSTANT && size.lhs() == 0;
   }
 
   void checkAddWhen(const auto &action) {
@@ -295,6 +316,7 @@ private:
   const proto::Program &program;
   const proto::Function &function;
   std::set<int> inFlight;
+  std::set<int> filled;
 };
 
 void checkBucket(const proto::Bucket &bucket, const proto::Interface &owner) {

@@ -127,7 +127,7 @@ TEST(Validation, NamesEachFault) {
 TEST(Validation, JudgesRacesByBytes) {
   auto writeDuringReduction = [](int64_t offset) {
     ProgramBuilder builder;
-    builder.scratch({8});
+    builder.add({}, {builder.scratch({8})}).mutable_copy();
     int half = builder.view(0, {4});
     int start = builder.start(proto::Collective::ALL_REDUCE, {half}, half);
     builder.add({}, {builder.view(0, {4}, {}, offset)}).mutable_copy();
