@@ -1,0 +1,1 @@
+"""Random programs: small models, meshes and options, each checked beside the oracle."""

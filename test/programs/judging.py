@@ -1,0 +1,102 @@
+"""Runs cases, many to a launch, and says of each whether it passed."""
+
+import re
+import traceback
+from typing import NamedTuple
+
+import dsx
+from launch import launch
+from programs.training import TIMEOUT, train
+
+_LEAST_BUDGET = re.compile(r"needs at least ([\d.]+)MiB")
+
+
+class Outcome(NamedTuple):
+    verdict: str  # "passed", "refused" or "failed"
+    detail: str = ""
+
+
+def _may_refuse(case, message):
+    """Whether the docs give this refusal for such a case."""
+    skipped = case["steps"][0].get("skips_block")
+    blocks = [b for at, b in enumerate(case["blocks"]) if at != skipped]
+    used = [block for block in blocks if block.get("use") != "never"]
+    kinds = {block["kind"] for block in used}
+    if re.search(r"sp=\d+ finds nothing to split", message):
+        return "attention" not in kinds
+    if re.search(r"ep=\d+ finds nothing to split", message):
+        return "experts" not in kinds
+    if "holds experts in one call of the model and not in another" in message:
+        return any(b["kind"] == "experts" for b in case["blocks"] if b not in blocks)
+    if found := re.search(r"this model can be cut into at most (\d+)", message):
+        weighty = [b for b in used if b["kind"] in ("mlp", "attention", "experts")]
+        return int(found[1]) >= len(weighty)
+    return False
+
+
+def _train_each(cases):
+    """A rank's outcomes up to its first failure, after which the ranks are apart."""
+    outcomes = []
+    for case in cases:
+        try:
+            train(case)
+            outcomes.append(Outcome("passed"))
+        except Exception as error:
+            message = str(error)
+            if not isinstance(error, dsx.Error) or not (
+                _LEAST_BUDGET.search(message) or _may_refuse(case, message)
+            ):
+                return [*outcomes, Outcome("failed", traceback.format_exc())]
+            outcomes.append(Outcome("refused", message))
+    return outcomes
+
+
+def _combine(outcomes):
+    verdicts = {outcome.verdict for outcome in outcomes}
+    details = dict.fromkeys(outcome.detail for outcome in outcomes)
+    # A refusal must reach all ranks.
+    return Outcome(
+        verdicts.pop() if len(verdicts) == 1 else "failed", "\n".join(details)
+    )
+
+
+def _launch(cases):
+    """The outcomes of the first cases, and of at least one."""
+    try:
+        ranks = launch(
+            cases[0]["ranks"], _train_each, cases, timeout=TIMEOUT * (1 + len(cases))
+        )
+    except AssertionError as error:
+        # A rank died or hung, and took its outcomes with it.
+        if len(cases) == 1:
+            return [Outcome("failed", str(error))]
+        outcomes = [_launch([case])[0] for case in cases]
+        if all(outcome.verdict != "failed" for outcome in outcomes):
+            outcomes[-1] = Outcome("failed", f"only among other cases: {error}")
+        return outcomes
+    return [_combine(each) for each in zip(*ranks, strict=False)]
+
+
+def _raise_budget(case, outcome):
+    """The case with the budget that its refusal asks for, if that is any more."""
+    asked = [float(each) for each in _LEAST_BUDGET.findall(outcome.detail)]
+    least = int(max(asked, default=0) * 2**20) + 1
+    if least > case["options"].get("memory_budget", least):
+        return {**case, "options": {**case["options"], "memory_budget": least}}
+    return None
+
+
+def judge(cases, per_launch=12):
+    """Yields each case as it last ran, with its outcome."""
+    pending = list(cases)
+    while pending:
+        ranks = pending[0]["ranks"]
+        chosen = [case for case in pending if case["ranks"] == ranks][:per_launch]
+        for case, outcome in zip(chosen, _launch(chosen), strict=False):
+            pending.remove(case)
+            if outcome.verdict != "refused" or not _LEAST_BUDGET.search(outcome.detail):
+                yield case, outcome
+            elif roomier := _raise_budget(case, outcome):
+                pending.append(roomier)
+            else:
+                yield case, Outcome("failed", f"the budget is enough: {outcome.detail}")
