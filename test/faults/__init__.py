@@ -1,0 +1,1 @@
+"""Faults to plant in real compiles, which the verifiers must catch."""
