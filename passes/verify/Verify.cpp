@@ -78,6 +78,9 @@ LogicalResult verifyArrival(Operation *op, StringAttr axis) {
 
 /// Catches the wrong axes that the types of a collective would allow.
 LogicalResult verifyAxis(Operation *op) {
+  // An update may trade weights with any rank.
+  if (op->getParentOfType<FuncOp>().getKind() == "update")
+    return success();
   auto axis = op->getAttrOfType<StringAttr>("axis");
   auto exchange = dyn_cast<AllToAllOp>(op);
   bool fits = true;
