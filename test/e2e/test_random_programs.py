@@ -1,6 +1,7 @@
 """Random models, meshes and options beside the oracle. run_programs.py takes more."""
 
 import itertools
+from functools import partial
 
 import pytest
 
@@ -23,17 +24,24 @@ def find_case(is_wanted):
     return next(filter(is_wanted, map(draw_case, itertools.count())))
 
 
-def test_a_case_for_each_axis():
-    def find_small(axis):
-        return find_case(
-            lambda case: (
-                case["options"].get(axis) == case["ranks"] == len(case["blocks"]) == 2
-                and "memory_budget" not in case["options"]
-                and len({step.get("loop") for step in case["steps"]}) == 1
-            )
-        )
+def is_small(case, axis, kind):
+    """Whether two ranks have a `kind` of layer to share along `axis`, and need one
+    capture, which takes most of the time."""
+    options, steps = case["options"], case["steps"]
+    changes = {"evaluates", "skips_block", "freezes_or_thaws_block", "in_eval_mode"}
+    return (
+        options.get(axis) == case["ranks"] == len(case["blocks"]) == 2
+        and any(b["kind"] == kind and "use" not in b for b in case["blocks"])
+        and "memory_budget" not in options
+        and len({step.get("loop") == "forward_backward" for step in steps}) == 1
+        and all(map(changes.isdisjoint, steps))
+    )
 
-    check([find_small(axis) for axis in ("pp", "sp", "tp", "ep")], most_refusals=0)
+
+def test_a_case_for_each_axis():
+    kinds = {"pp": "mlp", "sp": "attention", "tp": "attention", "ep": "experts"}
+    cases = [find_case(partial(is_small, axis=a, kind=k)) for a, k in kinds.items()]
+    check(cases, most_refusals=0)
 
 
 @pytest.mark.full
