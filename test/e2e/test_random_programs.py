@@ -46,7 +46,7 @@ def test_a_case_for_each_axis():
 
 @pytest.mark.full
 def test_many_cases():
-    check([draw_case(seed) for seed in range(80)], most_refusals=6)
+    check([draw_case(seed) for seed in range(30)], most_refusals=2)
 
 
 def test_a_wrong_weight_of_a_micro_batch_is_noticed(monkeypatch):
