@@ -4,6 +4,7 @@ dsx_compiler_library(dsx_dialect
   Dialect.cpp
   EagerOps.cpp
   ExpertOps.cpp
+  Limits.cpp
   Mesh.cpp
   NetworkOps.cpp
   PipelineOps.cpp

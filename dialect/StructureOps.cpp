@@ -1,5 +1,6 @@
 // Verifiers of functions, calls and fusions.
 
+#include "dialect/Limits.h"
 #include "dialect/Ops.h"
 
 #include "llvm/ADT/TypeSwitch.h"
@@ -54,6 +55,26 @@ LogicalResult verifyPort(Operation *op, const Ports &ports, bool joint) {
                      : success();
       })
       .Default(success());
+}
+
+/// Calls multiply a block's ops, so a short file can ask for any number.
+LogicalResult verifyInlinedSize(FuncOp function) {
+  auto calls = function.getOps<CallOp>();
+  auto module = function->getParentOfType<ModuleOp>();
+  if (calls.empty() || !module)
+    return success();
+  DenseMap<Attribute, int64_t> sizes;
+  for (FuncOp block : module.getOps<FuncOp>())
+    if (block->getNumRegions() == 1)
+      sizes[block.getSymNameAttr()] = llvm::range_size(block.getOps());
+  int64_t ops = llvm::range_size(function.getOps());
+  for (CallOp call : calls)
+    ops += sizes.lookup(call.getTargetAttr().getAttr());
+  if (ops <= limits::ops)
+    return success();
+  return function.emitOpError()
+         << "has " << ops << " ops with its blocks inlined, and the limit is "
+         << limits::ops << "; compile the model in parts";
 }
 
 } // namespace
@@ -125,7 +146,7 @@ LogicalResult FuncOp::verifyRegions() {
     if (!written.insert({op.getName(), port}).second)
       return op.emitOpError("appears twice for ") << port;
   }
-  return success();
+  return verifyInlinedSize(*this);
 }
 
 LogicalResult ReachedOp::verify() {

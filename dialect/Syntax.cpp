@@ -1,5 +1,6 @@
 // The text of sizes, types, meshes and ops.
 
+#include "dialect/Limits.h"
 #include "dialect/Ops.h"
 
 #include "mlir/IR/Builders.h"
@@ -32,16 +33,28 @@ public:
       if (parseProduct(next))
         return failure();
       size = plus ? size + next : size - next;
+      if (checkLength(size))
+        return failure();
     }
   }
 
 private:
-  static constexpr int maxFactors = 200;
-  static constexpr size_t maxTerms = 256;
-  static constexpr int64_t maxSymbol = 100000;
-
   ParseResult fail(const Twine &message) {
     return parser.emitError(parser.getCurrentLocation(), message);
+  }
+
+  ParseResult failOnLength(int64_t limit, StringRef what) {
+    return fail("this size expression is too long: it passes the limit of " +
+                Twine(limit) + " " + what + "; simplify it");
+  }
+
+  ParseResult checkLength(Size size) {
+    if (std::ssize(size.getTerms()) > limits::sizeTerms)
+      return failOnLength(limits::sizeTerms, "terms when multiplied out");
+    if (std::ssize(size.str()) > limits::sizeCharacters)
+      return failOnLength(limits::sizeCharacters,
+                          "characters when multiplied out");
+    return success();
   }
 
   ParseResult parseProduct(Size &size) {
@@ -51,15 +64,15 @@ private:
       if (parseFactor(factor))
         return failure();
       size = size * factor;
-      if (size.getTerms().size() > maxTerms)
-        return fail("this size expression is too long");
+      if (checkLength(size))
+        return failure();
     } while (succeeded(parser.parseOptionalStar()));
     return success();
   }
 
   ParseResult parseFactor(Size &size) {
-    if (++factors > maxFactors)
-      return fail("this size expression is too long");
+    if (++factors > limits::sizeFactors)
+      return failOnLength(limits::sizeFactors, "factors");
     if (succeeded(parser.parseOptionalMinus())) {
       if (parseFactor(size))
         return failure();
@@ -78,7 +91,7 @@ private:
     if (failed(parser.parseOptionalKeyword(&name)))
       return fail("expected a size, such as 64 or s0");
     if (name.starts_with("s") && !name.drop_front().getAsInteger(10, number) &&
-        number < maxSymbol) {
+        number < limits::symbols) {
       size = Size::symbol(number);
       return success();
     }
@@ -109,7 +122,7 @@ private:
     if (parser.parseLParen() || parser.parseInteger(index) ||
         parser.parseComma() || parseSum(size) || parser.parseRParen())
       return failure();
-    if (index < 0 || index >= maxSymbol)
+    if (index < 0 || index >= limits::symbols)
       return fail("this index is out of range");
     size = Size::measured(index, size);
     return success();
@@ -174,9 +187,34 @@ ParseResult parseAxisLayout(AsmParser &parser, TensorType &type) {
   return success();
 }
 
+ParseResult checkShape(AsmParser &parser, SMLoc where, ArrayRef<Size> shape) {
+  auto refuse = [&](int64_t limit, StringRef what) {
+    return parser.emitError(where, "this tensor is too large: it passes the ")
+           << "limit of " << limit << " " << what;
+  };
+  if (std::ssize(shape) > limits::tensorRank)
+    return refuse(limits::tensorRank, "dimensions; merge some");
+  int64_t elements = 1;
+  Size count = 1;
+  for (Size size : shape) {
+    int64_t known = size.getConstant().value_or(1);
+    if (known < 0)
+      return parser.emitError(where, "a size cannot be negative");
+    if (llvm::MulOverflow(elements, known, elements) ||
+        elements > limits::tensorElements)
+      return refuse(limits::tensorElements, "elements; divide it");
+    count = count * size;
+    if (std::ssize(count.getTerms()) > limits::sizeTerms)
+      return refuse(limits::sizeTerms,
+                    "terms in the product of its sizes; simplify them");
+    if (std::ssize(count.str()) > limits::sizeCharacters)
+      return refuse(limits::sizeCharacters,
+                    "characters in the product of its sizes; simplify them");
+  }
+  return success();
+}
+
 ParseResult parseTensor(AsmParser &parser, TensorType &type) {
-  constexpr size_t maxRank = 32;
-  constexpr int64_t maxElements = int64_t{1} << 48;
   SMLoc where = parser.getCurrentLocation();
   Type element;
   Shape shape;
@@ -187,15 +225,8 @@ ParseResult parseTensor(AsmParser &parser, TensorType &type) {
     return failure();
   if (!isElementType(element))
     return parser.emitError(where, "unsupported element type ") << element;
-  int64_t elements = 1;
-  for (Size size : shape) {
-    int64_t known = size.getConstant().value_or(1);
-    if (known < 0)
-      return parser.emitError(where, "a size cannot be negative");
-    if (llvm::MulOverflow(elements, known, elements) ||
-        elements > maxElements || shape.size() > maxRank)
-      return parser.emitError(where, "this tensor is too large");
-  }
+  if (checkShape(parser, where, shape))
+    return failure();
   type = TensorType::get(parser.getContext(), element, shape, {});
   if (failed(parser.parseOptionalLBrace()))
     return success();

@@ -5,12 +5,12 @@
 
 #include "options/Checks.h"
 #include "runtime/program/Error.h"
+#include "runtime/program/InputFile.h"
 #include "runtime/program/Target.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/ConvertUTF.h"
 #include "llvm/Support/FileSystem.h"
-#include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/SourceMgr.h"
 #include "llvm/Support/YAMLParser.h"
@@ -26,6 +26,8 @@ namespace dsx {
 namespace {
 
 constexpr int64_t mostRanks = 1 << 20;
+constexpr FileLimit fileLimit{
+    1 << 16, "a cluster is a few lines such as `memory: 80 GB`"};
 
 struct Setting {
   std::string value;
@@ -39,10 +41,7 @@ public:
   explicit Parser(std::string path) : path(std::move(path)) {}
 
   Settings run() {
-    auto file = MemoryBuffer::getFile(path);
-    if (!file)
-      fail("cannot read the cluster ", path, ": ", file.getError().message());
-    std::string text = (*file)->getBuffer().str(), narrow;
+    std::string text = readInputFile(path, fileLimit), narrow;
     ArrayRef<char> bytes(text.data(), text.size());
     if (hasUTF16ByteOrderMark(bytes) && convertUTF16ToUTF8String(bytes, narrow))
       text = narrow;
@@ -81,7 +80,8 @@ private:
       fail(locate(node), ": a cluster has lines such as `memory: 80 GB`");
     for (yaml::KeyValueNode &pair : *mapping) {
       auto *name = dyn_cast_or_null<yaml::ScalarNode>(pair.getKey());
-      yaml::Node *value = pair.getValue();
+      // To reach the value, the parser would recurse through all of the key.
+      yaml::Node *value = name ? pair.getValue() : nullptr;
       checkSyntax();
       if (!name || !value)
         fail(locate(pair), ": a key must be a plain name");

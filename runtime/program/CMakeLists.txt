@@ -25,8 +25,8 @@ endforeach()
 
 add_library(dsx_program STATIC
   ${generated} ArenaPlanner.cpp Checksum.cpp Demand.cpp Effort.cpp
-  ElementBytes.cpp Json.cpp Names.cpp ProgramFile.cpp Sizes.cpp Target.cpp
-  Usage.cpp Validation.cpp)
+  ElementBytes.cpp InputFile.cpp Json.cpp Names.cpp ProgramFile.cpp Sizes.cpp
+  Target.cpp Usage.cpp Validation.cpp)
 # The generated files use the same static names.
 set_target_properties(dsx_program PROPERTIES UNITY_BUILD OFF)
 target_compile_definitions(dsx_program PUBLIC DSX_VERSION="${PROJECT_VERSION}")

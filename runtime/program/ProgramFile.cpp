@@ -6,12 +6,13 @@
 #include "runtime/program/Error.h"
 #include "runtime/program/Validation.h"
 
+#include <google/protobuf/io/coded_stream.h>
+
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cctype>
 #include <cstring>
-#include <utility>
 
 namespace dsx {
 namespace {
@@ -40,9 +41,29 @@ std::string readVersion(const Header &header) {
   return version;
 }
 
+void checkLength(uint64_t length, const char *remedy) {
+  if (length > kMostProgramBytes)
+    fail("the program has ", length, " bytes, and the limit is ",
+         kMostProgramBytes, "; ", remedy);
+}
+
+proto::Program parseBody(std::string_view body) {
+  google::protobuf::io::CodedInputStream stream(
+      reinterpret_cast<const uint8_t *>(body.data()),
+      static_cast<int>(body.size()));
+  stream.SetRecursionLimit(kMostProgramNesting);
+  proto::Program program;
+  if (!program.ParseFromCodedStream(&stream) || !stream.ConsumedEntireMessage())
+    fail("the program is damaged: it does not parse, or nests deeper than the "
+         "limit of ",
+         kMostProgramNesting, "; compile it again");
+  return program;
+}
+
 } // namespace
 
 std::string encodeProgram(const proto::Program &program) {
+  checkLength(program.ByteSizeLong(), "compile the model in parts");
   std::string body = program.SerializeAsString();
   Header header{{}, kFormatVersion, {}, body.size(), checksum(body)};
   std::ranges::copy(kMagic, header.magic.begin());
@@ -64,16 +85,14 @@ proto::Program decodeProgram(std::string_view bytes) {
          header.format, ") and this is dsx ", kVersion, " (format ",
          kFormatVersion, "); compile it again");
 
+  checkLength(header.length, "it is damaged, so compile it again");
   std::string_view body = bytes.substr(sizeof header);
   if (body.size() < header.length)
     fail("the program is cut short: it has ", body.size(), " of ",
          header.length, " bytes; compile it again");
   if (body.size() != header.length || checksum(body) != header.checksum)
     fail("the program is damaged: its checksum is wrong; compile it again");
-  proto::Program program;
-  if (!std::in_range<int>(body.size()) ||
-      !program.ParseFromArray(body.data(), static_cast<int>(body.size())))
-    fail("the program is damaged: it does not parse; compile it again");
+  proto::Program program = parseBody(body);
   validateProgram(program);
   return program;
 }

@@ -10,11 +10,15 @@
 
 namespace dsx {
 
-/// The bytes of a program file.
+/// The most that a file's message may have, and how deep its parts may nest.
+inline constexpr size_t kMostProgramBytes = size_t{1} << 28;
+inline constexpr int kMostProgramNesting = 100;
+
+/// The bytes of a program file. Throws dsx::Error if they would be too many.
 std::string encodeProgram(const proto::Program &program);
 
 /// Parses and validates a program file. Throws dsx::Error if it is not one, is
-/// cut short or damaged, or was written by another version.
+/// cut short, damaged or too large, or was written by another version.
 proto::Program decodeProgram(std::string_view bytes);
 
 } // namespace dsx

@@ -1,16 +1,18 @@
 // dsx-opt: mlir-opt with the dsx dialect, whose default is the whole pipeline.
 
 #include "codegen/host/HostCompiler.h"
+#include "dialect/Limits.h"
 #include "dialect/Types.h"
 #include "planner/Outline.h"
 #include "runtime/program/Error.h"
+#include "runtime/program/InputFile.h"
 #include "tools/dsx-opt/Emit.h"
 #include "tools/dsx-opt/Flags.h"
 #include "tools/dsx-opt/Planning.h"
 
+#include "mlir/Bytecode/BytecodeReader.h"
 #include "mlir/Pass/Pass.h"
 #include "mlir/Pass/PassManager.h"
-#include "mlir/Support/FileUtilities.h"
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"
 #include "llvm/Support/CommandLine.h"
 #include "llvm/Support/InitLLVM.h"
@@ -46,6 +48,22 @@ cl::opt<std::string> libdevice(
     cl::desc("NVIDIA's libdevice.10.bc (default: the CUDA toolkit's)"));
 cl::opt<bool> hostId("host-id", cl::cat(category),
                      cl::desc("Print the host that kernels are compiled for"));
+
+/// Null after an error that it has printed.
+std::unique_ptr<llvm::MemoryBuffer> readModel(const std::string &path) {
+  auto input = llvm::MemoryBuffer::getMemBufferCopy(
+      dsx::readInputFile(path, {dsx::limits::fileBytes,
+                                "a model's file holds no weights, so write it "
+                                "with dsx.export, or compile it in parts"}),
+      path == "-" ? "<stdin>" : path);
+  if (isBytecode(*input))
+    return input;
+  if (auto excess = dsx::limits::findExcess(input->getBuffer())) {
+    llvm::errs() << input->getBufferIdentifier() << ":" << *excess << "\n";
+    return nullptr;
+  }
+  return input;
+}
 
 /// Nothing after an error that MLIR has printed.
 std::optional<std::string> compile(std::unique_ptr<llvm::MemoryBuffer> input,
@@ -96,10 +114,9 @@ std::optional<std::string> produce(const std::string &inputPath,
       plans || dsx::hasOptionFlags() || emit.getNumOccurrences();
   if (verifyOnly && wantsPipeline)
     fail("--verify-only compiles nothing, so it takes no other dsx flag");
-  std::string error;
-  std::unique_ptr<llvm::MemoryBuffer> input = openInputFile(inputPath, &error);
+  std::unique_ptr<llvm::MemoryBuffer> input = readModel(inputPath);
   if (!input)
-    fail(error);
+    return std::nullopt;
   if (emit == Output::Plan)
     return dsx::writePlans(*input, registry, options, dsx::getDumpDir());
   if (plans)

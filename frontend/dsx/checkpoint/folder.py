@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+from dsx import limits
 from dsx.errors import Error
 
 # A checkpoint has the oldest format that can hold it. The second may lack parameters,
@@ -51,7 +52,9 @@ def read_manifest(path: Path) -> list[RankFile]:
         found = "is a file, and a checkpoint is a folder" if path.exists() else ""
         raise Error(f"there is no checkpoint at {path}: it {found or 'does not exist'}")
     try:
-        manifest = json.loads((path / MANIFEST).read_bytes())
+        remedy = "it is corrupt, so load an earlier checkpoint"
+        text = limits.read_file(path / MANIFEST, limits.LISTING_BYTES, remedy)
+        manifest = json.loads(text)
         if (version := manifest["format"]) not in (WHOLE_FORMAT, PARTIAL_FORMAT):
             raise Error(
                 f"the checkpoint {path} has format {version}, and this dsx reads up "

@@ -24,6 +24,7 @@ from torch.distributed.checkpoint.planner_helpers import (
     create_read_items_for_chunk_list,
 )
 
+from dsx import limits
 from dsx.checkpoint import values
 from dsx.checkpoint.folder import read_manifest, refuse_corrupt
 from dsx.checkpoint.stored import StoredTensor
@@ -78,7 +79,10 @@ class Reader:
     def parsing(self) -> Iterator[None]:
         try:
             yield
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
+        except RecursionError:
+            reason = f"its index nests deeper than the limit of {limits.VALUE_NESTING}"
+            refuse_corrupt(self.path, reason)
+        except (ValueError, LookupError, TypeError) as error:
             refuse_corrupt(self.path, f"its index makes no sense ({error!r})")
 
     def _open(self, rank: int) -> None:
@@ -91,7 +95,11 @@ class Reader:
         if size != file.size or not 0 <= file.index_at < size:
             reason = f"{file.name} has {size} bytes, which {file} does not fit"
             refuse_corrupt(self.path, reason)
-        text = bytearray(size - file.index_at)
+        length = size - file.index_at
+        if length > limits.INDEX_BYTES:
+            reason = f"the index in {file.name} has {length} bytes"
+            refuse_corrupt(self.path, f"{reason}; the limit is {limits.INDEX_BYTES}")
+        text = bytearray(length)
         address = _Address(rank, file.index_at, file.index_crc)
         self._read_bytes(address, memoryview(text), "the index")
         contents = json.loads(text)
@@ -121,6 +129,10 @@ class Reader:
         tensor = self.tensors[key]
         sizes, dtype = tensor.chunks[number].sizes, tensor.properties.dtype
         count = sizes.numel() * dtype.itemsize
+        file = self.files[self._addresses[key][number].rank]
+        if not 0 <= count <= file.index_at:
+            reason = f"{file.name} has no room for {count} bytes of `{key}`"
+            refuse_corrupt(self.path, reason)
         if count > len(self._room):
             self._room = torch.empty(count, dtype=torch.uint8, device="cpu")
         room = self._room[:count]

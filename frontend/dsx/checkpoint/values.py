@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from dsx import limits
 from dsx.errors import Error
 
 _SEQUENCES = {kind.__name__: kind for kind in (tuple, set, frozenset)}
@@ -19,11 +20,18 @@ _MAPPINGS = {
 }
 
 
-def encode(value: Any, name: str, keep: Callable[[str, torch.Tensor], str]) -> Any:
+def encode(
+    value: Any, name: str, keep: Callable[[str, torch.Tensor], str], depth: int = 0
+) -> Any:
     """`keep` takes each tensor with its dotted name, and gives the key to it."""
+    if depth > limits.VALUE_NESTING:
+        raise Error(
+            f"`{name:.40}...` nests deeper than a checkpoint's limit of "
+            f"{limits.VALUE_NESTING} levels, or holds itself; flatten it"
+        )
 
     def within(step: object, item: Any) -> Any:
-        return encode(item, f"{name}.{step}" if name else str(step), keep)
+        return encode(item, f"{name}.{step}" if name else str(step), keep, depth + 1)
 
     kind = type(value)
     if value is None or kind in (bool, int, str):

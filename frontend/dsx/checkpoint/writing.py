@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dsx import memory
+from dsx import limits, memory
 from dsx.checkpoint import values
 from dsx.checkpoint.direct import DirectWriter
 from dsx.checkpoint.folder import RankFile
@@ -109,6 +109,12 @@ class Contribution:
             file = DirectWriter(raw)
             tensors = {key: _write_entry(file, each) for key, each in entries.items()}
             index = json.dumps({"trees": self._trees, "tensors": tensors}).encode()
+            if len(index) > limits.INDEX_BYTES:
+                raise Error(
+                    f"what is not a tensor takes {len(index)} bytes in {path.name}, "
+                    f"and the limit is {limits.INDEX_BYTES}; pass large arrays and "
+                    "bytes in `extra` as tensors"
+                )
             index_at = file.size
             file.write(index)
             file.finish()

@@ -9,6 +9,7 @@ from typing import Any
 
 import hjson
 
+from dsx import limits
 from dsx.deepspeed.keys import ZERO
 from dsx.deepspeed.values import FLAG, is_auto
 from dsx.errors import Error
@@ -26,20 +27,28 @@ _OFFLOAD_FLAGS = {
     "cpu_offload_param": "offload_param",
     "cpu_offload_params": "offload_param",
 }
+_TOO_DEEP = (
+    f"nests deeper than the limit of {limits.CONFIGURATION_NESTING} levels; flatten it"
+)
 
 
 class _Pairs(list[tuple[str, Any]]):
     """An object as the file has it, where a key may come twice."""
 
 
-def _copy(value: Any, prefix: str = "") -> Any:
-    if not isinstance(value, Mapping | _Pairs):
-        return [_copy(item, prefix) for item in value] if type(value) is list else value
+def _copy(value: Any, prefix: str = "", depth: int = 1) -> Any:
+    if not isinstance(value, Mapping | _Pairs) and type(value) is not list:
+        return value
+    if depth > limits.CONFIGURATION_NESTING:
+        place = f"`{prefix.partition('.')[0]}`" if prefix else "it"
+        raise Error(f"{place} {_TOO_DEEP}")
+    if type(value) is list:
+        return [_copy(item, prefix, depth + 1) for item in value]
     block: dict[str, Any] = {}
     for key, item in value.items() if isinstance(value, Mapping) else value:
         if str(key) in block:
             raise Error(f"`{prefix}{key}` is given twice; keep one")
-        block[str(key)] = _copy(item, f"{prefix}{key}.")
+        block[str(key)] = _copy(item, f"{prefix}{key}.", depth + 1)
     return block
 
 
@@ -56,19 +65,24 @@ def _parse(data: bytes) -> Any:
         raise Error(f"it is neither JSON nor Hjson: {error}") from None
     except IndexError:
         raise Error("it ends in the middle of a comment or a value") from None
-    except (OverflowError, RecursionError) as error:
+    except RecursionError:
+        raise Error(f"it {_TOO_DEEP}") from None
+    except OverflowError as error:
         raise Error(f"it is neither JSON nor Hjson: {error}") from None
 
 
 def _load(source: str | os.PathLike[str]) -> Any:
+    most, remedy = limits.CONFIGURATION_BYTES, "name the file with DeepSpeed's settings"
     try:
-        return _parse(Path(source).read_bytes())
+        return _parse(limits.read_file(Path(source), most, remedy))
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
     # Few missing paths are base64, and next to none decode to an object.
     try:
         data = base64.urlsafe_b64decode(os.fspath(source))
-        if isinstance(parsed := _parse(data), _Pairs) and parsed:
+        if len(data) > most:
+            cause = f"as base64 it has {len(data)} bytes, and the limit is {most}"
+        elif isinstance(parsed := _parse(data), _Pairs) and parsed:
             return parsed
     except (ValueError, Error):
         pass

@@ -11,6 +11,7 @@ from typing import Any
 import safetensors
 import torch
 
+from dsx import limits
 from dsx.devices import CPU
 from dsx.errors import Error
 from dsx.state import boxes
@@ -37,9 +38,13 @@ def _list_in_folder(folder: Path) -> list[Path]:
 
 
 def _list_in_index(index: Path) -> list[Path]:
+    remedy = "pass the .safetensors files themselves as `weights`"
     try:
-        names = json.loads(index.read_bytes())["weight_map"].values()
+        text = limits.read_file(index, limits.LISTING_BYTES, remedy)
+        names = json.loads(text)["weight_map"].values()
         return [index.parent / name for name in sorted(set(names))]
+    except RecursionError:
+        raise Error(f"weights: the index {index} nests too deeply; {remedy}") from None
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise Error(f"weights: cannot read the index {index}: {error!r}") from None
 
