@@ -4,6 +4,7 @@
 #include "passes/memory/ChunkRegion.h"
 
 #include "passes/analysis/Liveness.h"
+#include "passes/analysis/Order.h"
 
 using namespace mlir;
 
@@ -49,11 +50,8 @@ public:
   }
 
   std::optional<ChunkRegion> close() {
-    auto isEarlier = [](Operation *a, Operation *b) {
-      return a->isBeforeInBlock(b);
-    };
     auto [first, last] = std::ranges::minmax(
-        llvm::to_vector(llvm::make_first_range(ways)), isEarlier);
+        llvm::to_vector(llvm::make_first_range(ways)), comesBefore);
     auto span =
         llvm::make_range(first->getIterator(), std::next(last->getIterator()));
     DenseSet<Operation *> needed, dependent;

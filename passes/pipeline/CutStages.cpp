@@ -23,8 +23,9 @@ namespace {
 /// Gives each term of a gradient a dsx.gradient of its own, so that the stages
 /// that share a weight need not pass its sum along.
 void separateTerms(FuncOp step) {
+  Block::iterator backward = findBackward(step);
   for (GradientOp gradient : llvm::to_vector(step.getOps<GradientOp>())) {
-    Operation *start = &*findBackward(step);
+    Operation *start = &*backward;
     for (const SumTerm &term : takeTerms(gradient.getValueMutable())) {
       Operation *op = term.value.getDefiningOp();
       Builder builder(gradient);

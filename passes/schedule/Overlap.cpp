@@ -1,6 +1,7 @@
 // Starts gathers early and awaits reductions late.
 
 #include "passes/Passes.h"
+#include "passes/analysis/Order.h"
 #include "passes/analysis/WeightGathers.h"
 
 #include <map>
@@ -26,7 +27,7 @@ bool gathersWeights(Operation *op) {
 
 /// Moves `op` up to before `position`, with the ops that make its operands.
 void hoist(Operation *op, Operation *position) {
-  if (!position->isBeforeInBlock(op))
+  if (!comesBefore(position, op))
     return;
   op->moveBefore(position);
   for (Value operand : op->getOperands())

@@ -4,6 +4,7 @@
 #include "dialect/Builder.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Liveness.h"
+#include "passes/analysis/Order.h"
 
 #include "mlir/IR/Dominance.h"
 #include "mlir/Transforms/CSE.h"
@@ -173,7 +174,7 @@ Value addInPlace(Builder &builder, AddOp op) {
   Operation *late = matchAccumulator(op.getRhs());
   if (!early || !late || op.getLhs().getType() != op.getRhs().getType())
     return nullptr;
-  if (late->isBeforeInBlock(early))
+  if (comesBefore(late, early))
     std::swap(early, late);
   // Both ops take what they add to as an optional third operand.
   if (late->getNumOperands() > 2)
