@@ -25,9 +25,9 @@ public:
     for (skipSpace(); !rest.empty(); skipSpace()) {
       StringRef token = takeToken();
       if (std::optional<std::string> excess = measure(token)) {
-        StringRef before = text.take_front(token.data() - text.data());
-        return llvm::formatv("{0}:{1}: error: {2}", before.count('\n') + 1,
-                             before.size() - before.rfind('\n'), *excess);
+        StringRef read = text.take_front(token.data() - text.data());
+        return llvm::formatv("{0}:{1}: error: {2}", read.count('\n') + 1,
+                             read.size() - read.rfind('\n'), *excess);
       }
     }
     return std::nullopt;
@@ -81,6 +81,11 @@ private:
     // These nest without brackets.
     if ((token == "affine_map" || token == "affine_set") && isNext("<"))
       return llvm::formatv("a dsx model holds no {0}; remove it", token);
+    // MLIR's parser crashes on an array of `index`, which an alias can hide.
+    bool isElement = std::exchange(before, last) == "array" && last == "<";
+    last = token;
+    if (isElement && (token == "index" || token.front() == '!'))
+      return llvm::formatv("an array cannot hold {0}; write i64 or f64", token);
     bool isAlias = token.front() == '#' || token.front() == '!';
     if (depth == 0 && isAlias && isNext("=")) {
       defined = &*aliases.try_emplace(token).first;
@@ -122,6 +127,8 @@ private:
   }
 
   StringRef text, rest;
+  /// The two tokens before the one that is being measured.
+  StringRef before, last;
   int64_t bytes;
   int depth = 0;
   llvm::StringMap<Extent> aliases;

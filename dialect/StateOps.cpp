@@ -46,8 +46,9 @@ LogicalResult verifyStages(Operation *op, DenseI64ArrayAttr attribute) {
     return success();
   ArrayRef<int64_t> stages = attribute;
   PipelineOp pipeline = findPipeline(op);
-  if (!pipeline || stages.empty() || stages.front() < 0 ||
-      stages.back() >= pipeline.getNumStages() ||
+  // A pipeline that comes later in the file has not been verified yet.
+  if (!pipeline || !pipeline.getRanksAttr() || stages.empty() ||
+      stages.front() < 0 || stages.back() >= pipeline.getNumStages() ||
       std::ranges::adjacent_find(stages, std::greater_equal()) != stages.end())
     return op->emitOpError("needs stages of a dsx.pipeline, in rising order");
   return success();

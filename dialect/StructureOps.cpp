@@ -187,8 +187,11 @@ LogicalResult CallOp::verifySymbolUses(SymbolTableCollection &symbols) {
 
 LogicalResult CallGradOp::verify() {
   auto call = getCall().getDefiningOp<CallOp>();
-  if (!call || !getCall().hasOneUse())
-    return emitOpError("must be the one user of a dsx.call");
+  // One that comes later has not been verified yet.
+  if (!call || !getCall().hasOneUse() ||
+      call->getBlock() != getOperation()->getBlock() ||
+      !call->isBeforeInBlock(*this))
+    return emitOpError("must be the one user of a dsx.call before it");
   auto verifyAgainst = [&](ValueRange values, ArrayRef<int64_t> indices,
                            ValueRange forward) -> LogicalResult {
     if (values.size() != indices.size())
@@ -266,13 +269,13 @@ LogicalResult FusionOp::verifyRegions() {
       body->getArgumentTypes() != getOperandTypes() || !getNumResults())
     return emitOpError("must take its operands and end in a dsx.yield of its "
                        "results");
-  Domain domain = getDomain(*this);
-  for (Operation &op : body->without_terminator()) {
+  for (Operation &op : body->without_terminator())
     if (!isFusible(&op) || isa<ComplexType>(elementOf(op.getResult(0))))
       return op.emitOpError("cannot be fused");
+  Domain domain = getDomain(*this);
+  for (Operation &op : body->without_terminator())
     if (!domain.join(Domain::of(&op)))
       return op.emitOpError("does not fit the domain of its fusion");
-  }
   for (Value input : getInputs())
     if (!broadcastsTo(shapeOf(input), domain.shape))
       return emitOpError("has no use for ") << describe(input.getType());

@@ -33,7 +33,7 @@ public:
       if (parseProduct(next))
         return failure();
       size = plus ? size + next : size - next;
-      if (checkLength(size))
+      if (checkBounds(size))
         return failure();
     }
   }
@@ -48,8 +48,15 @@ private:
                 Twine(limit) + " " + what + "; simplify it");
   }
 
-  ParseResult checkLength(Size size) {
-    if (std::ssize(size.getTerms()) > limits::sizeTerms)
+  ParseResult checkBounds(Size size) {
+    SmallVector<Size::Term> terms = size.getTerms();
+    // It would print as a minus and a number that does not fit.
+    if (llvm::is_contained(
+            llvm::map_range(
+                terms, [](const Size::Term &term) { return term.coefficient; }),
+            INT64_MIN))
+      return fail("this size overflows 64 bits");
+    if (std::ssize(terms) > limits::sizeTerms)
       return failOnLength(limits::sizeTerms, "terms when multiplied out");
     if (std::ssize(size.str()) > limits::sizeCharacters)
       return failOnLength(limits::sizeCharacters,
@@ -64,7 +71,7 @@ private:
       if (parseFactor(factor))
         return failure();
       size = size * factor;
-      if (checkLength(size))
+      if (checkBounds(size))
         return failure();
     } while (succeeded(parser.parseOptionalStar()));
     return success();
@@ -304,12 +311,13 @@ void printSignature(OpAsmPrinter &printer, Operation *op) {
   printTypes(printer, op->getResultTypes());
 }
 
-/// Numbers are always i64 or f64, which is what bare ones parse as.
+/// A bare number parses as i64 or f64.
 void printValue(OpAsmPrinter &printer, Attribute value) {
   auto real = dyn_cast<FloatAttr>(value);
-  if (auto integer = dyn_cast<IntegerAttr>(value)) {
+  auto integer = dyn_cast<IntegerAttr>(value);
+  if (integer && integer.getType().isSignlessInteger(64)) {
     printer << integer.getInt();
-  } else if (real && real.getValue().isFinite()) {
+  } else if (real && real.getType().isF64() && real.getValue().isFinite()) {
     // The fewest digits that read back the same, with the point that MLIR
     // needs.
     std::array<char, 32> digits{};

@@ -79,6 +79,8 @@ MODELS = {
         "aliases written out, the file passes the limit of 268435456 bytes",
     ),
     "affine": ("#a = affine_map<(d) -> (" + "- " * 10**6, "holds no affine_map"),
+    "index": ("#a = array<index: 1>", ":1:12: error: an array cannot hold index"),
+    "hidden index": ("!i = index #a = array <!i: 1>", "an array cannot hold !i"),
     "ops": (with_calls(2100, 2000), "4202101 ops with .* the limit is 4194304"),
     "rank": (with_shape(*"1" * 33), ":2:.* limit of 32 dimensions"),
     "elements": (with_shape(str(2**48), "2"), f"limit of {2**48} elements"),
@@ -131,7 +133,9 @@ def test_cluster(tmp_path):
         read_cluster("/dev/zero")
     for text in ["{" * 65000, "? " * 32000, "a: {b: " + "[" * 65000]:
         path.write_text(text)
-        with pytest.raises(dsx.Error, match=r"yaml:1: .*(is YAML|plain name|one value)"):
+        with pytest.raises(
+            dsx.Error, match=r"yaml:1: .*(is YAML|plain name|one value)"
+        ):
             read_cluster(str(path))
 
 
