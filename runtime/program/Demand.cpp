@@ -5,6 +5,7 @@
 
 #include "runtime/program/ArenaPlanner.h"
 #include "runtime/program/Effort.h"
+#include "runtime/program/Error.h"
 #include "runtime/program/Sizes.h"
 
 #include <algorithm>
@@ -17,6 +18,8 @@ namespace {
 using proto::Binding;
 
 constexpr int64_t kMoments = 2;
+
+void grow(int64_t &sum, int64_t term) { sum = addSizes(sum, term); }
 
 /// The demand of one place in the pipeline.
 class Account {
@@ -36,8 +39,11 @@ public:
       for (const proto::Instruction &instruction : function.instructions())
         scratch = std::max(scratch, countScratch(function, instruction));
     }
-    demand.passing += scratch;
+    grow(demand.passing, scratch);
     countBindings(accumulates);
+    // So that callers may add the parts up.
+    addSizes(addSizes(addSizes(demand.state, demand.saved), demand.temporaries),
+             demand.passing);
     return demand;
   }
 
@@ -49,9 +55,9 @@ private:
           std::ranges::count(bucket.holders(), rank) == 0)
         continue;
       Demand own = countBucket(interface, bucket);
-      demand.state += own.state;
-      demand.weights += own.weights;
-      demand.moments += own.moments;
+      grow(demand.state, own.state);
+      grow(demand.weights, own.weights);
+      grow(demand.moments, own.moments);
       staged.push_back(own.temporaries);
     }
     // An update writes one bucket back and reads another while it computes a
@@ -59,7 +65,11 @@ private:
     std::ranges::sort(staged, std::greater());
     staged.resize(3);
     demand.temporaries =
-        std::accumulate(staged.begin(), staged.end(), int64_t{0});
+        std::accumulate(staged.begin(), staged.end(), int64_t{0}, addSizes);
+  }
+
+  int64_t countWidened(const proto::View &view) const {
+    return multiplySizes(sized.countElements(view), sizeof(float));
   }
 
   /// What libtorch allocates for an instruction, as far as that can be told.
@@ -69,8 +79,7 @@ private:
       int64_t bytes = 0;
       for (int index : views) {
         const proto::View &view = function.views(index);
-        bytes += widened ? sized.countElements(view) * int64_t{sizeof(float)}
-                         : sized.countBytes(view);
+        grow(bytes, widened ? countWidened(view) : sized.countBytes(view));
       }
       return bytes;
     };
@@ -79,11 +88,11 @@ private:
     bool widens =
         multiplies && program.chip().empty() &&
         getElementBytes(function.views(instruction.outputs(0)).type()) == 2;
-    int64_t bytes = widens ? sum(instruction.inputs(), true) +
-                                 sum(instruction.outputs(), true)
+    int64_t bytes = widens ? addSizes(sum(instruction.inputs(), true),
+                                      sum(instruction.outputs(), true))
                            : 0;
     if (instruction.has_dispatch())
-      return 2 * sum(instruction.outputs(), false);
+      return multiplySizes(2, sum(instruction.outputs(), false));
     if (!instruction.has_attention())
       return bytes;
     // A mask becomes an addend, and dropout takes the scores a block at a time.
@@ -93,16 +102,20 @@ private:
       return function.views(instruction.inputs(query + index));
     };
     if (instruction.inputs_size() > query + 3)
-      bytes += sized.countElements(getView(3)) * int64_t{sizeof(float)};
+      grow(bytes, countWidened(getView(3)));
     auto getSize = [&](int index, int dim) {
+      if (getView(index).sizes_size() != 4)
+        fail("attention needs 4 dimensions, not ", getView(index).sizes_size());
       return sizes[getView(index).sizes(dim)];
     };
     bool isPlain = attention.dropout() > 0 || instruction.outputs_size() == 4 ||
                    getSize(0, 3) != getSize(2, 3);
     if (isPlain)
-      bytes += kScoreCopies * int64_t{sizeof(float)} * getSize(0, 1) *
-               std::min(getSize(0, 2), kQueriesInBlock) * getSize(1, 2);
-    return bytes + sum(instruction.outputs(), false);
+      grow(bytes,
+           multiplySizes(multiplySizes(getSize(0, 1), getSize(1, 2)),
+                         multiplySizes(std::min(getSize(0, 2), kQueriesInBlock),
+                                       kScoreCopies * int64_t{sizeof(float)})));
+    return addSizes(bytes, sum(instruction.outputs(), false));
   }
 
   /// The most micro-batches for which the rank holds a frame or a message at
@@ -156,13 +169,14 @@ private:
                     (interface.buckets(binding->index()).collected() ||
                      (interface.keeps_deferred() && accumulates));
       if (role <= Binding::INPUT_GRAD)
-        demand.passing += bytes;
+        grow(demand.passing, bytes);
       else if (role == Binding::FRAME)
-        demand.saved += bytes * countInFlight(*binding);
+        grow(demand.saved, multiplySizes(bytes, countInFlight(*binding)));
       else if (role == Binding::MESSAGE)
-        demand.passing += bytes * (countInFlight(*binding) + kSendsInFlight);
+        grow(demand.passing,
+             multiplySizes(bytes, countInFlight(*binding) + kSendsInFlight));
       else if (role == Binding::CARRIED || defers)
-        demand.state += bytes;
+        grow(demand.state, bytes);
     }
   }
 
@@ -187,17 +201,18 @@ Demand countBucket(const proto::Interface &interface,
   Demand demand;
   auto add = [&](Binding::Role role, int64_t bytes, int64_t updated) {
     bool stays = std::ranges::count(bucket.offloaded(), role) == 0;
-    demand.state += stays ? bytes : 0;
-    demand.temporaries += !stays && bucket.trained() ? updated : 0;
+    grow(demand.state, stays ? bytes : 0);
+    grow(demand.temporaries, !stays && bucket.trained() ? updated : 0);
     return stays;
   };
   add(Binding::WEIGHTS, bucket.resident() ? whole : slice, slice);
   if (bucket.has_copy_type())
     add(Binding::WEIGHT_COPY,
-        bucket.elements() * getElementBytes(bucket.copy_type()), 0);
+        multiplySizes(bucket.elements(), getElementBytes(bucket.copy_type())),
+        0);
   demand.weights = demand.state;
-  if (bucket.trained() &&
-      add(Binding::GRADIENTS, slice * (1 + kMoments), slice * (1 + kMoments)))
+  int64_t training = multiplySizes(slice, 1 + kMoments);
+  if (bucket.trained() && add(Binding::GRADIENTS, training, training))
     demand.moments = slice * kMoments;
   return demand;
 }

@@ -5,6 +5,7 @@
 #include "runtime/program/Demand.h"
 #include "runtime/program/Error.h"
 #include "runtime/program/Names.h"
+#include "runtime/program/Sizes.h"
 
 #include <algorithm>
 #include <cmath>
@@ -32,10 +33,10 @@ private:
 };
 
 void add(ModuleUsage &sum, const ModuleUsage &term) {
-  sum.parameters += term.parameters;
+  sum.parameters = addSizes(sum.parameters, term.parameters);
   sum.flops += term.flops;
-  sum.state += term.state;
-  sum.saved += term.saved;
+  sum.state = addSizes(sum.state, term.state);
+  sum.saved = addSizes(sum.saved, term.saved);
 }
 
 std::string hideNumbers(const std::string &path) {
@@ -75,7 +76,7 @@ void chargeFunction(const SizedProgram &sized, const proto::Function &function,
       const proto::Binding &binding = function.bindings(buffer.binding());
       if (binding.role() == proto::Binding::FRAME && !binding.offloaded() &&
           written.emplace(view.buffer(), sized.sizes[view.offset()]).second)
-        row.saved += sized.countBytes(view);
+        row.saved = addSizes(row.saved, sized.countBytes(view));
     }
   }
 }
@@ -99,9 +100,10 @@ std::vector<ModuleUsage> countUsage(const SizedProgram &sized) {
         static_cast<double>(std::max<int64_t>(bucket.elements(), 1));
     for (const proto::Bucket::Member &member : bucket.members()) {
       ModuleUsage &row = rows[findOwner(member.name())];
-      row.parameters += member.elements();
-      row.state +=
-          std::llround(perElement * static_cast<double>(member.elements()));
+      row.parameters = addSizes(row.parameters, member.elements());
+      row.state = addSizes(
+          row.state,
+          std::llround(perElement * static_cast<double>(member.elements())));
     }
   }
   std::erase_if(rows.rows, [](const ModuleUsage &row) {

@@ -2,6 +2,8 @@
 
 #include "runtime/program/ProgramFile.h"
 #include "runtime/executor/Plan.h"
+#include "runtime/program/Demand.h"
+#include "runtime/program/Usage.h"
 #include "runtime/program/Validation.h"
 #include "test/runtime/ProgramBuilder.h"
 
@@ -58,6 +60,33 @@ TEST(ProgramFile, NamesOtherVersionsAndOtherFiles) {
   EXPECT_THAT([&] { decodeProgram(file); }, failsWith("(format 9)"));
   EXPECT_THAT([] { decodeProgram("module {}"); },
               failsWith("not a dsx program"));
+}
+
+TEST(ProgramFile, RefusesTooManyBytes) {
+  proto::Program program = makeSample().program;
+  std::string file = encodeProgram(program);
+  uint64_t length = kMostProgramBytes + 1;
+  file.replace(32, sizeof length, reinterpret_cast<const char *>(&length),
+               sizeof length);
+  EXPECT_THAT([&] { decodeProgram(file); },
+              failsWith("has 268435457 bytes, and the limit is 268435456"));
+  program.mutable_host_code()->resize(kMostProgramBytes);
+  EXPECT_THAT([&] { encodeProgram(program); },
+              failsWith("the limit is 268435456; compile the model in parts"));
+}
+
+TEST(ProgramFile, RefusesDeepNesting) {
+  auto nest = [](int lists) {
+    ProgramBuilder builder;
+    auto *argument = builder.add({}, {}).mutable_dispatch()->add_arguments();
+    for (int level = 0; level < lists; ++level)
+      argument = argument->mutable_list()->add_items();
+    return encodeProgram(builder.program);
+  };
+  // An argument lies four levels down, and each list takes two.
+  EXPECT_NO_THROW(decodeProgram(nest(48)));
+  EXPECT_THAT([&] { decodeProgram(nest(49)); },
+              failsWith("nests deeper than the limit of 100"));
 }
 
 TEST(Validation, SurvivesRandomEdits) {
@@ -136,6 +165,30 @@ TEST(Validation, JudgesRacesByBytes) {
   };
   EXPECT_NO_THROW(writeDuringReduction(16));
   EXPECT_THAT([&] { writeDuringReduction(12); }, failsWith("in flight"));
+}
+
+TEST(Demand, RefusesSumsThatOverflow) {
+  ProgramBuilder inputs;
+  inputs.bind({int64_t{1} << 60});
+  inputs.bind({int64_t{1} << 60});
+  inputs.getFunction().mutable_bindings(1)->set_index(1);
+  EXPECT_THAT([&] { countDemands(inputs.program, Shape{3}, false); },
+              failsWith("overflows"));
+
+  ProgramBuilder weights;
+  proto::Bucket &bucket = *weights.program.mutable_interface()->add_buckets();
+  bucket.add_members()->set_elements(INT64_MAX);
+  bucket.add_members()->set_elements(1);
+  EXPECT_THAT([&] { countUsage({weights.program, Shape{3}}); },
+              failsWith("overflows"));
+}
+
+TEST(Demand, RefusesAttentionOfAnotherRank) {
+  ProgramBuilder builder;
+  int flat = builder.scratch({4});
+  builder.add({flat, flat, flat}, {flat, flat}).mutable_attention();
+  EXPECT_THAT([&] { countDemands(builder.program, Shape{3}, false); },
+              failsWith("attention needs 4 dimensions, not 1"));
 }
 
 TEST(Plan, ACollectiveHoldsItsInputUntilTheWait) {
