@@ -11,10 +11,11 @@ endif()
 
 if(DSX_BUILD_RUNTIME)
   # One executable, since loading libtorch takes longer than the tests do.
+  # A unity build must read libtorch's headers before any `using namespace dsx`.
   add_executable(dsx-runtime-tests
+    runtime/Devices.cpp runtime/LoopbackGroup.cpp
     runtime/ArenaPlannerTest.cpp runtime/AttentionTest.cpp
-    runtime/Devices.cpp runtime/ExchangeTest.cpp runtime/ExecutableTest.cpp
-    runtime/ExpertsTest.cpp runtime/LoopbackGroup.cpp
+    runtime/ExchangeTest.cpp runtime/ExecutableTest.cpp runtime/ExpertsTest.cpp
     runtime/MappedTensorTest.cpp runtime/MeasurementsTest.cpp
     runtime/OffloadTest.cpp runtime/OptionsTest.cpp
     runtime/ProgramBuilder.cpp runtime/ProgramFileTest.cpp
@@ -28,7 +29,15 @@ if(DSX_BUILD_RUNTIME)
     DSX_TEST_KERNELS="$<TARGET_FILE:dsx_test_kernels>"
     DSX_TEST_PTX="${CMAKE_CURRENT_SOURCE_DIR}/runtime/Kernels.ptx")
 
+  # In a unity build, their helpers' names would clash with those of other files.
+  set_source_files_properties(runtime/CudaTest.cpp runtime/ExpertsTest.cpp
+    PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
   add_test(NAME runtime COMMAND dsx-runtime-tests)
+endif()
+
+if(DSX_BUILD_COMPILER AND DSX_BUILD_RUNTIME)
+  add_subdirectory(fuzz)
 endif()
 
 # pytest loads this before it runs programs for cuda:simulated.
@@ -44,6 +53,7 @@ if(DSX_HAS_CUDA)
   target_link_libraries(dsx_gpu_doubles PRIVATE
     dsx_nvidia_headers dsx_torch dsx_transport)
   target_link_options(dsx_gpu_doubles PRIVATE LINKER:--exclude-libs,ALL)
+  set_target_properties(dsx_gpu_doubles PROPERTIES UNITY_BUILD OFF)
   set_source_files_properties(gpu/doubles/PtxArithmetic.cpp PROPERTIES
     COMPILE_OPTIONS -frounding-math)
 
