@@ -77,6 +77,18 @@ private:
            (token.front() == '"' && isNext("("));
   }
 
+  /// At `%name#7`, MLIR's parser makes room for 8 results before it knows the
+  /// op. Each true result has a type in the text, which so bounds them all.
+  bool countResults(StringRef name, StringRef suffix) {
+    uint32_t number = 0;
+    if (!suffix.consume_front("#") || suffix.consumeInteger(10, number))
+      return true;
+    uint32_t &highest = highestResults[name];
+    results += std::max(number, highest) - highest;
+    highest = std::max(number, highest);
+    return results <= std::ssize(text);
+  }
+
   std::optional<std::string> measure(StringRef token) {
     // These nest without brackets.
     if ((token == "affine_map" || token == "affine_set") && isNext("<"))
@@ -84,6 +96,10 @@ private:
     // MLIR's parser crashes on an array of `index`, which an alias can hide.
     bool isElement = std::exchange(before, last) == "array" && last == "<";
     last = token;
+    if (before.starts_with("%") && !countResults(before, token))
+      return llvm::formatv(
+          "no op in this file can have a result {0}{1}; use a lower number",
+          before, token);
     if (isElement && (token == "index" || token.front() == '!'))
       return llvm::formatv("an array cannot hold {0}; write i64 or f64", token);
     bool isAlias = token.front() == '#' || token.front() == '!';
@@ -130,7 +146,9 @@ private:
   /// The two tokens before the one that is being measured.
   StringRef before, last;
   int64_t bytes;
+  int64_t results = 0;
   int depth = 0;
+  llvm::StringMap<uint32_t> highestResults;
   llvm::StringMap<Extent> aliases;
   /// The alias whose definition is being read.
   llvm::StringMapEntry<Extent> *defined = nullptr;

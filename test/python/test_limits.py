@@ -81,6 +81,7 @@ MODELS = {
     "affine": ("#a = affine_map<(d) -> (" + "- " * 10**6, "holds no affine_map"),
     "index": ("#a = array<index: 1>", ":1:12: error: an array cannot hold index"),
     "hidden index": ("!i = index #a = array <!i: 1>", "an array cannot hold !i"),
+    "result": ("%1 = dsx.exp %0#2147483647 : f32[]", "can have a result %0#2147483647"),
     "ops": (with_calls(2100, 2000), "4202101 ops with .* the limit is 4194304"),
     "rank": (with_shape(*"1" * 33), ":2:.* limit of 32 dimensions"),
     "elements": (with_shape(str(2**48), "2"), f"limit of {2**48} elements"),
