@@ -21,4 +21,17 @@ inline bool comesBefore(mlir::Operation *op, mlir::Operation *other) {
   return false;
 }
 
+inline void sortByPlace(llvm::MutableArrayRef<mlir::Operation *> ops) {
+  llvm::sort(ops, comesBefore);
+}
+
+/// Moves `op` up to before `position`, with the ops that make its operands.
+inline void hoistWithOperands(mlir::Operation *op, mlir::Operation *position) {
+  if (!comesBefore(position, op))
+    return;
+  op->moveBefore(position);
+  for (mlir::Value operand : op->getOperands())
+    hoistWithOperands(operand.getDefiningOp(), op);
+}
+
 } // namespace dsx

@@ -8,6 +8,7 @@
 #include "dialect/Builder.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Liveness.h"
+#include "passes/analysis/Order.h"
 
 #include "mlir/IR/IRMapping.h"
 
@@ -48,11 +49,6 @@ bool canWait(Value value) {
   return isFusible(op) ||
          isa<SavedOp, CotangentOp, MatmulOp, GroupedMatmulOp, AttentionOp,
              AttentionGradOp, EmbeddingOp, ConcatOp, AtenOp>(op);
-}
-
-void sortByPlace(SmallVector<Operation *> &ops) {
-  llvm::sort(ops,
-             [](Operation *a, Operation *b) { return a->isBeforeInBlock(b); });
 }
 
 class Grouping {

@@ -4,6 +4,7 @@
 
 #include "dialect/Builder.h"
 #include "passes/Passes.h"
+#include "passes/analysis/Order.h"
 
 #include "llvm/ADT/SetVector.h"
 
@@ -106,8 +107,7 @@ SmallVector<Operation *> findComponent(const Refinement &refinement,
     llvm::for_each(op->getUsers(), visit);
   }
   SmallVector<Operation *> ops = found.takeVector();
-  llvm::sort(ops,
-             [](Operation *a, Operation *b) { return a->isBeforeInBlock(b); });
+  sortByPlace(ops);
   return ops;
 }
 

@@ -2,6 +2,7 @@
 // of a step. With the right product first they are never held together.
 
 #include "passes/Passes.h"
+#include "passes/analysis/Order.h"
 #include "passes/analysis/WeightGathers.h"
 
 using namespace mlir;
@@ -30,15 +31,6 @@ bool narrowsByGatheredWeights(MatmulOp product) {
          width && *terms / leastNarrowing >= *width && !product.getAddend();
 }
 
-/// Moves `op` up to before `position`, with the ops that make its operands.
-void hoist(Operation *op, Operation *position) {
-  if (!position->isBeforeInBlock(op))
-    return;
-  for (Value operand : op->getOperands())
-    hoist(operand.getDefiningOp(), position);
-  op->moveBefore(position);
-}
-
 struct OrderProductsPass : impl::OrderProductsBase<OrderProductsPass> {
   void runOnOperation() override {
     for (FuncOp function : getOperation().getOps<FuncOp>()) {
@@ -51,7 +43,7 @@ struct OrderProductsPass : impl::OrderProductsBase<OrderProductsPass> {
         };
         if (previous && narrowsByGatheredWeights(product) &&
             llvm::any_of(previous->getOperands(), sharesGradient))
-          hoist(product, previous);
+          hoistWithOperands(product, previous);
         else
           previous = product;
       }

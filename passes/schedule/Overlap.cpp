@@ -25,15 +25,6 @@ bool gathersWeights(Operation *op) {
   return isa<ReadOp, StaleOp, SavedOp>(op);
 }
 
-/// Moves `op` up to before `position`, with the ops that make its operands.
-void hoist(Operation *op, Operation *position) {
-  if (!comesBefore(position, op))
-    return;
-  op->moveBefore(position);
-  for (Value operand : op->getOperands())
-    hoist(operand.getDefiningOp(), op);
-}
-
 bool isLate(Operation *gather, SymbolTable &symbols) {
   Operation *read = findCarriedBucket(gather);
   return read &&
@@ -53,7 +44,7 @@ void prefetchGathers(FuncOp function, SymbolTable &symbols) {
     Operation *position =
         previous ? previous->getNextNode() : &function.getBody()->front();
     if (!isLate(gather, symbols))
-      hoist(gather, position);
+      hoistWithOperands(gather, position);
     previous = wait;
   }
 }

@@ -83,7 +83,8 @@ void chargeFunction(const SizedProgram &sized, const proto::Function &function,
 
 } // namespace
 
-std::string findOwner(const std::string &parameter) {
+/// The module that a parameter of this name belongs to.
+static std::string findOwner(const std::string &parameter) {
   size_t dot = parameter.rfind('.');
   return dot == std::string::npos ? "" : parameter.substr(0, dot);
 }

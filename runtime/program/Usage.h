@@ -20,9 +20,6 @@ struct ModuleUsage {
   int64_t saved = 0;
 };
 
-/// The module that a parameter of this name belongs to.
-std::string findOwner(const std::string &parameter);
-
 /// In the order that the modules first run.
 std::vector<ModuleUsage> countUsage(const SizedProgram &sized);
 
