@@ -115,12 +115,11 @@ Value refineOperand(Builder &builder, const Refinement &refinement,
                     Value operand) {
   Shape shape = refinement.refine(shapeOf(operand));
   Operation *op = operand.getDefiningOp();
+  if (isa<ReshapeOp>(op) &&
+      typeOf(op->getOperand(0)) == typeOf(operand).withShape(shape))
+    return op->getOperand(0);
   if (!op->hasTrait<trait::Generator>())
-    return builder.reshape(isa<ReshapeOp>(op) &&
-                                   shapeOf(op->getOperand(0)) == ArrayRef(shape)
-                               ? op->getOperand(0)
-                               : operand,
-                           shape);
+    return builder.reshape(operand, shape);
   Operation *copy = builder.clone(*op);
   copy->getResult(0).setType(typeOf(operand).withShape(shape));
   if (auto iota = dyn_cast<IotaOp>(copy))
