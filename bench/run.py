@@ -8,11 +8,13 @@ network namespace, and 1 Gbit/s to the other. Run nothing else meanwhile.
 """
 
 import argparse
+import importlib.util
 import sys
 import tempfile
 from pathlib import Path
 from statistics import median
 
+import chart
 from links import ENTRANTS, measure_link
 from turns import CONTESTS, hold_contest
 from variants import (
@@ -20,6 +22,7 @@ from variants import (
     agrees,
     describe_ratio,
     find_fastest,
+    find_floor,
     launch,
     list_variants,
 )
@@ -50,7 +53,7 @@ def report(workload: str, variants: list[Variant]) -> bool:
             f"| {min(each.times):.3f} to {max(each.times):.3f} | {len(each.runs)} "
             f"| {each.peak_mb:.0f} | {'agree' if agrees(each, ours) else 'VOID'} |"
         )
-    floor = median(run["floor"] for each in variants for run in each.runs)
+    floor = find_floor(variants)
     print(f"\n- matmul floor: {floor:.3f} s")
     first = ours.runs[0]["first_step"]
     print(f"- dsx's first step, with an empty cache: {first:.1f} s")
@@ -79,7 +82,9 @@ def report(workload: str, variants: list[Variant]) -> bool:
     return len(valid) == len(variants)
 
 
-def measure(workload: str, ours: list[str], peers: list[str], rounds: int) -> bool:
+def measure(
+    workload: str, ours: list[str], peers: list[str], rounds: int
+) -> list[Variant]:
     variants = [Variant(system) for system in ours]
     variants += [each for system in peers for each in list_variants(system)]
     with tempfile.TemporaryDirectory() as folder:
@@ -90,7 +95,7 @@ def measure(workload: str, ours: list[str], peers: list[str], rounds: int) -> bo
         ]
         for variant in best * (rounds - 1):
             launch(workload, variant, STEPS[workload], Path(folder))
-    return report(workload, variants)
+    return variants
 
 
 def main() -> None:
@@ -100,6 +105,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--mixed", action="store_true", help="add dsx in bf16 and fp16")
+    parser.add_argument("--chart", type=Path, help="an SVG of wide, gpt2 and deep")
     turns = parser.add_argument_group(f"for {', '.join(CONTESTS)}")
     systems = {name: None for c in CONTESTS.values() for name in (*c.ours, *c.peers)}
     turns.add_argument("--systems", nargs="+", choices=systems, help="run only these")
@@ -107,9 +113,11 @@ def main() -> None:
     args = parser.parse_args()
     if args.turns is not None and args.turns < 1:
         parser.error("--turns must be at least 1")
+    if args.chart and not importlib.util.find_spec("matplotlib"):
+        parser.error("--chart needs matplotlib")
     ours = [*OURS, UNSHARDED_WEIGHTS, *(MIXED if args.mixed else ())]
     pipelines = list(PEER_PIPELINES) if args.peers else []
-    valid = []
+    valid, charted = [], {}
     for name in args.workloads:
         if contest := CONTESTS.get(name):
             chosen = args.systems or (systems if args.peers else contest.ours)
@@ -117,9 +125,13 @@ def main() -> None:
         elif name in ENTRANTS:
             valid.append(measure_link(name, args.peers, args.rounds))
         elif name == "wide-pp":
-            valid.append(measure(name, list(OUR_PIPELINES), pipelines, args.rounds))
+            variants = measure(name, list(OUR_PIPELINES), pipelines, args.rounds)
+            valid.append(report(name, variants))
         else:
-            valid.append(measure(name, ours, args.peers, args.rounds))
+            charted[name] = measure(name, ours, args.peers, args.rounds)
+            valid.append(report(name, charted[name]))
+    if args.chart and charted:
+        chart.draw(charted, args.chart)
     if not all(valid):
         sys.exit("dsx failed, or some losses disagree")
 

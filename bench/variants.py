@@ -123,6 +123,10 @@ def find_fastest(variants: list[Variant], *systems: str) -> list[Variant]:
     return sorted(found, key=lambda each: (-len(each.runs), median(each.times)))[:1]
 
 
+def find_floor(variants: list[Variant]) -> float:
+    return median(run["floor"] for each in variants for run in each.runs)
+
+
 def describe_ratio(peer: Variant, ours: Variant) -> str:
     rounds = [
         median(theirs["times"]) / median(mine["times"])
