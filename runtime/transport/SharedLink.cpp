@@ -101,7 +101,7 @@ void copyOut(const std::byte *whole, const Shares &shares, int owner,
 
 class SharedLink final : public Link {
 public:
-  SharedLink(std::unique_ptr<SharedSegment> memory, int rank, int ranks,
+  SharedLink(std::shared_ptr<SharedSegment> memory, int rank, int ranks,
              bool spin)
       : Link(rank, ranks), segment(std::move(memory)), spin(spin),
         boxes(reinterpret_cast<Mailbox *>(segment->getData()), ranks),
@@ -268,7 +268,7 @@ private:
     }
   }
 
-  std::unique_ptr<SharedSegment> segment;
+  std::shared_ptr<SharedSegment> segment;
   bool spin;
   std::span<Mailbox> boxes;
   /// By sender, and then by receiver.
@@ -286,7 +286,7 @@ size_t getSharedLinkBytes(int ranks) {
   return ranks * (sizeof(Mailbox) + ranks * sizeof(Channel));
 }
 
-std::unique_ptr<Link> makeSharedLink(std::unique_ptr<SharedSegment> segment,
+std::unique_ptr<Link> makeSharedLink(std::shared_ptr<SharedSegment> segment,
                                      int rank, int ranks, bool spin) {
   return std::make_unique<SharedLink>(std::move(segment), rank, ranks, spin);
 }

@@ -14,7 +14,7 @@ size_t getSharedLinkBytes(int ranks);
 
 /// With `spin`, a rank that waits keeps its core for a moment before it sleeps.
 /// That pays only if nothing else could use the core.
-std::unique_ptr<Link> makeSharedLink(std::unique_ptr<SharedSegment> segment,
+std::unique_ptr<Link> makeSharedLink(std::shared_ptr<SharedSegment> segment,
                                      int rank, int ranks, bool spin);
 
 } // namespace dsx

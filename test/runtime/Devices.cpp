@@ -72,7 +72,8 @@ void onRanks(
     const std::string &transport, int ranks,
     const std::function<void(const std::shared_ptr<Transport> &, int)> &body,
     const std::function<bool(int)> &isExcused) {
-  auto segment = SharedSegment::create(getSharedLinkBytes(ranks));
+  // One mapping for all: ThreadSanitizer tells memory apart by its address.
+  std::shared_ptr segment = SharedSegment::create(getSharedLinkBytes(ranks));
   std::vector<std::unique_ptr<Link>> links = makeLoopbackGlooLinks(ranks);
   c10::intrusive_ptr<c10d::Store> store =
       c10::make_intrusive<c10d::HashStore>();
@@ -85,9 +86,7 @@ void onRanks(
                                              Seconds(30));
 #endif
     if (transport != "gloo")
-      links[rank] = makeSharedLink(
-          SharedSegment::open(segment->getAddress(), getSharedLinkBytes(ranks)),
-          rank, ranks, transport == "shm");
+      links[rank] = makeSharedLink(segment, rank, ranks, transport == "shm");
     auto host = std::make_shared<HostTransport>(std::move(links[rank]), group,
                                                 transport != "shm");
     return transport == "staged"

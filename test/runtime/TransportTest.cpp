@@ -310,6 +310,9 @@ TEST(Sum, AddsSixteenBitFloatsInThirtyTwoBits) {
 
 TEST(SharedSegment, OpensOnlyTheSegmentThatItsAddressNames) {
   auto segment = SharedSegment::create(4096);
+  auto opened = SharedSegment::open(segment->getAddress(), 4096);
+  segment->getData()[4095] = std::byte{7};
+  EXPECT_EQ(opened->getData()[4095], std::byte{7});
   EXPECT_THAT([&] { SharedSegment::open(segment->getAddress() + "0", 4096); },
               failsWith("different hosts"));
 }
