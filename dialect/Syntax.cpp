@@ -172,8 +172,9 @@ bool isElementType(Type type) {
 
 ParseResult parseAxisLayout(AsmParser &parser, TensorType &type) {
   SMLoc where = parser.getCurrentLocation();
-  StringRef axis, kind;
-  if (parser.parseKeyword(&axis) || parser.parseColon() ||
+  std::string axis;
+  StringRef kind;
+  if (parser.parseKeywordOrString(&axis) || parser.parseColon() ||
       parser.parseKeyword(&kind))
     return failure();
   AxisLayout layout{parser.getBuilder().getStringAttr(axis),
@@ -388,7 +389,10 @@ std::string describe(Type type) {
     return text;
   out << "{";
   llvm::interleaveComma(tensor.getLayout(), out, [&](const AxisLayout &layout) {
-    out << layout.axis.getValue() << ": ";
+    // The levels of an axis, "dp%2" and "dp/2", are no bare words.
+    StringRef axis = layout.axis.getValue();
+    StringRef quote = axis.find_first_of("%/") == StringRef::npos ? "" : "\"";
+    out << quote << axis << quote << ": ";
     if (layout.kind == LayoutKind::Split)
       out << "split " << layout.dim;
     else

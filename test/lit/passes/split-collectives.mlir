@@ -1,6 +1,7 @@
 // RUN: dsx-opt --dsx-data-parallel=ranks=8 --dsx-zero --dsx-split-collectives=host-ranks=4 --dsx-verify %s | FileCheck %s
 // RUN: dsx-opt --dsx-data-parallel=ranks=8 --dsx-zero --dsx-split-collectives="host-ranks=4 host-copy" %s | FileCheck %s --check-prefix=COPY
 // RUN: dsx-opt --dsx-data-parallel=ranks=8 --dsx-choose-codecs=fp8 --dsx-split-collectives --dsx-verify %s | FileCheck %s --check-prefix=CODEC --implicit-check-not=all_reduce
+// RUN: dsx-opt --dsx-data-parallel=ranks=8 --dsx-zero --dsx-choose-codecs=fp8 --dsx-split-collectives=host-ranks=4 --dsx-expand-codecs %s | dsx-opt --verify-only
 
 dsx.parameter @w : f32[128]
 dsx.bucket @b {members = [@w], offsets = array<i64: 0>} : f32[128]
