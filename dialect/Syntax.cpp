@@ -170,6 +170,17 @@ bool isElementType(Type type) {
                              type.getIntOrFloatBitWidth()));
 }
 
+/// MLIR would take an empty name, and then print what it cannot read.
+ParseResult parseName(OpAsmParser &parser, StringAttr &name,
+                      OperationState &state) {
+  SMLoc where = parser.getCurrentLocation();
+  if (parser.parseSymbolName(name, "sym_name", state.attributes))
+    return failure();
+  if (name.empty())
+    return parser.emitError(where, "a name cannot be empty");
+  return success();
+}
+
 ParseResult parseAxisLayout(AsmParser &parser, TensorType &type) {
   SMLoc where = parser.getCurrentLocation();
   std::string axis;
@@ -352,9 +363,8 @@ ParseResult parseAttributes(OpAsmParser &parser, OperationState &state) {
 ParseResult parseDeclaration(OpAsmParser &parser, OperationState &state) {
   StringAttr name;
   TensorType type;
-  if (parser.parseSymbolName(name, "sym_name", state.attributes) ||
-      parseAttributes(parser, state) || parser.parseColon() ||
-      parseTensor(parser, type))
+  if (parseName(parser, name, state) || parseAttributes(parser, state) ||
+      parser.parseColon() || parseTensor(parser, type))
     return failure();
   state.attributes.set("type", TypeAttr::get(type));
   return success();
@@ -592,8 +602,7 @@ ParseResult FuncOp::parse(OpAsmParser &parser, OperationState &state) {
                        parser.getBuilder().getStringAttr("private"));
   StringAttr name;
   Region *region = state.addRegion();
-  if (parser.parseSymbolName(name, "sym_name", state.attributes) ||
-      parser.parseRegion(*region))
+  if (parseName(parser, name, state) || parser.parseRegion(*region))
     return failure();
   if (region->empty())
     region->emplaceBlock();

@@ -137,7 +137,7 @@ private:
   bool reach(Value value, Operation *place,
              llvm::SetVector<Operation *> &movers) const {
     Operation *op = findPlace(value);
-    if (op->isBeforeInBlock(place) || movers.contains(op))
+    if (comesBefore(op, place) || movers.contains(op))
       return true;
     if (!(isGenerator(op) || op->hasTrait<trait::View>() || isa<SavedOp>(op)) ||
         !llvm::all_of(op->getOperands(), [&](Value operand) {
@@ -167,7 +167,7 @@ private:
   void hoist(Group &consumer) {
     Group *producer = nullptr;
     for (Group *from : listProducers(consumer))
-      if (!producer || producer->ops.back()->isBeforeInBlock(from->ops.back()))
+      if (!producer || comesBefore(producer->ops.back(), from->ops.back()))
         producer = from;
     if (!producer || producer->domain.shape != consumer.domain.shape ||
         !producer->domain.reduced.empty() || !consumer.domain.reduced.empty() ||

@@ -89,6 +89,15 @@ struct Extent {
 /// The allocation that holds `address`; empty if there is none on `device`.
 Extent findAllocation(int device, uint64_t address);
 
+/// Keeps an object until the process ends, where a leak checker can reach it.
+template <typename Object>
+Object *keepForGood(Object *object) {
+  static std::mutex mutex;
+  static auto &kept = *new std::deque<Object *>;
+  std::scoped_lock lock(mutex);
+  return kept.emplace_back(object);
+}
+
 void noteFault(const std::string &what);
 
 /// The device of the thread's current context, or -1.

@@ -275,8 +275,8 @@ DSX_EXPORT ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int ranks,
   // Without a context the real one takes device 0, and so do all other ranks.
   int device = std::max(getCurrentDevice(), 0);
   try {
-    *comm = new ncclComm{rank, ranks, device,
-                         Wires(id.internal, rank, ranks, device)};
+    *comm = keepForGood(new ncclComm{rank, ranks, device,
+                                     Wires(id.internal, rank, ranks, device)});
   } catch (const std::exception &) {
     return ncclSystemError;
   }

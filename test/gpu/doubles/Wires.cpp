@@ -61,7 +61,8 @@ struct Wires::Board {
 };
 
 std::string Wires::lay() {
-  return SharedSegment::create(sizeof(Board)).release()->getAddress();
+  return keepForGood(SharedSegment::create(sizeof(Board)).release())
+      ->getAddress();
 }
 
 Wires::Wires(const std::string &address, int rank, int ranks, int device)

@@ -2,6 +2,11 @@
 
 // What no pass writes, and a parser or verifier must not trust.
 
+// expected-error @+1 {{a name cannot be empty}}
+dsx.parameter @"" : f32[]
+
+// -----
+
 // expected-error @+1 {{needs stages of a dsx.pipeline}}
 dsx.parameter @a {stages = array<i64: 0>} : f32[]
 "dsx.pipeline"() : () -> ()
