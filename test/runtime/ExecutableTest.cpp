@@ -128,14 +128,14 @@ TEST_P(ExecutableTest, CallsBackToReadAndToFill) {
             (std::vector<Shape>{{0, 7, 3}, {0, 7, -2}, {2, 0, 3, 2, -4}}));
 }
 
-/// Each call adds an input to its gradients three times, through the arena.
+/// Each call adds an input to a carried sum three times, through the arena.
 class ReplayTest : public testing::Test {
 protected:
   ReplayTest() {
     int input = builder.bind({2}), gradients = builder.bind({2});
     builder.getFunction().mutable_bindings(1)->set_role(
-        proto::Binding::GRADIENTS);
-    int adds = builder.condition(proto::Condition::HAS_GRADIENTS);
+        proto::Binding::CARRIED);
+    int adds = builder.condition(proto::Condition::REDUCING);
     int staged = builder.scratch({2});
     builder.add({input}, {staged}).mutable_copy();
     for (int times = 0; times < 3; ++times)
@@ -359,7 +359,7 @@ TEST_P(RanksTest, OnlyHostsScaleAndAddAsTheyReduce) {
                             ->mutable_collective()
                             ->mutable_store();
   store.set_scale(0.5);
-  store.set_add_when(builder.condition(proto::Condition::HAS_GRADIENTS));
+  store.set_add_when(builder.condition(proto::Condition::REDUCING));
 
   onMeshes(GetParam(), 2, [&](Mesh &mesh, int rank) {
     at::Tensor sum = at::full({2}, NAN);
