@@ -21,6 +21,35 @@ inline bool comesBefore(mlir::Operation *op, mlir::Operation *other) {
   return false;
 }
 
+/// Compares distant ops at once, as long as all moves go through it. A moved op
+/// shares its new neighbour's number, and only ops of one number are walked.
+class BlockOrder {
+public:
+  explicit BlockOrder(mlir::Block &block) {
+    for (auto [number, op] : llvm::enumerate(block))
+      numbers[&op] = number;
+  }
+
+  bool comesBefore(mlir::Operation *op, mlir::Operation *other) const {
+    size_t own = numbers.at(op);
+    size_t theirs = numbers.at(other);
+    return own == theirs ? dsx::comesBefore(op, other) : own < theirs;
+  }
+
+  void moveBefore(mlir::Operation *op, mlir::Operation *neighbour) {
+    op->moveBefore(neighbour);
+    numbers.insert_or_assign(op, numbers.lookup(neighbour));
+  }
+
+  void moveAfter(mlir::Operation *op, mlir::Operation *neighbour) {
+    op->moveAfter(neighbour);
+    numbers.insert_or_assign(op, numbers.lookup(neighbour));
+  }
+
+private:
+  llvm::DenseMap<mlir::Operation *, size_t> numbers;
+};
+
 inline void sortByPlace(llvm::MutableArrayRef<mlir::Operation *> ops) {
   llvm::sort(ops, comesBefore);
 }

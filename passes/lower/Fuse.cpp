@@ -53,7 +53,7 @@ bool canWait(Value value) {
 
 class Grouping {
 public:
-  explicit Grouping(FuncOp function) {
+  explicit Grouping(FuncOp function) : order(*function.getBody()) {
     for (Operation &op : *function.getBody()) {
       // Saving only says where a value is stored, so it can wait for the group.
       if (isGenerator(&op) || isa<SaveOp>(op))
@@ -137,7 +137,7 @@ private:
   bool reach(Value value, Operation *place,
              llvm::SetVector<Operation *> &movers) const {
     Operation *op = findPlace(value);
-    if (comesBefore(op, place) || movers.contains(op))
+    if (order.comesBefore(op, place) || movers.contains(op))
       return true;
     if (!(isGenerator(op) || op->hasTrait<trait::View>() || isa<SavedOp>(op)) ||
         !llvm::all_of(op->getOperands(), [&](Value operand) {
@@ -167,7 +167,8 @@ private:
   void hoist(Group &consumer) {
     Group *producer = nullptr;
     for (Group *from : listProducers(consumer))
-      if (!producer || comesBefore(producer->ops.back(), from->ops.back()))
+      if (!producer ||
+          order.comesBefore(producer->ops.back(), from->ops.back()))
         producer = from;
     if (!producer || producer->domain.shape != consumer.domain.shape ||
         !producer->domain.reduced.empty() || !consumer.domain.reduced.empty() ||
@@ -180,9 +181,9 @@ private:
       if (findPlace(input) != last && !reach(input, last, movers))
         return;
     for (Operation *op : movers)
-      op->moveBefore(last);
+      order.moveBefore(op, last);
     for (Operation *op : consumer.ops) {
-      op->moveAfter(producer->ops.back());
+      order.moveAfter(op, producer->ops.back());
       producer->ops.push_back(op);
       groupOf[op] = producer;
     }
@@ -248,7 +249,7 @@ private:
     if (needed.empty() || spared < 0 ||
         needed.size() + consumer.ops.size() > maxGroupOps)
       return;
-    copyInto(consumer, needed.takeVector());
+    copyInto(consumer, needed.takeVector(), producer.ops.back());
     sortByPlace(producer.ops);
     SmallVector<Operation *> live;
     for (Operation *op : llvm::reverse(producer.ops)) {
@@ -262,11 +263,17 @@ private:
     producer.ops.assign(live.rbegin(), live.rend());
   }
 
-  void copyInto(Group &consumer, SmallVector<Operation *> ops) {
+  /// The copies follow `last`, where their own group's fusion will stand, since
+  /// one of them may come to be the last op of `consumer`.
+  void copyInto(Group &consumer, SmallVector<Operation *> ops,
+                Operation *last) {
     sortByPlace(ops);
+    OpBuilder builder(last);
     IRMapping mapping;
     for (Operation *&op : ops) {
-      op = OpBuilder(op).clone(*op, mapping);
+      op = builder.clone(*op, mapping);
+      order.moveAfter(op, last);
+      last = op;
       groupOf[op] = &consumer;
     }
     for (Operation *op : consumer.ops)
@@ -275,6 +282,7 @@ private:
     consumer.ops.insert(consumer.ops.begin(), ops.begin(), ops.end());
   }
 
+  BlockOrder order;
   DenseMap<Operation *, Group *> groupOf;
 };
 

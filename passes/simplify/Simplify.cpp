@@ -253,11 +253,14 @@ struct SimplifyPass : impl::SimplifyBase<SimplifyPass> {
     RewritePatternSet set(&getContext());
     set.add<SimplifyPattern>(&getContext());
     FrozenRewritePatternSet patterns(std::move(set));
+    GreedyRewriteConfig config;
+    // A function is one block, so there is no control flow to simplify.
+    config.setUseTopDownTraversal().setRegionSimplificationLevel(
+        GreedySimplifyRegionLevel::Disabled);
     IRRewriter rewriter(&getContext());
     for (FuncOp function : getOperation().getOps<FuncOp>()) {
       // The IR is valid whether or not the rewrites converge.
-      std::ignore = applyPatternsGreedily(
-          function, patterns, GreedyRewriteConfig().setUseTopDownTraversal());
+      std::ignore = applyPatternsGreedily(function, patterns, config);
       DominanceInfo dominance(function);
       eliminateCommonSubExpressions(rewriter, dominance, function);
       eraseDeadOps(function);

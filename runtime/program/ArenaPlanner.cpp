@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <limits>
 #include <numeric>
+#include <unordered_map>
 
 namespace dsx {
 namespace {
@@ -18,16 +19,41 @@ struct Placed {
   int last;
 };
 
-/// `placed` is sorted by start.
-int64_t findGap(const std::vector<Placed> &placed, const Lifetime &buffer) {
+/// The buffers placed so far, filed under each period of instructions that they
+/// live in, so that placing one does not look at all the others.
+class Timeline {
+public:
+  void add(const Placed &buffer) {
+    for (int at = buffer.first / kPeriod; at <= buffer.last / kPeriod; ++at)
+      periods[at].push_back(buffer);
+  }
+
+  /// Those that are live at some time with `buffer`, sorted by start.
+  std::vector<Placed> findRivals(const Lifetime &buffer) {
+    std::vector<Placed> rivals;
+    for (int at = buffer.first / kPeriod; at <= buffer.last / kPeriod; ++at) {
+      for (const Placed &other : periods[at]) {
+        int met = std::max(other.first, buffer.first);
+        if (met / kPeriod == at && met <= std::min(other.last, buffer.last))
+          rivals.push_back(other);
+      }
+    }
+    std::ranges::sort(rivals, {}, &Placed::start);
+    return rivals;
+  }
+
+private:
+  static constexpr int kPeriod = 128;
+  std::unordered_map<int, std::vector<Placed>> periods;
+};
+
+int64_t findGap(const std::vector<Placed> &rivals, int64_t bytes) {
   int64_t top = 0;
   int64_t best = -1;
   int64_t bestRoom = std::numeric_limits<int64_t>::max();
-  for (const Placed &other : placed) {
-    if (other.last < buffer.first || buffer.last < other.first)
-      continue;
+  for (const Placed &other : rivals) {
     int64_t room = other.start - top;
-    if (room >= buffer.bytes && room < bestRoom) {
+    if (room >= bytes && room < bestRoom) {
       best = top;
       bestRoom = room;
     }
@@ -71,16 +97,15 @@ ArenaLayout planArena(std::span<const Lifetime> lifetimes) {
 
   ArenaLayout layout;
   layout.offsets.resize(lifetimes.size());
-  std::vector<Placed> placed;
+  Timeline placed;
   for (size_t index : order) {
     const Lifetime &buffer = lifetimes[index];
     if (buffer.bytes == 0)
       continue;
-    int64_t start = findGap(placed, buffer);
+    int64_t start = findGap(placed.findRivals(buffer), buffer.bytes);
     int64_t end = addSizes(addSizes(start, buffer.bytes), kArenaAlignment - 1) /
                   kArenaAlignment * kArenaAlignment;
-    placed.insert(std::ranges::upper_bound(placed, start, {}, &Placed::start),
-                  {start, end, buffer.first, buffer.last});
+    placed.add({start, end, buffer.first, buffer.last});
     layout.offsets[index] = start;
     layout.bytes = std::max(layout.bytes, end);
   }

@@ -17,10 +17,12 @@ TEST(ArenaPlanner, KeepsLiveBuffersApartAndPacksTightly) {
     auto draw = [&](int limit) { return static_cast<int>(random() % limit); };
     std::vector<Lifetime> buffers;
     std::vector<int64_t> live(kSteps);
+    int stride = 1 + draw(64);
     for (int index = 0; index < 120; ++index) {
       int first = draw(kSteps);
       int last = std::min(kSteps - 1, first + draw(index % 4 ? 4 : 60));
-      buffers.push_back({draw(8) ? draw(100'000) : 0, first, last});
+      buffers.push_back(
+          {draw(8) ? draw(100'000) : 0, first * stride, last * stride});
       for (int step = first; step <= last; ++step)
         live[step] += buffers.back().bytes;
     }

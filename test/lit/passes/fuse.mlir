@@ -119,3 +119,25 @@ dsx.func @pieces {
   %c = dsx.concat %a, %b {dim = 1} : (f32[s0, 8], f32[s0, 8]) -> f32[s0, 16]
   dsx.output %c {index = 0} : f32[s0, 16]
 }
+
+// The product with %m moves to both of its users, and leaves only a copy of the
+// exponential in its group. That must not come before the fusion that it reads.
+// CHECK-LABEL: @emptied
+// CHECK: dsx.fusion
+// CHECK: dsx.matmul
+dsx.func @emptied {
+  %x = dsx.saved {index = 0} : f32[8, 8]
+  %p = dsx.saved {index = 1} : f32[4, 8, 8]
+  %q = dsx.saved {index = 2} : f32[4, 8, 8]
+  %r = dsx.saved {index = 3} : f32[1, 8]
+  %a = dsx.neg %x : f32[8, 8]
+  %y = dsx.exp %a : f32[8, 8]
+  %z = dsx.neg %a : f32[8, 8]
+  %k = dsx.matmul %a, %z : f32[8, 8]
+  %m = dsx.matmul %r, %k : (f32[1, 8], f32[8, 8]) -> f32[1, 8]
+  %c = dsx.mul %y, %m : (f32[8, 8], f32[1, 8]) -> f32[8, 8]
+  %d = dsx.mul %c, %p : (f32[8, 8], f32[4, 8, 8]) -> f32[4, 8, 8]
+  dsx.output %d {index = 0} : f32[4, 8, 8]
+  %e = dsx.add %c, %q : (f32[8, 8], f32[4, 8, 8]) -> f32[4, 8, 8]
+  dsx.output %e {index = 1} : f32[4, 8, 8]
+}
