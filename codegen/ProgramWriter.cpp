@@ -159,8 +159,9 @@ Size countFlops(Operation *op) {
     return typeOf(op->getResult(0)).getNumElements() *
            shapeOf(op->getOperand(0)).back() * 2;
   if (auto attention = dyn_cast<AttentionOp>(op))
-    return attention.getQuery().getType().getNumElements() *
-           shapeOf(attention.getKey())[2] * (attention.getCausal() ? 2 : 4);
+    return (attention.getQuery().getType().getNumElements() +
+            typeOf(op->getResult(0)).getNumElements()) *
+           shapeOf(attention.getKey())[2] * (attention.getCausal() ? 1 : 2);
   return 0;
 }
 

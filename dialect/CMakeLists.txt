@@ -9,6 +9,7 @@ dsx_compiler_library(dsx_dialect
   NetworkOps.cpp
   PipelineOps.cpp
   Size.cpp
+  SizeSyntax.cpp
   Split.cpp
   SplitOps.cpp
   StateOps.cpp

@@ -19,6 +19,9 @@ inline constexpr int nesting = 128;
 /// Of a function, once its blocks are inlined.
 inline constexpr int64_t ops = 1 << 22;
 
+/// Of a mesh.
+inline constexpr int64_t ranks = 1 << 20;
+
 inline constexpr int64_t tensorRank = 32;
 inline constexpr int64_t tensorElements = int64_t{1} << 48;
 

@@ -1,7 +1,8 @@
-// The text of sizes, types, meshes and ops.
+// The text of types, splits, meshes and ops.
 
 #include "dialect/Limits.h"
 #include "dialect/Ops.h"
+#include "dialect/SizeSyntax.h"
 
 #include "mlir/IR/Builders.h"
 #include "mlir/IR/DialectImplementation.h"
@@ -15,148 +16,6 @@ using namespace mlir;
 
 namespace dsx {
 namespace {
-
-/// Parses a size by recursive descent. The limits keep a hostile file from
-/// exhausting the stack, or memory by expanding a product of sums.
-class SizeParser {
-public:
-  explicit SizeParser(AsmParser &parser) : parser(parser) {}
-
-  ParseResult parseSum(Size &size) {
-    if (parseProduct(size))
-      return failure();
-    while (true) {
-      bool plus = succeeded(parser.parseOptionalPlus());
-      if (!plus && failed(parser.parseOptionalMinus()))
-        return success();
-      Size next;
-      if (parseProduct(next))
-        return failure();
-      size = plus ? size + next : size - next;
-      if (checkBounds(size))
-        return failure();
-    }
-  }
-
-private:
-  ParseResult fail(const Twine &message) {
-    return parser.emitError(parser.getCurrentLocation(), message);
-  }
-
-  ParseResult failOnLength(int64_t limit, StringRef what) {
-    return fail("this size expression is too long: it passes the limit of " +
-                Twine(limit) + " " + what + "; simplify it");
-  }
-
-  ParseResult checkBounds(Size size) {
-    SmallVector<Size::Term> terms = size.getTerms();
-    // It would print as a minus and a number that does not fit.
-    if (llvm::is_contained(
-            llvm::map_range(
-                terms, [](const Size::Term &term) { return term.coefficient; }),
-            INT64_MIN))
-      return fail("this size overflows 64 bits");
-    if (std::ssize(terms) > limits::sizeTerms)
-      return failOnLength(limits::sizeTerms, "terms when multiplied out");
-    if (std::ssize(size.str()) > limits::sizeCharacters)
-      return failOnLength(limits::sizeCharacters,
-                          "characters when multiplied out");
-    return success();
-  }
-
-  ParseResult parseProduct(Size &size) {
-    size = 1;
-    do {
-      Size factor;
-      if (parseFactor(factor))
-        return failure();
-      size = size * factor;
-      if (checkBounds(size))
-        return failure();
-    } while (succeeded(parser.parseOptionalStar()));
-    return success();
-  }
-
-  ParseResult parseFactor(Size &size) {
-    if (++factors > limits::sizeFactors)
-      return failOnLength(limits::sizeFactors, "factors");
-    if (succeeded(parser.parseOptionalMinus())) {
-      if (parseFactor(size))
-        return failure();
-      size = size * -1;
-      return success();
-    }
-    if (succeeded(parser.parseOptionalLParen()))
-      return failure(parseSum(size) || parser.parseRParen());
-    int64_t number = 0;
-    if (OptionalParseResult parsed = parser.parseOptionalInteger(number);
-        parsed.has_value()) {
-      size = number;
-      return *parsed;
-    }
-    StringRef name;
-    if (failed(parser.parseOptionalKeyword(&name)))
-      return fail("expected a size, such as 64 or s0");
-    if (name.starts_with("s") && !name.drop_front().getAsInteger(10, number) &&
-        number < limits::symbols) {
-      size = Size::symbol(number);
-      return success();
-    }
-    if (sharesBatch(name) || name == expertAxis) {
-      size = Size::place(name);
-      return success();
-    }
-    if (name == "piece")
-      return parsePiece(size);
-    return name == "measured" ? parseMeasured(size) : parseCall(name, size);
-  }
-
-  ParseResult parsePiece(Size &size) {
-    Size count, place;
-    int64_t ranks = 0;
-    if (parser.parseLParen() || parseSum(count) || parser.parseComma() ||
-        parser.parseInteger(ranks) || parser.parseComma() || parseSum(place) ||
-        parser.parseRParen())
-      return failure();
-    if (ranks < 1)
-      return fail("a piece needs at least one rank");
-    size = Size::piece(count, ranks, place);
-    return success();
-  }
-
-  ParseResult parseMeasured(Size &size) {
-    int64_t index = 0;
-    if (parser.parseLParen() || parser.parseInteger(index) ||
-        parser.parseComma() || parseSum(size) || parser.parseRParen())
-      return failure();
-    if (index < 0 || index >= limits::symbols)
-      return fail("this index is out of range");
-    size = Size::measured(index, size);
-    return success();
-  }
-
-  ParseResult parseCall(StringRef name, Size &size) {
-    Size::Kind kind = llvm::StringSwitch<Size::Kind>(name)
-                          .Case("floordiv", Size::Kind::FloorDiv)
-                          .Case("mod", Size::Kind::Mod)
-                          .Case("min", Size::Kind::Min)
-                          .Case("max", Size::Kind::Max)
-                          .Default(Size::Kind::Symbol);
-    if (kind == Size::Kind::Symbol)
-      return fail("unknown size '" + name + "'; symbols are s0, s1, ...");
-    Size lhs, rhs;
-    if (parser.parseLParen() || parseSum(lhs) || parser.parseComma() ||
-        parseSum(rhs) || parser.parseRParen())
-      return failure();
-    if (rhs == 0 && (kind == Size::Kind::FloorDiv || kind == Size::Kind::Mod))
-      return fail("this size divides by zero");
-    size = Size::apply(kind, lhs, rhs);
-    return success();
-  }
-
-  AsmParser &parser;
-  int factors = 0;
-};
 
 bool isElementType(Type type) {
   if (auto complex = dyn_cast<ComplexType>(type))
@@ -239,7 +98,7 @@ ParseResult parseTensor(AsmParser &parser, TensorType &type) {
   Shape shape;
   if (parser.parseType(element) ||
       parser.parseCommaSeparatedList(AsmParser::Delimiter::Square, [&] {
-        return SizeParser(parser).parseSum(shape.emplace_back());
+        return parseSize(parser, shape.emplace_back());
       }))
     return failure();
   if (!isElementType(element))
@@ -430,18 +289,6 @@ std::string describe(Location location) {
   return name == "grad" ? "gradient of " + inner : name + " (" + inner + ")";
 }
 
-Attribute SizeAttr::parse(AsmParser &parser, Type) {
-  Size size;
-  if (parser.parseLess() || SizeParser(parser).parseSum(size) ||
-      parser.parseGreater())
-    return {};
-  return get(parser.getContext(), size);
-}
-
-void SizeAttr::print(AsmPrinter &printer) const {
-  printer << "<" << getValue().str() << ">";
-}
-
 Attribute SplitAttr::parse(AsmParser &parser, Type) {
   constexpr int64_t maxRanks = 1 << 12;
   SMLoc where = parser.getCurrentLocation();
@@ -451,9 +298,8 @@ Attribute SplitAttr::parse(AsmParser &parser, Type) {
   Size repeats = 1;
   auto parseSegment = [&]() -> ParseResult {
     Segment &segment = segments.emplace_back();
-    if (SizeParser(parser).parseSum(segment.count) ||
-        parser.parseKeyword("of") ||
-        SizeParser(parser).parseSum(segment.granule))
+    if (parseSize(parser, segment.count) || parser.parseKeyword("of") ||
+        parseSize(parser, segment.granule))
       return failure();
     segment.reversed = succeeded(parser.parseOptionalKeyword("reversed"));
     return success();
@@ -465,7 +311,7 @@ Attribute SplitAttr::parse(AsmParser &parser, Type) {
       parser.parseCommaSeparatedList(AsmParser::Delimiter::Square,
                                      parseSegment) ||
       (succeeded(parser.parseOptionalKeyword("times")) &&
-       SizeParser(parser).parseSum(repeats)) ||
+       parseSize(parser, repeats)) ||
       parser.parseGreater())
     return {};
   if (ranks < 1 || ranks > maxRanks || dim < 0 || segments.empty() ||
@@ -492,7 +338,6 @@ void SplitAttr::print(AsmPrinter &printer) const {
 }
 
 Attribute MeshAttr::parse(AsmParser &parser, Type) {
-  constexpr int64_t maxRanks = 1 << 20;
   SmallVector<MeshAxis> axes;
   int64_t ranks = 1;
   auto parseAxis = [&]() -> ParseResult {
@@ -502,9 +347,9 @@ Attribute MeshAttr::parse(AsmParser &parser, Type) {
     if (parser.parseKeyword(&name) || parser.parseEqual() ||
         parser.parseInteger(size))
       return failure();
-    if (size < 1 || size > maxRanks / ranks)
+    if (size < 1 || size > limits::ranks / ranks)
       return parser.emitError(where, "a mesh has 1 to ")
-             << maxRanks << " ranks";
+             << limits::ranks << " ranks";
     if (llvm::any_of(axes, [&](MeshAxis axis) { return axis.name == name; }))
       return parser.emitError(where, "two axes are named ") << name;
     ranks *= size;

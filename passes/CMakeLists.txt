@@ -5,6 +5,7 @@ add_library(dsx_schedules STATIC
 dsx_compiler_library(dsx_passes
   Pipeline.cpp
   PipelineOptions.cpp
+  RecordedOptions.cpp
   analysis/Contents.cpp
   analysis/Costs.cpp
   analysis/Footprint.cpp

@@ -2,14 +2,13 @@
 
 #include "passes/Pipeline.h"
 
-#include "options/Limits.h"
 #include "passes/Passes.h"
+#include "passes/RecordedOptions.h"
 #include "passes/memory/MemoryPlan.h"
 
 #include "mlir/Pass/PassManager.h"
 #include "mlir/Support/FileUtilities.h"
 #include "mlir/Transforms/Passes.h"
-#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/ToolOutputFile.h"
@@ -87,7 +86,8 @@ std::vector<Phase> getPhases(const PipelineOptions &options,
   // Specialise last, so that every backward has the same forward and order.
   // Collect after the last split: a running sum must not be saved in between.
   // Chunk before the order is set: a chunk's gradients are complete later.
-  // Products change places only where no gather could run under the first.
+  // Products that change places leave a gather nothing to run under, so on a
+  // GPU and under Domino they stay.
   auto sizes = llvm::to_vector(plan.sizes);
   addPhase(
       phases, plannedPhase,
@@ -95,7 +95,8 @@ std::vector<Phase> getPhases(const PipelineOptions &options,
           {plan.level, options.recompute != "none", options.onGpu, sizes}),
       plan.chunkRows ? createChunk({plan.chunkRows, sizes}) : nullptr,
       createKeepGathered(),
-      options.backgroundTransport ? nullptr : createOrderProducts(),
+      options.onGpu || options.backgroundTransport ? nullptr
+                                                   : createOrderProducts(),
       createOrderCollectives(),
       createSpecializeBackward(
           {!options.cotangents, llvm::to_vector(options.cotangents.value_or(
@@ -128,110 +129,6 @@ std::vector<Phase> getPhases(const PipelineOptions &options,
            createSimplify(), createFuse(), createVerify(),
            createVerifyPipeline());
   return phases;
-}
-
-/// The options that shape the IR, by the names that a dump records them under.
-constexpr std::pair<llvm::StringLiteral, int64_t PipelineOptions::*>
-    recordedOptions[] = {
-        {"zero", &PipelineOptions::zero},
-        {"dp", &PipelineOptions::dataRanks},
-        {"shards", &PipelineOptions::shards},
-        {"pp", &PipelineOptions::pipelineRanks},
-        {"sp", &PipelineOptions::sequenceRanks},
-        {"tp", &PipelineOptions::tensorRanks},
-        {"ep", &PipelineOptions::expertRanks},
-        {"ring", &PipelineOptions::ring},
-        {"background_transport", &PipelineOptions::backgroundTransport},
-        {"microbatches", &PipelineOptions::microBatches},
-        {"bucket_bytes", &PipelineOptions::bucketBytes},
-        {"memory_budget", &PipelineOptions::memoryBudget},
-        {"can_offload", &PipelineOptions::canOffload},
-        {"offload_optimizer", &PipelineOptions::offloadOptimizer},
-        {"offload_parameters", &PipelineOptions::offloadParameters},
-        {"offload_activations", &PipelineOptions::offloadActivations},
-        {"fp8_comm", &PipelineOptions::fp8Comm},
-        {"fp8_matmul", &PipelineOptions::fp8Matmul},
-        {"host_copy", &PipelineOptions::hostCopy},
-        {"comm_hook", &PipelineOptions::commHook},
-        {"local_gradients", &PipelineOptions::localGradients},
-        {"host_ranks", &PipelineOptions::hostRanks},
-        {"link_bytes", &PipelineOptions::linkBytes}};
-constexpr std::pair<llvm::StringLiteral, std::string PipelineOptions::*>
-    recordedNames[] = {{"precision", &PipelineOptions::precision},
-                       {"schedule", &PipelineOptions::schedule},
-                       {"recompute", &PipelineOptions::recompute},
-                       {"compress_grads", &PipelineOptions::compressGrads},
-                       {"compress_weights", &PipelineOptions::compressWeights}};
-
-/// Those that are not at their default.
-DictionaryAttr record(const PipelineOptions &options, MLIRContext *context) {
-  mlir::Builder builder(context);
-  NamedAttrList values;
-  for (auto [name, field] : recordedOptions)
-    if (options.*field != PipelineOptions().*field)
-      values.set(name, builder.getI64IntegerAttr(options.*field));
-  for (auto [name, field] : recordedNames)
-    if (options.*field != PipelineOptions().*field)
-      values.set(name, builder.getStringAttr(options.*field));
-  if (!options.cutAt.empty())
-    values.set("cut_at", builder.getStringAttr(llvm::join(options.cutAt, ",")));
-  if (!options.batchSizes.empty() && options.plansMemory())
-    values.set("batch_sizes", builder.getDenseI64ArrayAttr(options.batchSizes));
-  return values.getDictionary(context);
-}
-
-/// Takes over a dump's options, unless others were given. Those may differ only
-/// while no phase has acted on them.
-LogicalResult resume(ModuleOp module, PipelineOptions &options) {
-  constexpr uint64_t mostRanks = 1 << 20;
-  auto earlier = module->getAttrOfType<DictionaryAttr>(optionsAttrName);
-  DictionaryAttr given = record(options, module.getContext());
-  if (!earlier || earlier == given)
-    return success();
-  if (!given.empty()) {
-    auto done = module->getAttrOfType<StringAttr>(phaseAttrName);
-    SmallVector<StringRef> settled;
-    bool staged = done && done == "stages";
-    bool split = staged || (done && done == "partition");
-    if (staged)
-      settled.append({"pp", "schedule", "cut_at"});
-    if (split)
-      settled.append({"sp", "tp", "ep", "ring"});
-    if (split || (done && done == "precision"))
-      settled.push_back("precision");
-    if (module.getOps<BucketOp>().empty() &&
-        llvm::all_of(settled, [&](StringRef name) {
-          return earlier.get(name) == given.get(name);
-        }))
-      return success();
-    return emitError(module.getLoc())
-           << "this dump was made with " << earlier << ", not " << given
-           << "; pass no options, or start from an earlier dump";
-  }
-  for (auto [name, field] : recordedOptions)
-    if (auto value = earlier.getAs<IntegerAttr>(name))
-      options.*field =
-          static_cast<int64_t>(value.getValue().getLimitedValue(INT64_MAX));
-  for (auto [name, field] : recordedNames)
-    if (auto value = earlier.getAs<StringAttr>(name))
-      options.*field = value.str();
-  if (auto cutAt = earlier.getAs<StringAttr>("cut_at"))
-    for (StringRef name : llvm::split(cutAt.getValue(), ','))
-      options.cutAt.push_back(name.str());
-  if (auto sizes = earlier.getAs<DenseI64ArrayAttr>("batch_sizes"))
-    options.batchSizes = sizes.asArrayRef();
-  if (options.pipelineRanks > kMostPipelineRanks ||
-      options.microBatches > kMostMicroBatches || options.zero > 3 ||
-      options.shards < 1 || options.dataRanks < 1 ||
-      std::cmp_greater(options.dataRanks, mostRanks) ||
-      options.dataRanks % options.shards != 0 ||
-      llvm::any_of(
-          ArrayRef({options.sequenceRanks, options.tensorRanks,
-                    options.expertRanks}),
-          [](int64_t ranks) { return ranks < 1 || ranks > kMostSplitRanks; }))
-    return emitError(module.getLoc(), "these are not valid options: ")
-           << earlier;
-  return success();
 }
 
 /// Takes a module from the planned phase to the end, or through that alone.
@@ -272,7 +169,7 @@ private:
       return emitError(module.getLoc())
              << "this is not a dsx model: the module has no " << formatAttrName
              << " attribute; write one with dsx.export";
-    if (failed(resume(module, options)))
+    if (failed(resumeOptions(module, options)))
       return failure();
     std::vector<Phase> phases = getPhases(options, {});
     size_t next = 0;
@@ -306,7 +203,7 @@ private:
         return failure();
       module->setAttr(phaseAttrName,
                       StringAttr::get(&getContext(), phase.name));
-      module->setAttr(optionsAttrName, record(options, &getContext()));
+      module->setAttr(optionsAttrName, recordOptions(options, &getContext()));
       if (failed(dump(next + 1, phase.name)))
         return failure();
     }

@@ -3,11 +3,13 @@
 
 #include "planner/Cluster.h"
 
+#include "runtime/program/Sizes.h"
+
 #include <cmath>
 
 namespace dsx {
 
-Passage &Passage::operator+=(const Passage &other) {
+Trip &Trip::operator+=(const Trip &other) {
   seconds += other.seconds;
   taken += other.taken;
   bytesSent += other.bytesSent;
@@ -57,20 +59,15 @@ Party Cluster::findParty(const proto::Interface &interface, int axis) const {
       joint.inHost *= findParty(interface, part).inHost;
     return joint;
   }
-  int64_t stride = 1;
-  for (int later = axis + 1; later < interface.mesh_size(); ++later)
-    if (const proto::MeshAxis &inner = interface.mesh(later);
-        inner.among().empty() && inner.parts().empty())
-      stride *= inner.ranks();
-  return along(stride, count);
+  return along(getStride(interface, axis), count);
 }
 
 const Cluster::Connection &Cluster::getSlowest(Party party) const {
   return party.inHost < party.ranks ? network : hostLink;
 }
 
-Passage Cluster::time(proto::Collective::Kind kind, Party party,
-                      double bytes) const {
+Trip Cluster::time(proto::Collective::Kind kind, Party party,
+                   double bytes) const {
   using proto::Collective;
   if (party.ranks < 2)
     return {};

@@ -17,8 +17,8 @@ struct Party {
 };
 
 /// What a collective, or a message, asks of each of its ranks.
-struct Passage {
-  Passage &operator+=(const Passage &other);
+struct Trip {
+  Trip &operator+=(const Trip &other);
 
   double seconds = 0;
   /// The part of those that computation beside it loses.
@@ -48,7 +48,7 @@ struct Cluster {
   /// The one that limits `party`.
   const Connection &getSlowest(Party party) const;
   /// `bytes` are those of the whole tensor.
-  Passage time(proto::Collective::Kind kind, Party party, double bytes) const;
+  Trip time(proto::Collective::Kind kind, Party party, double bytes) const;
 
   /// The preset or the file.
   std::string name;

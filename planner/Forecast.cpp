@@ -95,7 +95,7 @@ private:
   }
 
   /// Of what a function sends from one stage to another.
-  Passage timeSends(const std::string &name, int from, int to) const {
+  Trip timeSends(const std::string &name, int from, int to) const {
     auto function = functions.find(name);
     if (function == functions.end() || from == to)
       return {};
@@ -123,8 +123,8 @@ private:
       std::string forward = concat("forward", stage);
       std::string backward = concat("backward", stage);
       int rank = places[stage];
-      Passage up = timeSends(forward, rank, places[std::min(stage + 1, last)]);
-      Passage down = timeSends(backward, rank, places[std::max(stage - 1, 0)]);
+      Trip up = timeSends(forward, rank, places[std::min(stage + 1, last)]);
+      Trip down = timeSends(backward, rank, places[std::max(stage - 1, 0)]);
       costs.push_back(
           {getSeconds(forward, steady) + up.taken,
            getSeconds(backward, steady) + down.taken,

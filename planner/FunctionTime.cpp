@@ -68,15 +68,15 @@ private:
     Party party = cluster.findParty(interface, collective.axis());
     double &linkClock =
         linkClocks[cluster.streams > 1 && party.inHost < party.ranks];
-    Passage passage = cluster.time(
+    Trip trip = cluster.time(
         collective.kind(), party,
         static_cast<double>(sized.countCollectiveBytes(function, instruction)));
     double begin = std::max(linkClock, clock);
-    ends[index] = linkClock = begin + passage.seconds;
+    ends[index] = linkClock = begin + trip.seconds;
     result.transfers.push_back({index, begin, linkClock});
     result.spent.traffic[interface.mesh(collective.axis()).name()] +=
-        passage.bytesSent;
-    spend(result.spent.sharing, passage.taken);
+        trip.bytesSent;
+    spend(result.spent.sharing, trip.taken);
   }
 
   void move(const proto::Instruction &instruction, int index) {

@@ -13,7 +13,7 @@ using proto::Collective;
 
 /// What one kind of weights costs a rank.
 struct Upkeep {
-  Passage gather, reduce;
+  Trip gather, reduce;
   double update = 0, bytes = 0;
 };
 
@@ -31,9 +31,9 @@ void addUpkeep(const Job &job, const Layout &layout,
                    layout.pp,
                1.0);
   auto time = [&](Collective::Kind kind, Party party, double bytes) {
-    Passage one = cluster.time(kind, party, bytes / buckets);
-    return bytes > 0 ? Passage{one.seconds * buckets, one.taken * buckets}
-                     : Passage();
+    Trip one = cluster.time(kind, party, bytes / buckets);
+    return bytes > 0 ? Trip{one.seconds * buckets, one.taken * buckets}
+                     : Trip();
   };
   double stored = weights.stored / layout.pp, sent = weights.sent / layout.pp;
   double trained = weights.trained / layout.pp;
@@ -60,8 +60,8 @@ void addUpkeep(const Job &job, const Layout &layout,
 }
 
 /// Of computation with communication beside it.
-double overlap(double seconds, const Passage &passage) {
-  return std::max(seconds + passage.taken, passage.seconds);
+double overlap(double seconds, const Trip &trip) {
+  return std::max(seconds + trip.taken, trip.seconds);
 }
 
 } // namespace
@@ -98,16 +98,15 @@ Sketch Sketcher::draw(const Layout &layout, const Profile &profile) {
   // A layer's own collectives queue behind those of buckets, and it waits.
   double busy =
       profile.travelling / (profile.forward + profile.backward + 1e-9);
-  for (Passage *passage : {&upkeep.gather, &upkeep.reduce})
-    passage->taken +=
-        std::min(2 * busy, 0.5) * (passage->seconds - passage->taken);
+  for (Trip *trip : {&upkeep.gather, &upkeep.reduce})
+    trip->taken += std::min(2 * busy, 0.5) * (trip->seconds - trip->taken);
   int stages = layout.pp > 1 ? countStages(layout.schedule, layout.pp) : 1;
   double forward = profile.forward / layout.pp;
   double backward = profile.backward / layout.pp;
   auto count = static_cast<double>(layout.microBatches);
 
   // A step pays for these once, unless it does for each micro-batch.
-  Passage beside = layout.zero == 3 ? upkeep.gather : Passage();
+  Trip beside = layout.zero == 3 ? upkeep.gather : Trip();
   double gathering = overlap(forward, upkeep.gather) - forward;
   double plain = overlap(backward, beside);
   double reducing = overlap(backward, beside += upkeep.reduce) - plain;
@@ -120,7 +119,7 @@ Sketch Sketcher::draw(const Layout &layout, const Profile &profile) {
     seconds = count * each + gathering + reducing;
   } else {
     filling = fill(layout);
-    Passage send = cluster.time(
+    Trip send = cluster.time(
         Collective::SEND_NEXT,
         cluster.along(cluster.ranks / layout.pp, layout.pp), profile.handed);
     double sends = 2.0 * (stages - 1) / layout.pp;

@@ -17,8 +17,8 @@ namespace dsx {
 /// `record` turns work into an object that owns a graph, and the graph's
 /// handle.
 static Recorder makeGraphRecorder(const std::shared_ptr<Gpu> &gpu,
-                                  std::function<py::tuple(Work)> record) {
-  return [gpu, record = std::move(record)](Work work) -> Work {
+                                  std::function<py::tuple(Replayable)> record) {
+  return [gpu, record = std::move(record)](Replayable work) -> Replayable {
     py::gil_scoped_acquire withGil;
     std::shared_ptr<py::tuple> owner(new py::tuple(record(std::move(work))),
                                      [](py::tuple *recording) {
@@ -48,7 +48,7 @@ void bindCuda(py::module_ &module) {
            })
       .def("replay_graphs",
            [](const std::shared_ptr<Gpu> &gpu, TorchExecutable &executable,
-              std::function<py::tuple(Work)> record) {
+              std::function<py::tuple(Replayable)> record) {
              executable.setRecorder(makeGraphRecorder(gpu, std::move(record)));
            })
       .def("load", [](const std::shared_ptr<Gpu> &gpu, const py::bytes &file) {

@@ -81,6 +81,10 @@ class CompiledGraph:
             self.variants[cotangents, local] = program
         return self.variants[cotangents, local]
 
+    def count_replayed(self) -> int:
+        own = sum(each.executable.count_replayed() for each in self.variants.values())
+        return own + sum(graph.count_replayed() for graph in self._tighter)
+
     def count_demand(self, batch: Batch) -> Demand:
         """That of the rank of the pipeline that needs most."""
         demands = self.program.demands(batch.sizes, batch.micro_batches > 1)

@@ -36,6 +36,9 @@ def _get_capturing_stream(launching: torch.cuda.Stream) -> torch.cuda.Stream:
 def _record(work: Callable[[], None]) -> Recording:
     launching = torch.cuda.current_stream()
     sibling = next(iter(_graphs[launching]), None)
+    if sibling is None:
+        # The graphs' pool cannot use cached blocks, and a capture cannot free them.
+        torch.cuda.empty_cache()
     graph = torch.cuda.CUDAGraph()
     # A finalizer that waits for the GPU would spoil the capture.
     collects = gc.isenabled()
@@ -62,6 +65,4 @@ RECORDERS = {"cuda": _record}
 
 
 def replay_as_graphs(program: Program, device: torch.device) -> None:
-    if device == devices.CPU:
-        raise Error("cuda_graphs needs a model on a GPU; move it there, or drop this")
     devices.open_gpu(device).replay_graphs(program.executable, RECORDERS[device.type])

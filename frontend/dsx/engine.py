@@ -255,6 +255,8 @@ class Engine:
         if device != devices.CPU:
             target = devices.find_target(device)
             self.options = dataclasses.replace(self.options, target=target)
+        elif self.options.cuda_graphs:
+            raise Error("cuda_graphs needs a model on a GPU; move it, or drop this")
 
     def _match(
         self,

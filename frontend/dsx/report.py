@@ -282,11 +282,7 @@ def explain(
         skipped_steps=scale.skipped if scale else 0,
         options=engine.plan["options"] if engine.plan else {},
         module_times=comparing.compare(engine, profile, plans),
-        replayed=sum(
-            program.executable.count_replayed()
-            for graph in engine.graphs
-            for program in graph.variants.values()
-        ),
+        replayed=sum(graph.count_replayed() for graph in engine.graphs),
     )
     if plans is not None:
         place = plans["details"]["places"][engine.ranks.pipeline_index]

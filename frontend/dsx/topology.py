@@ -16,20 +16,20 @@ _SMALLEST_MEASURED = 32 << 20
 _PROBE_BYTES = 4 << 20
 
 
-def _find_host_ranks(ranks: Ranks, needed: bool) -> int:
-    """The ranks in each host, if there are several hosts, filled evenly in turn."""
+def count_host_ranks(ranks: Ranks, needed: bool = False) -> int:
+    """The ranks in each host, or 1 unless the hosts are filled evenly in turn."""
     own = [os.environ.get(name, "") for name in ("LOCAL_WORLD_SIZE", "LOCAL_RANK")]
     places = ranks.exchange(own, "the places in hosts")
     size = int(places[0][0]) if places[0][0].isdecimal() else 0
     if size and places == [[str(size), str(n % size)] for n in range(ranks.count)]:
-        return size if 1 < size < ranks.count and ranks.count % size == 0 else 0
+        return size if ranks.count % size == 0 else 1
     if needed:
         raise Error(
             "host_copy=True needs the same number of ranks on each host, but their "
             f"LOCAL_WORLD_SIZE is {[place[0] for place in places]}; start them so "
             "with torchrun, or leave it out"
         )
-    return 0
+    return 1
 
 
 def _time_sum(ranks: Ranks, size: int, repeats: int) -> float:
@@ -56,8 +56,9 @@ def survey(model: torch.nn.Module, options: Options, ranks: Ranks) -> Options:
     """`options` with the same findings on all ranks."""
     if ranks.count == 1:
         return options
-    in_host = _find_host_ranks(ranks, needed=bool(options.host_copy))
-    options = dataclasses.replace(options, host_ranks=in_host)
+    in_host = count_host_ranks(ranks, needed=bool(options.host_copy))
+    has_two_levels = 1 < in_host < ranks.count
+    options = dataclasses.replace(options, host_ranks=in_host if has_two_levels else 0)
     size = sum(parameter.nbytes for parameter in model.parameters())
     if options.bucket_mb is None and size > _SMALLEST_MEASURED:
         options = dataclasses.replace(options, link_bytes=_measure_link(ranks))

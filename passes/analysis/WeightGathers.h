@@ -29,4 +29,16 @@ inline mlir::Operation *findCarriedBucket(mlir::Operation *op) {
   return mlir::isa<ReadOp, StaleOp, PackOp, DeferredOp>(op) ? op : nullptr;
 }
 
+/// A bucket's `turns` have these for each of its stages.
+enum class TurnKind : uint8_t { ForwardGather, BackwardGather, Reduction };
+inline constexpr size_t turnsInStage = 3;
+
+/// Where the bucket's `turns` have this one of `function`.
+inline size_t findTurnSlot(BucketOp bucket, FuncOp function, TurnKind kind) {
+  auto stages = bucket.getStages().value_or(llvm::ArrayRef<int64_t>());
+  const int64_t *own = llvm::find(stages, function.getNumber());
+  return static_cast<size_t>(kind) +
+         (own == stages.end() ? 0 : turnsInStage * (own - stages.begin()));
+}
+
 } // namespace dsx

@@ -19,19 +19,17 @@ struct Turn {
   /// The dsx.wait of a gather, or the dsx.pack of a reduction.
   Operation *op;
   StringRef bucket;
-  /// Which of the bucket's `turns` this is.
-  size_t slot;
-
-  static constexpr size_t slots = 3;
+  TurnKind kind;
 };
 
 /// The turns of @forward or @backward, in order.
 SmallVector<Turn> listTurns(FuncOp function) {
-  size_t gatherSlot = function.getKind() == "backward" ? 1 : 0;
+  TurnKind gather = function.getKind() == "backward" ? TurnKind::BackwardGather
+                                                     : TurnKind::ForwardGather;
   SmallVector<Turn> turns;
   for (Operation &op : *function.getBody()) {
     if (auto pack = dyn_cast<PackOp>(op))
-      turns.push_back({pack, pack.getTarget(), 2});
+      turns.push_back({pack, pack.getTarget(), TurnKind::Reduction});
     auto wait = dyn_cast<WaitOp>(op);
     Operation *source = wait ? wait.getToken().getDefiningOp() : nullptr;
     if (ReadOp read = findGatheredRead(source))
@@ -39,17 +37,9 @@ SmallVector<Turn> listTurns(FuncOp function) {
     if (isa_and_present<ReadOp, RefreshOp>(source))
       turns.push_back(
           {wait, source->getAttrOfType<FlatSymbolRefAttr>("target").getValue(),
-           gatherSlot});
+           gather});
   }
   return turns;
-}
-
-/// Where the bucket's `turns` have this one: it has a set for each stage.
-size_t findSlot(const Turn &turn, BucketOp bucket, FuncOp function) {
-  ArrayRef<int64_t> stages = bucket.getStages().value_or(ArrayRef<int64_t>());
-  const int64_t *own = llvm::find(stages, function.getNumber());
-  return turn.slot +
-         (own == stages.end() ? 0 : Turn::slots * (own - stages.begin()));
 }
 
 /// The collective that a turn starts with, or its dsx.pack.
@@ -83,7 +73,7 @@ void followTurns(FuncOp function, SymbolTable &symbols) {
   SmallVector<std::pair<int64_t, Turn>> due;
   for (const Turn &turn : listTurns(function)) {
     auto bucket = symbols.lookup<BucketOp>(turn.bucket);
-    size_t slot = findSlot(turn, bucket, function);
+    size_t slot = findTurnSlot(bucket, function, turn.kind);
     if (auto numbers = bucket.getTurns(); numbers && (*numbers)[slot] >= 0)
       due.emplace_back((*numbers)[slot], turn);
   }
@@ -104,12 +94,13 @@ void recordTurns(FuncOp function, SymbolTable &symbols) {
     if (bucket.getFixed())
       continue;
     SmallVector<int64_t> numbers(
-        Turn::slots *
+        turnsInStage *
             (bucket.getStagesAttr() ? bucket.getStagesAttr().size() : 1),
         -1);
     if (std::optional<ArrayRef<int64_t>> earlier = bucket.getTurns())
       numbers.assign(*earlier);
-    numbers[findSlot(turn, bucket, function)] = static_cast<int64_t>(number);
+    numbers[findTurnSlot(bucket, function, turn.kind)] =
+        static_cast<int64_t>(number);
     bucket.setTurns(numbers);
   }
 }

@@ -113,11 +113,10 @@ LogicalResult verifyTurns(FuncOp function, SymbolTable &symbols) {
     BucketOp bucket = source ? findBucket(source, symbols) : nullptr;
     if (!bucket || bucket.getFixed() || !seen.insert(bucket).second)
       continue;
-    ArrayRef<int64_t> stages = bucket.getStages().value_or(ArrayRef<int64_t>());
     ArrayRef<int64_t> turns = bucket.getTurns().value_or(ArrayRef<int64_t>());
-    size_t slot =
-        3 * (llvm::find(stages, function.getNumber()) - stages.begin()) +
-        (isBackward ? 1 : 0);
+    size_t slot = findTurnSlot(bucket, function,
+                               isBackward ? TurnKind::BackwardGather
+                                          : TurnKind::ForwardGather);
     if (slot >= turns.size() || turns[slot] < 0)
       continue;
     if (turns[slot] > later)

@@ -70,7 +70,8 @@ LogicalResult verifyArrival(Operation *op, StringAttr axis) {
   LayoutKind to = arrived.getLayout(axis).kind;
   bool stays = from == LayoutKind::Partial && op->getAttr("axis") != axis;
   if (isa<FloatType>(sent.getElementType()) &&
-      stays != (to == LayoutKind::Partial) && !matchConstant(op->getOperand(0)))
+      stays != (to == LayoutKind::Partial) &&
+      matchConstant(op->getOperand(0)) != 0)
     return op->emitOpError()
            << "cannot take " << describe(sent) << " to " << describe(arrived);
   return success();

@@ -142,6 +142,7 @@ private:
       if (length < kCudnnShortest || length % kCudnnLengthStep != 0)
         return false;
     return flash && action.dropout() == 0 && query.size(3) <= kCudnnWidest &&
+           at::globalContext().userEnabledCuDNNSDP() &&
            at::_fused_sdp_choice(queries, keys, values, std::nullopt, 0,
                                  action.causal(), action.scale(),
                                  /*enable_gqa=*/true) ==
@@ -179,11 +180,12 @@ private:
     std::optional<at::Tensor> addend = makeBias(narrows ? wide : type);
     if (!addend)
       return std::nullopt;
-    if (narrows) {
-      // Rounding must not turn "very unlikely" into "hidden".
+    if (mask.is_floating_point()) {
+      // Neither rounding nor the kernel's factor of log2(e) may turn "very
+      // unlikely" into "hidden". A power of two comes back exactly in the lse.
       double lowest = type == at::kHalf
                           ? double{std::numeric_limits<at::Half>::lowest()}
-                          : double{std::numeric_limits<at::BFloat16>::lowest()};
+                          : -0x1p126;
       addend =
           addend->where(addend->isinf(), addend->clamp_min(lowest)).to(type);
     }

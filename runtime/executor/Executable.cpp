@@ -113,7 +113,7 @@ private:
   }
 
   /// The passage as this call would run it. The result outlives the call.
-  Work freeze(const Passage &passage) {
+  Replayable freeze(const Passage &passage) {
     struct Frozen {
       int index;
       std::vector<Operand> inputs, outputs;

@@ -11,19 +11,20 @@
 
 #include <list>
 #include <mutex>
+#include <thread>
 
 namespace dsx {
 
-using Work = std::function<void()>;
+using Replayable = std::function<void()>;
 
 /// Turns work into a cheaper way to do the same. It must not do it.
-using Recorder = std::function<Work(Work)>;
+using Recorder = std::function<Replayable(Replayable)>;
 
 struct Passage {
   /// Those that run under the call's conditions.
   std::vector<int> instructions;
   /// Empty until a call gets there.
-  Work replay;
+  Replayable replay;
 };
 
 /// By their first instruction.
@@ -38,6 +39,8 @@ public:
     std::vector<bool> conditions;
     /// Of the arena, and of the bindings that `lasts`.
     std::vector<const std::byte *> addresses;
+    /// Libraries set themselves up for each thread, and cannot while recorded.
+    std::thread::id thread = std::this_thread::get_id();
 
     bool operator==(const Situation &) const = default;
   };

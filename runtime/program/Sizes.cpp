@@ -56,13 +56,18 @@ static int64_t combine(proto::Size::Kind kind, int64_t lhs, int64_t rhs) {
   }
 }
 
-static int64_t findPlace(const proto::Interface &interface, int axis,
-                         int rank) {
+int64_t getStride(const proto::Interface &interface, int axis) {
+  int64_t stride = 1;
   for (int later = axis + 1; later < interface.mesh_size(); ++later)
     if (const proto::MeshAxis &inner = interface.mesh(later);
         inner.among().empty() && inner.parts().empty())
-      rank /= inner.ranks();
-  return rank % interface.mesh(axis).ranks();
+      stride = multiplySizes(stride, inner.ranks());
+  return stride;
+}
+
+static int64_t findPlace(const proto::Interface &interface, int axis,
+                         int rank) {
+  return rank / getStride(interface, axis) % interface.mesh(axis).ranks();
 }
 
 std::vector<int64_t> evaluateSizes(const proto::Program &program,

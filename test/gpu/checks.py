@@ -127,6 +127,39 @@ def check_long_attention(device):
         assert_same_results(compiled, Function(attend), inputs, 2e-2, device)
 
 
+class Attends(nn.Linear):
+    def __init__(self):
+        super().__init__(128, 3 * 128)
+
+    def forward(self, x, mask=None):
+        heads = super().forward(x).unflatten(-1, (3, 2, 64)).permute(2, 0, 3, 1, 4)
+        mixed = scaled_dot_product_attention(*heads, mask, is_causal=mask is None)
+        return (mixed.transpose(1, 2).flatten(2) * x).square().mean()
+
+
+def check_masked_ring(device):
+    """The least float hides whole blocks of keys, as in transformers' dense masks."""
+    oracle = Attends()
+    model = compile_on(device, oracle, sp=2, sp_mode="ring")
+    mask = torch.full((12, 12), torch.finfo(torch.float32).min).triu(1)
+    batch = {"x": torch.randn(2, 12, 128), "mask": mask}
+    backward_on_both(model, oracle, lambda m, _: compute_loss(m, batch))
+    assert_gradients_match(model, oracle)
+
+
+def check_long_attention_in_graphs(device):
+    oracle = Attends()
+    model = compile_on(device, oracle, precision="bf16", cuda_graphs=True)
+    for _ in range(5):
+        batch = {"x": torch.randn(1, 512, 128)}
+        for either in (model, oracle):
+            either.zero_grad()
+            compute_loss(either, batch).backward()
+        error = model.weight.grad.cpu() - oracle.weight.grad
+        assert error.norm() < 3e-2 * oracle.weight.grad.norm()
+    assert dsx.explain(model).replayed > 0
+
+
 def check_dropout(device):
     """The result is linear in the values, so their gradient shows its mask."""
 

@@ -64,6 +64,7 @@ def list_checks(gpus):
         (1, checks.check_loop_nests),
         (1, checks.check_attention),
         (1, checks.check_long_attention),
+        (2, checks.check_masked_ring),
         (1, checks.check_dropout),
     ]
     if gpus and torch.cuda.get_device_capability() >= (8, 9):
@@ -77,6 +78,7 @@ def list_checks(gpus):
             (1, checks.check_host_tensors),
             (1, checks.check_nccl_alone),
             (1, checks.check_dropout_in_graphs),
+            (1, checks.check_long_attention_in_graphs),
         ]
         jobs += [
             (ranks, checks.check_graphs, name, options)

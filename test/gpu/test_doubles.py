@@ -99,6 +99,7 @@ def test_ops(part):
         checks.check_fp8_matmul,
         checks.check_nccl_alone,
         checks.check_parking,
+        pytest.param(checks.check_long_attention_in_graphs, marks=pytest.mark.full),
     ],
 )
 def test_on_one_rank(check):
@@ -114,6 +115,10 @@ def count_attention_calls(device):
 def test_attention_goes_to_the_fused_kernels():
     # Of eight short forwards and backwards, two are in 16 bits and have no mask.
     assert on_doubles(1, count_attention_calls) == [[12, 4, 8]]
+
+
+def test_a_ring_with_a_dense_mask():
+    on_doubles(2, checks.check_masked_ring)
 
 
 def _matrix():

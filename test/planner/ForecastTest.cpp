@@ -197,9 +197,9 @@ TEST(Cluster, MoreBytesAndSlowerLinksNeverTakeLess) {
     Party party{inHost * draw(8), inHost};
     auto kind = static_cast<Collective::Kind>(draw(6) - 1);
     double bytes = draw(1 << 20);
-    Passage passage = fast.time(kind, party, bytes);
-    EXPECT_LE(passage.taken, passage.seconds);
-    EXPECT_LE(passage.seconds, fast.time(kind, party, 2 * bytes).seconds);
-    EXPECT_LE(passage.seconds, slow.time(kind, party, bytes).seconds);
+    Trip trip = fast.time(kind, party, bytes);
+    EXPECT_LE(trip.taken, trip.seconds);
+    EXPECT_LE(trip.seconds, fast.time(kind, party, 2 * bytes).seconds);
+    EXPECT_LE(trip.seconds, slow.time(kind, party, bytes).seconds);
   }
 }

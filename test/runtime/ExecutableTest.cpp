@@ -141,7 +141,7 @@ protected:
     for (int times = 0; times < 3; ++times)
       builder.add({staged}, {gradients}).mutable_copy()->set_add_when(adds);
     executable.emplace(builder.program, makeCpuBackend);
-    executable->setRecorder([this](Work work) {
+    executable->setRecorder([this](Replayable work) {
       ++recordings;
       return work;
     });

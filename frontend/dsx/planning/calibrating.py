@@ -19,6 +19,7 @@ from dsx.options import Options
 from dsx.planning import probes
 from dsx.planning.probes import Probe
 from dsx.ranks import Ranks
+from dsx.topology import count_host_ranks
 
 # Those of the H100's preset. A thread of the host cannot measure them.
 _GPU_OVERLAPS = {"host_link": 0.8, "network": 0.9}
@@ -146,13 +147,6 @@ def _measure_link(
     yield f"  latency: {latency * 1e6:.3g} us\n  overlap: {overlap:.2f}"
 
 
-def _count_host_ranks(ranks: Ranks) -> int:
-    """1 unless all hosts have the same number."""
-    sizes = ranks.exchange(os.environ.get("LOCAL_WORLD_SIZE", ""), "the hosts' sizes")
-    size = int(sizes[0]) if len(set(sizes)) == 1 and sizes[0].isdecimal() else 1
-    return size if size and ranks.count % size == 0 else 1
-
-
 def _find_free_host_memory() -> int:
     found = re.search(r"MemAvailable:\s+(\d+) kB", Path("/proc/meminfo").read_text())
     free = int(found[1]) * 1024 if found else 0
@@ -179,7 +173,7 @@ def describe_memory(ranks: Ranks, held: int = 0) -> str:
 
 def describe_speeds(ranks: Ranks, rounds: int) -> str:
     """All the other lines. `ranks` must have no other use, as this arranges them."""
-    in_host = _count_host_ranks(ranks)
+    in_host = count_host_ranks(ranks)
     hosts, watch = ranks.count // in_host, _Stopwatch(ranks, rounds)
     lines = [f"target: {devices.find_target(ranks.device)}", f"hosts: {hosts}"]
     lines += [f"ranks_per_host: {in_host}", *_measure_device(watch, ranks.device)]

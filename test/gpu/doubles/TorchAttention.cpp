@@ -66,6 +66,8 @@ struct Problem {
       checkRows(bias, query, /*mayBroadcast=*/true);
       TORCH_CHECK(bias.sizes() == scores.sizes(), "attn_bias: wrong shape");
       scores += toHost(bias);
+      // The kernel works in powers of two, and may overflow on the way there.
+      scores.masked_fill_((scores * M_LOG2E).isneginf(), -INFINITY);
     }
     // Flash's diagonal ends at the last key.
     int64_t diagonal = !causal           ? key.size(2)

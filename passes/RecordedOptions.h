@@ -1,0 +1,20 @@
+// The options that an IR dump carries, so that a compile can go on from it.
+
+#pragma once
+
+#include "passes/Pipeline.h"
+
+#include "mlir/IR/BuiltinOps.h"
+
+namespace dsx {
+
+/// Those that shape the IR and are not at their default.
+mlir::DictionaryAttr recordOptions(const PipelineOptions &options,
+                                   mlir::MLIRContext *context);
+
+/// Takes over a dump's options, unless others were given. Those may differ only
+/// while no phase has acted on them.
+mlir::LogicalResult resumeOptions(mlir::ModuleOp module,
+                                  PipelineOptions &options);
+
+} // namespace dsx
