@@ -35,8 +35,9 @@ void addPhase(std::vector<Phase> &phases, StringRef name, Passes... passes) {
   ((passes ? phase.passes.addPass(std::move(passes)) : void()), ...);
 }
 
+/// A trial is only measured, so it goes unchecked.
 std::vector<Phase> getPhases(const PipelineOptions &options,
-                             const MemoryPlan &plan) {
+                             const MemoryPlan &plan, bool isTrial = false) {
   std::vector<Phase> phases;
   auto hints = llvm::to_vector(options.sizeHints);
   addPhase(phases, "inline", createInlineBlocks());
@@ -121,13 +122,14 @@ std::vector<Phase> getPhases(const PipelineOptions &options,
            createOverlapActivations(), createOverlap(),
            options.fp8Matmul ? createFp8Matmul({options.onGpu}) : nullptr,
            createScheduleStages({options.microBatches, options.onGpu, hints}),
-           createVerify(), createVerifyPipeline());
+           isTrial ? nullptr : createVerify(),
+           isTrial ? nullptr : createVerifyPipeline());
   // Fuse last: no other pass has to look inside a fusion. Codecs take layouts
   // on trust, so they come after the first check.
   addPhase(phases, "fuse", createExpandCodecs(), createExpandLosses(),
            createSimplify(), createDistributeConcats(), createRefineShapes(),
-           createSimplify(), createFuse(), createVerify(),
-           createVerifyPipeline());
+           createSimplify(), createFuse(), isTrial ? nullptr : createVerify(),
+           isTrial ? nullptr : createVerifyPipeline());
   return phases;
 }
 
@@ -135,7 +137,7 @@ std::vector<Phase> getPhases(const PipelineOptions &options,
 LogicalResult tryPlan(ModuleOp module, const PipelineOptions &options,
                       const MemoryPlan &plan, bool toEnd) {
   bool begun = false;
-  for (const Phase &phase : getPhases(options, plan)) {
+  for (const Phase &phase : getPhases(options, plan, /*isTrial=*/true)) {
     begun = phase.name == plannedPhase || (begun && toEnd);
     if (!begun)
       continue;
