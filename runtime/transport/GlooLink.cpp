@@ -28,7 +28,8 @@ public:
       : Link(backend->getRank(), backend->getSize()),
         group(std::move(backend)) {}
 
-  void gather(std::byte *whole, const Shares &shares, Watch &watch) override {
+  void gather(const std::byte *piece, std::byte *whole, const Shares &shares,
+              Watch &watch) override {
     std::vector<Posting> postings;
     for (int peer : getPeers()) {
       shares.forEachRun(peer, 0, shares.getBytes(peer), [&](Shares::Run run) {
@@ -36,10 +37,14 @@ public:
              run.bytes);
       });
       shares.forEachRun(rank, 0, shares.getBytes(rank), [&](Shares::Run run) {
-        post(postings, &c10d::Backend::send, peer, whole + run.inWhole,
-             run.bytes);
+        post(postings, &c10d::Backend::send, peer,
+             piece ? piece + run.inPart : whole + run.inWhole, run.bytes);
       });
     }
+    if (piece)
+      shares.forEachRun(rank, 0, shares.getBytes(rank), [&](Shares::Run run) {
+        std::copy_n(piece + run.inPart, run.bytes, whole + run.inWhole);
+      });
     await(postings, watch);
   }
 

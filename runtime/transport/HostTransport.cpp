@@ -41,14 +41,17 @@ void HostTransport::perform(const Transfer &transfer) {
   bool reduces = scatters || transfer.kind == proto::Collective::ALL_REDUCE;
   std::byte *own = transfer.output + (scatters ? 0 : shares.bounds[getRank()]);
   Summation how{transfer.type, transfer.scale, transfer.adds};
-  if (reduces && getRanks() > 1)
-    link->reduce(transfer.input, own, shares, how, watch);
-  else if (scatters)
+  const std::byte *piece = transfer.input == own ? nullptr : transfer.input;
+  if (getRanks() > 1) {
+    if (reduces)
+      link->reduce(transfer.input, own, shares, how, watch);
+    if (!scatters)
+      link->gather(reduces ? nullptr : piece, transfer.output, shares, watch);
+  } else if (scatters) {
     addTerms(how, {&transfer.input, 1}, own, ownBytes);
-  else if (transfer.input && transfer.input != own && ownBytes > 0)
-    std::memcpy(own, transfer.input, ownBytes);
-  if (!scatters && getRanks() > 1)
-    link->gather(transfer.output, shares, watch);
+  } else if (piece && ownBytes > 0) {
+    std::memcpy(own, piece, ownBytes);
+  }
 }
 
 void HostTransport::runNext(std::unique_lock<std::mutex> &lock) {

@@ -37,8 +37,10 @@ public:
   Link &operator=(const Link &) = delete;
   virtual ~Link() = default;
 
-  /// Fills in the peers' pieces of `whole`; the rank's own is in place.
-  virtual void gather(std::byte *whole, const Shares &shares, Watch &watch) = 0;
+  /// Fills in all pieces of `whole`. The rank's own comes from `piece`, or is
+  /// in place if that is null.
+  virtual void gather(const std::byte *piece, std::byte *whole,
+                      const Shares &shares, Watch &watch) = 0;
 
   /// Writes the sum over all ranks of the rank's piece of `whole` to `piece`,
   /// which may be that very piece. Terms are added in the order of the ranks.

@@ -91,11 +91,26 @@ bool hasExited(pid_t process) {
   return poll(&request, 1, 0) > 0;
 }
 
+/// The processor's own prefetching stops at each page, and a slot is too short
+/// for memcpy to switch to its way for large copies.
+void copyPrefetching(const std::byte *from, int64_t bytes, std::byte *to) {
+  constexpr int64_t kAhead = 2048;
+  int64_t done = 0;
+  for (; done + kAhead + kCacheLine <= bytes; done += kCacheLine) {
+    __builtin_prefetch(from + done + kAhead, /*write=*/0, /*locality=*/2);
+    __builtin_prefetch(to + done + kAhead, /*write=*/1, /*locality=*/2);
+    std::memcpy(to + done, from + done, kCacheLine);
+    // Keeps the compiler from joining the copies into one call.
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+  }
+  std::copy_n(from + done, bytes - done, to + done);
+}
+
 /// Copies the part of the owner's piece that a round moves.
 void copyOut(const std::byte *whole, const Shares &shares, int owner,
              int64_t round, int64_t partBytes, std::byte *slot) {
   shares.forEachRun(owner, round * partBytes, partBytes, [&](Shares::Run run) {
-    std::copy_n(whole + run.inWhole, run.bytes, slot + run.inPart);
+    copyPrefetching(whole + run.inWhole, run.bytes, slot + run.inPart);
   });
 }
 
@@ -110,8 +125,16 @@ public:
     boxes[rank].process = getpid();
   }
 
-  void gather(std::byte *whole, const Shares &shares, Watch &watch) override {
+  void gather(const std::byte *piece, std::byte *whole, const Shares &shares,
+              Watch &watch) override {
     auto fill = [&](int64_t round) {
+      // Part by part, so that the second copy reads from the cache.
+      int64_t start = round * kSlotBytes;
+      if (piece)
+        shares.forEachRun(rank, start, kSlotBytes, [&](Shares::Run run) {
+          copyPrefetching(piece + start + run.inPart, run.bytes,
+                          whole + run.inWhole);
+        });
       copyOut(whole, shares, rank, round, kSlotBytes, getSlot(rank, round));
     };
     auto read = [&](int64_t round) {
@@ -119,8 +142,8 @@ public:
         if (peer != rank)
           shares.forEachRun(peer, round * kSlotBytes, kSlotBytes,
                             [&](Shares::Run run) {
-                              std::copy_n(getSlot(peer, round) + run.inPart,
-                                          run.bytes, whole + run.inWhole);
+                              copyPrefetching(getSlot(peer, round) + run.inPart,
+                                              run.bytes, whole + run.inWhole);
                             });
     };
     runRounds(shares, kSlotBytes, watch, fill, read);
