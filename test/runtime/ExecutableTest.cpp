@@ -140,7 +140,7 @@ protected:
     builder.add({input}, {staged}).mutable_copy();
     for (int times = 0; times < 3; ++times)
       builder.add({staged}, {gradients}).mutable_copy()->set_add_when(adds);
-    executable.emplace(builder.program, makeCpuBackend);
+    executable = std::make_unique<Executable>(builder.program, makeCpuBackend);
     executable->setRecorder([this](Replayable work) {
       ++recordings;
       return work;
@@ -157,7 +157,7 @@ protected:
   }
 
   ProgramBuilder builder;
-  std::optional<Executable> executable;
+  std::unique_ptr<Executable> executable;
   /// Kept, so that each has another address.
   std::vector<at::Tensor> inputs;
   at::Tensor sum = at::zeros({2});
