@@ -1,6 +1,7 @@
 """Runs a user's own averaging on each bucket, from inside the backward."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,12 +40,14 @@ class CommHook:
     ) -> None:
         self._hook = hook
         self._names = [tuple(layout.starts) for layout in layouts]
-        self._group = dist.group.WORLD if dist.is_initialized() else None
+        group: object = dist.group.WORLD if dist.is_initialized() else None
         if ranks.batch_sharers > 1:
             peers = list(ranks.list_data_peers())
             group = dist.new_group(peers, use_local_synchronization=True)
-            assert isinstance(group, dist.ProcessGroup)
-            self._group = group
+        assert group is None or isinstance(group, dist.ProcessGroup)
+        # Gloo's threads end only with the last reference to their group. One that
+        # frees a tensor while Python exits aborts the process.
+        self._group = None if group is None else weakref.ref(group)
         self._started: dict[int, tuple[torch.Tensor, Any]] = {}
 
     def __call__(
@@ -55,8 +58,19 @@ class CommHook:
             return
         # The program's own memory is reused as soon as this returns.
         (tensor,) = inputs
-        bucket = GradientBucket(tensor.clone(), index, self._names[index], self._group)
+        group = self._get_group()
+        bucket = GradientBucket(tensor.clone(), index, self._names[index], group)
         self._started[index] = bucket.gradients, self._hook(bucket)
+
+    def _get_group(self) -> dist.ProcessGroup | None:
+        if self._group is None:
+            return None
+        if (group := self._group()) is None:
+            raise Error(
+                "comm_hook's process group was destroyed; call "
+                "destroy_process_group only after the last backward"
+            )
+        return group
 
     @staticmethod
     def _finish(given: torch.Tensor, result: Any) -> torch.Tensor:

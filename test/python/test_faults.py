@@ -174,3 +174,36 @@ def test_the_survivor_exits_cleanly() -> None:
             rank.kill()
     assert [rank.returncode for rank in ranks] == [0, 1]
     assert errors[0].count("of weight failed on rank 0: rank 1 has exited") == 2
+
+
+_HOOKED_SCRIPT = """
+import weakref, torch, torch.distributed as dist, dsx
+def hook(bucket):
+    return dist.all_reduce(bucket.gradients, group=bucket.group, async_op=True)
+model = dsx.compile(torch.nn.Linear(2, 2), comm_hook=hook)
+model(torch.ones(3, 2)).sum().backward()
+group = weakref.ref(dist.group.WORLD)
+dist.destroy_process_group()
+assert group() is None
+try:
+    model(torch.ones(3, 2)).sum().backward()
+except dsx.Error as error:
+    print(error)
+"""
+
+
+def test_a_hook_lets_its_group_end() -> None:
+    """A thread of Gloo that outlives the interpreter now and then aborts the exit."""
+    _store, environments = host_store(2)
+    command = [sys.executable, "-c", _HOOKED_SCRIPT]
+    ranks = [
+        subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+        for environment in environments
+    ]
+    try:
+        outputs = [rank.communicate(timeout=120)[0] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [rank.returncode for rank in ranks] == [0, 0]
+    assert all("process group was destroyed" in output for output in outputs)
