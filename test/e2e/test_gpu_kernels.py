@@ -197,12 +197,13 @@ def assert_assembles(source, chip, *flags):
 
 
 def _assembly_matrix():
-    """Each model for each chip, and in the full run at each precision too."""
+    """Each model, chip and precision once, and in the full run every mix of them."""
     precisions = (None, "bf16", "fp16")
     for (m, name), (c, chip), (p, precision) in itertools.product(
         enumerate(models.MAIN), enumerate(CHIPS), enumerate(precisions)
     ):
-        marks = () if (m + c) % 3 == p else pytest.mark.full
+        is_quick = c == m % len(CHIPS) and p == (m + m // 3) % 3
+        marks = () if is_quick else pytest.mark.full
         yield pytest.param(name, chip, precision, marks=marks)
 
 
