@@ -60,7 +60,8 @@ _LINKS = [
     lambda x, y: x.sigmoid() * y,
     lambda x, y: x.double().tanh().float(),
     lambda x, y: x * y.square().mean(-1, keepdim=True).add(1).rsqrt(),
-    lambda x, y: x + y.sum((0, 1)).tanh(),
+    # A sum would saturate tanh, whose gradient is then mostly rounding.
+    lambda x, y: x + y.mean((0, 1)).tanh(),
     lambda x, y: x * torch.arange(12).cos(),
     lambda x, y: torch.cat([-x[..., 6:], x[..., :6]], -1) * y,
     lambda x, y: torch.cat([x[..., 3:5].exp(), y[..., 1:8], x[..., :3]], -1).neg(),
