@@ -9,6 +9,8 @@ import multiprocessing.connection
 import os
 import pickle
 import socket
+import subprocess
+import sys
 import time
 import traceback
 from collections.abc import Callable, Collection
@@ -111,4 +113,30 @@ def launch(
             process.kill()
             process.join()
     assert not problems, "\n".join(problems)
+    return results
+
+
+def launch_script(
+    ranks: int, source: str, **variables: str
+) -> list[subprocess.CompletedProcess[str]]:
+    """Runs `source` in real interpreters: forked ranks skip the clean-up at exit."""
+    _store, environments = host_store(ranks)
+    command, pipe = [sys.executable, "-c", source], subprocess.PIPE
+    processes = [
+        subprocess.Popen(
+            command, env=environment | variables, stdout=pipe, stderr=pipe, text=True
+        )
+        for environment in environments
+    ]
+    results = []
+    try:
+        for process in processes:
+            output, errors = process.communicate(timeout=120)
+            sys.stderr.write(errors)
+            results.append(
+                subprocess.CompletedProcess(command, process.returncode, output, errors)
+            )
+    finally:
+        for process in processes:
+            process.kill()
     return results

@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import os
 import signal
-import subprocess
 import sys
 import time
 import types
@@ -24,7 +23,7 @@ from decoder import Decoder, make_batch
 from dsx import cuda_graphs, devices
 from dsx.native import runtime
 from eager import get_rank
-from launch import host_store, launch
+from launch import launch, launch_script
 
 DOUBLES = Path(__file__).parents[2] / "build/dev/test/libdsx_gpu_doubles.so"
 
@@ -345,15 +344,5 @@ model(torch.ones(2, 8, device=device)).sum().backward()
 
 
 def test_ranks_exit_cleanly_with_work_queued():
-    """In real interpreters: forked ranks skip the clean-up at exit."""
-    _store, environments = host_store(2)
-    path = {"PYTHONPATH": os.pathsep.join(sys.path)}
-    ranks = [
-        subprocess.Popen([sys.executable, "-c", _UNFINISHED_SCRIPT], env=env | path)
-        for env in environments
-    ]
-    try:
-        assert [rank.wait(120) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    ranks = launch_script(2, _UNFINISHED_SCRIPT, PYTHONPATH=os.pathsep.join(sys.path))
+    assert [rank.returncode for rank in ranks] == [0, 0]

@@ -2,8 +2,6 @@
 
 import os
 import signal
-import subprocess
-import sys
 import time
 from collections.abc import Iterator
 
@@ -14,7 +12,7 @@ import dsx
 from dsx import connections
 from dsx.options import Options
 from dsx.ranks import Ranks
-from launch import host_store, launch
+from launch import launch, launch_script
 
 each_transport = pytest.mark.parametrize("transport", ["shm", "gloo"])
 
@@ -160,20 +158,9 @@ for model in models:
 
 
 def test_the_survivor_exits_cleanly() -> None:
-    """In real interpreters: forked ranks skip the clean-up at exit."""
-    _store, environments = host_store(2)
-    command = [sys.executable, "-c", _RAISING_SCRIPT]
-    ranks = [
-        subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
-        for environment in environments
-    ]
-    try:
-        errors = [rank.communicate(timeout=120)[1] for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    ranks = launch_script(2, _RAISING_SCRIPT)
     assert [rank.returncode for rank in ranks] == [0, 1]
-    assert errors[0].count("of weight failed on rank 0: rank 1 has exited") == 2
+    assert ranks[0].stderr.count("of weight failed on rank 0: rank 1 has exited") == 2
 
 
 _HOOKED_SCRIPT = """
@@ -194,16 +181,6 @@ except dsx.Error as error:
 
 def test_a_hook_lets_its_group_end() -> None:
     """A thread of Gloo that outlives the interpreter now and then aborts the exit."""
-    _store, environments = host_store(2)
-    command = [sys.executable, "-c", _HOOKED_SCRIPT]
-    ranks = [
-        subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
-        for environment in environments
-    ]
-    try:
-        outputs = [rank.communicate(timeout=120)[0] for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    ranks = launch_script(2, _HOOKED_SCRIPT)
     assert [rank.returncode for rank in ranks] == [0, 0]
-    assert all("process group was destroyed" in output for output in outputs)
+    assert all("process group was destroyed" in rank.stdout for rank in ranks)
