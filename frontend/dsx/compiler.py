@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from dsx import memory
 from dsx.devices import CPU
 from dsx.errors import Error
 from dsx.program import Program
@@ -106,4 +107,7 @@ class Compiler:
         if folder is not None and self._count > 0:
             folder /= f"{self._count}-{purpose}"
         self._count += 1
-        return compile_module(text, options, device, folder)
+        program = compile_module(text, options, device, folder)
+        # Capture and loading leave holes in the heap, which no step needs.
+        memory.release_freed()
+        return program
