@@ -16,9 +16,9 @@ half_length: 256
 # docs/predictions.md explains.
 efficiency:
   matmul: 0.85
-  fp8: 0.78
+  fp8: 0.8
   attention: 0.33
-  memory: 0.88
+  memory: 0.86
 # About what NCCL gets of 450 GB/s, and of 400 Gbit/s.
 host_link:
   bandwidth: 360 GB/s
