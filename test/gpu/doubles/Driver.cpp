@@ -11,8 +11,6 @@
 #include <cstring>
 #include <limits>
 #include <memory>
-#include <mutex>
-#include <vector>
 
 using namespace dsx::doubles;
 
@@ -54,14 +52,6 @@ CUresult checkDevice(CUdevice device) {
     return CUDA_ERROR_NOT_INITIALIZED;
   return device >= 0 && device < kDevices ? CUDA_SUCCESS
                                           : CUDA_ERROR_INVALID_DEVICE;
-}
-
-/// Leaves it in reach, so that LeakSanitizer does not report it.
-CUmodule keep(CUmodule module) {
-  static std::mutex mutex;
-  static auto *kept = new std::vector<CUmodule>;
-  std::scoped_lock lock(mutex);
-  return kept->emplace_back(module);
 }
 
 /// Null stands for the default stream of the current context.
@@ -180,7 +170,7 @@ DSX_EXPORT CUresult cuModuleLoadDataEx(CUmodule *module, const void *image,
         "%s", error.what());
     return CUDA_ERROR_INVALID_PTX;
   }
-  *module = keep(new CUmod_st{getCurrentDevice(), std::move(code), {}});
+  *module = keepForGood(new CUmod_st{getCurrentDevice(), std::move(code), {}});
   return CUDA_SUCCESS;
 }
 
