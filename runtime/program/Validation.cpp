@@ -92,7 +92,7 @@ public:
       fail("instruction ", *inFlight.begin(),
            ": the collective is never awaited");
     for (const Hazard &hazard : findHazards(function))
-      if (hazard.view == hazard.collectiveView)
+      if (hazard.view == hazard.collectiveView && !isEmpty(hazard.view))
         reportRace(function, hazard);
     checkEach(function.instructions(), "instruction",
               [&](auto &instruction, int) { checkFilled(instruction); });
@@ -102,6 +102,14 @@ private:
   void checkSize(int index) { checkIndex(index, program.sizes_size(), "size"); }
   void checkBucket(int index) {
     checkIndex(index, program.interface().buckets_size(), "bucket");
+  }
+
+  /// Empty tensors that lie side by side have equal views, and share nothing.
+  bool isEmpty(int view) const {
+    return std::ranges::any_of(function.views(view).sizes(), [&](int index) {
+      const proto::Size &size = program.sizes(index);
+      return size.kind() == proto::Size::CONSTANT && size.lhs() == 0;
+    });
   }
 
   void check(const proto::Binding &binding) {
@@ -425,9 +433,11 @@ std::vector<Hazard> findHazards(const proto::Function &function) {
 }
 
 void reportRace(const proto::Function &function, const Hazard &hazard) {
+  const Instruction &holder = function.instructions(hazard.collective);
   fail("instruction ", hazard.instruction, " uses buffer ",
-       function.views(hazard.view).buffer(), " while the collective ",
-       function.instructions(hazard.collective).collective().label(),
+       function.views(hazard.view).buffer(), " while ",
+       holder.has_move() ? "a move"
+                         : "the collective " + holder.collective().label(),
        " (instruction ", hazard.collective, ") has it in flight");
 }
 

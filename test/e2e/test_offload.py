@@ -14,6 +14,7 @@ import models
 from budgets import find_least_budget, read_status
 from dsx import memory
 from eager import (
+    assert_gradients_match,
     assert_weights_match,
     backward_on_both,
     clipped_step_on_both,
@@ -129,6 +130,17 @@ def test_a_budget_offloads_only_as_a_last_resort(tmp_path):
         dsx.compile(model, memory_budget=budget, offload_dir=tmp_path)(**batch)
         report = str(dsx.explain(model))
         assert (f"{tmp_path}: optimizer" in report) == (budget < least)
+
+
+def test_empty_activations_are_offloaded(tmp_path):
+    """In eval mode, a batch norm saves two statistics of no elements."""
+    layers = torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 4)
+    model, oracle = compile_beside_eager(
+        torch.nn.Sequential(*layers).eval(), offload="activations", offload_dir=tmp_path
+    )
+    x = torch.randn(3, 4)
+    backward_on_both(model, oracle, lambda either, _: either(x).square().sum())
+    assert_gradients_match(model, oracle)
 
 
 def test_the_cpu_needs_a_disk_to_offload_to(tmp_path):

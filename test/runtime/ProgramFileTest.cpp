@@ -167,6 +167,21 @@ TEST(Validation, JudgesRacesByBytes) {
   EXPECT_THAT([&] { writeDuringReduction(12); }, failsWith("in flight"));
 }
 
+TEST(Validation, FindsNoRaceOnNothing) {
+  auto moveTwice = [](int64_t elements) {
+    ProgramBuilder builder;
+    int from = builder.bind({elements}), to = builder.bind({elements});
+    builder.add({from}, {to}).mutable_move();
+    builder.add({from}, {to}).mutable_move();
+    builder.wait(0);
+    builder.wait(1);
+    plan(builder.program);
+  };
+  EXPECT_NO_THROW(moveTwice(0));
+  EXPECT_THAT([&] { moveTwice(1); },
+              failsWith("a move (instruction 0) has it in flight"));
+}
+
 TEST(Demand, RefusesSumsThatOverflow) {
   ProgramBuilder inputs;
   inputs.bind({int64_t{1} << 60});
