@@ -195,6 +195,15 @@ CASES = [
     ),
     Case("variance", "x", lambda x: [x.var(1), x.std(-1), torch.var_mean(x, (1, 2))]),
     Case("layer_norm", "xvv", lambda x, w, b: F.layer_norm(x, [WIDTH], w, b)),
+    Case(
+        "norms_of_an_input_without_gradient",
+        "xvv",
+        lambda x, w, b: [
+            F.batch_norm(x.detach().mT, None, None, w, b, training=True),
+            F.instance_norm(x.detach().mT, weight=w, bias=b.detach()),
+        ],
+        aten=True,
+    ),
     Case("rms_norm", "xv", lambda x, w: F.rms_norm(x, [WIDTH], w)),
     Case(
         "reshapes",

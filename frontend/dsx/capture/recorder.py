@@ -135,6 +135,14 @@ def _slice_bounds(size: Any, start: Any, end: Any) -> list[Any]:
     return [start, start if end < start else size if end > size else end]
 
 
+def _drop_unwanted(op: OpOverload, args: list[Any], result: Any) -> Any:
+    """A fake kernel may return gradients that the real one is told to leave out."""
+    for (name, _, _), mask in zip(_parameters(op), args, strict=True):
+        if name in ("output_mask", "grad_input_mask") and len(mask) == len(result):
+            return tuple(x if on else None for x, on in zip(result, mask, strict=True))
+    return result
+
+
 def _guard_sizes(op: OpOverload, args: list[Any]) -> None:
     """Guards the views whose meaning, and not just speed, depends on a size."""
     if op is aten.slice.Tensor:
@@ -310,7 +318,7 @@ class Recorder(TorchDispatchMode):
         values = map_nested(self._argument, given)
         op = self._without_strides(func, given)
         with _without_kernel_guards(func, given):
-            result = func(*given[:count], **named)
+            result = _drop_unwanted(func, given, func(*given[:count], **named))
         self._record(op, given, values if op is func else values[:1], result)
         return result
 
