@@ -3,7 +3,7 @@ same. Each reads its own inputs, so nothing else would show if they were not."""
 
 import hashlib
 from collections.abc import Collection, Iterable, Sequence
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 
@@ -40,6 +40,13 @@ def _checksum(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return total
 
 
+class Agreed(NamedTuple):
+    seeds: list[int]
+    """Those of the first rank that shares this one's batch."""
+    split: Collection[int]
+    """The outputs that any rank has in pieces. A size of 1 may make another graph."""
+
+
 class Agreement:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
@@ -52,10 +59,10 @@ class Agreement:
         tensors: Iterable[torch.Tensor],
         gradients: Collection[str] = (),
         seeds: Sequence[int] = (),
-    ) -> list[int]:
+        split: Collection[int] = (),
+    ) -> Agreed:
         """Raises on all ranks unless those that share a batch have the same `outline`
-        and `tensors`, and all compute the same `gradients`. Returns the `seeds` of
-        the first of them.
+        and `tensors`, and all compute the same `gradients`.
 
         Values that are on a GPU are compared there, and a later call raises."""
         ranks = self._ranks
@@ -70,6 +77,7 @@ class Agreement:
             int(_checksum(on_host)) if on_host else 0,
             digest(sorted(gradients)),
             int(max(self._mismatches.take_arrived(), default=0)),
+            digest(sorted(split)),
             *(seed - 2**63 for seed in seeds),
         ]
         rows = self._by_batch(ranks.gather(torch.tensor(own, device="cpu"), activity))
@@ -92,7 +100,10 @@ class Agreement:
             own_sum = _checksum(on_device) if on_device else nothing
             sums = self._by_batch(ranks.gather(own_sum, f"the checksums of {activity}"))
             self._mismatches.post((sums != sums[0]).any())
-        return [seed + 2**63 for seed in rows[0, ranks.data_index, 4:].tolist()]
+        if (rows[..., 4] != rows[0, 0, 4]).any():
+            split = set[int]().union(*ranks.exchange(list(split), "the split outputs"))
+        firsts = rows[0, ranks.data_index, 5:].tolist()
+        return Agreed([seed + 2**63 for seed in firsts], split)
 
     def _by_batch(self, rows: torch.Tensor) -> torch.Tensor:
         """A row for each rank, by its place among a batch's ranks and then by batch."""

@@ -62,6 +62,12 @@ class CompiledGraph:
             for binding in function.bindings
             if binding.role == "INPUT" and binding.written
         ]
+        # For each output of which a rank has a piece, what makes it whole.
+        self.gatherers = {
+            number: function
+            for number in range(len(captured.differentiable))
+            if (function := self.program.functions.get(f"output{number}_whole"))
+        }
         # The same graph, planned for the batches that have outgrown the budget.
         self._tighter: list[CompiledGraph] = []
 

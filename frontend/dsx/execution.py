@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -42,6 +42,8 @@ class Invocation:
         self.device = engine.ranks.device
         self.symbols = graph.last_symbols = tuple(symbols)
         self.seed = 0
+        # The outputs that some rank has in pieces, and so all must read or none.
+        self.split: Collection[int] = ()
         self._trains = torch.is_grad_enabled()
         # The sizes that its functions have found so far.
         self._measured: Sequence[int] = ()
@@ -171,22 +173,24 @@ class Invocation:
         ]
 
     def _show(self, number: int, output: Any) -> Any:
-        function = self.graph.program.functions.get(f"output{number}_whole")
-        if function is None:
+        if number not in self.split:
             return output
-        shape = function.shapes(self.symbols)[function.positions["OUTPUT", 0]]
+        shape = output.shape
+        if function := self.graph.gatherers.get(number):
+            shape = function.shapes(self.symbols)[function.positions["OUTPUT", 0]]
         gather = functools.partial(self._gather, number, function)
         return SplitOutput(shape, output, Contents(output, gather))
 
     def _gather(
-        self, number: int, function: Function, piece: torch.Tensor
+        self, number: int, function: Function | None, piece: torch.Tensor
     ) -> torch.Tensor:
         mesh = self.engine.ranks.mesh
         assert mesh is not None
         mesh.agree(
             f"reads the model's output {number}, of which each rank has a piece", 0
         )
-        return self._apply(function, piece)
+        # The backward may read `piece`, and the caller edit the result.
+        return self._apply(function, piece) if function else piece.clone()
 
     def _apply(self, function: Function, tensor: torch.Tensor) -> torch.Tensor:
         tensors: Tensors = {("INPUT", 0): self.adapt(tensor)}
@@ -330,6 +334,9 @@ def agree_on_forwards(
         for tensor in tensors[: each.graph.captured.count_arguments()]
     ]
     seeds = [each.draw_seed() for each in invocations]
-    seeds = agreement.check(activity, (outline, distinct), arguments, gradients, seeds)
-    for each, seed in zip(invocations, seeds, strict=True):
-        each.seed = seed
+    split = {number for each in invocations for number in each.graph.gatherers}
+    agreed = agreement.check(
+        activity, (outline, distinct), arguments, gradients, seeds, split
+    )
+    for each, seed in zip(invocations, agreed.seeds, strict=True):
+        each.seed, each.split = seed, agreed.split

@@ -76,6 +76,34 @@ def test_outputs_losses_outside_and_packed_sequences(options):
     launch(2, use_outputs, options)
 
 
+class Ends(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer = nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)
+
+    def forward(self, x):
+        x = self.layer(x).sin()
+        return x.square().mean(), x[:, -1]
+
+
+def read_unlike_outputs():
+    model, oracle = compile_beside_eager(Ends(), tp=2)
+
+    def compute_loss(either, rank):
+        x = torch.randn(4, 1 + 2 * rank, 8, generator=torch.Generator().manual_seed(0))
+        loss, last = either(x)
+        return loss + last.sin().mean()
+
+    check(model, oracle, compute_loss)
+
+
+@pytest.mark.full
+def test_an_output_that_only_some_data_ranks_have_in_pieces():
+    """Sequences of one token are split by rows, and so then are their ends."""
+    launch(4, read_unlike_outputs)
+
+
 class Unusual(nn.Module):
     """Attention between ops without a rule, random ones and a buffer."""
 

@@ -71,9 +71,9 @@ class PreparedWhole(Prepared):
             return
         given = [x for x in tree_leaves((self.args, self.kwargs)) if torch.is_tensor(x)]
         shapes, own = [x.shape for x in given], [self.invocation.draw_any_seed()]
-        (seed,) = engine.agreement.check("an eager forward", shapes, given, (), own)
+        agreed = engine.agreement.check("an eager forward", shapes, given, (), own)
         go_back = randomness.bookmark(engine.ranks.device)
-        randomness.seed_all(seed, engine.ranks.device)
+        randomness.seed_all(agreed.seeds[0], engine.ranks.device)
         try:
             yield
         finally:
