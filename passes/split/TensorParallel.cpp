@@ -176,8 +176,8 @@ struct TensorParallelPass : impl::TensorParallelBase<TensorParallelPass> {
         !hasFixedLayout(module))
       return emitError(UnknownLoc::get(&getContext()))
              << "tp=" << axis.size
-             << " finds nothing to split: this model has no attention, no "
-                "embedding, and no linear layer whose outputs the ranks could "
+             << " finds nothing to split: this model has no attention heads, "
+                "embedding or linear layer that so many ranks could "
                 "share. Drop tp; zero=3 shards any model";
     if (AttentionOp attention = seeding.lopsided)
       addRemark(module,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import dsx
 from launch import launch
+from programs.network import MODEL_SETTINGS, fill
 from programs.training import TIMEOUT, train
 
 _LEAST_BUDGET = re.compile(r"needs at least ([\d.]+)MiB")
@@ -24,6 +25,11 @@ def _may_refuse(case, message):
     kinds = {block["kind"] for block in used}
     if re.search(r"sp=\d+ finds nothing to split", message):
         return "attention" not in kinds
+    if found := re.search(r"tp=(\d+) finds nothing to split", message):
+        attentions = [b for b in used if b["kind"] == "attention"]
+        heads = [b.get("groups", 2) * b.get("repeats", 1) for b in attentions]
+        words = fill(MODEL_SETTINGS, case["model"])["words"]
+        return max(heads, default=1) == 1 and words < 4 * int(found[1])
     if re.search(r"ep=\d+ finds nothing to split", message):
         return "experts" not in kinds
     if "holds experts in one call of the model and not in another" in message:
