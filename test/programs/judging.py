@@ -32,6 +32,8 @@ def _may_refuse(case, message):
         return max(heads, default=1) == 1 and words < 4 * int(found[1])
     if re.search(r"ep=\d+ finds nothing to split", message):
         return "experts" not in kinds
+    if "no rank can plan anew alone" in message:
+        return "ep" in case["options"] and case["options"].get("zero") == 3
     if "holds experts in one call of the model and not in another" in message:
         return any(b["kind"] == "experts" for b in case["blocks"] if b not in blocks)
     if found := re.search(r"this model can be cut into at most (\d+)", message):
