@@ -113,6 +113,7 @@ def test_changes_that_do_not_matter(captured):
         lambda x: x * min(x.shape[0], 2),
         lambda x: x.squeeze(0),
         lambda x: x.squeeze(),
+        torch.squeeze_copy,
         lambda x: x[:2],
         lambda x: x[-2:],
         lambda x: x[1:].sum(),

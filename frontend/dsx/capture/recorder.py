@@ -28,6 +28,7 @@ from dsx.capture.locations import Location
 from dsx.capture.signals import Unshareable, UntraceableError
 
 aten = torch.ops.aten
+_SQUEEZES = (aten.squeeze, aten.squeeze_, aten.squeeze_copy)
 _READS = (aten._local_scalar_dense.default, aten.is_nonzero.default, aten.item.default)
 # How many nodes back to look for the draw that a branch is taken on.
 _RECENT = 64
@@ -154,7 +155,7 @@ def _guard_sizes(op: OpOverload, args: list[Any]) -> None:
         args[2] = args[2] + size if args[2] < 0 else args[2]
         if not 0 <= args[2] < size:
             raise IndexError(f"an index is out of range for dimension {args[1]}")
-    elif op.overloadpacket in (aten.squeeze, aten.squeeze_) and args[0].dim():
+    elif op.overloadpacket in _SQUEEZES and args[0].dim():
         for dim in _flat(args[1]) if len(args) > 1 else range(args[0].dim()):
             bool(args[0].shape[dim] == 1)
 
