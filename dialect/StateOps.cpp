@@ -330,14 +330,13 @@ LogicalResult PackOp::verifySymbolUses(SymbolTableCollection &symbols) {
   auto bucket = resolve<BucketOp>(*this, symbols, getTargetAttr());
   if (!bucket)
     return failure();
-  int64_t previous = -1;
+  ArrayRef<Attribute> rest = bucket.getMembers().getValue();
   for (auto [name, input] :
        llvm::zip(getMembers().getAsRange<FlatSymbolRefAttr>(), getInputs())) {
-    int64_t offset = bucket.findOffset(name).value_or(-1);
-    if (offset < previous || offset < 0)
+    rest = rest.drop_front(llvm::find(rest, name) - rest.begin());
+    if (rest.empty())
       return emitOpError() << "needs members of " << getTargetAttr()
                            << " in their order, not " << name;
-    previous = offset;
     if (failed(expectParameter(*this, symbols, name, input)))
       return failure();
   }

@@ -39,6 +39,7 @@ public:
           ops.insert(op);
   }
 
+  ArrayRef<Operation *> getOps() const { return ops.getArrayRef(); }
   bool contains(Operation *op) const { return ops.contains(op); }
 
   /// Whether all that it reads can be read in pieces.
@@ -166,18 +167,16 @@ struct DistributeConcatsPass
       auto concats =
           llvm::filter_to_vector(function.getOps<ConcatOp>(), hasFewPieces);
       // From the end, so that an expression takes along the earlier ones in it.
-      while (!concats.empty()) {
-        ConcatOp concat = concats.pop_back_val();
-        Operation *root = findRoot(concat);
+      DenseSet<Operation *> taken;
+      for (ConcatOp concat : llvm::reverse(concats)) {
+        Operation *root = taken.contains(concat) ? nullptr : findRoot(concat);
         if (!root)
           continue;
         Expression expression(root);
         if (!expression.contains(concat) || !expression.isInterrupted() ||
             !expression.isPlain())
           continue;
-        llvm::erase_if(concats, [&](ConcatOp other) {
-          return expression.contains(other);
-        });
+        taken.insert_range(expression.getOps());
         expression.cutAs(concat);
       }
     }

@@ -120,10 +120,12 @@ LogicalResult verifyOp(Operation *op, MeshAttr mesh, SymbolTable &symbols) {
       (op->hasTrait<trait::Collective>() && failed(verifyAxis(op))))
     return failure();
   // ZeRO's axis may be several of the mesh's together.
+  llvm::SmallDenseSet<StringAttr, 4> seen;
   for (Type operand : op->getOperandTypes())
     if (auto type = dyn_cast<TensorType>(operand))
       for (AxisLayout layout : type.getLayout())
-        if (!sharesBatch(layout.axis) && failed(verifyPending(op, layout.axis)))
+        if (seen.insert(layout.axis).second && !sharesBatch(layout.axis) &&
+            failed(verifyPending(op, layout.axis)))
           return failure();
   for (Value result : op->getResults()) {
     if (isa<TokenType>(result.getType()) &&
