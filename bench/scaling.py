@@ -2,11 +2,13 @@
 
 Each figure is the least of some runs, each in a process of its own: CPU time, which
 other work on the machine disturbs less than the clock, and peak resident memory.
+--instructions counts dsx-opt's instructions under Valgrind, which no cache sways.
 """
 
 import argparse
 import json
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -63,10 +65,15 @@ def measure_capture(layers: int, path: Path) -> Cost:
     return Cost(*json.loads(subprocess.check_output(command).splitlines()[-1]))
 
 
-def measure_compile(layers: int, path: Path, layout: str) -> Cost:
+def list_flags(layers: int, path: Path, layout: str) -> list[str]:
     room = LAYER_MIB * layers
     flags = layout.format(whole=FIXED_MIB + room, half=(FIXED_MIB + room) // 2).split()
-    flags += [f"--batch-sizes={ROWS},{LENGTH}", "--emit=program", "-o", f"{path}.dsx"]
+    sizes = f"--batch-sizes={ROWS},{LENGTH}"
+    return [*flags, sizes, "--emit=program", "-o", f"{path}.dsx"]
+
+
+def measure_compile(layers: int, path: Path, layout: str) -> Cost:
+    flags = list_flags(layers, path, layout)
     _, status, usage = os.wait4(subprocess.Popen([DSX_OPT, path, *flags]).pid, 0)
     if status != 0:
         sys.exit(f"dsx-opt failed on {layers} layers with {' '.join(flags)}")
@@ -87,16 +94,44 @@ def measure(layers: int, runs: int) -> dict[str, Cost]:
     }
 
 
+def count_instructions(layers: int) -> dict[str, int]:
+    counts = {}
+    with tempfile.TemporaryDirectory() as folder:
+        path, log = Path(folder, "model.mlir"), Path(folder, "log")
+        measure_capture(layers, path)
+        tool = ["valgrind", "--tool=cachegrind", "--cache-sim=no", f"--log-file={log}"]
+        tool.append(f"--cachegrind-out-file={folder}/counts")
+        for name, layout in LAYOUTS.items():
+            flags = list_flags(layers, path, layout)
+            subprocess.run([*tool, DSX_OPT, path, *flags], check=True)
+            (count,) = re.findall(r"I\s+refs:\s+([\d,]+)", log.read_text())
+            counts[name] = int(count.replace(",", ""))
+    return counts
+
+
+def compare_instructions(few: int, many: int) -> None:
+    small, large = count_instructions(few), count_instructions(many)
+    print(f"| | Billions of instructions, {few} layers | {many} | Ratio |")
+    print("|---" * 4 + "|")
+    for name, count in small.items():
+        more = large[name]
+        print(f"| {name} | {count / 1e9:.1f} | {more / 1e9:.1f} | {more / count:.1f} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=24, help="and ten times as many")
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--instructions", action="store_true", help="in place of time")
     parser.add_argument("--capture", type=Path, help="only export, to this file")
     args = parser.parse_args()
     if args.capture:
         print(json.dumps(capture(args.layers, args.capture)))
         return
     few, many = args.layers, 10 * args.layers
+    if args.instructions:
+        compare_instructions(few, many)
+        return
     small, large = measure(few, args.runs), measure(many, args.runs)
     print(f"| | Seconds, {few} layers | {many} | Ratio | MB, {few} | {many} | Ratio |")
     print("|---" * 7 + "|")
