@@ -91,6 +91,7 @@ public:
     if (!inFlight.empty())
       fail("instruction ", *inFlight.begin(),
            ": the collective is never awaited");
+    // Empty tensors that lie side by side have equal views, and share nothing.
     for (const Hazard &hazard : findHazards(function))
       if (hazard.view == hazard.collectiveView && !isEmpty(hazard.view))
         reportRace(function, hazard);
@@ -104,7 +105,6 @@ private:
     checkIndex(index, program.interface().buckets_size(), "bucket");
   }
 
-  /// Empty tensors that lie side by side have equal views, and share nothing.
   bool isEmpty(int view) const {
     return std::ranges::any_of(function.views(view).sizes(), [&](int index) {
       const proto::Size &size = program.sizes(index);
@@ -178,18 +178,11 @@ private:
     for (int input : instruction.inputs()) {
       const proto::View &view = function.views(input);
       if (function.buffers(view.buffer()).has_bytes() &&
-          !filled.contains(view.buffer()) &&
-          std::ranges::none_of(view.sizes(),
-                               [&](int size) { return isZero(size); }))
+          !filled.contains(view.buffer()) && !isEmpty(input))
         fail("it reads buffer ", view.buffer(), ", which nothing has written");
     }
     for (int output : instruction.outputs())
       filled.insert(function.views(output).buffer());
-  }
-
-  bool isZero(int index) const {
-    const proto::Size &size = program.sizes(index);
-    return size.kind() == proto::Size::CONSTANT && size.lhs() == 0;
   }
 
   void checkAddWhen(const auto &action) {
