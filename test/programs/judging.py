@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import dsx
 from launch import launch
+from programs.layers import Attention
 from programs.network import MODEL_SETTINGS, fill
 from programs.training import TIMEOUT, train
 
@@ -26,8 +27,8 @@ def _may_refuse(case, message):
     if re.search(r"sp=\d+ finds nothing to split", message):
         return "attention" not in kinds
     if found := re.search(r"tp=(\d+) finds nothing to split", message):
-        attentions = [b for b in used if b["kind"] == "attention"]
-        heads = [b.get("groups", 2) * b.get("repeats", 1) for b in attentions]
+        layers = [fill(Attention.SETTINGS, b) for b in used if b["kind"] == "attention"]
+        heads = [layer["groups"] * layer["repeats"] for layer in layers]
         words = fill(MODEL_SETTINGS, case["model"])["words"]
         return max(heads, default=1) == 1 and words < 4 * int(found[1])
     if re.search(r"ep=\d+ finds nothing to split", message):
