@@ -109,7 +109,7 @@ std::string editParts(StringRef text, Random &random) {
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   std::string text(dsx::fuzz::view(data, size)), errors;
-  // Bytecode has a reader of its own in MLIR.
+  // dsx-opt refuses bytecode.
   if (text.starts_with("ML\xefR") || dsx::limits::findExcess(text))
     return 0;
   std::optional<std::string> printed = reprint(text, errors);

@@ -56,8 +56,11 @@ std::unique_ptr<llvm::MemoryBuffer> readModel(const std::string &path) {
                                 "a model's file holds no weights, so write it "
                                 "with dsx.export, or compile it in parts"}),
       path == "-" ? "<stdin>" : path);
+  // MLIR's reader of bytecode trusts its input, and no limit can be checked.
   if (isBytecode(*input))
-    return input;
+    fail(input->getBufferIdentifier().str(),
+         " is MLIR bytecode, which dsx does not read; pass the text that "
+         "dsx.export writes");
   if (auto excess = dsx::limits::findExcess(input->getBuffer())) {
     llvm::errs() << input->getBufferIdentifier() << ":" << *excess << "\n";
     return nullptr;
@@ -82,6 +85,9 @@ std::optional<std::string> compile(std::unique_ptr<llvm::MemoryBuffer> input,
 
   bool generates = emit != Output::Ir && emit != Output::Fused;
   const MlirOptMainConfig given = MlirOptMainConfig::createFromCLOptions();
+  if (given.shouldEmitBytecode())
+    fail("dsx does not read MLIR bytecode, and so writes none; leave "
+         "--emit-bytecode out");
   MlirOptMainConfig config = given;
   config.setPassPipelineSetupFn([&](PassManager &manager) {
     if (failed(given.setupPassPipeline(manager)))

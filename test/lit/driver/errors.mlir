@@ -7,6 +7,13 @@
 // RUN: head -c 700 %examples/model.mlir | not dsx-opt --zero3 2>&1 | FileCheck %s --check-prefix=CUT
 // CUT: <stdin>:{{[0-9]+}}:{{[0-9]+}}: error:
 
+// RUN: printf 'ML\357R\015' | not dsx-opt 2>&1 | FileCheck %s --check-prefix=BYTECODE
+// RUN: printf 'ML\357R\015' | not dsx-opt --emit=plan --cluster=h100 2>&1 | FileCheck %s --check-prefix=BYTECODE
+// BYTECODE: error: <stdin> is MLIR bytecode, which dsx does not read
+
+// RUN: not dsx-opt --emit-bytecode %examples/model.mlir 2>&1 | FileCheck %s --check-prefix=WRITES
+// WRITES: error: dsx does not read MLIR bytecode, and so writes none
+
 // RUN: not dsx-opt --zero4 %s 2>&1 | FileCheck %s --check-prefix=UNKNOWN
 // UNKNOWN: Unknown command line argument '--zero4'
 
