@@ -59,7 +59,9 @@ void bindCuda(py::module_ &module) {
       });
 
   py::class_<Lane, std::shared_ptr<Lane>>(module, "Lane")
-      .def(py::init<std::shared_ptr<Gpu>, std::string>())
+      .def(py::init<std::shared_ptr<Gpu>, std::string, const Lane *>(),
+           py::arg("gpu"), py::arg("nccl_library"),
+           py::arg("sibling") = nullptr)
       .def_property_readonly(
           "broken", [](Lane &lane) { return lane.findFailure().has_value(); });
 
@@ -75,6 +77,7 @@ void bindCuda(py::module_ &module) {
             std::move(lane), Group{rank, std::move(members), nullptr},
             std::move(store), Seconds(timeout));
       }))
+      .def("abort", &NcclTransport::abort, WithoutGil())
       .def("close", &NcclTransport::close, WithoutGil());
 }
 

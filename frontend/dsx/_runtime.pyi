@@ -149,8 +149,10 @@ class Gpu:
         """`record` returns what owns a graph of some work, and its CUgraphExec."""
 
 class Lane:
-    """The stream that a GPU's communicators share. They break together."""
-    def __init__(self, gpu: Gpu, nccl_library: str, /) -> None: ...
+    """A stream of communicators. They break together, and with the sibling's."""
+    def __init__(
+        self, gpu: Gpu, nccl_library: str, sibling: Lane | None = None
+    ) -> None: ...
     @property
     def broken(self) -> bool: ...
 
@@ -164,5 +166,7 @@ class NcclTransport(Transport):
         timeout: float,
         /,
     ) -> None: ...
+    def abort(self, reason: str, /) -> None:
+        """Stops queued collectives, and waits for no peer."""
     def close(self) -> None:
         """Lets queued collectives finish, and disconnects."""

@@ -21,29 +21,13 @@ constexpr auto kWatchInterval = 10ms;
 constexpr Seconds kStoreInterval = 1s;
 /// How long a rank that leaves waits for its peers to do so too.
 constexpr Seconds kFarewell = 5s;
+/// How long the store may hold up the watchdog.
+constexpr Seconds kStorePatience = 10s;
 
-// The store dies with its host, and the clock must go on without it.
-static void post(c10d::Store &store, const std::string &key,
-                 const std::string &text) {
-  try {
-    store.set(key, text);
-  } catch (const std::exception &) {
-    return;
-  }
-}
-
-static std::optional<std::string> read(c10d::Store &store,
-                                       const std::string &key) {
-  try {
-    return store.check({key}) ? std::optional(store.get_to_str(key))
-                              : std::nullopt;
-  } catch (const std::exception &) {
-    return std::nullopt;
-  }
-}
-
-Lane::Lane(std::shared_ptr<Gpu> shared, const std::string &ncclPath)
-    : gpu(std::move(shared)), nccl(ncclPath) {
+Lane::Lane(std::shared_ptr<Gpu> shared, const std::string &ncclPath,
+           const Lane *sibling)
+    : gpu(std::move(shared)), nccl(ncclPath),
+      health(sibling ? sibling->health : std::make_shared<Health>()) {
   // Peers wait for its kernels, so they go first.
   stream = gpu->createStream(std::numeric_limits<int>::min());
 }
@@ -54,26 +38,27 @@ Lane::~Lane() {
 }
 
 void Lane::breakDown(Failure cause) {
-  std::scoped_lock lock(mutex);
-  if (!failure)
-    failure = std::move(cause);
+  std::scoped_lock lock(health->mutex);
+  if (!health->failure)
+    health->failure = std::move(cause);
 }
 
 std::optional<Lane::Failure> Lane::findFailure() {
-  std::scoped_lock lock(mutex);
-  return failure;
+  std::scoped_lock lock(health->mutex);
+  return health->failure;
 }
 
 NcclTransport::NcclTransport(std::shared_ptr<Lane> lane, Group group,
                              c10::intrusive_ptr<c10d::Store> store,
                              Seconds timeout)
     : Transport(std::move(group)), lane(std::move(lane)),
-      store(std::move(store)), patience(timeout) {
+      store(std::move(store), std::min(timeout, kStorePatience)),
+      patience(timeout) {
   try {
     connect();
   } catch (const Error &error) {
-    post(*this->store, "failure",
-         concat("rank ", getMember(getRank()), ": ", error.what()));
+    this->store.post("failure",
+                     concat("rank ", getMember(getRank()), ": ", error.what()));
     fail(describeFailure("connecting with NCCL", error.what()));
   }
   watchdog = std::thread([this] { watch(); });
@@ -85,8 +70,8 @@ void NcclTransport::connect() {
   Gpu::Scope scope(*lane->gpu);
   std::optional<std::string> id;
   if (getRank() == 0)
-    post(*store, "id", Communicator::makeId(lane->nccl));
-  awaitOnHost([&] { return (id = read(*store, "id")).has_value(); });
+    store.post("id", Communicator::makeId(lane->nccl));
+  awaitOnHost([&] { return (id = store.read("id")).has_value(); });
   communicator = std::make_unique<Communicator>(lane->nccl, id.value_or(""),
                                                 getRank(), getRanks());
   awaitOnHost([&] { return !communicator->isBusy(); });
@@ -106,7 +91,7 @@ void NcclTransport::awaitOnHost(const std::function<bool()> &isDone) {
 
 std::optional<int> NcclTransport::findLateRank(uint64_t number) {
   for (int rank = 0; rank < getRanks(); ++rank) {
-    std::optional<std::string> reached = read(*store, concat("reached/", rank));
+    std::optional<std::string> reached = store.read(concat("reached/", rank));
     if (rank != getRank() && (!reached || std::stoull(*reached) < number))
       return rank;
   }
@@ -120,10 +105,10 @@ void NcclTransport::checkPeers(Vigil &vigil) {
   if (now - vigil.lastLook < std::min(kStoreInterval, timeout / 4))
     return;
   vigil.lastLook = now;
-  if (std::optional<std::string> reason = read(*store, "failure"))
+  if (std::optional<std::string> reason = store.read("failure"))
     fail(*reason);
   if (vigil.number && !std::exchange(vigil.announced, true))
-    post(*store, concat("reached/", getRank()), std::to_string(*vigil.number));
+    store.post(concat("reached/", getRank()), std::to_string(*vigil.number));
   if (now - vigil.since < timeout)
     return;
   std::optional<int> late =
@@ -243,8 +228,8 @@ void NcclTransport::watch() {
   // Each communicator aborts on its own thread: one may have to wait for the
   // kernels of another to stop.
   if (std::optional<Lane::Failure> failure = lane->findFailure()) {
-    if (!read(*store, "failure"))
-      post(*store, "failure", failure->reason);
+    if (!store.read("failure"))
+      store.post("failure", failure->reason);
     communicator->abort();
   }
 }

@@ -6,24 +6,23 @@
 
 #include "runtime/cuda/Communicator.h"
 #include "runtime/cuda/Gpu.h"
+#include "runtime/cuda/StoreClient.h"
 
 #include <atomic>
 #include <deque>
 #include <map>
 #include <thread>
 
-namespace c10d {
-class Store;
-} // namespace c10d
-
 namespace dsx {
 
-/// The communication stream of one GPU. Its communicators all use it, and so
-/// cannot deadlock each other. They also break together: a collective that
-/// hangs holds up all those behind it.
+/// A communication stream of one GPU. Its communicators all use it, and so
+/// cannot deadlock each other. They break together, as a collective that hangs
+/// holds up all those behind it. So do those of sibling lanes: ncclCommAbort
+/// may wait for a kernel on any stream of the GPU.
 class Lane {
 public:
-  Lane(std::shared_ptr<Gpu> gpu, const std::string &ncclPath);
+  Lane(std::shared_ptr<Gpu> gpu, const std::string &ncclPath,
+       const Lane *sibling = nullptr);
   Lane(const Lane &) = delete;
   Lane &operator=(const Lane &) = delete;
   ~Lane();
@@ -43,8 +42,13 @@ public:
   CUstream stream = nullptr;
 
 private:
-  std::mutex mutex;
-  std::optional<Failure> failure;
+  struct Health {
+    std::mutex mutex;
+    std::optional<Failure> failure;
+  };
+
+  /// Shared with the siblings.
+  std::shared_ptr<Health> health;
 };
 
 class NcclTransport final : public Transport {
@@ -99,7 +103,7 @@ private:
   void throwIfBroken(const std::string &label);
 
   std::shared_ptr<Lane> lane;
-  c10::intrusive_ptr<c10d::Store> store;
+  StoreClient store;
   std::atomic<Seconds> patience;
   std::unique_ptr<Communicator> communicator;
 

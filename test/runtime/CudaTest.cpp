@@ -189,6 +189,45 @@ TEST_F(CudaTest, TheCommunicatorsOfAGpuAbortTogether) {
   });
 }
 
+TEST_F(CudaTest, TheLanesOfAGpuAbortTogether) {
+  std::array stores{c10::make_intrusive<c10d::HashStore>(),
+                    c10::make_intrusive<c10d::HashStore>()};
+  std::latch over(2);
+  onRanks("shm", 2, [&](const Shared &host, int rank) {
+    std::shared_ptr<Lane> lane = openLane(rank);
+    NcclTransport sums(lane, host->getGroup(), stores[0], kPatience);
+    NcclTransport messages(
+        std::make_shared<Lane>(lane->gpu, DSX_GPU_DOUBLES, lane.get()),
+        host->getGroup(), stores[1], kPatience);
+    if (rank == 0) {
+      at::Tensor room = fill(rank, 1, 0);
+      messages.startMessages({{Message::Kind::Receive, 1, bytesOf(room), 4}},
+                             "the receive");
+      sums.abort("enough");
+      EXPECT_THAT([&] { messages.reportLateFailure(); }, failsWith("enough"));
+      messages.abort("again");
+    }
+    over.arrive_and_wait();
+  });
+}
+
+TEST_F(CudaTest, AStoreThatStopsDoesNotStopTheClock) {
+  struct StoppingStore : c10d::HashStore {
+    bool check(const std::vector<std::string> &keys) override {
+      stopped.wait(true);
+      return HashStore::check(keys);
+    }
+    std::atomic<bool> stopped = false;
+  };
+  auto store = c10::make_intrusive<StoppingStore>();
+  store->stopped = true;
+  EXPECT_THAT(
+      [&] { NcclTransport(openLane(1), {1, {0, 1}, nullptr}, store, 100ms); },
+      failsWith("did not end within 0.1 s"));
+  store->stopped = false;
+  store->stopped.notify_all();
+}
+
 TEST_F(CudaTest, ConnectingFailsCleanly) {
   auto store = c10::make_intrusive<c10d::HashStore>();
   onRanks("shm", 2, [&](const Shared &host, int) {
