@@ -1,17 +1,14 @@
-"""Runs dsx-opt, and keeps its programs in a cache that all ranks of a host share."""
+"""Runs dsx-opt, unless the cache has the program."""
 
-import contextlib
-import fcntl
 import functools
 import hashlib
-import os
 import subprocess
 import tempfile
 from pathlib import Path
 
 import torch
 
-from dsx import memory
+from dsx import cache, memory
 from dsx.devices import CPU
 from dsx.errors import Error
 from dsx.program import Program
@@ -50,22 +47,21 @@ def _identify_compiler() -> str:
     return f"{host} {status.st_size} {status.st_mtime_ns}"
 
 
-def get_cache_folder() -> Path:
-    chosen = os.environ.get("DSX_CACHE_DIR")
-    return Path(chosen or "~/.cache/dsx").expanduser().absolute()
-
-
-def _build(text: str, options: str, entry: Path, dump_dir: Path | None) -> None:
+def _build(text: str, options: str, dump_dir: Path | None) -> bytes:
     flags = [f"--options={options}", "--emit=program", "-o", "program.dsx"]
-    flags.append(f"--kernel-cache={get_cache_folder() / 'kernels'}")
+    flags.append(f"--kernel-cache={cache.get_folder() / 'kernels'}")
     flags += offer_libdevice()
     if dump_dir is not None:
         flags.append(f"--dump-dir={dump_dir.absolute()}")
-    # Beside the entry, so that the finished file moves into place at one stroke.
-    with tempfile.TemporaryDirectory(dir=entry.parent) as folder:
-        Path(folder, "model.mlir").write_text(text, encoding="utf-8")
-        run_compiler("model.mlir", *flags, folder=folder)
-        Path(folder, "program.dsx").replace(entry)
+    try:
+        with tempfile.TemporaryDirectory(prefix="dsx-") as folder:
+            Path(folder, "model.mlir").write_text(text, encoding="utf-8")
+            run_compiler("model.mlir", *flags, folder=folder)
+            return Path(folder, "program.dsx").read_bytes()
+    except OSError as error:
+        raise Error(
+            f"cannot compile: {error}; set TMPDIR to a folder that you can write to"
+        ) from None
 
 
 def compile_module(
@@ -73,24 +69,12 @@ def compile_module(
 ) -> Program:
     """The program for a module's IR and the Options message, as JSON."""
     key = hashlib.sha256("\0".join([_identify_compiler(), options, text]).encode())
-    entry = get_cache_folder() / "programs" / f"{key.hexdigest()[:32]}.dsx"
-    try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        (get_cache_folder() / "kernels").mkdir(exist_ok=True)
-        with entry.with_suffix(".lock").open("w") as lock:
-            # Without locks, as on some network file systems, each rank compiles.
-            with contextlib.suppress(OSError):
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            if dump_dir is None:
-                with contextlib.suppress(FileNotFoundError, Error):
-                    return Program(entry.read_bytes(), device)
-            _build(text, options, entry, dump_dir)
-            return Program(entry.read_bytes(), device)
-    except OSError as error:
-        raise Error(
-            f"cannot use the compile cache: {error}; "
-            "set DSX_CACHE_DIR to a folder that you can write to"
-        ) from None
+    return cache.fetch(
+        key.hexdigest()[:32],
+        functools.partial(_build, text, options, dump_dir),
+        functools.partial(Program, device=device),
+        fresh=dump_dir is not None,
+    )
 
 
 class Compiler:

@@ -13,7 +13,6 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import dsx
-from dsx.compiler import get_cache_folder
 from dsx.engine import get_engine
 from launch import launch
 
@@ -271,7 +270,7 @@ def test_the_optimizer_steps_parameters_of_no_model() -> None:
 def test_the_cache_mends_itself_and_dumps_are_numbered(tmp_path: Path) -> None:
     batch = make_batch(0)
     expected = dsx.compile(Net())(**batch)
-    for entry in (get_cache_folder() / "programs").glob("*.dsx"):
+    for entry in (dsx.cache.get_folder() / "programs").glob("*.dsx"):
         entry.write_bytes(entry.read_bytes()[:-1])
     assert_close(dsx.compile(Net())(**batch), expected)
 
