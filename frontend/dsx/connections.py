@@ -1,35 +1,39 @@
 """Starts torch.distributed and joins groups of ranks by shared memory, Gloo or
 NCCL."""
 
-import atexit
 import collections
+import concurrent.futures
 import contextlib
 import dataclasses
 import datetime
 import json
-import math
 import os
 import time
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
-from dsx import attempts, devices
+from dsx import attempts, devices, launchers, shutdown, watchdog
 from dsx.errors import Error
 from dsx.native import runtime
+
+Result = TypeVar("Result")
+
+# Seconds for which a call with a time limit of its own may overrun that.
+_GRACE = 5.0
 
 
 def count_ranks() -> int:
     """The size of the job, known before anything is started."""
     if dist.is_initialized():
         return dist.get_world_size()
-    return int(os.environ.get("WORLD_SIZE", 1))
+    return int(os.environ["WORLD_SIZE"]) if launchers.is_launched() else 1
 
 
 def has_spare_cores() -> bool:
@@ -38,34 +42,44 @@ def has_spare_cores() -> bool:
     return len(os.sched_getaffinity(0)) >= neighbours * (torch.get_num_threads() + 1)
 
 
+def _ask_store(call: Callable[[], Result], timeout: float) -> Result:
+    """A call that uses the store blocks for ever if its host is stopped."""
+    answer = watchdog.start(call)
+    if not concurrent.futures.wait([answer], timeout + _GRACE).done:
+        raise dist.DistStoreError(
+            f"the store did not answer within {timeout:g} s. Rank 0 or torchrun hosts "
+            "it, and may be stopped"
+        )
+    return answer.result()
+
+
 def start_distributed(timeout: float, on_cuda: bool = False) -> None:
     """Does nothing if the script has done it, or if there is no launcher."""
-    if dist.is_initialized() or "WORLD_SIZE" not in os.environ:
+    if dist.is_initialized() or not launchers.is_launched():
         return
     # For the script's own collectives; dsx uses only the group's store.
     nccl = on_cuda and dist.is_nccl_available()
     backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
     patience = datetime.timedelta(seconds=timeout)
     try:
-        store, rank, count = next(rendezvous("env://", timeout=patience))
+        meeting = rendezvous("env://", timeout=patience)
+        store, rank, count = _ask_store(lambda: next(meeting), timeout)
         store.set_timeout(patience)
-        store = attempts.enter(store, rank, count, timeout)
-        dist.init_process_group(
-            backend, timeout=patience, world_size=count, rank=rank, store=store
+        own = _ask_store(lambda: attempts.enter(store, rank, count, timeout), timeout)
+        _ask_store(
+            lambda: dist.init_process_group(
+                backend, timeout=patience, world_size=count, rank=rank, store=own
+            ),
+            timeout,
         )
     except Error:
         raise
     except (RuntimeError, ValueError) as error:
         raise Error(
             f"cannot start torch.distributed: {error}. Launch every rank with "
-            "torchrun, or unset WORLD_SIZE to run as one"
+            "torchrun, srun or mpirun, or export WORLD_SIZE=1 to run as one"
         ) from error
-    atexit.register(_stop_distributed)
-
-
-def _stop_distributed() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    shutdown.add_default_group()
 
 
 @contextlib.contextmanager
@@ -92,11 +106,16 @@ class Switchboard:
         self.rank = dist.get_rank()
         store = dist.distributed_c10d._get_default_store()
         with _connecting():
-            self._store = attempts.enter(store, self.rank, count_ranks(), timeout)
+            self._store = _ask_store(
+                lambda: attempts.enter(store, self.rank, count_ranks(), timeout),
+                timeout,
+            )
         self._meetings: collections.Counter[Sequence[int]] = collections.Counter()
         self._connections: dict[tuple[object, ...], Connection] = {}
         self._lanes: dict[tuple[torch.device, str], runtime.Lane] = {}
         self._models = 0
+        # With the store, when a wait has run out: the timeout of the latest model.
+        self._patience = timeout
 
     def number_model(self) -> int:
         """Models are numbered from 1 in the order they are compiled."""
@@ -116,6 +135,7 @@ class Switchboard:
         what may be under way for long, such as a receive."""
         if device == devices.CPU and kind == "nccl":
             kind = "auto"
+        self._patience = timeout
         known = self._connections.get((members, kind, device, lane))
         usable = known is not None and not known.transport.broken
         kinds, usables = zip(*self._meet(members, [kind, usable], timeout), strict=True)
@@ -129,25 +149,29 @@ class Switchboard:
             self._connections[members, kind, device, lane] = known
         return known
 
-    @contextlib.contextmanager
-    def excused(self, timeout: float) -> Iterator[None]:
-        """Peers do not time out on this rank until `timeout` after the block."""
-        self._excuse_until(math.inf)
-        try:
-            yield
-        finally:
-            self._excuse_until(time.time() + timeout)
+    def excused(self, timeout: float) -> contextlib.AbstractContextManager[None]:
+        """Peers do not time out on this rank until `timeout` after the block, or
+        after the process was stopped in it."""
+        interval = min(timeout / 4, 10)
 
-    def _excuse_until(self, moment: float) -> None:
-        # The store dies with its host, which the next collective will report.
-        with contextlib.suppress(dist.DistError):
-            self._store.set(f"excused/{self.rank}", str(moment))
+        def renew() -> None:
+            # The store dies with its host, which the next collective will report.
+            with contextlib.suppress(dist.DistError):
+                until = time.time() + interval + timeout
+                self._store.set(f"excused/{self.rank}", str(until))
+
+        return watchdog.heartbeat(renew, interval)
+
+    def _read(self, key: str, timeout: float) -> bytes | None:
+        store = self._store
+        return _ask_store(
+            lambda: store.get(key) if store.check([key]) else None, timeout
+        )
 
     def _is_excused(self, rank: int) -> bool:
-        key = f"excused/{rank}"
         with contextlib.suppress(dist.DistError):
-            return self._store.check([key]) and time.time() < float(
-                self._store.get(key)
+            return time.time() < float(
+                self._read(f"excused/{rank}", self._patience) or 0
             )
         return False
 
@@ -161,14 +185,22 @@ class Switchboard:
         deadline = time.monotonic() + timeout
         values = []
         with _connecting():
-            self._store.set(f"{meeting}/{self.rank}", json.dumps(value))
+            own = f"{meeting}/{self.rank}", json.dumps(value)
+            _ask_store(lambda: self._store.set(*own), timeout)
             for rank in members:
-                while not self._store.check([f"{meeting}/{rank}"]):
-                    if time.monotonic() > deadline and not self._is_excused(rank):
+                while (text := self._read(f"{meeting}/{rank}", timeout)) is None:
+                    is_late = time.monotonic() > deadline
+                    if is_late and not self._is_excused(rank):
                         raise attempts.refuse_absent(rank, timeout)
                     time.sleep(0.002)
-                values.append(json.loads(self._store.get(f"{meeting}/{rank}")))
+                values.append(json.loads(text))
         return values
+
+    def _identify_gpu(self, device: torch.device) -> str:
+        """The same for two ranks if NCCL would refuse them."""
+        may_share = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
+        owner = self.rank if may_share else os.environ.get("NCCL_HOSTID", "")
+        return f"{devices.open_gpu(device).identity} {owner}"
 
     def _open_gpus(
         self,
@@ -180,7 +212,7 @@ class Switchboard:
     ) -> Connection:
         description = "through the host"
         if kind in ("auto", "nccl"):
-            gpus = self._meet(members, devices.open_gpu(device).identity, timeout)
+            gpus = self._meet(members, self._identify_gpu(device), timeout)
             sharing = [
                 r for r, g in zip(members, gpus, strict=True) if gpus.count(g) > 1
             ]
@@ -210,7 +242,14 @@ class Switchboard:
         try:
             if key not in self._lanes or self._lanes[key].broken:
                 library = devices.LIBRARIES[device.type].nccl
-                self._lanes[key] = runtime.Lane(devices.open_gpu(device), library)
+                siblings = (
+                    other
+                    for (place, _), other in self._lanes.items()
+                    if place == device and not other.broken
+                )
+                self._lanes[key] = runtime.Lane(
+                    devices.open_gpu(device), library, next(siblings, None)
+                )
         except Error as error:
             problem = f"rank {self.rank}: {error}"
         for found in filter(None, self._meet(members, problem, timeout)):
@@ -219,8 +258,7 @@ class Switchboard:
         transport = runtime.NcclTransport(
             self._lanes[key], members.index(self.rank), members, store, timeout
         )
-        # A script may end while its GPU still has collectives that peers wait for.
-        atexit.register(transport.close)
+        shutdown.add_transport(transport)
         return transport
 
     def _open_hosts(
@@ -265,8 +303,9 @@ class Switchboard:
         store = PrefixStore(self._name_meeting(members), self._store)
         limit = datetime.timedelta(seconds=timeout)
         try:
-            group = dist.ProcessGroupGloo(
-                store, members.index(self.rank), len(members), limit
+            place = members.index(self.rank), len(members)
+            group = _ask_store(
+                lambda: dist.ProcessGroupGloo(store, *place, limit), timeout
             )
         except RuntimeError as error:
             raise Error(

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import time
 from collections.abc import Iterator
 
@@ -81,6 +82,43 @@ def test_a_long_compile_is_not_late(transport: str) -> None:
     launch(2, compile_slowly, transport)
 
 
+def stop_while_compiling(transport: str) -> None:
+    ranks = connect(transport, timeout=0.5)
+    processes = ranks.exchange(os.getpid(), "the processes")
+    if ranks.index == 1:
+        with ranks.compiling():
+            time.sleep(0.2)
+            os.kill(os.getpid(), signal.SIGSTOP)
+    with pytest.raises(dsx.Error, match="rank 1 did not arrive"):
+        ranks.exchange(0, "after")
+    os.kill(processes[1], signal.SIGKILL)
+
+
+def test_a_rank_that_is_stopped_in_a_compile_is_late() -> None:
+    launch(2, stop_while_compiling, "shm", may_die=[1], timeout=60)
+
+
+def stop_the_store(port: int) -> None:
+    os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="False")
+    ranks = connect("shm", timeout=0.5)
+    connections._GRACE = 0
+    processes = ranks.exchange(os.getpid(), "the processes")
+    if ranks.index == 0:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    time.sleep(0.2)
+    with pytest.raises(dsx.Error, match="rank 0 did not arrive"), ranks.compiling():
+        ranks.exchange(0, "after")
+    with pytest.raises(dsx.Error, match="the store did not answer"):
+        dsx.compile(torch.nn.Linear(2, 2), timeout=0.5)
+    os.kill(processes[0], signal.SIGKILL)
+
+
+def test_a_rank_that_is_stopped_while_it_hosts_the_store_is_late() -> None:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch(2, stop_the_store, port, may_die=[0], timeout=60)
+
+
 def stray(transport: str) -> None:
     ranks = connect(transport, timeout=60)
     other = Ranks(Options(dp=3, transport=transport))
@@ -145,6 +183,8 @@ def test_auto_falls_back_and_shm_raises(transport: str) -> None:
 
 _RAISING_SCRIPT = """
 import sys, torch, dsx
+destroy = torch.distributed.destroy_process_group
+torch.distributed.destroy_process_group = lambda: (print("destroyed"), destroy())
 models = [dsx.compile(torch.nn.Linear(2, 2), transport=t) for t in ("shm", "gloo")]
 if dsx.data_shard(models[0])[0] == 1:
     raise ValueError("bad batch")
@@ -161,6 +201,8 @@ def test_the_survivor_exits_cleanly() -> None:
     ranks = launch_script(2, _RAISING_SCRIPT)
     assert [rank.returncode for rank in ranks] == [0, 1]
     assert ranks[0].stderr.count("of weight failed on rank 0: rank 1 has exited") == 2
+    # That is collective under NCCL, and so not for a rank that has crashed.
+    assert ["destroyed" in rank.stdout for rank in ranks] == [True, False]
 
 
 _HOOKED_SCRIPT = """

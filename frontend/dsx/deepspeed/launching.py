@@ -10,6 +10,7 @@ from torch._C._distributed_c10d import HashStore
 from dsx.connections import start_distributed
 from dsx.deepspeed.accelerator import get_accelerator
 from dsx.errors import Error
+from dsx.launchers import is_launched
 from dsx.options import Options
 
 
@@ -61,13 +62,8 @@ def init_distributed(
     timeout = timeout or datetime.timedelta(seconds=Options.timeout)
     if init_method or world_size != -1:
         dist.init_process_group(backend, init_method, timeout, world_size, rank)
-    elif "WORLD_SIZE" in os.environ:
+    elif is_launched():
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
         start_distributed(timeout.total_seconds(), "nccl" in backend)
-    elif auto_mpi_discovery and os.environ.get("OMPI_COMM_WORLD_SIZE", "1") != "1":
-        raise Error(
-            "dsx does not ask MPI for the ranks. Launch with torchrun, or set RANK, "
-            "LOCAL_RANK, WORLD_SIZE and MASTER_ADDR"
-        )
     else:
         dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1)
