@@ -400,6 +400,14 @@ def check_host_tensors(device):
     assert model.calls.item() == 3
 
 
+def check_nccl_joins(device):
+    """With `transport="nccl"`, dsx raises where it would go through the host."""
+    oracle, batches = nn.Linear(8, 8), torch.randn(2, 3, 8)
+    model = compile_on(device, oracle, zero=3, transport="nccl", timeout=20)
+    backward_on_both(model, oracle, lambda m, r: m(batches[r].to(m.bias.device)).sum())
+    assert_gradients_match(model, oracle)
+
+
 def check_nccl_alone(device):
     """A job of one rank has no transport, but NCCL can run with one."""
     lane = runtime.Lane(devices.open_gpu(device), devices.LIBRARIES[device.type].nccl)

@@ -5,6 +5,7 @@ Usage: report.py cuda|cpu START, where START is the script's own, in Unix time.
 
 import concurrent.futures
 import contextlib
+import functools
 import importlib.util
 import os
 import sys
@@ -22,7 +23,17 @@ from launch import launch
 CHECKS_END, TIMINGS_END = 300, 540
 
 
-def run_on_device(kind, function, *args):
+# Ways to have NCCL take two ranks on one GPU: its own, from release 2.30 on, and that
+# of making them look like two hosts.
+SHARINGS = [
+    {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0"},
+    {"NCCL_HOSTID": "dsx-rank-{rank}", "NCCL_IB_DISABLE": "1"},
+]
+SHARING_SECONDS = 40
+
+
+def run_on_device(kind, variables, function, *args):
+    os.environ.update({k: v.format(rank=get_rank()) for k, v in variables.items()})
     device = torch.device("cpu")
     if kind == "cuda":
         device = torch.device("cuda", get_rank() % torch.cuda.device_count())
@@ -41,7 +52,22 @@ def forbid_waiting():
     torch.cuda.set_sync_debug_mode("default")
 
 
-def list_checks(gpus):
+def find_sharing(run_on_two_ranks):
+    """The variables under which NCCL joins two ranks on one GPU, if any do."""
+    for sharing in SHARINGS:
+        variables, name = sharing | {"NCCL_SOCKET_IFNAME": "lo"}, next(iter(sharing))
+        try:
+            run_on_two_ranks(variables, checks.check_nccl_joins)
+        except AssertionError as error:
+            print(f"With {name}, NCCL fails: {str(error).strip().splitlines()[-1]}")
+            continue
+        print(f"Two ranks share the GPU over real NCCL, by {name}.")
+        return variables
+    print("Two ranks talk through the host instead; NCCL runs only on one rank.")
+    return {}
+
+
+def list_checks(gpus, has_nccl):
     """The ranks, the check and its arguments. The longest come first."""
     jobs = [(1, checks.check_ops, part, 3) for part in range(3)]
     if has_transformers := importlib.util.find_spec("transformers"):
@@ -70,8 +96,8 @@ def list_checks(gpus):
     if gpus and torch.cuda.get_device_capability() >= (8, 9):
         jobs.append((1, checks.check_fp8_matmul))
     if gpus:
-        # Ranks that share a GPU wait for it at each collective.
-        ranks, options = min(gpus, 2), {"zero": 3, "precision": "fp16"}
+        # Ranks that talk through the host wait for the GPU at each collective.
+        ranks, options = 1 + has_nccl, {"zero": 3, "precision": "fp16"}
         jobs += [
             (ranks, checks.check_no_waiting, options, forbid_waiting),
             (ranks, checks.check_side_stream, {"zero": 3}),
@@ -88,14 +114,18 @@ def list_checks(gpus):
     return jobs
 
 
-def run_job(kind, deadline, ranks, function, *args):
+def run_ranks(kind, seconds, ranks, variables, function, *args):
+    # A process that may have touched CUDA cannot be forked.
+    settings = {"timeout": seconds, "fork": kind == "cpu"}
+    return launch(ranks, run_on_device, kind, variables, function, *args, **settings)
+
+
+def run_job(kind, variables, deadline, ranks, function, *args):
     """Returns what rank 0 does, or else the failure. Says how it went."""
     start = time.time()
     try:
         assert start < deadline, "there was no time left to start it"
-        # A process that may have touched CUDA cannot be forked.
-        settings = {"timeout": deadline - start, "fork": kind == "cpu"}
-        result = launch(ranks, run_on_device, kind, function, *args, **settings)[0]
+        result = run_ranks(kind, deadline - start, ranks, variables, function, *args)[0]
     except AssertionError as error:
         result = error
     failed = isinstance(result, AssertionError)
@@ -106,16 +136,20 @@ def run_job(kind, deadline, ranks, function, *args):
 
 
 def run_checks(kind, gpus, deadline):
+    variables = {}
+    if gpus == 1:
+        variables = find_sharing(functools.partial(run_ranks, kind, SHARING_SECONDS, 2))
+    jobs = list_checks(gpus, has_nccl=gpus > 1 or bool(variables))
     workers = min(max(len(os.sched_getaffinity(0)) * 2 // 3, 2), 10)
     with concurrent.futures.ThreadPoolExecutor(workers) as pool:
-        results = pool.map(lambda job: run_job(kind, deadline, *job), list_checks(gpus))
+        results = pool.map(lambda job: run_job(kind, variables, deadline, *job), jobs)
         return sum(isinstance(result, AssertionError) for result in results)
 
 
 def run_timings(kind, deadline, number):
     workload = timing.WORKLOADS[kind][number]
     results = {
-        s: run_job(kind, deadline, 1, timing.measure, s, number)
+        s: run_job(kind, {}, deadline, 1, timing.measure, s, number)
         for s in workload.systems
     }
     rows = {name: row for name, row in results.items() if isinstance(row, dict)}
@@ -141,8 +175,6 @@ def main():
     where = f"{gpus} x {torch.cuda.get_device_name()}" if gpus else "the CPU, no GPU"
     print(f"Built in {time.time() - start:.0f} s")
     print(f"==> Checking on {where}, with PyTorch {torch.__version__}")
-    if gpus == 1:
-        print("With one GPU, two ranks talk through the host; NCCL runs only alone.")
     failures = run_checks(kind, gpus, start + CHECKS_END)
     print("==> Timing")
     for number in range(len(timing.WORKLOADS[kind])):

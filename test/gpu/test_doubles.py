@@ -24,6 +24,7 @@ from dsx import cuda_graphs, devices
 from dsx.native import runtime
 from eager import get_rank
 from launch import launch, launch_script
+from report import SHARINGS, find_sharing
 
 DOUBLES = Path(__file__).parents[2] / "build/dev/test/libdsx_gpu_doubles.so"
 
@@ -292,6 +293,25 @@ def test_ranks_that_share_a_gpu_go_through_the_host():
     assert "dp: shm, through the host" in on_doubles(2, share_a_gpu)[0]
 
 
+def run_on_one_gpu(_, variables, check):
+    os.environ.update({k: v.format(rank=get_rank()) for k, v in variables.items()})
+    check(torch.device("gpu", 0))
+
+
+def test_gpu_check_has_nccl_share_a_gpu_or_says_that_it_cannot(capsys, monkeypatch):
+    def run(variables, check):
+        on_doubles(2, run_on_one_gpu, variables, check)
+
+    assert "NCCL_MULTI_RANK_GPU_ENABLE" in find_sharing(run)
+    assert "over real NCCL" in capsys.readouterr().out
+    # The double knows of one host only, and refuses.
+    monkeypatch.setattr("report.SHARINGS", SHARINGS[1:])
+    assert find_sharing(run) == {}
+    lines = capsys.readouterr().out.splitlines()
+    assert "invalid usage" in lines[0]
+    assert "through the host" in lines[1]
+
+
 def misplace(device):
     split = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2).to(device))
     with pytest.raises(dsx.Error, match="Put all of it on this rank's device"):
@@ -346,3 +366,22 @@ model(torch.ones(2, 8, device=device)).sum().backward()
 def test_ranks_exit_cleanly_with_work_queued():
     ranks = launch_script(2, _UNFINISHED_SCRIPT, PYTHONPATH=os.pathsep.join(sys.path))
     assert [rank.returncode for rank in ranks] == [0, 0]
+
+
+_CRASHING_SCRIPT = """
+import torch, checks, test_doubles
+from dsx.engine import get_engine
+device = test_doubles.install()
+model = checks.compile_on(device, checks.Decoder(), pp=2, timeout=1000)
+model(**checks.move(checks.make_batch(2, 5, 0), device)).item()
+ranks, room = get_engine(model, "").ranks, torch.ones(2, device=device)
+ranks.start_messages(False, [1 - ranks.index], [room], "what never comes")
+raise ValueError("bad batch")
+"""
+
+
+@pytest.mark.full
+def test_a_rank_that_crashes_does_not_wait_for_its_queued_work():
+    ranks = launch_script(2, _CRASHING_SCRIPT, PYTHONPATH=os.pathsep.join(sys.path))
+    assert [rank.returncode for rank in ranks] == [1, 1]
+    assert all("ValueError: bad batch" in rank.stderr for rank in ranks)

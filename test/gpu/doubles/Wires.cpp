@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <set>
 #include <thread>
 #include <vector>
@@ -83,10 +84,13 @@ bool Wires::haveAllJoined() const {
 }
 
 bool Wires::areMisused() const {
+  const char *setting = std::getenv("NCCL_MULTI_RANK_GPU_ENABLE");
+  bool mayShare = setting && std::string_view(setting) == "1";
   std::set<int> devices;
   return std::ranges::any_of(
       std::span(board.members).first(ranks), [&](const Member &member) {
-        return member.ranks != ranks || !devices.insert(member.device).second;
+        return member.ranks != ranks ||
+               !(mayShare || devices.insert(member.device).second);
       });
 }
 
