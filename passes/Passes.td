@@ -193,8 +193,8 @@ def DataParallel : Dsx_Pass<"dsx-data-parallel"> {
     Needs buckets. Adds `dp`, or `replica` and `shard`, to the mesh, less what is
     `ep` already. What depends on the batch becomes `varying`. Packed gradients
     become pending sums, which are all-reduced over every rank of the stage that
-    has the same weights and scaled by 1/dp. Updated buffers take rank 0's
-    values. One rank leaves the IR as it is.
+    has the same weights and scaled by 1/dp. Buffers are each rank's own. One
+    rank leaves the IR as it is.
 
     ```mlir
     %p = dsx.pack @bucket0 %g         : f32[64]{dp: partial}

@@ -28,7 +28,7 @@ def backward_on_both(model, oracle, compute_loss):
     own, ranks = dsx.data_shard(model)
     loss = compute_loss(model, own)
     loss.backward()
-    # As under DDP, all ranks go on with the buffers that rank 0's batch gives.
+    # As under DDP, all ranks' next forward has the buffers that rank 0's batch gives.
     before, kept = copy.deepcopy(list(oracle.buffers())), None
     # Not by dividing the loss: a custom backward need not be linear in it.
     _scale_gradients(oracle, ranks)
@@ -95,12 +95,14 @@ def assert_gradients_match(model, oracle):
 def assert_weights_match(model, oracle):
     with dsx.gathered(model), torch.no_grad():
         assert_tensors_match(*(dict(m.named_parameters()) for m in (model, oracle)))
-    torch.testing.assert_close(
-        *(dict(m.named_buffers()) for m in (model, oracle)),
-        rtol=1e-4,
-        atol=1e-5,
-        check_device=False,
-    )
+    # The others have their own until the next forward.
+    if dsx.data_shard(model)[0] == 0:
+        torch.testing.assert_close(
+            *(dict(m.named_buffers()) for m in (model, oracle)),
+            rtol=1e-4,
+            atol=1e-5,
+            check_device=False,
+        )
 
 
 def clipped_step_on_both(model, oracle, optimizer, reference, max_norm):

@@ -158,14 +158,14 @@ def forward_backward(
             raise Error("dsx.forward_backward takes a list of batches; pass [batch]")
         items = [_read_item(item, loss_fn) for item in micro_batches]
     engine.micro_batches = len(items)
-    calls = _prepare(engine, items)
-    rows = [count_rows(tree_leaves(item)) for item in items]
-    calls, shares = _plan_steps(engine, calls, rows)
-
     ranks = engine.ranks
-    # The program averages over the data ranks, and the shares already do.
-    cotangents = (shares * ranks.data_count).unbind()
-    losses = _run(engine, calls, cotangents)
+    with engine.buffers.around_forward(with_peers=True):
+        calls = _prepare(engine, items)
+        rows = [count_rows(tree_leaves(item)) for item in items]
+        calls, shares = _plan_steps(engine, calls, rows)
+        # The program averages over the data ranks, and the shares already do.
+        cotangents = (shares * ranks.data_count).unbind()
+        losses = _run(engine, calls, cotangents)
     terms = losses.to(shares) * shares
     # The mean over no targets is NaN.
     summed = terms.masked_fill(shares == 0, 0).sum() / ranks.batch_sharers

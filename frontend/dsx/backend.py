@@ -9,6 +9,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import checkpoint
 
+from dsx import autograd_requests
 from dsx.engine import Engine
 from dsx.errors import Error
 from dsx.options import parse_options
@@ -104,6 +105,7 @@ def compile_graph(
     numbers = _take_numbers_as_such(module)
     fragment = _Fragment(module)
     Engine(fragment, chosen, Ranks(chosen), None)
+    autograd_requests.watch()
 
     def run(*args: Any) -> Any:
         left = enumerate(itertools.compress(args, kept))

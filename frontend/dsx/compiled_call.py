@@ -1,5 +1,6 @@
 """The node of autograd that stands for a call of a compiled graph."""
 
+import dataclasses
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,11 +10,47 @@ from dsx.capture.breaks.whole import WholeGraph
 from dsx.errors import Error
 from dsx.outputs import get_plain
 from dsx.program import Function
+from dsx.state.buckets import Member
+from dsx.state.sharded import ShardedTensor
 
 if TYPE_CHECKING:
     from dsx.execution import Invocation, Tensors
 
 _FROM_FORWARD = ("INPUT", "OUTPUT", "FRAME", "MESSAGE")
+
+
+@dataclasses.dataclass
+class GradientRequest:
+    """The parameters among the `inputs` of a `backward()` or an `autograd.grad()`."""
+
+    members: set[Member]
+    # Into `.grad`. Otherwise into `gradients`, which are whole.
+    accumulates: bool
+    gradients: dict[Member, torch.Tensor] = dataclasses.field(default_factory=dict)
+
+    def list_names(self, invocation: "Invocation") -> set[str]:
+        ranks = invocation.engine.ranks
+        return {each.name for each in self.members if each.bucket.ranks is ranks}
+
+    def add(self, member: Member, gradient: torch.Tensor) -> None:
+        if member not in self.members:
+            return
+        if not self.accumulates:
+            whole = (
+                gradient.full_tensor()
+                if isinstance(gradient, ShardedTensor)
+                else gradient.clone()
+            )
+            before = self.gradients.get(member)
+            self.gradients[member] = whole if before is None else whole.add_(before)
+        elif member.parameter.grad is None:
+            member.parameter.grad = gradient.clone()
+        else:
+            member.parameter.grad.add_(gradient)
+
+
+def is_compiled_call(node: Any) -> bool:
+    return getattr(node, "_forward_cls", None) is CompiledCall
 
 
 class CompiledCall(torch.autograd.Function):
@@ -32,6 +69,8 @@ class CompiledCall(torch.autograd.Function):
         )
         ctx.set_materialize_grads(False)
         ctx.invocation = invocation
+        # Set for the time of a backward that names parameters.
+        ctx.request = None
         ctx.devices = [tensor.device for tensor in inputs]
         read = {("FRAME", number) for role, number in tensors if role == "FRAME"}
         for likely in invocation.graph.program.backwards:
@@ -74,8 +113,8 @@ class CompiledCall(torch.autograd.Function):
         if program and program.backwards:
             # autograd.grad() for an input asks for no parameter's gradient.
             anchor, _ = ctx.next_functions[0]
-            accumulate = torch._C._will_engine_execute_node(anchor)
-            invocation.run_backward(program, tensors, arrived, accumulate)
+            wanted = ctx.request or torch._C._will_engine_execute_node(anchor)
+            invocation.run_backward(program, tensors, arrived, wanted)
         gradients = (
             None
             if (grad := tensors.get(("INPUT_GRAD", i))) is None

@@ -11,6 +11,7 @@ from dsx.capture import Call, Graph
 from dsx.capture.breaks.whole import WholeGraph
 from dsx.errors import Error
 from dsx.options import Batch
+from dsx.output_flow import OutputFlow
 from dsx.program import Demand, Program
 
 if TYPE_CHECKING:
@@ -74,6 +75,10 @@ class CompiledGraph:
     @functools.cached_property
     def digest(self) -> int:
         return digest(self.captured.mlir())
+
+    @functools.cached_property
+    def output_flow(self) -> OutputFlow:
+        return OutputFlow(self.captured.module)
 
     def find_variant(self, cotangents: tuple[int, ...]) -> Program:
         engine = self._engine

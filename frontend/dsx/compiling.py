@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from dsx import generating, measuring
+from dsx import autograd_requests, divergence, generating, measuring, outside_gradients
 from dsx.connections import count_ranks, has_spare_cores, start_distributed
 from dsx.engine import Engine, find_engine, get_engine
 from dsx.errors import Error
@@ -80,6 +80,8 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
             split among its ranks. By default it does with `compress_weights`.
         averaging: "gradients" (default). With "decentralized" the ranks average their
             weights instead, and with "shift_one" each does so with one changing peer.
+        broadcast_buffers: as DDP's. By default buffers follow rank 0 before a forward;
+            with False each data rank keeps its own.
         comm_hook: a function that averages a `dsx.GradientBucket`, in dsx's place.
         bucket_mb: the size of the buckets that weights and gradients travel in; by
             default from the model's size and the measured link.
@@ -121,7 +123,8 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
         folder = chosen.offload_dir
         file = None if folder is None else open_file(folder)
     scale = f" and {chosen.loss_scale}" if chosen.loss_scale else ""
-    offers = ranks.exchange(chosen.to_json() + scale, "the options")
+    buffers = "" if chosen.broadcast_buffers else " and broadcast_buffers=False"
+    offers = ranks.exchange(chosen.to_json() + scale + buffers, "the options")
     for rank, offer in enumerate(offers):
         if offer != offers[0]:
             raise Error(
@@ -133,7 +136,10 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
         device = find_device(model)
     if device is not None:
         ranks.use_device(device)
-    copy_from_first_rank(list_tensors(model), ranks)
+    shared = list_tensors(model)
+    if not chosen.broadcast_buffers:
+        shared = list(model.named_parameters())
+    copy_from_first_rank(shared, ranks)
     if chosen.frozen_weights:
         with ranks.compiling():
             hold_frozen_in_int8(model)
@@ -150,6 +156,9 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
         raise
     measuring.attach(engine)
     generating.attach(engine)
+    outside_gradients.attach(engine)
+    divergence.attach(engine)
+    autograd_requests.watch()
     return model
 
 

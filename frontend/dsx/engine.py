@@ -17,6 +17,7 @@ from dsx import devices
 from dsx.agreement import Agreement
 from dsx.averaging import Averager
 from dsx.budget import Budget
+from dsx.buffers import BufferSync
 from dsx.capture import Call, Graph, Tracer
 from dsx.capture.breaks.whole import WholeGraph
 from dsx.comm_hook import CommHook
@@ -77,6 +78,7 @@ class Engine:
         self.comm_hook: CommHook | None = None
         self.averager: Averager | None = None
         self.agreement = Agreement(ranks)
+        self.buffers = BufferSync(self)
         self.offload_file = offload_file
         # Kept from one background save to the next: new pages cost more than the copy.
         self.snapshot: torch.Tensor | None = None
@@ -425,10 +427,11 @@ class CompiledForward:
         self._original = original
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._engine.gathered:
-            args, kwargs = self._engine.precision.widen_inputs((args, kwargs))
-            return self._original(*args, **kwargs)
-        return self._engine.prepare(args, kwargs).run()
+        with self._engine.buffers.around_forward():
+            if self._engine.gathered:
+                args, kwargs = self._engine.precision.widen_inputs((args, kwargs))
+                return self._original(*args, **kwargs)
+            return self._engine.prepare(args, kwargs).run()
 
     def __reduce__(self) -> Any:
         """A copy of the model is not compiled, and does not run this one."""

@@ -11,12 +11,13 @@ from dsx import memory
 from dsx.agreement import Agreement
 from dsx.branches import explain_mismatch
 from dsx.capture.breaks.whole import WholeGraph
-from dsx.compiled_call import CompiledCall
+from dsx.compiled_call import CompiledCall, GradientRequest
 from dsx.eager.running import EagerRun
 from dsx.eager.settling import settle_backwards, settling_forwards
 from dsx.errors import Error
 from dsx.outputs import Contents, SplitOutput, get_plain
 from dsx.program import Function, Program
+from dsx.scratch_ledger import ScratchLedger
 from dsx.state.ledger import Ledger
 from dsx.state.loss_scale import downstream
 from dsx.state.store import release_pages
@@ -108,7 +109,8 @@ class Invocation:
             elif role == "CARRIED":
                 carried = self._parameters.take_carried(number, shape, dtype)
                 # Gradients that are dropped leave no error behind.
-                tensors[role, number] = carried if ledger else carried.clone()
+                lasts = ledger is not None and not isinstance(ledger, ScratchLedger)
+                tensors[role, number] = carried if lasts else carried.clone()
             elif (role, number) in tensors or measured:
                 pass
             elif written or 0 in shape:
@@ -255,24 +257,37 @@ class Invocation:
         backwards = [function for each in programs for function in each.backwards]
         reductions, deferring = programs[0].reductions, self.engine.deferring
         self.engine.note_backward()
+        self.engine.buffers.note_backward()
         return Ledger(self._parameters, backwards, reductions, deferring)
+
+    def _choose_ledger(
+        self, program: Program, wanted: bool | GradientRequest
+    ) -> Ledger | None:
+        if not isinstance(wanted, GradientRequest):
+            return self.open_ledger([program]) if wanted else None
+        if wanted.accumulates:
+            if program.gradients <= wanted.list_names(self):
+                return self.open_ledger([program])
+            self.engine.note_backward()
+        return ScratchLedger(self._parameters, program, wanted.add)
 
     def run_backward(
         self,
         program: Program,
         tensors: Tensors,
         cotangents: Mapping[int, torch.Tensor],
-        accumulate: bool,
+        wanted: bool | GradientRequest,
     ) -> None:
-        """Without `accumulate`, parameters' gradients are computed and dropped."""
+        """Parameters' gradients that are not `wanted` are computed and dropped."""
+        self._parameters.check_no_hooks()
         for function in program.backwards:
             self._check_weights(function)
         self.start_backward(program, tensors)
-        if not accumulate:
+        if not wanted:
             for number, bucket in enumerate(self._buckets):
                 if not bucket.layout.collected:
                     tensors["DEFERRED", number] = None
-        ledger = self.open_ledger([program]) if accumulate else None
+        ledger = self._choose_ledger(program, wanted)
         if self.engine.ranks.batch_sharers > 1:
             self.engine.agreement.check(
                 "a backward",

@@ -36,6 +36,7 @@ KEYWORDS: dict[str, tuple[tuple[Any, ...], str]] = {
     "compress_weights": ((str,), '"int8"'),
     "host_copy": _TRUTH,
     "averaging": ((str,), '"gradients", "decentralized" or "shift_one"'),
+    "broadcast_buffers": _TRUTH,
     "comm_hook": ((Callable,), "a function of one bucket"),
     "bucket_mb": _NUMBER,
     "memory_budget": ((str, numbers.Real), 'a size such as "40GiB"'),
@@ -101,6 +102,7 @@ class Options:
     compress_weights: str | None = None
     host_copy: bool | None = None
     averaging: str = "gradients"
+    broadcast_buffers: bool = True
     comm_hook: Callable[[Any], Any] | None = None
     bucket_mb: float | None = None
     memory_budget: str | int | None = None

@@ -206,7 +206,7 @@ class Ranks:
             raise
 
     def excused(self) -> contextlib.AbstractContextManager[None]:
-        """Peers wait for this block however long it takes."""
+        """Peers wait for this block however long it takes, while the process runs."""
         if self.mesh is None:
             return contextlib.nullcontext()
         return self._board.excused(self._options.timeout)
@@ -264,13 +264,15 @@ class Ranks:
         self._communicate("ALL_REDUCE", WORLD, None, mean, label)
         return mean
 
-    def broadcast(self, tensor: torch.Tensor, label: str) -> None:
+    def broadcast(
+        self, tensor: torch.Tensor, label: str, blocking: bool = True
+    ) -> None:
         """Overwrites `tensor` with rank 0's."""
         if self.mesh is None:
             return
         target = tensor.detach()
         dense = target.contiguous()
-        self._communicate("BROADCAST", WORLD, None, view_bytes(dense), label, True)
+        self._communicate("BROADCAST", WORLD, None, view_bytes(dense), label, blocking)
         # An expanded buffer cannot be written, but is equal on all ranks as a rule.
         if dense is not target and not dense.equal(target):
             target.copy_(dense)

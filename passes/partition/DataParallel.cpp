@@ -3,8 +3,6 @@
 #include "dialect/Builder.h"
 #include "passes/Passes.h"
 
-#include "llvm/ADT/MapVector.h"
-
 using namespace mlir;
 
 namespace dsx {
@@ -31,9 +29,8 @@ MeshAttr makeMesh(MeshAttr given, int64_t ranks, int64_t shards) {
 }
 
 bool differsByRank(Operation *op, ArrayRef<MeshAxis> axes) {
-  if (auto input = dyn_cast<InputOp>(op))
-    return !input.getShared();
-  if (hasOwnEffects(op))
+  // A buffer too holds what the rank's own forwards have left in it.
+  if (isa<InputOp>(op) || hasOwnEffects(op))
     return true;
   auto varies = [&](Value operand) {
     return llvm::any_of(axes, [&](const MeshAxis &axis) {
@@ -45,15 +42,6 @@ bool differsByRank(Operation *op, ArrayRef<MeshAxis> axes) {
          llvm::any_of(op->getOperands(), varies);
 }
 
-/// Makes `value` the same along each of `axes` in turn.
-template <typename Collective>
-Value unify(Builder &builder, Value value, ArrayRef<StringAttr> axes) {
-  for (StringAttr axis : axes)
-    value = builder.collective<Collective>(
-        value, axis, typeOf(value).withAxis({axis, LayoutKind::Replicated}));
-  return value;
-}
-
 void averageGradients(AccumulateOp accumulate, BucketOp bucket) {
   accumulate.setScale(
       APFloat(1.0 / static_cast<double>(getMesh(bucket).getNumDataRanks())));
@@ -61,45 +49,12 @@ void averageGradients(AccumulateOp accumulate, BucketOp bucket) {
   if (axes.empty())
     return;
   Builder builder(accumulate);
-  Value own = accumulate.getValue();
-  own = DeferOp::create(builder, own.getType(), accumulate.getTarget(), own);
-  accumulate.getValueMutable().set(unify<AllReduceOp>(builder, own, axes));
-}
-
-/// Gives updated buffers the values of rank 0, as DDP does, with one message
-/// for each element type. Even a count of rows differs from rank to rank.
-void replicateBuffers(FuncOp function, ArrayRef<MeshAxis> dataAxes) {
-  if (dataAxes.empty())
-    return;
-  auto axes = llvm::map_to_vector(
-      llvm::reverse(dataAxes), [](const MeshAxis &axis) { return axis.name; });
-  DenseSet<uint64_t> shared;
-  for (InputOp input : function.getOps<InputOp>())
-    if (input.getShared())
-      shared.insert(input.getIndex());
-  llvm::MapVector<Type, SmallVector<AssignOp>> byElement;
-  for (AssignOp assign : function.getOps<AssignOp>())
-    if (shared.contains(assign.getIndex()))
-      byElement[elementOf(assign.getValue())].push_back(assign);
-
-  for (auto &[element, assigns] : byElement) {
-    Builder builder(assigns.back());
-    builder.setInsertionPoint(function.getBody(), findBackward(function));
-    SmallVector<Value> pieces;
-    for (AssignOp assign : assigns)
-      pieces.push_back(builder.reshape(
-          assign.getValue(), {assign.getValue().getType().getNumElements()}));
-    Value all = unify<ReplicateOp>(builder, builder.concat(pieces, 0), axes);
-    Size start = 0;
-    for (auto [assign, piece] : llvm::zip(assigns, pieces)) {
-      Size length = shapeOf(piece)[0];
-      Value value = builder.reshape(builder.slice(all, 0, start, length),
-                                    shapeOf(assign.getValue()));
-      AssignOp::create(builder, value, assign.getIndex());
-      assign.erase();
-      start = start + length;
-    }
-  }
+  Value sum = accumulate.getValue();
+  sum = DeferOp::create(builder, sum.getType(), accumulate.getTarget(), sum);
+  for (StringAttr axis : axes)
+    sum = builder.collective<AllReduceOp>(
+        sum, axis, typeOf(sum).withAxis({axis, LayoutKind::Replicated}));
+  accumulate.getValueMutable().set(sum);
 }
 
 LogicalResult distribute(FuncOp function, SymbolTable &symbols) {
@@ -121,7 +76,6 @@ LogicalResult distribute(FuncOp function, SymbolTable &symbols) {
   for (AccumulateOp accumulate : function.getOps<AccumulateOp>())
     averageGradients(accumulate,
                      symbols.lookup<BucketOp>(accumulate.getTarget()));
-  replicateBuffers(function, axes);
   return success();
 }
 

@@ -91,13 +91,8 @@ LogicalResult verifyAxis(Operation *op) {
     fits = isa<SendNextOp>(op) ? axis == sequenceAxis
                                : sharesBatch(axis) || axis == expertAxis;
   } else if (isa<ReplicateOp>(op)) {
-    // A buffer goes along each data axis once.
-    fits = axis != pipelineAxis && !sharesBatch(axis);
-    for (auto wait = op->getOperand(0).getDefiningOp<WaitOp>(); wait;) {
-      auto earlier = wait.getToken().getDefiningOp<ReplicateOp>();
-      fits &= !earlier || earlier.getAxisAttr() != axis;
-      wait = earlier ? earlier.getInput().getDefiningOp<WaitOp>() : nullptr;
-    }
+    // Only activations are broadcast.
+    fits = false;
   }
   return fits ? success() : op->emitOpError("cannot go along ") << axis;
 }

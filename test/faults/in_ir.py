@@ -117,11 +117,7 @@ def double_gradient(module):
 
 
 def drop_exchange(module):
-    """Ranks keep buffers of their own, or stale weights."""
-    for start, wait in module.find_collectives("replicate"):
-        # Whether a value that passes for replicated needs it, no type says.
-        if get_layout(module.types[start.operands[0]], start.get("axis")):
-            yield module.plan_removal(start, wait)
+    """Ranks keep stale weights."""
     for start, wait in module.find_collectives("refresh"):
         target = f" <{{target = {start.get('target')}}}>"
         stale = Op("read", (), target, wait.types, wait.result)
@@ -131,8 +127,6 @@ def drop_exchange(module):
 def swap_kinds(module):
     for start, _ in module.find_collectives("all_reduce"):
         yield module.plan(start, [(start, [start.but(name="replicate")])])
-    for start, _ in module.find_collectives("replicate"):
-        yield module.plan(start, [(start, [start.but(name="all_reduce")])])
 
 
 def swap_axes(module):

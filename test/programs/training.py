@@ -5,6 +5,7 @@ import copy
 import functools
 import tempfile
 import warnings
+import weakref
 
 import torch
 
@@ -20,6 +21,9 @@ from programs.network import Network, compute_loss, fill, make_batch, weigh
 
 MAX_NORM = 1.0
 TIMEOUT = 60
+
+
+_buffers = weakref.WeakKeyDictionary()
 
 
 def _assert_close(found, expected):
@@ -43,20 +47,25 @@ def _forward(model, step, inputs, labels):
 def _run_oracle(oracle, step, batches, shares):
     """The outputs of each rank's micro-batches, whose gradients count by `shares`."""
     results = [[] for _ in batches]
-    for number in range(max(map(len, batches))):
-        before, kept = [buffer.clone() for buffer in oracle.buffers()], None
+    count, in_one_call = max(map(len, batches)), step["loop"] == "forward_backward"
+    # Each rank's buffers, and whether DDP would now give all those of the first.
+    kept, is_due = _buffers.get(oracle, ([copy.deepcopy([*oracle.buffers()])], True))
+    for number in range(count):
+        kept = kept[:1] * len(batches) if is_due else kept
         for rank, own in enumerate(batches):
             if number >= len(own):
                 continue
+            _set_buffers(oracle, kept[rank])
             outputs = _forward(oracle, step, *own[number])
             if torch.is_grad_enabled():
                 loss, share = outputs["loss"], shares[rank][number]
                 loss.backward(torch.full_like(loss, share))
             results[rank].append(outputs)
-            kept = kept or [buffer.clone() for buffer in oracle.buffers()]
-            _set_buffers(oracle, before)
-        # All ranks go on with those of the first.
-        _set_buffers(oracle, kept)
+            kept[rank] = [buffer.clone() for buffer in oracle.buffers()]
+        defers = (step["no_sync"] or in_one_call) and number + 1 < count
+        is_due = torch.is_grad_enabled() and not defers
+    _buffers[oracle] = kept, is_due
+    _set_buffers(oracle, kept[0])
     return results
 
 

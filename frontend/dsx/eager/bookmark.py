@@ -40,10 +40,6 @@ class Bookmark:
             if type(value) is list
         ]
 
-    def list_changed_buffers(self) -> list[str]:
-        """In place. Versions would not show what batch norm does."""
-        return [n for n, (now, was) in self._buffers.items() if not now.equal(was)]
-
     def go_back(self) -> None:
         self._reset_generators()
         for tensor, values in (*self._buffers.values(), *self._others):

@@ -10,7 +10,7 @@ from dsx.capture.breaks.whole import WholeGraph
 from dsx.eager.bookmark import Bookmark
 from dsx.eager.running import EagerRun, Misfit
 from dsx.errors import Error
-from dsx.ranks import WORLD, Ranks
+from dsx.ranks import Ranks
 from dsx.state.ledger import Ledger
 
 if TYPE_CHECKING:
@@ -57,20 +57,6 @@ def _list_misfits(runs: Sequence[EagerRun], is_stale: bool) -> list[Misfit]:
     return misfits
 
 
-def _share_buffers(engine: "Engine", news: list[dict[str, Any]]) -> None:
-    """All go on with those of the first data rank, as they do with compiled ones."""
-    ranks, sources = engine.ranks, dict[str, int]()
-    in_stage = ranks.count // ranks.pipeline_count
-    for rank, each in enumerate(news):
-        for name in each.get("buffers", ()):
-            sources.setdefault(name, rank - rank % in_stage)
-    for name, source in sources.items():
-        buffer = engine.model.get_buffer(name).data
-        values = buffer.clone(memory_format=torch.contiguous_format)
-        ranks.merge(values if ranks.index == source else values.zero_(), name, WORLD)
-        buffer.copy_(values)
-
-
 @contextlib.contextmanager
 def settling_forwards(
     engine: "Engine",
@@ -98,14 +84,12 @@ def settling_forwards(
     }
     news = [own]
     if not is_alone and engine.ranks.count > 1:
-        own["buffers"] = bookmark.list_changed_buffers()
         news = _share(engine.ranks, own, "how the eager modules' forwards went")
     # First, since the zeros after a misfit may have caused a failure.
     if misfits := [Misfit(*each) for rank in news for each in rank.get("misfits", ())]:
         bookmark.go_back()
         raise MisfitError(misfits)
     _raise_failures(runs, news)
-    _share_buffers(engine, news)
 
 
 def settle_backwards(

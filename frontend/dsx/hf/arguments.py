@@ -47,10 +47,6 @@ _REFUSED: dict[str, tuple[Callable[[Any], Any], str]] = {
         lambda args: args.save_on_each_node,
         "save to a file system that all hosts share",
     ),
-    "ddp_broadcast_buffers": (
-        lambda args: args.ddp_broadcast_buffers is False,
-        "all ranks always hold rank 0's buffers",
-    ),
 }
 
 
@@ -87,6 +83,8 @@ def _list_asked(args: Any) -> dict[str, tuple[str, Any]]:
         asked["precision"] = f"{args.mixed_precision}=True", args.mixed_precision
     if (size := args.ddp_bucket_cap_mb) is not None:
         asked["bucket_mb"] = f"ddp_bucket_cap_mb={size}", size
+    if (follows := args.ddp_broadcast_buffers) is not None:
+        asked["broadcast_buffers"] = f"ddp_broadcast_buffers={follows}", follows
     if (seconds := args.ddp_timeout) != transformers.TrainingArguments.ddp_timeout:
         asked["timeout"] = f"ddp_timeout={seconds}", seconds
     return asked

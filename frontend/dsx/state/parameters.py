@@ -1,6 +1,5 @@
 """All of a model's parameters: made equal on all ranks, then laid out in buckets."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from dsx import devices, memory
 from dsx.errors import Error
 from dsx.program import Program
 from dsx.ranks import Ranks
-from dsx.state import owners, stock_optimizers
+from dsx.state import stock_optimizers
 from dsx.state.buckets import Bucket, find_member
 from dsx.state.lazy import LazyTensor
 from dsx.state.loss_scale import LossScale
@@ -23,6 +22,17 @@ Slot = tuple[torch.nn.Module, str, torch.nn.Parameter]
 
 # An error this old says little of the gradients now.
 _CARRIED_CALLS = 1024
+
+
+def list_modules(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """Each once. `modules()` makes their names too, which is slow at every step."""
+    modules, seen = [model], {id(model), id(None)}
+    for module in modules:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)  # type: ignore[arg-type]
+    return modules
 
 
 def list_slots(model: torch.nn.Module) -> list[Slot]:
@@ -83,18 +93,6 @@ def copy_from_first_rank(tensors: list[tuple[str, torch.Tensor]], ranks: Ranks) 
             ranks.broadcast(tensor, name)
 
 
-def _average_outside_gradient(
-    ranks: Ranks,
-    name: str,
-    parameter_id: int,
-    gradients: tuple[torch.Tensor | None],
-) -> tuple[torch.Tensor | None]:
-    (gradient,) = gradients
-    if gradient is None or ranks.averages_weights or owners.wants_local(parameter_id):
-        return gradients
-    return (ranks.average(gradient, name),)
-
-
 class Parameters:
     """Moves a model's parameters into the buckets of its first program."""
 
@@ -124,23 +122,6 @@ class Parameters:
         # By number: the tensor, and the calls that have used it.
         self.carried: dict[int, tuple[torch.Tensor, int]] = {}
         stock_optimizers.watch()
-        self._accumulators = self._watch_outside_use(ranks) if ranks.count > 1 else []
-
-    def _watch_outside_use(self, ranks: Ranks) -> list[Any]:
-        """A whole parameter can get a gradient from outside the model as well,
-        which must be averaged too. The hooks live as long as the returned nodes."""
-        nodes = []
-        with torch.inference_mode(False):
-            for member in self._members:
-                if member.place is None and member.parameter.requires_grad:
-                    node = torch.autograd.graph.get_gradient_edge(member.parameter).node
-                    label = f"the gradient of {member.name} from outside the model"
-                    hook = functools.partial(
-                        _average_outside_gradient, ranks, label, id(member.parameter)
-                    )
-                    node.register_prehook(hook)
-                    nodes.append(node)
-        return nodes
 
     def take_carried(
         self, number: int, shape: Sequence[int], dtype: torch.dtype
@@ -169,6 +150,10 @@ class Parameters:
                 )
         for member in self._members:
             member.check_storage()
+        self.check_no_hooks()
+
+    def check_no_hooks(self) -> None:
+        for member in self._members:
             check_no_hooks(member.name, member.parameter)
 
 

@@ -24,11 +24,12 @@ dsx.func @step {
   dsx.accumulate @b %p {scale = 1.0} : f32[64]
 }
 
-// Updated buffers take rank 0's values, with one message for each type.
+// What a forward writes to a buffer stays the rank's own.
 // CHECK-LABEL: @buffers
-// CHECK: dsx.replicate {{.*}} -> token<f32[4]>
-// CHECK: dsx.assign %{{.*}} {index = 1} : f32[4]
-// CHECK: dsx.replicate {{.*}} -> token<i64[1]>
+// CHECK:      dsx.input {index = 2, shared} : i64[]{dp: varying}
+// CHECK-NEXT: %[[TWICE:.*]] = dsx.add
+// CHECK-NEXT: dsx.assign %{{.*}} {index = 1} : f32[4]{dp: varying}
+// CHECK-NEXT: dsx.assign %[[TWICE]] {index = 2} : i64[]{dp: varying}
 dsx.func @buffers {
   %x = dsx.input {index = 0} : f32[4]
   %mean = dsx.input {index = 1, shared} : f32[4]
@@ -42,7 +43,8 @@ dsx.func @buffers {
 // CHECK-LABEL: @eager
 // CHECK: dsx.eager {{.*}} : (f32[4]) -> i1[]{dp: varying}, f32[4]{dp: varying}
 dsx.func @eager {
-  %x = dsx.input {index = 0, shared} : f32[4]
+  %i = dsx.iota {dim = 0} : i64[4]
+  %x = dsx.cast %i : (i64[4]) -> f32[4]
   %ticket, %y = dsx.eager %x {index = 0, weights = 0} : (f32[4]) -> i1[], f32[4]
   dsx.output %y {index = 0} : f32[4]
 }

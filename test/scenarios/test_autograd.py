@@ -1,0 +1,133 @@
+"""`inputs=`, `autograd.grad`, hooks and `retain_grad` give what they do in eager."""
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd.graph import get_gradient_edge
+from torch.testing import assert_close
+
+import dsx
+from eager import assert_gradients_match, backward_on_both
+from ranked import WIDTH, build_mlp, check_layouts, draw, on_ranks, square_loss
+
+
+def check_requests(model, oracle):
+    own, ranks = dsx.data_shard(model)
+
+    def compute_loss(either, step):
+        """The oracle's is the mean of all ranks'. It takes two calls."""
+        seeds = [own] if either is model else range(ranks)
+        terms = [square_loss(step)(either, r) + either(draw(r)).mean() for r in seeds]
+        return sum(terms) / len(terms)
+
+    backward_on_both(model, oracle, square_loss(0))
+    found = [
+        torch.autograd.grad(
+            compute_loss(m, 1), [m[2].weight, get_gradient_edge(m[0].bias)]
+        )
+        for m in (model, oracle)
+    ]
+    assert_close(*found)
+    assert_gradients_match(model, oracle)
+
+    for either in (model, oracle):
+        either[0].bias.grad = None
+        compute_loss(either, 2).backward(inputs=list(either[0].parameters()))
+        compute_loss(either, 3).backward(inputs=list(either.parameters()))
+    assert_gradients_match(model, oracle)
+
+    for either in (model, oracle):
+        either.zero_grad()
+        compute_loss(either, 4).backward(inputs=[either[2].weight])
+    assert_gradients_match(model, oracle)
+
+
+@on_ranks(2)
+def test_named_parameters_get_their_gradients_and_no_others_do():
+    check_layouts(build_mlp, [{}, {"zero": 3}, {"pp": 2}], check_requests)
+
+
+@pytest.mark.full
+@on_ranks(4)
+def test_named_parameters_get_their_gradients_on_a_mesh():
+    layouts = [{"pp": 2, "zero": 1}, {"tp": 2, "zero": 2}, {"pp": 2, "schedule": "zb"}]
+    check_layouts(build_mlp, layouts, check_requests)
+
+
+@on_ranks(2)
+def test_a_gradient_from_inside_and_outside_the_model_is_one_mean():
+    def compute_loss(either, rank):
+        return square_loss(0)(either, rank) + (1 + rank) * either[0].weight.sin().sum()
+
+    model, oracle = dsx.compile(build_mlp()), build_mlp()
+    own = compute_loss(model, dsx.data_shard(model)[0])
+    mean = (compute_loss(oracle, 0) + compute_loss(oracle, 1)) / 2
+    assert_close(
+        torch.autograd.grad(own, model[0].weight),
+        torch.autograd.grad(mean, oracle[0].weight),
+    )
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.side, self.probe = build_mlp(), build_mlp(1), build_mlp(2)
+
+    def forward(self, x, target=None):
+        scores = self.main(x)
+        outputs = {"scores": scores, "side": self.side(x)}
+        outputs["probed"] = self.probe(scores.detach())
+        if target is not None:
+            outputs["loss"] = nn.functional.mse_loss(scores.flatten(), target.flatten())
+        return outputs
+
+
+def test_a_parameter_that_is_not_reached_is_an_error_or_none():
+    model, x = dsx.compile(Heads()), draw(0).requires_grad_()
+    unused = model.side[0].weight
+    with pytest.raises(RuntimeError, match="index 1 appears to not have been used"):
+        torch.autograd.grad(model(x)["scores"].sum(), [x, unused])
+    found = torch.autograd.grad(
+        model(x)["scores"].sum(), [x, unused], allow_unused=True
+    )
+    assert_close(found, (*torch.autograd.grad(Heads()(x)["scores"].sum(), x), None))
+    assert all(p.grad is None for p in model.parameters())
+
+
+def test_an_output_that_the_loss_passes_through_is_refused_or_right():
+    model, oracle = dsx.compile(Heads()), Heads()
+    x, target = draw(0).view(2, 2, WIDTH), draw(1).view(2, 2, WIDTH)
+    for ask in (
+        lambda out: (out["scores"].retain_grad(), out["loss"].backward()),
+        lambda out: (out["scores"].register_hook(torch.neg), out["loss"].backward()),
+        lambda out: out["loss"].backward(inputs=[out["scores"]]),
+        lambda out: torch.autograd.grad(
+            out["loss"] + out["scores"].sum(), out["scores"]
+        ),
+    ):
+        with pytest.raises(dsx.Error, match=r"scores.*, but .*loss.* was computed"):
+            ask(model(x, target))
+
+    found = []
+    for either in (model, oracle):
+        outputs, calls = either(x, target), []
+        outputs["scores"].register_hook(torch.neg).remove()
+        outputs["side"].register_hook(calls.append)
+        outputs["loss"].backward()
+        assert not calls
+        # The remedy, and an output that was computed from a detached one.
+        outputs = either(x)
+        outputs["scores"].register_hook(torch.neg)
+        outputs["scores"].retain_grad()
+        loss = nn.functional.mse_loss(outputs["scores"], target)
+        (loss + outputs["probed"].sum()).backward()
+        found.append(outputs["scores"].grad)
+    assert_close(*found)
+    assert_gradients_match(model, oracle)
+
+
+def test_a_hook_that_a_parameter_gets_after_the_forward_is_not_skipped():
+    model = dsx.compile(build_mlp())
+    loss = model(draw(0)).sum()
+    with model[0].bias.register_hook(torch.neg), pytest.raises(dsx.Error, match="hook"):
+        loss.backward()
