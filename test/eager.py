@@ -60,7 +60,7 @@ def forward_backward_on_both(model, oracle, list_batches, weigh, loss_fn=None):
 
 
 def _scale_gradients(model, factor):
-    for gradient in _list_gradients(model).values():
+    for gradient in list_gradients(model).values():
         gradient.mul_(factor)
 
 
@@ -81,15 +81,15 @@ def assert_tensors_match(found, expected):
         assert error <= bound, f"{name} is off by {error:.3g}, more than {bound:.3g}"
 
 
-def _list_gradients(model):
+def list_gradients(model):
     return {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
 
 
 def assert_gradients_match(model, oracle):
-    expected = _list_gradients(oracle)
+    expected = list_gradients(oracle)
     assert expected
     with dsx.gathered(model, grads=True):
-        assert_tensors_match(_list_gradients(model), expected)
+        assert_tensors_match(list_gradients(model), expected)
 
 
 def assert_weights_match(model, oracle):

@@ -1,6 +1,7 @@
 // Exposes the runtime to Python as dsx._runtime.
 
 #include "frontend/binding/Binding.h"
+#include "frontend/binding/Calls.h"
 #include "frontend/binding/Profiling.h"
 #include "options/Checks.h"
 #include "runtime/cpu/Arena.h"
@@ -276,6 +277,7 @@ PYBIND11_MODULE(_runtime, module) {
     return findOptionsError(parseOptionsJson(json));
   });
   module.def("parse_bytes", parseByteSize);
+  bindCalls(module);
   bindMemory(module);
   bindTransports(module);
   bindExecutable(module);

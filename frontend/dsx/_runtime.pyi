@@ -170,3 +170,38 @@ class NcclTransport(Transport):
         """Stops queued collectives, and waits for no peer."""
     def close(self) -> None:
         """Lets queued collectives finish, and disconnects."""
+
+no_data_message: str
+"""What a read of a stand-in's memory raises."""
+
+class StandInFactory:
+    """Makes plain tensors that have a shape and a device, but no memory."""
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        strides: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+        /,
+    ) -> None: ...
+    def make(self) -> torch.Tensor: ...
+
+class CallEncoder:
+    """Appends the tensors of one call of a model to `values`, as they appear.
+    `arguments` gives the index of each tensor argument by its id, and `owner` is that
+    of the call's sizes."""
+
+    context: int
+    """A part of each key."""
+
+    def __init__(
+        self, values: list[torch.Tensor], arguments: dict[int, int], owner: object, /
+    ) -> None: ...
+    def encode(self, function: object, args: object, kwargs: object, /) -> bytes | None:
+        """Equal for calls that compute the same in the present modes of PyTorch, as
+        long as their functions live. None if an argument cannot be compared."""
+    def add(self, factory: StandInFactory, /) -> torch.Tensor: ...
+    def find(self, tensor: object, /) -> int:
+        """Its place in `values`, or -1."""
+    def truncate(self, count: int, /) -> None:
+        """Forgets the values after the first `count`."""

@@ -1,20 +1,28 @@
-"""`dsx.forward_backward`: several micro-batches with the gradient of one batch."""
+"""`dsx.forward_backward`: several micro-batches with the gradient of one batch.
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+The Python of all micro-batches runs first, in turn, since a term's weight may depend on
+counts in later ones. Their programs follow.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from dsx import memory
-from dsx.compiled_graph import count_rows
+from dsx import loss_parameters
+from dsx.capture import Request
 from dsx.eager.settling import MisfitError
-from dsx.eager.whole import PreparedWhole
+from dsx.eager.whole import rehearse_counts
 from dsx.engine import Engine, get_engine
+from dsx.entry import find_forward
 from dsx.errors import Error
-from dsx.prepared import Prepared
+from dsx.micro_batches import MicroBatch, make_idle
 
-LossFunction = Callable[[Any, Any], torch.Tensor]
+LossFunction = Callable[[Any, Any], Tensor]
 
 
 def _read_item(
@@ -37,137 +45,249 @@ def _read_item(
     return (tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)), {}, loss
 
 
+def _read_items(
+    micro_batches: Iterable[Any], loss_fn: LossFunction | None
+) -> list[Any]:
+    if isinstance(micro_batches, Mapping):
+        raise Error("dsx.forward_backward takes a list of batches; pass [batch]")
+    items = (_read_item(item, loss_fn) for item in micro_batches)
+    if type(micro_batches) in (list, tuple):
+        return list(items)
+    # What yields them may fill the same tensors again.
+    copy = functools.partial(tree_map_only, Tensor, Tensor.clone)
+    return [
+        (copy(a), copy(k), loss and {**loss, "target": copy(loss["target"])})
+        for a, k, loss in items
+    ]
+
+
 def count_elements(batch: Any) -> int:
-    return sum(x.numel() for x in tree_leaves(batch) if isinstance(x, torch.Tensor))
+    return sum(x.numel() for x in tree_leaves(batch) if isinstance(x, Tensor))
 
 
-def _prepare(engine: Engine, items: Sequence[Any]) -> list[Prepared]:
-    order = list(range(len(items)))
-    # `auto` plans for the first that it sees.
-    if engine.choose_options is not None:
-        order.sort(key=lambda index: -count_elements(items[index]))
-    calls = {}
-    for index in order:
-        args, kwargs, loss = items[index]
-        calls[index] = engine.prepare(args, kwargs, loss_only=True, **loss)
-    return [calls[index] for index in range(len(items))]
+class _Step:
+    """With a `factor`, that is the weight of each micro-batch's whole loss."""
 
+    def __init__(
+        self, engine: Engine, requests: list[Request], factor: float | None
+    ) -> None:
+        self._engine, self._ranks = engine, engine.ranks
+        self._requests, self._factor = requests, factor
+        self._started: list[MicroBatch] = []
+        self._totals = torch.zeros(0, dtype=torch.float64)
+        self._rows = 1.0
+        # A rank that runs out keeps its peers company, at no weight.
+        self._count = len(requests)
 
-def _count_targets(
-    engine: Engine, calls: list[Prepared], idle: int
-) -> tuple[torch.Tensor, Any] | None:
-    """Those of each call and of all ranks, if the loss is a mean over them."""
-    counts = torch.stack([call.count_targets().double() for call in calls])
-    is_eager = isinstance(calls[-1], PreparedWhole)
-    # Counting then gathers the weights, which takes all ranks.
-    for _ in range(idle if is_eager else 0):
-        calls[-1].count_targets()
-    total = engine.ranks.gather(counts.sum(), "the number of targets").sum()
-    return None if is_eager and total.isnan() else (counts, total)
+    def _start_next(self) -> None:
+        engine, started = self._engine, self._started
+        if len(started) >= len(self._requests):
+            started.append(make_idle(engine, started[len(self._requests) - 1]))
+            return
+        request = self._requests[len(started)]
+        started.append(MicroBatch(engine.prepare(request, self._catch_up), request))
 
+    def _catch_up(self) -> None:
+        """A micro-batch that turns eager needs what the earlier ones leave behind."""
+        for batch in self._started:
+            batch.run_early()
 
-def _plan_steps(
-    engine: Engine, calls: list[Prepared], rows: list[int]
-) -> tuple[list[Prepared], torch.Tensor]:
-    """The calls to make, and each one's share of the weight over all ranks. The
-    shares stay on the device, where the targets are counted."""
-    graphs = [call.invocation.graph for call in calls]
-    has_targets = all(graph.captured.has_targets for graph in graphs)
-    writes = any(graph.written_inputs for graph in graphs)
-    own = [len(calls), has_targets, sum(rows), writes]
-    facts = engine.ranks.gather(
-        torch.tensor(own, dtype=torch.float64, device="cpu"), "the micro-batch counts"
-    )
-    counts = [int(count) for count in facts[:, 0]]
-    _, with_targets, all_rows, any_writes = facts.sum(0).tolist()
-    if min(counts) == 0 or (any_writes and min(counts) != max(counts)):
-        raise Error(
-            f"the ranks have {counts} micro-batches. Each needs at least one, and a "
-            "model that updates buffers needs the same number on all"
-        )
-    # A rank that runs out keeps its peers company, at no weight.
-    idle = max(counts) - len(calls)
-    found = _count_targets(engine, calls, idle) if with_targets == len(counts) else None
-    weights, total = found or (memory.upload(rows, engine.ranks.device), all_rows)
-    # All ranks that share a batch have counted it.
-    total = total / engine.ranks.batch_sharers
-    shares = torch.nn.functional.pad((weights / total).nan_to_num(0), (0, idle))
-    return calls + calls[-1:] * idle, shares
-
-
-def _run_in_turn(
-    engine: Engine, calls: Sequence[Prepared], cotangents: Sequence[torch.Tensor]
-) -> torch.Tensor:
-    """The loss of each call. With gradients on, its backward runs before the next."""
-    assert engine.parameters is not None
-    outside = engine.deferring
-    losses = torch.empty(0)
-    try:
-        for number, (call, cotangent) in enumerate(zip(calls, cotangents, strict=True)):
-            loss = call.run()
-            if number == 0:
-                losses = loss.new_empty(len(calls))
-            losses[number] = loss.detach()
-            if torch.is_grad_enabled():
-                more = engine.parameters.keeps_deferred and number + 1 < len(calls)
-                engine.deferring = outside or more
-                loss.backward(cotangent.to(loss))
-    finally:
-        engine.deferring = outside
-    return losses
-
-
-def _run(
-    engine: Engine, calls: Sequence[Prepared], cotangents: Sequence[torch.Tensor]
-) -> torch.Tensor:
-    if engine.pipeline is None or any(type(c) is PreparedWhole for c in calls):
-        return _run_in_turn(engine, calls, cotangents)
-    try:
-        return engine.pipeline.run_step(calls, cotangents)
-    except MisfitError as error:
-        engine.learn(error.misfits)
-        earlier = any(p.grad is not None for p in engine.model.parameters())
-        if earlier and torch.is_grad_enabled():
+    def start(self) -> list[Tensor]:
+        """The result has the parameters that the loss has besides the model's."""
+        while len(self._started) < len(self._requests) and not any(
+            b.is_eager for b in self._started[-1:]
+        ):
+            self._start_next()
+        started, ranks = self._started, self._ranks
+        others = list({id(p): p for b in started for p in b.list_parameters()}.values())
+        own = [
+            len(self._requests),
+            sum(request.rows for request in self._requests),
+            any(batch.writes for batch in started),
+            max((len(batch.counts) for batch in started), default=0),
+            any(batch.is_eager for batch in started),
+            len(others),
+        ]
+        facts = ranks.gather(torch.tensor(own, device="cpu"), "the micro-batch counts")
+        counts, rows, writes, widths, eager, sizes = facts.T.tolist()
+        if min(counts) == 0 or (any(writes) and min(counts) != max(counts)):
             raise Error(
-                f"{error}, which has spoilt the gradients of this step and those that "
-                "it added to. Call zero_grad() and repeat the step, which dsx will "
-                "compile with a wider graph break"
-            ) from None
-    again = {id(call): call.again() for call in calls}
-    return _run(engine, [again[id(call)] for call in calls], cotangents)
+                f"the ranks have {counts} micro-batches. Each needs at least one, and a "
+                "model that updates buffers needs the same number on all"
+            )
+        if min(sizes) != max(sizes):
+            raise Error(
+                f"the ranks' losses use {sizes} parameters that are not the model's; "
+                "use the same on all, or make them a part of the model"
+            )
+        # All ranks that share a batch have counted it.
+        self._count, self._rows = max(counts), sum(rows) / ranks.batch_sharers
+        self._totals = self._count_all(max(widths), any(eager)) / ranks.batch_sharers
+        return others
+
+    def _count_all(self, width: int, is_eager: bool) -> Tensor:
+        """The totals stay on the device, where the targets are counted."""
+        engine, later = self._engine, []
+        totals = torch.zeros(width, dtype=torch.float64, device=self._ranks.device)
+        if width == 0:
+            return totals
+        if is_eager and self._count > 1:
+            rest = self._requests[len(self._started) :]
+            rehearsed = (
+                rehearse_counts(engine, rest) if torch.is_grad_enabled() else None
+            )
+            later = rehearsed or []
+            # Or else all forwards come first, which takes the memory of one large batch.
+            while rehearsed is None and len(self._started) < self._count:
+                self._start_next()
+        for counts in itertools.chain((batch.counts for batch in self._started), later):
+            for place, count in enumerate(counts[:width]):
+                totals[place] += count
+        return self._ranks.gather(totals, "the counts in the loss").sum(0)
+
+    def _get(self, number: int) -> MicroBatch:
+        while len(self._started) <= number:
+            self._start_next()
+        batch = self._started[number]
+        batch.weigh(self._totals, batch.rows / (self._rows or 1), self._factor)
+        return batch
+
+    def _take_back(self, first: int, error: MisfitError) -> None:
+        self._engine.learn(error.misfits)
+        while len(self._started) > first:
+            self._started.pop().take_back(error)
+
+    def _run_pipelined(self) -> Tensor | None:
+        """None if the micro-batches have to go through the stages one at a time."""
+        engine = self._engine
+        while engine.pipeline is not None and not any(
+            b.is_eager for b in self._started
+        ):
+            while len(self._started) < self._count and not any(
+                b.is_eager for b in self._started
+            ):
+                self._start_next()
+            batches = [self._get(number) for number in range(len(self._started))]
+            waits = any(
+                later.needs(b)
+                for n, b in enumerate(batches)
+                for later in batches[n + 1 :]
+            )
+            if waits or any(batch.is_eager for batch in batches):
+                return None
+            weights = torch.stack([batch.weight for batch in batches])
+            # The program averages over the data ranks, and the weights already do.
+            cotangents = (weights * self._ranks.data_count).unbind()
+            try:
+                losses = engine.pipeline.run_step(
+                    [b.get_prepared() for b in batches], cotangents
+                )
+            except MisfitError as error:
+                self._take_back(0, error)
+                earlier = any(p.grad is not None for p in engine.model.parameters())
+                if earlier and torch.is_grad_enabled():
+                    raise Error(
+                        f"{error}, which has spoilt the gradients of this step and those "
+                        "that it added to. Call zero_grad() and repeat the step, which "
+                        "dsx will compile with a wider graph break"
+                    ) from None
+                continue
+            return _add_up(losses, weights)
+        return None
+
+    def _run_in_turn(self) -> Tensor:
+        """With gradients on, each backward runs before the next forward."""
+        engine, number = self._engine, 0
+        assert engine.parameters is not None
+        outside = engine.deferring
+        losses, weights = torch.empty(0), self._totals.new_empty(self._count)
+        try:
+            while number < self._count:
+                batch = self._get(number)
+                try:
+                    loss = batch.run()
+                except MisfitError as error:
+                    self._take_back(number, error)
+                    continue
+                losses = losses if number else loss.new_empty(self._count)
+                losses[number], weights[number] = loss.detach(), batch.weight
+                number += 1
+                if torch.is_grad_enabled():
+                    more = engine.parameters.keeps_deferred and number < self._count
+                    engine.deferring = outside or more
+                    loss.backward((batch.weight * self._ranks.data_count).to(loss))
+                del loss
+        finally:
+            engine.deferring = outside
+        return _add_up(losses, weights)
+
+    def run(self) -> Tensor:
+        """The loss over all ranks."""
+        own = self._run_pipelined()
+        own = self._run_in_turn() if own is None else own
+        self._engine.loss_terms = self._started[0].terms
+        whole = self._ranks.gather(own.double() / self._ranks.batch_sharers, "the loss")
+        return whole.sum().to(own.dtype)
+
+    def abandon(self) -> None:
+        for batch in self._started:
+            batch.abandon()
+
+
+def _add_up(losses: Tensor, weights: Tensor) -> Tensor:
+    # The mean over no targets is NaN.
+    total = (losses.to(weights) * weights).masked_fill(weights == 0, 0).sum()
+    return total.to(torch.promote_types(losses.dtype, torch.float32))
+
+
+def run_micro_batches(
+    engine: Engine,
+    micro_batches: Iterable[Any],
+    loss_fn: LossFunction | None,
+    factor: float | None = None,
+) -> Tensor:
+    """With a `factor`, that is the weight of each micro-batch's whole loss."""
+    with engine.ranks.sharing_errors():
+        if engine.gathered:
+            raise Error("dsx.forward_backward cannot run inside dsx.gathered")
+        items = _read_items(micro_batches, loss_fn)
+    engine.micro_batches = len(items)
+    if isinstance(loss_fn, torch.nn.Module):
+        loss_parameters.share(engine.ranks, list(loss_fn.parameters()))
+    with engine.buffers.around_forward(with_peers=True):
+        forward = find_forward(engine).original
+        requests = [
+            engine.make_request(forward, a, k, True, **loss) for a, k, loss in items
+        ]
+        for request in requests:
+            request.is_weighted = factor is None
+        if engine.choose_options is not None and requests:
+            engine.largest_request = max(
+                requests, key=lambda r: count_elements(r.tensors)
+            )
+        step = _Step(engine, requests, factor)
+        try:
+            with loss_parameters.averaging(engine.ranks, step.start()):
+                return step.run()
+        except BaseException:
+            step.abandon()
+            raise
 
 
 def forward_backward(
     model: torch.nn.Module,
     micro_batches: Iterable[Any],
     loss_fn: LossFunction | None = None,
-) -> torch.Tensor:
+) -> Tensor:
     """Runs a whole step's forwards and backwards, and returns the loss over all ranks.
 
     Each micro-batch is a dict of the model's keywords, or with `loss_fn` a pair
-    `(inputs, target)` whose loss is `loss_fn(output, target)`. It counts by its share
-    of all targets where the loss is a mean cross-entropy, otherwise by its share of
-    rows. Under `torch.no_grad()` this only evaluates. With `pp`, the micro-batches go
-    through the stages by the schedule, and all ranks of a pipeline pass the same ones.
+    `(inputs, target)` whose loss is `loss_fn(output, target)`. The gradient is that of
+    one large batch: each term of the loss is weighted by the count that it divides by,
+    a sum is not weighted, and any other term is weighted by rows. Under
+    `torch.no_grad()` this only evaluates. With `pp`, the micro-batches go through the
+    stages by the schedule, and all ranks of a pipeline pass the same ones.
     """
-    engine = get_engine(model, "forward_backward")
-    with engine.ranks.sharing_errors():
-        if engine.gathered:
-            raise Error("dsx.forward_backward cannot run inside dsx.gathered")
-        if isinstance(micro_batches, Mapping):
-            raise Error("dsx.forward_backward takes a list of batches; pass [batch]")
-        items = [_read_item(item, loss_fn) for item in micro_batches]
-    engine.micro_batches = len(items)
-    ranks = engine.ranks
-    with engine.buffers.around_forward(with_peers=True):
-        calls = _prepare(engine, items)
-        rows = [count_rows(tree_leaves(item)) for item in items]
-        calls, shares = _plan_steps(engine, calls, rows)
-        # The program averages over the data ranks, and the shares already do.
-        cotangents = (shares * ranks.data_count).unbind()
-        losses = _run(engine, calls, cotangents)
-    terms = losses.to(shares) * shares
-    # The mean over no targets is NaN.
-    summed = terms.masked_fill(shares == 0, 0).sum() / ranks.batch_sharers
-    whole = ranks.gather(summed, "the loss").sum()
-    return whole.to(torch.promote_types(losses.dtype, torch.float32))
+    return run_micro_batches(
+        get_engine(model, "forward_backward"), micro_batches, loss_fn
+    )

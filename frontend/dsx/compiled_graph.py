@@ -1,13 +1,10 @@
 """A captured graph and the programs that it has been compiled to."""
 
 import functools
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-import torch
-
 from dsx.agreement import digest
-from dsx.capture import Call, Graph
+from dsx.capture import Graph
 from dsx.capture.breaks.whole import WholeGraph
 from dsx.errors import Error
 from dsx.options import Batch
@@ -30,15 +27,6 @@ def expect_cotangents(captured: Graph) -> tuple[int, ...]:
     scalars = [i for i in possible if i in _find_scalar_outputs(captured)]
     is_whole = isinstance(captured, WholeGraph)
     return tuple(scalars if scalars and not is_whole else possible)
-
-
-def count_rows(leaves: Iterable[object]) -> int:
-    tensors = (leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
-    return next((len(tensor) for tensor in tensors if tensor.dim() > 0), 1)
-
-
-def count_call_rows(captured: Graph, call: Call) -> int:
-    return count_rows(call.inputs[: captured.count_arguments()])
 
 
 class CompiledGraph:

@@ -1,31 +1,34 @@
 """What stands behind a compiled model: its graphs, their programs and its state."""
 
 import collections
+import contextlib
 import dataclasses
-import functools
 import math
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dsx import devices
+from dsx import devices, entry
 from dsx.agreement import Agreement
 from dsx.averaging import Averager
 from dsx.budget import Budget
 from dsx.buffers import BufferSync
-from dsx.capture import Call, Graph, Tracer
+from dsx.capture import EagerResult, Fit, Graph, Host, Request, Tracer
+from dsx.capture.breaks.policy import Break
 from dsx.capture.breaks.whole import WholeGraph
+from dsx.capture.terms import Term
 from dsx.comm_hook import CommHook
-from dsx.compiled_graph import CompiledGraph, count_call_rows
+from dsx.compiled_graph import CompiledGraph
 from dsx.compiler import Compiler
 from dsx.cuda_graphs import replay_as_graphs
 from dsx.eager.running import Misfit
-from dsx.eager.whole import PreparedWhole
+from dsx.eager.settling import MisfitError
+from dsx.eager.whole import holding_weights
 from dsx.errors import Error
 from dsx.execution import Invocation
 from dsx.memory import FramePool
@@ -85,12 +88,15 @@ class Engine:
         self.budget: Budget | None = None
         # Under `auto`: what is to choose the options at the first call, the text of
         # the cluster that was measured for that, and the layout that was chosen.
-        self.choose_options: Callable[[Graph, Call, bool], None] | None = None
+        self.choose_options: Callable[[Fit, int, bool], None] | None = None
+        # What is planned for, if the first call has several micro-batches.
+        self.largest_request: Request | None = None
         self.calibration: str | None = None
         self.plan: dict[str, Any] | None = None
         self.adopt(options)
         # In the last call of dsx.forward_backward.
         self.micro_batches = 1
+        self.loss_terms: Sequence[Term] = ()
         self.last_graph: CompiledGraph | None = None
         self.last_rows = 0
         # The most recently used comes first.
@@ -101,13 +107,15 @@ class Engine:
         self._withdrawal: str | None = None
         self.deferring = False
         self.gathered = 0
+        # Whether the model's Python is.
+        self.is_running = False
         self._size_hints: Sequence[int] = ()
         self._layout = ""
         # Not by name: an adapter's wrapper renames the layer inside it.
         self._shared = WeakIdKeyDictionary(dict.fromkeys(model.parameters()))
         self.precision = Precision(model, options.precision)
-        self._tracer = Tracer(model, model.forward, options.fullgraph)
-        model.forward = CompiledForward(self, model.forward)
+        self.tracer = Tracer(model, options.fullgraph)
+        entry.install(self)
         _engines[id(model)] = self
 
     def adopt(self, options: Options, plan: dict[str, Any] | None = None) -> None:
@@ -119,9 +127,7 @@ class Engine:
 
     def detach(self) -> None:
         """Leaves a model that has not been called as it was before dsx.compile."""
-        del self.model.forward
-        if self.model.forward != self._tracer.forward:
-            self.model.forward = self._tracer.forward
+        entry.uninstall(self)
         del _engines[id(self.model)]
 
     def compile(
@@ -174,14 +180,15 @@ class Engine:
         if self.averager is not None:
             self.averager.is_due = True
 
-    def prepare(
+    def make_request(
         self,
+        forward: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         loss_only: bool = False,
         **loss: Any,
-    ) -> Prepared:
-        """Finds or compiles a graph. `loss` is the tracer's `loss_fn` and `target`."""
+    ) -> Request:
+        """`loss` is the request's `loss_fn` and `target`."""
         if self.parameters is not None:
             self.parameters.check()
         elif self._failure is not None:
@@ -195,50 +202,96 @@ class Engine:
             observe(args, kwargs)
         given = gather_outputs((args, kwargs, loss))
         args, kwargs, loss = self.precision.widen_inputs(given)
-        return self._prepare_plain(args, kwargs, loss_only, loss)
+        return Request(forward, args, kwargs, loss_only, **loss)
+
+    def run(self, request: Request) -> Any:
+        while not isinstance(prepared := self.prepare(request), EagerResult):
+            try:
+                return prepared.run()
+            except MisfitError as error:
+                self.learn(error.misfits)
+                prepared.take_back(error)
+        return prepared.output
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """For the model's Python."""
+        was_running, self.is_running = self.is_running, True
+        try:
+            with self.precision.without_autocast(self.ranks.device):
+                yield
+        finally:
+            self.is_running = was_running
+
+    def prepare(
+        self, request: Request, before_eager: Callable[[], None] = lambda: None
+    ) -> Prepared | EagerResult:
+        """Runs the model's Python, and finds or compiles the program for it."""
+
+        def turn_eager(cause: Break) -> Any:
+            before_eager()
+            return self.running_eagerly(request, cause)
+
+        host = Host(self.ranks.sharing_errors, self.ranks.excused, turn_eager)
+        with self.running():
+            found = self.tracer.call(request, [g.captured for g in self.graphs], host)
+            if isinstance(found, EagerResult):
+                return found
+            output, call = found
+            try:
+                graph = self._admit(call.fit, request, call.reason)
+                return Prepared(
+                    self.invoke(graph, call.symbols, request.rows), call, output
+                )
+            except BaseException:
+                call.abandon()
+                raise
+
+    def running_eagerly(
+        self, request: Request, cause: Break | None
+    ) -> contextlib.AbstractContextManager[dict[int, torch.Tensor]]:
+        """See `holding_weights`. Without a `cause`, an earlier call has had one."""
+        wholes = (g.captured for g in self.graphs if isinstance(g.captured, WholeGraph))
+        whole = next((each for each in wholes if each.is_for(request)), None)
+        if whole is None:
+            assert cause is not None
+            with self.ranks.compiling():
+                whole = WholeGraph(self.model, request, cause)
+        elif cause is not None and not whole.cause.is_lasting:
+            whole.cause = cause
+        graph = self._admit(Fit(whole, [], []), request, None)
+        return holding_weights(self.invoke(graph, [], request.rows), request)
 
     def capture_example(
         self, batch: dict[str, Any], loss_only: bool
-    ) -> tuple[Graph, Call]:
-        """A step's graph, which is only planned for."""
+    ) -> tuple[Fit, int]:
+        """A step's graph, which is only planned for, and the rows of the batch."""
         self._settle(batch)
-        batch = self.precision.widen_inputs(batch)
-        with self.ranks.compiling(), self.precision.without_autocast(self.ranks.device):
-            return self._capture_training((), batch, loss_only, {})
+        forward = entry.find_forward(self).original
+        request = Request(forward, (), self.precision.widen_inputs(batch), loss_only)
+        return self._rehearse_training(request), request.rows
 
-    def _prepare_plain(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        loss_only: bool,
-        loss: dict[str, Any],
-    ) -> Prepared:
-        with self.precision.without_autocast(self.ranks.device):
-            graph, call = self._match(args, kwargs, loss_only, loss)
-        invocation = self._invoke(graph, call)
-        again = functools.partial(self._prepare_plain, args, kwargs, loss_only, loss)
-        if isinstance(graph.captured, WholeGraph):
-            forward = self._tracer.forward
-            return PreparedWhole(invocation, call, again, forward, args, kwargs, loss)
-        return Prepared(invocation, call, again)
+    def _rehearse_training(self, request: Request) -> Fit:
+        with (
+            self.ranks.compiling(),
+            self.running(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+        ):
+            return self.tracer.rehearse(request)
 
     def learn(self, misfits: Sequence[Misfit]) -> None:
         """Later captures give these modules static sizes, or else break around them."""
-        lessons = self._tracer.lessons
-        known = set(lessons.static)
-        for path, why, may_be_sizes in misfits:
-            if may_be_sizes and path not in known:
-                lessons.static.add(path)
-            else:
-                lessons.unfit.setdefault(path, why)
+        for path, why, may_be_sizes in {
+            misfit.path: misfit for misfit in misfits
+        }.values():
+            self.tracer.learn(path, why, may_be_sizes)
             self._withdrawal = f"`{path}` {why}"
         paths = {misfit.path for misfit in misfits}
         self.withdraw(lambda graph: any(site.path in paths for site in graph.sites))
 
     def withdraw(self, is_meant: Callable[[Graph], bool]) -> None:
-        for graph in self.graphs:
-            graph.captured.is_withdrawn = is_meant(graph.captured)
-        self.graphs = [each for each in self.graphs if not each.captured.is_withdrawn]
+        self.graphs = [each for each in self.graphs if not is_meant(each.captured)]
 
     def _share_new_parameters(self) -> None:
         """Those added since dsx.compile, as adapters may be, follow rank 0 too."""
@@ -260,62 +313,45 @@ class Engine:
         elif self.options.cuda_graphs:
             raise Error("cuda_graphs needs a model on a GPU; move it, or drop this")
 
-    def _match(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        loss_only: bool,
-        loss: dict[str, Any],
-    ) -> tuple[CompiledGraph, Call]:
-        reason, self._withdrawal = self._withdrawal, None
-        # One that runs the whole model eagerly would fit calls that others do.
-        for graph in sorted(self.graphs, key=lambda g: type(g.captured) is WholeGraph):
-            if graph.loss_only != loss_only:
-                continue
-            call = graph.captured.bind(args, kwargs, **loss)
-            if not isinstance(call, str):
+    def _admit(self, fit: Fit, request: Request, reason: str | None) -> CompiledGraph:
+        """Compiles a graph that is new, for `reason`."""
+        for graph in self.graphs:
+            if graph.captured is fit.graph:
                 self.graphs.remove(graph)
                 self.graphs.insert(0, graph)
-                return graph, call
-            reason = reason or call
-
-        with self.ranks.compiling():
-            planned = captured, call = self._capture(args, kwargs, loss_only, loss)
-            if self.choose_options is not None and not torch.is_grad_enabled():
-                planned = self._capture_training(args, kwargs, loss_only, loss)
-        if self.choose_options is not None:
-            self.choose_options(*planned, loss_only)
+                return graph
+        planned = self._plan(fit, request) if self.choose_options is not None else fit
         with self.ranks.compiling():
             if self.parameters is None:
-                self._size_hints = tuple(call.symbols)
+                self._size_hints = tuple(planned.symbols)
                 # Sharding a parameter would lose its hooks.
                 for name, parameter in self.model.named_parameters():
                     check_no_hooks(name, parameter)
-            graph = self._compile_graph(captured, loss_only, call.symbols)
+            graph = self._compile_graph(fit.graph, request.loss_only, planned.symbols)
         if self.parameters is None:
             graph = self._fix_layout(graph)
-        self._remember(graph, reason)
-        return graph, call
+        self._remember(graph, self._withdrawal or reason)
+        self._withdrawal = None
+        return graph
 
-    def _capture(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        loss_only: bool,
-        loss: dict[str, Any],
-    ) -> tuple[Graph, Call]:
-        captured = self._tracer.capture(args, kwargs, loss_only=loss_only, **loss)
-        call = captured.bind(args, kwargs, **loss)
-        if isinstance(call, str):
-            raise Error(
-                f"the model changed while it was being captured ({call}); keep "
-                "state that changes from call to call in a buffer"
-            )
-        return captured, call
-
-    def _capture_training(self, *call: Any) -> tuple[Graph, Call]:
-        with torch.inference_mode(False), torch.enable_grad():
-            return self._capture(*call)
+    def _plan(self, fit: Fit, request: Request) -> Fit:
+        """Has the options chosen. The result is the graph at the sizes planned for."""
+        assert self.choose_options is not None
+        largest, self.largest_request = self.largest_request or request, None
+        if isinstance(larger := fit.graph.fit(largest.tensors), Fit):
+            fit, request = larger, largest
+        planned = fit
+        if isinstance(fit.graph, WholeGraph):
+            with (
+                self.ranks.compiling(),
+                torch.inference_mode(False),
+                torch.enable_grad(),
+            ):
+                planned = Fit(WholeGraph(self.model, request, fit.graph.cause), [], [])
+        elif not torch.is_grad_enabled():
+            planned = self._rehearse_training(request)
+        self.choose_options(planned, request.rows, request.loss_only)
+        return fit
 
     def _describe_batch(self, loss_only: bool, symbols: Sequence[int]) -> Batch:
         count = self.micro_batches if loss_only else 1
@@ -337,14 +373,16 @@ class Engine:
                 f"then: {error}"
             ) from None
 
-    def _invoke(self, graph: CompiledGraph, call: Call) -> Invocation:
+    def invoke(
+        self, graph: CompiledGraph, symbols: Sequence[int], rows: int
+    ) -> Invocation:
         if self.budget is not None:
-            batch = self._describe_batch(graph.loss_only, call.symbols)
+            batch = self._describe_batch(graph.loss_only, symbols)
             graph = graph.fit(batch, self.budget.limit)
             self.budget.make_room(graph.count_demand(batch))
-        self.last_graph, self.last_rows = graph, count_call_rows(graph.captured, call)
+        self.last_graph, self.last_rows = graph, rows
         kind = PipelinedInvocation if self.pipeline else Invocation
-        return kind(self, graph, call.symbols)
+        return kind(self, graph, symbols)
 
     def _fix_layout(self, graph: CompiledGraph) -> CompiledGraph:
         """Ranks with different first batches may have chosen different layouts."""
@@ -396,8 +434,8 @@ class Engine:
 
     def _remember(self, graph: CompiledGraph, reason: str | None) -> None:
         if self.compiles > 0:
-            entry = "dsx.forward_backward" if graph.loss_only else "the model itself"
-            self.recompile_reasons.append(reason or f"the first call of {entry}")
+            way = "dsx.forward_backward" if graph.loss_only else "the model itself"
+            self.recompile_reasons.append(reason or f"the first call of {way}")
             del self.recompile_reasons[:-MAX_GRAPHS]
         if isinstance(graph.captured, WholeGraph):
             warnings.warn(
@@ -405,6 +443,10 @@ class Engine:
                 f"weights gathered: {graph.captured.cause.reason}. Move that code into "
                 "a small module whose results have fixed shapes; dsx.explain says more",
                 stacklevel=2,
+            )
+        else:
+            self.withdraw(
+                lambda g: isinstance(g, WholeGraph) and not g.cause.is_lasting
             )
         self.compiles += 1
         self.graphs.insert(0, graph)
@@ -416,26 +458,6 @@ class Engine:
                 "change as tensors",
                 stacklevel=2,
             )
-
-
-class CompiledForward:
-    """Takes the place of a model's `forward`, with its signature."""
-
-    def __init__(self, engine: Engine, original: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, original)
-        self._engine = engine
-        self._original = original
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with self._engine.buffers.around_forward():
-            if self._engine.gathered:
-                args, kwargs = self._engine.precision.widen_inputs((args, kwargs))
-                return self._original(*args, **kwargs)
-            return self._engine.prepare(args, kwargs).run()
-
-    def __reduce__(self) -> Any:
-        """A copy of the model is not compiled, and does not run this one."""
-        return self._original.__reduce__()
 
 
 def find_engine(model: torch.nn.Module) -> Engine | None:

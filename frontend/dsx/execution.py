@@ -151,13 +151,6 @@ class Invocation:
         if ledger is not None:
             ledger.note(function)
 
-    def count_targets(self, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
-        tensors: Tensors = {("INPUT", i): self.adapt(x) for i, x in enumerate(inputs)}
-        self.run(self.graph.program.functions["targets"], tensors)
-        count = tensors["OUTPUT", 0]
-        assert count is not None
-        return count
-
     def call(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The graph's outputs, on which `backward()` works where it should."""
         if not (torch.is_grad_enabled() and any(self.graph.captured.differentiable)):

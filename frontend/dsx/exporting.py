@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from dsx.capture import Tracer
+from dsx.capture import capture
 from dsx.errors import Error
 
 
@@ -23,10 +23,7 @@ def export(
             f"the batch is a {type(batch).__name__}; "
             "pass a dict of the forward's keyword arguments"
         )
-    # On a compiled model `forward` runs the program, and wraps the model's own.
-    is_compiled = type(model.forward).__module__.startswith("dsx.")
-    forward = vars(model.forward)["__wrapped__"] if is_compiled else model.forward
-    graph = Tracer(model, forward).capture((), batch)
+    graph = capture(model, batch)
     for remark in graph.remarks:
         warnings.warn(remark, stacklevel=2)
     try:

@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from dsx.capture.structure import map_leaves
 from dsx.errors import Error
 
 Gather = Callable[[torch.Tensor], torch.Tensor]
@@ -110,6 +109,9 @@ def gather_outputs(arguments: Any) -> Any:
     """With an ordinary view in place of each split output, for a model to take."""
     if not SplitOutput.made:
         return arguments
-    return map_leaves(
-        lambda x: x.view_as(x) if isinstance(x, SplitOutput) else x, arguments
-    )
+
+    def has_none(part: Any) -> bool:
+        """Such a container stays the caller's own, which the model may change."""
+        return not any(isinstance(leaf, SplitOutput) for leaf in tree_leaves(part))
+
+    return tree_map_only(SplitOutput, lambda x: x.view_as(x), arguments, has_none)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dsx.state import stock_overflow
@@ -59,7 +59,16 @@ class Precision:
                 tensor.grad = None if gradient is None else _widen(gradient)
 
     def widen_inputs(self, inputs: Any) -> Any:
-        return tree_map_only(torch.Tensor, _widen, inputs) if self._mixed else inputs
+        """Containers with nothing to widen stay the caller's own."""
+        if not self._mixed:
+            return inputs
+
+        def needs_none(part: Any) -> bool:
+            return not any(
+                torch.is_tensor(x) and _is_narrow(x) for x in tree_leaves(part)
+            )
+
+        return tree_map_only(torch.Tensor, _widen, inputs, is_leaf=needs_none)
 
     def without_autocast(
         self, device: torch.device

@@ -1,13 +1,14 @@
-"""A call of a compiled model that is matched to its graph and ready to run."""
+"""A call of a compiled model whose Python has run, and whose program is ready to."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from dsx.capture import Call
 from dsx.eager.settling import MisfitError
+from dsx.errors import Error
 from dsx.execution import Invocation
 
 
@@ -15,24 +16,32 @@ from dsx.execution import Invocation
 class Prepared:
     invocation: Invocation
     call: Call
-    # Matches the same call anew, when the graph has turned out not to fit it.
-    again: Callable[[], "Prepared"]
+    # What the Python has returned, with stand-ins. None if that was a loss.
+    output: Any
 
     def run(self) -> Any:
-        graph = self.invocation.graph.captured
-        if graph.is_withdrawn:
-            return self.again().run()
+        """After a `MisfitError`, the call is to be taken back and made again."""
         try:
             return self.finish(self.invocation.call(self.call.inputs))
-        except MisfitError as error:
-            self.invocation.engine.learn(error.misfits)
-        return self.again().run()
+        except MisfitError:
+            raise
+        except BaseException:
+            self.call.abandon()
+            raise
 
     def finish(self, outputs: Sequence[torch.Tensor]) -> Any:
         # A program has one device, and the model may have moved some results off it.
-        places = self.invocation.graph.captured.output_devices
-        return self.call.finish(list(map(torch.Tensor.to, outputs, places)))
+        placed = list(map(torch.Tensor.to, outputs, self.call.graph.output_devices))
+        self.call.finish(placed)
+        return placed[0] if self.call.request.loss_only else self.output
 
-    def count_targets(self) -> torch.Tensor:
-        """Of the loss. NaN if it has turned out not to be a mean cross-entropy."""
-        return self.invocation.count_targets(self.call.inputs)
+    def take_back(self, misfit: MisfitError) -> None:
+        watch = self.call.watch
+        if watch is not None and watch.opaque is not None:
+            self.call.abandon()
+            raise Error(
+                f"{misfit}, and dsx cannot take back this call ({watch.opaque}). Repeat "
+                "it, and dsx will compile it with a wider graph break"
+            ) from None
+        self.output = None
+        self.call.take_back()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dsx.capture import Call, Graph, Tracer
+from dsx.capture import Call, Graph, Host, Request, Tracer
 from dsx.capture.structure import flatten, is_cache
 from interpreter import Frame
 
@@ -30,15 +30,20 @@ class _Step(torch.autograd.Function):
         return None, None, *map(gradients.get, keys)
 
 
-def run(model: nn.Module, graph: Graph, call: Call | str) -> Any:
-    assert isinstance(call, Call), call
-    weights = dict(model.named_parameters())
+def run(model: nn.Module, call: Call) -> list[Tensor]:
+    """The graph's outputs, of which only a loss is of use."""
+    weights, graph = dict(model.named_parameters()), call.graph
     frame = Frame(graph.module, "step", call.inputs, tuple(call.symbols), weights)
     outputs = _Step.apply(frame, graph, *call.inputs, *weights.values())
     with torch.no_grad():
         for index, value in frame.assigned.items():
             call.inputs[index].copy_(value)
-    return call.finish(outputs)
+    call.finish(outputs)
+    return outputs
+
+
+def _never(cause: Any) -> None:
+    raise AssertionError(f"no graph break is allowed: {cause}")
 
 
 class Captured:
@@ -46,17 +51,27 @@ class Captured:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.tracer = Tracer(model, model.forward)
+        self.tracer = Tracer(model)
         self.graphs: list[Graph] = []
+        # Why each graph after the first was needed.
         self.misses: list[str] = []
 
+    def prepare(self, request: Request) -> tuple[Any, Call]:
+        output, call = self.tracer.call(request, self.graphs[::-1], Host(eager=_never))
+        if call.graph not in self.graphs:
+            self.misses += [call.reason] * bool(self.graphs)
+            self.graphs.append(call.graph)
+        return output, call
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        for graph in self.graphs:
-            if isinstance(call := graph.bind(args, kwargs), Call):
-                return run(self.model, graph, call)
-            self.misses.append(call)
-        self.graphs.append(graph := self.tracer.capture(args, kwargs))
-        return run(self.model, graph, graph.bind(args, kwargs))
+        output, call = self.prepare(Request(self.model.forward, args, kwargs))
+        run(self.model, call)
+        return output
+
+
+def capture(model: nn.Module, *args: Any, **kwargs: Any) -> Graph:
+    """The graph of a call, which is not run."""
+    return Tracer(model).rehearse(Request(model.forward, args, kwargs)).graph
 
 
 class Pair:
@@ -88,8 +103,10 @@ def _observe(call: Any, model: nn.Module, args: Any, kwargs: Any) -> dict[str, T
     args, kwargs = copy.deepcopy((args, kwargs))
     model.zero_grad()
     leaves: list[tuple[str, Tensor]] = []
-    drop = is_cache if torch.is_grad_enabled() else None
-    flatten(call(*args, **kwargs), "result", leaves, drop)
+    result = call(*args, **kwargs)
+    if isinstance(result, dict) and not Request(call, args, kwargs).wants_cache:
+        result = {key: value for key, value in result.items() if not is_cache(value)}
+    flatten(result, "result", leaves)
     outputs = [t for _, t in leaves if t.requires_grad]
     if outputs and torch.is_grad_enabled():
         generator = torch.Generator().manual_seed(0)

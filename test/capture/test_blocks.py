@@ -114,7 +114,7 @@ def test_custom_functions_are_told_apart_by_their_arguments():
 
 
 def test_a_custom_function_called_through_an_alias():
-    check(stack(lambda self, x: reverse(x.sin(), self.linear.weight, -2)), 0, "alias")
+    check(stack(lambda self, x: reverse(x.sin(), self.linear.weight, -2)), 1)
 
 
 def test_a_hook_on_a_tensor():
@@ -151,9 +151,3 @@ def test_module_hooks_are_part_of_a_block():
     model = stack(lambda self, x: self.linear(x))
     model[2].register_forward_hook(lambda module, args, output: output * 2)
     check(model, 2)
-
-
-def test_backward_hooks_of_modules():
-    model = stack(lambda self, x: self.linear(x))
-    model[1].linear.register_full_backward_hook(lambda m, grads, _: (grads[0] * 2,))
-    check(model, 0, "Layer")

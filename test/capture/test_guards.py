@@ -1,15 +1,15 @@
 """A graph is refused once anything that it assumed has changed, and only then."""
 
 import dataclasses
+import json
 import types
 
 import pytest
 import torch
 from torch import nn
 
-from dsx.capture import Call, Tracer
 from op_cases import Function
-from oracle import Captured, Pair
+from oracle import Captured, Pair, capture
 
 TEMPERATURE = 2.0
 
@@ -23,7 +23,7 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.linear = nn.Linear(4, 4)
-        self.dropout = nn.Dropout(0.5)
+        self.dropout = nn.Dropout(1.0)
         self.register_buffer("offset", torch.ones(4))
         self.scale, self.unread = 2.0, 0
         self.factors = [1.0, 2.0]
@@ -31,78 +31,129 @@ class Model(nn.Module):
         self.options = types.SimpleNamespace(table={"power": 2})
 
     def forward(self, x, negate=False):
-        y = self.dropout(self.linear(x)) * self.scale + self.offset
+        y = (self.dropout(x) + self.linear(x)) * self.scale + self.offset
         y = y ** self.options.table["power"] * sum(self.factors) / TEMPERATURE
         y = y + self.settings.shift + getattr(self, "extra", 0)
         return -y if negate else y
 
 
 @pytest.fixture
-def captured():
-    model = Model()
-    return model, Tracer(model, model.forward).capture((torch.ones(3, 4),), {})
+def pair():
+    pair = Pair(Model())
+    pair.check(torch.randn(3, 4))
+    return pair
 
 
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda m: m.eval(), "`dropout.training` changed from True to False"),
-        (lambda m: setattr(m, "scale", 3.0), "`scale` changed from 2.0 to 3.0"),
-        (lambda m: setattr(m, "extra", 1), "`extra` is new"),
-        (lambda m: setattr(m.settings, "shift", 0.0), "`settings.shift` changed"),
-        (lambda m: m.options.table.update(power=3), "`options.table.power` changed"),
-        (lambda m: m.factors.append(1.0), "`factors` changed"),
-        (lambda m: setattr(m, "linear", nn.Linear(4, 4)), "`linear` changed"),
-        (lambda m: setattr(m.linear, "bias", None), "`linear.bias` changed"),
+        (lambda m: m.eval(), "in `dropout`: `dropout` is given False, not True"),
+        (lambda m: setattr(m, "scale", 3.0), "`mul` is given 3.0, not 2.0"),
+        (lambda m: setattr(m, "extra", 1), "`add` is given 1, not 0"),
+        (lambda m: setattr(m.settings, "shift", 0.0), "is given 0.0, not 1.0"),
+        (lambda m: m.options.table.update(power=3), "is given 3, not 2"),
+        (lambda m: m.factors.append(1.0), "is given 4.0, not 3.0"),
+        (lambda m: setattr(m.linear, "bias", None), "None, not `linear.bias`"),
         (lambda m: m.linear.bias.requires_grad_(False), "requires_grad of `linear.b"),
-        (lambda m: m.double(), "the dtype of `linear.weight`"),
         (lambda m: setattr(m, "offset", torch.ones(1)), "the shape of `offset`"),
-        (lambda m: m.linear.register_forward_hook(print), "linear._forward_hooks"),
-        (lambda m: setattr(m.linear, "forward", print), "`linear.forward` is new"),
+        (lambda m: m.linear.register_forward_hook(lambda *a: -a[2]), "calls `neg`"),
+        (lambda m: setattr(m.linear, "forward", torch.sin), "`sin`, not `linear`"),
     ],
 )
-def test_changes_to_the_model(captured, change, reason):
-    model, graph = captured
-    change(model)
-    assert reason in graph.bind((torch.ones(3, 4),), {})
+def test_changes_to_the_model(pair, change, reason):
+    for model in pair.models:
+        change(model)
+    pair.check(torch.randn(5, 4))
+    (miss,) = pair.captured.misses
+    assert reason in miss
 
 
-def test_changes_to_the_call(captured, monkeypatch):
-    graph, x = captured[1], torch.ones(3, 4)
-    assert "negate" in graph.bind((x,), {"negate": True})
-    assert "dtype of `args.0`" in graph.bind((x.double(),), {})
-    assert "requires_grad" in graph.bind((x.clone().requires_grad_(),), {})
-    assert "3 dimensions" in graph.bind((x[None],), {})
-    assert "args.0.shape[1]" in graph.bind((x[:, :2],), {})
-    assert "args.0.shape[0] >= 1" in graph.bind((x[:0],), {})
+def test_changes_to_the_call(pair, monkeypatch):
+    def find_miss(*args, **kwargs):
+        pair.check(*args, **kwargs)
+        del pair.graphs[1:]
+        return pair.captured.misses.pop()
+
+    x = torch.ones(3, 4)
+    assert "goes on to `neg`" in find_miss(x, negate=True)
+    assert "requires_grad of `args.0`" in find_miss(x.clone().requires_grad_())
+    assert "layout in memory of `args.0`" in find_miss(torch.ones(4, 3).t())
+    assert "3 dimensions" in find_miss(x[None])
+    assert "args.0.shape[0] >= 1" in find_miss(x[:0])
     with torch.no_grad():
-        assert "gradient mode" in graph.bind((x,), {})
+        assert "gradient mode" in find_miss(x)
     with torch.autocast("cpu"):
-        assert "autocast" in graph.bind((x,), {})
+        assert "autocast" in find_miss(x)
     monkeypatch.setitem(globals(), "TEMPERATURE", 1.0)
-    assert "`TEMPERATURE` changed" in graph.bind((x,), {})
+    assert "test_guards.py" in find_miss(x)
 
 
-@pytest.mark.parametrize("folder", ["site-packages", "dist-packages"])
-def test_a_library_from_another_environment_is_not_watched(folder):
-    library = {"calls": 0}
-    source = "def double(x):\n    return x * 2 if calls >= 0 else x"
-    exec(compile(source, f"/other/{folder}/library.py", "exec"), library)
-    double, x = library["double"], torch.ones(2)
-    graph = Tracer(nn.Module(), lambda x: double(x)).capture((x,), {})
-    library["calls"] += 1
-    assert isinstance(graph.bind((x,), {}), Call)
+def test_changes_that_do_not_matter(pair):
+    for model in pair.models:
+        model.unread = model.settings.unread = model.new = 1
+        model.scale = float("2")
+        model.offset = torch.zeros(4)
+        model.linear.register_forward_hook(lambda *_: None)
+    pair.check(torch.ones(9, 4), negate=0)
+    assert len(pair.graphs) == 1
 
 
-def test_changes_that_do_not_matter(captured):
-    model, graph = captured
-    model.unread = model.settings.unread = model.new = 1
-    model.scale = float("2")
-    model.offset = torch.zeros(4)
-    model.linear.register_forward_hook(print).remove()
-    call = graph.bind((torch.ones(9, 4),), {})
-    assert call.symbols == [9]
-    assert call.inputs[1] is model.offset
+def test_an_argument_that_nothing_reads_costs_no_graph():
+    pair = Pair(Function(lambda x, *others: x * 2))
+    for step in range(1, 4):
+        pair.check(torch.ones(3), step, torch.ones([2] * step))
+    assert len(pair.graphs) == 1
+
+
+def test_graphs_that_share_a_start_take_turns():
+    pair = Pair(Function(lambda x, turn: [x.sin(), x.cos(), x.tanh()][turn] * (x + 1)))
+    for step in range(9):
+        pair.check(torch.randn(2 + step, requires_grad=True), step % 3)
+    assert len(pair.graphs) == 3
+
+
+def test_python_sees_what_eager_pytorch_shows():
+    def forward(x):
+        y = x.t() * 2
+        shown = [type(y), y.shape, y.stride(), y.requires_grad, y.dtype, x.note]
+        sizes = json.dumps({"rows": x.shape[0], "half": y.numel() / 2})
+        return [
+            *shown,
+            sizes,
+            f"{x.size(0):03}",
+            isinstance(y.shape[0], int),
+            {x.size(0): 1},
+        ]
+
+    model = Captured(Function(forward))
+    for rows in (3, 5):
+        x = torch.ones(rows, 2)
+        x.note = rows
+        assert model(x) == forward(x)
+    assert len(model.graphs) == 1
+
+
+def test_a_size_from_an_earlier_call_is_a_plain_number():
+    class Remembers(nn.Module):
+        last = 1
+
+        def forward(self, x):
+            last, self.last = self.last, x.shape[0]
+            return x.new_ones(last) * x.shape[0]
+
+    pair = Pair(Remembers())
+    for rows in (3, 4, 4, 6, 3):
+        pair.check(torch.ones(rows))
+
+
+def test_ops_that_cpp_calls():
+    def forward(x):
+        return torch.vmap(lambda row: row.sin() @ row)(x * 2)
+
+    pair = Pair(Function(forward))
+    for rows in (3, 3, 4):
+        pair.check(torch.randn(rows, 2, requires_grad=True))
+    assert len(pair.graphs) == 2
 
 
 @pytest.mark.parametrize(
@@ -151,8 +202,15 @@ def test_image_sizes_are_static_until_they_vary():
     assert len(pair.graphs) == 2
 
 
+def test_a_length_that_only_enters_arithmetic_is_not_static():
+    pair = Pair(Function(lambda x: x.sum() / len(x)))
+    for rows in range(2, 7):
+        pair.check(torch.randn(rows, requires_grad=True))
+    assert len(pair.graphs) == 2
+
+
 def test_static_sizes_are_reported():
-    model = Captured(Function(lambda x: x * len(x)))
+    model = Captured(Function(lambda x: x.view(len(x), -1)))
     model(torch.ones(3))
     model(torch.ones(4))
     assert "dimension 0 of `args.0` is static" in model.graphs[1].remarks[0]
@@ -187,8 +245,8 @@ def test_parameters_whose_data_cannot_be_read():
     sealed = torch.Tensor._make_wrapper_subclass(Sealed, (2, 4), requires_grad=True)
     sealed._is_param = True
     model.weight = sealed
-    graph = Tracer(model, model.forward).capture((torch.ones(3, 4),), {})
-    assert isinstance(graph.bind((torch.ones(5, 4),), {}), Call)
+    graph = capture(model, torch.ones(3, 4))
+    assert graph.fit({"args.0": torch.ones(5, 4)}).symbols == [5]
     assert "dsx.gradient @weight" in graph.mlir()
 
 

@@ -6,8 +6,7 @@ from torch import nn
 
 import dsx.exporting
 import models
-from dsx.capture import Tracer
-from oracle import Captured, Pair, ops
+from oracle import Captured, Pair, capture, ops
 
 _SHAPES = [(1, 6), (3, 9), (17, 4), (2, 5)]
 _ATEN = {
@@ -44,8 +43,7 @@ def test_short_lengths_cost_one_more_capture():
 def test_text_does_not_depend_on_the_sizes_traced():
     model = models.build("llama", num_hidden_layers=3)
     first, second = (
-        Tracer(model, model.forward).capture((), models.batch("llama", *shape))
-        for shape in [(1, 4), (16, 2)]
+        capture(model, **models.batch("llama", *shape)) for shape in [(1, 4), (16, 2)]
     )
     assert first.mlir() == second.mlir()
     assert [f.name for f in first.module.functions] == ["LlamaDecoderLayer", "step"]
@@ -69,14 +67,15 @@ def test_packed_positions_are_honoured():
     pair.check(**models.batch("llama", 3, 5), position_ids=positions)
 
 
-def test_cache_is_returned_only_without_gradients():
+def test_a_cache_is_computed_if_asked_for_or_without_gradients():
     pair = Pair(models.build("llama"))
     batch = models.batch("llama", 2, 5)
     output = pair.captured(**batch, output_hidden_states=True)
     assert type(output) is type(pair.eager(**batch))
-    assert list(output) == ["loss", "logits", "hidden_states"]
-    assert output.past_key_values is None
     assert len(output.hidden_states) == 3
+    with pytest.raises(dsx.Error, match="pass use_cache=True"):
+        pair.captured(batch["input_ids"], past_key_values=output.past_key_values)
+    pair.check(**batch, use_cache=True)
     with torch.no_grad():
         pair.check(**batch)
         assert pair.captured(**batch).past_key_values.get_seq_length() == 5
@@ -87,7 +86,7 @@ def test_cache_is_returned_only_without_gradients():
 def test_token_count_and_labels_are_run_time_values():
     pair = Pair(models.build("gpt2"))
     tokens = models.batch("gpt2", 2, 5)["input_ids"]
-    pair.check(input_ids=tokens, labels=tokens, num_items_in_batch=8)
+    pair.check(input_ids=tokens, labels=tokens + 0, num_items_in_batch=8)
     pair.check(input_ids=tokens, labels=tokens.flip(1), num_items_in_batch=20)
     assert len(pair.graphs) == 1
 

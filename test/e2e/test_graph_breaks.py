@@ -74,7 +74,8 @@ def _check_kinds(names):
     kinds = [getattr(breaking, name) for name in names.split()]
     model, oracle = _compile(lambda: Net(*(k() for k in kinds), nn.Tanh()), zero=3)
     _train(model, oracle)
-    assert _list_breaks(model) == [f"layers.{i}.inner" for i in range(len(kinds))]
+    # The first has side effects, which need no break.
+    assert _list_breaks(model) == [f"layers.{i}.inner" for i in range(1, len(kinds))]
     assert dsx.explain(model).compiles == 1
     return model.layers[0].inner.lengths
 
@@ -343,7 +344,9 @@ def _check_edits():
     model, oracle = _compile(lambda: Net(Clamps()), zero=3)
     with pytest.warns(UserWarning, match="runs all of Net eagerly"):
         _train(model, oracle)
-    assert "changes a parameter in place" in str(dsx.explain(model))
+    assert "changes the parameter `layers.0.inner.a.weight` in place" in str(
+        dsx.explain(model)
+    )
 
 
 def test_a_forward_that_changes_a_parameter():
@@ -369,7 +372,8 @@ def test_asserts_logging_and_certain_draws_do_not_break():
     layers = nn.Sequential(Chatters(), Chatters())
     model, oracle = compile_beside_eager(layers, fullgraph=True)
     x = torch.randn(2, 3, WIDTH)
-    backward_on_both(model, oracle, lambda m, _: m(x).square().sum())
+    with pytest.warns(UserWarning, match="this logging needs a tensor's values"):
+        backward_on_both(model, oracle, lambda m, _: m(x).square().sum())
     assert_gradients_match(model, oracle)
     assert "this logging needs a tensor's values" in str(dsx.explain(model))
     with pytest.raises(dsx.Error, match=r"`assert x.isfinite\(\).all\(\)` has tripped"):
@@ -476,7 +480,7 @@ def test_micro_batches_are_weighed_by_targets_when_the_loss_is_eager():
 def test_a_fault_of_the_call_is_no_break():
     model, oracle = _compile(lambda: Net(nn.Tanh()))
     batch = make_batch(0)
-    with pytest.raises(dsx.Error, match=r"breaking.py:\d+: .*cross_entropy"):
+    with pytest.raises(ValueError, match="to match target batch_size"):
         model(batch["tokens"], batch["labels"][:1])
     torch.testing.assert_close(model(**batch), oracle(**batch))
     assert dsx.explain(model).graph_breaks == 0

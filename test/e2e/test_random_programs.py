@@ -33,6 +33,7 @@ def is_small(case, axis, kind):
         options.get(axis) == case["ranks"] == len(case["blocks"]) == 2
         and any(b["kind"] == kind and "use" not in b for b in case["blocks"])
         and "memory_budget" not in options
+        and "schedule" not in case["model"]
         and len({step.get("loop") == "forward_backward" for step in steps}) == 1
         and all(map(changes.isdisjoint, steps))
     )
@@ -52,7 +53,7 @@ def test_many_cases():
 def test_a_wrong_weight_of_a_micro_batch_is_noticed(monkeypatch):
     step = {"loop": "forward_backward", "shapes": [[(2, 4, 3), (3, 9, 3)]]}
     case = {"seed": 0, "options": {}, "model": {}, "blocks": [], "steps": [step]}
-    monkeypatch.setattr(training, "weigh", lambda *_: 1)
+    monkeypatch.setattr(training, "_weigh", lambda terms: sum(t for t, _ in terms) / 2)
     with pytest.raises(AssertionError, match="not close"):
         training.train(case)
 

@@ -111,6 +111,9 @@ def draw_case(seed, ranks=None):
         "model": _draw(rng, MODEL_SETTINGS),
         "blocks": [_draw_block(rng, kind) for kind in kinds],
     }
+    # Rounding would change an expert or a branch, and so everything.
+    if rng.random() < 0.2 and not {"experts", "break"}.intersection(kinds):
+        options["precision"] = rng.choice(("bf16", "fp16"))
     has_buffers = any(map(writes_buffers, case["blocks"]))
     # Most keep to one graph, since a capture takes longer than all else.
     loops = rng.choice((LOOPS, LOOPS[:1], LOOPS[:2], LOOPS[2:], LOOPS[2:]))

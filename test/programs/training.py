@@ -8,16 +8,19 @@ import warnings
 import weakref
 
 import torch
+import torch.distributed as dist
+from torch.nn.utils import get_total_norm
 
 import dsx
 from eager import (
-    assert_gradients_match,
     assert_tensors_match,
     clipped_step_on_both,
     compile_beside_eager,
+    count_ranks,
+    list_gradients,
 )
 from programs.drawing import STEP_SETTINGS
-from programs.network import Network, compute_loss, fill, make_batch, weigh
+from programs.network import Network, compute_loss, fill, list_terms, make_batch
 
 MAX_NORM = 1.0
 TIMEOUT = 60
@@ -26,8 +29,24 @@ TIMEOUT = 60
 _buffers = weakref.WeakKeyDictionary()
 
 
-def _assert_close(found, expected):
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+# Of the norm of all that is compared. Weights are then not updated.
+_ROUNDING = {"bf16": 0.1, "fp16": 0.02}
+
+
+def _assert_all_match(found, expected, precision):
+    if precision is None:
+        return assert_tensors_match(found, expected)
+    assert found.keys() == expected.keys()
+    errors = [found[name] - wanted for name, wanted in expected.items()]
+    error, whole = map(get_total_norm, (errors, list(expected.values())))
+    assert error <= _ROUNDING[precision] * (whole + 0.1), (
+        f"off by {error:.3g} of {whole:.3g}"
+    )
+
+
+def _assert_close(found, expected, precision):
+    bound = _ROUNDING.get(precision, 1e-4)
+    torch.testing.assert_close(found, expected, rtol=bound, atol=bound / 10)
 
 
 def _forward(model, step, inputs, labels):
@@ -37,15 +56,26 @@ def _forward(model, step, inputs, labels):
         loss = outputs["loss"]
     else:
         outputs = model(**inputs)
-        loss = compute_loss(model.settings.loss, outputs, labels)
+        loss = compute_loss(model.settings, outputs, labels)
     if step["uses_other_outputs"] and step["loop"] != "forward_backward":
         others = [outputs[k] for k in ("logits", "stem", "last") if k in outputs]
         loss = loss + sum(other.sin().mean() for other in others)
     return {**outputs, "loss": loss}
 
 
-def _run_oracle(oracle, step, batches, shares):
-    """The outputs of each rank's micro-batches, whose gradients count by `shares`."""
+def _share_masks(model):
+    """Those that dropout has drawn since the last call, for each data rank."""
+    own = dsx.data_shard(model)[0], [mask.clone() for mask in model.masks]
+    model.masks.clear()
+    found = [own] * count_ranks()
+    if count_ranks() > 1:
+        dist.all_gather_object(found, own)
+    return {index: iter(masks) for index, masks in found}
+
+
+def _run_oracle(model, oracle, step, batches):
+    """The outputs of each rank's micro-batches, with the terms of their losses."""
+    masks, notes = _share_masks(model), []
     results = [[] for _ in batches]
     count, in_one_call = max(map(len, batches)), step["loop"] == "forward_backward"
     # Each rank's buffers, and whether DDP would now give all those of the first.
@@ -56,29 +86,36 @@ def _run_oracle(oracle, step, batches, shares):
             if number >= len(own):
                 continue
             _set_buffers(oracle, kept[rank])
+            oracle.given_masks = masks[rank]
             outputs = _forward(oracle, step, *own[number])
-            if torch.is_grad_enabled():
-                loss, share = outputs["loss"], shares[rank][number]
-                loss.backward(torch.full_like(loss, share))
             results[rank].append(outputs)
+            notes += oracle.notes * (rank == dsx.data_shard(model)[0])
+            oracle.notes.clear()
             kept[rank] = [buffer.clone() for buffer in oracle.buffers()]
         defers = (step["no_sync"] or in_one_call) and number + 1 < count
         is_due = torch.is_grad_enabled() and not defers
     _buffers[oracle] = kept, is_due
     _set_buffers(oracle, kept[0])
+    # Each forward has had its effects, once and in turn.
+    assert [length for length, _ in model.notes] == [length for length, _ in notes]
+    if notes:
+        means = (
+            dict(enumerate(x.clone() for _, x in each)) for each in (model.notes, notes)
+        )
+        _assert_all_match(*means, step["precision"])
+    model.notes.clear()
     return results
 
 
 def _set_buffers(model, values):
     for buffer, value in zip(model.buffers(), values, strict=True):
-        buffer.copy_(value)
+        # The backwards are yet to come, and have saved what they need.
+        buffer.data = value.clone()
 
 
 def _loop_plainly(model, oracle, step, batches):
     index, count = dsx.data_shard(model)
     own = copy.deepcopy(batches[index])
-    shares = [[1 / count] * len(each) for each in batches]
-    expected = _run_oracle(oracle, step, batches, shares)[index]
     found = []
     for number, batch in enumerate(own):
         defers = step["no_sync"] and number + 1 < len(own)
@@ -88,18 +125,21 @@ def _loop_plainly(model, oracle, step, batches):
                 found[-1]["loss"].backward()
     if step["loop"] == "two_forwards" and torch.is_grad_enabled():
         sum(outputs["loss"] for outputs in found).backward()
-    for outputs, wanted in zip(found, expected, strict=True):
-        _assert_close(outputs["loss"], wanted["loss"])
+    results, precision = _run_oracle(model, oracle, step, batches), step["precision"]
+    if torch.is_grad_enabled():
+        (sum(o["loss"] for each in results for o in each) / count).backward()
+    for outputs, wanted in zip(found, results[index], strict=True):
+        _assert_close(outputs["loss"], wanted["loss"], precision)
         with torch.no_grad():
-            assert_tensors_match(
-                *({k: v.double() for k, v in o.items()} for o in (outputs, wanted))
-            )
+            pair = ({k: v.double() for k, v in o.items()} for o in (outputs, wanted))
+            _assert_all_match(*pair, precision)
     for (inputs, _), (wanted, _) in zip(own, batches[index], strict=True):
         if wanted["inputs"].grad is not None:
             # An input is one rank's own, so its gradient is not averaged.
-            assert_tensors_match(
+            _assert_all_match(
                 {"the input": inputs["inputs"].grad},
                 {"the input": wanted["inputs"].grad * count},
+                precision,
             )
 
 
@@ -109,13 +149,23 @@ def _loop_in_one_call(model, oracle, step, batches):
     if settings.loss_inside:
         loss = dsx.forward_backward(model, [{**x, "labels": y} for x, y in own])
     else:
-        loss_fn = functools.partial(compute_loss, settings.loss)
+        loss_fn = functools.partial(compute_loss, settings)
         loss = dsx.forward_backward(model, own, loss_fn)
-    weights = [[weigh(settings, labels) for _, labels in each] for each in batches]
-    shares = [[w / sum(map(sum, weights)) for w in each] for each in weights]
-    results = _run_oracle(oracle, step, batches, shares)
-    terms = zip(sum(results, []), sum(shares, []), strict=True)  # noqa: RUF017
-    _assert_close(loss, sum(o["loss"].detach() * share for o, share in terms if share))
+    results = _run_oracle(model, oracle, step, batches)
+    pairs = zip(sum(results, []), sum(batches, []), strict=True)  # noqa: RUF017
+    columns = zip(*(list_terms(settings, o, y) for o, (_, y) in pairs), strict=True)
+    expected = sum(_weigh(column) for column in columns)
+    _assert_close(loss, expected.detach(), step["precision"])
+    if torch.is_grad_enabled():
+        expected.backward()
+
+
+def _weigh(column):
+    """One term of the loss, from all micro-batches."""
+    if column[0][1] is None:
+        return sum(term for term, _ in column)
+    total = sum(count for _, count in column)
+    return sum(term * count / total for term, count in column if count)
 
 
 def _make_batches(settings, seed, step):
@@ -147,8 +197,10 @@ def _take_steps(case, model, oracle):
     }
     for number, given in enumerate(case["steps"]):
         step = fill(STEP_SETTINGS, given) | given
+        step["precision"] = precision = case["options"].get("precision")
         for either in (model, oracle):
             _change(either, step)
+            either.set_temperature(1 + number / 2)
         batches = _make_batches(oracle.settings, case["seed"] + 1000 * number, step)
         in_one_call = step["loop"] == "forward_backward"
         with torch.set_grad_enabled(not step["evaluates"]):
@@ -157,8 +209,9 @@ def _take_steps(case, model, oracle):
             )
         if step["evaluates"]:
             continue
-        assert_gradients_match(model, oracle)
-        if step["update"]:
+        with dsx.gathered(model, grads=True):
+            _assert_all_match(*map(list_gradients, (model, oracle)), precision)
+        if step["update"] and not precision:
             optimizer = optimizers[step["update"]]
             clipped_step_on_both(model, oracle, optimizer, reference, MAX_NORM)
         if step["update"] or not step["keeps_gradients"]:

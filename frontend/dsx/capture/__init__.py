@@ -1,6 +1,18 @@
 """Turns a call of a PyTorch module into `model.mlir`. See docs/capture.md."""
 
-from dsx.capture.graph import Call, Graph
-from dsx.capture.tracer import Tracer
+from dsx.capture.ending import Call
+from dsx.capture.graph import Fit, Graph
+from dsx.capture.request import Request
+from dsx.capture.session import EagerResult, Host
+from dsx.capture.tracer import Tracer, capture
 
-__all__ = ["Call", "Graph", "Tracer"]
+__all__ = [
+    "Call",
+    "EagerResult",
+    "Fit",
+    "Graph",
+    "Host",
+    "Request",
+    "Tracer",
+    "capture",
+]

@@ -1,80 +1,76 @@
-"""A captured graph: its text, its guards, and how a call binds to it."""
+"""A captured graph: its text, the calls that it stands for, and the sizes it fits."""
 
 from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+import sympy
+import torch
 from torch import Tensor
 
 from dsx.capture import ir
 from dsx.capture.breaks.reach import Reach
-from dsx.capture.guards import (
-    StateGuards,
-    current_modes,
-    describe_tensor,
-    tensor_difference,
-)
 from dsx.capture.lowering import lower
 from dsx.capture.printing import print_module
-from dsx.capture.request import Request
-from dsx.capture.signals import UntraceableError
-from dsx.capture.structure import difference, fingerprint, unflatten
 from dsx.capture.trace import Trace
-from dsx.errors import Error
+from dsx.capture.watching import ReadState
 
 
-@dataclass
-class Call:
-    """The tensors and symbols with which to run a graph."""
+class Ending(NamedTuple):
+    """How the Python of a call left things. Tensors are given by their numbers."""
 
-    inputs: list[Tensor]
+    loss: int | None
+    # Those that something still refers to.
+    live: tuple[int, ...]
+    wants_cache: bool
+
+
+class Fit(NamedTuple):
+    """A graph, at the sizes of one call."""
+
+    graph: Graph
     symbols: list[int]
-    _graph: Graph
-    _variables: list[int]
+    # The value of each size that the Python may ask for.
+    sizes: list[Any]
 
-    def finish(self, outputs: Sequence[Tensor]) -> Any:
-        """Makes the model's result, and repeats its assignments to attributes."""
-        return self._graph._finish(outputs, self._variables)
+    def answer(self, position: int) -> list[Any]:
+        """To the query of sizes at that position of the log."""
+        return [self.sizes[index] for index in self.graph.answers[position]]
+
+    def find_output_shape(self, index: int) -> tuple[int, ...]:
+        return tuple(self.sizes[each] for each in self.graph.output_shapes[index])
 
 
 class Graph:
     def __init__(self, trace: Trace, remarks: list[str]) -> None:
-        sizes, request, results = trace.sizes, trace.request, trace.results
+        sizes, call = trace.sizes, trace.call
         symbols = sizes.finish()
         self.module: ir.Module = lower(trace)
         self._head, self._body = print_module(self.module)
-        self.differentiable = results.differentiable
-        self.output_devices = results.devices
-        self.has_targets = self.module.functions[-1].name == "targets"
+        self.differentiable = trace.differentiable
+        self.output_devices = [output.device for output in trace.outputs]
+        self.takes_gradients = torch.is_grad_enabled()
         self.remarks = remarks
         # By the index of their ops.
-        self.sites = trace.eager_calls.sites
+        self.sites = trace.sites
         self.has_breaks = bool(self.sites)
-        # Set once one of those has turned out not to fit.
-        self.is_withdrawn = False
+        # What the Python around them has read, and they must not change.
+        self.read_state = ReadState()
 
-        self._device = trace.stand_ins.device.type
-        self._modes = current_modes(self._device)
-        self._outlines = request.outlines
-        self._loss_fn = fingerprint(request.loss_fn)
-        inputs = trace.stand_ins.inputs
-        self._names = [f"`{input.name or 'a held tensor'}`" for input in inputs]
-        self._described = [describe_tensor(input.real) for input in inputs]
-        self._assigned = trace.assigned
-        held = [input.real for input in inputs[len(request.tensors) :]]
-        self._counters = trace.counters
-        self._state = StateGuards(
-            trace.watch,
-            dict(trace.model.named_parameters()),
-            {id(tensor) for tensor in held},
-            trace.counters,
-        )
-        self._held = [self._state.sources.get(id(t), t) for t in held]
+        self.call = call
+        # With one more at the end, which equals no call's.
+        self.identities = [*(step.identity for step in call.log.steps), object()]
+        self.tensors, self.numbers = trace.tensors, trace.numbers
+        self.assigned = trace.assigned
+        # What the rest of a call means, once its Python has made the log's calls.
+        self.ending: Ending | None = None
+        self.leftovers: Any = None
+        self.terms: Any = None
 
+        self._names = [call.log.values[number].name or "" for number in call.arguments]
         # For each dimension of each argument: its variable's index, or its size.
         self._dimensions = [
             [
@@ -90,11 +86,16 @@ class Graph:
         self._holds = sizes.evaluator(self._conditions)
         self._symbols = [sizes.variables.index(symbol) for symbol in symbols]
 
-        self._returned, self._writes = results.returned, results.writes
-        self._leaves = [leaf if type(leaf) is int else None for leaf in results.leaves]
-        self._numbers = sizes.evaluator(
-            [leaf.node.expr for leaf in results.leaves if type(leaf) is not int]
-        )
+        expressions: dict[Any, int] = {}
+
+        def number(size: Any) -> int:
+            is_plain = isinstance(size, int | float)
+            expression = sympy.Integer(int(size)) if is_plain else size.node.expr
+            return expressions.setdefault(expression, len(expressions))
+
+        self.answers = {at: [*map(number, each)] for at, each in trace.answers.items()}
+        self.output_shapes = [[*map(number, each.shape)] for each in trace.outputs]
+        self._sizes = sizes.evaluator(list(expressions))
 
     def mlir(self, layout: str = "") -> str:
         """The module's text, with `layout` after the parameters."""
@@ -106,110 +107,38 @@ class Graph:
     def reach(self) -> Reach:
         return Reach(self.module)
 
-    def find_changed_state(self) -> str | None:
-        """What the graph has read and is no longer so, as after an eager module."""
-        return self._state.find_changed_value()
-
     def count_arguments(self) -> int:
         """How many of a call's inputs the caller passed. The model holds the rest."""
         return len(self._dimensions)
 
-    def bind(
-        self,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        *,
-        loss_fn: Callable[[Any, Any], Tensor] | None = None,
-        target: Any = None,
-    ) -> Call | str:
-        """The call, or the reason why this graph does not fit it."""
-        try:
-            request = Request(args, kwargs, loss_fn, target)
-        except UntraceableError as error:
-            raise Error(str(error)) from error
-        return self.bind_request(request)
-
-    def bind_request(self, request: Request) -> Call | str:
-        for mode, value in current_modes(self._device).items():
-            if value != self._modes[mode]:
-                return f"{mode} is {value}, not {self._modes[mode]}"
-        parts = zip(
-            ("args", "", "target"), self._outlines, request.outlines, strict=True
-        )
-        for name, old, new in parts:
-            if old != new:
-                return difference(old, new, name)
-        if fingerprint(request.loss_fn) != self._loss_fn:
-            return "`loss_fn` is another function"
-        if reason := self._state.miss():
-            return reason
-        inputs = request.tensors + [
-            held if isinstance(held, Tensor) else held.table.get(held.key)
-            for held in self._held
-        ]
-        for index, tensor in enumerate(inputs):
-            fields = 3 if index < len(request.tensors) else 4
-            was, now = self._described[index][:fields], describe_tensor(tensor)[:fields]
-            if was != now:
-                return tensor_difference(self._names[index], was, now)
-        variables = self._read_variables(request.tensors)
-        if isinstance(variables, str):
-            return variables
-        self._check_overlap(inputs)
-        return Call(inputs, [variables[i] for i in self._symbols], self, variables)
-
-    def _read_variables(self, tensors: list[Tensor]) -> list[int] | str:
+    def fit(self, arguments: Mapping[str, Tensor]) -> Fit | str:
+        """Or else the reason why it is wrong for the sizes of these tensors."""
         values: dict[int, int] = {}
-        labels: dict[int, tuple[str, int]] = {}
-        for name, tensor, dims in zip(
-            self._names, tensors, self._dimensions, strict=False
-        ):
+        labels: dict[int, str] = {}
+        for name, dims in zip(self._names, self._dimensions, strict=True):
+            if (tensor := arguments.get(name)) is None:
+                return f"the call has no tensor of its own for `{name}`"
             if tensor.dim() != len(dims):
-                return f"{name} has {tensor.dim()} dimensions, not {len(dims)}"
+                return f"`{name}` has {tensor.dim()} dimensions, not {len(dims)}"
             for dim, size in enumerate(tensor.shape):
                 variable, expected = dims[dim]
                 if variable >= 0:
                     expected = values.setdefault(variable, size)
-                    labels.setdefault(variable, (name, dim))
+                    labels.setdefault(variable, f"{name}.shape[{dim}]")
                 if size != expected:
-                    return f"dimension {dim} of {name} is {size}, not {expected}"
+                    return f"dimension {dim} of `{name}` is {size}, not {expected}"
         variables = [values[index] for index in range(len(values))]
-        names = [f"{name.strip('`')}.shape[{dim}]" for name, dim in labels.values()]
-        for table, key in self._counters:
-            if type(table.get(key)) is not int:
-                return f"{table.describe(key)} is no longer an integer"
-            variables.append(table.get(key))
-            names.append(table.describe(key).strip("`"))
         try:
             holds = self._holds(*variables)
         except ZeroDivisionError:
             return "a size that the graph divides by is 0"
         if all(holds):
-            return variables
-        condition = self._conditions[holds.index(False)]
-        text = str(condition)
-        for variable, name in zip(self._variables, names, strict=True):
-            text = re.sub(rf"\b{variable}\b", name, text)
+            symbols = [variables[index] for index in self._symbols]
+            return Fit(self, symbols, self._sizes(*variables))
+        text = str(self._conditions[holds.index(False)])
+        for index, variable in enumerate(self._variables):
+            text = re.sub(rf"\b{variable}\b", labels[index], text)
         return f"the graph assumes {text}"
-
-    def _check_overlap(self, inputs: list[Tensor]) -> None:
-        if not self._assigned or inputs[0].is_meta:
-            return
-        memory = [tensor.untyped_storage().data_ptr() for tensor in inputs]
-        for index in self._assigned:
-            if memory[index] and memory.count(memory[index]) > 1:
-                raise Error(
-                    f"the forward changes {self._names[index]} in place, and another "
-                    "input shares its memory; pass a clone"
-                )
-
-    def _finish(self, outputs: Sequence[Tensor], variables: list[int]) -> Any:
-        numbers = iter(self._numbers(*variables))
-        leaves = (next(numbers) if i is None else outputs[i] for i in self._leaves)
-        result = unflatten(self._returned, leaves)
-        for (table, key), outline in self._writes:
-            table.put(key, unflatten(outline, leaves))
-        return result
 
 
 def _symbolic_sizes(module: ir.Module) -> list[ir.Size]:

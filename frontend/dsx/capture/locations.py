@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import linecache
 import os
 import sys
-import traceback
 from types import FrameType
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import torch
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
 CAPTURE = os.path.dirname(__file__) + os.sep
-_TRACE = CAPTURE + "trace.py"
+_ENTRY = CAPTURE + "request.py"
 _LAYERS = os.path.join(TORCH, "nn", "modules") + os.sep
 
 
@@ -24,6 +25,11 @@ class Location(NamedTuple):
     # The number of the checkpointed region that it lies in, if any.
     checkpoint: int = 0
 
+    def quote(self) -> str:
+        """The start of a message about this line."""
+        text = linecache.getline(self.file, self.line).strip()
+        return f"{self.file}:{self.line}: `{text}`: " if self.file else ""
+
 
 def locate(path: str) -> Location:
     """The nearest line outside PyTorch, or in its layers if the model has none."""
@@ -31,19 +37,11 @@ def locate(path: str) -> Location:
     layer = None
     while frame is not None:
         file = frame.f_code.co_filename
-        if file == _TRACE:
+        if file == _ENTRY:
             break
-        if not file.startswith((TORCH, CAPTURE)):
-            return Location(path, os.path.basename(file), frame.f_lineno)
+        if not file.startswith((TORCH, CAPTURE, contextlib.__file__)):
+            return Location(path, file, frame.f_lineno)
         if layer is None and file.startswith(_LAYERS):
-            layer = Location(path, os.path.basename(file), frame.f_lineno)
+            layer = Location(path, file, frame.f_lineno)
         frame = frame.f_back
     return layer or Location(path, "", 0)
-
-
-def blame(error: BaseException) -> str:
-    """The innermost line of the model in a traceback, with its text."""
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not frame.filename.startswith((TORCH, CAPTURE, "<")):
-            return f"{frame.filename}:{frame.lineno}: `{frame.line}`: "
-    return ""

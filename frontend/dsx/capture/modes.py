@@ -36,3 +36,12 @@ class Modes(NamedTuple):
             torch.autocast(device, self.dtype, self.autocast, cache_enabled=False),
         ):
             yield
+
+
+@contextlib.contextmanager
+def restoring_modes(device: str) -> Iterator[None]:
+    modes = Modes.current(device)
+    try:
+        yield
+    finally:
+        modes.apply(device)

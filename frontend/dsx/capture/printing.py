@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 import re
 import struct
 from typing import Any
@@ -146,7 +147,7 @@ class _Printer:
             if location.backward:
                 text = f'"grad"({self.location(location._replace(backward=False))})'
             else:
-                text = f"{_string(location.file)}:{location.line}:0"
+                text = f"{_string(os.path.basename(location.file))}:{location.line}:0"
                 if location.checkpoint:
                     text = f"fused<{location.checkpoint}>[{text}]"
                 text = f"{_string(location.path)}({text})" if location.path else text

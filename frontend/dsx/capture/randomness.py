@@ -13,19 +13,17 @@ import torch
 def read_python_states() -> tuple[Any, ...]:
     """Those of Python and NumPy, in a form that compares."""
     state: Any = np.random.get_state()
-    return random.getstate(), (state[0], state[1].tolist(), *state[2:])
-
-
-def set_python_states(states: tuple[Any, ...]) -> None:
-    random.setstate(states[0])
-    np.random.set_state(states[1])
+    return random.getstate(), (state[0], state[1].tobytes(), *state[2:])
 
 
 def _list_torch_generators(device: torch.device) -> list[torch.Generator]:
     if device.type != "cuda":
-        return [torch.default_generator]
+        return [torch._C.default_generator]
     torch.cuda.init()
-    return [torch.default_generator, torch.cuda.default_generators[device.index or 0]]
+    return [
+        torch._C.default_generator,
+        torch.cuda.default_generators[device.index or 0],
+    ]
 
 
 def bookmark(device: torch.device) -> Callable[[], None]:
@@ -34,7 +32,8 @@ def bookmark(device: torch.device) -> Callable[[], None]:
     states = [(each, each.get_state()) for each in _list_torch_generators(device)]
 
     def go_back() -> None:
-        set_python_states(python)
+        random.setstate(python[0])
+        np.random.set_state(python[1])
         for generator, state in states:
             generator.set_state(state)
 

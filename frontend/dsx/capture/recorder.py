@@ -25,13 +25,16 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dsx.capture.locations import Location
-from dsx.capture.signals import Unshareable, UntraceableError
+from dsx.capture.signals import Unshareable, UntraceableError, WholeModelError
 
 aten = torch.ops.aten
 _SQUEEZES = (aten.squeeze, aten.squeeze_, aten.squeeze_copy)
-_READS = (aten._local_scalar_dense.default, aten.is_nonzero.default, aten.item.default)
-# How many nodes back to look for the draw that a branch is taken on.
-_RECENT = 64
+COLLECTIVES = (
+    "c10d",
+    "c10d_functional",
+    "_c10d_functional",
+    "_c10d_functional_autograd",
+)
 # These belong to a function as a whole, and to no line of the model.
 _BOUNDARIES = {
     f"dsx.{name}"
@@ -179,6 +182,14 @@ def _is_same_layout(tensor: torch.Tensor, shape: Any, strides: Any, start: Any) 
     )
 
 
+def refuse_collective(op: Any) -> None:
+    if op.namespace in COLLECTIVES:
+        raise WholeModelError(
+            "ranks communicate here, which a graph cannot hold; do that outside the "
+            "forward"
+        )
+
+
 class Recorder(TorchDispatchMode):
     """Appends to `recording`. `adopt` gives the stand-in of any other tensor."""
 
@@ -190,8 +201,8 @@ class Recorder(TorchDispatchMode):
         self.recording = Recording()
         self.location: Location | None = None
         self.in_backward = False
-        # The path of the module whose backward ran last.
-        self.backward_path = ""
+        # Of the op whose backward ran last.
+        self.backward_location = Location("", "", 0)
         self._adopt = adopt
         self._sequence_numbers: list[int] = []
         self._locations: list[Location] = []
@@ -234,7 +245,7 @@ class Recorder(TorchDispatchMode):
         if node is None or not self._locations:
             return None if self.in_backward else self.location
         index = bisect.bisect_right(self._sequence_numbers, node._sequence_nr())
-        self.backward_path = self._locations[index - 1].path
+        self.backward_location = self._locations[index - 1]
         return self._locations[index - 1]._replace(backward=True)
 
     def emit(
@@ -301,8 +312,7 @@ class Recorder(TorchDispatchMode):
             return self._literal(args[0])
         if self.in_backward:
             self._here()
-        if func in _READS and (known := self._fold_draw(args[0])) is not None:
-            return known
+        refuse_collective(func)
         if not isinstance(func, OpOverload):
             raise UntraceableError(f"{func} is not supported; use plain tensor ops")
         parameters = _parameters(func)
@@ -322,23 +332,6 @@ class Recorder(TorchDispatchMode):
             result = _drop_unwanted(func, given, func(*given[:count], **named))
         self._record(op, given, values if op is func else values[:1], result)
         return result
-
-    def _fold_draw(self, tensor: torch.Tensor) -> bool | None:
-        """The value of `rand() < p` and its like, if `p` leaves nothing to chance."""
-        value, made = self.read(tensor), dict[Ref | None, Node | None]()
-        for node in self.recording.nodes[-_RECENT:]:
-            source = made.get(node.args[0]) if node.op is aten.detach.default else node
-            made.update(dict.fromkeys(node.results, source))
-        test = made.get(value)
-        name = getattr(test and test.op, "_opname", None)
-        if test is None or name not in ("lt", "le", "gt", "ge"):
-            return None
-        draw, bound = made.get(test.args[0]), test.args[1]
-        if getattr(draw and draw.op, "_opname", None) != "rand":
-            return None
-        if type(bound) not in (int, float) or 0 < bound < 1:
-            return None
-        return (bound >= 1) == (name in ("lt", "le"))
 
     def _without_strides(self, op: OpOverload, args: list[Any]) -> OpOverload:
         if op.overloadpacket in (aten.as_strided, aten.as_strided_):

@@ -1,47 +1,94 @@
-"""One call of a model, taken apart into its tensors and everything else."""
+"""One call of a model, and the tensors among its arguments."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsx.capture.structure import Outline, flatten, unflatten
+from dsx.capture.echo import Echo
+from dsx.capture.signals import UntraceableError
+from dsx.capture.structure import flatten, is_cache, list_leaves
+from dsx.errors import Error
 
 # The Hugging Face loss's denominator differs at every step.
-_COUNT = "num_items_in_batch"
+COUNT = "num_items_in_batch"
 
 
-def take_apart(
-    args: Sequence[Any], kwargs: Mapping[str, Any], target: Any
-) -> tuple[list[Outline], list[tuple[str, Any]]]:
-    leaves: list[tuple[str, Any]] = []
-    parts = {"args": tuple(args), "": dict(kwargs), "target": target}
-    return [flatten(part, name, leaves) for name, part in parts.items()], leaves
+def _find_loss(output: Any) -> Any:
+    if isinstance(output, Mapping):
+        return output.get("loss")
+    if hasattr(output, "loss"):
+        return output.loss
+    return output[0] if isinstance(output, (tuple, list)) and output else output
 
 
 class Request:
+    """With `loss_only`, the call's result is its loss, which `loss_fn` may compute from
+    the output and the `target`."""
+
     def __init__(
         self,
+        forward: Callable[..., Any],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        loss_fn: Callable[[Any, Any], Tensor] | None,
-        target: Any,
+        loss_only: bool = False,
+        loss_fn: Callable[[Any, Any], Tensor] | None = None,
+        target: Any = None,
     ) -> None:
-        if type(kwargs.get(_COUNT)) is int:
+        if type(kwargs.get(COUNT)) is int:
             devices = (
                 v.device for v in (*args, *kwargs.values()) if torch.is_tensor(v)
             )
-            count = torch.full((), kwargs[_COUNT], device=next(devices, None))
-            kwargs = {**kwargs, _COUNT: count}
-        self.loss_fn = loss_fn
-        self.outlines, leaves = take_apart(args, kwargs, target)
-        self.names = [name for name, _ in leaves]
-        self.tensors: list[Tensor] = [tensor for _, tensor in leaves]
+            count = torch.full((), kwargs[COUNT], device=next(devices, None))
+            kwargs = {**kwargs, COUNT: count}
+        self.forward, self.args, self.kwargs = forward, tuple(args), dict(kwargs)
+        self.loss_only, self.loss_fn, self.target = loss_only, loss_fn, target
+        # Whether the loss's terms are to be weighted, each by its own rule.
+        self.is_weighted = loss_only
+        self.echo = Echo()
+        leaves: list[tuple[str, Tensor]] = []
+        try:
+            for name, part in (
+                ("args", self.args),
+                ("", self.kwargs),
+                ("target", target),
+            ):
+                flatten(part, name, leaves)
+        except UntraceableError as error:
+            raise Error(str(error)) from error
+        # One that is passed twice has its first name.
+        distinct = {id(tensor): name for name, tensor in reversed(leaves)}
+        self.tensors = {n: t for n, t in leaves if distinct[id(t)] == n}
 
-    def rebuild(self, tensors: Iterable[Tensor]) -> list[Any]:
-        """Copies of the arguments, keywords and target that hold other tensors."""
-        leaves = iter(tensors)
-        return [unflatten(outline, leaves) for outline in self.outlines]
+    @property
+    def rows(self) -> int:
+        return next((len(t) for t in self.tensors.values() if t.dim() > 0), 1)
+
+    def list_numbers(self) -> set[float]:
+        """Those that the caller has passed."""
+        leaves = list_leaves((self.args, self.kwargs, self.target))
+        return {leaf for leaf in leaves if type(leaf) in (int, float)}
+
+    @property
+    def wants_cache(self) -> bool:
+        """Whether a key/value cache that it returns is to be computed. transformers
+        fills one by default, which few who train ever read."""
+        given = (*self.args, *self.kwargs.values())
+        is_asked = self.kwargs.get("use_cache") or any(map(is_cache, given))
+        return bool(is_asked) or not torch.is_grad_enabled()
+
+    def run(self) -> Any:
+        output = self.forward(*self.args, **self.kwargs)
+        if not self.loss_only:
+            return output
+        loss = self.loss_fn(output, self.target) if self.loss_fn else _find_loss(output)
+        with torch._C.DisableTorchFunction():
+            if not isinstance(loss, Tensor) or loss.dim() != 0:
+                raise Error(
+                    "found no scalar loss; pass labels so that the model returns one, "
+                    "or a `loss_fn` that does"
+                )
+        return loss

@@ -22,6 +22,7 @@ from dsx.capture.patching import patched
 
 # PyTorch treats a size of 1 apart, and code often takes one off a length.
 _ORDINARY_SIZE = 7
+_FUNCTIONAL = torch.nn.functional.__file__
 
 
 class Dimension(NamedTuple):
@@ -61,6 +62,11 @@ class History:
                 tried.append(plan)
                 yield plan
         static: Plan = [list(t.shape) for t in tensors.values()]
+        by_rows = [
+            [*dims[:1], *rest[1:]] for dims, rest in zip(tried[0], static, strict=True)
+        ]
+        if by_rows not in (*tried, static):
+            yield by_rows
         if static not in tried:
             yield static
 
@@ -85,7 +91,8 @@ class History:
 
 
 def _asked_outside_torch() -> bool:
-    """Whether Python code outside PyTorch took the truth value of a size."""
+    """Whether the truth value of a size was taken by Python code outside PyTorch, or
+    by its layers, which refuse some sizes."""
     frame: FrameType | None = sys._getframe(2)
     while frame is not None and frame.f_code.co_filename.endswith("sym_node.py"):
         frame = frame.f_back
@@ -94,7 +101,8 @@ def _asked_outside_torch() -> bool:
         frame, converted = frame.f_back, True
     if frame is None:
         return False
-    return converted and not frame.f_code.co_filename.startswith(TORCH)
+    file = frame.f_code.co_filename
+    return converted and (file == _FUNCTIONAL or not file.startswith(TORCH))
 
 
 def _is_shortcut(condition: sympy.Basic) -> bool:
@@ -125,7 +133,7 @@ class Sizes(ShapeEnv):
     """The symbols of one trace.
 
     PyTorch takes every symbol for at least 2, and its ops ask whether sizes are 1
-    only to take shortcuts. The model's own questions select what is computed, so
+    only to take shortcuts. A custom function's questions select what is computed, so
     they are all kept as guards, even those that the range alone answers.
     """
 
@@ -140,7 +148,6 @@ class Sizes(ShapeEnv):
         self._settled: dict[sympy.Basic, sympy.Basic] = {}
         self._finals: dict[sympy.Basic, ir.Size] = {}
         self.variables: list[sympy.Symbol] = []
-        self.dimension_symbols: list[sympy.Symbol] = []
 
     def _get_stack_summary(
         self, is_debug: bool = False, framework_loc: str | None = None
@@ -174,18 +181,12 @@ class Sizes(ShapeEnv):
         if isinstance(dimension, int):
             return dimension
         if dimension.key not in self._dimensions:
-            self._dimensions[dimension.key] = self._new(dimension.hint, True)
-            self.dimension_symbols.append(self.variables[-1])
+            self._dimensions[dimension.key] = self._new(dimension.hint)
         return self._dimensions[dimension.key]
 
-    def integer(self, value: int) -> Any:
-        """A symbol for a Python integer that the model counts up."""
-        return self._new(value, False)
-
-    def _new(self, hint: int, is_size: bool) -> Any:
+    def _new(self, hint: int) -> Any:
         source = ConstantSource(f"size{len(self.variables)}")
-        create = self.create_symbol if is_size else self.create_unspecified_symbol
-        symbol = create(hint, source, DimDynamic.DYNAMIC)
+        symbol = self.create_symbol(hint, source, DimDynamic.DYNAMIC)
         self.variables.append(symbol)
         integer = self.create_symintnode(symbol, hint=hint, source=source)
         self._integers[symbol] = integer, hint
@@ -239,7 +240,7 @@ class Sizes(ShapeEnv):
             *(sympy.Ge(size.xreplace(original), 1) for size in sizes),
         ]
         # Sympy knows that the symbols are positive and would drop these.
-        positive = [sympy.Ge(s, 1, evaluate=False) for s in self.dimension_symbols]
+        positive = [sympy.Ge(s, 1, evaluate=False) for s in self.variables]
         return [c for c in dict.fromkeys(positive + found) if c is not sympy.true]
 
     def evaluator(self, expressions: Sequence[sympy.Basic]) -> Callable[..., list[Any]]:

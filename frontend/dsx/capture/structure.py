@@ -13,13 +13,14 @@ from torch import Tensor
 
 from dsx.capture.signals import UntraceableError
 
-LEAVES = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _ATOMS = (type(None), bool, int, float, str)
-_OPAQUE = (types.ModuleType, enum.Enum, BaseException)
+_OPAQUE = (types.ModuleType, enum.Enum, BaseException, int, float)
 _DEEPEST = 32
 
 
 def _sequence(kind: Any, items: list[Any]) -> Any:
+    if kind is torch.Size and not all(isinstance(item, int) for item in items):
+        return tuple(items)
     return kind(*items) if hasattr(kind, "_fields") else kind(items)
 
 
@@ -42,8 +43,30 @@ def map_leaves(
     return dict(zip(value, new, strict=True)) if kind is dict else _sequence(kind, new)
 
 
+def list_leaves(value: Any) -> list[Any]:
+    if not isinstance(value, (tuple, list, dict, slice)):
+        return [value]
+    leaves: list[Any] = []
+    map_leaves(lambda leaf: leaves.append(leaf) or leaf, value)  # type: ignore[func-returns-value]
+    return leaves
+
+
+def describe_leaves(value: Any) -> tuple[Any, ...]:
+    """Hashable, and equal where PyTorch's functions could not tell values apart."""
+    parts: list[Any] = []
+
+    def note(leaf: Any) -> Any:
+        # As text, 0.0 is not -0.0, and NaN equals itself.
+        is_inexact = isinstance(leaf, (float, complex))
+        parts.append((type(leaf), repr(leaf) if is_inexact else leaf))
+        return leaf
+
+    map_leaves(note, value, parts)
+    return tuple(parts)
+
+
 class Leaf(NamedTuple):
-    """The place of a tensor or a symbolic number."""
+    """The place of a tensor or a size."""
 
 
 class Constant:
@@ -121,18 +144,16 @@ def flatten(
     value: Any,
     name: str,
     leaves: list[tuple[str, Any]],
-    drop: Callable[[Any], bool] | None = None,
+    kinds: tuple[type, ...] = (Tensor,),
     depth: int = 0,
 ) -> Outline:
     """Adds the leaves of a value, with their names, and returns the rest of it."""
-    if isinstance(value, LEAVES):
+    if isinstance(value, kinds):
         leaves.append((name, value))
         return Leaf()
-    if drop is not None and drop(value):
-        return Constant(None)
     items: dict[Any, Any] = {}
     if isinstance(value, dict):
-        items = {k: v for k, v in dict.items(value) if drop is None or not drop(v)}
+        items = dict(dict.items(value))
     elif isinstance(value, (tuple, list)):
         items = dict(enumerate(value))
     elif callable(value) or isinstance(value, _OPAQUE) or not list_fields(value):
@@ -145,7 +166,7 @@ def flatten(
     def parts(members: dict[Any, Any]) -> dict[Any, Outline]:
         prefix = f"{name}." if name else ""
         return {
-            key: flatten(member, f"{prefix}{key}", leaves, drop, depth + 1)
+            key: flatten(member, f"{prefix}{key}", leaves, kinds, depth + 1)
             for key, member in members.items()
         }
 
@@ -178,23 +199,3 @@ def unflatten(outline: Outline, leaves: Iterator[Any]) -> Any:
     for name, attribute in outline.attributes.items():
         object.__setattr__(value, name, unflatten(attribute, leaves))
     return value
-
-
-def difference(old: Outline, new: Outline, name: str = "") -> str:
-    """Says where two unequal outlines differ."""
-    if isinstance(old, Container) and isinstance(new, Container):
-        for before, after in ((old.items, new.items), (old.attributes, new.attributes)):
-            if list(before) != list(after):
-                where = f"`{name}`" if name else "the call"
-                return f"{where} has the entries {list(after)}, not {list(before)}"
-            for key in before:
-                if before[key] != after[key]:
-                    inner = f"{name}.{key}" if name else str(key)
-                    return difference(before[key], after[key], inner)
-    return f"`{name}` is {_describe(new)}, not {_describe(old)}"
-
-
-def _describe(outline: Outline) -> str:
-    if isinstance(outline, Constant):
-        return repr(outline.value)[:60]
-    return "a tensor" if isinstance(outline, Leaf) else f"a {outline.kind.__name__}"

@@ -1,295 +1,197 @@
-"""One attempt at tracing a call of the model together with its backward."""
+"""One attempt at tracing the log of a call, together with its backward."""
 
 from __future__ import annotations
 
-import contextlib
-import gc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._dispatch.python import enable_python_dispatcher
 
-from dsx.capture import randomness
-from dsx.capture.attention import whole_attention
 from dsx.capture.backward import differentiate
-from dsx.capture.breaks.policy import Breaks
-from dsx.capture.breaks.tracing import EagerCalls
-from dsx.capture.interception import Interceptor
-from dsx.capture.request import Request, take_apart
-from dsx.capture.signals import (
-    HopelessError,
-    Retreats,
-    UnlocatedError,
-    UntraceableError,
-    attribute,
-)
+from dsx.capture.breaks.site import Site
+from dsx.capture.breaks.tracing import trace_eager_call
+from dsx.capture.fakes import Fakes
+from dsx.capture.log import Kind, Log, Meta, Source, Step
+from dsx.capture.modes import restoring_modes
+from dsx.capture.numbers import find_number_dtype
+from dsx.capture.replay import Replay
+from dsx.capture.settings import recording
+from dsx.capture.signals import UntraceableError, attribute
 from dsx.capture.sizes import Plan, Sizes
-from dsx.capture.standins import StandIns
-from dsx.capture.structure import Constant, Outline, flatten, is_cache
-from dsx.capture.transformers_experts import whole_experts
-from dsx.capture.watching import MISSING, Place, Watch
-
-NO_LOSS = (
-    "found no scalar loss; pass labels so that the model returns one, "
-    "or a `loss_fn` that does"
-)
+from dsx.capture.tracked import evaluate
 
 
 @dataclass
-class Results:
-    """What the call returns and assigns. A leaf is an output's index, or a size."""
+class Finished:
+    """A call whose Python has returned. Tensors are given by their numbers."""
 
-    returned: Outline
-    writes: list[tuple[Place, Outline]] = field(default_factory=list)
-    leaves: list[Any] = field(default_factory=list)
-    differentiable: list[bool] = field(default_factory=list)
-    devices: list[torch.device] = field(default_factory=list)
-
-
-@contextlib.contextmanager
-def _disabled(backend: Any) -> Iterator[None]:
-    enabled, backend.enabled = backend.enabled, False
-    try:
-        yield
-    finally:
-        backend.enabled = enabled
-
-
-@contextlib.contextmanager
-def _tracing_settings() -> Iterator[None]:
-    collects, caches = gc.isenabled(), torch.is_autocast_cache_enabled()
-    grad = torch.is_grad_enabled()
-    # A block's outputs are the tensors still alive, which must not depend on when
-    # the collector runs. Autocast's cache would carry tensors between functions.
-    gc.disable()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        with (
-            torch.inference_mode(False),
-            torch.set_grad_enabled(grad),
-            torch.autograd.set_multithreading_enabled(False),
-            # Or the backward of a write through a view would use `as_strided`.
-            torch.autograd.grad_mode._force_original_view_tracking(True),
-            # Their fused layers keep workspaces whose sizes only they know.
-            _disabled(torch.backends.mkldnn),
-            _disabled(torch.backends.cudnn),
-            enable_python_dispatcher(),
-        ):
-            yield
-    finally:
-        torch.set_autocast_cache_enabled(caches)
-        if collects:
-            gc.enable()
-
-
-def find_loss(output: Any) -> Any:
-    if isinstance(output, Mapping):
-        return output.get("loss")
-    if hasattr(output, "loss"):
-        return output.loss
-    return output[0] if isinstance(output, (tuple, list)) and output else output
-
-
-def is_loss(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dim() == 0
+    model: nn.Module
+    device: torch.device
+    log: Log
+    # Those that the Python has left for others to read, with any names in its result.
+    outputs: list[tuple[int, str]]
+    # Only the first output is differentiated.
+    loss_only: bool = False
+    parameters: dict[int, Tensor] = field(default_factory=dict)
+    # In the order of the call.
+    arguments: list[int] = field(default_factory=list)
+    # Those from before the call into which something with a gradient was written. The
+    # graph works on a copy, and returns it after the other outputs.
+    replaced: list[int] = field(default_factory=list)
 
 
 class Trace:
-    """`counters` are the integer attributes to trace as symbols."""
+    """Blocks of the classes `inline` get no function. Sizes that `static` modules are
+    given become static, and with `settles` so do quotients that the Python asks for."""
 
     def __init__(
         self,
-        model: nn.Module,
-        request: Request,
-        loss_only: bool,
-        retreats: Retreats,
-        breaks: Breaks,
-        counters: list[Place],
+        call: Finished,
+        inline: Collection[type],
+        static: Collection[str],
+        settles: bool = False,
     ) -> None:
-        self.model = model
-        self.request = request
-        self.loss_only = loss_only
+        self.call = call
         self.sizes = Sizes()
-        self.watch = Watch(model)
-        self.stand_ins = StandIns(model, request.tensors, self.sizes)
-        self.recorder = self.stand_ins.recorder
-        self.eager_calls = EagerCalls(
-            model, breaks, self.stand_ins, self.sizes, self.watch, loss_only
-        )
-        self.interceptor = Interceptor(
-            model, self.stand_ins, retreats, breaks, self.eager_calls.call, self._check
-        )
-        self._random_states = randomness.read_python_states()
-        self.counters = counters
-        self.results = Results(Constant(None))
+        self.fakes = Fakes(call.model, self.sizes)
+        self.recorder = self.fakes.recorder
+        self._inline = inline
+        self._static = static
+        self._settles = settles
+        self.sites: list[Site] = []
+        # Of the arguments.
         self.shapes: list[list[Any]] = []
+        # The inputs are these tensors, and then the variable numbers of these steps.
+        self.tensors: list[int] = []
+        self.numbers: list[tuple[int, int | str, torch.dtype]] = []
         self.assigned: list[int] = []
-        self.counted: list[Place] = []  # Integers that the forward read and changed.
+        self.outputs: list[Tensor] = []
+        self.differentiable: list[bool] = []
+        self.answers: dict[int, tuple[Any, ...]] = {}
 
-    def run(self, forward: Callable[..., Any], plan: Plan) -> None:
+    def run(self, plan: Plan) -> None:
+        call = self.call
         self.shapes = [[self.sizes.dimension(d) for d in shape] for shape in plan]
-        with (
-            contextlib.ExitStack() as stack,
-            _tracing_settings(),
-            self.watch.installed(),
-            whole_attention(self.recorder),
-            whole_experts(),
-            self.sizes.seeing_padding(),
-            self.recorder.fake_mode,
-            self.recorder,
-        ):
-            stack.callback(randomness.set_python_states, self._random_states)
-            self._install_counters()
-            outputs = self._record_outputs(self._call(forward))
+        with recording(self.recorder), self.sizes.seeing_padding():
+            tensors, numbers = self._add_tensors(), self._add_numbers()
+            kept = [*call.outputs, *((number, "") for number in call.replaced)]
+            replay = Replay(
+                call.log,
+                self.recorder,
+                call.device.type,
+                tensors,
+                numbers,
+                [number for number, _ in kept],
+                self._inline,
+                self._call_eagerly,
+                self._settles,
+            )
+            with restoring_modes(call.device.type):
+                replay.run()
+            self.answers = replay.sizes
+            for index, (number, name) in enumerate(kept):
+                self.recorder.emit("dsx.output", [tensors[number], index, name])
+                self.outputs.append(tensors[number])
             self._record_assignments()
-            self._record_backward(outputs)
-            self._check()
-            with torch._C.DisableTorchFunction():
-                self.eager_calls.check_state(self.assigned)
+            self._record_backward()
 
-    def _check(self) -> None:
-        if randomness.read_python_states() != self._random_states:
-            raise UnlocatedError(
-                "the forward draws from Python's or NumPy's generator, and a graph "
-                "would repeat that draw for ever; draw with torch, or outside the "
-                "forward"
-            )
-        for series in self.watch.series.values():
-            if not series.is_unchanged():
-                raise UnlocatedError(
-                    f"the forward or a hook changes `{series.name}`, which a graph "
-                    "cannot repeat; assign to an attribute or a dict entry instead"
-                )
+    def _add_tensors(self) -> dict[int, Tensor]:
+        call, log = self.call, self.call.log
+        shapes = dict(zip(call.arguments, self.shapes, strict=True))
+        steps = (step for step in log.steps if step.kind is not Kind.CONSTANT)
+        read = {number for step in steps for number in step.reads}
+        read.update(number for number, _ in call.outputs)
+        held = [n for n in sorted(read) if log.values[n].source is Source.HELD]
+        self.tensors = call.arguments + held
+        tensors = {}
+        for number in self.tensors:
+            value, shared = log.values[number], number not in shapes
+            meta = value.first_meta
+            shape = meta.shape if shared else shapes[number]
+            tensors[number] = self.fakes.add_input(value.name, meta, shape, shared)
+        for number in call.replaced:
+            with torch.enable_grad():
+                tensors[number] = tensors[number].clone()
+        for number, parameter in call.parameters.items():
+            if number in read:
+                tensors[number] = self.fakes.get_weight(parameter)
+        return tensors
 
-    def remarks(self, plan: Plan) -> list[str]:
-        return [*self.interceptor.remarks] + [
+    def _add_numbers(self) -> dict[int, list[Tensor]]:
+        log, numbers = self.call.log, dict[int, list[Tensor]]()
+        for position, step in enumerate(log.steps):
+            for slot in step.slots if step.is_variable else ():
+                given = step.get(slot)
+                value = evaluate(getattr(given, "expression", given), log.read_size)
+                dtype = find_number_dtype(log, step, value)
+                meta = Meta((), (), dtype, self.call.device, False)
+                self.numbers.append((position, slot, dtype))
+                fake = self.fakes.add_input(None, meta, (), shared=True)
+                numbers.setdefault(position, []).append(fake)
+        return numbers
+
+    def _call_eagerly(self, step: Step, leaves: Any) -> tuple[Tensor, ...]:
+        is_static = step.function.path in self._static
+        site, outputs = trace_eager_call(
+            step.function, leaves, self.fakes, self.sizes, is_static
+        )
+        self.sites.append(site)
+        return outputs
+
+    def list_remarks(self, plan: Plan) -> list[str]:
+        names = [self.call.log.values[number].name for number in self.call.arguments]
+        return [
             f"dimension {dim} of `{name}` is static, because an op needs its value"
-            for name, planned, shape in zip(
-                self.request.names, plan, self.shapes, strict=True
-            )
+            for name, planned, shape in zip(names, plan, self.shapes, strict=True)
             for dim, dimension in enumerate(planned)
             if not isinstance(dimension, int)
             and dimension.has_varied
             and shape[dim].node.expr.is_number
         ]
 
-    def _install_counters(self) -> None:
-        tables = [self.watch.table(t.live, t.name) for t, _ in self.counters]
-        keys = [key for _, key in self.counters]
-        self.counters = list(map(Place, tables, keys))
-        for table, key in self.counters:
-            table.put(key, self.sizes.integer(table.before[key]))
-
-    def _call(self, forward: Callable[..., Any]) -> Any:
-        request = self.request
-        fakes = list(
-            map(self.stand_ins.argument, request.names, request.tensors, self.shapes)
-        )
-        args, kwargs, target = request.rebuild(fakes)
-        self.watch.reach(forward, "forward")
-        self.watch.reach(request.loss_fn, "loss_fn")
-        with self.interceptor.installed():
-            output = forward(*args, **kwargs)
-            if request.loss_fn is not None:
-                output = request.loss_fn(output, target)
-            elif self.loss_only:
-                output = find_loss(output)
-        outlines, leaves = take_apart(args, kwargs, target)
-        if outlines != request.outlines or any(
-            leaf is not fake for (_, leaf), fake in zip(leaves, fakes, strict=True)
-        ):
-            raise UntraceableError(
-                "the forward changes a container among its arguments; let it change "
-                "a copy, and generate with a key/value cache inside `dsx.gathered`"
-            )
-        output = self.stand_ins.resolve(output)
-        if self.loss_only and not is_loss(output):
-            raise HopelessError(NO_LOSS)
-        return output
-
-    def _record_outputs(self, output: Any) -> list[Tensor]:
-        leaves: list[tuple[str, Any]] = []
-        drop = is_cache if torch.is_grad_enabled() else None
-        name = "loss" if self.loss_only else ""
-        results = self.results = Results(flatten(output, name, leaves, drop))
-        for place, value in self.watch.writes().items():
-            table, key = place
-            before = table.before.get(key, MISSING)
-            value = self.stand_ins.real(value) if isinstance(value, Tensor) else value
-            if value is before and (value is MISSING or isinstance(value, Tensor)):
-                continue
-            count = len(leaves)
-            outline = flatten(value, table.describe(key).strip("`"), leaves)
-            if len(leaves) == count and not isinstance(value, (list, dict)):
-                outline = Constant(value)
-            results.writes.append((place, outline))
-            if key in table.read and type(before) is type(value) is int:
-                self.counted += [place] if before != value else []
-        outputs: dict[int, tuple[int, Tensor]] = {}
-        for name, leaf in leaves:
-            leaf = self.stand_ins.resolve(leaf)
-            if isinstance(leaf, Tensor):
-                if id(leaf) not in outputs:
-                    self.recorder.emit("dsx.output", [leaf, len(outputs), name])
-                    outputs[id(leaf)] = len(outputs), leaf
-                    results.devices.append(leaf.device)
-                leaf = outputs[id(leaf)][0]
-            results.leaves.append(leaf)
-        return [tensor for _, tensor in outputs.values()]
-
-    def _writes_to_inputs(self) -> list[int]:
-        for name, fake in self.stand_ins.weights.items():
-            if self.recorder.slot(fake).storage.writes:
-                raise UntraceableError(
-                    f"the forward changes the parameter `{name}` in place; "
-                    "do that between steps, or make it a buffer"
-                )
-        slots = [self.recorder.slot(input.fake) for input in self.stand_ins.inputs]
-        return [slot.storage.writes for slot in slots]
+    def _count_writes(self) -> list[int]:
+        held = (*self.fakes.inputs, *self.fakes.weights.values())
+        return [self.recorder.slot(fake).storage.writes for fake in held]
 
     def _record_assignments(self) -> None:
-        for index, writes in enumerate(self._writes_to_inputs()):
-            if writes:
-                value = self.recorder.slot(self.stand_ins.inputs[index].fake).storage
-                self.recorder.emit("dsx.assign", [value.value, index])
+        for index, fake in enumerate(self.fakes.inputs):
+            if (storage := self.recorder.slot(fake).storage).writes:
+                self.recorder.emit("dsx.assign", [storage.value, index])
                 self.assigned.append(index)
 
-    def _record_backward(self, outputs: list[Tensor]) -> None:
-        wanted = [torch.is_grad_enabled() and t.requires_grad for t in outputs]
-        if self.loss_only:
+    def _record_backward(self) -> None:
+        wanted = [torch.is_grad_enabled() and t.requires_grad for t in self.outputs]
+        if self.call.loss_only:
             wanted[1:] = [False] * len(wanted[1:])
-        self.results.differentiable = wanted
-        stand_ins = self.stand_ins
+        self.differentiable = wanted
         leaves: list[tuple[str, Any, Tensor]] = [
-            *(("dsx.gradient", name, fake) for name, fake in stand_ins.weights.items()),
-            *(("dsx.input_grad", i, x.fake) for i, x in enumerate(stand_ins.inputs)),
+            *(
+                ("dsx.gradient", name, fake)
+                for name, fake in self.fakes.weights.items()
+            ),
+            *(("dsx.input_grad", i, fake) for i, fake in enumerate(self.fakes.inputs)),
         ]
         leaves = [leaf for leaf in leaves if leaf[2].requires_grad]
-        written, assigned = sum(self._writes_to_inputs()), self.watch.writes()
+        writes = self._count_writes()
         self.recorder.in_backward = True
         try:
             with torch._C._DisableAutocast():
                 grads = differentiate(
                     self.recorder,
-                    {index: t for index, t in enumerate(outputs) if wanted[index]},
+                    {i: t for i, t in enumerate(self.outputs) if wanted[i]},
                     [fake for _, _, fake in leaves],
                 )
         except Exception as error:
-            attribute(error, self.recorder.backward_path)
+            location = self.recorder.backward_location
+            attribute(error, location.path, location)
             raise
         for (op, key, _), grad in zip(leaves, grads, strict=True):
             if grad is not None:
                 self.recorder.emit(op, [grad, key])
-        changed = [
-            table.describe(key)
-            for (table, key), value in self.watch.writes().items()
-            if assigned.get(Place(table, key), MISSING) is not value
-        ]
-        if changed or written != sum(self._writes_to_inputs()):
+        if writes != self._count_writes():
             raise UntraceableError(
-                f"the backward changes {changed[0] if changed else 'a buffer'}; "
-                "keep hooks and custom backwards free of side effects"
+                "the backward changes a buffer; keep hooks and custom backwards free "
+                "of side effects"
             )

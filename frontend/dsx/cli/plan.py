@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from dsx.capture import Tracer
+from dsx.capture import capture
 from dsx.cli.hub_models import build_model, make_batch
 from dsx.errors import Error
 from dsx.planning import asking, page, text
@@ -91,8 +91,7 @@ def _capture(source: str, tokens: int | None) -> tuple[str, int | None]:
         tokens = min(longest or _DEFAULT_TOKENS, _DEFAULT_TOKENS)
     # At its real length, since a model may branch on that.
     batch = make_batch(model, max(tokens or _DEFAULT_TOKENS, 2))
-    tracer = Tracer(model, model.forward)
-    return tracer.capture((), batch, loss_only="labels" in batch).mlir(), tokens
+    return capture(model, batch, loss_only="labels" in batch).mlir(), tokens
 
 
 def _run(arguments: argparse.Namespace) -> None:

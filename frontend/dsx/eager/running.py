@@ -26,6 +26,16 @@ class Misfit(NamedTuple):
     may_be_sizes: bool = False
 
 
+def summarize_bits(weights: Sequence[Tensor]) -> Tensor:
+    """A sum of each one's bits, since versions miss an edit through `.data`."""
+    kinds = {1: torch.int8, 2: torch.int16}
+    bits = (
+        w.detach().reshape(-1).view(kinds.get(w.itemsize, torch.int32)) for w in weights
+    )
+    sums = [each.sum(dtype=each.dtype).long() for each in bits]
+    return torch.stack(sums) if sums else torch.zeros(0)
+
+
 def _find_misfit(
     site: Site, outcome: Outcome, rooms: Sequence[Tensor]
 ) -> Misfit | None:
@@ -88,10 +98,10 @@ class EagerRun:
         start = time.perf_counter()
         with torch.inference_mode(False), torch.no_grad():
             tape = Tape(site, inputs)
-            versions = [weight._version for weight in tape.weights]
+            before = summarize_bits(tape.weights)
             outcome = tape.run_forward()
         self.misfit = _find_misfit(site, outcome, rooms)
-        if versions != [weight._version for weight in tape.weights]:
+        if not before.equal(summarize_bits(tape.weights)):
             self.misfit = Misfit(site.path, WEIGHTS_CHANGE)
         if self.misfit is not None:
             return

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from dsx.capture.breaks.whole import WholeGraph
 from dsx.eager.bookmark import Bookmark
 from dsx.eager.running import EagerRun, Misfit
 from dsx.errors import Error
@@ -50,11 +49,14 @@ def _raise_failures(runs: Sequence[EagerRun], news: list[dict[str, Any]]) -> Non
 
 def _list_misfits(runs: Sequence[EagerRun], is_stale: bool) -> list[Misfit]:
     misfits = [run.misfit for run in runs if run.misfit is not None]
-    for graph in dict.fromkeys(run.graph for run in runs if not misfits):
-        if graph.sites and (graph.find_changed_state() or is_stale):
-            why = "may change what is read outside it"
-            misfits += [Misfit(site.path, why) for site in graph.sites]
-    return misfits
+    if misfits or not is_stale:
+        return misfits
+    sites = (
+        site
+        for graph in dict.fromkeys(run.graph for run in runs)
+        for site in graph.sites
+    )
+    return [Misfit(site.path, "may change what is read outside it") for site in sites]
 
 
 @contextlib.contextmanager
@@ -71,15 +73,17 @@ def settling_forwards(
         yield
         return
     modules = {site.path: site.module for run in runs for site in run.graph.sites}
-    if any(isinstance(run.graph, WholeGraph) for run in runs):
-        modules = {"": engine.model}
     changing = {id(tensor): tensor for tensor in written}
     steady = [x for x in held if id(x) not in changing and not x.is_inference()]
     versions = [tensor._version for tensor in steady]
     bookmark = Bookmark(modules, changing.values(), engine.ranks.device)
+    checks = [graph.read_state.snapshot() for graph in {run.graph for run in runs}]
     yield
+    is_stale = versions != [x._version for x in steady] or any(
+        check() for check in checks
+    )
     own: dict[str, Any] = {
-        "misfits": _list_misfits(runs, versions != [x._version for x in steady]),
+        "misfits": _list_misfits(runs, is_stale),
         "failure": _describe_failure(runs),
     }
     news = [own]

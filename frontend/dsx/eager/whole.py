@@ -1,135 +1,125 @@
 """Runs a whole model eagerly, on the weights that its graph has gathered."""
 
 import contextlib
-import dataclasses
-import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
-from dsx.capture import randomness
-from dsx.capture.breaks.means import Means
+from dsx.capture import Request, randomness
 from dsx.capture.breaks.quarantine import Quarantine
 from dsx.capture.breaks.whole import WholeGraph, holding
-from dsx.capture.trace import NO_LOSS, find_loss, is_loss
-from dsx.eager.running import EagerRun
+from dsx.capture.watching import Opaque
+from dsx.capture.weighting import Weighting
+from dsx.eager.running import EagerRun, summarize_bits
 from dsx.eager.settling import settling_forwards
-from dsx.errors import Error
+from dsx.execution import Invocation
 from dsx.outputs import gather_outputs
-from dsx.prepared import Prepared
+
+if TYPE_CHECKING:
+    from dsx.engine import Engine
 
 
-def _summarize(weights: Sequence[torch.Tensor]) -> torch.Tensor:
-    """A sum of each one's bits, since versions miss an edit through `.data`."""
-    kinds = {1: torch.int8, 2: torch.int16}
-    bits = (
-        w.detach().reshape(-1).view(kinds.get(w.itemsize, torch.int32)) for w in weights
-    )
-    sums = [each.sum(dtype=each.dtype).long() for each in bits]
-    return torch.stack(sums) if sums else torch.zeros(0)
+def _get_graph(invocation: Invocation) -> WholeGraph:
+    graph = invocation.graph.captured
+    assert isinstance(graph, WholeGraph)
+    return graph
 
 
-@dataclasses.dataclass
-class PreparedWhole(Prepared):
-    forward: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    # The `loss_fn` and its `target`, if there is one.
-    loss: dict[str, Any]
+def _gather_weights(invocation: Invocation) -> list[torch.Tensor]:
+    weights = gather_outputs(invocation.call([]))
+    _get_graph(invocation).slots.dress(weights)
+    return weights
 
-    @property
-    def _graph(self) -> WholeGraph:
-        graph = self.invocation.graph.captured
-        assert isinstance(graph, WholeGraph)
-        return graph
 
-    def _gather_weights(self) -> list[torch.Tensor]:
-        weights = gather_outputs(self.invocation.call([]))
-        self._graph.slots.dress(weights)
-        return weights
+@contextlib.contextmanager
+def _drawing_alike(invocation: Invocation, request: Request) -> Iterator[None]:
+    """Each of the ranks that share a batch computes all of it."""
+    engine = invocation.engine
+    if engine.ranks.batch_sharers == 1:
+        yield
+        return
+    given = list(request.tensors.values())
+    shapes, own = [x.shape for x in given], [invocation.draw_any_seed()]
+    agreed = engine.agreement.check("an eager forward", shapes, given, (), own)
+    go_back = randomness.bookmark(engine.ranks.device)
+    randomness.seed_all(agreed.seeds[0], engine.ranks.device)
+    try:
+        yield
+    finally:
+        go_back()
 
-    def _compute(self, weights: Sequence[torch.Tensor]) -> Any:
-        with holding(self._graph.slots, weights):
-            output = self.forward(*self.args, **self.kwargs)
-            if self.loss:
-                output = self.loss["loss_fn"](output, self.loss["target"])
-        if self.invocation.graph.loss_only:
-            output = output if self.loss else find_loss(output)
-            if not is_loss(output):
-                raise Error(NO_LOSS)
-        return output
 
-    @contextlib.contextmanager
-    def _drawing_alike(self) -> Iterator[None]:
-        """Each of the ranks that share a batch computes all of it."""
-        engine = self.invocation.engine
-        if engine.ranks.batch_sharers == 1:
-            yield
-            return
-        given = [x for x in tree_leaves((self.args, self.kwargs)) if torch.is_tensor(x)]
-        shapes, own = [x.shape for x in given], [self.invocation.draw_any_seed()]
-        agreed = engine.agreement.check("an eager forward", shapes, given, (), own)
-        go_back = randomness.bookmark(engine.ranks.device)
-        randomness.seed_all(agreed.seeds[0], engine.ranks.device)
-        try:
-            yield
-        finally:
-            go_back()
-
-    def run(self) -> Any:
-        engine, graph = self.invocation.engine, self._graph
-        weights, run = self._gather_weights(), EagerRun(graph)
-        before, result = _summarize(weights), None
-        try:
-            with (
-                settling_forwards(engine, [run], (), (), self.invocation.is_alone),
-                self._drawing_alike(),
-            ):
-                start = time.perf_counter()
-                try:
-                    result = self._compute(weights)
-                except Exception as error:
-                    run.failure = error
-                finally:
-                    graph.seconds = time.perf_counter() - start
-        except Exception:
-            # It may be a bad call that could not be traced, and the next one good.
-            engine.withdraw(lambda each: each is graph)
-            raise
-        self._keep_edits(weights, before)
-        return result
-
-    def _keep_edits(
-        self, weights: Sequence[torch.Tensor], before: torch.Tensor
-    ) -> None:
-        """All go on with rank 0's, as they do with buffers."""
-        ranks, is_alone = self.invocation.engine.ranks, self.invocation.is_alone
-        edited = _summarize(weights) != before
+def _keep_edits(
+    invocation: Invocation, weights: Sequence[torch.Tensor], before: torch.Tensor
+) -> None:
+    """All go on with rank 0's, as they do with buffers."""
+    ranks, is_alone = invocation.engine.ranks, invocation.is_alone
+    edited = summarize_bits(weights) != before
+    if not is_alone:
+        edited = ranks.gather(edited.byte(), "which parameters have changed")[0]
+    for number in edited.nonzero().flatten().tolist():
+        values = weights[number].detach().clone()
         if not is_alone:
-            edited = ranks.gather(edited.byte(), "which parameters have changed")[0]
-        for number in edited.nonzero().flatten().tolist():
-            values = weights[number].detach().clone()
-            if not is_alone:
-                ranks.broadcast(values, "a parameter that the forward has changed")
-            with torch.no_grad():
-                self._graph.slots.parameters[number].copy_(values)
-
-    def count_targets(self) -> torch.Tensor:
-        """By a rehearsal, since the count must be known before the first backward."""
-        engine, count = self.invocation.engine, None
+            ranks.broadcast(values, "a parameter that the forward has changed")
         with torch.no_grad():
-            weights = self._gather_weights()
-        # The call itself will raise, on all ranks.
-        with contextlib.suppress(Exception):
+            _get_graph(invocation).slots.parameters[number].copy_(values)
+
+
+@contextlib.contextmanager
+def holding_weights(
+    invocation: Invocation, request: Request
+) -> Iterator[dict[int, torch.Tensor]]:
+    """For the block, the model has whole weights, which it gives by the ids of the
+    parameters. If the block raises, all ranks do."""
+    engine, graph = invocation.engine, _get_graph(invocation)
+    weights, run = _gather_weights(invocation), EagerRun(graph)
+    before = summarize_bits(weights)
+    try:
+        with (
+            settling_forwards(engine, [run], (), (), invocation.is_alone),
+            _drawing_alike(invocation, request),
+        ):
+            start = time.perf_counter()
+            try:
+                with holding(graph.slots, weights):
+                    yield dict(
+                        zip(map(id, graph.slots.parameters), weights, strict=True)
+                    )
+            except Exception as error:
+                run.failure = error
+            finally:
+                graph.seconds = time.perf_counter() - start
+    except Exception:
+        # It may be a bad call that could not be traced, and the next one good.
+        engine.withdraw(lambda each: each is graph)
+        raise
+    _keep_edits(invocation, weights, before)
+
+
+def rehearse_counts(engine: "Engine", requests: Sequence[Request]) -> list[Any] | None:
+    """The counts in the losses of micro-batches that are to run eagerly, from forwards
+    that are then taken back. None if on some rank they could not be."""
+    assert engine.last_graph is not None
+    invocation, counts = engine.invoke(engine.last_graph, [], engine.last_rows), []
+    with torch.no_grad():
+        weights = _gather_weights(invocation)
+        code = [(request.forward, request.loss_fn) for request in requests]
+        given = [(request.args, request.kwargs, request.target) for request in requests]
+        try:
             with (
-                Quarantine(engine.model, engine.ranks.device).entered(),
-                Means() as means,
+                holding(_get_graph(invocation).slots, weights),
+                Quarantine(engine.model, engine.ranks.device).entered(code, given),
+                engine.running(),
             ):
-                count = means.get_count(self._compute(weights))
-            self._graph.has_targets = count is not None
-        if count is None:
-            return torch.full((), math.nan, device=engine.ranks.device)
-        return count.detach().to(engine.ranks.device)
+                for request in requests:
+                    loss, observer = engine.tracer.run_eagerly(request)
+                    counts.append(Weighting(observer.find_terms(loss), observer).counts)
+        # The call itself will raise, on all ranks.
+        except (Exception, Opaque):
+            counts.clear()
+    is_done = torch.tensor(
+        len(counts) == len(requests), dtype=torch.uint8, device="cpu"
+    )
+    return counts if engine.ranks.gather(is_done, "the rehearsal").all() else None

@@ -115,7 +115,7 @@ class Pipeline:
                 self._finish_backwards(batches, ledger)
         _pass_gradients_on(batches, inputs)
         losses = [
-            call.finish(batch.invocation.list_outputs(batch.tensors)).reshape(())
+            call.finish(batch.invocation.list_outputs(batch.tensors))
             for call, batch in zip(calls, batches, strict=True)
         ]
         return torch.stack(losses)

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 from dsx.accumulation import count_elements
-from dsx.capture import Call, Graph
-from dsx.compiled_graph import count_call_rows, expect_cotangents
+from dsx.capture import Fit, Graph
+from dsx.compiled_graph import expect_cotangents
 from dsx.engine import Engine
 from dsx.errors import Error
 from dsx.options import Options
@@ -161,17 +161,15 @@ def _choose(engine: Engine, step: _Step, has_data: bool) -> None:
     engine.adopt(dataclasses.replace(options, dp=best["data_ranks"], **chosen), best)
 
 
-def _choose_at_first_call(
-    engine: Engine, captured: Graph, call: Call, loss_only: bool
-) -> None:
+def _choose_at_first_call(engine: Engine, fit: Fit, rows: int, loss_only: bool) -> None:
     calls = engine.micro_batches if loss_only else 0
-    own = [count_call_rows(captured, call), calls, list(call.symbols)]
+    own = [rows, calls, list(fit.symbols)]
     offers = engine.ranks.exchange(own, "the sizes of the first batch")
     rows, calls = (max(offer[index] for offer in offers) for index in (0, 1))
-    alike = (sizes for *_, sizes in offers if len(sizes) == len(call.symbols))
+    alike = (sizes for *_, sizes in offers if len(sizes) == len(fit.symbols))
     symbols = [max(sizes) for sizes in zip(*alike, strict=True)]
     whole = rows * max(calls, 1) * engine.ranks.data_count
-    _choose(engine, _Step(captured, symbols, rows, calls, whole), has_data=True)
+    _choose(engine, _Step(fit.graph, symbols, rows, calls, whole), has_data=True)
 
 
 def _choose_from_example(engine: Engine, example: Any) -> None:
@@ -183,12 +181,11 @@ def _choose_from_example(engine: Engine, example: Any) -> None:
                 "`example` must be the data of a whole step, over all ranks: a dict of "
                 "the model's keywords, or for dsx.forward_backward a list of them"
             )
-    captured, call = engine.capture_example(
+    fit, rows = engine.capture_example(
         dict(max(batches, key=count_elements)), loss_only=is_list
     )
-    rows = count_call_rows(captured, call)
     calls, whole = len(batches) * is_list, rows * len(batches)
-    _choose(engine, _Step(captured, call.symbols, rows, calls, whole), has_data=False)
+    _choose(engine, _Step(fit.graph, fit.symbols, rows, calls, whole), has_data=False)
 
 
 def attach(engine: Engine, example: Any) -> None:

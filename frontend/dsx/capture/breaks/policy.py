@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import nn
@@ -19,16 +18,8 @@ class Break(NamedTuple):
 
     reason: str
     widening: str = ""
-
-
-@dataclass
-class Lessons:
-    """What running earlier graphs has shown of modules, by their paths."""
-
-    # Its results' sizes are not the function of its arguments' that they seemed.
-    static: set[str] = field(default_factory=set)
-    # It cannot be an op of its own, and why.
-    unfit: dict[str, str] = field(default_factory=dict)
+    # Whether later calls are to have it too.
+    is_lasting: bool = True
 
 
 def _ascend(path: str) -> Iterator[str]:
@@ -38,30 +29,39 @@ def _ascend(path: str) -> Iterator[str]:
 
 
 class Breaks:
-    """The eager modules of one capture. The model itself has the path ""."""
+    """The eager modules of a model in one mode, by their paths."""
 
-    def __init__(self, model: nn.Module, lessons: Lessons) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self.eager: dict[str, Break] = {}
-        self.static = lessons.static
-        # Whether to look after each module for what is otherwise seen at the end.
-        self.careful = False
-        self._unfit = dict(lessons.unfit)
-        self._modules = dict(model.named_modules())
+        # Why the next call is to run eagerly as a whole.
+        self.whole: Break | None = None
+        # Their results' sizes are not the function of their arguments' that they seemed.
+        self.static: set[str] = set()
+        # They cannot be ops of their own, and why.
+        self._unfit: dict[str, str] = {}
+        self._model = model
+        self._modules: dict[str, nn.Module] = {}
 
-    def lies_within(self, path: str) -> bool:
-        """Whether that module is eager or holds one that is."""
-        return any(path in _ascend(eager) for eager in self.eager)
+    def list_modules(self) -> dict[int, str]:
+        """The paths of the eager modules, by their ids."""
+        found = dict(self._model.named_modules()) if self.eager else {}
+        return {id(found[path]): path for path in self.eager if path in found}
 
-    def add(self, path: str, reason: str) -> None:
+    def take_whole(self) -> Break | None:
+        whole, self.whole = self.whole, None
+        return whole
+
+    def add(self, path: str, reason: str) -> Break:
         """The trace failed in the module at `path`."""
-        self._enclose(path, Break(reason))
+        return self._enclose(path, Break(reason))
 
-    def widen(self, path: str, why: str) -> None:
+    def widen(self, path: str, why: str) -> Break:
         """The eager module at `path` cannot be an op of its own."""
         self._unfit[path] = why
-        self._enclose(path, self.eager.pop(path))
+        return self._enclose(path, self.eager.pop(path))
 
-    def _enclose(self, path: str, found: Break) -> None:
+    def _enclose(self, path: str, found: Break) -> Break:
+        self._modules = dict(self._model.named_modules())
         for outer in _ascend(path):
             if outer in self._unfit:
                 widening = f"`{outer}` {self._unfit[outer]}"
@@ -69,8 +69,9 @@ class Breaks:
             elif outer not in self.eager and self._is_callable(outer):
                 self.eager[outer] = found
                 self._add_alike(outer)
-                return
-        self.eager[""] = found
+                return found
+        self.whole = found
+        return found
 
     def _is_callable(self, path: str) -> bool:
         module = self._modules.get(path)

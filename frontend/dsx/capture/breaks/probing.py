@@ -16,10 +16,15 @@ import torch
 from torch import Tensor, nn
 
 from dsx.capture import randomness
-from dsx.capture.breaks.means import Means
 from dsx.capture.breaks.quarantine import Quarantine, find_memory
-from dsx.capture.breaks.site import Site, find_order
+from dsx.capture.breaks.site import Site
+from dsx.capture.fakes import find_order
+from dsx.capture.inference import Inference
+from dsx.capture.observing import Observer
+from dsx.capture.request import Request
 from dsx.capture.structure import Outline
+from dsx.capture.terms import Basis
+from dsx.capture.tracked import Owner
 
 Result = TypeVar("Result")
 
@@ -47,8 +52,10 @@ class Seen(NamedTuple):
     device: torch.device
     order: tuple[int, ...]
     requires_grad: bool
-    is_mean: bool
     is_dense: bool
+    # For a term of a loss: whether rows are the wrong weight, and what its means count.
+    needs_weight: bool = False
+    elements: tuple[int, ...] = ()
 
 
 class Sample(NamedTuple):
@@ -74,9 +81,11 @@ def _fill(tensor: Tensor, fill: int) -> Tensor:
 
 
 class Prober:
-    """`quarantine` tells what else the module did."""
+    """`quarantine` tells what else the module did. With `weighs`, it looks at the terms of
+    the module's scalar results."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, weighs: bool = False) -> None:
+        self._weighs = weighs
         self._site = site
         self._weights: list[Tensor] = []
         self.quarantine = Quarantine(site.module, site.device)
@@ -115,21 +124,38 @@ class Prober:
                 self._weights = list(map(self._make_weight, site.slots.parameters))
                 site.slots.dress(self._weights)
             operands = self._make_operands(blanks, fill)
-            with self.quarantine.entered(), Means() as means:
+            request = Request(site.call, operands, {}, loss_only=True)
+            owner = Owner()
+            observer = Observer(site.module, request, owner, Inference())
+            owner.freeze = observer.note_length
+            with (
+                self.quarantine.entered(),
+                observer if self._weighs else contextlib.nullcontext(),
+            ):
                 outline, tensors = site.call(self._weights, operands)
         finally:
             go_back()
-        return Sample(outline, [_describe(tensor, means) for tensor in tensors])
+        return Sample(
+            outline, [_describe(x, observer if self._weighs else None) for x in tensors]
+        )
 
 
-def _describe(tensor: Tensor, means: Means) -> Seen:
+def _describe(tensor: Tensor, observer: Observer | None) -> Seen:
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
-    return Seen(
+    seen = Seen(
         tuple(tensor.shape) if is_dense else (),
         tensor.dtype,
         tensor.device,
         find_order(tensor.stride()) if is_dense else (),
         tensor.requires_grad,
-        means.get_count(tensor) is not None,
         is_dense,
+    )
+    if observer is None or seen.shape or not tensor.is_floating_point():
+        return seen
+    terms = observer.find_terms(tensor).items
+    counts = [term.count for term in terms if term.count]
+    means = [count for count in counts if count.basis is Basis.ELEMENTS]
+    return seen._replace(
+        needs_weight=any(term.is_sum for term in terms) or len(means) < len(counts),
+        elements=tuple(observer.count_elements(count.number) for count in means),
     )

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from dsx.capture import randomness
-from dsx.capture.watching import Place, Series, Watch
+from dsx.capture.recorder import COLLECTIVES
+from dsx.capture.watching import Opaque, Place, Series, Watch
 
 
 def find_memory(tensor: Tensor) -> int:
@@ -60,6 +60,8 @@ class _Undo(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if getattr(func, "namespace", "") in COLLECTIVES:
+            raise Opaque("communicates with other ranks")
         given = set(map(find_memory, _list_tensors((args, kwargs))))
         self.touched |= given - self._made
         declared = func._schema.arguments if hasattr(func, "_schema") else []
@@ -92,7 +94,8 @@ def _silence() -> Iterator[None]:
 
 
 class Quarantine:
-    """Its attributes say what has happened under it, in all its uses."""
+    """Its attributes say what has happened under it, in all its uses. Code that is about
+    to do what could not be taken back is stopped with `Opaque`."""
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         self._module = module
@@ -102,30 +105,40 @@ class Quarantine:
         self.writes: dict[tuple[int, Any], tuple[Place, Any]] = {}
         # With the items that they had at the end.
         self.series: list[tuple[Series, list[Any]]] = []
+        # The ids of the containers and generators that it could have read.
+        self.reached: set[int] = set()
+        self._drawn: list[tuple[str, Any]] = []
         # By `find_memory`.
         self.touched: set[int] = set()
         self.written: set[int] = set()
         # Whether it changed what a context variable holds.
         self.changed_context = False
 
+    def list_changed(self) -> list[tuple[str, Any]]:
+        """The containers, arrays and generators that it has changed, with their names."""
+        return [(series.name, series.live) for series, _ in self.series] + self._drawn
+
     @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
-        undo, watch = _Undo(), Watch(self._module)
+    def entered(self, code: Any = (), arguments: Any = ()) -> Iterator[None]:
+        """`code` is what may run besides the module, and on which `arguments`."""
+        undo, watch = (
+            _Undo(),
+            Watch(self._module, code, arguments, self._device, is_strict=True),
+        )
         # Batch norm does not declare that it writes to its statistics.
         for buffer in self._module.buffers():
             undo.keep(buffer)
-        go_back = randomness.bookmark(self._device)
         try:
             with _silence(), watch.installed():
                 known = {*watch.tables, *watch.series}
                 for variable, value in contextvars.copy_context().items():
-                    watch.reach(value, variable.name)
+                    watch.reach_if_possible(value, variable.name)
                 context = {*watch.tables, *watch.series} - known
                 with undo:
                     yield
                 self._note(watch, context)
         finally:
-            go_back()
+            watch.undo()
             with torch.no_grad():
                 for step in reversed(undo.steps):
                     step()
@@ -134,9 +147,11 @@ class Quarantine:
 
     def _note(self, watch: Watch, context: set[int]) -> None:
         self.reads |= {(i, k) for i, table in watch.tables.items() for k in table.read}
-        for place, value in watch.writes().items():
+        for place, value in watch.list_writes().items():
             self.writes[id(place.table.live), place.key] = place, value
             self.changed_context |= id(place.table.live) in context
+        self.reached.update(watch.series)
+        self._drawn += watch.list_changed_states()
         for series in watch.series.values():
             if not series.is_unchanged():
                 self.series.append((series, series.list_items()))

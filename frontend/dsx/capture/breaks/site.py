@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,10 +12,12 @@ from torch import Tensor, nn
 
 from dsx.capture.breaks.edits import EditLog, list_containers
 from dsx.capture.breaks.policy import Break
+from dsx.capture.breaks.quarantine import find_memory
 from dsx.capture.breaks.slots import Slots
 from dsx.capture.modes import Modes
 from dsx.capture.structure import Constant, Outline, flatten, unflatten
 from dsx.capture.watching import Place
+from dsx.errors import Error
 
 
 class Operand(NamedTuple):
@@ -28,16 +31,16 @@ class Operand(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What a call returned, and did to its arguments and to `Site.places`."""
+    """What a call returned, what it did to its arguments and to `Site.places`, and which
+    of its tensors are views of which operands."""
 
     outline: Outline
     tensors: list[Tensor]
 
 
-def find_order(strides: Sequence[int]) -> tuple[int, ...]:
-    """An expanded tensor is made dense."""
-    dims = range(len(strides))
-    return tuple(dims if 0 in strides else sorted(dims, key=lambda d: -strides[d]))
+def find_dtype(number: Any) -> torch.dtype:
+    """That of the scalar as which a number travels."""
+    return torch.float64 if isinstance(number, float | torch.SymFloat) else torch.int64
 
 
 def _copy_in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
@@ -56,11 +59,12 @@ class Site:
     arguments: Outline
     # For each leaf of the arguments, its operand.
     leaves: list[int]
-    operands: list[Operand]
+    operands: list[Operand] = field(default_factory=list)
     # The attributes to which it assigns tensors that take a gradient.
     places: list[Place] = field(default_factory=list)
     # What the probes saw.
     outline: Outline = field(default_factory=lambda: Constant(None))
+    shapes: list[tuple[Any, ...]] = field(default_factory=list)
     differentiable: list[bool] = field(default_factory=list)
     is_static: bool = True
     # The outputs that get a cotangent, and the weights and operands a gradient.
@@ -68,6 +72,27 @@ class Site:
     wanted: list[int] = field(default_factory=list)
     # Of its last forward on this rank.
     seconds: float | None = None
+
+    def copy(self, **changes: Any) -> Site:
+        return dataclasses.replace(self, **changes)
+
+    def __call__(self, *operands: Any) -> tuple[Tensor, ...]:
+        """For a call that has turned eager, whose Python has had stand-ins for these."""
+        weights = Slots(self.module).parameters
+        tensors = [
+            x if torch.is_tensor(x) else torch.tensor(x, dtype=find_dtype(x))
+            for x in operands
+        ]
+        outcome = self.call(weights, tensors)
+        if (
+            outcome.outline != self.outline
+            or [tuple(t.shape) for t in outcome.tensors] != self.shapes
+        ):
+            raise Error(
+                f"`{self.path}` did not return what it had on other data, in a call that "
+                "dsx cannot take back; repeat the call"
+            )
+        return tuple(outcome.tensors)
 
     def call(self, weights: Sequence[Tensor], operands: Sequence[Tensor]) -> Outcome:
         """The module gets copies of `operands`, which it may keep or change."""
@@ -89,5 +114,15 @@ class Site:
         written = {i: values[i] for i, v in versions.items() if values[i]._version != v}
         assigned = [table.get(key) for table, key in self.places]
         leaves: list[tuple[str, Any]] = []
-        outline = flatten((result, log.list_edits(), written, assigned), "", leaves)
+        flatten(result, "", leaves)
+        memory = {find_memory(values[i]): i for i in versions.keys() - written.keys()}
+        views = [
+            (n, memory[find_memory(t)])
+            for n, (_, t) in enumerate(leaves)
+            if find_memory(t) in memory
+        ]
+        leaves.clear()
+        outline = flatten(
+            (result, log.list_edits(), written, assigned, views), "", leaves
+        )
         return Outcome(outline, [leaf for _, leaf in leaves])

@@ -11,10 +11,11 @@ import torch
 
 from dsx.capture.breaks.fitting import Values, evaluate, fit
 from dsx.capture.breaks.probing import FILLS, Blank, Prober, Sample, Seen
-from dsx.capture.breaks.site import Site
+from dsx.capture.breaks.site import Site, find_dtype
 from dsx.capture.signals import UnfitError
 from dsx.capture.sizes import Sizes
 from dsx.capture.structure import flatten
+from dsx.capture.watching import Opaque
 
 SHAPES_VARY = "returns shapes that depend on values"
 WEIGHTS_CHANGE = "changes a parameter in place"
@@ -36,7 +37,7 @@ def carries_gradient(value: Any) -> bool:
 
 
 class Survey:
-    """`arguments` are the fake tensors and symbolic numbers of the site's operands."""
+    """`arguments` are the types of the tensors, and the numbers, among the site's operands."""
 
     def __init__(
         self, site: Site, prober: Prober, sizes: Sizes, arguments: Sequence[Any]
@@ -46,9 +47,9 @@ class Survey:
         self._sizes = sizes
         self._arguments = arguments
         numbers = itertools.chain.from_iterable(
-            x.shape if isinstance(x, torch.Tensor) else [x] for x in arguments
+            getattr(x, "shape", [x]) for x in arguments
         )
-        symbolic = [x for x in numbers if not isinstance(x, int)]
+        symbolic = [x for x in numbers if not isinstance(x, int | float)]
         found = {symbol for x in symbolic for symbol in x.node.expr.free_symbols}
         self._hints = {s: sizes.get_hint(s) for s in sizes.variables if s in found}
         bases = [*symbolic, *map(sizes.get_integer, self._hints)]
@@ -62,7 +63,7 @@ class Survey:
     def _probe(self, values: Values, fill: int) -> Sample:
         blanks = [
             Blank([evaluate(size, values) for size in x.shape], x.dtype)
-            if isinstance(x, torch.Tensor)
+            if hasattr(x, "shape")
             else Blank((), find_dtype(x), evaluate(x, values))
             for x in self._arguments
         ]
@@ -73,6 +74,8 @@ class Survey:
         for fill in range(FILLS):
             try:
                 samples[fill] = self._probe(self._hints, fill)
+            except Opaque as signal:
+                raise UnfitError(self._site.path, str(signal)) from None
             except Exception as error:
                 failure = error
         if not samples:
@@ -90,7 +93,7 @@ class Survey:
             try:
                 if other > 1:
                     return values, self._probe(values, fill)
-            except Exception:
+            except (Exception, Opaque):
                 continue
         return None
 
@@ -133,7 +136,14 @@ class Survey:
                 for dim, size in enumerate(seen.shape)
             ]
             takes = any(each.tensors[number].requires_grad for each in samples.values())
-            results.append(seen._replace(shape=tuple(shape), requires_grad=takes))
+            counts = {each.tensors[number].elements for each in samples.values()}
+            needs_weight = seen.needs_weight or len(counts) > 1
+            results.append(
+                seen._replace(
+                    shape=tuple(shape), requires_grad=takes, needs_weight=needs_weight
+                )
+            )
+        site.shapes = [seen.shape for seen in first.tensors]
         site.is_static = all(self._sizes.replace(s).is_number for s in self._hints)
         return results
 
@@ -144,9 +154,3 @@ class Survey:
             return found
         self.freeze([symbol for symbol, point in points.items() if point[1] != size])
         return size
-
-
-def find_dtype(number: Any) -> torch.dtype:
-    """That of the scalar as which a symbolic number travels."""
-    kinds = {int: torch.int64, float: torch.float64, bool: torch.bool}
-    return kinds[number.node.pytype]

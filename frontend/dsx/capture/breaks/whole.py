@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,51 +11,67 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from dsx.capture.breaks.policy import Break
-from dsx.capture.breaks.probing import run_aside
-from dsx.capture.breaks.quarantine import Quarantine
 from dsx.capture.breaks.slots import Slots
-from dsx.capture.graph import Call, Graph
-from dsx.capture.guards import describe_tensor
+from dsx.capture.fakes import find_device
+from dsx.capture.graph import Graph
 from dsx.capture.interception import CHECKPOINT
-from dsx.capture.locations import blame
+from dsx.capture.locations import Location
+from dsx.capture.log import Log, Meta, Source, Step, Use, Value
 from dsx.capture.modes import Modes
 from dsx.capture.patching import patched
 from dsx.capture.request import Request
-from dsx.capture.trace import Trace
-
-# What errors say that come from tracing and not from a fault in the model.
-_OF_TRACING = re.compile(r"fake|meta|symbolic|sym[_a-z]|subclass|data.?p(oin)?t", re.I)
+from dsx.capture.trace import Finished, Trace
 
 
 def _describe_call(model: nn.Module, request: Request) -> Any:
     """Loosely, since any call can run this way. Others get their own capture."""
-    args, keywords, _ = request.outlines
-    kinds = [{k: type(v) for k, v in each.items.items()} for each in (args, keywords)]  # type: ignore[union-attr]
+    given = (*enumerate(request.args), *request.kwargs.items())
+    kinds = {key: isinstance(value, Tensor) or value is None for key, value in given}
     with torch._C.DisableTorchFunction():
-        parameters = list(map(describe_tensor, model.parameters()))
-    return kinds, parameters, model.training, torch.is_grad_enabled()
+        parameters = [
+            (p.dtype, p.device, p.requires_grad, p.shape) for p in model.parameters()
+        ]
+    return kinds, parameters, model.training, torch.is_grad_enabled(), request.loss_only
+
+
+def _hand_out(
+    model: nn.Module, weights: Sequence[Tensor], device: torch.device
+) -> Finished:
+    """An op for each weight, between which a pipeline can be cut."""
+    log, modes, count = Log(), Modes.current(device.type), len(weights)
+    for source in (Source.PARAMETER, Source.COMPUTED):
+        log.values += [
+            Value(Meta.of(w), source, len(log.values) + n)
+            for n, w in enumerate(weights)
+        ]
+    for number in range(count):
+        step = Step(torch.alias_copy, (Use(number),), {}, modes, Location("", "", 0))
+        step.result, step.reads, step.made = (
+            Use(count + number),
+            (number,),
+            (count + number,),
+        )
+        log.steps.append(step)
+    outputs = [(count + number, str(number)) for number in range(count)]
+    return Finished(model, device, log, outputs, parameters=dict(enumerate(weights)))
 
 
 class WholeGraph(Graph):
-    """`trace` is that of a forward that returns `slots.parameters`."""
+    """Its outputs are `slots.parameters`."""
 
-    def __init__(
-        self, trace: Trace, request: Request, slots: Slots, cause: Break
-    ) -> None:
+    def __init__(self, model: nn.Module, request: Request, cause: Break) -> None:
+        self.slots = Slots(model)
+        device = find_device(model, list(request.tensors.values()))
+        trace = Trace(_hand_out(model, self.slots.parameters, device), (), ())
+        trace.run([])
         super().__init__(trace, [])
         self.has_breaks = True
         self.cause = cause
-        self.slots = slots
         self.seconds: float | None = None
-        # Until a call shows otherwise.
-        self.has_targets = True
-        self._model = trace.model
-        self._call = _describe_call(trace.model, request)
+        self._description = _describe_call(model, request)
 
-    def bind_request(self, request: Request) -> Call | str:
-        if _describe_call(self._model, request) != self._call:
-            return "the call or the mode is not that for which the model runs eagerly"
-        return Call([], [], self, [])
+    def is_for(self, request: Request) -> bool:
+        return _describe_call(self.call.model, request) == self._description
 
 
 @contextlib.contextmanager
@@ -85,32 +99,3 @@ def holding(slots: Slots, weights: Sequence[Tensor]) -> Iterator[None]:
         patched(checkpoint.CheckpointFunction, "apply", staticmethod(apply)),
     ):
         yield
-
-
-def fails_without_dsx(
-    error: Exception,
-    model: nn.Module,
-    device: torch.device,
-    call: Callable[[], Any],
-) -> bool:
-    """Whether `call` fails in the same line on real tensors, with dummy weights."""
-    if _OF_TRACING.search(str(error)):
-        return False
-    slots, modes = Slots(model), Modes.current(device.type)
-    make = functools.partial(torch.full, (), 0.01, device=device)
-
-    def rehearse() -> bool:
-        weights = [make(dtype=p.dtype).expand(p.shape) for p in slots.parameters]
-        slots.dress(weights)
-        try:
-            with (
-                modes.applied(device.type),
-                slots.filled(weights),
-                Quarantine(model, device).entered(),
-            ):
-                call()
-        except Exception as again:
-            return blame(again) == blame(error)
-        return False
-
-    return run_aside(device, rehearse)

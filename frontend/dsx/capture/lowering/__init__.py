@@ -7,22 +7,15 @@ from dsx.capture import ir
 # Importing these registers their rules.
 from dsx.capture.lowering import creation, network, reductions  # noqa: F401
 from dsx.capture.lowering.functions import Blocks, Lowering, live_ops
-from dsx.capture.lowering.targets import build_targets
 from dsx.capture.trace import Trace
 
 
 def lower(trace: Trace) -> ir.Module:
     parameters = [
         ir.Parameter(name, ir.Type(p.dtype, tuple(p.shape)), not p.requires_grad)
-        for name, p in trace.model.named_parameters()
+        for name, p in trace.call.model.named_parameters()
     ]
     blocks = Blocks(trace.sizes)
-    lowering = Lowering(blocks)
-    ops = lowering.run(trace.stand_ins.main.nodes)
+    ops = Lowering(blocks).run(trace.fakes.main.nodes)
     functions = [*blocks.functions.values(), ir.Function("step", live_ops(ops))]
-    if trace.loss_only:
-        values = lowering.values
-        means = {values[k]: values[v] for k, v in trace.interceptor.means.items()}
-        if targets := build_targets(ops, means):
-            functions.append(targets)
     return ir.Module(parameters, functions)

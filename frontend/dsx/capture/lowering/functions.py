@@ -225,4 +225,4 @@ class Lowering:
 
 
 def _at(node: Node) -> str:
-    return f"{node.location.file}:{node.location.line}: " if node.location else ""
+    return node.location.quote() if node.location else ""

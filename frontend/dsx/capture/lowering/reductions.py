@@ -86,7 +86,8 @@ def _scaled(b: Builder, x: Value, weight: Value | None) -> Value:
 
 
 def _column_sum(b: Builder, x: Value, shape: Shape) -> Value:
-    return b.reshape(b.sum(x, range(x.rank - len(shape))), tuple(shape))
+    rows = x.rank - len(shape)
+    return b.reshape(b.sum(x, range(rows)), x.shape[rows:])
 
 
 @rule("native_layer_norm")

@@ -1,0 +1,409 @@
+"""Answers the calls of PyTorch that a model's Python makes, with stand-ins.
+
+While the calls are those of a graph's log, it follows that log, and does no more than
+compare them. From the first that is not, it records a log of its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dsx.capture.graph import Ending, Fit, Graph
+from dsx.capture.inference import Inference, Inferred, find_own_fault
+from dsx.capture.log import (
+    SIZE_QUERIES,
+    Kind,
+    Log,
+    Meta,
+    Source,
+    Step,
+    Use,
+    Value,
+    freeze,
+    list_uses,
+    make_template,
+    name_function,
+)
+from dsx.capture.mismatches import describe_mismatch
+from dsx.capture.modes import Modes
+from dsx.capture.numbers import mask_numbers
+from dsx.capture.scopes import Scopes
+from dsx.capture.signals import KNOWN, EscapedError, UntraceableError, WholeModelError
+from dsx.capture.structure import list_leaves, map_leaves
+from dsx.capture.tracked import Expression, Owner, track
+from dsx.native import runtime
+
+_CONSTANT_QUERIES = {
+    *("dtype", "device", "layout", "requires_grad", "ndim", "dim", "ndimension"),
+    *("element_size", "itemsize", "get_device", "type", "result_type", "names"),
+    *("is_contiguous", "is_floating_point", "is_complex", "is_signed", "is_conj"),
+    *("is_cpu", "is_cuda", "is_meta", "is_mps", "is_xpu", "is_xla", "is_neg"),
+    *("is_sparse", "is_sparse_csr", "is_nested", "is_quantized", "is_mkldnn"),
+}
+_CHECKS = ("_assert_async", "_assert_tensor_metadata", "register_hook")
+# What `sys.getrefcount` gives for an item that only a list refers to.
+_UNUSED = next(map(sys.getrefcount, [object()]))
+NOTHING = [object()]
+"""The identities of a log that no call matches."""
+
+
+class OwnFaultError(Exception):
+    """Eager PyTorch refuses the call too, with the cause of this."""
+
+
+class Calls:
+    """`fits` are the graphs that it may follow, and `on_recording` hears when it has
+    stopped. `survey` gives the results of the step of an eager module."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        device: str,
+        arguments: dict[str, Tensor],
+        indices: dict[str, int],
+        fits: Sequence[Fit],
+        owner: Owner,
+        inference: Inference,
+        on_recording: Callable[[], None],
+        survey: Callable[[Step, list[Meta], Callable[[Expression], Any]], Inferred],
+    ) -> None:
+        self.model, self.device, self.owner = model, device, owner
+        self.values: list[Tensor] = []
+        own = {id(t): indices.setdefault(n, len(indices)) for n, t in arguments.items()}
+        self.encoder = runtime.CallEncoder(self.values, own, owner)
+        self.scopes = Scopes(model)
+        self.position = 0
+        self.log, self.identities = Log(), NOTHING
+        self.fit: Fit | None = None
+        # Why it has stopped following.
+        self.reason: str | None = None
+        self._fits = fits
+        self._arguments = {id(tensor): name for name, tensor in arguments.items()}
+        self._inference = inference
+        self._on_recording = on_recording
+        self._survey = survey
+        # The followed steps to which this call gave other numbers or functions.
+        self._latest: dict[int, Step] = {}
+        self._parameters: dict[int, str] = {}
+        self._buffers: dict[int, str] = {}
+        if fits:
+            self._follow(fits[0])
+
+    def _follow(self, fit: Fit) -> None:
+        self.fit, self.log = fit, fit.graph.call.log
+        self.identities = fit.graph.identities
+
+    def choose(self, is_right: Callable[[Graph], bool]) -> bool:
+        """Follows a graph that is right, and has had the calls so far, if any is."""
+        if self.fit is None or is_right(self.fit.graph):
+            return self.fit is not None
+        past = self.identities[: self.position]
+        for fit in self._fits:
+            if fit.graph.identities[: self.position] == past and is_right(fit.graph):
+                self._follow(fit)
+                return True
+        return False
+
+    def get_step(self, position: int) -> Step:
+        return self._latest.get(position) or self.log.steps[position]
+
+    def read_size(self, leaf: Expression) -> Any:
+        if self.fit is None:
+            return self.log.read_size(leaf)
+        return self.fit.answer(leaf[1])[leaf[2]]
+
+    def forget_unused(self) -> None:
+        """The tensors of a call that has not become a step."""
+        count = self.log.steps[self.position - 1].count if self.position else 0
+        self.encoder.truncate(count)
+
+    def is_stand_in(self, tensor: Any) -> bool:
+        number = self.encoder.find(tensor)
+        return number >= 0 and self.log.values[number].source is Source.COMPUTED
+
+    def is_argument(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._arguments
+
+    def find_live(self) -> tuple[int, ...]:
+        """The stand-ins that something still refers to."""
+        counts, values = list(map(sys.getrefcount, self.values)), self.log.values
+        return tuple(
+            number
+            for number, count in enumerate(counts)
+            if count > _UNUSED and values[number].source is Source.COMPUTED
+        )
+
+    def count_references(self, number: int) -> int:
+        return (
+            next(map(sys.getrefcount, self.values[number : number + 1])) - _UNUSED - 1
+        )
+
+    def answer(self, step: Step) -> Any:
+        """The result of the step at `position`, which it then leaves behind."""
+        position, self.position = self.position, self.position + 1
+        if step.kind is Kind.CONSTANT:
+            return step.result
+        if step.kind is Kind.SIZE:
+            sizes = self.fit.answer(position) if self.fit else self.log.sizes[position]
+            tracked = [
+                track(size, self.owner, ("size", position, index))
+                for index, size in enumerate(sizes)
+            ]
+            if step.result is int:
+                return sizes[0] if step.name == "__len__" else tracked[0]
+            return step.result(tracked)
+        for factory in step.factories:
+            self.encoder.add(factory)
+        values = self.values
+        return map_leaves(
+            lambda x: values[x.number] if type(x) is Use else x, step.result
+        )
+
+    def call(
+        self,
+        function: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        token: object = None,
+        compared: Sequence[Any] | None = None,
+        **fields: Any,
+    ) -> Any:
+        """For a function that is a new object each time, a lasting `token` stands in
+        the key, and so do the arguments `compared`. `fields` are a `Step`'s."""
+        try:
+            return self._call(function, args, kwargs, token, compared, fields)
+        except BaseException:
+            self.forget_unused()
+            raise
+
+    def _call(
+        self,
+        function: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        token: object,
+        compared: Sequence[Any] | None,
+        fields: dict[str, Any],
+    ) -> Any:
+        encode, token = self.encoder.encode, token or function
+        key = encode(token, tuple(args if compared is None else compared), kwargs)
+        if key is None:
+            raise UntraceableError(self._explain_argument(function, args, kwargs))
+        slots, *masked = mask_numbers(name_function(function), args, kwargs)
+        skeleton = (slots and encode(token, *masked)) or key
+        extra, position = fields.get("extra"), self.position
+        identities = ((skeleton, extra), key if extra is None else (key, extra))
+        own = make_template((tuple(args), kwargs), self.encoder.find, self.owner)
+        if self.choose(lambda graph: graph.identities[position] in identities):
+            step = self.log.steps[position]
+            if own != (step.args, step.kwargs):
+                self._latest[position] = step.copy(args=own[0], kwargs=own[1], key=key)
+            return self.answer(step)
+        followed = self.fit and self.log
+        self.stop_following()
+        location, block = self.scopes.locate()
+        step = Step(function, *own, Modes.current(self.device), location, **fields)
+        step.key, step.skeleton, step.slots = key, skeleton, slots
+        step.block, step.reads = block, list_uses(own)
+        if followed:
+            self.reason = describe_mismatch(followed, position, step, self._describe)
+        self._record(step, is_known=False)
+        return self.answer(step)
+
+    def _explain_argument(self, function: Any, args: Any, kwargs: Any) -> str:
+        leaves = list_leaves((args, kwargs))
+        odd = next(
+            (x for x in leaves if self.encoder.encode(None, (x,), None) is None), args
+        )
+        if isinstance(odd, Tensor):
+            return "sparse and nested tensors are not supported"
+        return f"`{name_function(function)}` is given a {type(odd).__name__}, which a graph cannot hold"
+
+    def stop_following(self) -> None:
+        """Goes on with a log of its own."""
+        if self.scopes.is_ready:
+            return
+        self._on_recording()
+        self._parameters = {id(p): name for name, p in self.model.named_parameters()}
+        self._buffers = {id(b): name for name, b in self.model.named_buffers()}
+        steps = [self.get_step(position).copy() for position in range(self.position)]
+        if self.fit is not None:
+            self.reason = "the forward ends sooner, or keeps other tensors"
+        self.scopes.prepare(steps)
+        fit, followed = self.fit, self.log
+        self.fit, self.identities, self._latest, self.log = None, NOTHING, {}, Log()
+        try:
+            for each in steps:
+                self._record(each, is_known=True)
+        except Exception as error:
+            # The steps are still right for a call that turns eager.
+            assert fit is not None
+            values = followed.values[: steps[-1].count]
+            self.log.steps, self.log.values = steps, list(map(copy.copy, values))
+            self.log.sizes = {at: tuple(fit.answer(at)) for at in followed.sizes}
+            raise error.__cause__ or error from None
+
+    def find_equal(self, ending: Ending) -> Fit | None:
+        """A graph whose log is the one that has been recorded, but for its numbers."""
+        steps = self.log.steps
+        for fit in self._fits:
+            others = fit.graph.call.log.steps
+            if (
+                fit.graph.ending == ending
+                and len(others) == len(steps)
+                and all(
+                    (a.skeleton, a.extra) == (b.skeleton, b.extra)
+                    and (b.is_variable or a.key == b.key)
+                    for a, b in zip(steps, others, strict=True)
+                )
+            ):
+                return fit
+        return None
+
+    def refresh(self, shapes: dict[int, tuple[int, ...]]) -> None:
+        """Gives stand-ins the sizes of this call in place of the recorded ones."""
+        for number, shape in shapes.items():
+            meta = self.log.values[number].meta.with_shape(shape)
+            torch._C._swap_tensor_impl(self.values[number], meta.make_factory().make())
+
+    def _describe(self, number: int) -> Value:
+        """A tensor from before the call."""
+        if number < len(self.log.values):
+            return self.log.values[number]
+        tensor = self.values[number]
+        meta = Meta.of(tensor)._replace(is_leaf=tensor.is_leaf)
+        if name := self._parameters.get(id(tensor)):
+            return Value(meta.with_shape(meta.shape), Source.PARAMETER, number, name)
+        if name := self._arguments.get(id(tensor)):
+            return Value(meta, Source.ARGUMENT, number, name)
+        if self._is_alias_of_stand_in(tensor):
+            raise EscapedError(
+                "the forward makes a parameter or a subclass of a tensor"
+            )
+        return Value(meta, Source.HELD, number, self._buffers.get(id(tensor)))
+
+    def _is_alias_of_stand_in(self, tensor: Tensor) -> bool:
+        try:
+            torch._C.TensorBase.data_ptr(tensor)
+        except RuntimeError:
+            pairs = zip(self.values, self.log.values, strict=False)
+            own = (x for x, value in pairs if value.source is Source.COMPUTED)
+            return any(torch._C._is_alias_of(tensor, x) for x in own)
+        return False
+
+    def _record(self, step: Step, is_known: bool) -> None:
+        """Adds a step to the log. One that `is_known` has its result's outline."""
+        log, position = self.log, len(self.log.steps)
+        before = len(log.values)
+        fresh = [self._describe(n) for n in step.reads if n >= before]
+        log.values += sorted(fresh, key=lambda value: value.root)
+        try:
+            inferred = self._infer(step)
+            if not is_known:
+                self._classify(step, inferred)
+        except BaseException:
+            del log.values[before:]
+            raise
+        if step.kind is Kind.SIZE:
+            log.sizes[position] = tuple(list_leaves(inferred.result))
+        elif step.kind is not Kind.CONSTANT:
+            self._add_results(step, inferred, position)
+        step.count = len(log.values)
+        log.steps.append(step)
+
+    def _infer(self, step: Step) -> Inferred:
+        metas = [self.log.values[number].meta for number in step.reads]
+        if step.kind is Kind.EAGER:
+            return self._survey(step, metas, self.log.read_size)
+        if step.name == "register_hook":
+            return Inferred(None, metas, [0], [], False)
+        try:
+            return self._inference.infer(step, metas, self.log.read_size, self.device)
+        except KNOWN:
+            raise
+        except Exception:
+            fault = None
+            with contextlib.suppress(Exception):
+                fault = find_own_fault(step, metas, self.log.read_size, self.device)
+            if fault is None:
+                raise
+        raise OwnFaultError from fault
+
+    def _classify(self, step: Step, inferred: Inferred) -> None:
+        """Sets the kind of a new step, and the outline of its result."""
+        values, name = self.log.values, step.name
+        leaves = list_leaves(inferred.result)
+        for index in inferred.writes:
+            _check_write(values, step.reads[index], inferred.metas[index])
+        has_tensors = any(type(leaf) is Use for leaf in leaves)
+        if (
+            has_tensors
+            or inferred.writes
+            or name in _CHECKS
+            or step.kind is Kind.EAGER
+            or name == "requires_grad="
+        ):
+            first = len(values) - len(step.reads)
+
+            def number(leaf: Any) -> Any:
+                if type(leaf) is not Use:
+                    return leaf
+                is_read = leaf.number < len(step.reads)
+                return Use(step.reads[leaf.number] if is_read else first + leaf.number)
+
+            step.result = map_leaves(number, inferred.result)
+            step.made = tuple(n for n in list_uses(step.result) if n >= len(values))
+            return
+        varies = (Source.COMPUTED, Source.ARGUMENT)
+        if step.function is freeze or (
+            name in SIZE_QUERIES and values[step.reads[0]].source in varies
+        ):
+            step.kind, step.result = Kind.SIZE, type(inferred.result)
+        elif name in SIZE_QUERIES or name in _CONSTANT_QUERIES or not step.reads:
+            step.kind, step.result = Kind.CONSTANT, inferred.result
+        else:
+            raise UntraceableError(f"`{name}` needs a real tensor")
+
+    def _add_results(self, step: Step, inferred: Inferred, position: int) -> None:
+        values = self.log.values
+        numbers = dict(enumerate(step.reads))
+        pairs = step.pair(inferred.result) if list_uses(step.result) else ()
+        for number, use in pairs:
+            if number == len(values):
+                base = numbers.get(inferred.roots[use.number])
+                root = number if base is None else values[base].root
+                meta = inferred.metas[use.number]
+                values.append(Value(meta, Source.COMPUTED, root, maker=position))
+                numbers.setdefault(use.number, number)
+            elif use.number >= len(step.reads):
+                # At the recorded sizes it was its argument, as for `contiguous`.
+                values[number].meta = inferred.metas[use.number]
+        step.writes = tuple(step.reads[index] for index in inferred.writes)
+        for index, number in zip(inferred.writes, step.writes, strict=True):
+            values[number].meta = meta = inferred.metas[index]
+            base = values[values[number].root]
+            if meta.requires_grad and not base.meta.requires_grad:
+                base.meta = base.meta._replace(requires_grad=True, is_leaf=False)
+        step.is_random = inferred.is_random
+        step.factories = tuple(values[n].meta.make_factory() for n in step.made)
+        is_simple = type(step.result) is Use and step.made
+        step.factory = step.factories[0] if is_simple else None
+
+
+def _check_write(values: list[Value], number: int, meta: Meta) -> None:
+    value = values[number]
+    base = values[value.root]
+    if base.source is Source.PARAMETER:
+        raise WholeModelError(
+            f"the forward changes the parameter `{base.name}` in place; "
+            "do that between steps, or make it a buffer"
+        )
+    if value.source is not Source.COMPUTED and meta[:4] != value.meta[:4]:
+        raise UntraceableError("the forward reshapes a tensor from outside in place")

@@ -1,0 +1,248 @@
+"""Decides what becomes of the stand-ins that a model's Python has kept, and gives them
+their values once the graph has run."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsx.capture.calls import Calls
+from dsx.capture.evaluation import abandon, become, run_step, settle
+from dsx.capture.graph import Ending, Fit
+from dsx.capture.inference import outside_modes
+from dsx.capture.log import Kind, Log, Source, Symbolic, find_strides
+from dsx.capture.request import Request
+from dsx.capture.signals import UntraceableError
+from dsx.capture.structure import flatten, is_cache
+from dsx.capture.trace import Finished
+from dsx.capture.tracked import evaluate
+from dsx.capture.watching import Watch
+from dsx.errors import Error
+
+_NO_CACHE = (
+    "this key/value cache was not computed, since the call took gradients and did not "
+    "ask for one; pass use_cache=True"
+)
+
+
+class Leftovers(NamedTuple):
+    """The stand-ins that are no outputs of the graph."""
+
+    uncomputed: list[int]
+    # The positions of the steps that take views again, which then share memory.
+    views: list[int]
+
+
+def _name_leaves(calls: Calls, value: Any) -> dict[int, str]:
+    leaves: list[tuple[str, Any]] = []
+    try:
+        flatten(value, "", leaves)
+    except UntraceableError:  # It contains itself, and the names only help readers.
+        return {}
+    numbered = ((calls.encoder.find(leaf), name) for name, leaf in leaves)
+    names: dict[int, str] = {}
+    for number, name in numbered:
+        names.setdefault(number, name)
+    return names
+
+
+def _find_cached(calls: Calls, output: Any) -> list[int]:
+    """The stand-ins that only a key/value cache in the output refers to."""
+    parts = (
+        output.values()
+        if isinstance(output, Mapping)
+        else output
+        if isinstance(output, tuple | list)
+        else ()
+    )
+    found = _name_leaves(calls, [part for part in parts if is_cache(part)])
+    return [n for n in found if n >= 0 and calls.count_references(n) == 1]
+
+
+def _list_view_steps(log: Log, number: int) -> list[int] | None:
+    """Those that lead to a tensor from its root, if they can be made again."""
+    positions = []
+    while (value := log.values[number]).root != number:
+        step = log.steps[value.maker]
+        if (
+            len(step.reads) != 1
+            or step.extra is not None
+            or value.meta[:2] != value.first_meta[:2]
+        ):
+            return None
+        positions.append(value.maker)
+        number = step.reads[0]
+    meta = value.first_meta
+    # An output is contiguous, whatever it is in eager PyTorch.
+    is_alike = value.source is not Source.COMPUTED or meta.strides == find_strides(
+        meta.shape
+    )
+    return positions if is_alike and value.meta[:2] == meta[:2] else None
+
+
+def plan_ending(
+    calls: Calls, request: Request, device: torch.device, ending: Ending, output: Any
+) -> tuple[Finished, Leftovers]:
+    log, values = calls.log, calls.log.values
+    uncomputed = [] if ending.wants_cache else _find_cached(calls, output)
+    names = _name_leaves(calls, output)
+    live = [
+        n
+        for n in dict.fromkeys([*names, *ending.live])
+        if n in ending.live and n not in uncomputed
+    ]
+    sharers = collections.Counter(values[number].root for number in live)
+    outputs, views = dict[int, str](), set[int]()
+    for number in live:
+        root = values[values[number].root]
+        is_shared = root.source in (Source.ARGUMENT, Source.HELD) or (
+            root.source is Source.COMPUTED and sharers[root.root] > 1
+        )
+        # Other micro-batches may meet it before the graph has run, and ask for its shape.
+        is_shared &= ending.loss is None
+        steps = _list_view_steps(log, number) if is_shared else None
+        views.update(steps or ())
+        if steps is None:
+            outputs[number] = names.get(number, "")
+        elif root.source is Source.COMPUTED:
+            outputs.setdefault(root.root, names.get(root.root, ""))
+    listed = [
+        *([(ending.loss, "loss")] if ending.loss is not None else []),
+        *outputs.items(),
+    ]
+    finished = Finished(calls.model, device, log, listed, ending.loss is not None)
+    order = list(request.tensors)
+    for number, value in enumerate(values):
+        if value.source is Source.PARAMETER:
+            finished.parameters[number] = calls.values[number]
+        elif value.source is Source.ARGUMENT:
+            finished.arguments.append(number)
+    finished.arguments.sort(key=lambda number: order.index(values[number].name or ""))
+    roots = {
+        values[number].root
+        for step in log.steps
+        for number in step.writes
+        if step.modes.grad
+        and values[number].meta.requires_grad
+        and step.kind is Kind.OP
+    }
+    finished.replaced = [
+        n for n in sorted(roots) if values[n].source is not Source.COMPUTED
+    ]
+    return finished, Leftovers(uncomputed, sorted(views))
+
+
+@dataclass(eq=False)
+class Call:
+    """A call whose Python has run, and the graph that is to do its arithmetic."""
+
+    fit: Fit
+    calls: Calls
+    request: Request
+    # Why no earlier graph would do, if this one is new.
+    reason: str | None = None
+    watch: Watch | None = None
+    # Puts back what eager modules are to overwrite.
+    restore: Callable[[], None] | None = None
+    weighting: Any = None
+    inputs: list[Tensor] = field(init=False)
+    _is_finished: bool = False
+
+    def __post_init__(self) -> None:
+        graph, values = self.fit.graph, self.calls.values
+        self.graph, self.symbols = graph, self.fit.symbols
+        replaced = graph.call.replaced
+        self.inputs = [
+            values[n].clone() if n in replaced else values[n] for n in graph.tensors
+        ]
+        for position, slot, dtype in graph.numbers:
+            number = self.calls.get_step(position).get(slot)
+            if type(number) is Symbolic:
+                number = evaluate(number.expression, self.calls.read_size)
+            self.inputs.append(
+                torch.full((), number, dtype=dtype, device=graph.call.device)
+            )
+        self._check_overlap()
+
+    def _check_overlap(self) -> None:
+        graph = self.graph
+        if not graph.assigned or self.inputs[0].is_meta:
+            return
+        memory = [tensor.untyped_storage()._cdata for tensor in self.inputs]
+        for index in graph.assigned:
+            if self.inputs[index].numel() and memory.count(memory[index]) > 1:
+                name = graph.call.log.values[graph.tensors[index]].name
+                raise Error(
+                    f"the forward changes `{name or 'a held tensor'}` in place, and "
+                    "another input shares its memory; pass a clone"
+                )
+
+    def list_pending(self) -> list[Tensor]:
+        assert self.graph.ending is not None
+        live = () if self._is_finished else self.graph.ending.live
+        return [self.calls.values[number] for number in live]
+
+    def has_effects(self) -> bool:
+        """Whether a tensor that outlives the call still waits for the graph."""
+        return bool(
+            self.list_pending() or self.graph.assigned or self.graph.call.replaced
+        )
+
+    def show_shapes(self) -> None:
+        """For other calls, which may meet its stand-ins before it has run."""
+        finished = self.graph.call
+        self.calls.refresh(
+            {
+                n: self.fit.find_output_shape(i)
+                for i, (n, _) in enumerate(finished.outputs)
+                if i or not finished.loss_only
+            }
+        )
+
+    def finish(self, outputs: Sequence[Tensor]) -> None:
+        """The stand-ins become the graph's outputs, which are of no use afterwards.
+        A loss is left alone."""
+        if self._is_finished:
+            return
+        calls, finished = self.calls, self.graph.call
+        leftovers: Leftovers = self.graph.leftovers
+        kept = list(zip(finished.outputs, outputs, strict=False))
+        for (number, _), output in kept[finished.loss_only :]:
+            become(calls.values[number], output)
+        for number, output in zip(finished.replaced, outputs[len(kept) :], strict=True):
+            calls.values[number].copy_(output)
+        if leftovers.views:
+            with outside_modes(calls.device):
+                for position in leftovers.views:
+                    made = run_step(
+                        calls, calls.get_step(position), calls.values.__getitem__
+                    )
+                    for number, view in made.items():
+                        become(calls.values[number], view)
+        abandon((calls.values[number] for number in leftovers.uncomputed), _NO_CACHE)
+        if self.restore is not None:
+            self.restore()
+        self._is_finished = True
+        calls.encoder.truncate(0)
+
+    def take_back(self) -> None:
+        """Undoes what its Python did, as far as that is possible."""
+        assert self.watch is not None
+        self.watch.undo()
+        self.weighting = self.restore = None
+        if not self._is_finished:
+            settle(self.calls, FAILED)
+        self._is_finished = True
+
+    def abandon(self) -> None:
+        """After the graph has failed."""
+        abandon(self.list_pending(), FAILED)
+        self._is_finished = True
+
+
+FAILED = "this tensor was left behind by a call of the model that failed; reset what holds it"

@@ -1,0 +1,168 @@
+"""Finds what a call of PyTorch gives, at the present sizes, without computing it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from dsx.capture.log import Meta, Step, Use
+from dsx.capture.modes import restoring_modes
+from dsx.capture.recorder import Recorder, Recording
+from dsx.capture.settings import recording
+from dsx.capture.signals import UntraceableError
+from dsx.capture.sizes import Sizes
+from dsx.capture.structure import describe_leaves, map_leaves
+from dsx.capture.tracked import Expression
+
+_MOST_KEPT = 1 << 13
+_RANDOM = torch.Tag.nondeterministic_seeded
+
+
+class Inferred(NamedTuple):
+    """Tensors are numbered from the step's `reads` on."""
+
+    result: Any
+    metas: list[Meta]
+    # For each, the first that shares its memory.
+    roots: list[int]
+    writes: list[int]
+    is_random: bool
+
+
+class _Computed(torch.autograd.Function):
+    """A tensor that takes a gradient and, being no leaf, may be changed in place."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, make: Callable[[], Tensor]) -> Tensor:
+        return make()
+
+
+def _refuse(tensor: Tensor) -> Tensor:
+    raise UntraceableError("a custom function uses a tensor that it was not given")
+
+
+@contextlib.contextmanager
+def outside_modes(device: str) -> Iterator[None]:
+    """Where PyTorch's functions run as they are, whoever is listening."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        with restoring_modes(device):
+            yield
+
+
+class Inference:
+    """Remembers its answers, so a repeated layer costs no more than its Python."""
+
+    def __init__(self) -> None:
+        self._known: dict[Any, Inferred] = {}
+        self._recorder: Recorder | None = None
+
+    def infer(
+        self,
+        step: Step,
+        metas: Sequence[Meta],
+        size: Callable[[Expression], Any],
+        device: str,
+    ) -> Inferred:
+        """`metas` are those of the step's `reads`."""
+        local = {number: Use(index) for index, number in enumerate(step.reads)}
+        arguments = step.fill(local.__getitem__, size)
+        key = (step.function, step.modes, step.extra, *metas)
+        key += describe_leaves(arguments)
+        if key not in self._known:
+            if len(self._known) >= _MOST_KEPT:
+                self._known.clear()
+            with outside_modes(device):
+                self._known[key] = self._run(step, arguments, metas, device)
+        return self._known[key]
+
+    def _make(self, recorder: Recorder, meta: Meta) -> Tensor:
+        def make() -> Tensor:
+            return recorder.blank(*meta[:4])
+
+        if not meta.requires_grad or meta.is_leaf:
+            return make().requires_grad_(meta.requires_grad)
+        anchor = recorder.blank((), None, torch.float32, meta.device).requires_grad_()
+        with torch.enable_grad():
+            return _Computed.apply(anchor, make)
+
+    def _run(
+        self, step: Step, arguments: Any, metas: Sequence[Meta], device: str
+    ) -> Inferred:
+        if self._recorder is None:
+            mode = FakeTensorMode(shape_env=Sizes(), allow_fallback_kernels=False)
+            self._recorder = Recorder(mode, _refuse)
+        recorder, record = self._recorder, Recording()
+        with recording(recorder), recorder.into(record):
+            tensors = [self._make(recorder, meta) for meta in metas]
+            for tensor in tensors:
+                record.define(tensor)
+            args, kwargs = map_leaves(
+                lambda x: tensors[x.number] if type(x) is Use else x, arguments
+            )
+            step.modes.apply(device)
+            result = map_leaves(
+                lambda x: _number(x, tensors), step.function(*args, **kwargs)
+            )
+            storages = [recorder.slot(tensor).storage for tensor in tensors]
+            found = list(map(Meta.of, tensors))
+        writes = [
+            index
+            for index, meta in enumerate(metas)
+            if storages[index].writes or found[index][:5] != meta[:5]
+        ]
+        return Inferred(
+            result,
+            found,
+            [storages.index(storage) for storage in storages],
+            writes,
+            any(_is_random(node.op, node.args) for node in record.nodes),
+        )
+
+
+def _number(leaf: Any, tensors: list[Tensor]) -> Any:
+    if not isinstance(leaf, Tensor):
+        return leaf
+    for index, known in enumerate(tensors):
+        if known is leaf:
+            return Use(index)
+    tensors.append(leaf)
+    return Use(len(tensors) - 1)
+
+
+def _is_random(op: Any, args: list[Any]) -> bool:
+    return (
+        bool(args[-1]) if op == "dsx.attention" else _RANDOM in getattr(op, "tags", ())
+    )
+
+
+def find_own_fault(
+    step: Step, metas: Sequence[Meta], size: Callable[[Expression], Any], device: str
+) -> Exception | None:
+    """What eager PyTorch raises for the step, if its shapes and types are at fault."""
+
+    def make(meta: Meta) -> Tensor:
+        tensor = torch.empty_strided(
+            meta.shape, meta.strides, dtype=meta.dtype, device=meta.device
+        )
+        tensor.untyped_storage().fill_(0)
+        return tensor.requires_grad_(meta.requires_grad and meta.is_leaf)
+
+    # Zeros are a fault of their own for some ops, and a GPU's asserts are fatal.
+    with outside_modes(device), torch.random.fork_rng([], device_type="cpu"):
+        on_host = (meta._replace(device=torch.device("cpu")) for meta in metas)
+        tensors = dict(zip(step.reads, map(make, on_host), strict=True))
+        args, kwargs = step.fill(tensors.__getitem__, size)
+        step.modes.apply(device)
+        try:
+            step.function(*args, **kwargs)
+        except (NotImplementedError, torch.linalg.LinAlgError):  # type: ignore[attr-defined]
+            return None
+        except Exception as error:
+            return error.with_traceback(None)
+    return None

@@ -1,0 +1,137 @@
+"""One micro-batch of `dsx.forward_backward`, from its Python to its weighted loss."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dsx.capture import EagerResult, Request
+from dsx.capture.terms import Term
+from dsx.capture.weighting import Weighting
+from dsx.eager.settling import MisfitError
+from dsx.engine import Engine
+from dsx.errors import Error
+from dsx.prepared import Prepared
+from dsx.state.buckets import find_member
+
+
+class MicroBatch:
+    """Its forward has run if it `is_eager`, and otherwise only its Python has."""
+
+    def __init__(self, started: Prepared | EagerResult, request: Request) -> None:
+        self.request, self.rows = request, request.rows
+        self.is_eager = isinstance(started, EagerResult)
+        self.is_idle = self.writes = False
+        # That of the loss that `run` gives, in which terms may have their own.
+        self.weight = torch.ones(())
+        self._prepared: Prepared | None = None
+        self._loss: Tensor | None = None
+        self._weighting: Weighting | None = None
+        self._weights: list[Tensor] = []
+        if isinstance(started, EagerResult):
+            self._loss, self._held = started.output, started.observer.held
+            if request.is_weighted:
+                terms = started.observer.find_terms(started.output)
+                self._weighting = Weighting(terms, started.observer)
+        else:
+            self._prepared, call = started, started.call
+            self._held = call.inputs[call.graph.count_arguments() :]
+            self._weighting, self._weights = call.weighting or (None, [])
+            self.writes = bool(started.invocation.graph.written_inputs)
+            call.show_shapes()
+        self.counts = self._weighting.counts if self._weighting else []
+        self.terms: list[Term] = self._weighting.terms.items if self._weighting else []
+
+    def get_prepared(self) -> Prepared:
+        assert self._prepared is not None
+        return self._prepared
+
+    def list_parameters(self) -> list[Tensor]:
+        """Those that it trains, and no compiled model has."""
+        trained = (
+            x for x in self._held if isinstance(x, nn.Parameter) and x.requires_grad
+        )
+        return [each for each in trained if find_member(each) is None]
+
+    def needs(self, earlier: "MicroBatch") -> bool:
+        """Whether it reads a tensor that the other's forward has yet to compute."""
+        pending = earlier._prepared.call.list_pending() if earlier._prepared else []
+        return not self.is_idle and not set(map(id, pending)).isdisjoint(
+            map(id, self._held)
+        )
+
+    def weigh(self, totals: Tensor, share: float, factor: float | None) -> None:
+        """`totals` are the counts over all micro-batches, and `share` is of the rows."""
+        weighting = self._weighting
+        if self.is_idle or weighting is None:
+            self.weight = totals.new_full((), 0 if self.is_idle else factor or 0)
+            return
+        weights = weighting.find_weights(totals, share)
+        self.weight = weights[0] if weighting.is_plain else totals.new_ones(())
+        if self.is_eager and not weighting.is_plain:
+            assert self._loss is not None
+            dtype = torch.promote_types(self._loss.dtype, torch.float32)
+            self._loss = weighting.apply(
+                [w.to(self._loss.device, dtype) for w in weights]
+            )
+        for room, weight in zip(self._weights, weights, strict=False):
+            room.copy_(weight)
+
+    def run_early(self) -> None:
+        """Its forward, before its weights are known, if it leaves something behind."""
+        prepared = self._prepared
+        if (
+            self.is_idle
+            or prepared is None
+            or self._loss is not None
+            or not prepared.call.has_effects()
+        ):
+            return
+        if self._weights:
+            raise Error(
+                "a micro-batch has to run eagerly, after others whose results it may need "
+                "and whose terms cannot be weighted yet; put it first, or mend the graph break"
+            )
+        self._loss = prepared.run()
+
+    def run(self) -> Tensor:
+        loss = self.get_prepared().run() if self._loss is None else self._loss
+        self._loss = self._weighting = None
+        return loss
+
+    def take_back(self, error: MisfitError) -> None:
+        if self.is_idle:
+            return
+        if self._prepared is None or self._loss is not None:
+            raise Error(
+                f"{error}, after a later micro-batch had run. Call zero_grad() and repeat the step"
+            )
+        self._prepared.take_back(error)
+
+    def abandon(self) -> None:
+        if self._prepared is not None:
+            self._prepared.call.abandon()
+
+
+class _Unused(torch.autograd.Function):
+    """A loss whose backward reaches the weights' all-gather, but none of the weights."""
+
+    @staticmethod
+    def forward(ctx: Any, *weights: Tensor) -> Tensor:
+        ctx.count = len(weights)
+        return torch.zeros((), device=weights[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, ...]:
+        return (None,) * ctx.count
+
+
+def make_idle(engine: Engine, last: MicroBatch) -> MicroBatch:
+    """One that takes part in the collectives that `last` did, and has no effect."""
+    idle = copy.copy(last)
+    idle.is_idle, idle.counts, idle._loss = True, [], None
+    if last.is_eager:
+        with engine.running_eagerly(last.request, None) as weights:
+            idle._loss = _Unused.apply(*weights.values())
+    return idle
