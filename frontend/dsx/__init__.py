@@ -14,6 +14,7 @@ from dsx.errors import Error
 from dsx.exporting import export
 from dsx.gathering import gathered
 from dsx.measuring import metrics
+from dsx.meta import recording
 from dsx.offloading import offloaded
 from dsx.report import explain
 
@@ -37,6 +38,8 @@ __all__ = [
     "optim",
     "save",
 ]
+
+recording.watch()
 
 
 def __getattr__(name: str) -> Any:

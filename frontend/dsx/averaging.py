@@ -13,6 +13,7 @@ from dsx.modules import format_element, write_module
 from dsx.program import Program
 from dsx.ranks import Ranks
 from dsx.state.buckets import Bucket, find_member
+from dsx.state.sharded import writing
 
 
 def find_peer(place: int, count: int, step: int) -> int:
@@ -67,7 +68,10 @@ class Averager:
             update = self._compile(self._write(bucket.own.dtype)).functions["update"]
             inputs = [bucket.own, *places]
             bound = [inputs[binding.number] for binding in update.bindings]
-            update.executable.run("update", [bucket.length], bound, [], 0, ranks.mesh)
+            with writing(list(bucket.aliased)):
+                update.executable.run(
+                    "update", [bucket.length], bound, [], 0, ranks.mesh
+                )
             bucket.touch()
         self.steps += 1
         self.is_due = False

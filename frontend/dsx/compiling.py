@@ -15,6 +15,8 @@ from dsx.meta import building
 from dsx.options import Options, parse_options
 from dsx.planning import choosing
 from dsx.ranks import Ranks
+from dsx.state import origins
+from dsx.state.buckets import agree_on_aliases
 from dsx.state.int8 import hold_frozen_in_int8
 from dsx.state.names import list_tensors
 from dsx.state.parameters import check_compilable, copy_from_first_rank, find_device
@@ -143,6 +145,9 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
         chosen = dataclasses.replace(chosen, background_transport=background)
     engine = Engine(model, survey(model, chosen, ranks), ranks, file)
     engine.after_layout.append(lambda: _schedule_loss_scale(engine))
+    engine.after_layout.append(lambda: agree_on_aliases(model, ranks))
+    for parameter in model.parameters():
+        origins.note(parameter)
     try:
         choosing.attach(engine, options.get("example"))
     except Error:

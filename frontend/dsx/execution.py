@@ -18,7 +18,7 @@ from dsx.errors import Error
 from dsx.outputs import Contents, SplitOutput, get_plain
 from dsx.program import Function, Program
 from dsx.state.ledger import Ledger
-from dsx.state.loss_scale import downstream
+from dsx.state.loss_scale import downstream, mark_overflow
 from dsx.state.store import release_pages
 
 if TYPE_CHECKING:
@@ -284,6 +284,11 @@ class Invocation:
         for number, cotangent in cotangents.items():
             tensors["COTANGENT", number] = self.adapt_cotangent(number, cotangent)
         self._run_backwards(program, tensors, ledger)
+        for (role, _), gradient in (
+            tensors.items() if ("LOSS_SCALE", 0) in tensors else ()
+        ):
+            if role == "INPUT_GRAD" and gradient is not None:
+                mark_overflow(gradient)
 
     def _run_backwards(
         self, program: Program, tensors: Tensors, ledger: Ledger | None

@@ -68,8 +68,16 @@ def release_freed() -> None:
         trim(0)
 
 
-def _count_users(block: torch.Tensor) -> int:
-    return torch._C._storage_Use_Count(block.untyped_storage()._cdata)
+def _count_references(tensor: torch.Tensor) -> int:
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+_OWN_REFERENCES = _count_references(torch.empty(1, device=CPU)) - 1
+
+
+def count_users(tensor: torch.Tensor) -> int:
+    """The tensors that share its storage, itself included."""
+    return _count_references(tensor) - _OWN_REFERENCES
 
 
 class FramePool:
@@ -77,7 +85,6 @@ class FramePool:
 
     def __init__(self) -> None:
         self._blocks: list[torch.Tensor] = []
-        self._idle_users = _count_users(torch.empty(1, device=CPU))
         self._stream: torch.Stream | None = None
 
     @property
@@ -108,4 +115,4 @@ class FramePool:
         self._blocks = [block for block in self._blocks if not self._is_idle(block)]
 
     def _is_idle(self, block: torch.Tensor) -> bool:
-        return _count_users(block) <= self._idle_users
+        return count_users(block) <= 1

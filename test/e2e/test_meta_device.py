@@ -91,12 +91,14 @@ def test_equal_layers_get_different_values():
 
 
 class Scaled(nn.Module):
-    """Only its constructor sets `scale`."""
+    """Nothing sets `scale` on the meta device."""
 
     def __init__(self):
         super().__init__()
         self.layer = nn.Linear(4, 4)
-        self.scale = nn.Parameter(torch.ones(4))
+        self.scale = nn.Parameter(torch.empty(4))
+        if not self.scale.is_meta:
+            nn.init.ones_(self.scale)
 
     def forward(self, x):
         return self.layer(x) * self.scale

@@ -9,6 +9,7 @@ from torch import nn
 
 import dsx
 from dsx import cli
+from launch import launch
 
 
 def build(seed, inputs=64):
@@ -49,3 +50,34 @@ def test_a_checkpoint_of_format_2_still_loads():
     dsx.load(Path(__file__).parents[1] / "formats" / "checkpoint-2", model)
     assert model.weight.equal(before)
     assert model.bias.tolist() == [0, 1, 2]
+
+
+def build_layers():
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(4)))
+
+
+def freeze_after_training(path):
+    x = torch.ones(2, 8)
+    for zero in (0, 3):
+        model = dsx.compile(build_layers(), zero=zero)
+        model[:3].requires_grad_(False)
+        model[1].weight.data.neg_()
+        model(x).sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        # Of the shards, only the last rank's changes.
+        model[2].weight.data.add_(torch.arange(64).view(8, 8) == 63)
+        model.requires_grad_(False)
+        expected = model(x)
+        # They are kept by a run that has only loaded them, too.
+        for _ in range(2):
+            dsx.save(path, model, frozen=False)
+            model = dsx.compile(build_layers().requires_grad_(False), zero=zero)
+            dsx.load(path, model)
+            assert model(x).equal(expected)
+        with pytest.raises(SystemExit, match=r"lacks `0\.weight`; "):
+            cli.main(["merge", str(path), "-o", str(path / "merged")])
+
+
+def test_frozen_parameters_that_have_changed_are_kept(tmp_path):
+    launch(2, freeze_after_training, tmp_path)

@@ -196,12 +196,13 @@ def check_gathered(model: Net, oracle: Net) -> None:
     rank = dsx.data_shard(model)[0]
     with dsx.gathered(model), torch.no_grad():
         assert_close(model(**batch), oracle(**batch))
-        model.first.weight.zero_()
+        model.first.weight.mul_(0.5)
     with dsx.gathered(model.head, write=True, rank0_only=True), torch.no_grad():
         if rank == 0:
             model.head.weight.mul_(2)
             model.head.bias.add_(1)
     with torch.no_grad():
+        oracle.first.weight.mul_(0.5)
         oracle.head.weight.mul_(2)
         oracle.head.bias.add_(1)
     assert_close(model(**batch), oracle(**batch))

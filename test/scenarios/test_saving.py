@@ -72,8 +72,8 @@ def die_in_the_second_save(path):
     save_after_three_steps(path)
     write = Contribution.write
 
-    def write_half(self, file):
-        os.truncate(file, write(self, file).size // 2)
+    def write_half(self, file, permissions):
+        os.truncate(file, write(self, file, permissions).size // 2)
         os.kill(os.getpid(), signal.SIGKILL)
 
     if get_rank() == 1:
@@ -104,7 +104,7 @@ class Rotating(nn.Linear):
 
 @pytest.mark.full
 @on_ranks(2)
-def test_the_meta_device_gives_rotary_frequencies_or_names_them(tmp_path):
+def test_the_meta_device_gives_rotary_frequencies(tmp_path):
     oracle, batch = models.build("llama"), models.batch("llama", 2, 6)
     oracle.save_pretrained(folder := tmp_path / str(get_rank()), is_main_process=True)
     with torch.device("meta"):
@@ -112,8 +112,8 @@ def test_the_meta_device_gives_rotary_frequencies_or_names_them(tmp_path):
     dsx.compile(model, zero=3, weights=folder)
     torch.testing.assert_close(model(**batch).logits, oracle(**batch).logits)
     assert model.model.rotary_emb.inv_freq.equal(oracle.model.rotary_emb.inv_freq)
-    with pytest.raises(dsx.Error, match="`inv_freq`"):
-        dsx.compile(custom, zero=3)(draw(0))
+    dsx.compile(custom, zero=3)(draw(0))
+    assert custom.inv_freq.equal(Rotating().inv_freq)
 
 
 LAYERS, FEATURES = 12, 2048

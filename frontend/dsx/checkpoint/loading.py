@@ -165,17 +165,20 @@ def load(
         together.await_background()
         if engine is not None:
             check_not_gathered(engine, _CALLER)
-        opened.append(_Load(make_path(path, _CALLER), model, optimizer, engine))
+        opened[:] = [_Load(make_path(path, _CALLER), model, optimizer, engine)]
         call = [opened[0].reader.files[0].name, optimizer is None]
         return [call, generators.summarize(ranks.device) if ranks else {}]
 
     with torch.inference_mode(False), torch.no_grad():
-        offers = together.run_step(ranks, _CALLER, open_files)
-        if any(call != offers[0][0] for call, _ in offers):
-            raise Error(
-                "the ranks load different checkpoints, or only some an optimizer; "
-                "all must pass the same"
-            )
+        offers, before = together.run_step(ranks, _CALLER, open_files), None
+        # Another job may have saved between one rank's look and another's.
+        while (calls := [call for call, _ in offers]).count(calls[0]) < len(calls):
+            if calls == before:
+                raise Error(
+                    "the ranks load different checkpoints, or only some an optimizer; "
+                    "all must pass the same"
+                )
+            offers, before = together.run_step(ranks, _CALLER, open_files), calls
         summaries = [summary for _, summary in offers]
         together.run_step(ranks, _CALLER, opened[0].prepare, slow=True)
         together.run_step(ranks, _CALLER, lambda: opened[0].apply(summaries), slow=True)

@@ -52,17 +52,23 @@ def _list_kinds(optimizer: Optimizer) -> list[str]:
 def describe(model: torch.nn.Module, optimizer: Optimizer) -> Tree:
     groups = _name_parameters(model, optimizer)
     named = {name: parameter for group in groups for name, parameter in group.items()}
+    # Its hooks, or a subclass, may add entries at any level.
+    added = dict(optimizer.state_dict())
+    packed, state = added.pop("param_groups"), dict(added.pop("state"))
+    names = {
+        number: name
+        for settings, group in zip(packed, groups, strict=True)
+        for number, name in zip(settings["params"], group, strict=False)
+    }
+    own = {name: dict(state.pop(key)) for key, name in names.items() if key in state}
     return {
         "kinds": _list_kinds(optimizer),
         "groups": [
             settings | {"params": list(group)}
-            for settings, group in zip(optimizer.param_groups, groups, strict=True)
+            for settings, group in zip(packed, groups, strict=True)
         ],
-        "state": {
-            name: dict(optimizer.state[parameter])
-            for name, parameter in named.items()
-            if parameter in optimizer.state
-        },
+        "state": own,
+        "added": added | ({"state": state} if state else {}),
         "outside": {name: p for name, p in named.items() if name.startswith("#")},
     }
 
@@ -139,6 +145,8 @@ def _settle(optimizer: Optimizer, *_: Any) -> None:
     """Reads this rank's pieces of the state."""
     with torch.inference_mode(False), torch.no_grad():
         for parameter, state in optimizer.state.items():
+            if not isinstance(parameter, torch.Tensor):
+                continue
             member = find_member(parameter)
             for key, stored in state.items():
                 if not isinstance(stored, LazyTensor):
@@ -186,7 +194,9 @@ def plan(
             kept = {k: own[k] for k in (*_IMPLEMENTATION, "param_names") if k in own}
             settings = values.map_tensors(saved, StoredTensor.read)
             merged.append(own | settings | kept | {"params": list(group)})
-        optimizer.load_state_dict({"state": state, "param_groups": merged})
+        added = values.map_tensors(tree.get("added", {}), StoredTensor.read)
+        state |= added.get("state", {})
+        optimizer.load_state_dict(added | {"state": state, "param_groups": merged})
         if engine is not None and engine.parameters is None:
             _settle_later(optimizer, engine)
         else:

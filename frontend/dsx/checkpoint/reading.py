@@ -26,7 +26,7 @@ from torch.distributed.checkpoint.planner_helpers import (
 
 from dsx import limits
 from dsx.checkpoint import values
-from dsx.checkpoint.folder import read_manifest, refuse_corrupt
+from dsx.checkpoint.folder import RankFile, read_manifest, refuse_corrupt
 from dsx.checkpoint.stored import StoredTensor
 from dsx.state.boxes import Box, index
 
@@ -59,17 +59,16 @@ class Reader:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.files = read_manifest(path)
         self.tensors: dict[str, TensorStorageMetadata] = {}
         self._addresses: dict[str, list[_Address]] = collections.defaultdict(list)
         self._trees: list[dict[str, Any]] = []
         self._room = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._descriptors: list[int] = []
         weakref.finalize(self, _close, self._descriptors)
-        _allow_more_files(len(self.files))
+        self.files = self._open_files()
         with self.parsing():
             for rank in range(len(self.files)):
-                self._open(rank)
+                self._read_index(rank)
             for key, tensor in self.tensors.items():
                 found = sum(chunk.sizes.numel() for chunk in tensor.chunks)
                 if found != tensor.size.numel():
@@ -85,12 +84,24 @@ class Reader:
         except (ValueError, LookupError, TypeError) as error:
             refuse_corrupt(self.path, f"its index makes no sense ({error!r})")
 
-    def _open(self, rank: int) -> None:
+    def _open_files(self) -> list[RankFile]:
+        """Another job's save may replace the manifest, and remove its files."""
+        files = read_manifest(self.path)
+        _allow_more_files(len(files))
+        while len(self._descriptors) < len(files):
+            name = files[len(self._descriptors)].name
+            try:
+                self._descriptors.append(os.open(self.path / name, os.O_RDONLY))
+            except FileNotFoundError:
+                if (later := read_manifest(self.path)) == files:
+                    refuse_corrupt(self.path, f"{name} is missing")
+                _close(self._descriptors)
+                self._descriptors.clear()
+                files = later
+        return files
+
+    def _read_index(self, rank: int) -> None:
         file = self.files[rank]
-        try:
-            self._descriptors.append(os.open(self.path / file.name, os.O_RDONLY))
-        except FileNotFoundError:
-            refuse_corrupt(self.path, f"{file.name} is missing")
         size = os.fstat(self._descriptors[rank]).st_size
         if size != file.size or not 0 <= file.index_at < size:
             reason = f"{file.name} has {size} bytes, which {file} does not fit"

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -20,19 +20,22 @@ from dsx.checkpoint import (
     together,
     weights,
 )
+from dsx.checkpoint.draft import Destination, Draft
 from dsx.checkpoint.folder import (
+    HOOKED_FORMAT,
     PARTIAL_FORMAT,
     WHOLE_FORMAT,
-    Draft,
     RankFile,
     make_path,
 )
+from dsx.checkpoint.permissions import Permissions
 from dsx.checkpoint.writing import Contribution
 from dsx.devices import CPU
 from dsx.engine import Engine, get_engine
 from dsx.errors import Error
 from dsx.optim import ZeroOneAdam
 from dsx.ranks import Ranks
+from dsx.state.buckets import follow_views
 
 _CALLER = "dsx.save"
 
@@ -47,13 +50,22 @@ def check_not_gathered(engine: Engine, caller: str) -> None:
         raise Error(f"{caller} works on the shards; call it outside dsx.gathered")
 
 
+def _choose_format(shared: weights.Tree) -> int:
+    if (shared["hooks"] or {}).get("added") or (shared["optimizer"] or {}).get("added"):
+        return HOOKED_FORMAT
+    return PARTIAL_FORMAT if "left_out" in shared else WHOLE_FORMAT
+
+
 def _collect(
-    engine: Engine, optimizer: Optimizer | None, extra: Any, frozen: bool
-) -> Contribution:
-    """Sorts the state by who has it: all ranks, a replica of the model, or one."""
+    engine: Engine,
+    optimizer: Optimizer | None,
+    extra: Any,
+    left_out: Collection[str] | None,
+) -> tuple[Contribution, int]:
+    """Sorts the state by who has it: all ranks, a replica of the model, or one. Also
+    gives the format."""
     model, ranks = engine.model, engine.ranks
-    check_not_gathered(engine, _CALLER)
-    shared = weights.describe(model, frozen)
+    shared = weights.describe(model, left_out)
     shared |= {"mesh": progress.describe_mesh(engine)}
     shared |= {"progress": progress.describe(engine), "optimizer": None}
     replica: weights.Tree = {}
@@ -72,7 +84,7 @@ def _collect(
     contribution.add("own", own, ranks.index, f"rank{ranks.index}.")
     if optimizer is not None and (held := optimizers.describe_held(model, optimizer)):
         contribution.add("held", held, ranks.index, f"held{ranks.index}.")
-    return contribution
+    return contribution, _choose_format(shared)
 
 
 def _find_room(engine: Engine, size: int) -> torch.Tensor:
@@ -109,34 +121,51 @@ def _explaining(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _finish(
-    ranks: Ranks, draft: Draft, contribution: Contribution, version: int
-) -> None:
-    @_explaining(draft.path)
-    def write() -> RankFile:
-        return contribution.write(draft.locate(ranks.index))
+class _Job:
+    """A save whose state has been collected. All ranks make and finish it."""
 
-    @_explaining(draft.path)
-    def commit() -> None:
-        if ranks.index == 0:
-            draft.commit([RankFile(*file) for file in files], version)
+    def __init__(
+        self, ranks: Ranks, path: Path, contribution: Contribution, version: int
+    ) -> None:
+        self._path, self._contribution, self._version = path, contribution, version
+        # Only rank 0 has one.
+        self._draft: Draft | None = None
 
-    try:
-        files = together.run_step(ranks, _CALLER, write)
-        together.run_step(ranks, _CALLER, commit)
-    # After any other error a rank may still be writing. The next save clears up.
-    except together.RefusedError:
-        together.run_step(ranks, _CALLER, draft.abandon if ranks.index == 0 else list)
-        raise
+        @_explaining(path)
+        def begin() -> list[Any] | None:
+            if ranks.index > 0:
+                return None
+            self._draft = Draft(path)
+            folder, *rest = self._draft.destination
+            return [str(folder), *rest]
 
+        folder, token, found = together.run_step(ranks, _CALLER, begin)[0]
+        permissions = Permissions(*found) if found else None
+        self._destination = Destination(Path(folder), token, permissions)
 
-def _begin(ranks: Ranks, path: Path) -> Draft:
-    @_explaining(path)
-    def begin() -> list[str] | None:
-        return list(map(str, Draft.begin(path))) if ranks.index == 0 else None
+    def finish(self, ranks: Ranks) -> None:
+        draft, there = self._draft, self._destination
 
-    _, folder, token = together.run_step(ranks, _CALLER, begin)[0]
-    return Draft(path, Path(folder), token)
+        @_explaining(self._path)
+        def write() -> RankFile:
+            file = there.locate(ranks.index)
+            return self._contribution.write(file, there.permissions)
+
+        @_explaining(self._path)
+        def commit() -> None:
+            if draft is not None:
+                draft.commit([RankFile(*file) for file in files], self._version)
+
+        try:
+            files = together.run_step(ranks, _CALLER, write)
+            together.run_step(ranks, _CALLER, commit)
+        # After any other error a rank may still be writing. The next save clears up.
+        except together.RefusedError:
+            together.run_step(ranks, _CALLER, draft.abandon if draft else list)
+            raise
+        finally:
+            if draft is not None:
+                draft.close()
 
 
 def save(
@@ -151,47 +180,56 @@ def save(
     """Writes a checkpoint that `dsx.load` reads under any layout. All ranks call this.
 
     The folder `path` holds the whole of its earlier checkpoint or the whole of this
-    one, whenever a rank dies.
+    one, whenever a rank dies. Of jobs that save there at once, the last to finish wins.
 
     Args:
         extra: numbers, strings, tensors and containers of them, for `dsx.load` to
             return. Each rank may have its own.
         wait: if False, the state is copied to host memory and written while training
             goes on. The result is then a future, which ends when the checkpoint is
-            complete. The next save or load waits for it, and so does the process.
-        frozen: if False, the parameters that need no gradient are left out, as suits
-            adapters. `dsx.load` then leaves those as they are.
+            complete. The next save or load waits for it, and so does the process,
+            which exits with 1 if it has failed and the script has not asked.
+        frozen: if False, the parameters that need no gradient and have not changed
+            since `dsx.compile` are left out, as suits adapters. `dsx.load` then leaves
+            those as they are.
     """
     engine = get_engine(model, "save")
     ranks = engine.ranks
-    collected: list[Contribution] = []
+    collected: list[tuple[Contribution, int]] = []
 
-    def collect() -> list[Any]:
+    def offer() -> list[Any]:
         together.await_background()
+        check_not_gathered(engine, _CALLER)
         folder = make_path(path, _CALLER)
-        collected.append(_collect(engine, optimizer, extra, frozen))
-        if not wait:
-            collected[0].take_snapshot(functools.partial(_find_room, engine))
+        follow_views(model.parameters())
         call = [str(folder), bool(wait), optimizer is None, bool(frozen)]
-        return [call, collected[0].surplus]
+        return [call, [] if frozen else weights.list_untouched(model, optimizer)]
 
-    with torch.no_grad():
-        calls, surpluses = zip(*together.run_step(ranks, _CALLER, collect), strict=True)
+    def collect() -> int:
+        left_out = None if frozen else set.intersection(*map(set, untouched))
+        with torch.no_grad():
+            collected.append(_collect(engine, optimizer, extra, left_out))
+            contribution, _ = collected[0]
+            if not wait:
+                contribution.take_snapshot(functools.partial(_find_room, engine))
+        return contribution.surplus
+
+    calls, untouched = zip(*together.run_step(ranks, _CALLER, offer), strict=True)
     for rank, call in enumerate(calls):
         if call != calls[0]:
             raise Error(
                 f"rank 0 saves to {calls[0][0]} and rank {rank} to {call[0]}; all "
                 "must pass the same path, optimizer, `wait` and `frozen`"
             )
-    if sum(surpluses) != 0:
+    if sum(together.run_step(ranks, _CALLER, collect)) != 0:
         raise Error(
             "the ranks' pieces do not add up to whole tensors; all must pass the same "
             "optimizer, and the same sharded tensors in `extra`"
         )
-    draft = _begin(ranks, Path(calls[0][0]))
-    job = draft, collected[0], WHOLE_FORMAT if frozen else PARTIAL_FORMAT
+    job = _Job(ranks, Path(calls[0][0]), *collected[0])
     if wait:
-        _finish(ranks, *job)
+        job.finish(ranks)
         return None
-    aside = ranks.connect_aside()
-    return together.start_in_background(lambda: _finish(aside, *job))
+    return together.start_in_background(
+        functools.partial(job.finish, ranks.connect_aside())
+    )

@@ -1,6 +1,11 @@
 """Steps of a save or a load, each of which ends alike on all ranks."""
 
+import atexit
 import contextlib
+import ctypes
+import multiprocessing
+import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -86,3 +91,33 @@ def await_background() -> None:
     _pending.clear()
     if error is not None and not heard:
         raise Error(f"the earlier dsx.save with wait=False has failed: {error}")
+
+
+def _has_failed_unheard() -> bool:
+    try:
+        await_background()
+    except Error as error:
+        print(f"dsx.Error: {error}", file=sys.stderr, flush=True)
+        return True
+    return False
+
+
+def _end_process() -> None:
+    """Python ignores what a handler raises at exit. So the C library is to set the
+    status, once Python has run its other handlers and flushed its files."""
+    if _has_failed_unheard():
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)
+
+
+def _end_child() -> None:
+    """A child that `multiprocessing` has forked runs no handlers of `atexit`."""
+    if multiprocessing.parent_process() is not None and _has_failed_unheard():
+        sys.stdout.flush()
+        os._exit(1)
+
+
+atexit.register(_end_process)
+threading._register_atexit(_end_child)  # type: ignore[attr-defined]
+# The thread stays with the parent.
+os.register_at_fork(after_in_child=_pending.clear)

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from dsx.checkpoint import values
+from dsx.checkpoint import hooks, values
 from dsx.checkpoint.stored import StoredTensor
 from dsx.errors import Error
+from dsx.state import origins
 from dsx.state.names import list_names, list_state
 from dsx.state.store import release_pages
 
@@ -37,26 +38,41 @@ def _write_configuration(model: Any) -> dict[str, str]:
     return files
 
 
-def describe(model: torch.nn.Module, frozen: bool) -> Tree:
-    """Without `frozen`, such parameters are only named, with their shapes."""
+def list_untouched(model: torch.nn.Module, optimizer: Any) -> list[str]:
+    """The frozen parameters that, as far as this rank sees, were never trained or
+    written."""
+    stepped = getattr(optimizer, "state", {})
+    return [
+        name
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if not parameter.requires_grad
+        and not stepped.get(parameter)
+        and origins.is_unchanged(parameter)
+    ]
+
+
+def describe(model: torch.nn.Module, left_out: Collection[str] | None) -> Tree:
+    """The parameters in `left_out` are only named, with their shapes."""
+    states = {path: m.get_extra_state() for path, m in _find_stateful(model).items()}
+    # First, since a hook may bring the tensors up to date.
+    changes = hooks.describe(model, states)
     tensors, tied, firsts = {}, {}, dict[int, str]()
-    left_out = {}
-    parameters = {id(parameter) for parameter in model.parameters()}
+    shapes = {}
     for name, tensor in list_state(model):
-        if not frozen and id(tensor) in parameters and not tensor.requires_grad:
-            left_out[name] = tensor.shape
+        if name in (left_out or ()):
+            shapes[name] = tensor.shape
         elif (first := firsts.setdefault(id(tensor), name)) == name:
             tensors[name] = tensor
         else:
             tied[name] = first
-    stateful = _find_stateful(model)
     tree = {
         "model": tensors,
         "tied": tied,
-        "modules": {path: each.get_extra_state() for path, each in stateful.items()},
+        "modules": states,
+        "hooks": changes,
         "files": _write_configuration(model),
     }
-    return tree if frozen else tree | {"left_out": left_out}
+    return tree if left_out is None else tree | {"left_out": shapes}
 
 
 def _check_names(own: Collection[str], saved: Collection[str], what: str) -> None:
@@ -107,12 +123,25 @@ def plan(model: torch.nn.Module, tree: Tree) -> Callable[[], None]:
     pairs = _pair(model, saved, tree.get("left_out", {}))
     stateful = _find_stateful(model)
     _check_names(stateful, tree["modules"], "extra state of ")
+    # A checkpoint without this key does not say what the hooks gave.
+    changes = tree.get("hooks")
+    through_hooks = "hooks" in tree and hooks.are_needed(model, changes)
+
+    def read(names: Collection[str]) -> None:
+        for name, tensor in pairs:
+            if name in names:
+                saved[name].read_into(tensor)
+                release_pages()
 
     def load() -> None:
-        for name, tensor in pairs:
-            saved[name].read_into(tensor)
-            release_pages()
-        for path, state in tree["modules"].items():
-            stateful[path].set_extra_state(values.map_tensors(state, StoredTensor.read))
+        read(saved)
+        states = values.map_tensors(tree["modules"], StoredTensor.read)
+        if not through_hooks:
+            for path, state in states.items():
+                stateful[path].set_extra_state(state)
+            return
+        hooks.load(model, states, changes)
+        # Hooks that convert a tensor and back may round it.
+        read(changes["added"] if changes else ())
 
     return load

@@ -13,6 +13,7 @@ from dsx import limits, memory
 from dsx.checkpoint import values
 from dsx.checkpoint.direct import DirectWriter
 from dsx.checkpoint.folder import RankFile
+from dsx.checkpoint.permissions import Permissions, create
 from dsx.devices import CPU
 from dsx.errors import Error
 from dsx.ranks import Ranks
@@ -102,10 +103,10 @@ class Contribution:
             entry.held = copy.copy_(entry.read())
             release_pages()
 
-    def write(self, path: Path) -> RankFile:
+    def write(self, path: Path, permissions: Permissions | None) -> RankFile:
         """Returns when the bytes are on the disk, and lets go of the tensors."""
         entries, self._entries = self._entries, {}
-        with path.open("xb", buffering=0) as raw:
+        with create(path, permissions) as raw:
             file = DirectWriter(raw)
             tensors = {key: _write_entry(file, each) for key, each in entries.items()}
             index = json.dumps({"trees": self._trees, "tensors": tensors}).encode()

@@ -2,8 +2,8 @@
 
 import argparse
 import json
+import os
 import re
-import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +14,9 @@ import safetensors.torch
 from tqdm import tqdm
 
 from dsx import memory
-from dsx.checkpoint.folder import make_path
+from dsx.checkpoint import hooks
+from dsx.checkpoint.folder import MANIFEST, make_path
+from dsx.checkpoint.permissions import Permissions
 from dsx.checkpoint.stored import StoredTensor
 from dsx.errors import Error
 from dsx.state import int8
@@ -66,8 +68,49 @@ def _cut_shards(tensors: Mapping[str, StoredTensor], most: int) -> dict[str, lis
     }
 
 
-def _write(folder: Path, tree: Mapping[str, Any], most: int) -> None:
-    tensors = tree["model"]
+def _list_entries(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the model's `state_dict`, with a tied tensor under its first name."""
+    tied = {name: tree["model"][first] for name, first in tree["tied"].items()}
+    state = hooks.apply(tree["model"] | tied, tree["modules"], tree.get("hooks"))
+    firsts = dict[str, str]()
+    return {
+        name: value
+        for name, value in state.items()
+        if not isinstance(value, StoredTensor)
+        or firsts.setdefault(value.key, name) == name
+    }
+
+
+def _list_configurations(tree: Mapping[str, Any], output: Path) -> dict[str, bytes]:
+    """Those that `output` lacks."""
+    lacking = {}
+    for name in tree["files"].keys() & {"config.json", "generation_config.json"}:
+        file, text = output / name, tree["files"][name].encode()
+        if not os.path.lexists(file):
+            lacking[name] = text
+        elif not file.is_file() or file.read_bytes() != text:
+            raise Error(f"{output} already has another {name}; name another folder")
+    return lacking
+
+
+def _publish(draft: Path, output: Path, source: Permissions | None) -> None:
+    """Replaces no file, and opens none to those who cannot read the `source`."""
+    files, made = sorted(draft.iterdir()), []
+    try:
+        for file in files:
+            (output / file.name).touch(exist_ok=False)
+            made.append(output / file.name)
+        for file, place in zip(files, made, strict=True):
+            if source is not None:
+                source._replace(mode=source.mode & place.stat().st_mode).apply(file)
+            file.replace(place)
+    except OSError:
+        for place in made:
+            place.unlink()
+        raise
+
+
+def _write(folder: Path, tensors: Mapping[str, StoredTensor], most: int) -> None:
     shards = _cut_shards(tensors, most)
     for file, names in tqdm(shards.items(), unit="file", disable=None, leave=False):
         safetensors.torch.save_file(
@@ -83,9 +126,6 @@ def _write(folder: Path, tree: Mapping[str, Any], most: int) -> None:
         }
         text = json.dumps(index, indent=2)
         (folder / "model.safetensors.index.json").write_text(text + "\n")
-    for name in ("config.json", "generation_config.json"):
-        if name in tree["files"]:
-            (folder / name).write_text(tree["files"][name], encoding="utf-8")
 
 
 def _run(arguments: argparse.Namespace) -> None:
@@ -93,7 +133,10 @@ def _run(arguments: argparse.Namespace) -> None:
 
     output = make_path(arguments.output, "dsx merge")
     try:
-        tree = Reader(make_path(arguments.checkpoint, "dsx merge")).get_tree("shared")
+        reader = Reader(path := make_path(arguments.checkpoint, "dsx merge"))
+        names = [MANIFEST, *(file.name for file in reader.files)]
+        permissions = Permissions.find(path / name for name in names)
+        tree = reader.get_tree("shared")
         if left_out := tree.get("left_out"):
             raise Error(
                 f"{arguments.checkpoint} was saved with frozen=False, and lacks "
@@ -108,12 +151,20 @@ def _run(arguments: argparse.Namespace) -> None:
         for file in output.iterdir():
             if _WEIGHTS.fullmatch(file.name):
                 raise Error(f"{output} already has {file.name}; name another folder")
+        configurations, entries = (
+            _list_configurations(tree, output),
+            _list_entries(tree),
+        )
+        tensors = {k: v for k, v in entries.items() if isinstance(v, StoredTensor)}
         # So that a failure leaves no model that lacks a part.
         with tempfile.TemporaryDirectory(dir=output, prefix=".") as draft:
-            _write(Path(draft), tree, arguments.max_shard_size)
-            for file in sorted(Path(draft).iterdir()):
-                shutil.move(file, output / file.name)
+            _write(Path(draft), tensors, arguments.max_shard_size)
+            for name, text in configurations.items():
+                Path(draft, name).write_bytes(text)
+            _publish(Path(draft), output, permissions)
     except (OSError, safetensors.SafetensorError) as error:
         raise Error(f"cannot merge into {output}: {error}") from None
-    count = sum(tensor.numel() for tensor in tree["model"].values())
-    print(f"Wrote {output}: {len(tree['model'])} tensors, {count:,} elements")
+    count = sum(tensor.numel() for tensor in tensors.values())
+    print(f"Wrote {output}: {len(tensors)} tensors, {count:,} elements")
+    if others := entries.keys() - tensors.keys():
+        print(f"It lacks {list_names(others)}, since safetensors holds only tensors")

@@ -1,10 +1,12 @@
 """DeepSpeed's folder of checkpoints: one for each tag, and `latest` names the last."""
 
 import os
+import secrets
 from pathlib import Path
 
 from dsx.checkpoint import together
 from dsx.checkpoint.folder import MANIFEST
+from dsx.checkpoint.permissions import Permissions, create
 from dsx.errors import Error
 from dsx.ranks import Ranks
 
@@ -14,10 +16,11 @@ _LATEST = "latest"
 def mark_latest(ranks: Ranks, folder: Path, tag: str) -> None:
     def write() -> None:
         if ranks.index == 0:
-            with (draft := folder / f".{_LATEST}.partial").open("w") as file:
-                file.write(tag)
-                file.flush()
-                os.fsync(file.fileno())
+            # Another job may be doing the same.
+            draft = folder / f".{_LATEST}.{secrets.token_hex(8)}.partial"
+            with create(draft, Permissions.find([folder / _LATEST])) as file:
+                file.write(tag.encode())
+                os.fsync(file)
             draft.replace(folder / _LATEST)
 
     together.run_step(ranks, "engine.save_checkpoint", write)

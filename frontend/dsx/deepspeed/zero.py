@@ -10,6 +10,7 @@ import torch
 from dsx.engine import list_engines
 from dsx.errors import Error
 from dsx.gathering import gathered
+from dsx.state.fingerprints import take_fingerprint
 from dsx.state.lazy import LazyTensor
 from dsx.state.sharded import ShardedTensor
 
@@ -34,19 +35,14 @@ def _find_holder(model: torch.nn.Module, wanted: set[int]) -> torch.nn.Module:
     return model
 
 
-def _get_local(parameter: torch.Tensor) -> torch.Tensor:
-    local = parameter.piece if isinstance(parameter, ShardedTensor) else parameter
-    return local.detach()
-
-
 @contextlib.contextmanager
 def _refusing_lost_edits(parameters: list[torch.Tensor]) -> Iterator[None]:
-    """The module holds stand-ins meanwhile, and only edits of those are kept."""
+    """The module holds stand-ins meanwhile, and only edits of those reach all ranks."""
     held = [p for p in parameters if not isinstance(p, LazyTensor)]
-    before = [_get_local(parameter).clone() for parameter in held]
+    before = [take_fingerprint(parameter) for parameter in held]
     yield
-    for parameter, values in zip(held, before, strict=True):
-        if not torch.allclose(_get_local(parameter), values, 0, 0, equal_nan=True):
+    for parameter, fingerprint in zip(held, before, strict=True):
+        if take_fingerprint(parameter) != fingerprint:
             raise Error(
                 "a parameter was changed inside zero.GatheredParameters through a "
                 "reference from outside the block; reach it through its module, as in "
@@ -62,7 +58,7 @@ def GatheredParameters(  # noqa: N802
     enabled: bool = True,
 ) -> Iterator[None]:
     """`dsx.gathered` on the smallest module that holds `params`, if they are sharded
-    or at stage 3. With `modifier_rank=0`, that rank's edits are kept."""
+    or at stage 3. With `modifier_rank=0`, only that rank's edits count."""
     given = [params] if isinstance(params, torch.Tensor) else list(params)
     with contextlib.ExitStack() as stack:
         for engine in list_engines() if enabled else ():

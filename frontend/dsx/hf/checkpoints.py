@@ -3,14 +3,14 @@
 import contextlib
 import json
 import re
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from dsx.checkpoint import together
+from dsx.checkpoint import draft, together
+from dsx.checkpoint.folder import MANIFEST
 from dsx.engine import Engine
 from dsx.errors import Error
 from dsx.gathering import gathered_on_host
@@ -51,16 +51,21 @@ def write_whole(engine: Engine, write: Callable[[], None]) -> None:
 def find_state(checkpoint: str) -> Path | None:
     """There is none with `save_only_model`, or from transformers' own Trainer."""
     folder = Path(checkpoint, SUBFOLDER)
-    return folder if folder.is_dir() else None
+    return (
+        folder
+        if (folder / MANIFEST).exists() or any(folder.glob("*.dsxdata"))
+        else None
+    )
 
 
-def disown(engine: Engine, checkpoint: Path) -> None:
+def disown(engine: Engine, checkpoint: Path, replaces_state: bool) -> None:
     """Before a save over an earlier run's, so that the two are never taken for one."""
 
     def remove() -> None:
         if engine.ranks.index == 0:
             (checkpoint / _STATE).unlink(missing_ok=True)
-            shutil.rmtree(checkpoint / SUBFOLDER, ignore_errors=True)
+            if not replaces_state:
+                draft.discard(checkpoint / SUBFOLDER)
 
     together.run_step(engine.ranks, "Trainer.train", remove, slow=True)
 

@@ -164,7 +164,24 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _clips_in_its_step(self) -> bool:
         return getattr(self.optimizer, "max_grad_norm", None) == _get_limit(self.args)
 
+    def _are_gradients_watched(self) -> bool:
+        """Whether the script's code runs between the clipping and `zero_grad`."""
+        optimizer, stock = self.optimizer, transformers.TrainerCallback
+        hooks = (
+            optimizer._optimizer_step_pre_hooks,
+            optimizer._optimizer_step_post_hooks,
+        )
+        return any(hooks) or any(
+            getattr(getattr(callback, event), "__func__", None)
+            is not vars(stock)[event]
+            for callback in self.callback_handler.callbacks
+            for event in ("on_pre_optimizer_step", "on_optimizer_step")
+        )
+
     def _clip_grad_norm(self, model: Any) -> Any:
+        # The step would leave `.grad` unclipped, and clip what a callback made of it.
+        if self._clips_in_its_step() and self._are_gradients_watched():
+            self.optimizer.max_grad_norm = None
         return None if self._clips_in_its_step() else super()._clip_grad_norm(model)
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
@@ -239,7 +256,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         name = f"checkpoint-{self.state.global_step}"
-        checkpoints.disown(self._engine, Path(self._get_output_dir(trial), name))
+        folder = Path(self._get_output_dir(trial), name)
+        checkpoints.disown(self._engine, folder, not self.args.save_only_model)
         super()._save_checkpoint(model, trial)
         # No rank may look for it before rank 0 has ended it.
         self.accelerator.wait_for_everyone()

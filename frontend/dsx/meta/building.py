@@ -1,6 +1,7 @@
 """Gives each tensor on the meta device a source of values. Buffers take theirs at
 once, and parameters when the first call has given each rank its pieces."""
 
+import collections
 import contextlib
 import functools
 import os
@@ -16,6 +17,7 @@ from dsx.meta import files, transformers_names
 from dsx.meta.initializers import Initializers
 from dsx.options import Options
 from dsx.ranks import Ranks
+from dsx.state.aliases import find_span, overlap
 from dsx.state.lazy import Contents, LazyTensor, Source, replace_tensor
 from dsx.state.names import list_names, list_state, list_tensors
 
@@ -43,6 +45,20 @@ def _check_attributes(model: torch.nn.Module) -> None:
                     "neither a parameter nor a buffer, so nothing gives it values; "
                     "make it with device='cpu', or register it as a buffer"
                 )
+
+
+def _check_ties(model: torch.nn.Module) -> None:
+    """Each tensor gets memory of its own."""
+    spans = collections.defaultdict[int, dict[str, range]](dict)
+    for name, tensor in list_tensors(model):
+        if tensor.is_meta:
+            others, span = spans[tensor.untyped_storage()._cdata], find_span(tensor)
+            if tie := next((n for n, s in others.items() if overlap(s, span)), None):
+                raise Error(
+                    f"`{tie}` and `{name}` share a storage on the meta device; make "
+                    "them one Parameter, or build them off the meta device"
+                )
+            others[name] = span
 
 
 def _is_transformers(model: torch.nn.Module) -> bool:
@@ -118,8 +134,7 @@ def _make_lazy(
             source: Source = stored.contents.source
         else:
             assert initializers is not None
-            blank = torch.empty_like(tensor)
-            source = functools.partial(initializers.fill, name, blank)
+            source = functools.partial(initializers.fill, name)
         lazy = LazyTensor(Contents(source), tensor.shape, tensor.dtype, device)
         if is_parameter:
             replace_tensor(tensor, lazy)
@@ -145,4 +160,5 @@ def give_sources(model: torch.nn.Module, options: Options, ranks: Ranks) -> None
     seed = ranks.exchange(own, "the seed of the initialisers")[0]
     with ranks.sharing_errors(), torch.no_grad():
         _check_attributes(model)
+        _check_ties(model)
         _make_lazy(model, options, seed, choose_device(model))

@@ -1,9 +1,11 @@
-"""Runs a model's own initialisers for one tensor at a time.
+"""Gives one tensor at a time the values that its constructor would have.
 
-They run on a twin of the model in which that tensor alone has memory. Its seed follows
-from its name, so its values depend neither on the layout nor on who draws them.
+Its history is replayed. Initialisers that have not run yet do so on a twin of the model
+in which that tensor alone has memory. Seeds follow from the model's structure, so the
+values depend neither on the layout nor on who draws them.
 """
 
+import collections
 import contextlib
 import copy
 import functools
@@ -16,26 +18,48 @@ import torch
 from dsx.agreement import digest
 from dsx.devices import CPU
 from dsx.errors import Error
+from dsx.meta import recording
+from dsx.meta.history import Replay, Step, View, find_history
 from dsx.state import boxes
+from dsx.state.names import list_tensors
 
 _REMEDY = (
-    "give its module a reset_parameters() that sets it, or build it off the meta device"
+    "import dsx first and set it within `with torch.device('meta'):`, or build it off "
+    "the meta device"
 )
 
+_VERSIONS = torch._C.DispatchKey.ADInplaceOrView
 
-def _list_initializers(chain: Sequence[torch.nn.Module]) -> list[Callable[[], Any]]:
+Choice = Callable[[Any], bool]
+"""Whether to run a method that initialises."""
+
+
+def _list_initializers(
+    chain: Sequence[torch.nn.Module], choose: Choice
+) -> list[Callable[[], Any]]:
     """Of the last module of `chain`, which the others lead to from the root."""
     module = chain[-1]
     own = ("reset_parameters", "_reset_parameters")
     found = [getattr(module, name) for name in own if hasattr(module, name)]
+    found = list(filter(choose, found))
     for owner in reversed(chain):
         if (method := getattr(owner, "_init_weights", None)) is None:
             continue
         if inspect.signature(method).parameters:
-            return [*found, functools.partial(method, module)]
-        if owner is module:
+            return found + [functools.partial(method, module)] * choose(method)
+        if owner is module and choose(method):
             found.append(method)
     return found
+
+
+def _is_library(method: Any) -> bool:
+    return getattr(method, "__name__", "") == "_init_weights"
+
+
+def _is_uncalled(method: Any) -> bool:
+    """A model for the meta device may leave its `reset_parameters` to the framework."""
+    code = getattr(inspect.unwrap(method), "__code__", None)
+    return code is not None and code not in recording.called_initializers
 
 
 def _get_table(module: torch.nn.Module, key: str) -> dict[str, Any]:
@@ -47,63 +71,123 @@ class Initializers:
         self._seed = seed
         tensors = (*model.parameters(), *model.buffers())
         self._twin = copy.deepcopy(model, {id(t): _make_meta(t) for t in tensors})
+        # Of each tensor on the meta device: its history, and its unrecorded writes.
+        self._views: dict[str, View] = {}
+        self._unrecorded: dict[str, int] = {}
+        for name, tensor in list_tensors(model):
+            if tensor.is_meta:
+                self._unrecorded[name] = 0 if find_history(tensor) else tensor._version
+                self._views[name] = View.take(tensor)
+        # For each step, the first tensor that needs it, and a number for its seed.
+        self._steps: dict[Step, tuple[str, int]] = {}
+        pending = collections.deque(self._views.items())
+        while pending:
+            name, view = pending.popleft()
+            for step in view.history.steps[: view.length]:
+                if step not in self._steps:
+                    self._steps[step] = name, len(self._steps)
+                    others = (
+                        v for v in step.list_views() if v.history is not view.history
+                    )
+                    pending.extend((name, other) for other in others)
+
+    def _seed_for(self, *place: Any) -> None:
+        torch.default_generator.manual_seed(digest((self._seed, *place)) % 2**63)
 
     @contextlib.contextmanager
-    def _running(self, seed: int) -> Iterator[None]:
-        """Undoes what initialisers do to the twin and to the generator."""
+    def _restoring_twin(self) -> Iterator[None]:
         modules = list(self._twin.modules())
         tables: list[dict[str, Any]] = [
             t for each in modules for t in (each._parameters, each._buffers) if t
         ]
         before = [dict(table) for table in tables]
         try:
-            with (
-                torch.inference_mode(False),
-                torch.no_grad(),
-                torch.random.fork_rng(devices=[]),
-                CPU,
-            ):
-                torch.default_generator.manual_seed(seed)
-                yield
+            yield
         finally:
             for table, entries in zip(tables, before, strict=True):
                 table.update(entries)
 
-    def _run(self, name: str, start: torch.Tensor) -> torch.Tensor:
+    def _run(self, name: str, start: torch.Tensor, choose: Choice) -> torch.Tensor:
         """What the initialisers make of `start` in the place of `name`. Those of
         the modules around its own come later, as they do in a constructor."""
         *steps, key = name.split(".")
         chain = [self._twin]
         for step in steps:
             chain.append(chain[-1].get_submodule(step))
+        initializers = [
+            initializer
+            for length in range(len(chain), 0, -1)
+            for initializer in _list_initializers(chain[:length], choose)
+        ]
+        if not initializers:
+            return start
         table = _get_table(chain[-1], key)
         if table is chain[-1]._parameters:
             start = torch.nn.Parameter(start, table[key].requires_grad)
-        with self._running(digest((self._seed, name)) % 2**63):
+        with self._restoring_twin():
             table[key] = start
-            for length in range(len(chain), 0, -1):
-                for initializer in _list_initializers(chain[:length]):
-                    initializer()
+            for initializer in initializers:
+                initializer()
             result: torch.Tensor = table[key].detach()
         return result
 
-    def fill(self, name: str, like: torch.Tensor, own: Sequence[boxes.Box]) -> None:
-        def run(value: float) -> torch.Tensor:
-            start = torch.full(like.shape, value, dtype=like.dtype, device=CPU)
+    def _prepare(self, step: Step, target: torch.Tensor) -> None:
+        name, number = self._steps[step]
+        self._seed_for(number)
+        if step.function is not None:
+            return
+        if not self._has_library(name):
+            raise Error(
+                f"`{name}` needs the initialiser of the transformers model that it was "
+                "built in; compile a module that holds that whole model"
+            )
+        is_blank = step.target.length == 0
+        target.copy_(self._run(name, target, lambda m: is_blank or _is_library(m)))
+
+    def _has_library(self, name: str) -> bool:
+        steps = name.split(".")
+        paths = (".".join(steps[:length]) for length in range(len(steps)))
+        return any(hasattr(self._twin.get_submodule(p), "_init_weights") for p in paths)
+
+    def _draw(self, name: str, blank: int) -> torch.Tensor:
+        view = self._views[name]
+        values = Replay(blank, self._prepare).read(view)
+        if view.length and not view.history.is_default:
+            return values
+        self._seed_for(name)
+        values = self._run(name, values.data, _is_uncalled if view.length else bool)
+        if self._unrecorded[name] > values._version:
+            raise Error(f"`{name}` was initialised before dsx could see it; {_REMEDY}")
+        return values
+
+    def fill(self, name: str, own: Sequence[boxes.Box]) -> None:
+        def draw(blank: int) -> torch.Tensor:
             try:
-                return self._run(name, start)
+                with (
+                    recording.paused(),
+                    # Within an op on a lazy tensor, versions would not be counted.
+                    torch._C._SetExcludeDispatchKeyGuard(_VERSIONS, False),
+                    torch.inference_mode(False),
+                    torch.no_grad(),
+                    torch.random.fork_rng(devices=[]),
+                    CPU,
+                ):
+                    return self._draw(name, blank)
+            except Error:
+                raise
             except Exception as error:
                 raise Error(
-                    f"the initialisers of `{name}` raised {error!r}. They run with "
-                    f"all other tensors on the meta device; {_REMEDY}"
+                    f"the initialisers of `{name}` raised {error!r}. They run on the "
+                    f"CPU, with other tensors on the meta device; {_REMEDY}"
                 ) from error
 
-        inexact = like.is_floating_point() or like.is_complex()
-        whole = run(torch.nan if inexact else 0)
+        # These bytes are a NaN of any type.
+        like, whole = self._views[name], draw(0xFF)
+        inexact = like.dtype.is_floating_point or like.dtype.is_complex
         if (
             whole.is_meta
             or whole.shape != like.shape
-            or (whole.isnan().any() if inexact else not whole.equal(run(1)))
+            or (whole.isnan().any() if inexact else not whole.equal(draw(0)))
         ):
             raise Error(f"the model's initialisers leave `{name}` unset; {_REMEDY}")
         boxes.copy_from(whole, own)

@@ -13,7 +13,7 @@ from dsx.optim.update import Update
 from dsx.program import Program
 from dsx.state.buckets import Bucket, Member, find_member
 from dsx.state.loss_scale import downstream
-from dsx.state.sharded import ShardedTensor
+from dsx.state.sharded import ShardedTensor, get_held
 from dsx.state.store import release_pages
 
 Group = dict[str, Any]
@@ -74,6 +74,11 @@ class CompiledOptimizer(torch.optim.Optimizer):
         # Each parameter's steps, and those since the plan. The host does not know
         # them, since a GPU decides by itself to skip one.
         self._counters = self._taken = torch.empty(0)
+        # What the last step left of them, to notice the script's edits by.
+        self._counted = self._counters
+        self._counted_version = 0
+        # The state tensors in which the script could put other memory, by `.data`.
+        self._movable: list[torch.Tensor] = []
 
     def __getstate__(self) -> dict[str, Any]:
         limits = {"max_grad_norm": self.max_grad_norm, "grad_norm": self.grad_norm}
@@ -106,8 +111,20 @@ class CompiledOptimizer(torch.optim.Optimizer):
         states = [
             id(value) for state in self.state.values() for value in state.values()
         ]
+        states += [get_held(tensor).data_ptr() for tensor in self._movable]
         modes = [self.max_grad_norm is None, not downstream.scales]
         return [roster, present, rules, states, modes]
+
+    def _are_counts_edited(self) -> bool:
+        """The values on a GPU cannot be compared without waiting for it."""
+        counters = self._counters
+        return counters._version != self._counted_version or (
+            counters.is_cpu and not counters.equal(self._counted)
+        )
+
+    def _note_counts(self) -> None:
+        self._counted_version = self._counters._version
+        self._counted = self._counters.clone()
 
     def _get_age(self, parameter: torch.Tensor, rule: Rule) -> int:
         state = self.state.get(parameter, {})
@@ -180,6 +197,9 @@ class CompiledOptimizer(torch.optim.Optimizer):
             for index, (parameter, _, _) in enumerate(entries):
                 self.state[parameter]["step"] = self._counters[index].detach()
         self._states = [list(state.values()) for state in self.state.values()]
+        kinds = torch.Tensor, ShardedTensor
+        self._movable = [t for state in self._states for t in state if type(t) in kinds]
+        self._note_counts()
         self._situation = self._survey()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -189,7 +209,7 @@ class CompiledOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.inference_mode(False), torch.no_grad():
-            if self._survey() != self._situation:
+            if self._survey() != self._situation or self._are_counts_edited():
                 self._plan()
             if self._update is None:
                 clips = self.max_grad_norm is not None
@@ -219,4 +239,5 @@ class CompiledOptimizer(torch.optim.Optimizer):
         self.grad_norm = None if self.max_grad_norm is None else update.norm.clone()
         self._counters += took
         self._taken += took
+        self._note_counts()
         return took

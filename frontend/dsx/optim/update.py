@@ -14,6 +14,7 @@ from dsx.optim.update_module import write_update
 from dsx.options import Options
 from dsx.program import Program
 from dsx.state.loss_scale import LossScale, downstream
+from dsx.state.sharded import writing
 
 
 def _find_engine(segments: Sequence[Segment]) -> Engine | None:
@@ -70,7 +71,7 @@ class Update:
         engine = _find_engine(segments)
         self.mesh = engine.ranks.mesh if engine else None
         axes = engine.ranks.axes if engine else ()
-        self._buckets = {segment.bucket for segment in segments if segment.bucket}
+        self._buckets = list(dict.fromkeys(s.bucket for s in segments if s.bucket))
         self.device = _find_device(segments)
         self._skips = bool(self._find_scales())
         # The norm is also what shows an overflow.
@@ -89,17 +90,12 @@ class Update:
         self.norm = torch.zeros_like(self._limit)
         self._inputs = list(torch.split(self.settings, widths)) + [self._limit] * clips
         self._symbols = []
-        # Parameters in no bucket, and their input. Their tensors may change.
-        self._loose: list[tuple[torch.Tensor, int]] = []
+        # Where each segment's weights and gradients go. Those may move between steps.
+        self._places: list[tuple[Segment, int]] = []
         for segment in segments:
-            if segment.bucket is None:
-                self._loose.append((segment.parameters[0], len(self._inputs)))
-                pair = [segment.parameters[0]] * 2
-            else:
-                flats = segment.bucket.own, segment.bucket.get_gradients()
-                pair = [flat[segment.own] for flat in flats]
-            self._inputs += pair + get_state(segment)
-            self._symbols.append(pair[0].numel())
+            self._places.append((segment, len(self._inputs)))
+            self._inputs += [self.norm, self.norm, *get_state(segment)]
+            self._symbols.append(segment.size)
         self._symbols += [
             size * segment.bucket.is_first_holder()
             for segment, size in zip(segments, self._symbols, strict=True)
@@ -110,24 +106,30 @@ class Update:
     def _find_scales(self) -> set[LossScale]:
         return downstream.find_scales(bucket.loss_scale for bucket in self._buckets)
 
-    def run(self, limit: float | None) -> torch.Tensor | bool:
-        """Returns whether it took the step, which only the device may know."""
-        self._limit.fill_(math.inf if limit is None else limit)
+    def _launch(self) -> None:
         inputs = self._inputs.copy()
-        for parameter, index in self._loose:
-            inputs[index : index + 2] = (
-                parameter.contiguous(),
-                _read_gradient(parameter),
-            )
+        for segment, index in self._places:
+            if (bucket := segment.bucket) is not None:
+                pair = bucket.own[segment.own], bucket.get_gradients()[segment.own]
+            else:
+                (parameter,) = segment.parameters
+                pair = parameter.contiguous(), _read_gradient(parameter)
+            inputs[index : index + 2] = pair
         function = self._function
         bound = [
             inputs[binding.number] if binding.role == "INPUT" else self.norm
             for binding in function.bindings
         ]
         function.executable.run("update", self._symbols, bound, [], 0, self.mesh)
-        for parameter, index in self._loose:
-            if inputs[index] is not parameter:
-                parameter.copy_(inputs[index])
+        for segment, index in self._places:
+            if segment.bucket is None and inputs[index] is not segment.parameters[0]:
+                segment.parameters[0].copy_(inputs[index])
+
+    def run(self, limit: float | None) -> torch.Tensor | bool:
+        """Returns whether it took the step, which only the device may know."""
+        self._limit.fill_(math.inf if limit is None else limit)
+        with writing([m for bucket in self._buckets for m in bucket.aliased]):
+            self._launch()
         for bucket in self._buckets:
             bucket.touch()
         torch.autograd.graph.increment_version(self._whole)

@@ -1,7 +1,9 @@
 """The flat storage that parameters move into, and the gradients beside it."""
 
 import functools
+import sys
 import weakref
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -9,11 +11,13 @@ from dsx import memory
 from dsx.errors import Error
 from dsx.program import BucketLayout
 from dsx.ranks import WORLD, Ranks
+from dsx.state import origins
+from dsx.state.aliases import Home
 from dsx.state.deferred import DeferredGradient, refuse_deferred
 from dsx.state.lazy import LazyTensor, replace_tensor
-from dsx.state.loss_scale import LossScale
+from dsx.state.loss_scale import LossScale, mark_overflow
 from dsx.state.pieces import Piece
-from dsx.state.sharded import Place, ShardedTensor
+from dsx.state.sharded import Place, ShardedTensor, get_held
 from dsx.state.store import Store, release_pages
 
 _members: weakref.WeakValueDictionary[int, "Member"] = weakref.WeakValueDictionary()
@@ -21,6 +25,25 @@ _members: weakref.WeakValueDictionary[int, "Member"] = weakref.WeakValueDictiona
 
 def find_member(parameter: torch.Tensor) -> "Member | None":
     return _members.get(id(parameter))
+
+
+def follow_views(parameters: Iterable[torch.Tensor]) -> None:
+    """Before they are read: the script may have written through a view."""
+    for member in filter(None, map(find_member, parameters)):
+        if member in member.bucket.aliased:
+            member.follow_views()
+
+
+def agree_on_aliases(model: torch.nn.Module, ranks: Ranks) -> None:
+    """After the layout. All ranks must help one that has a view of a sharded tensor."""
+    follow_views(model.parameters())
+    sharded = [m for m in map(find_member, model.parameters()) if m and m.place]
+    own = [member.name for member in sharded if member.home]
+    names = set().union(*ranks.exchange(own, "the parameters that have views"))
+    for member in sharded:
+        member.bucket.aliased.pop(member, None)
+        if member.name in names:
+            member.bucket.aliased[member] = None
 
 
 class Member:
@@ -41,8 +64,11 @@ class Member:
         self.own = bucket.clip(self.whole)
         self.place = bucket.locate(name, self._part, self.whole)
         self._address = 0
+        self.home: Home | None = None
         self._gradient: torch.Tensor | None = None
         self._gradient_address = 0
+        # Whether the script may have got hold of that since its last release.
+        self._is_gradient_out = False
         # Whether reduced gradients lie beneath the deferred ones.
         self._reduced_before = False
         _members[id(parameter)] = self
@@ -65,73 +91,208 @@ class Member:
     def note_address(self) -> None:
         """After the parameter, or its bucket's memory, has moved."""
         if self.place is None:
-            self._address = self.bucket.own[self.own].data_ptr()
+            self._address = self.parameter.data_ptr()
+        if self._gradient is not None:
+            self._gradient_address = get_held(self._gradient).data_ptr()
+
+    def stay_at(self, values: torch.Tensor) -> None:
+        """Makes `values`, which other tensors may share, the parameter's home."""
+        self.home = Home(values, self.parameter, stays=self.place is None)
+        self.bucket.aliased[self] = None
 
     def move_in(self) -> None:
-        """Copies the parameter into the bucket and makes it refer to the copy."""
+        """Copies the parameter into the bucket and makes it refer to the copy, unless
+        it is whole and has a home."""
         bucket, parameter = self.bucket, self.parameter
-        gradient, values = parameter.grad, parameter.detach()
+        if isinstance(parameter, LazyTensor):
+            self._read_in(parameter)
+            return
+        if memory.count_users(parameter) > 1:
+            self.stay_at(parameter)
+        values = parameter.detach()
         if self.place is None:
-            if isinstance(values, LazyTensor):
-                values.read_into(whole := self.show(bucket.own))
-                replace_tensor(parameter, torch.nn.Parameter(whole, False))
-                parameter.grad = gradient
-            else:
-                parameter.data = self.show(bucket.own).copy_(values)
+            copy = self.show(bucket.own).copy_(values)
+            if self.home is None:
+                parameter.data = copy
             self.note_address()
             return
-        piece = bucket.own[self.own]
-        if isinstance(values, LazyTensor):
-            values.read_into(ShardedTensor(piece, self.place, bucket.touch))
-        elif bucket.layout.resident and bucket.is_held:
+        if bucket.layout.resident and bucket.is_held:
             bucket.weights[self.whole].view(self._part.shape).copy_(
                 self._part.cut(values)
             )
         else:
-            piece.copy_(self.place.cut(values))
-        parameter.grad = None
-        replace_tensor(parameter, ShardedTensor(piece, self.place, bucket.touch))
-        if gradient is not None:
-            parameter.grad = gradient
-            self.claim_gradient()
+            bucket.own[self.own].copy_(self.place.cut(values))
+        self._become(self._show_weights())
+
+    def _show_weights(self) -> torch.Tensor:
+        shown = self.show(self.bucket.own)
+        if isinstance(shown, ShardedTensor):
+            shown.keeper = self
+        return shown
+
+    def _read_in(self, lazy: LazyTensor) -> None:
+        contents = lazy.contents
+        lazy.read_into(self._show_weights())
+        whole = contents.whole
+        if whole is not None and whole.dtype == lazy.dtype:
+            self.stay_at(whole)
+        else:
+            # For the lazy tensor's aliases.
+            whole = contents.whole = self._show_weights()
+        is_whole = self.place is None
+        self._become(
+            torch.nn.Parameter(whole, False) if is_whole else self._show_weights()
+        )
+        self.note_address()
+
+    def _become(self, tensor: torch.Tensor) -> None:
+        parameter = self.parameter
+        gradient, parameter.grad = parameter.grad, None
+        replace_tensor(parameter, tensor)
+        parameter.grad = gradient
+        self.claim_gradient()
 
     def check_storage(self) -> None:
-        """Follows an assignment to `.data`, which leaves the bucket behind."""
-        parameter = self.parameter
-        if self.place is not None or parameter.data_ptr() == self._address:
-            return
+        """Follows an assignment to `.data`, which leaves the bucket behind, and writes
+        to the parameter's home."""
+        if self.place is None and self.parameter.data_ptr() != self._address:
+            self._follow_assignment()
+        elif self.bucket.aliased and self in self.bucket.aliased:
+            self.follow_views()
+
+    def _follow_assignment(self) -> None:
+        parameter, bucket = self.parameter, self.bucket
         found = (parameter.shape, parameter.dtype, parameter.device)
-        if found != (self.shape, self.bucket.own.dtype, self.bucket.own.device):
+        if found != (self.shape, bucket.own.dtype, bucket.own.device):
             raise Error(
                 f"`{self.name}` became {parameter.dtype}{list(parameter.shape)} on "
                 f"{parameter.device} after the model's first call; move, cast or "
                 "resize the model before dsx.compile"
             )
-        self.move_in()
+        with torch.inference_mode(False), torch.no_grad():
+            if self.home is None:
+                bucket.spare_kept_weights()
+            self.home = None
+            bucket.aliased.pop(self, None)
+            self.move_in()
+        bucket.touch()
+
+    def follow_views(self) -> None:
+        """Copies from the home, and leaves that once no other tensor shares it."""
+        bucket, parameter = self.bucket, self.parameter
+        if self.place is None and parameter.data_ptr() != self._address:
+            self._follow_assignment()
+            return
+        # Also without a home: ranks must agree on what they all-gather.
+        bucket.stale = True
+        if self.home is None:
+            return
+        with torch.inference_mode(False), torch.no_grad():
+            values = self.home.values
+            own = self.place.cut(values) if self.place else values.reshape(-1)
+            bucket.own[self.own] = own
+            del values, own
+            if self.home.is_needed():
+                return
+            self.home = None
+            if self.place is None:
+                parameter.data = self.show(bucket.own)
+                self.note_address()
+                del bucket.aliased[self]
+
+    def start_write(self) -> torch.Tensor | None:
         self.bucket.touch()
+        if self in self.bucket.aliased:
+            self.follow_views()
+        return self.home.values.clone() if self.home and self.home.ties else None
+
+    def finish_write(self, before: torch.Tensor | None) -> None:
+        """Copies to the home, with the other ranks' pieces."""
+        bucket = self.bucket
+        if self not in bucket.aliased:
+            return
+        new = self.show(bucket.own)
+        if isinstance(new, ShardedTensor):
+            label = f"a write to {self.name}, which has views"
+            if not any(bucket.ranks.exchange(self.home is not None, label)):
+                del bucket.aliased[self]
+                return
+            new = new.full_tensor()
+        if self.home is not None:
+            self.home.write(new, before)
+
+    def follow_ties(self) -> None:
+        if self.home is not None and self.home.ties:
+            follow_views([home.parameter for home in (self.home, *self.home.ties)])
+
+    @property
+    def has_shown_gradient(self) -> bool:
+        return self._gradient is not None
+
+    def _is_gradient_in_bucket(self) -> bool:
+        gradient = self._gradient
+        return (
+            gradient is not None
+            and get_held(gradient).data_ptr() == self._gradient_address
+        )
+
+    def _drop_gradient(self) -> None:
+        self.bucket.gradient_users -= self._gradient is not None
+        self._gradient = None
 
     def _get_gradient(self) -> torch.Tensor:
         """The tensor for `.grad`. Making it anew at each step would be slow."""
-        gradient = self._gradient
-        if gradient is None or (
-            self.place is None and gradient.data_ptr() != self._gradient_address
-        ):
-            gradient = self._gradient = self.show(self.bucket.get_gradients())
-            self._gradient_address = 0 if self.place else gradient.data_ptr()
-        return gradient
+        if self._gradient is None:
+            self._gradient = self.show(self.bucket.get_gradients())
+            self._gradient_address = get_held(self._gradient).data_ptr()
+            self.bucket.gradient_users += 1
+        self._is_gradient_out = True
+        return self._gradient
+
+    def _is_gradient_kept(self) -> bool:
+        """Beside the attribute, `getrefcount` counts its own argument."""
+        assert self._gradient is not None
+        if sys.getrefcount(self._gradient) > 2 or self._gradient._use_count() > 1:
+            return True
+        sharded = self._gradient
+        return isinstance(sharded, ShardedTensor) and sys.getrefcount(sharded.piece) > 2
+
+    def release_gradient(self) -> bool:
+        """The last `.grad` gets memory of its own if the script has kept it. Returns
+        whether the script may have views of it."""
+        if not self._is_gradient_out:
+            return False
+        self._is_gradient_out = False
+        if not self._is_gradient_in_bucket():
+            self._drop_gradient()
+        elif self._is_gradient_kept():
+            held = get_held(self._get_gradient())
+            held.data, self._is_gradient_out = held.clone(), False
+            self._drop_gradient()
+        return True
+
+    def move_gradient(self, old: torch.Tensor) -> None:
+        """From the bucket's `old` gradients to its new ones."""
+        if not (self._is_gradient_out and self._is_gradient_in_bucket()):
+            self._is_gradient_out = False
+            self._drop_gradient()
+        new = self.bucket.get_gradients()
+        new[self.own] = old[self.own]
+        if self._gradient is not None:
+            get_held(self._gradient).data = get_held(self.show(new))
+            self._gradient_address = get_held(self._gradient).data_ptr()
 
     def claim_gradient(self) -> bool:
         """Whether there is a gradient. If so, it is now in the bucket."""
         found = self.parameter.grad
         if found is None:
             return False
-        own = self._get_gradient()
-        if found is not own:
+        if found is not self._gradient or not self._is_gradient_in_bucket():
             if isinstance(found, DeferredGradient):
                 refuse_deferred(self.name)
+            self.bucket.spare_kept_gradients([self])
             with torch.no_grad():
-                own.copy_(found.to_dense() if found.is_sparse else found)
-            self.parameter.grad = own
+                self.parameter.grad = self._get_gradient().copy_(found.to_dense())
         return True
 
     @functools.cached_property
@@ -188,11 +349,12 @@ class Bucket:
         # This rank's slice, in elements.
         self.length = layout.elements // count if self.is_held else 0
         self.start = index * self.length
-        held = layout.elements if layout.resident and self.is_held else self.length
-        self.weights = self._make_zeros("WEIGHTS", held)
-        first = self.start if layout.resident else 0
-        self.own = self.weights[first : first + self.length]
+        self._make_weights()
+        # The members that have a home on this rank, or if they are sharded on any.
+        self.aliased: dict[Member, None] = {}
         self.gradients: torch.Tensor | None = None
+        # The tensors on their storage that are dsx's own.
+        self.gradient_users = 0
         self.deferred: torch.Tensor | None = None
         # The gathered weights in 16 bits, if they are kept.
         self.copy: torch.Tensor | None = None
@@ -212,7 +374,29 @@ class Bucket:
             for name, start in sorted(layout.starts.items(), key=lambda item: item[1])
         ]
         for member in self.members:
-            member.move_in()
+            with origins.following(member.parameter):
+                member.move_in()
+
+    def _make_weights(self) -> None:
+        layout = self.layout
+        held = layout.elements if layout.resident and self.is_held else self.length
+        self.weights = self._make_zeros("WEIGHTS", held)
+        first = self.start if layout.resident else 0
+        self.own = self.weights[first : first + self.length]
+        self._weight_users = memory.count_users(self.weights)
+
+    def spare_kept_weights(self) -> None:
+        """Before new values replace a whole parameter's. If the script has kept a view
+        of the weights, their memory becomes the members' home, and the bucket moves."""
+        old, key = self.weights, self.weights.untyped_storage()._cdata
+        inside = [
+            m for m in self.members if m.parameter.untyped_storage()._cdata == key
+        ]
+        if memory.count_users(old) > self._weight_users + len(inside):
+            self._make_weights()
+            self.weights.copy_(old)
+            for member in inside:
+                member.stay_at(member.parameter)
 
     def clip(self, whole: slice) -> slice:
         """The part of this rank's slice that a range of the bucket covers."""
@@ -281,7 +465,22 @@ class Bucket:
     def get_gradients(self) -> torch.Tensor:
         if self.gradients is None:
             self.gradients = self.allocate_state()
+            self.gradient_users += memory.count_users(self.gradients)
         return self.gradients
+
+    def spare_kept_gradients(self, members: Sequence[Member]) -> None:
+        """Before new gradients replace the ones that `.grad` was. If the script has
+        kept a view or a NumPy array of those, it gets the memory, and the bucket moves.
+        """
+        released = [member.release_gradient() for member in members]
+        old = self.gradients
+        if old is None or not any(released):
+            return
+        if memory.count_users(old) > self.gradient_users:
+            self.gradients = None
+            self.gradient_users = sum(m.has_shown_gradient for m in self.members)
+            for member in self.members:
+                member.move_gradient(old)
 
     def clear_gradients(self, part: slice = slice(None)) -> None:
         self.get_gradients()[part].zero_()
@@ -291,6 +490,7 @@ class Bucket:
     def prepare_gradients(self) -> bool:
         """Whether a backward must add to the gradients, which then match `.grad`."""
         absent = [member for member in self.members if not member.has_reduced()]
+        self.spare_kept_gradients(absent)
         if len(absent) == len(self.members):
             return False
         for member in absent:
@@ -314,6 +514,9 @@ class Bucket:
 
     def show_gradients(self, names: frozenset[str], deferring: bool) -> None:
         """Sets `.grad` after a backward that reached the parameters in `names`."""
+        if self.loss_scale is not None and self.gradients is not None and not deferring:
+            mark_overflow(self.gradients)
+            release_pages()
         for member in self.members:
             if deferring:
                 if member.name in names:

@@ -1,14 +1,14 @@
 """Runs ops on sharded tensors: those that work element by element need no peer."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from dsx.state import reductions
-from dsx.state.sharded import Place, ShardedTensor, refuse
+from dsx.state.sharded import Keeper, Place, ShardedTensor, refuse, writing
 
 aten = torch.ops.aten
 
@@ -60,14 +60,16 @@ def _find_place(values: Sequence[Any]) -> Place | None:
     return next((v.place for v in values if isinstance(v, ShardedTensor)), None)
 
 
+def _list_keepers(values: Iterable[Any]) -> list[Keeper | None]:
+    return [value.keeper for value in values if isinstance(value, ShardedTensor)]
+
+
 def _to_piece(op: Any, value: Any, place: Place | None, written: bool) -> Any:
     if place is None or not isinstance(value, torch.Tensor):
         return value
     if isinstance(value, ShardedTensor):
         if value.place is not place and value.place != place:
             refuse(f"{op} with `{value.place.name}`", place)
-        if written and value.on_write is not None:
-            value.on_write()
         return value.piece
     if written:
         refuse(f"{op} into an ordinary tensor", place)
@@ -84,7 +86,9 @@ def _run_on_piece(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     written = _list_written(op)
     pieces = [_to_piece(op, v, place, i in written) for i, v in enumerate(args)]
     named = {k: _to_piece(op, v, place, k in written) for k, v in kwargs.items()}
-    result = op(*pieces, **named)
+    targets = (v for k, v in (*enumerate(args), *kwargs.items()) if k in written)
+    with writing(_list_keepers(targets)):
+        result = op(*pieces, **named)
     if written:
         return args[0] if 0 in written else kwargs["out"]
     if not isinstance(result, torch.Tensor):
@@ -111,7 +115,9 @@ def _run_on_pieces(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         ]
     if stray := _find_place([*pieces, *kwargs.values()]):
         refuse(str(op), stray)
-    results = op(*pieces, **kwargs)
+    targets = (item for k, items in lists.items() if k in written for item in items)
+    with writing(_list_keepers(targets)):
+        results = op(*pieces, **kwargs)
     if results is None:
         return None
     return [
@@ -129,7 +135,7 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if op in _ALIASES or (op in _RESHAPES and same_shape):
             # A view of an ordinary tensor is ordinary, even in inference mode.
             with torch.inference_mode(first.is_inference()):
-                return ShardedTensor(first.piece, first.place, first.on_write)
+                return ShardedTensor(first.piece, first.place, first.keeper)
         if op is aten.new_empty_strided.default and same_shape:
             piece = torch.empty_like(first.piece, dtype=kwargs.get("dtype"))
             return ShardedTensor(piece, first.place)

@@ -1,8 +1,10 @@
 """Holds the frozen weights of linear layers in int8, with a scale for each row."""
 
 import collections
+import contextlib
+import contextvars
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from dsx.state.lazy import Contents, LazyTensor, replace_tensor
 
 SCALE = "weight_scale"
 _LARGEST = 127
+_gives_floats = contextvars.ContextVar("gives_floats", default=True)
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,8 +58,19 @@ def _take_floats(layer: nn.Linear, state: dict[str, Any], prefix: str, *_: Any) 
 
 def _give_floats(layer: nn.Linear, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """So that what is saved from it loads into a model that dsx has not seen."""
-    key = f"{prefix}weight"
-    state[key] = dequantize(state[key], state.pop(prefix + SCALE))
+    if _gives_floats.get():
+        key = f"{prefix}weight"
+        state[key] = dequantize(state[key], state.pop(prefix + SCALE))
+
+
+@contextlib.contextmanager
+def unconverted() -> Iterator[None]:
+    """Inside, `state_dict` gives the int8 weights and their scales."""
+    token = _gives_floats.set(False)
+    try:
+        yield
+    finally:
+        _gives_floats.reset(token)
 
 
 def _read_steps(weight: LazyTensor, wanted: Sequence[boxes.Box]) -> None:

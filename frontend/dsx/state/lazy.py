@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_map_only
 
 from dsx.errors import Error
 from dsx.state import boxes
-from dsx.state.sharded import ShardedTensor
+from dsx.state.fingerprints import take_fingerprint
+from dsx.state.sharded import ShardedTensor, writing
 
 aten = torch.ops.aten
 
@@ -27,6 +28,8 @@ class Contents:
 
     source: Source
     whole: torch.Tensor | None = None
+    # Of `whole` as the source gave it, if it did.
+    fingerprint: int | None = None
 
 
 class LazyTensor(torch.Tensor):
@@ -62,7 +65,8 @@ class LazyTensor(torch.Tensor):
                 with torch.inference_mode(first.is_inference()):
                     return first.with_contents(first.contents)
             if op is aten.copy_.default and first.contents.whole is None:
-                first.contents.whole = first.make_empty().copy_(args[1])
+                if getattr(args[1], "contents", None) is not first.contents:
+                    first.contents.whole = first.make_empty().copy_(args[1])
                 return first
         arguments = (args, kwargs or {})
         args, kwargs = tree_map_only(LazyTensor, LazyTensor.get_whole, arguments)
@@ -84,6 +88,7 @@ class LazyTensor(torch.Tensor):
     def get_whole(self) -> torch.Tensor:
         if self.contents.whole is None:
             self.contents.whole = self.read()
+            self.contents.fingerprint = take_fingerprint(self.contents.whole)
         return self.contents.whole
 
     def read_into(self, target: torch.Tensor) -> None:
@@ -94,10 +99,9 @@ class LazyTensor(torch.Tensor):
         if isinstance(target, LazyTensor) and target.contents.whole is None:
             target.contents.source = source
         elif isinstance(target, ShardedTensor):
-            if own := boxes.list_boxes(target.piece, target.place):
-                source(own)
-            if target.on_write is not None:
-                target.on_write()
+            with writing([target.keeper]):
+                if own := boxes.list_boxes(target.piece, target.place):
+                    source(own)
         else:
             plain = target.get_whole() if isinstance(target, LazyTensor) else target
             source(boxes.list_boxes(plain.detach(), None))

@@ -66,6 +66,11 @@ def parse_schedule(given: float | Mapping[str, Any]) -> Schedule:
     return schedule._replace(maximum=most)
 
 
+def mark_overflow(gradients: torch.Tensor) -> None:
+    """Clipping by value would make a number of an infinity, but leaves a NaN."""
+    gradients.nan_to_num_(math.nan, math.nan, math.nan)
+
+
 class _State(NamedTuple):
     """Scalars on the device, so that the host need not know how a step went."""
 

@@ -4,9 +4,10 @@ An op on it gives the whole tensor's result or raises; it never answers for the
 piece. `dispatch` has the ops.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch.optim import optimizer
@@ -47,8 +48,34 @@ class Place:
         return own.reshape(-1)[self.start : self.stop]
 
 
+class Keeper(Protocol):
+    """What must hear of writes to a parameter's elements in its bucket."""
+
+    def start_write(self) -> torch.Tensor | None:
+        """The result is for `finish_write`."""
+
+    def finish_write(self, before: torch.Tensor | None) -> None: ...
+
+    def follow_ties(self) -> None: ...
+
+
+@contextlib.contextmanager
+def writing(keepers: Iterable[Keeper | None]) -> Iterator[None]:
+    """All ranks give the keepers of sharded parameters in the same order."""
+    started = {keeper: keeper.start_write() for keeper in keepers if keeper}
+    yield
+    for keeper, before in started.items():
+        keeper.finish_write(before)
+    for keeper in started:
+        keeper.follow_ties()
+
+
+class NeedsWholeError(Error):
+    """Inside `dsx.gathered`, the same would work."""
+
+
 def refuse(action: str, place: Place) -> NoReturn:
-    raise Error(
+    raise NeedsWholeError(
         f"{action} needs all of `{place.name}`, which is sharded over the ranks. "
         "Have every rank enter `with dsx.gathered(model):` and do it there"
     )
@@ -59,8 +86,8 @@ class ShardedTensor(torch.Tensor):
 
     piece: torch.Tensor
     place: Place
-    # Called on each write, if the piece is a bucket's weights.
-    on_write: Callable[[], None] | None
+    # If the piece is a bucket's weights.
+    keeper: Keeper | None
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -68,12 +95,12 @@ class ShardedTensor(torch.Tensor):
         cls,
         piece: torch.Tensor,
         place: Place,
-        on_write: Callable[[], None] | None = None,
+        keeper: Keeper | None = None,
     ) -> "ShardedTensor":
         self = torch.Tensor._make_wrapper_subclass(
             cls, place.shape, dtype=piece.dtype, device=piece.device
         )
-        self.piece, self.place, self.on_write = piece, place, on_write
+        self.piece, self.place, self.keeper = piece, place, keeper
         return self
 
     def __init__(self, *args: Any) -> None:
@@ -112,12 +139,20 @@ class ShardedTensor(torch.Tensor):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         # Module.to() assigns the tensor to itself if it has nothing to convert.
-        if getattr(value, "piece", None) is not self.piece:
-            raise Error(
+        if getattr(value, "piece", None) is self.piece:
+            return
+        if (
+            self.keeper
+            or not isinstance(value, ShardedTensor)
+            or value.place != self.place
+        ):
+            raise NeedsWholeError(
                 f"the storage of `{self.place.name}` cannot be replaced once it is "
                 "sharded. Move or cast the model before dsx.compile; to set values, "
-                "use copy_() or `with dsx.gathered(model, write=True):`"
+                "use copy_() or `with dsx.gathered(model):`"
             )
+        vars(torch._C.TensorBase)["data"].__set__(self, value)
+        self.piece = value.piece
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         place = self.place
@@ -149,6 +184,11 @@ class ShardedTensor(torch.Tensor):
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
         refuse("DLPack", self.place)
+
+
+def get_held(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements that this rank has."""
+    return tensor.piece if isinstance(tensor, ShardedTensor) else tensor
 
 
 def allow_foreach(kind: Any) -> None:

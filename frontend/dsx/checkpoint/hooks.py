@@ -1,0 +1,159 @@
+"""What a model's own hooks and overrides do to its `state_dict`.
+
+A checkpoint holds the model's tensors as they are, since those may be sharded. Beside
+them it holds how the `state_dict` differs, from which a load makes that again.
+"""
+
+import collections
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch.nn import Module
+
+from dsx.checkpoint import values
+from dsx.checkpoint.stored import StoredTensor
+from dsx.engine import find_engine
+from dsx.errors import Error
+from dsx.gathering import gathered, made_whole
+from dsx.state import int8
+from dsx.state.lazy import LazyTensor
+from dsx.state.names import list_names, list_state
+from dsx.state.sharded import NeedsWholeError, ShardedTensor
+
+Result = TypeVar("Result")
+
+_SAVING = (
+    ("state_dict", "_save_to_state_dict"),
+    ("_state_dict_pre_hooks", "_state_dict_hooks"),
+)
+_LOADING = (
+    ("load_state_dict", "_load_from_state_dict"),
+    ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+)
+
+
+def _has_any(model: Module, methods: tuple[str, ...], hooks: tuple[str, ...]) -> bool:
+    return any(
+        any(getattr(module, table) for table in hooks)
+        or any(
+            getattr(getattr(module, name), "__func__", None) is not vars(Module)[name]
+            for name in methods
+        )
+        for module in model.modules()
+    )
+
+
+def _name_extra_state(states: Mapping[str, Any]) -> dict[str, Any]:
+    """By their keys in a `state_dict`, from the paths of their modules."""
+    return {f"{path}._extra_state".lstrip("."): each for path, each in states.items()}
+
+
+def _identify(value: Any) -> Hashable:
+    """Equal for a tensor and what `detach` makes of it."""
+    if isinstance(value, ShardedTensor):
+        return id(value.piece)
+    if isinstance(value, LazyTensor):
+        return id(value.contents)
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        return value.data_ptr(), value.shape, value.stride(), value.dtype
+    return id(value)
+
+
+def _compare(model: Module) -> dict[str, Any]:
+    with int8.unconverted():
+        state = model.state_dict()
+    own = {name: _identify(tensor) for name, tensor in list_state(model)}
+    names = {identity: name for name, identity in reversed(own.items())}
+    added, renamed = {}, {}
+    for key, value in state.items():
+        if (identity := _identify(value)) not in names:
+            added[key] = value
+        elif own.get(key) != identity:
+            renamed[key] = names[identity]
+    return {
+        "added": added,
+        "renamed": renamed,
+        "dropped": [name for name in own if name not in state],
+        "metadata": dict(getattr(state, "_metadata", {})),
+    }
+
+
+def _retry_whole(action: Callable[[], Result], gather: Callable[[], Any]) -> Result:
+    """Most hooks need no sharded tensor whole, and the model may not fit."""
+    try:
+        return action()
+    except NeedsWholeError:
+        with gather():
+            return action()
+
+
+def describe(model: Module, extra_states: Mapping[str, Any]) -> dict[str, Any] | None:
+    """None if it has no hooks for saving. All ranks call this."""
+    if not _has_any(model, *_SAVING):
+        return None
+    engine = find_engine(model)
+    assert engine is not None
+    changes = _retry_whole(lambda: _compare(model), lambda: made_whole(engine))
+    keys = _name_extra_state(extra_states)
+    changes["dropped"] += [key for key in keys if key not in changes["added"]]
+    return changes
+
+
+def apply(
+    tensors: Mapping[str, Any], extra_states: Mapping[str, Any], changes: Any
+) -> collections.OrderedDict[str, Any]:
+    """The `state_dict` of a model with these tensors and states."""
+    state = collections.OrderedDict({**tensors, **_name_extra_state(extra_states)})
+    if changes is not None:
+        for key in changes["dropped"]:
+            state.pop(key, None)
+        renamed = changes["renamed"].items()
+        state |= {key: tensors[name] for key, name in renamed if name in tensors}
+        state |= changes["added"]
+    return state
+
+
+def are_needed(model: Module, changes: Any) -> bool:
+    """Whether a load must go through `load_state_dict`. Raises if that cannot work."""
+    if _has_any(model, *_LOADING):
+        return True
+    if changes is None or _has_any(model, *_SAVING):
+        return False
+    own = dict(list_state(model))
+    spare = [k for k in changes["added"] if k not in own and "_extra_state" not in k]
+    _refuse(spare, [])
+    return False
+
+
+def _refuse(spare: list[str], missing: list[str]) -> None:
+    remedy = "build the model that was saved, with its state_dict hooks"
+    if spare:
+        raise Error(
+            f"the checkpoint has {list_names(spare)}, which the model lacks; {remedy}"
+        )
+    if missing:
+        raise Error(f"the checkpoint lacks the model's {list_names(missing)}; {remedy}")
+
+
+def load(model: Module, extra_states: Mapping[str, Any], changes: Any) -> None:
+    """Shows the hooks for loading what those for saving gave. The model has its
+    tensors' values already, and so they stand for themselves."""
+    changes = values.map_tensors(changes, StoredTensor.read)
+
+    def run() -> None:
+        tensors = {name: tensor.detach() for name, tensor in list_state(model)}
+        state: Any = apply(tensors, extra_states, changes)
+        state._metadata = (changes and changes["metadata"]) or {
+            path: {"version": module._version}
+            for path, module in model.named_modules(remove_duplicate=False)
+        }
+        found = model.load_state_dict(state, strict=False)
+        # An override may return nothing.
+        missing, spare = found if isinstance(found, tuple) else ([], [])
+        # What the model writes and never reads is no sign of another model.
+        spare = [] if _has_any(model, *_SAVING) else spare
+        dropped = changes["dropped"] if changes else ()
+        _refuse(spare, [k for k in missing if k not in tensors and k not in dropped])
+
+    _retry_whole(run, lambda: gathered(model))

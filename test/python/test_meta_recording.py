@@ -1,0 +1,150 @@
+"""A model from the meta device starts with what its constructor would have given it."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.init import orthogonal_
+
+import dsx
+import models
+from launch import launch_script
+
+
+def read_state(model):
+    """Before the first call, an op on a parameter gives it its values."""
+    named = [*model.named_parameters(), *model.named_buffers()]
+    return {name: tensor.detach().clone() for name, tensor in named}
+
+
+def start_on_meta(build):
+    with torch.device("meta"):
+        model = build()
+    return read_state(dsx.compile(model))
+
+
+class Handmade(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))
+        first, second, third, fourth = self.layers
+        self.apply(self._init_weights)
+        nn.init.eye_(first.weight)
+        first.bias.data[1:3] = 2
+        second.weight.data.mul_(3).add_(first.weight.data)
+        second.bias.data = torch.linspace(0, 1, 4)
+        third.weight = nn.Parameter(torch.arange(16.0).view(4, 4).T.cos())
+        with torch.no_grad():
+            third.bias.copy_(torch.tensor([1.0, 2, 3, 4]))
+            fourth.weight.div_(fourth.weight.norm(dim=1, keepdim=True))
+            fourth.bias.copy_(torch.ones(4, device="cpu"))
+        self.register_buffer("mask", torch.ones(3, 3).tril().bool())
+        self.register_buffer("places", torch.arange(5).flip(0), persistent=False)
+
+    def _init_weights(self, module):
+        if isinstance(module, nn.Linear):
+            module.weight.data.fill_(0.5)
+            nn.init.zeros_(module.bias)
+
+
+def test_what_a_constructor_sets_is_kept():
+    torch.testing.assert_close(start_on_meta(Handmade), read_state(Handmade()))
+
+
+def test_later_edits_and_casts_are_kept():
+    def edit(model):
+        model.layers[0].weight.data.mul_(0.1)
+        nn.init.constant_(model.layers[1].bias, 7)
+        return model.double()
+
+    with torch.device("meta"):
+        model = Handmade()
+    found = read_state(dsx.compile(edit(model)))
+    torch.testing.assert_close(found, read_state(edit(Handmade())))
+
+    layer = nn.Linear(4, 4, device="meta")
+    nn.init.eye_(layer.weight)
+    assert read_state(dsx.compile(layer))["weight"].equal(torch.eye(4))
+
+
+def test_random_initialisers_keep_their_distribution_and_copies_their_values():
+    def build():
+        layers = nn.Sequential(*(nn.Linear(64, 64) for _ in range(3)))
+        orthogonal_(layers[0].weight)
+        nn.init.trunc_normal_(layers[1].weight, mean=5, std=0.1, a=4.9, b=9)
+        layers[2].weight.data.normal_(0, 3)
+        return nn.Sequential(layers, copy.deepcopy(layers))
+
+    state = start_on_meta(build)
+    square = state["0.0.weight"] @ state["0.0.weight"].T
+    torch.testing.assert_close(square, torch.eye(64))
+    assert 4.9 <= state["0.1.weight"].min() < 5
+    assert state["0.2.weight"].std() == pytest.approx(3, rel=0.1)
+    assert not state["0.0.bias"].equal(state["0.1.bias"])
+    for name, tensor in state.items():
+        assert tensor.equal(state["0" + name[1:]])
+
+
+def test_an_edit_of_a_transformers_model_comes_after_its_initialiser():
+    plain = models.build("llama")
+
+    def build():
+        model = type(plain)(plain.config)
+        model.lm_head.weight.data.mul_(100)
+        nn.init.zeros_(model.model.norm.weight)
+        return model
+
+    state, expected = start_on_meta(build), build()
+    assert not state["model.norm.weight"].any()
+    spread = expected.lm_head.weight.std().item()
+    assert state["lm_head.weight"].std() == pytest.approx(spread, rel=0.2)
+
+
+def test_a_reset_parameters_that_no_constructor_calls_still_runs():
+    class Deferring(nn.Sequential):
+        def reset_parameters(self):
+            nn.init.ones_(self[0].weight)
+
+    assert start_on_meta(lambda: Deferring(nn.Linear(2, 2)))["0.weight"].eq(1).all()
+
+
+def test_what_was_not_recorded_is_refused():
+    def replace(layer):
+        layer.weight = nn.Parameter(torch.ones(2, 2, device="meta"))
+        return layer
+
+    with pytest.raises(dsx.Error, match=r"leave `weight` unset.*within `with torch"):
+        read_state(dsx.compile(replace(nn.Linear(2, 2, device="meta"))))
+    assert start_on_meta(lambda: replace(nn.Linear(2, 2)))["weight"].eq(1).all()
+
+    def tie(view):
+        pair = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        pair[1].weight = view(pair[0].weight)
+        return pair
+
+    with pytest.raises(dsx.Error, match=r"share a storage.*one Parameter"):
+        start_on_meta(lambda: tie(lambda weight: nn.Parameter(weight.T)))
+    assert "1.weight" not in start_on_meta(lambda: tie(lambda weight: weight))
+
+    plain = models.build("llama")
+    with pytest.raises(dsx.Error, match="holds that whole model"):
+        start_on_meta(lambda: type(plain)(plain.config).lm_head)
+    assert start_on_meta(lambda: nn.Sequential(type(plain)(plain.config)))
+
+
+BUILT_BEFORE_THE_IMPORT = """
+import torch
+stock, edited = (torch.nn.Linear(2, 2, device="meta") for _ in range(2))
+torch.nn.init.ones_(edited.weight)
+import dsx
+print(bool(dsx.compile(stock).weight.abs().max() < 1))
+dsx.compile(edited).weight.sum()
+"""
+
+
+@pytest.mark.full
+def test_a_model_from_before_the_import_is_refused_if_it_was_edited():
+    (result,) = launch_script(1, BUILT_BEFORE_THE_IMPORT)
+    assert result.stdout == "True\n"
+    assert "before dsx could see it; import dsx first" in result.stderr
