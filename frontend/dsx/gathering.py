@@ -179,6 +179,14 @@ class _Block:
                 )
                 set_gradient(parameter, gradient)
 
+    def keep_own_edits(self) -> None:
+        """After an exception, when the other ranks may be anywhere."""
+        for stand_in in self.stand_ins.values():
+            if stand_in.is_edited():
+                stand_in.parameter.copy_(stand_in.tensor)
+            if stand_in.is_gradient_edited():
+                set_gradient(stand_in.parameter, stand_in.tensor.grad)
+
     def _spread(
         self,
         name: str,
@@ -258,7 +266,13 @@ def gathered(
         register_optimizer_step_pre_hook(block.before_step),
         register_optimizer_step_post_hook(block.after_step),
     ):
-        yield
+        try:
+            yield
+        except BaseException:
+            if ranks.count == 1 or not (write or rank0_only):
+                with torch.inference_mode(False), torch.no_grad():
+                    block.keep_own_edits()
+            raise
         with torch.inference_mode(False), torch.no_grad():
             block.keep_edits()
         for name, buffer in module.named_buffers() if write else ():

@@ -1,8 +1,8 @@
 """Presents a model to the precision pass as that expects it: in fp32."""
 
+import collections
 import contextlib
 import functools
-import itertools
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dsx.state import stock_overflow
+from dsx.state.aliases import find_span, overlap
 from dsx.state.lazy import LazyTensor, replace_tensor
 
 # The parameters that were in 16 bits before dsx.compile.
@@ -23,6 +24,27 @@ def _is_narrow(tensor: Any) -> bool:
 
 def _widen(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if _is_narrow(tensor) else tensor
+
+
+def _widen_ties(tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """By their ids, those that share a storage, as views of one wide copy of it."""
+    groups = collections.defaultdict[int, list[torch.Tensor]](list)
+    for tensor in tensors:
+        if _is_narrow(tensor) and not (
+            isinstance(tensor, LazyTensor) or tensor.is_sparse
+        ):
+            groups[tensor.untyped_storage()._cdata].append(tensor)
+    tied = {}
+    for group in groups.values():
+        spans = sorted(map(find_span, group), key=lambda span: span.start)
+        if any(map(overlap, spans, spans[1:])):
+            first = group[0].detach()
+            count = first.untyped_storage().nbytes() // first.itemsize
+            wide = first.as_strided([count], [1], 0).float()
+            for each in group:
+                layout = each.shape, each.stride(), each.storage_offset()
+                tied[id(each)] = wide.as_strided(*layout)
+    return tied
 
 
 def _widen_state(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -49,10 +71,12 @@ class Precision:
         if self._mixed and narrow:
             _widened.update(dict.fromkeys(narrow))
             _watch_state()
-            for tensor in itertools.chain(model.parameters(), model.buffers()):
+            tensors = [*model.parameters(), *model.buffers()]
+            tied = _widen_ties(tensors)
+            for tensor in tensors:
                 gradient, tensor.grad = tensor.grad, None
                 if not isinstance(tensor, LazyTensor):
-                    tensor.data = _widen(tensor.data)
+                    tensor.data = _widen(tied.get(id(tensor), tensor.data))
                 elif _is_narrow(tensor):
                     wide = (tensor.shape, torch.float32, tensor.device)
                     replace_tensor(tensor, LazyTensor(tensor.contents, *wide))

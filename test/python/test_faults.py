@@ -160,7 +160,7 @@ for model in models:
 def test_the_survivor_exits_cleanly() -> None:
     ranks = launch_script(2, _RAISING_SCRIPT)
     assert [rank.returncode for rank in ranks] == [0, 1]
-    assert ranks[0].stderr.count("of weight failed on rank 0: rank 1 has exited") == 2
+    assert ranks[0].stderr.count("gathered failed on rank 0: rank 1 has exited") == 2
 
 
 _HOOKED_SCRIPT = """

@@ -119,6 +119,29 @@ def test_views_ties_and_kept_gradients_when_split():
     check_all(OTHER_LAYOUTS)
 
 
+def test_a_tie_survives_the_widening_of_a_model_in_16_bits():
+    model = build_mlp().bfloat16()
+    model[2].weight = nn.Parameter(model[0].weight.T)
+    dsx.compile(model, precision="bf16")(draw(0)).sum().backward()
+    step_all(torch.optim.SGD(model.parameters(), lr=0.5))
+    assert model[2].weight.equal(model[0].weight.T)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_gradients_arrive_in_the_scripts_own_buffer(kind):
+    model, oracle, optimizers = start({}, kind)
+    flats = [torch.zeros(2, WIDTH, WIDTH) for _ in range(2)]
+    for each, flat in zip((model, oracle), flats, strict=True):
+        each[0].weight.grad, each[2].weight.grad = flat
+    for step in range(2):
+        backward_on_both(model, oracle, square_loss(step))
+        assert_close(*flats)
+        for flat, optimizer in zip(flats, optimizers, strict=True):
+            flat.mul_(0.5)
+            optimizer.step()
+    assert_weights_match(model, oracle)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_usual_step_moves_no_gradient(kind):
     model, oracle, optimizers = start({}, kind)

@@ -52,6 +52,10 @@ def check_edits(model, oracle):
             if get_rank() == (0 if options else 1):
                 model[0].weight.mul_(2)
         oracle[0].weight.data.mul_(2)
+    with contextlib.suppress(KeyError), dsx.gathered(model):
+        model[2].weight.data.neg_()
+        raise KeyError
+    oracle[2].weight.data.neg_()
     with dsx.gathered(model):
         model.bfloat16()
     assert_weights_match(model, oracle)

@@ -13,7 +13,7 @@ from dsx.optim.update import Update
 from dsx.program import Program
 from dsx.state.buckets import Bucket, Member, find_member
 from dsx.state.loss_scale import downstream
-from dsx.state.sharded import ShardedTensor, get_held
+from dsx.state.sharded import ShardedTensor
 from dsx.state.store import release_pages
 
 Group = dict[str, Any]
@@ -78,7 +78,8 @@ class CompiledOptimizer(torch.optim.Optimizer):
         self._counted = self._counters
         self._counted_version = 0
         # The state tensors in which the script could put other memory, by `.data`.
-        self._movable: list[torch.Tensor] = []
+        self._whole: list[torch.Tensor] = []
+        self._sharded: list[ShardedTensor] = []
 
     def __getstate__(self) -> dict[str, Any]:
         limits = {"max_grad_norm": self.max_grad_norm, "grad_norm": self.grad_norm}
@@ -111,7 +112,8 @@ class CompiledOptimizer(torch.optim.Optimizer):
         states = [
             id(value) for state in self.state.values() for value in state.values()
         ]
-        states += [get_held(tensor).data_ptr() for tensor in self._movable]
+        states += map(torch.Tensor.data_ptr, self._whole)
+        states += [id(tensor.piece) for tensor in self._sharded]
         modes = [self.max_grad_norm is None, not downstream.scales]
         return [roster, present, rules, states, modes]
 
@@ -197,8 +199,9 @@ class CompiledOptimizer(torch.optim.Optimizer):
             for index, (parameter, _, _) in enumerate(entries):
                 self.state[parameter]["step"] = self._counters[index].detach()
         self._states = [list(state.values()) for state in self.state.values()]
-        kinds = torch.Tensor, ShardedTensor
-        self._movable = [t for state in self._states for t in state if type(t) in kinds]
+        held = [value for state in self._states for value in state]
+        self._whole = [value for value in held if type(value) is torch.Tensor]
+        self._sharded = [value for value in held if type(value) is ShardedTensor]
         self._note_counts()
         self._situation = self._survey()
 

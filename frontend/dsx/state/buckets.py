@@ -4,6 +4,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
@@ -65,10 +66,12 @@ class Member:
         self.place = bucket.locate(name, self._part, self.whole)
         self._address = 0
         self.home: Home | None = None
-        self._gradient: torch.Tensor | None = None
+        self._gradient: Any = None
         self._gradient_address = 0
         # Whether the script may have got hold of that since its last release.
         self._is_gradient_out = False
+        # What the script has made `.grad` and still holds, which gets a copy.
+        self._assigned: torch.Tensor | None = None
         # Whether reduced gradients lie beneath the deferred ones.
         self._reduced_before = False
         _members[id(parameter)] = self
@@ -230,11 +233,10 @@ class Member:
         return self._gradient is not None
 
     def _is_gradient_in_bucket(self) -> bool:
-        gradient = self._gradient
-        return (
-            gradient is not None
-            and get_held(gradient).data_ptr() == self._gradient_address
-        )
+        if (gradient := self._gradient) is None:
+            return False
+        held = gradient if self.place is None else gradient.piece
+        return bool(held.data_ptr() == self._gradient_address)
 
     def _drop_gradient(self) -> None:
         self.bucket.gradient_users -= self._gradient is not None
@@ -249,14 +251,6 @@ class Member:
         self._is_gradient_out = True
         return self._gradient
 
-    def _is_gradient_kept(self) -> bool:
-        """Beside the attribute, `getrefcount` counts its own argument."""
-        assert self._gradient is not None
-        if sys.getrefcount(self._gradient) > 2 or self._gradient._use_count() > 1:
-            return True
-        sharded = self._gradient
-        return isinstance(sharded, ShardedTensor) and sys.getrefcount(sharded.piece) > 2
-
     def release_gradient(self) -> bool:
         """The last `.grad` gets memory of its own if the script has kept it. Returns
         whether the script may have views of it."""
@@ -265,9 +259,14 @@ class Member:
         self._is_gradient_out = False
         if not self._is_gradient_in_bucket():
             self._drop_gradient()
-        elif self._is_gradient_kept():
-            held = get_held(self._get_gradient())
-            held.data, self._is_gradient_out = held.clone(), False
+        # Beside the attribute, `getrefcount` counts its own argument.
+        elif (
+            sys.getrefcount(self._gradient) > 2
+            or self._gradient._use_count() > 1
+            or (self.place is not None and sys.getrefcount(self._gradient.piece) > 2)
+        ):
+            held = get_held(self._gradient)
+            held.data = held.clone()
             self._drop_gradient()
         return True
 
@@ -284,15 +283,21 @@ class Member:
 
     def claim_gradient(self) -> bool:
         """Whether there is a gradient. If so, it is now in the bucket."""
-        found = self.parameter.grad
+        found, self._assigned = self.parameter.grad, None
         if found is None:
             return False
-        if found is not self._gradient or not self._is_gradient_in_bucket():
-            if isinstance(found, DeferredGradient):
-                refuse_deferred(self.name)
-            self.bucket.spare_kept_gradients([self])
-            with torch.no_grad():
-                self.parameter.grad = self._get_gradient().copy_(found.to_dense())
+        if found is self._gradient and self._is_gradient_in_bucket():
+            return True
+        if isinstance(found, DeferredGradient):
+            refuse_deferred(self.name)
+        self.bucket.spare_kept_gradients([self])
+        with torch.no_grad():
+            self.parameter.grad = self._get_gradient().copy_(found.to_dense())
+        is_alike = type(found) is type(self._gradient) and not found.is_sparse
+        if is_alike and (
+            sys.getrefcount(found) > 2 or memory.count_users(get_held(found)) > 1
+        ):
+            self.parameter.grad = self._assigned = found
         return True
 
     @functools.cached_property
@@ -300,7 +305,8 @@ class Member:
         return DeferredGradient(self.parameter, self.name, self._zero_gradient)
 
     def _zero_gradient(self) -> None:
-        self.parameter.grad = self._get_gradient().zero_()
+        self._get_gradient().zero_()
+        self.show_reduced()
 
     def is_deferred(self) -> bool:
         return type(self.parameter.grad) is DeferredGradient
@@ -313,7 +319,11 @@ class Member:
         self.parameter.grad = self._marker
 
     def show_reduced(self) -> None:
-        self.parameter.grad = self._get_gradient()
+        gradient = self._get_gradient()
+        if self._assigned is not None:
+            self._assigned.detach().copy_(gradient)
+            gradient = self._assigned
+        self.parameter.grad = gradient
 
 
 class Bucket:
