@@ -56,7 +56,8 @@ def _check_ties(model: torch.nn.Module) -> None:
             if tie := next((n for n, s in others.items() if overlap(s, span)), None):
                 raise Error(
                     f"`{tie}` and `{name}` share a storage on the meta device; make "
-                    "them one Parameter, or build them off the meta device"
+                    "them one Parameter, as transformers' tie_weights() does, or build "
+                    "them off the meta device"
                 )
             others[name] = span
 
