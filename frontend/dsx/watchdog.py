@@ -19,7 +19,11 @@ def start(call: Callable[[], Result]) -> Future[Result]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="dsx-watchdog", daemon=True).start()
+    try:
+        threading.Thread(target=run, name="dsx-watchdog", daemon=True).start()
+    except RuntimeError:
+        # From 3.12 on, Python may start no thread once it is exiting.
+        run()
     return future
 
 
@@ -34,10 +38,12 @@ def heartbeat(beat: Callable[[], None], interval: float) -> Iterator[None]:
             beat()
 
     thread = threading.Thread(target=run, name="dsx-heartbeat", daemon=True)
-    thread.start()
+    with contextlib.suppress(RuntimeError):
+        thread.start()
     try:
         yield
     finally:
         over.set()
-        # The beat itself may be blocked.
-        thread.join(1)
+        if thread.is_alive():
+            # The beat itself may be blocked.
+            thread.join(1)

@@ -182,11 +182,15 @@ def test_auto_falls_back_and_shm_raises(transport: str) -> None:
 
 
 _RAISING_SCRIPT = """
-import sys, torch, dsx
+import atexit, sys, threading, torch, dsx
 destroy = torch.distributed.destroy_process_group
 torch.distributed.destroy_process_group = lambda: (print("destroyed"), destroy())
 models = [dsx.compile(torch.nn.Linear(2, 2), transport=t) for t in ("shm", "gloo")]
-if dsx.data_shard(models[0])[0] == 1:
+def refuse(thread):
+    raise RuntimeError("can't create new thread at interpreter shutdown")
+if dsx.data_shard(models[0])[0] == 0:
+    atexit.register(setattr, threading.Thread, "start", refuse)
+else:
     raise ValueError("bad batch")
 for model in models:
     try:
