@@ -54,6 +54,11 @@ NOTHING = [object()]
 """The identities of a log that no call matches."""
 
 
+def find_storage(tensor: Tensor) -> int:
+    """What all views of one tensor share."""
+    return torch._C._storage_address(tensor)
+
+
 class OwnFaultError(Exception):
     """Eager PyTorch refuses the call too, with the cause of this."""
 
@@ -295,7 +300,7 @@ class Calls:
         except RuntimeError:
             pairs = zip(self.values, self.log.values, strict=False)
             own = (x for x, value in pairs if value.source is Source.COMPUTED)
-            return any(torch._C._is_alias_of(tensor, x) for x in own)
+            return find_storage(tensor) in map(find_storage, own)
         return False
 
     def _record(self, step: Step, is_known: bool) -> None:

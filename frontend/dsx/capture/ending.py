@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dsx.capture.calls import Calls
+from dsx.capture.calls import Calls, find_storage
 from dsx.capture.evaluation import abandon, become, run_step, settle
 from dsx.capture.graph import Ending, Fit
 from dsx.capture.inference import outside_modes
@@ -173,7 +173,7 @@ class Call:
         graph = self.graph
         if not graph.assigned or self.inputs[0].is_meta:
             return
-        memory = [tensor.untyped_storage()._cdata for tensor in self.inputs]
+        memory = list(map(find_storage, self.inputs))
         for index in graph.assigned:
             if self.inputs[index].numel() and memory.count(memory[index]) > 1:
                 name = graph.call.log.values[graph.tensors[index]].name
