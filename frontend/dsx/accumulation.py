@@ -112,8 +112,8 @@ class _Step:
         counts, rows, writes, widths, eager, sizes = facts.T.tolist()
         if min(counts) == 0 or (any(writes) and min(counts) != max(counts)):
             raise Error(
-                f"the ranks have {counts} micro-batches. Each needs at least one, and a "
-                "model that updates buffers needs the same number on all"
+                f"the ranks have {counts} micro-batches. Each needs at least one, and "
+                "a model that updates buffers needs the same number on all"
             )
         if min(sizes) != max(sizes):
             raise Error(
@@ -137,7 +137,8 @@ class _Step:
                 rehearse_counts(engine, rest) if torch.is_grad_enabled() else None
             )
             later = rehearsed or []
-            # Or else all forwards come first, which takes the memory of one large batch.
+            # Or else all forwards come first, which takes the memory of one large
+            # batch.
             while rehearsed is None and len(self._started) < self._count:
                 self._start_next()
         for counts in itertools.chain((batch.counts for batch in self._started), later):
@@ -187,9 +188,9 @@ class _Step:
                 earlier = any(p.grad is not None for p in engine.model.parameters())
                 if earlier and torch.is_grad_enabled():
                     raise Error(
-                        f"{error}, which has spoilt the gradients of this step and those "
-                        "that it added to. Call zero_grad() and repeat the step, which "
-                        "dsx will compile with a wider graph break"
+                        f"{error}, which has spoilt the gradients of this step and "
+                        "those that it added to. Call zero_grad() and repeat the "
+                        "step, which dsx will compile with a wider graph break"
                     ) from None
                 continue
             return _add_up(losses, weights)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from dsx.capture.session import find_session
+from dsx.capture.session import break_running_call
 
 if TYPE_CHECKING:
     from dsx.engine import Engine
@@ -35,8 +35,7 @@ class CompiledForward:
         # A later `forward` passes its call on, or the model calls itself.
         if engine.is_running:
             return self.original(*args, **kwargs)
-        if (session := find_session()) is not None:
-            session.break_here("the forward calls another compiled model")
+        break_running_call("the forward calls another compiled model")
         with engine.buffers.around_forward():
             if engine.gathered:
                 args, kwargs = engine.precision.widen_inputs((args, kwargs))

@@ -1,6 +1,7 @@
 """One micro-batch of `dsx.forward_backward`, from its Python to its weighted loss."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ class MicroBatch:
         self._prepared: Prepared | None = None
         self._loss: Tensor | None = None
         self._weighting: Weighting | None = None
-        self._weights: list[Tensor] = []
+        self._weights: Sequence[Tensor] = ()
         if isinstance(started, EagerResult):
             self._loss, self._held = started.output, started.observer.held
             if request.is_weighted:
@@ -37,7 +38,8 @@ class MicroBatch:
         else:
             self._prepared, call = started, started.call
             self._held = call.inputs[call.graph.count_arguments() :]
-            self._weighting, self._weights = call.weighting or (None, [])
+            assert call.weighted is not None
+            _, self._weighting, self._weights = call.weighted
             self.writes = bool(started.invocation.graph.written_inputs)
             call.show_shapes()
         self.counts = self._weighting.counts if self._weighting else []
@@ -62,7 +64,8 @@ class MicroBatch:
         )
 
     def weigh(self, totals: Tensor, share: float, factor: float | None) -> None:
-        """`totals` are the counts over all micro-batches, and `share` is of the rows."""
+        """`totals` are the counts over all micro-batches, and `share` is of the
+        rows."""
         weighting = self._weighting
         if self.is_idle or weighting is None:
             self.weight = totals.new_full((), 0 if self.is_idle else factor or 0)
@@ -90,8 +93,9 @@ class MicroBatch:
             return
         if self._weights:
             raise Error(
-                "a micro-batch has to run eagerly, after others whose results it may need "
-                "and whose terms cannot be weighted yet; put it first, or mend the graph break"
+                "a micro-batch has to run eagerly, after others whose results it may "
+                "need and whose terms cannot be weighted yet; put it first, or mend "
+                "the graph break"
             )
         self._loss = prepared.run()
 
@@ -105,7 +109,8 @@ class MicroBatch:
             return
         if self._prepared is None or self._loss is not None:
             raise Error(
-                f"{error}, after a later micro-batch had run. Call zero_grad() and repeat the step"
+                f"{error}, after a later micro-batch had run. Call zero_grad() and "
+                "repeat the step"
             )
         self._prepared.take_back(error)
 
@@ -115,7 +120,8 @@ class MicroBatch:
 
 
 class _Unused(torch.autograd.Function):
-    """A loss whose backward reaches the weights' all-gather, but none of the weights."""
+    """A loss whose backward reaches the weights' all-gather, but none of the
+    weights."""
 
     @staticmethod
     def forward(ctx: Any, *weights: Tensor) -> Tensor:

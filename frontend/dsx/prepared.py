@@ -40,8 +40,8 @@ class Prepared:
         if watch is not None and watch.opaque is not None:
             self.call.abandon()
             raise Error(
-                f"{misfit}, and dsx cannot take back this call ({watch.opaque}). Repeat "
-                "it, and dsx will compile it with a wider graph break"
+                f"{misfit}, and dsx cannot take back this call ({watch.opaque}). "
+                "Repeat it, and dsx will compile it with a wider graph break"
             ) from None
         self.output = None
         self.call.take_back()

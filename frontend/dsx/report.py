@@ -212,8 +212,8 @@ def _describe(engine: Engine, report: Report) -> Iterator[str]:
     yield from _describe_breaks(engine)
     for term in engine.loss_terms:
         _, file, line, *_ = term.location
-        place = f" at {Path(file).name}:{line}" if file else ""
-        yield f"  term of the loss{place}: {term.describe()}"
+        source = f" at {Path(file).name}:{line}" if file else ""
+        yield f"  term of the loss{source}: {term.describe()}"
     for reason in engine.recompile_reasons:
         yield f"  compiled again: {reason}"
     for graph in engine.graphs:

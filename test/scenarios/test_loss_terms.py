@@ -1,6 +1,7 @@
 """`dsx.forward_backward` gives the gradient of one large batch, whatever the loss."""
 
 import copy
+import itertools
 import warnings
 
 import pytest
@@ -41,8 +42,7 @@ def _draw(rows=9):
 
 def _cut(batch, *bounds):
     return [
-        {k: v[a:b] for k, v in batch.items()}
-        for a, b in zip(bounds, bounds[1:], strict=False)
+        {k: v[a:b] for k, v in batch.items()} for a, b in itertools.pairwise(bounds)
     ]
 
 

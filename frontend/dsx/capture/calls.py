@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dsx.capture.graph import Ending, Fit, Graph
+from dsx.capture.graph import Fit, Graph
 from dsx.capture.inference import Inference, Inferred, find_own_fault
 from dsx.capture.log import (
     SIZE_QUERIES,
@@ -37,6 +37,7 @@ from dsx.capture.numbers import mask_numbers
 from dsx.capture.scopes import Scopes
 from dsx.capture.signals import KNOWN, EscapedError, UntraceableError, WholeModelError
 from dsx.capture.structure import list_leaves, map_leaves
+from dsx.capture.trace import Ending
 from dsx.capture.tracked import Expression, Owner, track
 from dsx.native import runtime
 
@@ -56,7 +57,7 @@ NOTHING = [object()]
 
 def find_storage(tensor: Tensor) -> int:
     """What all views of one tensor share."""
-    return torch._C._storage_address(tensor)
+    return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
 
 
 class OwnFaultError(Exception):
@@ -214,7 +215,9 @@ class Calls:
         followed = self.fit and self.log
         self.stop_following()
         location, block = self.scopes.locate()
-        step = Step(function, *own, Modes.current(self.device), location, **fields)
+        step = Step(
+            function, own[0], own[1], Modes.current(self.device), location, **fields
+        )
         step.key, step.skeleton, step.slots = key, skeleton, slots
         step.block, step.reads = block, list_uses(own)
         if followed:
@@ -229,7 +232,8 @@ class Calls:
         )
         if isinstance(odd, Tensor):
             return "sparse and nested tensors are not supported"
-        return f"`{name_function(function)}` is given a {type(odd).__name__}, which a graph cannot hold"
+        name, kind = name_function(function), type(odd).__name__
+        return f"`{name}` is given a {kind}, which a graph cannot hold"
 
     def stop_following(self) -> None:
         """Goes on with a log of its own."""
@@ -261,7 +265,7 @@ class Calls:
         for fit in self._fits:
             others = fit.graph.call.log.steps
             if (
-                fit.graph.ending == ending
+                fit.graph.call.ending == ending
                 and len(others) == len(steps)
                 and all(
                     (a.skeleton, a.extra) == (b.skeleton, b.extra)
@@ -289,9 +293,7 @@ class Calls:
         if name := self._arguments.get(id(tensor)):
             return Value(meta, Source.ARGUMENT, number, name)
         if self._is_alias_of_stand_in(tensor):
-            raise EscapedError(
-                "the forward makes a parameter or a subclass of a tensor"
-            )
+            raise EscapedError
         return Value(meta, Source.HELD, number, self._buffers.get(id(tensor)))
 
     def _is_alias_of_stand_in(self, tensor: Tensor) -> bool:
@@ -382,8 +384,8 @@ class Calls:
         pairs = step.pair(inferred.result) if list_uses(step.result) else ()
         for number, use in pairs:
             if number == len(values):
-                base = numbers.get(inferred.roots[use.number])
-                root = number if base is None else values[base].root
+                viewed = numbers.get(inferred.roots[use.number])
+                root = number if viewed is None else values[viewed].root
                 meta = inferred.metas[use.number]
                 values.append(Value(meta, Source.COMPUTED, root, maker=position))
                 numbers.setdefault(use.number, number)

@@ -6,36 +6,33 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dsx.capture.calls import Calls, find_storage
 from dsx.capture.evaluation import abandon, become, run_step, settle
-from dsx.capture.graph import Ending, Fit
+from dsx.capture.graph import Fit
 from dsx.capture.inference import outside_modes
 from dsx.capture.log import Kind, Log, Source, Symbolic, find_strides
 from dsx.capture.request import Request
 from dsx.capture.signals import UntraceableError
 from dsx.capture.structure import flatten, is_cache
-from dsx.capture.trace import Finished
+from dsx.capture.trace import Ending, Finished
 from dsx.capture.tracked import evaluate
 from dsx.capture.watching import Watch
+from dsx.capture.weighting import Weighted
 from dsx.errors import Error
 
+FAILED = (
+    "this tensor was left behind by a call of the model that failed; reset what holds "
+    "it"
+)
 _NO_CACHE = (
     "this key/value cache was not computed, since the call took gradients and did not "
     "ask for one; pass use_cache=True"
 )
-
-
-class Leftovers(NamedTuple):
-    """The stand-ins that are no outputs of the graph."""
-
-    uncomputed: list[int]
-    # The positions of the steps that take views again, which then share memory.
-    views: list[int]
 
 
 def _name_leaves(calls: Calls, value: Any) -> dict[int, str]:
@@ -87,7 +84,7 @@ def _list_view_steps(log: Log, number: int) -> list[int] | None:
 
 def plan_ending(
     calls: Calls, request: Request, device: torch.device, ending: Ending, output: Any
-) -> tuple[Finished, Leftovers]:
+) -> Finished:
     log, values = calls.log, calls.log.values
     uncomputed = [] if ending.wants_cache else _find_cached(calls, output)
     names = _name_leaves(calls, output)
@@ -103,7 +100,8 @@ def plan_ending(
         is_shared = root.source in (Source.ARGUMENT, Source.HELD) or (
             root.source is Source.COMPUTED and sharers[root.root] > 1
         )
-        # Other micro-batches may meet it before the graph has run, and ask for its shape.
+        # Other micro-batches may meet it before the graph has run, and ask for its
+        # shape.
         is_shared &= ending.loss is None
         steps = _list_view_steps(log, number) if is_shared else None
         views.update(steps or ())
@@ -134,7 +132,9 @@ def plan_ending(
     finished.replaced = [
         n for n in sorted(roots) if values[n].source is not Source.COMPUTED
     ]
-    return finished, Leftovers(uncomputed, sorted(views))
+    finished.ending, finished.uncomputed = ending, uncomputed
+    finished.views = sorted(views)
+    return finished
 
 
 @dataclass(eq=False)
@@ -149,7 +149,7 @@ class Call:
     watch: Watch | None = None
     # Puts back what eager modules are to overwrite.
     restore: Callable[[], None] | None = None
-    weighting: Any = None
+    weighted: Weighted | None = None
     inputs: list[Tensor] = field(init=False)
     _is_finished: bool = False
 
@@ -183,8 +183,7 @@ class Call:
                 )
 
     def list_pending(self) -> list[Tensor]:
-        assert self.graph.ending is not None
-        live = () if self._is_finished else self.graph.ending.live
+        live = () if self._is_finished else self.graph.call.ending.live
         return [self.calls.values[number] for number in live]
 
     def has_effects(self) -> bool:
@@ -210,21 +209,20 @@ class Call:
         if self._is_finished:
             return
         calls, finished = self.calls, self.graph.call
-        leftovers: Leftovers = self.graph.leftovers
         kept = list(zip(finished.outputs, outputs, strict=False))
         for (number, _), output in kept[finished.loss_only :]:
             become(calls.values[number], output)
         for number, output in zip(finished.replaced, outputs[len(kept) :], strict=True):
             calls.values[number].copy_(output)
-        if leftovers.views:
+        if finished.views:
             with outside_modes(calls.device):
-                for position in leftovers.views:
+                for position in finished.views:
                     made = run_step(
                         calls, calls.get_step(position), calls.values.__getitem__
                     )
                     for number, view in made.items():
                         become(calls.values[number], view)
-        abandon((calls.values[number] for number in leftovers.uncomputed), _NO_CACHE)
+        abandon((calls.values[number] for number in finished.uncomputed), _NO_CACHE)
         if self.restore is not None:
             self.restore()
         self._is_finished = True
@@ -234,7 +232,7 @@ class Call:
         """Undoes what its Python did, as far as that is possible."""
         assert self.watch is not None
         self.watch.undo()
-        self.weighting = self.restore = None
+        self.weighted = self.restore = None
         if not self._is_finished:
             settle(self.calls, FAILED)
         self._is_finished = True
@@ -243,6 +241,3 @@ class Call:
         """After the graph has failed."""
         abandon(self.list_pending(), FAILED)
         self._is_finished = True
-
-
-FAILED = "this tensor was left behind by a call of the model that failed; reset what holds it"

@@ -16,16 +16,6 @@ from dsx.capture.breaks.reach import Reach
 from dsx.capture.lowering import lower
 from dsx.capture.printing import print_module
 from dsx.capture.trace import Trace
-from dsx.capture.watching import ReadState
-
-
-class Ending(NamedTuple):
-    """How the Python of a call left things. Tensors are given by their numbers."""
-
-    loss: int | None
-    # Those that something still refers to.
-    live: tuple[int, ...]
-    wants_cache: bool
 
 
 class Fit(NamedTuple):
@@ -52,23 +42,17 @@ class Graph:
         self._head, self._body = print_module(self.module)
         self.differentiable = trace.differentiable
         self.output_devices = [output.device for output in trace.outputs]
-        self.takes_gradients = torch.is_grad_enabled()
+        self._takes_gradients = torch.is_grad_enabled()
         self.remarks = remarks
         # By the index of their ops.
         self.sites = trace.sites
         self.has_breaks = bool(self.sites)
-        # What the Python around them has read, and they must not change.
-        self.read_state = ReadState()
 
         self.call = call
         # With one more at the end, which equals no call's.
         self.identities = [*(step.identity for step in call.log.steps), object()]
         self.tensors, self.numbers = trace.tensors, trace.numbers
         self.assigned = trace.assigned
-        # What the rest of a call means, once its Python has made the log's calls.
-        self.ending: Ending | None = None
-        self.leftovers: Any = None
-        self.terms: Any = None
 
         self._names = [call.log.values[number].name or "" for number in call.arguments]
         # For each dimension of each argument: its variable's index, or its size.
@@ -112,7 +96,9 @@ class Graph:
         return len(self._dimensions)
 
     def fit(self, arguments: Mapping[str, Tensor]) -> Fit | str:
-        """Or else the reason why it is wrong for the sizes of these tensors."""
+        """Or else the reason why it is wrong for these tensors' sizes, or the mode."""
+        if (grad := torch.is_grad_enabled()) != self._takes_gradients:
+            return f"gradient mode is {grad}, not {not grad}"
         values: dict[int, int] = {}
         labels: dict[int, str] = {}
         for name, dims in zip(self._names, self._dimensions, strict=True):

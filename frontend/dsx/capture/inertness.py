@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
+from torch._library.custom_ops import CustomOpDef
 
 from dsx.capture.locations import TORCH
 
@@ -35,8 +36,8 @@ _LIBRARIES = (
 # An environment may also use the packages of the system, the user or another one.
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _DSX = str(sys.modules["dsx"].__path__[0])
-# Packages that compute, and keep to themselves. The generators of `random` and NumPy are
-# put back, and logging is silenced.
+# Packages that compute, and keep to themselves. The generators of `random` and NumPy
+# are put back, and logging is silenced.
 _COMPUTING = {
     *("abc", "builtins", "collections", "contextlib", "copy", "dataclasses", "enum"),
     *("fractions", "functools", "inspect", "itertools", "logging", "math", "numbers"),
@@ -68,7 +69,7 @@ _INERT = (
     ),
     *(torch.Tensor, nn.Module, torch.dtype, torch.device, torch.layout, torch.finfo),
     *(torch.memory_format, torch._ops.OperatorBase, torch._ops.OpOverloadPacket),
-    *(torch.jit.ScriptFunction, torch.library.CustomOpDef, torch.autocast),
+    *(torch.jit.ScriptFunction, CustomOpDef, torch.autocast),
 )
 
 
@@ -166,6 +167,8 @@ def take_snapshot(value: Any) -> Snapshot | None:
         return Snapshot(
             lambda: not value.get_state().equal(state), lambda: value.set_state(state)
         )
+    read: Callable[[], Any]
+    write: Callable[[Any], Any]
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
         read, write = lambda: bits.state, lambda state: setattr(bits, "state", state)
@@ -175,14 +178,15 @@ def take_snapshot(value: Any) -> Snapshot | None:
         read, write = value.getstate, value.setstate
     else:
         return None
-    before = copy.deepcopy(read())
+    before: Any = copy.deepcopy(read())
     return Snapshot(
         lambda: pickle.dumps(read()) != pickle.dumps(before), lambda: write(before)
     )
 
 
 def list_namespaces(owner: Any) -> list[tuple[Any, dict[str, Any]]]:
-    """The user's own among a Python module, or a class and its bases, with their dicts."""
+    """The user's own among a Python module, or a class and its bases, with their
+    dicts."""
     if isinstance(owner, types.ModuleType):
         return [] if _is_library(_find_package(owner)) else [(owner, vars(owner))]
     own = (

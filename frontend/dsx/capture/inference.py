@@ -50,9 +50,12 @@ def _refuse(tensor: Tensor) -> Tensor:
 @contextlib.contextmanager
 def outside_modes(device: str) -> Iterator[None]:
     """Where PyTorch's functions run as they are, whoever is listening."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
-        with restoring_modes(device):
-            yield
+    with (
+        torch._C.DisableTorchFunction(),
+        _disable_current_modes(),
+        restoring_modes(device),
+    ):
+        yield
 
 
 class Inference:
@@ -147,16 +150,17 @@ def find_own_fault(
     """What eager PyTorch raises for the step, if its shapes and types are at fault."""
 
     def make(meta: Meta) -> Tensor:
-        tensor = torch.empty_strided(
-            meta.shape, meta.strides, dtype=meta.dtype, device=meta.device
+        extent = 1 + sum(max(n - 1, 0) * s for n, s in zip(*meta[:2], strict=True))
+        tensor = (
+            torch.zeros(extent, dtype=meta.dtype, device="cpu")
+            .as_strided(*meta[:2])
+            .detach()
         )
-        tensor.untyped_storage().fill_(0)
         return tensor.requires_grad_(meta.requires_grad and meta.is_leaf)
 
-    # Zeros are a fault of their own for some ops, and a GPU's asserts are fatal.
+    # On the host, since a GPU's asserts are fatal. Zeros are a fault for some ops.
     with outside_modes(device), torch.random.fork_rng([], device_type="cpu"):
-        on_host = (meta._replace(device=torch.device("cpu")) for meta in metas)
-        tensors = dict(zip(step.reads, map(make, on_host), strict=True))
+        tensors = dict(zip(step.reads, map(make, metas), strict=True))
         args, kwargs = step.fill(tensors.__getitem__, size)
         step.modes.apply(device)
         try:

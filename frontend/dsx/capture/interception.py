@@ -1,208 +1,320 @@
-"""Hears of what a model's Python does without calling one of PyTorch's functions."""
+"""Stands between a model's Python and PyTorch, for one run of that Python."""
 
 from __future__ import annotations
 
 import contextlib
-import sys
-import threading
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
+import numpy as np
 import torch
-import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._library.custom_ops import _maybe_get_opdef
+from torch.overrides import TorchFunctionMode
+from torch.utils import _device
 
-from dsx.capture.calls import Calls
-from dsx.capture.patching import patched
-from dsx.capture.scopes import Scope
-from dsx.capture.signals import attribute
-from dsx.capture.transformers_experts import whole_experts
+from dsx.capture import randomness, reads
+from dsx.capture.breaks.calling import EagerModules
+from dsx.capture.calls import NOTHING, Calls, OwnFaultError
+from dsx.capture.evaluation import Unavailable
+from dsx.capture.log import freeze, name_function
+from dsx.capture.observing import IN_PLACE, Observer
+from dsx.capture.patches import WatchedGenerator, get_apply
+from dsx.capture.purity import describe_callable
+from dsx.capture.recorder import refuse_collective
+from dsx.capture.signals import READS_DATA, EscapedError, Stop, UntraceableError
+from dsx.capture.structure import list_leaves, map_leaves
+from dsx.capture.tracked import Tracked, untrack
+from dsx.capture.watching import Watch
+from dsx.errors import Error
 
-# The generator behind non-reentrant checkpoints. Older releases lack the suffix.
-CHECKPOINT = "_checkpoint_without_reentrant_generator_impl"
-if not hasattr(torch.utils.checkpoint, CHECKPOINT):
-    CHECKPOINT = CHECKPOINT.removesuffix("_impl")
-
-
-_APPLY = vars(torch.autograd.Function)["apply"]
-
-
-def get_apply(function: Any) -> Any:
-    """That of a custom function, as PyTorch has it."""
-    return _APPLY.__get__(None, function)
-
-
-class Listener(Protocol):
-    calls: Calls
-    # Set while dsx's own code runs, and once the call has turned eager.
-    is_busy: bool
-    # The paths of the eager modules, by their ids.
-    eager_modules: dict[int, str]
-
-    def check_generators(self) -> None: ...
-    def call_eager_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any: ...
-    def apply(self, function: Any, args: Any, kwargs: Any, is_alias: bool) -> Any: ...
-    def dispatch(self, op: Any, args: Any, kwargs: Any) -> Any: ...
-    def break_here(self, why: str) -> None: ...
+_MAKE_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
+# Of a tensor that was there before the call, these need no step.
+_KNOWN_IF_REAL = {
+    *("grad", "grad_fn", "is_leaf", "retains_grad", "output_nr", "_base", "_version"),
+    *("stride", "storage_offset", "is_pinned", "is_inference", "is_shared"),
+}
+_NO_TENSORS = {"device", "_parse_to", "promote_types", "can_cast"}
+# A trace can do these to a tensor that the forward has computed, and to no other.
+_AUTOGRAD_EDITS = ("requires_grad=", "requires_grad_", "detach_", "register_hook")
+_UNDER_TRANSFORM = torch._C.DispatchKey.FuncTorchDynamicLayerBackMode
 
 
-class Tripwire(TorchDispatchMode):
-    """For the ops that C++ calls, as under `vmap` or TorchScript."""
+def _read_settings() -> Any:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return torch.get_default_dtype(), hooks
 
-    def __init__(self, listener: Listener) -> None:
+
+def _check_tensor(tensor: Tensor) -> None:
+    if isinstance(tensor, Unavailable):
+        raise Error(vars(tensor)["why"])
+    own = getattr(type(tensor).__torch_function__, "__func__", None)
+    if own not in (None, vars(Tensor)["__torch_function__"].__func__):
+        kind = type(tensor).__name__
+        raise UntraceableError(f"a {kind} changes what PyTorch's functions do")
+
+
+def _as_plain_data(leaf: Any) -> Any:
+    if isinstance(leaf, np.generic):
+        return leaf.item()
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+        return torch.tensor(leaf)
+    return list(leaf) if isinstance(leaf, range) else _unwatch(leaf)
+
+
+def _unwatch(leaf: Any) -> Any:
+    return leaf.generator if isinstance(leaf, WatchedGenerator) else leaf
+
+
+def _is_listed_data(data: Any, leaves: list[Any]) -> bool:
+    """Such a tensor is made for real, so that other data need no other graph."""
+    is_listed = isinstance(data, list | tuple | range) and len(data) > 0
+    is_own = any(isinstance(leaf, Tensor | Tracked) for leaf in leaves)
+    return (is_listed or isinstance(data, np.ndarray)) and not is_own
+
+
+def _describe_backward(function: Any) -> Any:
+    """That of a custom op is Python, which only the trace runs."""
+    op = getattr(function, "default", function)
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace in ("aten", "dsx"):
+        return None
+    found: Any = _maybe_get_opdef(op)
+    return found and describe_callable((found._backward_fn, found._setup_context_fn))
+
+
+class Interceptor(TorchFunctionMode):
+    """`on_break` is given what no graph can hold, and whether the Python could go on
+    eagerly from there. It calls `turn_eager` or `halt`."""
+
+    def __init__(
+        self,
+        calls: Calls,
+        modules: EagerModules,
+        reader: reads.Reader,
+        watch: Watch | None,
+        keeps_scalars: bool,
+        on_break: Callable[[Exception, bool], None],
+    ) -> None:
         super().__init__()
-        self._listener = listener
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        return self._listener.dispatch(func, args, kwargs or {})
-
-
-class WatchedGenerator:
-    """Takes the place of a default generator. A graph draws when it runs, so it cannot
-    follow a forward that reads or sets the generator's state."""
-
-    def __init__(self, generator: torch.Generator, on_use: Any) -> None:
-        self.generator = generator
-        self._on_use = on_use
-
-    def __getattr__(self, name: str) -> Any:
-        self._on_use()
-        return getattr(self.generator, name)
-
-
-def _patch_modules(listener: Listener, is_active: Any) -> Any:
-    call, calls, eager = nn.Module.__call__, listener.calls, listener.eager_modules
-    scopes, stack = calls.scopes, calls.scopes.stack
-
-    def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_active():
-            return call(module, *args, **kwargs)
-        if scopes.is_ready:
-            listener.check_generators()
-        if id(module) in eager and not listener.is_busy:
-            return listener.call_eager_module(module, args, kwargs)
-        stack.append(Scope(module, calls.position, scopes.regions))
-        try:
-            if scopes.is_ready:
-                scopes.note_block(stack[-1])
-            result = call(module, *args, **kwargs)
-            if scopes.is_ready:
-                listener.check_generators()
-            return result
-        except Exception as error:
-            if scopes.is_ready:
-                attribute(error, scopes.get_path())
-            raise
-        finally:
-            stack.pop()
-
-    return patched(nn.Module, "__call__", call_module)
-
-
-def _patch_functions(listener: Listener, is_active: Any) -> Iterator[Any]:
-    calls = listener.calls
+        self.calls, self.eager_modules = calls, modules.paths
+        self.is_busy = False
+        self.observer: Observer | None = None
+        self.stop: BaseException | None = None
+        # The dispatcher's state where the call began.
+        self.keys = (
+            torch._C._dispatch_tls_local_include_set(),
+            torch._C._dispatch_tls_local_exclude_set(),
+        )
+        self._modules, self._reader, self._watch = modules, reader, watch
+        self._on_break = on_break
+        self._encode: Callable[..., bytes | None] = calls.encoder.encode
+        self._add = calls.encoder.add
+        self._in_place = IN_PLACE if keeps_scalars else frozenset()
+        self._settings = _read_settings()
+        self._generators: Any = None
 
     @contextlib.contextmanager
-    def checkpointing() -> Iterator[None]:
-        outer = calls.encoder.context
-        with calls.scopes.checkpointing():
-            calls.encoder.context = calls.scopes.region
-            try:
+    def working(self) -> Iterator[None]:
+        """For dsx's own code."""
+        was_busy, self.is_busy = self.is_busy, True
+        paused = self._watch.paused() if self._watch else contextlib.nullcontext()
+        try:
+            with torch._C.DisableTorchFunction(), paused:
                 yield
-            finally:
-                calls.encoder.context = outer
+        finally:
+            self.is_busy = was_busy or self.observer is not None
 
-    generate = getattr(torch.utils.checkpoint, CHECKPOINT)
+    def turn_eager(self, observer: Observer) -> None:
+        self.observer, self._in_place = observer, frozenset()
+        self._encode = lambda *call: None
 
-    def mark_checkpoint(*args: Any, **kwargs: Any) -> Iterator[None]:
-        if not is_active():
-            return (yield from generate(*args, **kwargs))
-        with checkpointing():
-            yield
+    def halt(self, stop: BaseException) -> NoReturn:
+        """Each later call raises too, in case the model catches everything."""
+        self.stop, self.calls.identities = stop, NOTHING
+        raise Stop
 
-    def apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_active():
-            return get_apply(cls)(*args, **kwargs)
-        if cls is torch.utils.checkpoint.CheckpointFunction:
-            with checkpointing():
-                return args[0](*args[2:])
-        return listener.apply(cls, args, kwargs, False)
+    def break_here(self, why: str) -> None:
+        """Returns if the rest of the call is to run eagerly."""
+        if self.observer is None:
+            self._on_break(UntraceableError(why), True)
 
-    def notice_alias(node: Any) -> None:
-        """`f = Function.apply` goes past our patch, but makes a node before it looks
-        for the forward."""
-        if not is_active():
-            return
-        cls, grad, undo = (
-            node._forward_cls,
-            torch.is_grad_enabled(),
-            contextlib.ExitStack(),
+    def watch_generators(self) -> None:
+        self._generators = randomness.read_python_states()
+
+    def check_generators(self) -> None:
+        is_watched = self._generators is not None and self.observer is None
+        if is_watched and randomness.read_python_states() != self._generators:
+            self.break_here(
+                "the forward draws from Python's or NumPy's generator, so each rank "
+                "and call may need another graph; draw with torch, or outside the "
+                "forward"
+            )
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """All but the last lines are what a call costs once its graph exists."""
+        calls = self.calls
+        # `loss += aux` would leave nothing of the first term to weigh.
+        if self._in_place and func in self._in_place and args[0].dim() == 0:
+            self.__torch_function__(Tensor.clone, (), args[:1])
+        position = calls.position if calls.fit else 0
+        if self._encode(func, args, kwargs) != calls.identities[position]:
+            return self._call_slowly(func, args, kwargs or {})
+        step = calls.log.steps[position]
+        if step.factory is None:
+            return calls.answer(step)
+        calls.position = position + 1
+        return self._add(step.factory)
+
+    def _call_slowly(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.observer is not None:
+            return self.observer.call(func, args, kwargs)
+        self.calls.forget_unused()
+        name = name_function(func)
+        if (
+            name.startswith(("_set_", "_record_function", "sym_"))
+            or name in _NO_TENSORS
+        ):
+            return func(*args, **kwargs)
+        if self.stop is not None:
+            raise Stop
+        # Its tensors are wrappers, and their ops arrive at the tripwire.
+        if torch._C._are_functorch_transforms_active():
+            return func(*args, **kwargs)
+        if name == "_assert":
+            with self:
+                assert args[0], args[1]
+            return None
+        if name in reads.READS:
+            with self:
+                answer = self._reader.fold(func, name, args, kwargs, self.working)
+            if answer is not reads.UNFOLDED:
+                return answer
+            self.break_here(READS_DATA)
+            return self._call_slowly(func, args, kwargs)
+        return self._attempt(
+            lambda: self._call_function(func, name, args, kwargs), func, args, kwargs
         )
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            undo.close()
-            given = args[1:] if args and args[0] is node else args
-            with (
-                torch.set_grad_enabled(grad),
-                torch.autograd.forward_ad._set_fwd_grad_enabled(True),
+    def _attempt(
+        self,
+        call: Callable[[], Any],
+        func: Any,
+        args: Any,
+        kwargs: Any,
+        is_resumable: bool = True,
+    ) -> Any:
+        """The result of `call`, or else that of `func` in eager PyTorch."""
+        if self.stop is not None:
+            raise Stop
+        fault = None
+        try:
+            with self.working():
+                return call()
+        except Error:
+            raise
+        except OwnFaultError as error:
+            fault = error.__cause__
+        except Exception as error:
+            self._on_break(error, is_resumable and not isinstance(error, EscapedError))
+        if fault is not None:
+            raise fault
+        assert self.observer is not None
+        return self.observer.call(func, *map_leaves(_unwatch, (args, kwargs)))
+
+    def _call_function(
+        self, func: Any, name: str, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        calls, first = self.calls, args[0] if args else None
+        if name in _KNOWN_IF_REAL and not calls.is_stand_in(first):
+            return func(*args, **kwargs)
+        if _device.CURRENT_DEVICE and func in _device._device_constructors():
+            kwargs = kwargs | {"device": kwargs.get("device") or _device.CURRENT_DEVICE}
+        leaves = list_leaves((args, kwargs))
+        if func in _MAKE_FROM_DATA and _is_listed_data(first, leaves):
+            return self._reader.note_literal(func(*args, **kwargs))
+        for leaf in leaves:
+            if isinstance(leaf, Tensor):
+                _check_tensor(leaf)
+        if _read_settings() != self._settings:
+            raise UntraceableError(
+                "the forward changes the default dtype, or how tensors are saved"
+            )
+        if name.endswith("=") or name in (*_AUTOGRAD_EDITS, "retain_grad", "backward"):
+            return self._edit_tensor(func, name, args, kwargs)
+        args, kwargs = map_leaves(_as_plain_data, (args, kwargs))
+        result = calls.call(func, args, kwargs, extra=_describe_backward(func))
+        self._modules.check_writes(calls)
+        return result
+
+    def _edit_tensor(
+        self, func: Any, name: str, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        calls, given = self.calls, [*args, *kwargs.values(), True]
+        tensor, value = given[:2]
+        if name not in _AUTOGRAD_EDITS or not calls.is_stand_in(tensor):
+            if name.startswith("requires_grad") and tensor.requires_grad == value:
+                return tensor if name == "requires_grad_" else None
+            raise UntraceableError(
+                f"the forward sets a field or hook of a tensor, with `{name}`"
+            )
+        if name != "register_hook":
+            return calls.call(func, args, kwargs)
+        if not reads.is_result_dropped():
+            raise UntraceableError("the forward keeps the handle of a tensor's hook")
+        hook = describe_callable(value)
+        return calls.call(func, (tensor, value), {}, compared=[tensor], extra=hook)
+
+    def freeze(self, size: Tracked) -> None:
+        """The Python turns a size into a plain number."""
+        if self.observer is not None:
+            self.observer.note_length(size)
+        elif not self.is_busy:
+            args = (size,)
+            self._attempt(lambda: self.calls.call(freeze, args, {}), untrack, args, {})
+
+    def apply(self, function: Any, args: Any, kwargs: Any, is_alias: bool) -> Any:
+        apply = get_apply(function)
+
+        def call() -> Any:
+            extra = describe_callable(apply)
+            return self.calls.call(apply, args, kwargs, token=function, extra=extra)
+
+        # Through an alias, autograd has been shown the stand-ins already.
+        return self._attempt(call, apply, args, kwargs, not is_alias)
+
+    def call_eager_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        def call_now(*args: Any, **kwargs: Any) -> Any:
+            # The model's parameters are whole by now, and no log has its calls.
+            return nn.Module.__call__(module, *args, **kwargs)
+
+        return self._attempt(
+            lambda: self._modules.call(self.calls, module, args, kwargs),
+            call_now,
+            args,
+            kwargs,
+        )
+
+    def dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if self.is_busy or op.namespace == "profiler":
+            return op(*args, **kwargs)
+        if op is torch.ops.aten.lift_fresh.default:
+            return self._reader.note_literal(args[0])
+
+        def call() -> Any:
+            refuse_collective(op)
+            wraps = op in (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+            if wraps and not torch._C._dispatch_tls_is_dispatch_key_included(
+                _UNDER_TRANSFORM
             ):
-                return listener.apply(cls, given, kwargs, True)
+                raise EscapedError
+            # Autocast has had its turn, and autograd is to have one in the trace.
+            with (
+                torch._C._ForceDispatchKeyGuard(*self.keys),
+                torch._C._DisableAutocast(),
+            ):
+                return self.calls.call(op, args, kwargs, is_dispatched=True)
 
-        undo.enter_context(patched(cls, "forward", staticmethod(forward)))
-
-    yield patched(torch.utils.checkpoint, CHECKPOINT, mark_checkpoint)
-    yield patched(torch.autograd.Function, "apply", classmethod(apply_function))
-    yield patched(BackwardCFunction, "__init__", notice_alias)
-
-
-def _patch_generators(listener: Listener, is_active: Any) -> Iterator[Any]:
-    def on_use() -> None:
-        if is_active():
-            listener.break_here(
-                "the forward reads or sets the state of PyTorch's generator, and a "
-                "graph draws only when it runs; do that outside the forward"
-            )
-
-    watched = WatchedGenerator(torch.default_generator, on_use)
-    yield patched(torch, "default_generator", watched)
-    yield patched(torch.random, "default_generator", watched)
-    if generators := torch.cuda.default_generators:
-        yield patched(
-            torch.cuda,
-            "default_generators",
-            tuple(WatchedGenerator(g, on_use) for g in generators),
-        )
-
-
-def install_patches(listener: Listener, stack: contextlib.ExitStack) -> None:
-    thread = threading.get_ident()
-
-    def is_active() -> bool:
-        return not listener.is_busy and threading.get_ident() == thread
-
-    patches = [
-        _patch_modules(listener, is_active),
-        *_patch_functions(listener, is_active),
-        *_patch_generators(listener, is_active),
-        whole_experts(),
-    ]
-    # transformers asks this before it takes a shortcut that reads a tensor's values.
-    if (utilities := sys.modules.get("transformers.utils.import_utils")) is not None:
-        is_fake = utilities.is_fake_tensor
-        patches.append(
-            patched(
-                utilities,
-                "is_fake_tensor",
-                lambda x: (is_active() and isinstance(x, Tensor)) or is_fake(x),
-            )
-        )
-    for patch in patches:
-        stack.enter_context(patch)
+        # C++ holds on to the stand-ins, and autograd has been shown them.
+        return self._attempt(call, op, args, kwargs, op.namespace != "aten")

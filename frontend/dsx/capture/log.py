@@ -207,8 +207,9 @@ def name_function(function: Any) -> str:
     if isinstance(function, types.MethodWrapperType):
         return getattr(function.__self__, "__name__", "") + "=" * (name == "__set__")
     home = getattr(function, "__self__", None)
-    is_custom = isinstance(home, type) and issubclass(home, torch.autograd.Function)
-    return f"{home.__name__}.apply" if is_custom else getattr(function, "_opname", name)
+    if isinstance(home, type) and issubclass(home, torch.autograd.Function):
+        return f"{home.__name__}.apply"
+    return getattr(function, "_opname", name)
 
 
 def list_uses(template: Any) -> tuple[int, ...]:

@@ -51,7 +51,8 @@ def _compare(log: Log, old: Step, new: Step, value: Callable[[int], Value]) -> s
         if before != now and repr(before) != repr(now):
             was = _show(before, log.values.__getitem__)
             shown = _show(now, value)
-            return f"`{new.name}` is given {shown}, not {'another' if was == shown else was}"
+            was = "another" if was == shown else was
+            return f"`{new.name}` is given {shown}, not {was}"
         if type(now) is Use and (
             found := _compare_tensors(log.values[now.number], value(now.number))
         ):

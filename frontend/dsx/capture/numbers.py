@@ -97,7 +97,8 @@ def call_with_inputs(
     tensors = (x for x in given.values() if isinstance(x, Tensor))
     device = next(tensors, inputs[0]).device
     scalars = {s: x.to(device) for s, x in zip(step.slots, inputs, strict=True)}
-    (number, *_), first = scalars.values(), given.get(0)
+    number = next(iter(scalars.values()))
+    first: Any = given.get(0)
 
     def call(
         arguments: dict[Slot, Any], function: Callable[..., Any] | None = None
@@ -129,10 +130,8 @@ def call_with_inputs(
     if (alpha := given.pop("alpha", None)) is not None:
         scaled = 0 if stem == "rsub" else 1 if 1 in given else "other"
         given[scaled] = given[scaled] * alpha
-    if step.name == "__rpow__":
-        result = torch.pow(given[1], given[0])
-    else:
-        result = call(given)
+    is_reflected = step.name == "__rpow__"
+    result = torch.pow(given[1], given[0]) if is_reflected else call(given)
     return result if dtype is None else result.to(dtype)
 
 

@@ -1,4 +1,5 @@
-"""Listens to a call that runs eagerly, to keep the log in which its loss's terms are."""
+"""Listens to a call that runs eagerly, to keep the log in which its loss's terms
+are."""
 
 from __future__ import annotations
 
@@ -9,16 +10,17 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dsx.capture.log import SIZE_QUERIES, freeze
 from dsx.capture.inference import Inference
 from dsx.capture.locations import locate
 from dsx.capture.log import (
+    SIZE_QUERIES,
     Kind,
     Log,
     Meta,
     Source,
     Step,
     Value,
+    freeze,
     list_uses,
     make_template,
     name_function,
@@ -140,7 +142,8 @@ class Observer(TorchFunctionMode):
         own = make_template((tuple(args), kwargs), self._number, self._owner)
         step = Step(
             function,
-            *own,
+            own[0],
+            own[1],
             Modes.current(self._device),
             locate(""),
             reads=list_uses(own),

@@ -15,6 +15,7 @@ import types
 from typing import Any
 
 import torch
+from torch._library.custom_ops import CustomOpDef
 
 from dsx.capture.signals import UntraceableError
 
@@ -47,7 +48,7 @@ def _list_chains(code: types.CodeType) -> list[tuple[str, tuple[str, ...]]]:
     """Each load of a variable with the attributes that are then taken, and each store
     that may outlive the call."""
     steps = [s for s in dis.get_instructions(code) if s.opname != "EXTENDED_ARG"]
-    chains = []
+    chains: list[tuple[str, tuple[str, ...]]] = []
     for position, step in enumerate(steps):
         if step.opname in _STORES or step.opname.startswith(_LOADS):
             rest = itertools.takewhile(
@@ -126,7 +127,9 @@ def _describe(value: Any, owner: Any, what: str, seen: set[Any]) -> Any:
     home = getattr(value, "__self__", None)
     if isinstance(home, type) and issubclass(home, torch.autograd.Function):
         return _describe(_list_methods(home), home, what, seen)
-    if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if isinstance(
+        value, torch._ops.OpOverload | torch._ops.OpOverloadPacket | CustomOpDef
+    ):
         return value
     if _is_trusted(value) and getattr(value, "__name__", "") not in _EFFECTS:
         # A decorator, such as `once_differentiable`.

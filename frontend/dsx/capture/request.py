@@ -67,6 +67,11 @@ class Request:
     def rows(self) -> int:
         return next((len(t) for t in self.tensors.values() if t.dim() > 0), 1)
 
+    @property
+    def parts(self) -> tuple[Any, Any]:
+        """The code that it runs besides the model's modules, and the arguments."""
+        return (self.forward, self.loss_fn), (self.args, self.kwargs, self.target)
+
     def list_numbers(self) -> set[float]:
         """Those that the caller has passed."""
         leaves = list_leaves((self.args, self.kwargs, self.target))

@@ -80,4 +80,4 @@ class Scopes:
         region = max(self.region - scope.regions, 0) if scope else self.region
         return locate(self.get_path())._replace(
             checkpoint=region
-        ), scope and scope.block
+        ), scope.block if scope else None

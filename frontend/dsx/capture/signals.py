@@ -28,6 +28,9 @@ class WholeModelError(UntraceableError):
 class EscapedError(UntraceableError):
     """C++ has made a tensor of a stand-in, which could not be given its values."""
 
+    def __init__(self) -> None:
+        super().__init__("the forward makes a parameter or a subclass of a tensor")
+
 
 class UnfitError(UntraceableError):
     """The eager module at `path` cannot be an op of its own."""

@@ -108,7 +108,8 @@ class Node:
         )
 
 
-class Term(NamedTuple):
+@dataclass
+class Term:
     """Without a count, one that is no sum is weighted by rows."""
 
     location: Location
@@ -230,7 +231,8 @@ class Analysis:
             self.nodes[number] = node
 
     def _visit_query(self, position: int, step: Step) -> None:
-        own = found = self._log.sizes[position]
+        own = self._log.sizes[position]
+        found: Any = own
         if not step.reads:
             if not self._find_power(step.args[0]):
                 self._constants.add(self._evaluate(step.args[0]))
@@ -262,8 +264,8 @@ class Analysis:
         return (doubled > own) - (doubled < own)
 
     def _is_length(self, number: float, sign: int, step: Step, of_sum: bool) -> bool:
-        """Whether a plain factor, or with a negative `sign` a divisor, divides by a size
-        that grows. Only its value and its line can tell."""
+        """Whether a plain factor, or with a negative `sign` a divisor, divides by a
+        size that grows. Only its value and its line can tell."""
         ratios = [number**-sign / size for size in self._lengths]
         is_multiple = any(math.isclose(ratio, round(ratio) or 1) for ratio in ratios)
         is_equal = any(math.isclose(ratio, 1) for ratio in ratios)
@@ -314,7 +316,7 @@ class Analysis:
 
     def _classify_loss(self, node: Node, step: Step) -> None:
         given = bind_loss(step.function, step.args, step.kwargs)
-        first, target = step.reads[0], given.get("target")
+        first, target = step.reads[0], given.get("target", step.args[0])
         if given["reduction"] == "sum":
             node.degree = 1
         elif given["reduction"] != "mean":

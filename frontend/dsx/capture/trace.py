@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,18 @@ from dsx.capture.replay import Replay
 from dsx.capture.settings import recording
 from dsx.capture.signals import UntraceableError, attribute
 from dsx.capture.sizes import Plan, Sizes
+from dsx.capture.terms import Terms
 from dsx.capture.tracked import evaluate
+from dsx.capture.watching import ReadState
+
+
+class Ending(NamedTuple):
+    """How the Python of a call left things. Tensors are given by their numbers."""
+
+    loss: int | None
+    # Those that something still refers to.
+    live: tuple[int, ...]
+    wants_cache: bool
 
 
 @dataclass
@@ -40,6 +51,14 @@ class Finished:
     # Those from before the call into which something with a gradient was written. The
     # graph works on a copy, and returns it after the other outputs.
     replaced: list[int] = field(default_factory=list)
+    ending: Ending = Ending(None, (), False)  # noqa: RUF009
+    # Of the live stand-ins that are no outputs: those that get no values, and the
+    # positions of the steps that take views again, which then share their memory.
+    uncomputed: list[int] = field(default_factory=list)
+    views: list[int] = field(default_factory=list)
+    terms: Terms | None = None
+    # What the Python around eager modules has read, and they must not change.
+    read_state: ReadState = field(default_factory=ReadState)
 
 
 class Trace:

@@ -53,23 +53,13 @@ class Tracer:
         reason, whole = None, None
         for graph in graphs:
             if isinstance(graph, WholeGraph):
-                whole = whole or (
-                    graph.cause.is_lasting and graph.is_for(request) and graph.cause
-                )
-            elif (
-                graph.call.loss_only == request.loss_only
-                and graph.takes_gradients == torch.is_grad_enabled()
-            ):
-                fit = graph.fit(request.tensors)
-                if isinstance(fit, str):
+                if whole is None and graph.cause.is_lasting and graph.is_for(request):
+                    whole = graph.cause
+            elif graph.call.loss_only == request.loss_only:
+                if isinstance(fit := graph.fit(request.tensors), str):
                     reason = reason or fit
                 else:
                     fits.append(fit)
-            elif graph.call.loss_only == request.loss_only:
-                reason = (
-                    reason
-                    or f"gradient mode is {torch.is_grad_enabled()}, not {graph.takes_gradients}"
-                )
         # One that runs the whole model eagerly would fit calls that others do.
         found = whole if whole and not fits else self._try(request, fits, host)
         if isinstance(found, Break):
@@ -136,7 +126,8 @@ class Tracer:
 def capture(
     model: nn.Module, batch: Mapping[str, Any], loss_only: bool = False
 ) -> Graph:
-    """The graph of `model(**batch)`, with an input for each tensor. Nothing is computed."""
+    """The graph of `model(**batch)`, with an input for each tensor. Nothing is
+    computed."""
     # On a compiled model `forward` runs the program, and wraps the model's own.
     forward = getattr(model.forward, "original", model.forward)
     distinct = {

@@ -30,7 +30,8 @@ _HEAP_TYPE = 1 << 9
 
 
 class Opaque(BaseException):
-    """The code is about to do what cannot be taken back. Its handlers do not see this."""
+    """The code is about to do what cannot be taken back. Its handlers do not see
+    this."""
 
 
 @dataclass(eq=False)
@@ -238,7 +239,8 @@ class Watch:
         return id(value) in self._seen
 
     def _note_opaque(self, name: str, value: Any) -> None:
-        why = f"uses `{name}`, a {type(value).__name__} whose changes dsx cannot take back"
+        kind = type(value).__name__
+        why = f"uses `{name}`, a {kind} whose changes dsx cannot take back"
         if self._is_strict:
             raise Opaque(why)
         self.opaque = self.opaque or f"the model {why}"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from dsx.capture.calls import Calls
 from dsx.capture.evaluation import compute
 from dsx.capture.inference import Inference, outside_modes
-from dsx.capture.log import Step, Symbolic, Use
+from dsx.capture.log import Step, Symbolic
 from dsx.capture.numbers import find_stem
 from dsx.capture.request import Request
 from dsx.capture.terms import (
@@ -26,7 +27,7 @@ from dsx.capture.terms import (
     list_addends,
     list_parts,
 )
-from dsx.capture.tracked import Expression, evaluate
+from dsx.capture.tracked import Expression, evaluate, untrack
 
 _TRANSPARENT = ("clamp", "clip", "clamp_min", "add", "to", "float", "double", "clone")
 
@@ -50,8 +51,15 @@ def _call_again(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Tens
     return (getattr(Tensor, stem) if step.writes else step.function)(*args, **kwargs)
 
 
+def _apply_floor(
+    step: Step, size: Callable[[Expression], Any], count: Tensor
+) -> Tensor:
+    return _call_again(step, *step.fill(lambda _: count, size))
+
+
 class Weighting:
-    """For one micro-batch. `counts` has its own for each term that is weighted by one."""
+    """For one micro-batch. `counts` has its own for each term that is weighted by
+    one."""
 
     def __init__(self, terms: Terms, values: Values) -> None:
         self.terms = terms
@@ -109,13 +117,8 @@ class Weighting:
                 break
             # The count is a float of ours by then, and stays one.
             if find_stem(step.name) in _TRANSPARENT[:4]:
-                args, kwargs = step.fill(Use, values.read_size)
-                self._floors[-1].insert(
-                    0,
-                    lambda x, s=step, a=args, k=kwargs: _call_again(
-                        s, [x if type(y) is Use else y for y in a], k
-                    ),
-                )  # type: ignore[misc]
+                floor = functools.partial(_apply_floor, step, values.read_size)
+                self._floors[-1].insert(0, floor)
             node = inner
         number = step.made[0] if step.made else step.writes[0]
         found = values.fetch(
@@ -175,18 +178,12 @@ class Weighting:
         return _call_again(step, args, kwargs)
 
 
-class StandInTerms:
-    """Those of a call that a graph is to compute. The weights become its inputs, and
-    get their values once all micro-batches have been counted."""
+class _StandIns:
+    """The `Values` of a call that a graph is to compute."""
 
-    def __init__(
-        self, calls: Calls, request: Request, inference: Inference, working: Any
-    ) -> None:
-        self._calls, self._request = calls, request
-        self._inference, self._working = inference, working
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
         self.get_step, self.read_size = calls.get_step, calls.read_size
-        self.terms: Terms
-        self.weighting: tuple[Weighting, list[Tensor]] | None = None
 
     def get_tensor(self, number: int) -> Tensor:
         return self._calls.values[number]
@@ -195,32 +192,40 @@ class StandInTerms:
         return compute(self._calls, [number], end)[number]
 
     def count_elements(self, number: int) -> int:
-        return int.__int__(
-            self._calls.call(Tensor.numel, (self.get_tensor(number),), {})
-        )
+        return untrack(self._calls.call(Tensor.numel, (self.get_tensor(number),), {}))
 
-    def weigh(self, loss: Tensor) -> Tensor:
-        """The tensor to differentiate in its place."""
-        calls = self._calls
-        if not calls.is_stand_in(loss):
-            loss = loss.clone()
-        number, end = calls.encoder.find(loss), calls.position
-        with self._working():
-            if calls.choose(lambda graph: graph.terms[:2] == (number, end)):
-                assert calls.fit is not None
-                self.terms = calls.fit.graph.terms
-            else:
-                calls.stop_following()
-                self.terms = find_terms(
-                    calls.log, number, self._request, calls.device, self._inference
-                )
-            if not self._request.is_weighted:
-                return loss
-            weighting = Weighting(self.terms, self)
-            dtype = torch.promote_types(loss.dtype, torch.float32)
-            count = 0 if weighting.is_plain else len(self.terms.items)
-            weights = [
-                torch.ones((), dtype=dtype, device=loss.device) for _ in range(count)
-            ]
-        self.weighting = weighting, weights
-        return weighting.apply(weights) if weights else loss
+
+class Weighted(NamedTuple):
+    """The loss of a call that a graph is to compute."""
+
+    terms: Terms
+    weighting: Weighting | None = None
+    # Inputs of the graph, which get their values once all micro-batches are counted.
+    weights: Sequence[Tensor] = ()
+
+
+def weigh_stand_ins(
+    loss: Tensor, calls: Calls, request: Request, inference: Inference, working: Any
+) -> tuple[Tensor, Weighted]:
+    """The first is the tensor to differentiate in the place of `loss`. Calls of PyTorch
+    become steps, but for those in the context that `working` gives."""
+    if not calls.is_stand_in(loss):
+        loss = loss.clone()
+    place = calls.encoder.find(loss), calls.position
+    with working():
+        is_known = calls.choose(lambda graph: (graph.call.terms or ())[:2] == place)
+        terms = calls.fit.graph.call.terms if calls.fit and is_known else None
+        if terms is None:
+            calls.stop_following()
+            terms = find_terms(calls.log, place[0], request, calls.device, inference)
+        if not request.is_weighted:
+            return loss, Weighted(terms)
+        weighting = Weighting(terms, _StandIns(calls))
+        dtype = torch.promote_types(loss.dtype, torch.float32)
+        count = 0 if weighting.is_plain else len(terms.items)
+        weights = [
+            torch.ones((), dtype=dtype, device=loss.device) for _ in range(count)
+        ]
+    return weighting.apply(weights) if weights else loss, Weighted(
+        terms, weighting, weights
+    )

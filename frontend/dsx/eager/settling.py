@@ -77,7 +77,7 @@ def settling_forwards(
     steady = [x for x in held if id(x) not in changing and not x.is_inference()]
     versions = [tensor._version for tensor in steady]
     bookmark = Bookmark(modules, changing.values(), engine.ranks.device)
-    checks = [graph.read_state.snapshot() for graph in {run.graph for run in runs}]
+    checks = [graph.call.read_state.snapshot() for graph in {run.graph for run in runs}]
     yield
     is_stale = versions != [x._version for x in steady] or any(
         check() for check in checks

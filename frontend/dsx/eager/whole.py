@@ -105,8 +105,7 @@ def rehearse_counts(engine: "Engine", requests: Sequence[Request]) -> list[Any] 
     invocation, counts = engine.invoke(engine.last_graph, [], engine.last_rows), []
     with torch.no_grad():
         weights = _gather_weights(invocation)
-        code = [(request.forward, request.loss_fn) for request in requests]
-        given = [(request.args, request.kwargs, request.target) for request in requests]
+        code, given = ([request.parts[i] for request in requests] for i in (0, 1))
         try:
             with (
                 holding(_get_graph(invocation).slots, weights),

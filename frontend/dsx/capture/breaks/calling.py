@@ -31,27 +31,29 @@ from dsx.capture.watching import MISSING, Place, Watch
 
 
 class EagerModules:
-    """With `loss_only`, the terms of the loss are to be weighted."""
+    """`paths` has those of the eager modules by their ids. With `loss_only`, the
+    terms of the loss are to be weighted."""
 
     def __init__(
         self,
         model: nn.Module,
         device: torch.device,
         breaks: Breaks,
+        paths: dict[int, str],
         loss_only: bool,
         watch: Watch | None,
     ) -> None:
         self._model, self._device, self._breaks = model, device, breaks
         self._loss_only, self._watch = loss_only, watch
+        self.paths = paths
         self.has_calls = False
         self._probed: list[tuple[Site, Quarantine]] = []
         self._places: list[Place] = []
         self._assigned: list[tuple[Place, Any]] = []
 
-    def call(
-        self, calls: Calls, module: nn.Module, path: str, args: Any, kwargs: Any
-    ) -> Any:
+    def call(self, calls: Calls, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """What `module` returns, with stand-ins for its tensors."""
+        path = self.paths[id(module)]
         named: list[tuple[str, Any]] = []
         outline = flatten((args, kwargs), "", named, (Tensor, Tracked))
         distinct = {id(leaf): leaf for _, leaf in named}
@@ -195,8 +197,8 @@ class EagerModules:
             if seen.written & inputs or seen.touched & written:
                 raise UnfitError(site.path, "shares a tensor that changes in place")
             for owner, key in seen.reads & assigned - placed:
-                why = f"reads {self._watch.tables[owner].describe(key)}, which the forward assigns"
-                raise UnfitError(site.path, why)
+                name = self._watch.tables[owner].describe(key)
+                raise UnfitError(site.path, f"reads {name}, which the forward assigns")
             for name, shared in seen.list_changed():
                 if self._watch.has_reached(shared):
                     raise UnfitError(

@@ -35,7 +35,8 @@ class Breaks:
         self.eager: dict[str, Break] = {}
         # Why the next call is to run eagerly as a whole.
         self.whole: Break | None = None
-        # Their results' sizes are not the function of their arguments' that they seemed.
+        # Their results' sizes are not the function of their arguments' that they
+        # seemed.
         self.static: set[str] = set()
         # They cannot be ops of their own, and why.
         self._unfit: dict[str, str] = {}

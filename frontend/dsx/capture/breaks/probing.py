@@ -81,8 +81,8 @@ def _fill(tensor: Tensor, fill: int) -> Tensor:
 
 
 class Prober:
-    """`quarantine` tells what else the module did. With `weighs`, it looks at the terms of
-    the module's scalar results."""
+    """`quarantine` tells what else the module did. With `weighs`, it looks at the terms
+    of the module's scalar results."""
 
     def __init__(self, site: Site, weighs: bool = False) -> None:
         self._weighs = weighs

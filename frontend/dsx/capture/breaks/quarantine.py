@@ -94,8 +94,8 @@ def _silence() -> Iterator[None]:
 
 
 class Quarantine:
-    """Its attributes say what has happened under it, in all its uses. Code that is about
-    to do what could not be taken back is stopped with `Opaque`."""
+    """Its attributes say what has happened under it, in all its uses. Code that is
+    about to do what could not be taken back is stopped with `Opaque`."""
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         self._module = module
@@ -115,7 +115,8 @@ class Quarantine:
         self.changed_context = False
 
     def list_changed(self) -> list[tuple[str, Any]]:
-        """The containers, arrays and generators that it has changed, with their names."""
+        """The containers, arrays and generators that it has changed, with their
+        names."""
         return [(series.name, series.live) for series, _ in self.series] + self._drawn
 
     @contextlib.contextmanager

@@ -31,8 +31,8 @@ class Operand(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What a call returned, what it did to its arguments and to `Site.places`, and which
-    of its tensors are views of which operands."""
+    """What a call returned, what it did to its arguments and to `Site.places`, and
+    which of its tensors are views of which operands."""
 
     outline: Outline
     tensors: list[Tensor]
@@ -77,7 +77,8 @@ class Site:
         return dataclasses.replace(self, **changes)
 
     def __call__(self, *operands: Any) -> tuple[Tensor, ...]:
-        """For a call that has turned eager, whose Python has had stand-ins for these."""
+        """For a call that has turned eager, whose Python has had stand-ins for
+        these."""
         weights = Slots(self.module).parameters
         tensors = [
             x if torch.is_tensor(x) else torch.tensor(x, dtype=find_dtype(x))
@@ -89,8 +90,8 @@ class Site:
             or [tuple(t.shape) for t in outcome.tensors] != self.shapes
         ):
             raise Error(
-                f"`{self.path}` did not return what it had on other data, in a call that "
-                "dsx cannot take back; repeat the call"
+                f"`{self.path}` did not return what it had on other data, in a call "
+                "that dsx cannot take back; repeat the call"
             )
         return tuple(outcome.tensors)
 

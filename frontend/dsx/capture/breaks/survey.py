@@ -37,7 +37,8 @@ def carries_gradient(value: Any) -> bool:
 
 
 class Survey:
-    """`arguments` are the types of the tensors, and the numbers, among the site's operands."""
+    """`arguments` are the types of the tensors, and the numbers, among the site's
+    operands."""
 
     def __init__(
         self, site: Site, prober: Prober, sizes: Sizes, arguments: Sequence[Any]

@@ -14,10 +14,10 @@ from dsx.capture.breaks.policy import Break
 from dsx.capture.breaks.slots import Slots
 from dsx.capture.fakes import find_device
 from dsx.capture.graph import Graph
-from dsx.capture.interception import CHECKPOINT
 from dsx.capture.locations import Location
 from dsx.capture.log import Log, Meta, Source, Step, Use, Value
 from dsx.capture.modes import Modes
+from dsx.capture.patches import CHECKPOINT
 from dsx.capture.patching import patched
 from dsx.capture.request import Request
 from dsx.capture.trace import Finished, Trace

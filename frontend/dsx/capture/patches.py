@@ -1,0 +1,208 @@
+"""Hears of what a model's Python does without calling one of PyTorch's functions."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from dsx.capture.calls import Calls
+from dsx.capture.patching import patched
+from dsx.capture.scopes import Scope
+from dsx.capture.signals import attribute
+from dsx.capture.transformers_experts import whole_experts
+
+# The generator behind non-reentrant checkpoints. Older releases lack the suffix.
+CHECKPOINT = "_checkpoint_without_reentrant_generator_impl"
+if not hasattr(torch.utils.checkpoint, CHECKPOINT):
+    CHECKPOINT = CHECKPOINT.removesuffix("_impl")
+
+
+_APPLY = vars(torch.autograd.Function)["apply"]
+
+
+def get_apply(function: Any) -> Any:
+    """That of a custom function, as PyTorch has it."""
+    return _APPLY.__get__(None, function)
+
+
+class Listener(Protocol):
+    calls: Calls
+    # Set while dsx's own code runs, and once the call has turned eager.
+    is_busy: bool
+    # The paths of the eager modules, by their ids.
+    eager_modules: dict[int, str]
+
+    def check_generators(self) -> None: ...
+    def call_eager_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any: ...
+    def apply(self, function: Any, args: Any, kwargs: Any, is_alias: bool) -> Any: ...
+    def dispatch(self, op: Any, args: Any, kwargs: Any) -> Any: ...
+    def break_here(self, why: str) -> None: ...
+
+
+class Tripwire(TorchDispatchMode):
+    """For the ops that C++ calls, as under `vmap` or TorchScript."""
+
+    def __init__(self, listener: Listener) -> None:
+        super().__init__()
+        self._listener = listener
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return self._listener.dispatch(func, args, kwargs or {})
+
+
+class WatchedGenerator:
+    """Takes the place of a default generator. A graph draws when it runs, so it cannot
+    follow a forward that reads or sets the generator's state."""
+
+    def __init__(self, generator: torch.Generator, on_use: Any) -> None:
+        self.generator = generator
+        self._on_use = on_use
+
+    def __getattr__(self, name: str) -> Any:
+        self._on_use()
+        return getattr(self.generator, name)
+
+
+def _patch_modules(listener: Listener, is_active: Any) -> Any:
+    call, calls, eager = nn.Module.__call__, listener.calls, listener.eager_modules
+    scopes, stack = calls.scopes, calls.scopes.stack
+
+    def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_active():
+            return call(module, *args, **kwargs)
+        if scopes.is_ready:
+            listener.check_generators()
+        if id(module) in eager and not listener.is_busy:
+            return listener.call_eager_module(module, args, kwargs)
+        stack.append(Scope(module, calls.position, scopes.regions))
+        try:
+            if scopes.is_ready:
+                scopes.note_block(stack[-1])
+            result = call(module, *args, **kwargs)
+            if scopes.is_ready:
+                listener.check_generators()
+            return result
+        except Exception as error:
+            if scopes.is_ready:
+                attribute(error, scopes.get_path())
+            raise
+        finally:
+            stack.pop()
+
+    return patched(nn.Module, "__call__", call_module)
+
+
+def _patch_functions(listener: Listener, is_active: Any) -> Iterator[Any]:
+    calls = listener.calls
+
+    @contextlib.contextmanager
+    def checkpointing() -> Iterator[None]:
+        outer = calls.encoder.context
+        with calls.scopes.checkpointing():
+            calls.encoder.context = calls.scopes.region
+            try:
+                yield
+            finally:
+                calls.encoder.context = outer
+
+    generate = getattr(torch.utils.checkpoint, CHECKPOINT)
+
+    def mark_checkpoint(*args: Any, **kwargs: Any) -> Iterator[None]:
+        if not is_active():
+            return (yield from generate(*args, **kwargs))
+        with checkpointing():
+            yield
+
+    def apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_active():
+            return get_apply(cls)(*args, **kwargs)
+        if cls is torch.utils.checkpoint.CheckpointFunction:
+            with checkpointing():
+                return args[0](*args[2:])
+        return listener.apply(cls, args, kwargs, False)
+
+    def notice_alias(node: Any) -> None:
+        """`f = Function.apply` goes past our patch, but makes a node before it looks
+        for the forward."""
+        if not is_active():
+            return
+        cls, grad, undo = (
+            node._forward_cls,
+            torch.is_grad_enabled(),
+            contextlib.ExitStack(),
+        )
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            undo.close()
+            given = args[1:] if args and args[0] is node else args
+            with (
+                torch.set_grad_enabled(grad),
+                torch.autograd.forward_ad._set_fwd_grad_enabled(True),
+            ):
+                return listener.apply(cls, given, kwargs, True)
+
+        undo.enter_context(patched(cls, "forward", staticmethod(forward)))
+
+    yield patched(torch.utils.checkpoint, CHECKPOINT, mark_checkpoint)
+    yield patched(torch.autograd.Function, "apply", classmethod(apply_function))
+    yield patched(BackwardCFunction, "__init__", notice_alias)
+
+
+def _patch_generators(listener: Listener, is_active: Any) -> Iterator[Any]:
+    def on_use() -> None:
+        if is_active():
+            listener.break_here(
+                "the forward reads or sets the state of PyTorch's generator, and a "
+                "graph draws only when it runs; do that outside the forward"
+            )
+
+    watched = WatchedGenerator(torch.default_generator, on_use)
+    yield patched(torch, "default_generator", watched)
+    yield patched(torch.random, "default_generator", watched)
+    if generators := torch.cuda.default_generators:
+        yield patched(
+            torch.cuda,
+            "default_generators",
+            tuple(WatchedGenerator(g, on_use) for g in generators),
+        )
+
+
+def install_patches(listener: Listener, stack: contextlib.ExitStack) -> None:
+    thread = threading.get_ident()
+
+    def is_active() -> bool:
+        return not listener.is_busy and threading.get_ident() == thread
+
+    patches = [
+        _patch_modules(listener, is_active),
+        *_patch_functions(listener, is_active),
+        *_patch_generators(listener, is_active),
+        whole_experts(),
+    ]
+    # transformers asks this before it takes a shortcut that reads a tensor's values.
+    if (utilities := sys.modules.get("transformers.utils.import_utils")) is not None:
+        is_fake = utilities.is_fake_tensor
+        patches.append(
+            patched(
+                utilities,
+                "is_fake_tensor",
+                lambda x: (is_active() and isinstance(x, Tensor)) or is_fake(x),
+            )
+        )
+    for patch in patches:
+        stack.enter_context(patch)
