@@ -40,9 +40,9 @@ def FuncOp : Dsx_BareOp<"func", [
 def InputOp : Dsx_Op<"input", [NamesResults]> {
   let summary = "A tensor that the caller passes: an argument or a buffer";
   let description = [{
-    A `shared` input is the same on all ranks, as a module's buffers are. The
-    others differ from one data rank to the next. An `offloaded` one lies off the
-    device.
+    A `shared` input is no part of the batch, as a module's buffers are not. Any
+    input may differ from one data rank to the next. An `offloaded` one lies off
+    the device.
   }];
   let arguments = (ins Dsx_Index:$index, OptionalAttr<StrAttr>:$name,
                        UnitAttr:$shared, UnitAttr:$offloaded);

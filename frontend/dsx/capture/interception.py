@@ -251,7 +251,8 @@ class Interceptor(TorchFunctionMode):
     def _edit_tensor(
         self, func: Any, name: str, args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        calls, given = self.calls, [*args, *kwargs.values(), True]
+        calls = self.calls
+        given: list[Any] = [*args, *kwargs.values(), True]
         tensor, value = given[:2]
         if name not in _AUTOGRAD_EDITS or not calls.is_stand_in(tensor):
             if name.startswith("requires_grad") and tensor.requires_grad == value:
