@@ -83,14 +83,15 @@ class Heads(nn.Module):
 
 
 def test_a_parameter_that_is_not_reached_is_an_error_or_none():
-    model, x = dsx.compile(Heads()), draw(0).requires_grad_()
-    unused = model.side[0].weight
-    with pytest.raises(RuntimeError, match="index 1 appears to not have been used"):
-        torch.autograd.grad(model(x)["scores"].sum(), [x, unused])
-    found = torch.autograd.grad(
-        model(x)["scores"].sum(), [x, unused], allow_unused=True
-    )
-    assert_close(found, (*torch.autograd.grad(Heads()(x)["scores"].sum(), x), None))
+    def differentiate(either, **settings):
+        x = draw(0).requires_grad_()
+        inputs = [x, either.main[0].weight, either.side[0].weight]
+        return torch.autograd.grad(either(x)["scores"].sum(), inputs, **settings)
+
+    model = dsx.compile(Heads())
+    with pytest.raises(RuntimeError, match="index 2 appears to not have been used"):
+        differentiate(model)
+    assert_close(*(differentiate(m, allow_unused=True) for m in (model, Heads())))
     assert all(p.grad is None for p in model.parameters())
 
 
