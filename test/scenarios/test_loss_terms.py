@@ -81,6 +81,11 @@ LOSSES = {
     ),
     "a sum of means": lambda m, z, y: z.square().mean((1, 2)).sum(0) + z.sum(0).mean(),
     "by a size": lambda m, z, y: z.square().sum() / y.numel() + z.sum() / z.shape[-1],
+    "by a reciprocal": lambda m, z, y: z.sum() * (1 / (y != 1).sum()),
+    "by a mean": lambda m, z, y: (
+        (z[..., 0] * (y != 1)).mean() / (y != 1).float().mean()
+    ),
+    "a squared norm": lambda m, z, y: z.norm() ** 2,
     "by a float": _by_a_float,
     "by len": _by_len,
     "in place": _in_place,

@@ -1,5 +1,7 @@
 """A model's Python runs at every call, once, and sees what eager PyTorch shows it."""
 
+import concurrent.futures
+import contextlib
 import copy
 import functools
 import itertools
@@ -13,6 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import dsx
 import models
@@ -137,6 +140,27 @@ def _saves_in_16_bits(m, x):
         return m.first(x).sin()
 
 
+def _reuses_an_array(m, x):
+    scratch = np.ones(WIDTH, np.float32)
+    y = m.first(x) * torch.from_numpy(scratch)
+    torch.from_numpy(scratch).mul_(3)
+    return y + torch.as_tensor(scratch) + float(scratch[0])
+
+
+def _catches_an_assert(m, x):
+    def check():
+        assert (x > 0).all()
+
+    with contextlib.suppress(AssertionError):
+        check()
+    return m.first(x)
+
+
+def _uses_a_thread(m, x):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(m.second, m.first(x)).result()
+
+
 _round = Reverses.apply
 
 
@@ -150,11 +174,23 @@ _round = Reverses.apply
         _uses_a_weight_across_a_read,
         _makes_a_parameter,
         _saves_in_16_bits,
+        _reuses_an_array,
+        _catches_an_assert,
+        _uses_a_thread,
+        lambda m, x: m.first(x) * copy.deepcopy(x * 2),
+        lambda m, x: m.first(x) * (2 if type(x.shape[0]) is int else 1),
         lambda m, x: _round(m.first(x)) * _round(m.second.bias),
     ],
 )
 def test_python_that_a_trace_would_get_wrong(body):
     _check_steps(*compile_beside_eager(Shell(body)), steps=2)
+
+
+def test_a_first_call_inside_a_checkpoint():
+    model, oracle = compile_beside_eager(Shell(lambda m, x: m.first(x).tanh()))
+    for each in (model, oracle):
+        checkpoint(each, draw(0).requires_grad_(), use_reentrant=False).sum().backward()
+    assert_gradients_match(model, oracle)
 
 
 def test_a_module_with_a_backward_hook_runs_eagerly():

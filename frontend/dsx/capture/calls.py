@@ -157,14 +157,14 @@ class Calls:
         if step.kind is Kind.CONSTANT:
             return step.result
         if step.kind is Kind.SIZE:
+            sizes: Sequence[Any]
             sizes = self.fit.answer(position) if self.fit else self.log.sizes[position]
-            tracked = [
-                track(size, self.owner, ("size", position, index))
-                for index, size in enumerate(sizes)
-            ]
-            if step.result is int:
-                return sizes[0] if step.name == "__len__" else tracked[0]
-            return step.result(tracked)
+            if not step.is_plain:
+                sizes = [
+                    track(size, self.owner, ("size", position, index))
+                    for index, size in enumerate(sizes)
+                ]
+            return sizes[0] if step.result is int else step.result(sizes)
         for factory in step.factories:
             self.encoder.add(factory)
         values = self.values
@@ -373,6 +373,7 @@ class Calls:
             name in SIZE_QUERIES and values[step.reads[0]].source in varies
         ):
             step.kind, step.result = Kind.SIZE, type(inferred.result)
+            step.is_plain = name == "__len__"
         elif name in SIZE_QUERIES or name in _CONSTANT_QUERIES or not step.reads:
             step.kind, step.result = Kind.CONSTANT, inferred.result
         else:

@@ -17,7 +17,7 @@ from dsx.capture import randomness, reads
 from dsx.capture.breaks.calling import EagerModules
 from dsx.capture.calls import NOTHING, Calls, OwnFaultError
 from dsx.capture.evaluation import Unavailable
-from dsx.capture.log import freeze, name_function
+from dsx.capture.log import SIZE_QUERIES, freeze, name_function
 from dsx.capture.observing import IN_PLACE, Observer
 from dsx.capture.patches import WatchedGenerator, get_apply
 from dsx.capture.purity import describe_callable
@@ -33,6 +33,10 @@ _MAKE_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
 _KNOWN_IF_REAL = {
     *("grad", "grad_fn", "is_leaf", "retains_grad", "output_nr", "_base", "_version"),
     *("stride", "storage_offset", "is_pinned", "is_inference", "is_shared"),
+}
+_NEED_MEMORY = {
+    *("numpy", "__array__", "data_ptr", "storage", "untyped_storage", "share_memory_"),
+    *("__deepcopy__", "__reduce_ex__", "__dlpack__", "__cuda_array_interface__"),
 }
 _NO_TENSORS = {"device", "_parse_to", "promote_types", "can_cast"}
 # A trace can do these to a tensor that the forward has computed, and to no other.
@@ -112,6 +116,9 @@ class Interceptor(TorchFunctionMode):
         self._in_place = IN_PLACE if keeps_scalars else frozenset()
         self._settings = _read_settings()
         self._generators: Any = None
+        # The ids of real tensors whose memory may be an array's, which the Python can
+        # change unseen. Ops on them alone run at once, and a step gets a copy.
+        self._lent: set[int] = set()
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -229,11 +236,27 @@ class Interceptor(TorchFunctionMode):
         calls, first = self.calls, args[0] if args else None
         if name in _KNOWN_IF_REAL and not calls.is_stand_in(first):
             return func(*args, **kwargs)
+        if name in _NEED_MEMORY:
+            raise UntraceableError(f"`{name}` needs a tensor's memory")
         if _device.CURRENT_DEVICE and func in _device._device_constructors():
             kwargs = kwargs | {"device": kwargs.get("device") or _device.CURRENT_DEVICE}
         leaves = list_leaves((args, kwargs))
         if func in _MAKE_FROM_DATA and _is_listed_data(first, leaves):
-            return self._reader.note_literal(func(*args, **kwargs))
+            return self._note_literal(
+                func(*args, **kwargs), isinstance(first, np.ndarray)
+            )
+        extra = _describe_backward(func)
+        if any(id(leaf) in self._lent for leaf in leaves):
+            # So that later calls come here too.
+            extra = extra, "lent"
+            given = (x for x in leaves if isinstance(x, Tensor | Tracked))
+            if all(id(x) in self._lent for x in given):
+                return map_leaves(self._note_literal, func(*args, **kwargs))
+            if "out" in kwargs or (id(first) in self._lent and name.endswith("_")):
+                raise UntraceableError("the forward writes into NumPy's memory")
+            args, kwargs = map_leaves(
+                lambda x: x.clone() if id(x) in self._lent else x, (args, kwargs)
+            )
         for leaf in leaves:
             if isinstance(leaf, Tensor):
                 _check_tensor(leaf)
@@ -244,9 +267,18 @@ class Interceptor(TorchFunctionMode):
         if name.endswith("=") or name in (*_AUTOGRAD_EDITS, "retain_grad", "backward"):
             return self._edit_tensor(func, name, args, kwargs)
         args, kwargs = map_leaves(_as_plain_data, (args, kwargs))
-        result = calls.call(func, args, kwargs, extra=_describe_backward(func))
+        result = calls.call(func, args, kwargs, extra=extra)
         self._modules.check_writes(calls)
+        if name in SIZE_QUERIES and reads.asks_for_exact_int():
+            calls.log.steps[calls.position - 1].is_plain = True
+            return map_leaves(untrack, result)
         return result
+
+    def _note_literal(self, tensor: Any, may_be_lent: bool = True) -> Any:
+        if isinstance(tensor, Tensor):
+            self._reader.note_literal(tensor)
+            self._lent.update([id(tensor)] * may_be_lent)
+        return tensor
 
     def _edit_tensor(
         self, func: Any, name: str, args: Any, kwargs: dict[str, Any]
@@ -301,7 +333,7 @@ class Interceptor(TorchFunctionMode):
         if self.is_busy or op.namespace == "profiler":
             return op(*args, **kwargs)
         if op is torch.ops.aten.lift_fresh.default:
-            return self._reader.note_literal(args[0])
+            return self._note_literal(args[0])
 
         def call() -> Any:
             refuse_collective(op)

@@ -13,7 +13,8 @@ import torch
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
 CAPTURE = os.path.dirname(__file__) + os.sep
-_ENTRY = CAPTURE + "request.py"
+# Where the model's Python is called.
+ENTRY = CAPTURE + "request.py"
 _LAYERS = os.path.join(TORCH, "nn", "modules") + os.sep
 
 
@@ -37,7 +38,7 @@ def locate(path: str) -> Location:
     layer = None
     while frame is not None:
         file = frame.f_code.co_filename
-        if file == _ENTRY:
+        if file == ENTRY:
             break
         if not file.startswith((TORCH, CAPTURE, contextlib.__file__)):
             return Location(path, file, frame.f_lineno)

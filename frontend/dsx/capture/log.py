@@ -133,6 +133,8 @@ class Step:
     is_random: bool = False
     # Whether it came from C++, and not through one of PyTorch's Python functions.
     is_dispatched: bool = False
+    # Whether the answer to its query is given in plain ints.
+    is_plain: bool = False
     # How many tensors have appeared once it is done.
     count: int = 0
     # What a later call must equal: the encoder's key, and what that leaves out.

@@ -6,6 +6,7 @@ import contextlib
 import sys
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import torch
@@ -182,6 +183,19 @@ def _patch_generators(listener: Listener, is_active: Any) -> Iterator[Any]:
         )
 
 
+def _patch_threads(listener: Listener, is_active: Any) -> Iterator[Any]:
+    def breaking(start: Any) -> Any:
+        def start_eagerly(*args: Any, **kwargs: Any) -> Any:
+            if is_active():
+                listener.break_here("the forward hands work to another thread")
+            return start(*args, **kwargs)
+
+        return start_eagerly
+
+    for owner, name in ((threading.Thread, "start"), (ThreadPoolExecutor, "submit")):
+        yield patched(owner, name, breaking(getattr(owner, name)))
+
+
 def install_patches(listener: Listener, stack: contextlib.ExitStack) -> None:
     thread = threading.get_ident()
 
@@ -192,6 +206,7 @@ def install_patches(listener: Listener, stack: contextlib.ExitStack) -> None:
         _patch_modules(listener, is_active),
         *_patch_functions(listener, is_active),
         *_patch_generators(listener, is_active),
+        *_patch_threads(listener, is_active),
         whole_experts(),
     ]
     # transformers asks this before it takes a shortcut that reads a tensor's values.

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import dis
 import functools
+import itertools
 import linecache
 import math
 import os
@@ -23,7 +24,8 @@ from torch import Tensor
 
 from dsx.capture.calls import Calls
 from dsx.capture.evaluation import compute
-from dsx.capture.locations import CAPTURE, TORCH
+from dsx.capture.inertness import is_installed
+from dsx.capture.locations import CAPTURE, ENTRY, TORCH
 from dsx.capture.log import Source, Use
 from dsx.capture.structure import list_leaves, map_leaves
 
@@ -150,10 +152,32 @@ def _find_branch(frame: FrameType, is_truth: bool) -> dict[bool, int] | None:
     return None
 
 
+@functools.lru_cache(maxsize=1024)
+def _catches(code: CodeType, line: int) -> bool:
+    source = "".join(linecache.getlines(code.co_filename))
+    return any(
+        each.lineno <= line <= (each.end_lineno or 0)
+        and (
+            getattr(each, "handlers", None)
+            or any("suppress" in ast.unparse(x) for x in getattr(each, "items", ()))
+        )
+        for each in _list_statements(source)
+    )
+
+
+def _may_be_caught(frame: FrameType) -> bool:
+    """By the function that raises, or by the user's code in the model around it."""
+    own: FrameType | None = frame
+    while own is not None and own.f_code.co_filename != ENTRY:
+        is_users = own is frame or not is_installed(own.f_code.co_filename)
+        if is_users and _catches(own.f_code, own.f_lineno):
+            return True
+        own = own.f_back
+    return False
+
+
 def _find_demand(frame: FrameType, branch: dict[bool, int] | None) -> bool | None:
-    """The outcome without which the code raises, and does not catch that itself."""
-    if any(getattr(each, "handlers", None) for each in _list_around(frame)):
-        return None
+    """The outcome without which the code raises."""
     raises = _read_code(frame.f_code).always_raises
     safe = [outcome for outcome, start in (branch or {}).items() if not raises(start)]
     return safe[0] if len(safe) == 1 else None
@@ -196,6 +220,19 @@ def is_result_dropped() -> bool:
     return next(name for name in names if name != "CALL") == "POP_TOP"
 
 
+@functools.cache
+def _compares_with_int(code: CodeType) -> bool:
+    pairs = itertools.pairwise(_read_code(code).steps)
+    return "type" in code.co_names and any(
+        a.argval == "int" and b.opname in ("IS_OP", "COMPARE_OP") for a, b in pairs
+    )
+
+
+def asks_for_exact_int() -> bool:
+    """Whether the function that has asked for a size has `type(...) is int`."""
+    return _compares_with_int(_find_reader().f_code)
+
+
 class _Reading(NamedTuple):
     """What a line of the model does with a value."""
 
@@ -236,16 +273,18 @@ class Reader:
         self._literals: dict[int, Tensor] = {}
         self.remarks: list[str] = []
 
-    def note_literal(self, tensor: Tensor) -> Tensor:
+    def note_literal(self, tensor: Tensor) -> None:
         self._literals[id(tensor)] = tensor
-        return tensor
 
     def fold(
         self, function: Any, name: str, args: Any, kwargs: Any, working: Any
     ) -> Any:
         """The answer to a read, or else `UNFOLDED`. Its own calls of PyTorch become
         steps, but for those in the context that `working` gives."""
-        reading = _understand(_find_reader(), name in _TESTS)
+        reading = _understand(frame := _find_reader(), name in _TESTS)
+        if reading.demand is not None and _may_be_caught(frame):
+            reading = reading._replace(demand=None)
+        del frame
         with working():
             answer = self._read(function, args, kwargs, reading.only_logs)
             if answer is UNFOLDED and name in ("__bool__", "item"):

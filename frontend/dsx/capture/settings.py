@@ -38,6 +38,20 @@ def without_collector() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _without_saving_hooks() -> Iterator[None]:
+    """Those of a checkpoint around the model would count the trace's tensors."""
+    autograd, popped = torch._C._autograd, []
+    while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
+        popped.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(popped):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+@contextlib.contextmanager
 def recording(recorder: Recorder) -> Iterator[None]:
     caches, grad = torch.is_autocast_cache_enabled(), torch.is_grad_enabled()
     # Autocast's cache would carry tensors between functions.
@@ -46,6 +60,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
         with (
             # A trace makes many objects that last, and would be searched often.
             without_collector(),
+            _without_saving_hooks(),
             torch.inference_mode(False),
             torch.set_grad_enabled(grad),
             torch.autograd.set_multithreading_enabled(False),

@@ -71,9 +71,9 @@ class Count:
 
     basis: Basis
     position: int
-    # The tensor that is counted, or is the count.
+    # The tensor whose elements are counted, or multiply the count in `node`.
     number: int = -1
-    # The number itself, to the power of `power`.
+    # The place of the number among the arguments, to the power of `power`.
     leaf: Any = None
     power: int = 1
     node: Node | None = None
@@ -91,7 +91,7 @@ class Node:
     grows: bool = False
     is_scalar: bool = False
     # None if doubling does not multiply it by anything.
-    degree: int | None = 0
+    degree: float | None = 0
     count: Count | None = None
     # Whether it is a linear function of parts that need different weights, or of a
     # quotient whose divisor is to be replaced.
@@ -293,12 +293,21 @@ class Analysis:
             node.degree = batch[0].degree
             node.count = Count(Basis.ELEMENTS, node.position, step.reads[0])
         elif shrinks:
-            pass
+            order = step.kwargs.get("p", step.kwargs.get("ord", (*step.args, 2)[1]))
+            if stem in ("norm", "linalg_vector_norm") and order in (1, 2, "fro", None):
+                node.degree = 1 if order == 1 else 0.5
+        elif (
+            not node.grows and len(operands) == 1 and stem in ("pow", "square", "sqrt")
+        ):
+            power = {"square": 2, "sqrt": 0.5}.get(stem) or step.args[-1]
+            is_known = type(power) in (int, float) and not batch[0].splits
+            node.degree = batch[0].degree and (
+                batch[0].degree * power if is_known else None
+            )
         elif stem in _DIVISIONS | {
             "mul",
             "multiply",
             "reciprocal",
-            "rdiv",
         } and not step.kwargs.get("rounding_mode"):
             self._classify_product(node, step, stem, operands)
         elif stem in _COPIES | ADDS | _JOINS | _SUMS | {"mean"} or (
@@ -335,23 +344,26 @@ class Analysis:
         self, node: Node, step: Step, stem: str, operands: dict[int, Node]
     ) -> None:
         factors = [*step.args, *(v for k, v in step.kwargs.items() if k == "other")]
-        signs = {"reciprocal": [-1], "rdiv": [-1, 1]}.get(
-            stem, [1, -1 if stem in _DIVISIONS else 1]
-        )
-        if step.name == "__rtruediv__":
+        signs = [1, -1 if stem in _DIVISIONS else 1]
+        if step.name in ("reciprocal", "__rdiv__", "__rtruediv__"):
             signs = [-1, 1]
         nodes = [operands[x.number] if type(x) is Use else None for x in factors]
         batch = [each for each in nodes if each is not None and each.from_batch]
         if any(each.degree is None for each in batch):
             node.degree = 0 if node.grows else None
             return
-        degree, counts = 0, []
+        degree: float = 0
+        counts: list[Count] = []
         for leaf, each, sign in zip(factors, nodes, signs, strict=False):
             if each is not None:
                 degree += sign * (each.degree or 0) * each.from_batch
                 is_count = each.degree == 1 and each.is_scalar and not each.from_weights
                 if sign < 0 and is_count:
                     counts.append(Count(Basis.TENSOR, node.position, node=each))
+                elif sign < 0 and (mean := _find_mean_count(each)) is not None:
+                    counts = [
+                        Count(Basis.TENSOR, node.position, mean.number, node=each)
+                    ]
                 elif each.count is not None and (sign > 0 or len(batch) > 1):
                     counts.append(each.count)
                 continue
@@ -378,6 +390,7 @@ class Analysis:
         is_quotient = (
             node.count is not None
             and node.count.node is not None
+            and node.count.number < 0
             and node.count.position == node.position
         )
         node.is_quotient = (
@@ -419,6 +432,15 @@ def list_addends(step: Step) -> Iterator[int]:
     for place, leaf in enumerate(step.args[:2], 1):
         if find_stem(step.name) in ADDS and type(leaf) is not Use and leaf != 0:
             yield place
+
+
+def _find_mean_count(node: Node) -> Count | None:
+    """A divisor such as `mask.mean()` is a count over its number of elements."""
+    count, is_given = node.count, node.is_scalar and not node.from_weights
+    is_mean = (
+        count and count.basis is Basis.ELEMENTS and count.position == node.position
+    )
+    return count if is_mean and is_given else None
 
 
 def _double(meta: Meta) -> Meta:

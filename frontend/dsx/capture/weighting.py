@@ -88,7 +88,8 @@ class Weighting:
             return number**count.power if number else 0
         if count.basis is Basis.TENSOR:
             assert count.node is not None
-            return self._measure_divisor(count.node)
+            elements = values.count_elements(count.number) if count.number >= 0 else 1
+            return self._measure_divisor(count.node) * elements
         given = bind_loss(step.function, step.args, step.kwargs)
         target = values.fetch(given["target"].number, count.position)
         weight = given["weight"] and values.fetch(
