@@ -51,8 +51,14 @@ def forward_backward_on_both(model, oracle, list_batches, weigh, loss_fn=None):
     batches = [batch for rank in range(ranks) for batch in list_batches(rank)]
     total, expected = sum(map(weigh, batches)), 0
     for batch in filter(weigh, batches):
-        term = loss_fn(oracle(batch[0]), batch[1]) if loss_fn else oracle(**batch).loss
+        output = oracle(batch[0]) if loss_fn else oracle(**batch)
+        term = loss_fn(output, batch[1]) if loss_fn else output.loss
         term = term * weigh(batch) / total
+        # A router's loss counts by rows.
+        if getattr(output, "aux_loss", None) is not None:
+            rows = len(batch["labels"]) / sum(len(each["labels"]) for each in batches)
+            balance = oracle.router_aux_loss_coef * output.aux_loss
+            term = term + balance * (rows - weigh(batch) / total)
         if torch.is_grad_enabled():
             term.backward()
         expected += term.detach()

@@ -62,16 +62,11 @@ def train(name, options, settings=None):
         )
         finish_step(optimizer)
 
-    # With an auxiliary loss, the whole is no mean cross-entropy.
-    def weigh(batch):
-        by_rows = name == "mixtral"
-        return len(batch["labels"]) if by_rows else models.count_targets(name, batch)
-
     forward_backward_on_both(
         model,
         oracle,
         lambda rank: [make_batch(name, s, rank) for s in (3, 4, 5)],
-        weigh,
+        lambda batch: models.count_targets(name, batch),
     )
     finish_step(compiled)
     assert dsx.explain(model).graph_breaks == 0

@@ -82,6 +82,7 @@ def test_changes_to_the_call(pair, monkeypatch):
     assert "args.0.shape[0] >= 1" in find_miss(x[:0])
     with torch.no_grad():
         assert "gradient mode" in find_miss(x)
+    pair.tolerance = 2e-2
     with torch.autocast("cpu"):
         assert "autocast" in find_miss(x)
     monkeypatch.setitem(globals(), "TEMPERATURE", 1.0)

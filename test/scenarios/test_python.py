@@ -142,7 +142,7 @@ def _saves_in_16_bits(m, x):
 
 def _reuses_an_array(m, x):
     scratch = np.ones(WIDTH, np.float32)
-    y = m.first(x) * torch.from_numpy(scratch)
+    y = m.first(x) + torch.from_numpy(scratch)
     torch.from_numpy(scratch).mul_(3)
     return y + torch.as_tensor(scratch) + float(scratch[0])
 

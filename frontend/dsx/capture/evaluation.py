@@ -58,8 +58,8 @@ def run_step(
     given = set(map(id, map(tensor, step.reads)))
     return {
         number: torch.ops.aten.alias(made) if is_foreign or id(made) in given else made
-        for number, made in (step.pair(result) if step.made else ())
-        if number in step.made
+        for number, made in (step.pair(result) if step.list_results() else ())
+        if number in step.made or made is not tensor(number)
     }
 
 
@@ -144,7 +144,7 @@ def materialize(
     for step in steps:
         for number, tensor in run_step(calls, step, real.__getitem__).items():
             real[number] = tensor
-            if number in live:
+            if number in live and number in step.made:
                 become(calls.values[number], tensor)
                 real[number] = calls.values[number]
         for number in (*step.reads, *step.made):

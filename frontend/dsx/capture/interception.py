@@ -311,8 +311,9 @@ class Interceptor(TorchFunctionMode):
         apply = get_apply(function)
 
         def call() -> Any:
-            extra = describe_callable(apply)
-            return self.calls.call(apply, args, kwargs, token=function, extra=extra)
+            # Not by its class, which the forward may define anew at each call.
+            token, extra = torch.autograd.Function, describe_callable(apply)
+            return self.calls.call(apply, args, kwargs, token=token, extra=extra)
 
         # Through an alias, autograd has been shown the stand-ins already.
         return self._attempt(call, apply, args, kwargs, not is_alias)

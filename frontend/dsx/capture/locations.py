@@ -13,6 +13,8 @@ import torch
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
 CAPTURE = os.path.dirname(__file__) + os.sep
+# It wraps some methods of tensors.
+WRAPPER = os.path.join(os.path.dirname(CAPTURE[:-1]), "autograd_requests.py")
 # Where the model's Python is called.
 ENTRY = CAPTURE + "request.py"
 _LAYERS = os.path.join(TORCH, "nn", "modules") + os.sep
@@ -40,7 +42,7 @@ def locate(path: str) -> Location:
         file = frame.f_code.co_filename
         if file == ENTRY:
             break
-        if not file.startswith((TORCH, CAPTURE, contextlib.__file__)):
+        if not file.startswith((TORCH, CAPTURE, WRAPPER, contextlib.__file__)):
             return Location(path, file, frame.f_lineno)
         if layer is None and file.startswith(_LAYERS):
             layer = Location(path, file, frame.f_lineno)

@@ -173,6 +173,10 @@ class Step:
         rest = [x for position, x in enumerate(self.args) if position != skipped]
         return list_uses((rest, self.kwargs))
 
+    def list_results(self) -> Collection[int]:
+        """Also an argument that it gave back, which at other sizes it may copy."""
+        return list_uses(self.result) if self.kind in (Kind.OP, Kind.EAGER) else ()
+
     def fill(
         self, tensor: Callable[[int], Any], size: Callable[[Expression], Any]
     ) -> tuple[Any, dict[str, Any]]:
@@ -255,7 +259,7 @@ class Log:
         for position in reversed(range(end)):
             step = self.steps[position]
             changes = any(self.values[n].root in roots for n in step.writes)
-            if changes or not needed.isdisjoint(step.made):
+            if changes or not needed.isdisjoint(step.list_results()):
                 positions.append(position)
                 needed.update(data := step.list_data())
                 roots.update(self.values[n].root for n in data)

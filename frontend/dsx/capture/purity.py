@@ -134,7 +134,11 @@ def _describe(value: Any, owner: Any, what: str, seen: set[Any]) -> Any:
     if _is_trusted(value) and getattr(value, "__name__", "") not in _EFFECTS:
         # A decorator, such as `once_differentiable`.
         inner = getattr(value, "__dict__", {}).get("__wrapped__")
-        return value if inner is None else _describe(inner, owner, what, seen)
+        if inner is not None:
+            return _describe(inner, owner, what, seen)
+        return (
+            _describe_closure(value) if getattr(value, "__closure__", None) else value
+        )
     if isinstance(value, types.FunctionType):
         return _describe_function(value, _MISSING, seen)
     if isinstance(value, types.MethodType) and isinstance(
@@ -142,6 +146,15 @@ def _describe(value: Any, owner: Any, what: str, seen: set[Any]) -> Any:
     ):
         return _describe_function(value.__func__, home, seen)
     raise _refuse(owner, what)
+
+
+def _describe_closure(function: types.FunctionType) -> Any:
+    """A trusted function may be made anew at each call, around the same objects."""
+    contents = (cell.cell_contents for cell in function.__closure__ or ())
+    plain = (*_ATOMS, list, set, dict)
+    return function.__code__, *(
+        repr(x) if isinstance(x, plain) else x for x in contents
+    )
 
 
 def _list_methods(function: Any) -> tuple[Any, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -59,6 +59,16 @@ class Finished:
     terms: Terms | None = None
     # What the Python around eager modules has read, and they must not change.
     read_state: ReadState = field(default_factory=ReadState)
+
+
+class _Tensors(dict[int, Tensor]):
+    """A weight's op comes where it is first used, as its all-gather will."""
+
+    def __init__(self, get_weight: Callable[[int], Tensor]) -> None:
+        self._get_weight = get_weight
+
+    def __missing__(self, number: int) -> Tensor:
+        return self._get_weight(number)
 
 
 class Trace:
@@ -124,7 +134,7 @@ class Trace:
         read.update(number for number, _ in call.outputs)
         held = [n for n in sorted(read) if log.values[n].source is Source.HELD]
         self.tensors = call.arguments + held
-        tensors = {}
+        tensors = _Tensors(lambda n: self.fakes.get_weight(call.parameters[n]))
         for number in self.tensors:
             value, shared = log.values[number], number not in shapes
             meta = value.first_meta
@@ -133,9 +143,6 @@ class Trace:
         for number in call.replaced:
             with torch.enable_grad():
                 tensors[number] = tensors[number].clone()
-        for number, parameter in call.parameters.items():
-            if number in read:
-                tensors[number] = self.fakes.get_weight(parameter)
         return tensors
 
     def _add_numbers(self) -> dict[int, list[Tensor]]:
