@@ -1,6 +1,5 @@
-// What runs for each call of PyTorch that a model's Python makes: the key by
-// which the call is compared with a recorded one, and a stand-in for its
-// result. _runtime.pyi documents the classes.
+// What runs for each call of PyTorch that a model's Python makes, while those
+// are the calls of a log. _runtime.pyi documents the classes.
 
 #pragma once
 

@@ -186,16 +186,39 @@ class StandInFactory:
     ) -> None: ...
     def make(self) -> torch.Tensor: ...
 
-class CallEncoder:
-    """Appends the tensors of one call of a model to `values`, as they appear.
-    `arguments` gives the index of each tensor argument by its id, and `owner` is that
-    of the call's sizes."""
+class Script:
+    """The steps of a log, each with its key and its result. No call has an empty
+    key."""
+    def add_stand_in(self, key: bytes, factory: StandInFactory, /) -> None: ...
+    def add_tensor(self, key: bytes, number: int, /) -> None: ...
+    def add_sizes(
+        self,
+        key: bytes,
+        kind: type,
+        indices: Sequence[int],
+        origins: tuple[object, ...],
+        /,
+    ) -> None:
+        """Without `origins`, the ints are plain."""
+    def add_constant(self, key: bytes, value: object, /) -> None: ...
 
+class Follower:
+    """Appends the tensors of one call of a model to `values`, as they appear.
+    `arguments` gives the index of each tensor argument by its id. `owner` is that of
+    the call's sizes, whose class is `size`."""
+
+    position: int
+    """That of the next step."""
     context: int
     """A part of each key."""
 
     def __init__(
-        self, values: list[torch.Tensor], arguments: dict[int, int], owner: object, /
+        self,
+        values: list[torch.Tensor],
+        arguments: dict[int, int],
+        owner: object,
+        size: type,
+        /,
     ) -> None: ...
     def encode(self, function: object, args: object, kwargs: object, /) -> bytes | None:
         """Equal for calls that compute the same in the present modes of PyTorch, as
@@ -203,5 +226,15 @@ class CallEncoder:
     def add(self, factory: StandInFactory, /) -> torch.Tensor: ...
     def find(self, tensor: object, /) -> int:
         """Its place in `values`, or -1."""
+    def follow(self, script: Script | None, sizes: list[int], /) -> None: ...
+    def make_interceptor(
+        self, fallback: Callable[..., object], /
+    ) -> Callable[..., object]:
+        """A mode's `__torch_function__` that answers the script's next call, and passes
+        any other on."""
+    def list_live(self) -> tuple[int, ...]:
+        """The stand-ins that something besides `values` refers to."""
     def truncate(self, count: int, /) -> None:
         """Forgets the values after the first `count`."""
+    def release(self) -> None:
+        """Forgets them all, and lets later calls reuse the stand-ins."""

@@ -5,12 +5,17 @@ forward also leaves the ranks a copy of rank 0's buffers, which an evaluation ta
 """
 
 import contextlib
+import functools
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_module_registration_hook,
+)
 
 from dsx.agreement import digest
 from dsx.memory import view_bytes
@@ -29,11 +34,29 @@ Buffers = dict[str, Tensor]
 """By their places in the model."""
 
 
-def _list_buffers(modules: Sequence[nn.Module]) -> Buffers:
+Holders = dict[int, nn.Module]
+"""The modules that have buffers, by their places."""
+
+
+class _Registrations:
+    count = 0
+
+    def __call__(self, *registered: object) -> None:
+        self.count += 1
+
+
+@functools.cache
+def _count_registrations() -> _Registrations:
+    """Those of submodules and buffers, in any module of the process."""
+    counter = _Registrations()
+    register_module_buffer_registration_hook(counter)
+    register_module_module_registration_hook(counter)
+    return counter
+
+
+def _list_buffers(modules: Holders) -> Buffers:
     found: dict[int, tuple[str, Tensor]] = {}
-    for number, module in enumerate(modules):
-        if not module._buffers:
-            continue
+    for number, module in modules.items():
         for key, buffer in module._buffers.items():
             if buffer is None or isinstance(buffer, LazyTensor):
                 continue
@@ -120,7 +143,18 @@ class BufferSync:
         # As DDP's `require_forward_param_sync`: not after no_grad or no_sync.
         self._is_due = True
         self._copies: list[_Copy] = []
+        self._modules: list[nn.Module] = []
+        self._holders: Holders = {}
+        self._registrations = -1
         self._is_training = self._trains_in_eval_mode = False
+
+    def _list_holders(self) -> Holders:
+        """To walk the model at each step would take longer than all else here."""
+        if self._registrations != _count_registrations().count:
+            self._registrations = _count_registrations().count
+            self._modules = list_modules(self._engine.model)
+            self._holders = {n: m for n, m in enumerate(self._modules) if m._buffers}
+        return self._holders
 
     def note_backward(self) -> None:
         self._trains_in_eval_mode = not self._is_training
@@ -130,11 +164,11 @@ class BufferSync:
         """The block runs the model's Python and its program, for one call or for all
         micro-batches of a step. `with_peers` says that all ranks must make it."""
         engine, ranks = self._engine, self._ranks
-        modules = list_modules(engine.model) if ranks.count > 1 else []
-        if not any(module._buffers for module in modules):
+        modules = self._list_holders() if ranks.count > 1 else {}
+        if not modules:
             yield
             return
-        self._is_training = any(module.training for module in modules)
+        self._is_training = any(module.training for module in self._modules)
         trains = torch.is_grad_enabled() and not engine.gathered
         together = with_peers or self._needs_peers(trains)
         follows = engine.options.broadcast_buffers
@@ -153,6 +187,7 @@ class BufferSync:
         held = _list_buffers(modules) if is_unclear else {}
         stamps = _stamp(held)
         yield
+        modules = self._list_holders()
         if is_unclear and _stamp(_list_buffers(modules)) != stamps:
             together = self._trains_in_eval_mode = True
         with torch.inference_mode():
@@ -194,7 +229,7 @@ class BufferSync:
             buffers = dict(entry for entry, line in entries if line in common)
         return _pack(buffers)
 
-    def _follow_first_rank(self, modules: Sequence[nn.Module]) -> None:
+    def _follow_first_rank(self, modules: Holders) -> None:
         # A rank that has evaluated alone may be the only one for which it is not due.
         for pack in self._agree(_list_buffers(modules), self._is_due):
             flat = pack.read()
@@ -203,14 +238,14 @@ class BufferSync:
                 pack.write(flat)
         self._is_due, self._copies = False, []
 
-    def _follow_first_sharer(self, modules: Sequence[nn.Module]) -> None:
+    def _follow_first_sharer(self, modules: Holders) -> None:
         """The ranks that share a batch are one model, whatever the option says."""
         ranks = self._ranks
         for pack in self._agree(_list_buffers(modules)):
             rows = ranks.gather(pack.read(), _LABEL)
             pack.write(rows[ranks.data_index * ranks.team_count])
 
-    def _make_copies(self, modules: Sequence[nn.Module]) -> None:
+    def _make_copies(self, modules: Holders) -> None:
         self._copies = []
         for pack in self._agree(_list_buffers(modules), not self._engine.deferring):
             own = pack.read()
@@ -219,7 +254,7 @@ class BufferSync:
             versions = list(map(_get_version, pack.buffers.values()))
             self._copies.append(_Copy(pack, versions, own, first))
 
-    def _take_copies(self, modules: Sequence[nn.Module]) -> None:
+    def _take_copies(self, modules: Holders) -> None:
         """A buffer that the script has changed since then stays as it is, until a
         forward that all ranks make."""
         copies, self._copies = self._copies, []
@@ -241,9 +276,7 @@ class BufferSync:
                 now.copy_(torch.where(_are_equal(now, was), wanted, now))
         self._is_due = is_edited if copies else self._is_due
 
-    def _share_among_stages(
-        self, modules: Sequence[nn.Module], before: Buffers
-    ) -> None:
+    def _share_among_stages(self, modules: Holders, before: Buffers) -> None:
         """An eager module has changed its buffers on the ranks of one stage only."""
         for pack in self._agree(_list_buffers(modules)):
             flat = pack.read()

@@ -38,7 +38,7 @@ from dsx.capture.scopes import Scopes
 from dsx.capture.signals import KNOWN, EscapedError, UntraceableError, WholeModelError
 from dsx.capture.structure import list_leaves, map_leaves
 from dsx.capture.trace import Ending
-from dsx.capture.tracked import Expression, Owner, track
+from dsx.capture.tracked import Expression, Owner, Size, track
 from dsx.native import runtime
 
 _CONSTANT_QUERIES = {
@@ -49,10 +49,6 @@ _CONSTANT_QUERIES = {
     *("is_sparse", "is_sparse_csr", "is_nested", "is_quantized", "is_mkldnn"),
 }
 _CHECKS = ("_assert_async", "_assert_tensor_metadata", "register_hook")
-# What `sys.getrefcount` gives for an item that only a list refers to.
-_UNUSED = next(map(sys.getrefcount, [object()]))
-NOTHING = [object()]
-"""The identities of a log that no call matches."""
 
 
 def find_storage(tensor: Tensor) -> int:
@@ -83,10 +79,9 @@ class Calls:
         self.model, self.device, self.owner = model, device, owner
         self.values: list[Tensor] = []
         own = {id(t): indices.setdefault(n, len(indices)) for n, t in arguments.items()}
-        self.encoder = runtime.CallEncoder(self.values, own, owner)
+        self.follower = runtime.Follower(self.values, own, owner, Size)
         self.scopes = Scopes(model)
-        self.position = 0
-        self.log, self.identities = Log(), NOTHING
+        self.log = Log()
         self.fit: Fit | None = None
         # Why it has stopped following.
         self.reason: str | None = None
@@ -104,13 +99,17 @@ class Calls:
 
     def _follow(self, fit: Fit) -> None:
         self.fit, self.log = fit, fit.graph.call.log
-        self.identities = fit.graph.identities
+        self.follower.follow(fit.graph.script, fit.sizes)
+
+    @property
+    def position(self) -> int:
+        return self.follower.position
 
     def choose(self, is_right: Callable[[Graph], bool]) -> bool:
         """Follows a graph that is right, and has had the calls so far, if any is."""
         if self.fit is None or is_right(self.fit.graph):
             return self.fit is not None
-        past = self.identities[: self.position]
+        past = self.fit.graph.identities[: self.position]
         for fit in self._fits:
             if fit.graph.identities[: self.position] == past and is_right(fit.graph):
                 self._follow(fit)
@@ -128,32 +127,23 @@ class Calls:
     def forget_unused(self) -> None:
         """The tensors of a call that has not become a step."""
         count = self.log.steps[self.position - 1].count if self.position else 0
-        self.encoder.truncate(count)
+        self.follower.truncate(count)
 
     def is_stand_in(self, tensor: Any) -> bool:
-        number = self.encoder.find(tensor)
+        number = self.follower.find(tensor)
         return number >= 0 and self.log.values[number].source is Source.COMPUTED
 
     def is_argument(self, tensor: Tensor) -> bool:
         return id(tensor) in self._arguments
 
-    def find_live(self) -> tuple[int, ...]:
-        """The stand-ins that something still refers to."""
-        counts, values = list(map(sys.getrefcount, self.values)), self.log.values
-        return tuple(
-            number
-            for number, count in enumerate(counts)
-            if count > _UNUSED and values[number].source is Source.COMPUTED
-        )
-
     def count_references(self, number: int) -> int:
-        return (
-            next(map(sys.getrefcount, self.values[number : number + 1])) - _UNUSED - 1
-        )
+        """To a stand-in, other than ours."""
+        return sys.getrefcount(self.values[number]) - 2
 
     def answer(self, step: Step) -> Any:
         """The result of the step at `position`, which it then leaves behind."""
-        position, self.position = self.position, self.position + 1
+        position = self.position
+        self.follower.position = position + 1
         if step.kind is Kind.CONSTANT:
             return step.result
         if step.kind is Kind.SIZE:
@@ -166,7 +156,7 @@ class Calls:
                 ]
             return sizes[0] if step.result is int else step.result(sizes)
         for factory in step.factories:
-            self.encoder.add(factory)
+            self.follower.add(factory)
         values = self.values
         return map_leaves(
             lambda x: values[x.number] if type(x) is Use else x, step.result
@@ -198,7 +188,7 @@ class Calls:
         compared: Sequence[Any] | None,
         fields: dict[str, Any],
     ) -> Any:
-        encode, token = self.encoder.encode, token or function
+        encode, token = self.follower.encode, token or function
         key = encode(token, tuple(args if compared is None else compared), kwargs)
         if key is None:
             raise UntraceableError(self._explain_argument(function, args, kwargs))
@@ -206,7 +196,7 @@ class Calls:
         skeleton = (slots and encode(token, *masked)) or key
         extra, position = fields.get("extra"), self.position
         identities = ((skeleton, extra), key if extra is None else (key, extra))
-        own = make_template((tuple(args), kwargs), self.encoder.find, self.owner)
+        own = make_template((tuple(args), kwargs), self.follower.find, self.owner)
         if self.choose(lambda graph: graph.identities[position] in identities):
             step = self.log.steps[position]
             if own != (step.args, step.kwargs):
@@ -228,7 +218,7 @@ class Calls:
     def _explain_argument(self, function: Any, args: Any, kwargs: Any) -> str:
         leaves = list_leaves((args, kwargs))
         odd = next(
-            (x for x in leaves if self.encoder.encode(None, (x,), None) is None), args
+            (x for x in leaves if self.follower.encode(None, (x,), None) is None), args
         )
         if isinstance(odd, Tensor):
             return "sparse and nested tensors are not supported"
@@ -247,7 +237,8 @@ class Calls:
             self.reason = "the forward ends sooner, or keeps other tensors"
         self.scopes.prepare(steps)
         fit, followed = self.fit, self.log
-        self.fit, self.identities, self._latest, self.log = None, NOTHING, {}, Log()
+        self.fit, self._latest, self.log = None, {}, Log()
+        self.follower.follow(None, [])
         try:
             for each in steps:
                 self._record(each, is_known=True)
@@ -401,8 +392,6 @@ class Calls:
                 base.meta = base.meta._replace(requires_grad=True, is_leaf=False)
         step.is_random = inferred.is_random
         step.factories = tuple(values[n].meta.make_factory() for n in step.made)
-        is_simple = type(step.result) is Use and step.made
-        step.factory = step.factories[0] if is_simple else None
 
 
 def _check_write(values: list[Value], number: int, meta: Meta) -> None:

@@ -41,7 +41,7 @@ def _name_leaves(calls: Calls, value: Any) -> dict[int, str]:
         flatten(value, "", leaves)
     except UntraceableError:  # It contains itself, and the names only help readers.
         return {}
-    numbered = ((calls.encoder.find(leaf), name) for name, leaf in leaves)
+    numbered = ((calls.follower.find(leaf), name) for name, leaf in leaves)
     names: dict[int, str] = {}
     for number, name in numbered:
         names.setdefault(number, name)
@@ -226,7 +226,7 @@ class Call:
         if self.restore is not None:
             self.restore()
         self._is_finished = True
-        calls.encoder.truncate(0)
+        calls.follower.release()
 
     def take_back(self) -> None:
         """Undoes what its Python did, as far as that is possible."""

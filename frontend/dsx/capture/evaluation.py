@@ -100,7 +100,7 @@ def compute(calls: Calls, numbers: Collection[int], end: int) -> dict[int, Tenso
 def settle(calls: Calls, why: str) -> None:
     """After a call that will not run. What its Python has kept, as in a cache, gets
     its values if they need no parameter."""
-    live, end = calls.find_live(), calls.position
+    live, end = calls.follower.list_live(), calls.position
     # The traceback holds on to many, and looking at each takes a pass over the log.
     tainted: set[int] = set()
     for step in calls.log.steps[:end]:
@@ -131,7 +131,7 @@ def materialize(
     has the tensors that are `kept`, and all that something still refers to."""
     steps = [calls.get_step(position) for position in range(calls.position)]
     steps = [step for step in steps if step.kind in (Kind.OP, Kind.EAGER)]
-    live = {*calls.find_live(), *kept}
+    live = {*calls.follower.list_live(), *kept}
     real = {
         number: weights.get(id(tensor), tensor)
         for number, tensor in enumerate(calls.values)

@@ -13,9 +13,11 @@ from torch import Tensor
 
 from dsx.capture import ir
 from dsx.capture.breaks.reach import Reach
+from dsx.capture.log import Kind, Step, Use
 from dsx.capture.lowering import lower
 from dsx.capture.printing import print_module
 from dsx.capture.trace import Trace
+from dsx.native import runtime
 
 
 class Fit(NamedTuple):
@@ -80,6 +82,26 @@ class Graph:
         self.answers = {at: [*map(number, each)] for at, each in trace.answers.items()}
         self.output_shapes = [[*map(number, each.shape)] for each in trace.outputs]
         self._sizes = sizes.evaluator(list(expressions))
+        self.script = runtime.Script()
+        for position, step in enumerate(call.log.steps):
+            self._add_to_script(position, step)
+
+    def _add_to_script(self, position: int, step: Step) -> None:
+        script, key, result = self.script, step.identity, step.result
+        if not isinstance(key, bytes) or (
+            step.list_results() and type(result) is not Use
+        ):
+            script.add_constant(b"", None)
+        elif step.kind is Kind.SIZE:
+            indices = self.answers[position]
+            origins = (("size", position, index) for index in range(len(indices)))
+            script.add_sizes(key, result, indices, () if step.is_plain else (*origins,))
+        elif type(result) is not Use:
+            script.add_constant(key, result)
+        elif step.made:
+            script.add_stand_in(key, step.factories[0])
+        else:
+            script.add_tensor(key, result.number)
 
     def mlir(self, layout: str = "") -> str:
         """The module's text, with `layout` after the parameters."""

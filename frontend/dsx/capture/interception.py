@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,11 +16,11 @@ from torch.utils import _device
 
 from dsx.capture import randomness, reads
 from dsx.capture.breaks.calling import EagerModules
-from dsx.capture.calls import NOTHING, Calls, OwnFaultError
+from dsx.capture.calls import Calls, OwnFaultError
 from dsx.capture.evaluation import Unavailable
 from dsx.capture.log import SIZE_QUERIES, freeze, name_function
 from dsx.capture.observing import IN_PLACE, Observer
-from dsx.capture.patches import WatchedGenerator, get_apply
+from dsx.capture.patches import Tripwire, WatchedGenerator, get_apply
 from dsx.capture.purity import describe_callable
 from dsx.capture.recorder import refuse_collective
 from dsx.capture.signals import READS_DATA, EscapedError, Stop, UntraceableError
@@ -111,8 +112,6 @@ class Interceptor(TorchFunctionMode):
         )
         self._modules, self._reader, self._watch = modules, reader, watch
         self._on_break = on_break
-        self._encode: Callable[..., bytes | None] = calls.encoder.encode
-        self._add = calls.encoder.add
         self._in_place = IN_PLACE if keeps_scalars else frozenset()
         self._settings = _read_settings()
         self._generators: Any = None
@@ -133,11 +132,10 @@ class Interceptor(TorchFunctionMode):
 
     def turn_eager(self, observer: Observer) -> None:
         self.observer, self._in_place = observer, frozenset()
-        self._encode = lambda *call: None
 
     def halt(self, stop: BaseException) -> NoReturn:
         """Each later call raises too, in case the model catches everything."""
-        self.stop, self.calls.identities = stop, NOTHING
+        self.stop = stop
         raise Stop
 
     def break_here(self, why: str) -> None:
@@ -157,22 +155,24 @@ class Interceptor(TorchFunctionMode):
                 "forward"
             )
 
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """A call that is the next of the log that is being followed stays in C++."""
+        answer = self.calls.follower.make_interceptor(Interceptor.__torch_function__)
+        vars(self)["__torch_function__"] = MethodType(answer, self)
+        try:
+            with Tripwire(self), self:
+                yield
+        finally:
+            del vars(self)["__torch_function__"]
+
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        """All but the last lines are what a call costs once its graph exists."""
-        calls = self.calls
         # `loss += aux` would leave nothing of the first term to weigh.
-        if self._in_place and func in self._in_place and args[0].dim() == 0:
-            self.__torch_function__(Tensor.clone, (), args[:1])
-        position = calls.position if calls.fit else 0
-        if self._encode(func, args, kwargs) != calls.identities[position]:
-            return self._call_slowly(func, args, kwargs or {})
-        step = calls.log.steps[position]
-        if step.factory is None:
-            return calls.answer(step)
-        calls.position = position + 1
-        return self._add(step.factory)
+        if func in self._in_place and args[0].dim() == 0:
+            self._call_slowly(Tensor.clone, args[:1], {})
+        return self._call_slowly(func, args, kwargs or {})
 
     def _call_slowly(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.observer is not None:

@@ -137,7 +137,7 @@ class Step:
     is_plain: bool = False
     # How many tensors have appeared once it is done.
     count: int = 0
-    # What a later call must equal: the encoder's key, and what that leaves out.
+    # What a later call must equal: the follower's key, and what that leaves out.
     key: bytes = b""
     extra: Any = None
     # The places of the Python numbers that only enter arithmetic, and the key without
@@ -145,9 +145,8 @@ class Step:
     slots: tuple[int | str, ...] = ()
     skeleton: bytes = b""
     is_variable: bool = False
-    # For the tensors that it makes, and for its result if that is just one of those.
+    # For the tensors that it makes.
     factories: tuple[runtime.StandInFactory, ...] = ()
-    factory: runtime.StandInFactory | None = None
 
     @property
     def name(self) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
@@ -17,8 +17,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dsx.capture.calls import Calls
 from dsx.capture.patching import patched
-from dsx.capture.scopes import Scope
-from dsx.capture.signals import attribute
 from dsx.capture.transformers_experts import whole_experts
 
 # The generator behind non-reentrant checkpoints. Older releases lack the suffix.
@@ -79,31 +77,27 @@ class WatchedGenerator:
         return getattr(self.generator, name)
 
 
-def _patch_modules(listener: Listener, is_active: Any) -> Any:
+def _find_activity(listener: Listener) -> Callable[[], bool]:
+    """The result says whether it is the model's Python that is running."""
+    thread = threading.get_ident()
+    return lambda: not listener.is_busy and threading.get_ident() == thread
+
+
+def patch_modules(listener: Listener) -> contextlib.AbstractContextManager[None]:
     call, calls, eager = nn.Module.__call__, listener.calls, listener.eager_modules
-    scopes, stack = calls.scopes, calls.scopes.stack
+    scopes, is_active = calls.scopes, _find_activity(listener)
 
     def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_active():
+            listener.check_generators()
         if not is_active():
             return call(module, *args, **kwargs)
-        if scopes.is_ready:
-            listener.check_generators()
-        if id(module) in eager and not listener.is_busy:
+        if id(module) in eager:
             return listener.call_eager_module(module, args, kwargs)
-        stack.append(Scope(module, calls.position, scopes.regions))
-        try:
-            if scopes.is_ready:
-                scopes.note_block(stack[-1])
+        with scopes.calling(module, calls.position):
             result = call(module, *args, **kwargs)
-            if scopes.is_ready:
-                listener.check_generators()
+            listener.check_generators()
             return result
-        except Exception as error:
-            if scopes.is_ready:
-                attribute(error, scopes.get_path())
-            raise
-        finally:
-            stack.pop()
 
     return patched(nn.Module, "__call__", call_module)
 
@@ -113,13 +107,13 @@ def _patch_functions(listener: Listener, is_active: Any) -> Iterator[Any]:
 
     @contextlib.contextmanager
     def checkpointing() -> Iterator[None]:
-        outer = calls.encoder.context
+        outer = calls.follower.context
         with calls.scopes.checkpointing():
-            calls.encoder.context = calls.scopes.region
+            calls.follower.context = calls.scopes.region
             try:
                 yield
             finally:
-                calls.encoder.context = outer
+                calls.follower.context = outer
 
     generate = getattr(torch.utils.checkpoint, CHECKPOINT)
 
@@ -197,13 +191,8 @@ def _patch_threads(listener: Listener, is_active: Any) -> Iterator[Any]:
 
 
 def install_patches(listener: Listener, stack: contextlib.ExitStack) -> None:
-    thread = threading.get_ident()
-
-    def is_active() -> bool:
-        return not listener.is_busy and threading.get_ident() == thread
-
+    is_active = _find_activity(listener)
     patches = [
-        _patch_modules(listener, is_active),
         *_patch_functions(listener, is_active),
         *_patch_generators(listener, is_active),
         *_patch_threads(listener, is_active),

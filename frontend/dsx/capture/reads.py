@@ -308,11 +308,11 @@ class Reader:
         the value is a literal's or no more than logging depends on it."""
         calls, log = self._calls, self._calls.log
         tensors = [x for x in list_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        numbers = [n for n in map(calls.encoder.find, tensors) if n >= 0]
+        numbers = [n for n in map(calls.follower.find, tensors) if n >= 0]
         sources = log.find_sources(numbers, calls.position)
         if sources is None:
             return UNFOLDED
-        real = [x for x in tensors if calls.encoder.find(x) < 0]
+        real = [x for x in tensors if calls.follower.find(x) < 0]
         real += [calls.values[number] for number in sources]
         for tensor in real:
             is_shown = only_logs and calls.is_argument(tensor) and not tensor.is_meta
@@ -320,7 +320,7 @@ class Reader:
                 return UNFOLDED
         known = compute(calls, numbers, calls.position)
         args, kwargs = map_leaves(
-            lambda x: known.get(calls.encoder.find(x), x), (args, kwargs)
+            lambda x: known.get(calls.follower.find(x), x), (args, kwargs)
         )
         return function(*args, **kwargs)
 
@@ -329,7 +329,7 @@ class Reader:
         calls, values = self._calls, self._calls.log.values
         if not calls.is_stand_in(tensor):
             return UNFOLDED
-        test = calls.get_step(values[calls.encoder.find(tensor)].maker)
+        test = calls.get_step(values[calls.follower.find(tensor)].maker)
         name = test.name.strip("_")
         if name not in ("lt", "le", "gt", "ge") or len(test.args) != 2:
             return UNFOLDED

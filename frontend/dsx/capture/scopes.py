@@ -3,32 +3,53 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import sys
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from types import FrameType
+from typing import NamedTuple
 
 from torch import nn
 
 from dsx.capture.blocks import find_blocks
-from dsx.capture.locations import Location, locate
+from dsx.capture.locations import ENTRY, Location, locate
 from dsx.capture.log import Block, Step
 
+_CALL = nn.Module._call_impl.__code__
 
-@dataclass(slots=True)
-class Scope:
-    """The call of a module. `regions` had begun before it."""
 
-    module: nn.Module
-    start: int
+class Scope(NamedTuple):
+    """The call of a module."""
+
+    path: str
+    # How many checkpointed regions had begun before it.
     regions: int
-    block: Block | None = None
+    block: Block | None
+    # For one that began before the recording, whose end nothing reports.
+    frame: FrameType | None = None
+
+
+def _list_calls(frames: Iterable[FrameType]) -> list[FrameType]:
+    return [frame for frame in frames if frame.f_code is _CALL]
+
+
+def _list_running_calls() -> list[FrameType]:
+    """The outermost comes first."""
+    frames = []
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code.co_filename == ENTRY:
+            return _list_calls(reversed(frames))
+        frames.append(frame)
+    return []
 
 
 class Scopes:
+    """It knows of modules only once a log is being recorded."""
+
     def __init__(self, model: nn.Module) -> None:
         self.stack: list[Scope] = []
         # How many regions have begun, and the number of that which it is in, or 0.
         self.regions = self.region = 0
-        # Names are looked up only for a log that is being recorded.
         self.is_ready = False
         self._model = model
         self._paths: dict[int, str] = {}
@@ -39,22 +60,38 @@ class Scopes:
         self.is_ready = True
         self._paths = {id(module): name for name, module in self._model.named_modules()}
         self._blocks = find_blocks(self._model)
-        for scope in self.stack:
-            known = steps[scope.start].block if scope.start < len(steps) else None
-            if (
-                known is not None
-                and known.start == scope.start
-                and id(scope.module) in self._blocks
-            ):
-                scope.block = known
-            else:
-                self.note_block(scope)
+        last = steps[-1].block if steps else None
+        for frame in _list_running_calls():
+            scope = self._begin(frame.f_locals["self"], len(steps))
+            if scope.block and last and last.location.path == scope.path:
+                begun = max(step.location.checkpoint for step in steps[last.start :])
+                scope = scope._replace(block=last, regions=self.regions - begun)
+            self.stack.append(scope._replace(frame=frame))
 
-    def note_block(self, scope: Scope) -> None:
-        if id(scope.module) in self._blocks:
-            region = self.region if self.region <= scope.regions else 0
-            location = locate(self._paths[id(scope.module)])._replace(checkpoint=region)
-            scope.block = Block(type(scope.module), scope.start, location)
+    def _begin(self, module: nn.Module, position: int) -> Scope:
+        path, block = self._paths.get(id(module)) or self.get_path(), None
+        if id(module) in self._blocks:
+            location = locate(path)._replace(checkpoint=self.region)
+            block = Block(type(module), position, location)
+        return Scope(path, self.regions, block)
+
+    def _drop_ended(self) -> None:
+        while self.stack and (frame := self.stack[-1].frame) is not None:
+            if frame in _list_running_calls():
+                return
+            self.stack.pop()
+
+    @contextlib.contextmanager
+    def calling(self, module: nn.Module, position: int) -> Iterator[None]:
+        self._drop_ended()
+        depth = len(self.stack)
+        if self.is_ready:
+            self.stack.append(self._begin(module, position))
+        try:
+            yield
+        finally:
+            if self.stack[depth:] and self.stack[depth].frame is None:
+                del self.stack[depth:]
 
     @contextlib.contextmanager
     def checkpointing(self) -> Iterator[None]:
@@ -67,17 +104,23 @@ class Scopes:
         finally:
             self.region = outer
 
-    def get_path(self, module: nn.Module | None = None) -> str:
-        """By default, that of the innermost module of the model that is running."""
-        running = (
-            [module] if module is not None else [s.module for s in reversed(self.stack)]
+    def get_path(self) -> str:
+        """That of the innermost module of the model that is running."""
+        self._drop_ended()
+        return self.stack[-1].path if self.stack else ""
+
+    def find_path(self, error: Exception) -> str:
+        """That of the innermost module of the model that `error` has left."""
+        paths = {id(module): name for name, module in self._model.named_modules()}
+        frames = _list_calls(
+            frame for frame, _ in traceback.walk_tb(error.__traceback__)
         )
-        return next((self._paths[id(m)] for m in running if id(m) in self._paths), "")
+        found = (paths.get(id(frame.f_locals["self"])) for frame in reversed(frames))
+        return next(filter(None, found), "")
 
     def locate(self) -> tuple[Location, Block | None]:
         """Regions count within their block, so that blocks stay equal."""
+        location = locate(self.get_path())
         scope = next((each for each in self.stack if each.block is not None), None)
         region = max(self.region - scope.regions, 0) if scope else self.region
-        return locate(self.get_path())._replace(
-            checkpoint=region
-        ), scope.block if scope else None
+        return location._replace(checkpoint=region), scope.block if scope else None

@@ -29,7 +29,7 @@ from dsx.capture.locations import locate
 from dsx.capture.modes import Modes
 from dsx.capture.numbers import NumberHistory
 from dsx.capture.observing import Observer, list_kept
-from dsx.capture.patches import Tripwire, install_patches
+from dsx.capture.patches import install_patches, patch_modules
 from dsx.capture.reads import Reader
 from dsx.capture.request import Request
 from dsx.capture.settings import without_collector
@@ -139,6 +139,7 @@ class Session:
             request.loss_only,
             self._break,
         )
+        self._is_running = True
         # They close in this order.
         self._patches = contextlib.ExitStack()
         self._deferred = contextlib.ExitStack()
@@ -170,6 +171,7 @@ class Session:
 
     def _give_up(self, undoes: bool) -> None:
         self._owner.freeze = None
+        self._calls.scopes.stack.clear()
         if undoes and self._watch is not None:
             self._watch.undo()
         settle(self._calls, FAILED)
@@ -177,10 +179,12 @@ class Session:
     def _run(self) -> tuple[Any, Call] | EagerResult:
         interceptor = self._interceptor
         output, weighted = self._run_python()
+        self._is_running = False
+        self._calls.scopes.stack.clear()
         if interceptor.observer is not None:
             return EagerResult(output, interceptor.observer)
         # So that the loss counts as kept only if the model keeps it.
-        loss = self._calls.encoder.find(output) if weighted else None
+        loss = self._calls.follower.find(output) if weighted else None
         output = None if weighted else output
         try:
             with interceptor.working():
@@ -198,9 +202,11 @@ class Session:
     def _run_python(self) -> tuple[Any, Weighted | None]:
         interceptor, request = self._interceptor, self._request
         try:
-            with self._patches, Tripwire(interceptor), interceptor:
+            with self._patches, interceptor.installed():
                 if not self._has_fits:
                     self._calls.stop_following()
+                elif interceptor.eager_modules:
+                    self._patches.enter_context(patch_modules(interceptor))
                 if self._watch is not None:
                     self._patches.enter_context(request.echo.listening())
                     self._patches.enter_context(self._watch.installed())
@@ -218,11 +224,12 @@ class Session:
                 raise
             if interceptor.stop is not None:
                 raise Stop from None
+            self._is_running = False
             if runtime.no_data_message in str(error):
                 refusal = UntraceableError(
                     "code outside PyTorch reads a tensor's memory"
                 )
-                attribute(refusal, find_path(error))
+                attribute(refusal, self._calls.scopes.find_path(error))
                 self._break(refusal, False)
             self._give_up(undoes=self._host.eager is None)
             raise
@@ -232,7 +239,7 @@ class Session:
     ) -> Call:
         calls, request, memory = self._calls, self._request, self._memory
         self._modules.find_assigned()
-        ending = Ending(loss, calls.find_live(), request.wants_cache)
+        ending = Ending(loss, calls.follower.list_live(), request.wants_cache)
         count = calls.position + 1
         is_known = calls.choose(
             lambda g: g.call.ending == ending and len(g.identities) == count
@@ -264,7 +271,11 @@ class Session:
 
     def _start_recording(self) -> None:
         self._deferred.enter_context(self._host.recording())
-        self._interceptor.watch_generators()
+        interceptor = self._interceptor
+        interceptor.watch_generators()
+        # Only now if that is possible: it makes Python forget what it knows of modules.
+        if self._is_running and not (self._has_fits and interceptor.eager_modules):
+            self._patches.enter_context(patch_modules(interceptor))
 
     def _break(
         self, error: Exception, is_resumable: bool, kept: Sequence[int] = ()
@@ -323,4 +334,4 @@ class Session:
             real = materialize(calls, weights, kept)
             self._modules.restore()
             observer.take_over(weights, calls.log, real)
-        calls.encoder.truncate(0)
+        calls.follower.release()

@@ -90,17 +90,20 @@ def evaluate(expression: Expression, read: Callable[[Expression], Any]) -> Any:
 
 
 def _compute(name: str, *operands: Any) -> Any:
-    if not all(isinstance(operand, int | float) for operand in operands):
-        return NotImplemented
-    result = _FUNCTIONS[name](*map(untrack, operands))
-    current = [x for x in operands if isinstance(x, Tracked) and x.origin[0].freeze]
-    if not current or type(result) not in (int, float):
+    plain, parts, owner, depth = [], [name], None, 0
+    for operand in operands:
+        if not isinstance(operand, (int, float)):
+            return NotImplemented
+        plain.append(part := untrack(operand))
+        if isinstance(operand, Tracked):
+            own, expression = operand.origin
+            if own.freeze is not None and owner in (None, own):
+                owner, part, depth = own, expression, max(depth, operand.depth + 1)
+        parts.append(part)
+    result = _FUNCTIONS[name](*plain)
+    if owner is None or depth > _DEEPEST or isinstance(result, complex):
         return result
-    owner, depth = current[0].origin[0], 1 + max(x.depth for x in current)
-    if depth > _DEEPEST:
-        return result
-    parts = (find_expression(x, owner) or untrack(x) for x in operands)
-    tracked = track(result, owner, (name, *parts))
+    tracked = track(result, owner, tuple(parts))
     tracked.depth = depth
     return tracked
 

@@ -212,7 +212,7 @@ def weigh_stand_ins(
     become steps, but for those in the context that `working` gives."""
     if not calls.is_stand_in(loss):
         loss = loss.clone()
-    place = calls.encoder.find(loss), calls.position
+    place = calls.follower.find(loss), calls.position
     with working():
         is_known = calls.choose(lambda graph: (graph.call.terms or ())[:2] == place)
         terms = calls.fit.graph.call.terms if calls.fit and is_known else None
