@@ -50,8 +50,10 @@ public:
       return;
     c10::TensorImpl *impl = THPVariable_Unpack(standIn).unsafeGetTensorImpl();
     PyObject *attributes = *_PyObject_GetDictPtr(standIn);
-    if (impl->unsafe_storage().is_alias_of(storage) && !impl->autograd_meta() &&
-        !impl->is_inference() &&
+    // `is_alias_of` would ask for the data of one that has become a result.
+    bool isStandIn = impl->unsafe_storage().unsafeGetStorageImpl() ==
+                     storage.unsafeGetStorageImpl();
+    if (isStandIn && !impl->autograd_meta() && !impl->is_inference() &&
         (!attributes || PyDict_GET_SIZE(attributes) == 0) &&
         !*PyObject_GET_WEAKREFS_LISTPTR(standIn))
       spare = py::reinterpret_borrow<py::object>(standIn);

@@ -88,9 +88,8 @@ class Graph:
 
     def _add_to_script(self, position: int, step: Step) -> None:
         script, key, result = self.script, step.identity, step.result
-        if not isinstance(key, bytes) or (
-            step.list_results() and type(result) is not Use
-        ):
+        has_many = step.list_results() and type(result) is not Use
+        if not key or not isinstance(key, bytes) or has_many:
             script.add_constant(b"", None)
         elif step.kind is Kind.SIZE:
             indices = self.answers[position]
