@@ -77,7 +77,7 @@ def _set_buffers(model, values):
 
 def assert_tensors_match(found, expected):
     """Each error is at most 1e-4 of its tensor's norm plus 1e-6 of the global norm."""
-    assert found.keys() == expected.keys()
+    assert found.keys() == expected.keys(), found.keys() ^ expected.keys()
     whole = torch.nn.utils.get_total_norm(list(expected.values()))
     for name, wanted in expected.items():
         error, bound = (

@@ -165,7 +165,8 @@ def _weigh(column):
     if column[0][1] is None:
         return sum(term for term, _ in column)
     total = sum(count for _, count in column)
-    return sum(term * count / total for term, count in column if count)
+    # The mean over no targets is NaN. As in one batch, those rows give zero gradients.
+    return sum((x if n else x.nan_to_num()) * n / total for x, n in column)
 
 
 def _make_batches(settings, seed, step):
