@@ -58,7 +58,8 @@ def start(python: str, name: str) -> list[subprocess.Popen[str]]:
 def take_step(ranks: list[subprocess.Popen[str]]) -> tuple[float, float]:
     for rank in ranks:
         print(file=rank.stdin, flush=True)
-    seconds, losses = zip(*(r.stdout.readline().split() for r in ranks), strict=True)
+    lines = (rank.stdout.readline().split() for rank in ranks if rank.stdout)
+    seconds, losses = zip(*lines, strict=True)
     return max(map(float, seconds)), float(losses[0])
 
 
@@ -74,6 +75,7 @@ def compare(other: str, name: str, seconds: float) -> None:
         for number, (took, _) in steps.items():
             times[number].append(took)
     for rank in (rank for job in jobs for rank in job):
+        assert rank.stdin is not None
         rank.stdin.close()
     for rank in (rank for job in jobs for rank in job):
         rank.wait()

@@ -35,7 +35,7 @@ def _list_calls(frames: Iterable[FrameType]) -> list[FrameType]:
 
 def _list_running_calls() -> list[FrameType]:
     """The outermost comes first."""
-    frames = []
+    frames: list[FrameType] = []
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         if frame.f_code.co_filename == ENTRY:
             return _list_calls(reversed(frames))
