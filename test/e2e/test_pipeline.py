@@ -1,5 +1,6 @@
 """Unmodified models train in a pipeline as in one eager process."""
 
+import ctypes
 import itertools
 
 import pytest
@@ -194,9 +195,14 @@ def test_the_budget_decides_how_often_zero_communicates():
     assert default + 0.3 < tight < (4 + 4 + 4) / 2 + 0.1
 
 
+M_MMAP_THRESHOLD = -3
+
+
 def measure_growth(schedule):
     """How much higher the resident memory peaks with 16 micro-batches than with 4, in
     what the rank saves of one."""
+    # Or holes in the heap would add up to half of that, by the order of the frees.
+    assert ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**16)
     settings = {"hidden_size": 128, "intermediate_size": 256}
     model = dsx.compile(models.build("llama", **settings), pp=2, schedule=schedule)
     batch = models.batch("llama", 16, 128)
