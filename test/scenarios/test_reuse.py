@@ -34,10 +34,9 @@ def test_new_lengths_rates_and_token_counts_cost_at_most_two_compiles():
         assert_weights_match(model, oracle)
         compiles = dsx.explain(model).compiles
         assert compiles <= 2
+        # Without dropout, its Python makes the same calls in either mode.
         compute_loss(0, model.eval(), 0)
-        report = dsx.explain(model)
-        assert report.compiles == compiles + 1
-        assert "training` changed from True to False" in str(report)
+        assert dsx.explain(model).compiles == compiles
 
     check_layouts(functools.partial(models.build, "llama"), [{}], check)
 

@@ -13,8 +13,11 @@ import torch
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
 CAPTURE = os.path.dirname(__file__) + os.sep
-# It wraps some methods of tensors.
-WRAPPER = os.path.join(os.path.dirname(CAPTURE[:-1]), "autograd_requests.py")
+# They wrap some of PyTorch's functions.
+WRAPPERS = tuple(
+    os.path.join(os.path.dirname(CAPTURE[:-1]), name)
+    for name in ("autograd_requests.py", "meta/recording.py")
+)
 # Where the model's Python is called.
 ENTRY = CAPTURE + "request.py"
 _LAYERS = os.path.join(TORCH, "nn", "modules") + os.sep
@@ -42,7 +45,7 @@ def locate(path: str) -> Location:
         file = frame.f_code.co_filename
         if file == ENTRY:
             break
-        if not file.startswith((TORCH, CAPTURE, WRAPPER, contextlib.__file__)):
+        if not file.startswith((TORCH, CAPTURE, *WRAPPERS, contextlib.__file__)):
             return Location(path, file, frame.f_lineno)
         if layer is None and file.startswith(_LAYERS):
             layer = Location(path, file, frame.f_lineno)

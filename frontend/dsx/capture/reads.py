@@ -25,11 +25,11 @@ from torch import Tensor
 from dsx.capture.calls import Calls
 from dsx.capture.evaluation import compute
 from dsx.capture.inertness import is_installed
-from dsx.capture.locations import CAPTURE, ENTRY, TORCH, WRAPPER
+from dsx.capture.locations import CAPTURE, ENTRY, TORCH, WRAPPERS
 from dsx.capture.log import Source, Use
 from dsx.capture.structure import list_leaves, map_leaves
 
-_WRAPPERS = (CAPTURE, WRAPPER, TORCH + "overrides.py", TORCH + "_tensor.py")
+_WRAPPERS = (CAPTURE, *WRAPPERS, TORCH + "overrides.py", TORCH + "_tensor.py")
 _LEVELS = {"debug", "info", "warn", "warning", "error", "critical", "log"}
 _TESTS: dict[str, Callable[..., Tensor]] = {
     "__bool__": lambda x: x.reshape(()) != 0,
