@@ -66,6 +66,28 @@ class Reverses(torch.autograd.Function):
         return -Schedule.rate * grad
 
 
+class Ramp(nn.Module):
+    def __init__(self, height):
+        super().__init__()
+        self.register_buffer("ramp", torch.arange(WIDTH) * height)
+
+    def forward(self, x):
+        return x + self.ramp
+
+
+@pytest.mark.parametrize("uses_new_weights", [False, True])
+def test_a_forward_builds_modules(uses_new_weights):
+    def body(m, x):
+        twin = nn.Sequential(nn.Linear(WIDTH, WIDTH), Ramp(next(m.counter) / 8))
+        twin[0] = m.first
+        y = m.second(twin(x))
+        return nn.LayerNorm(WIDTH)(y).exp() if uses_new_weights else y
+
+    model, oracle = compile_beside_eager(Shell(body, counter=itertools.count()))
+    _check_steps(model, oracle)
+    assert dsx.explain(model).graph_breaks == uses_new_weights
+
+
 def test_whatever_python_reads_is_read_afresh():
     settings = types.ModuleType("settings")
 

@@ -17,6 +17,7 @@ from torch.utils import _device
 from dsx.capture import randomness, reads
 from dsx.capture.breaks.calling import EagerModules
 from dsx.capture.calls import Calls, OwnFaultError
+from dsx.capture.constructors import Constructors
 from dsx.capture.evaluation import Unavailable
 from dsx.capture.log import SIZE_QUERIES, freeze, name_function
 from dsx.capture.observing import IN_PLACE, Observer
@@ -118,6 +119,7 @@ class Interceptor(TorchFunctionMode):
         # The ids of real tensors whose memory may be an array's, which the Python can
         # change unseen. Ops on them alone run at once, and a step gets a copy.
         self._lent: set[int] = set()
+        self._constructors = Constructors()
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -241,6 +243,8 @@ class Interceptor(TorchFunctionMode):
         if _device.CURRENT_DEVICE and func in _device._device_constructors():
             kwargs = kwargs | {"device": kwargs.get("device") or _device.CURRENT_DEVICE}
         leaves = list_leaves((args, kwargs))
+        if self._constructors.owns(leaves):
+            return self._constructors.run(func, args, kwargs)
         if func in _MAKE_FROM_DATA and _is_listed_data(first, leaves):
             return self._note_literal(
                 func(*args, **kwargs), isinstance(first, np.ndarray)
@@ -338,6 +342,8 @@ class Interceptor(TorchFunctionMode):
 
         def call() -> Any:
             refuse_collective(op)
+            if self._constructors.owns(list_leaves((args, kwargs))):
+                return self._constructors.run(op, args, kwargs)
             wraps = op in (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
             if wraps and not torch._C._dispatch_tls_is_dispatch_key_included(
                 _UNDER_TRANSFORM
