@@ -88,6 +88,19 @@ def test_a_forward_builds_modules(uses_new_weights):
     assert dsx.explain(model).graph_breaks == uses_new_weights
 
 
+def test_a_break_stays_narrow_in_another_mode():
+    reader = Shell(lambda m, x: m.first(x) / x.abs().max().item())
+    model, oracle = compile_beside_eager(
+        Shell(lambda m, x: m.second(m.reader(m.first(x))), reader=reader)
+    )
+    for training in (False, True):
+        for either in (model, oracle):
+            either.train(training)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "dsx runs all of")
+            _check_steps(model, oracle, steps=1)
+
+
 def test_whatever_python_reads_is_read_afresh():
     settings = types.ModuleType("settings")
 

@@ -114,7 +114,9 @@ class Session:
         self._is_inference = torch.is_inference_mode_enabled()
         paths = breaks.list_modules()
         # Undoing is needed only where a break is found, or an eager module misfits.
-        self._watch = Watch(model, *request.parts) if paths or not fits else None
+        # A graph of another mode may have breaks that this one has yet to find.
+        may_break = paths or not fits or any(fit.graph.has_breaks for fit in fits)
+        self._watch = Watch(model, *request.parts) if may_break else None
         self._modules = EagerModules(
             model, device, breaks, paths, request.loss_only, self._watch
         )
