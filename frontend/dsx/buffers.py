@@ -5,17 +5,12 @@ forward also leaves the ranks a copy of rank 0's buffers, which an evaluation ta
 """
 
 import contextlib
-import functools
 import hashlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import (
-    register_module_buffer_registration_hook,
-    register_module_module_registration_hook,
-)
 
 from dsx.agreement import digest
 from dsx.memory import view_bytes
@@ -38,20 +33,8 @@ Holders = dict[int, nn.Module]
 """The modules that have buffers, by their places."""
 
 
-class _Registrations:
-    count = 0
-
-    def __call__(self, *registered: object) -> None:
-        self.count += 1
-
-
-@functools.cache
-def _count_registrations() -> _Registrations:
-    """Those of submodules and buffers, in any module of the process."""
-    counter = _Registrations()
-    register_module_buffer_registration_hook(counter)
-    register_module_module_registration_hook(counter)
-    return counter
+def _list_holders(modules: list[nn.Module]) -> Holders:
+    return {number: module for number, module in enumerate(modules) if module._buffers}
 
 
 def _list_buffers(modules: Holders) -> Buffers:
@@ -143,18 +126,7 @@ class BufferSync:
         # As DDP's `require_forward_param_sync`: not after no_grad or no_sync.
         self._is_due = True
         self._copies: list[_Copy] = []
-        self._modules: list[nn.Module] = []
-        self._holders: Holders = {}
-        self._registrations = -1
         self._is_training = self._trains_in_eval_mode = False
-
-    def _list_holders(self) -> Holders:
-        """To walk the model at each step would take longer than all else here."""
-        if self._registrations != _count_registrations().count:
-            self._registrations = _count_registrations().count
-            self._modules = list_modules(self._engine.model)
-            self._holders = {n: m for n, m in enumerate(self._modules) if m._buffers}
-        return self._holders
 
     def note_backward(self) -> None:
         self._trains_in_eval_mode = not self._is_training
@@ -164,11 +136,11 @@ class BufferSync:
         """The block runs the model's Python and its program, for one call or for all
         micro-batches of a step. `with_peers` says that all ranks must make it."""
         engine, ranks = self._engine, self._ranks
-        modules = self._list_holders() if ranks.count > 1 else {}
-        if not modules:
+        everything = list_modules(engine.model) if ranks.count > 1 else []
+        if not (modules := _list_holders(everything)):
             yield
             return
-        self._is_training = any(module.training for module in self._modules)
+        self._is_training = any(module.training for module in everything)
         trains = torch.is_grad_enabled() and not engine.gathered
         together = with_peers or self._needs_peers(trains)
         follows = engine.options.broadcast_buffers
@@ -187,7 +159,7 @@ class BufferSync:
         held = _list_buffers(modules) if is_unclear else {}
         stamps = _stamp(held)
         yield
-        modules = self._list_holders()
+        modules = _list_holders(list_modules(engine.model))
         if is_unclear and _stamp(_list_buffers(modules)) != stamps:
             together = self._trains_in_eval_mode = True
         with torch.inference_mode():

@@ -327,6 +327,8 @@ class Engine:
                 # Sharding a parameter would lose its hooks.
                 for name, parameter in self.model.named_parameters():
                     check_no_hooks(name, parameter)
+            else:
+                self.parameters.name_as_laid_out(fit.graph)
             graph = self._compile_graph(fit.graph, request.loss_only, planned.symbols)
         if self.parameters is None:
             graph = self._fix_layout(graph)

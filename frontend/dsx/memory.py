@@ -68,6 +68,13 @@ def release_freed() -> None:
         trim(0)
 
 
+def find_storage(tensor: torch.Tensor) -> int:
+    """What all views of one tensor share."""
+    if not torch._C._has_storage(tensor):
+        return id(tensor)
+    return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
+
+
 def _count_references(tensor: torch.Tensor) -> int:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 

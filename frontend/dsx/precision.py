@@ -10,6 +10,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dsx.memory import find_storage
 from dsx.state import stock_overflow
 from dsx.state.aliases import find_span, overlap
 from dsx.state.lazy import LazyTensor, replace_tensor
@@ -33,7 +34,7 @@ def _widen_ties(tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
         if _is_narrow(tensor) and not (
             isinstance(tensor, LazyTensor) or tensor.is_sparse
         ):
-            groups[tensor.untyped_storage()._cdata].append(tensor)
+            groups[find_storage(tensor)].append(tensor)
     tied = {}
     for group in groups.values():
         spans = sorted(map(find_span, group), key=lambda span: span.start)

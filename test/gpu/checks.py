@@ -16,6 +16,7 @@ from torch.nn.utils import clip_grad_norm_
 import dsx
 from decoder import Decoder, make_batch
 from dsx import devices
+from dsx.engine import get_engine
 from dsx.native import runtime
 from eager import assert_gradients_match, assert_weights_match, backward_on_both
 from kernel_checks import assert_same_results, sweep_every_way
@@ -406,6 +407,24 @@ def check_nccl_joins(device):
     model = compile_on(device, oracle, zero=3, transport="nccl", timeout=20)
     backward_on_both(model, oracle, lambda m, r: m(batches[r].to(m.bias.device)).sum())
     assert_gradients_match(model, oracle)
+
+
+def check_abort(device):
+    """Each GPU waits for a message that never comes, and behind it for a collective."""
+    model = compile_on(device, Decoder(), pp=2, transport="nccl", timeout=10)
+    batch = make_batch(2, 5, 0)
+    compute_loss(model, batch).item()
+    ranks, room = get_engine(model, "").ranks, torch.ones(2, device=device)
+    try:
+        ranks.start_messages(False, [1 - ranks.index], [room], "what never comes")
+        for _ in range(2):
+            compute_loss(model, batch).item()
+    except dsx.Error as error:
+        failure = str(error)
+    else:
+        failure = "nothing failed"
+    assert "what never comes" in failure, failure
+    torch.accelerator.synchronize(device)
 
 
 def check_nccl_alone(device):

@@ -95,6 +95,8 @@ def list_checks(gpus, has_nccl):
     ]
     if gpus and torch.cuda.get_device_capability() >= (8, 9):
         jobs.append((1, checks.check_fp8_matmul))
+    if has_nccl:
+        jobs.append((2, checks.check_abort))
     if gpus:
         # Ranks that talk through the host wait for the GPU at each collective.
         ranks, options = 1 + has_nccl, {"zero": 3, "precision": "fp16"}

@@ -355,6 +355,11 @@ def test_a_failure_raises_and_a_later_model_connects_anew(how):
     on_doubles(2, fail_in_a_step, how, may_die=[1] if how == "death" else [])
 
 
+@pytest.mark.full
+def test_a_timeout_frees_all_streams():
+    on_doubles(2, checks.check_abort)
+
+
 _UNFINISHED_SCRIPT = """
 import torch, checks, test_doubles
 device = test_doubles.install()

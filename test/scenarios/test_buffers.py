@@ -114,6 +114,21 @@ def test_any_rank_evaluates_alone_and_saves_with_the_buffers_of_rank_0(tmp_path)
     assert_same_buffers(model, first)
 
 
+@on_ranks(2)
+def test_modules_that_come_and_go_unannounced():
+    """Neither `insert` nor `del` runs PyTorch's hooks of registration."""
+    added, model = Tracker(), dsx.compile(build(), timeout=20)
+    model(draw(0, get_rank())).sum().backward()
+    added.peak.fill_(get_rank())
+    model.insert(1, added.eval())
+    model(draw(1, get_rank())).sum().backward()
+    assert not added.peak.any()
+    del model[4]
+    if get_rank() == 1:
+        model.eval()(draw(2))
+    dist.barrier()
+
+
 class Caching(nn.Linear):
     def __init__(self):
         super().__init__(WIDTH, WIDTH)

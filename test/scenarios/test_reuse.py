@@ -1,15 +1,30 @@
 """One model called in many ways, and several models in one loss."""
 
+import copy
 import functools
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional
 
 import dsx
 import models
-from eager import assert_gradients_match, assert_weights_match, backward_on_both
-from ranked import build_mlp, check_layouts, draw, on_ranks, step_all
+from eager import (
+    assert_gradients_match,
+    assert_weights_match,
+    backward_on_both,
+    compile_beside_eager,
+)
+from ranked import (
+    WIDTH,
+    build_mlp,
+    check_layouts,
+    draw,
+    on_ranks,
+    square_loss,
+    step_all,
+)
 
 
 @pytest.mark.full
@@ -91,3 +106,52 @@ def test_a_backward_passes_through_a_second_model():
     train(*compiled, ranks=dsx.data_shard(compiled[0])[:1])
     for model, oracle in zip(compiled, oracles, strict=True):
         assert_weights_match(model, oracle)
+
+
+def swap(model):
+    model[0], model[2] = model[2], model[0]
+
+
+def wrap(model):
+    model[2] = nn.Sequential(nn.Tanh(), model[2])
+
+
+def attach_unused(model):
+    model[1].spare = nn.Linear(2, 2).requires_grad_(False)
+
+
+def build_layers():
+    torch.manual_seed(0)
+    layers = [nn.Linear(WIDTH, WIDTH) for _ in range(3)]
+    return nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2])
+
+
+@on_ranks(2)
+def test_layers_keep_their_weights_when_they_move(tmp_path):
+    edits = [swap, attach_unused, wrap, lambda m: m.pop(1), lambda m: m.pop(0)]
+    for options in ({"zero": 3}, {"pp": 2}):
+        model, oracle = compile_beside_eager(build_layers(), **options)
+        for edit in (len, *edits):
+            for either in (model, oracle):
+                torch.manual_seed(1)
+                edit(either), either.zero_grad()
+            backward_on_both(model, oracle, square_loss(0))
+            assert_gradients_match(model, oracle)
+        dsx.save(tmp_path, model)
+        loaded = copy.deepcopy(oracle).to_empty(device="cpu")
+        dsx.load(tmp_path, dsx.compile(loaded))
+        torch.testing.assert_close(loaded.state_dict(), oracle.state_dict())
+
+
+@on_ranks(2)
+def test_a_layer_that_is_replaced_late_is_refused_and_can_be_copied_in():
+    model, oracle = compile_beside_eager(build_layers(), zero=3)
+    model(draw(0))
+    old = model[4]
+    model[4] = oracle[4] = nn.Linear(WIDTH, WIDTH)
+    with pytest.raises(dsx.Error, match=r"`4.weight` was added or replaced.*copy val"):
+        model(draw(0))
+    old.load_state_dict(model[4].state_dict())
+    model[4] = old
+    backward_on_both(model, oracle, square_loss(0))
+    assert_gradients_match(model, oracle)

@@ -39,6 +39,7 @@ from dsx.capture.signals import KNOWN, EscapedError, UntraceableError, WholeMode
 from dsx.capture.structure import list_leaves, map_leaves
 from dsx.capture.trace import Ending
 from dsx.capture.tracked import Expression, Owner, Size, track
+from dsx.memory import find_storage
 from dsx.native import runtime
 
 _CONSTANT_QUERIES = {
@@ -49,11 +50,6 @@ _CONSTANT_QUERIES = {
     *("is_sparse", "is_sparse_csr", "is_nested", "is_quantized", "is_mkldnn"),
 }
 _CHECKS = ("_assert_async", "_assert_tensor_metadata", "register_hook")
-
-
-def find_storage(tensor: Tensor) -> int:
-    """What all views of one tensor share."""
-    return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
 
 
 class OwnFaultError(Exception):

@@ -4,28 +4,24 @@ A parameter cannot be made of a stand-in, so a constructor's own tensors are rea
 """
 
 import sys
-import traceback
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
-from dsx.capture.locations import ENTRY
+from dsx.capture.locations import walk_model
 from dsx.capture.signals import UntraceableError
 from dsx.capture.structure import list_leaves
 from dsx.capture.tracked import Tracked
+from dsx.memory import find_storage
 
 
 def _is_in_constructor() -> bool:
-    for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        code = frame.f_code
-        if code.co_filename == ENTRY:
-            break
-        if code.co_name == "__init__" and isinstance(
-            frame.f_locals.get("self"), nn.Module
-        ):
-            return True
-    return False
+    return any(
+        frame.f_code.co_name == "__init__"
+        and isinstance(frame.f_locals.get("self"), nn.Module)
+        for frame in walk_model(sys._getframe(1))
+    )
 
 
 class Constructors:
@@ -37,8 +33,7 @@ class Constructors:
         return (
             bool(self._made)
             and type(leaf) in (Tensor, nn.Parameter)
-            and not leaf.is_sparse
-            and leaf.untyped_storage()._cdata in self._made
+            and find_storage(leaf) in self._made
         )
 
     def owns(self, leaves: list[Any]) -> bool:
@@ -53,13 +48,12 @@ class Constructors:
             )
         # The graph reads these later, so it has to hear of any change to them.
         for tensor in made:
-            self._made.pop(tensor.untyped_storage()._cdata, None)
+            self._made.pop(find_storage(tensor), None)
         return False
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         result = function(*args, **kwargs)
         for leaf in list_leaves(result):
             if isinstance(leaf, Tensor) and not leaf.is_sparse:
-                storage = leaf.untyped_storage()
-                self._made[storage._cdata] = storage
+                self._made[find_storage(leaf)] = leaf.untyped_storage()
         return result

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsx.capture.calls import Calls, find_storage
+from dsx.capture.calls import Calls
 from dsx.capture.evaluation import abandon, become, run_step, settle
 from dsx.capture.graph import Fit
 from dsx.capture.inference import outside_modes
@@ -24,6 +24,7 @@ from dsx.capture.tracked import evaluate
 from dsx.capture.watching import Watch
 from dsx.capture.weighting import Weighted
 from dsx.errors import Error
+from dsx.memory import find_storage
 
 FAILED = (
     "this tensor was left behind by a call of the model that failed; reset what holds "

@@ -14,7 +14,7 @@ from torch import Tensor
 from dsx.capture import ir
 from dsx.capture.breaks.reach import Reach
 from dsx.capture.log import Kind, Step, Use
-from dsx.capture.lowering import lower
+from dsx.capture.lowering import declare, lower
 from dsx.capture.printing import print_module
 from dsx.capture.trace import Trace
 from dsx.native import runtime
@@ -101,6 +101,20 @@ class Graph:
             script.add_stand_in(key, step.factories[0])
         else:
             script.add_tensor(key, result.number)
+
+    def list_weights(self) -> list[ir.Op]:
+        """The ops that name a parameter."""
+        ops = (op for function in self.module.functions for op in function.ops)
+        return [op for op in ops if op.name in ("weight", "gradient")]
+
+    def rename(
+        self, parameters: Mapping[str, Tensor], names: Mapping[Any, str]
+    ) -> None:
+        """It then declares `parameters`, to whose names `names` maps its own."""
+        self.module.parameters = declare(parameters.items())
+        for op in self.list_weights():
+            op.target = names[op.target]
+        self._head, self._body = print_module(self.module)
 
     def mlir(self, layout: str = "") -> str:
         """The module's text, with `layout` after the parameters."""

@@ -6,6 +6,7 @@ import contextlib
 import linecache
 import os
 import sys
+from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ WRAPPERS = tuple(
     for name in ("autograd_requests.py", "meta/recording.py")
 )
 # Where the model's Python is called.
-ENTRY = CAPTURE + "request.py"
+_ENTRY = CAPTURE + "request.py"
 _LAYERS = os.path.join(TORCH, "nn", "modules") + os.sep
 
 
@@ -37,17 +38,20 @@ class Location(NamedTuple):
         return f"{self.file}:{self.line}: `{text}`: " if self.file else ""
 
 
+def walk_model(frame: FrameType | None) -> Iterator[FrameType]:
+    """`frame` and its callers, as far as they are the model's Python."""
+    while frame is not None and frame.f_code.co_filename != _ENTRY:
+        yield frame
+        frame = frame.f_back
+
+
 def locate(path: str) -> Location:
     """The nearest line outside PyTorch, or in its layers if the model has none."""
-    frame: FrameType | None = sys._getframe(1)
     layer = None
-    while frame is not None:
+    for frame in walk_model(sys._getframe(1)):
         file = frame.f_code.co_filename
-        if file == ENTRY:
-            break
         if not file.startswith((TORCH, CAPTURE, *WRAPPERS, contextlib.__file__)):
             return Location(path, file, frame.f_lineno)
         if layer is None and file.startswith(_LAYERS):
             layer = Location(path, file, frame.f_lineno)
-        frame = frame.f_back
     return layer or Location(path, "", 0)

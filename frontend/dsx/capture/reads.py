@@ -25,7 +25,7 @@ from torch import Tensor
 from dsx.capture.calls import Calls
 from dsx.capture.evaluation import compute
 from dsx.capture.inertness import is_installed
-from dsx.capture.locations import CAPTURE, ENTRY, TORCH, WRAPPERS
+from dsx.capture.locations import CAPTURE, TORCH, WRAPPERS, walk_model
 from dsx.capture.log import Source, Use
 from dsx.capture.structure import list_leaves, map_leaves
 
@@ -167,13 +167,11 @@ def _catches(code: CodeType, line: int) -> bool:
 
 def _may_be_caught(frame: FrameType) -> bool:
     """By the function that raises, or by the user's code in the model around it."""
-    own: FrameType | None = frame
-    while own is not None and own.f_code.co_filename != ENTRY:
-        is_users = own is frame or not is_installed(own.f_code.co_filename)
-        if is_users and _catches(own.f_code, own.f_lineno):
-            return True
-        own = own.f_back
-    return False
+    return any(
+        (own is frame or not is_installed(own.f_code.co_filename))
+        and _catches(own.f_code, own.f_lineno)
+        for own in walk_model(frame)
+    )
 
 
 def _find_demand(frame: FrameType, branch: dict[bool, int] | None) -> bool | None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from torch import nn
 
 from dsx.capture.blocks import find_blocks
-from dsx.capture.locations import ENTRY, Location, locate
+from dsx.capture.locations import Location, locate, walk_model
 from dsx.capture.log import Block, Step
 
 _CALL = nn.Module._call_impl.__code__
@@ -35,12 +35,9 @@ def _list_calls(frames: Iterable[FrameType]) -> list[FrameType]:
 
 def _list_running_calls() -> list[FrameType]:
     """The outermost comes first."""
-    frames: list[FrameType] = []
-    for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        if frame.f_code.co_filename == ENTRY:
-            return _list_calls(reversed(frames))
-        frames.append(frame)
-    return []
+    frames = list(walk_model(sys._getframe(1)))
+    is_within_call = frames[-1].f_back is not None
+    return _list_calls(reversed(frames)) if is_within_call else []
 
 
 class Scopes:

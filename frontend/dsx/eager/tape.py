@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
-from dsx.capture.breaks.quarantine import find_memory
 from dsx.capture.breaks.site import Outcome, Site
 from dsx.errors import Error
+from dsx.memory import find_storage
 
 
 class _Gate:
@@ -32,10 +32,10 @@ class _Saver:
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
         self._weights = weights
-        self._numbers = {find_memory(w): number for number, w in enumerate(weights)}
+        self._numbers = {find_storage(w): number for number, w in enumerate(weights)}
 
     def pack(self, tensor: Tensor) -> Any:
-        number = self._numbers.get(find_memory(tensor))
+        number = self._numbers.get(find_storage(tensor))
         if number is None or tensor.dtype != self._weights[number].dtype:
             return tensor.detach(), tensor._version
         if tensor.is_conj() or tensor.is_neg():

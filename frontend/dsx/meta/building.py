@@ -13,6 +13,7 @@ import torch
 
 from dsx.devices import CPU
 from dsx.errors import Error
+from dsx.memory import find_storage
 from dsx.meta import files, transformers_names
 from dsx.meta.initializers import Initializers
 from dsx.options import Options
@@ -52,7 +53,7 @@ def _check_ties(model: torch.nn.Module) -> None:
     spans = collections.defaultdict[int, dict[str, range]](dict)
     for name, tensor in list_tensors(model):
         if tensor.is_meta:
-            others, span = spans[tensor.untyped_storage()._cdata], find_span(tensor)
+            others, span = spans[find_storage(tensor)], find_span(tensor)
             if tie := next((n for n, s in others.items() if overlap(s, span)), None):
                 raise Error(
                     f"`{tie}` and `{name}` share a storage on the meta device; make "

@@ -9,7 +9,7 @@ import weakref
 
 import torch
 
-from dsx.memory import count_users
+from dsx.memory import count_users, find_storage
 
 
 def find_span(tensor: torch.Tensor) -> range:
@@ -46,7 +46,7 @@ class Home:
         """`stays` is whether the parameter itself goes on referring to the storage."""
         self.values, self.parameter = values.data, parameter
         self._span, self._users = find_span(values), 1 + stays
-        key = values.untyped_storage()._cdata
+        key = find_storage(values)
         self._storage = _storages.setdefault(key, _Storage())
         self.ties = weakref.WeakSet[Home]()
         for other in self._storage.homes:

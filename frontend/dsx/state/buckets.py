@@ -10,6 +10,7 @@ import torch
 
 from dsx import memory
 from dsx.errors import Error
+from dsx.memory import find_storage
 from dsx.program import BucketLayout
 from dsx.ranks import WORLD, Ranks
 from dsx.state import origins
@@ -398,10 +399,8 @@ class Bucket:
     def spare_kept_weights(self) -> None:
         """Before new values replace a whole parameter's. If the script has kept a view
         of the weights, their memory becomes the members' home, and the bucket moves."""
-        old, key = self.weights, self.weights.untyped_storage()._cdata
-        inside = [
-            m for m in self.members if m.parameter.untyped_storage()._cdata == key
-        ]
+        old, key = self.weights, find_storage(self.weights)
+        inside = [m for m in self.members if find_storage(m.parameter) == key]
         if memory.count_users(old) > self._weight_users + len(inside):
             self._make_weights()
             self.weights.copy_(old)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from dsx import devices, memory
+from dsx.capture import Graph
 from dsx.errors import Error
 from dsx.program import Program
 from dsx.ranks import Ranks
@@ -22,6 +23,10 @@ Slot = tuple[torch.nn.Module, str, torch.nn.Parameter]
 
 # An error this old says little of the gradients now.
 _CARRIED_CALLS = 1024
+_CHANGE_EARLIER = (
+    "Change the model before dsx.compile, or copy values in, as load_state_dict does "
+    "without assign=True"
+)
 
 
 def list_modules(model: torch.nn.Module) -> list[torch.nn.Module]:
@@ -108,6 +113,7 @@ class Parameters:
         self.keeps_deferred = program.keeps_deferred
         self.store = store
         self._slots = list_slots(model)
+        self._named = dict(model.named_parameters())
         named: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
         self.buckets = []
         with torch.inference_mode(False), torch.no_grad():
@@ -139,14 +145,27 @@ class Parameters:
     def list_carried(self) -> list[torch.Tensor]:
         return [tensor for tensor, _ in self.carried.values()]
 
+    def name_as_laid_out(self, graph: Graph) -> None:
+        """Buckets know parameters by the names that they had at the first call, and
+        the script may have moved, wrapped or removed modules since."""
+        known = {id(parameter): name for name, parameter in self._named.items()}
+        present = graph.call.model.named_parameters()
+        names = {name: known[id(p)] for name, p in present if id(p) in known}
+        for op in graph.list_weights():
+            if op.target not in names:
+                raise Error(
+                    f"`{op.target}` was added or replaced after the model's first "
+                    f"call. {_CHANGE_EARLIER}"
+                )
+        graph.rename(self._named, names)
+
     def check(self) -> None:
         """Raises if the buckets no longer stand for the model's parameters."""
         for module, key, parameter in self._slots:
             if module._parameters.get(key) is not parameter:
                 raise Error(
                     f"{type(module).__name__}.{key} was replaced after the model's "
-                    "first call. Change the model before dsx.compile, or copy values "
-                    "in, as load_state_dict does without assign=True"
+                    f"first call. {_CHANGE_EARLIER}"
                 )
         for member in self._members:
             member.check_storage()

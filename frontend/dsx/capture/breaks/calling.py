@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from dsx.capture.breaks.edits import apply_edits, list_containers
 from dsx.capture.breaks.policy import Breaks
 from dsx.capture.breaks.probing import Prober, Seen
-from dsx.capture.breaks.quarantine import Quarantine, find_memory
+from dsx.capture.breaks.quarantine import Quarantine
 from dsx.capture.breaks.site import Operand, Site
 from dsx.capture.breaks.slots import Slots
 from dsx.capture.breaks.survey import Survey, carries_gradient
@@ -28,6 +28,7 @@ from dsx.capture.sizes import Sizes
 from dsx.capture.structure import flatten, unflatten
 from dsx.capture.tracked import Expression, Tracked
 from dsx.capture.watching import MISSING, Place, Watch
+from dsx.memory import find_storage
 
 
 class EagerModules:
@@ -146,7 +147,7 @@ class EagerModules:
             raise UnfitError(site.path, why)
 
         for name, parameter in self._model.named_parameters():
-            if find_memory(parameter) in seen.touched:
+            if find_storage(parameter) in seen.touched:
                 refuse(f"uses `{name}` from outside")
         if seen.changed_context:
             refuse("changes what a context variable holds")
@@ -187,9 +188,11 @@ class EagerModules:
             for n, value in enumerate(values)
             if value.source in (Source.ARGUMENT, Source.HELD)
         ]
-        inputs = {find_memory(calls.values[number]) for number in outside}
+        inputs = {find_storage(calls.values[number]) for number in outside}
         written = {
-            find_memory(calls.values[number]) for number in outside if number in changed
+            find_storage(calls.values[number])
+            for number in outside
+            if number in changed
         }
         assigned = {(id(table.live), key) for table, key in self._watch.list_writes()}
         placed = {(id(table.live), key) for table, key in self._places}
@@ -214,6 +217,6 @@ class EagerModules:
                 if table is None or key not in table.read:
                     continue
                 old = table.before.get(key, MISSING)
-                if not isinstance(old, Tensor) or find_memory(old) in inputs:
+                if not isinstance(old, Tensor) or find_storage(old) in inputs:
                     why = f"changes {table.describe(key)}, which is read outside it"
                     raise UnfitError(site.path, why)

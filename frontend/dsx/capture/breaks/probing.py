@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from dsx.capture import randomness
-from dsx.capture.breaks.quarantine import Quarantine, find_memory
+from dsx.capture.breaks.quarantine import Quarantine
 from dsx.capture.breaks.site import Site
 from dsx.capture.fakes import find_order
 from dsx.capture.inference import Inference
@@ -25,6 +25,7 @@ from dsx.capture.request import Request
 from dsx.capture.structure import Outline
 from dsx.capture.terms import Basis
 from dsx.capture.tracked import Owner
+from dsx.memory import find_storage
 
 Result = TypeVar("Result")
 
@@ -94,7 +95,7 @@ class Prober:
         return run_aside(self._site.device, lambda: self._probe(blanks, fill))
 
     def has_changed_weights(self) -> bool:
-        return not self.quarantine.written.isdisjoint(map(find_memory, self._weights))
+        return not self.quarantine.written.isdisjoint(map(find_storage, self._weights))
 
     def _make_weight(self, like: Tensor) -> Tensor:
         weight = torch.zeros(like.shape, dtype=like.dtype, device=self._site.device)

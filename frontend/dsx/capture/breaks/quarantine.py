@@ -18,12 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from dsx.capture.recorder import COLLECTIVES
 from dsx.capture.watching import Opaque, Place, Series, Watch
-
-
-def find_memory(tensor: Tensor) -> int:
-    """What all views of one tensor share."""
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return tensor.untyped_storage()._cdata if is_plain else id(tensor)
+from dsx.memory import find_storage
 
 
 def _list_tensors(value: Any) -> list[Tensor]:
@@ -51,7 +46,7 @@ class _Undo(TorchDispatchMode):
 
         def restore() -> None:
             if not tensor.equal(values):
-                self.written.add(find_memory(tensor))
+                self.written.add(find_storage(tensor))
                 tensor.data.copy_(values)
 
         self.steps.append(restore)
@@ -62,7 +57,7 @@ class _Undo(TorchDispatchMode):
         kwargs = kwargs or {}
         if getattr(func, "namespace", "") in COLLECTIVES:
             raise Opaque("communicates with other ranks")
-        given = set(map(find_memory, _list_tensors((args, kwargs))))
+        given = set(map(find_storage, _list_tensors((args, kwargs))))
         self.touched |= given - self._made
         declared = func._schema.arguments if hasattr(func, "_schema") else []
         for position, argument in enumerate(declared):
@@ -73,11 +68,11 @@ class _Undo(TorchDispatchMode):
                 self.steps.append(functools.partial(value.set_state, value.get_state()))
             elif argument.alias_info is not None and argument.alias_info.is_write:
                 for tensor in _list_tensors(value):
-                    if find_memory(tensor) not in self._made:
-                        self.written.add(find_memory(tensor))
+                    if find_storage(tensor) not in self._made:
+                        self.written.add(find_storage(tensor))
                         self.keep(tensor)
         result = func(*args, **kwargs)
-        self._made |= set(map(find_memory, _list_tensors(result))) - given
+        self._made |= set(map(find_storage, _list_tensors(result))) - given
         return result
 
 
@@ -108,7 +103,7 @@ class Quarantine:
         # The ids of the containers and generators that it could have read.
         self.reached: set[int] = set()
         self._drawn: list[tuple[str, Any]] = []
-        # By `find_memory`.
+        # By `find_storage`.
         self.touched: set[int] = set()
         self.written: set[int] = set()
         # Whether it changed what a context variable holds.

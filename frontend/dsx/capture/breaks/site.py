@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from dsx.capture.breaks.edits import EditLog, list_containers
 from dsx.capture.breaks.policy import Break
-from dsx.capture.breaks.quarantine import find_memory
 from dsx.capture.breaks.slots import Slots
 from dsx.capture.modes import Modes
 from dsx.capture.structure import Constant, Outline, flatten, unflatten
 from dsx.capture.watching import Place
 from dsx.errors import Error
+from dsx.memory import find_storage
 
 
 class Operand(NamedTuple):
@@ -116,11 +116,11 @@ class Site:
         assigned = [table.get(key) for table, key in self.places]
         leaves: list[tuple[str, Any]] = []
         flatten(result, "", leaves)
-        memory = {find_memory(values[i]): i for i in versions.keys() - written.keys()}
+        memory = {find_storage(values[i]): i for i in versions.keys() - written.keys()}
         views = [
-            (n, memory[find_memory(t)])
+            (n, memory[find_storage(t)])
             for n, (_, t) in enumerate(leaves)
-            if find_memory(t) in memory
+            if find_storage(t) in memory
         ]
         leaves.clear()
         outline = flatten(

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
+from torch import Tensor
+
 from dsx.capture import ir
 
 # Importing these registers their rules.
@@ -10,11 +14,15 @@ from dsx.capture.lowering.functions import Blocks, Lowering, live_ops
 from dsx.capture.trace import Trace
 
 
-def lower(trace: Trace) -> ir.Module:
-    parameters = [
+def declare(parameters: Iterable[tuple[str, Tensor]]) -> list[ir.Parameter]:
+    return [
         ir.Parameter(name, ir.Type(p.dtype, tuple(p.shape)), not p.requires_grad)
-        for name, p in trace.call.model.named_parameters()
+        for name, p in parameters
     ]
+
+
+def lower(trace: Trace) -> ir.Module:
+    parameters = declare(trace.call.model.named_parameters())
     blocks = Blocks(trace.sizes)
     ops = Lowering(blocks).run(trace.fakes.main.nodes)
     functions = [*blocks.functions.values(), ir.Function("step", live_ops(ops))]
