@@ -4,6 +4,7 @@
 #include <ATen/autocast_mode.h>
 #include <c10/core/AutogradState.h>
 #include <torch/csrc/Device.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/Layout.h>
 #include <torch/csrc/MemoryFormat.h>
@@ -126,6 +127,8 @@ void CallKeys::writeModes() {
   put(key, context, state.get_grad_mode(), state.get_fw_grad_mode(),
       c10::get_default_dtype_as_scalartype(),
       at::SavedTensorDefaultHooks::get_hooks().has_value(),
+      // One is the tripwire.
+      c10::impl::TorchDispatchModeTLS::stack_len() > 1,
       c10::impl::tls_is_dispatch_key_included(
           c10::DispatchKey::FuncTorchDynamicLayerFrontMode),
       findAutocast(at::kCPU), findAutocast(at::kCUDA));

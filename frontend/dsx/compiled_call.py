@@ -99,6 +99,11 @@ class CompiledCall(torch.autograd.Function):
         invocation: Invocation = ctx.invocation
         tensors: Tensors = dict(zip(ctx.saved_keys, ctx.saved_tensors, strict=True))
         arrived = {i: get_plain(c) for i, c in enumerate(cotangents) if c is not None}
+        if not all(map(torch._C._has_storage, arrived.values())):
+            raise Error(
+                "a compiled backward takes one gradient at a time; drop vectorize=True "
+                "or is_grads_batched=True"
+            )
         keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
         if invocation.eager is not None:
             invocation.eager.start_backward(arrived, keeps_graph)

@@ -15,10 +15,15 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import nn
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import dsx
 import models
+from dsx.engine import get_engine
 from eager import (
     assert_gradients_match,
     backward_on_both,
@@ -235,6 +240,91 @@ def test_a_module_with_a_backward_hook_runs_eagerly():
     )
     _check_steps(*compile_beside_eager(model), steps=2)
     assert len(seen) == 4
+
+
+def test_a_backward_hook_may_come_after_the_first_call():
+    pair = compile_beside_eager(Shell(lambda m, x: m.second(m.first(x))))
+    _check_steps(*pair, steps=1)
+    for each in pair:
+        each.second.register_full_backward_hook(lambda m, grads, _: (grads[0] * 2,))
+    _check_steps(*pair, steps=2)
+
+
+class DoublesFunctions(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return result * 2 if func is torch.tanh else result
+
+
+class DoublesOps(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return result * 2 if func is torch.ops.aten.tanh.default else result
+
+
+def _squash(model, x):
+    with model.mode():
+        return model.second(torch.tanh(model.first(x)))
+
+
+def _count_flops(model, x):
+    with FlopCounterMode(display=False) as counter:
+        model(x).sum().backward()
+    return counter.get_total_flops()
+
+
+def _differentiate_forwards(model, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(model(forward_ad.make_dual(x, x))).tangent
+
+
+@on_ranks(2)
+def test_modes_and_transforms_around_the_call_see_its_ops():
+    shell = Shell(_squash, mode=contextlib.nullcontext)
+    model, oracle = compile_beside_eager(shell, zero=3)
+    uses = [
+        _count_flops,
+        _differentiate_forwards,
+        lambda m, x: torch.vmap(m)(x),
+        lambda m, x: torch.func.grad(lambda x: m(x).sum())(x),
+    ]
+    _check_steps(model, oracle, steps=1)
+    for use in uses:
+        torch.testing.assert_close(use(model, draw(0)), use(oracle, draw(0)))
+    for mode in (DoublesFunctions, DoublesOps):
+        with mode():
+            _check_steps(model, oracle, steps=1)
+    _check_steps(model, oracle, steps=1)
+    assert not get_engine(model, "").last_graph.captured.has_breaks
+
+
+@pytest.mark.parametrize("mode", [DoublesFunctions, DoublesOps])
+def test_a_mode_that_the_forward_enters_later_sees_its_ops(mode):
+    pair = compile_beside_eager(Shell(_squash, mode=contextlib.nullcontext))
+    _check_steps(*pair, steps=1)
+    for each in pair:
+        each.mode = mode
+    _check_steps(*pair, steps=2)
+
+
+def test_batched_gradients_are_refused_and_work_one_at_a_time():
+    model, oracle = compile_beside_eager(Shell(lambda m, x: m.first(x).tanh()))
+    jacobian = torch.autograd.functional.jacobian
+    with pytest.raises(dsx.Error, match="drop vectorize=True"):
+        jacobian(model, draw(0), vectorize=True)
+    torch.testing.assert_close(jacobian(model, draw(0)), jacobian(oracle, draw(0)))
+
+
+@pytest.mark.filterwarnings("ignore:grad and param do not obey")
+def test_data_that_becomes_another_view_of_itself():
+    pair = compile_beside_eager(Shell(lambda m, x: m.first(x).tanh()))
+    _check_steps(*pair, steps=1)
+    for each in pair:
+        each.first.weight.data = each.first.weight.data.t()
+    _check_steps(*pair, steps=1)
+    pair[0].first.bias.data = pair[0].first.bias.data[:1]
+    with pytest.raises(dsx.Error, match=r"`first.bias` became torch.float32\[1\]"):
+        pair[0](draw(0))
 
 
 class Logs(nn.Linear):

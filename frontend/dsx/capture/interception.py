@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch._library.custom_ops import _maybe_get_opdef
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from dsx.capture import randomness, reads
 from dsx.capture.breaks.calling import EagerModules
@@ -46,9 +47,15 @@ _AUTOGRAD_EDITS = ("requires_grad=", "requires_grad_", "detach_", "register_hook
 _UNDER_TRANSFORM = torch._C.DispatchKey.FuncTorchDynamicLayerBackMode
 
 
+def _count_dispatch_modes() -> int:
+    return sum(
+        type(mode) is not Tripwire for mode in _get_current_dispatch_mode_stack()
+    )
+
+
 def _read_settings() -> Any:
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return torch.get_default_dtype(), hooks
+    return torch.get_default_dtype(), hooks, _count_dispatch_modes()
 
 
 def _check_tensor(tensor: Tensor) -> None:
@@ -266,7 +273,8 @@ class Interceptor(TorchFunctionMode):
                 _check_tensor(leaf)
         if _read_settings() != self._settings:
             raise UntraceableError(
-                "the forward changes the default dtype, or how tensors are saved"
+                "the forward changes the default dtype, how tensors are saved, or the "
+                "dispatch mode"
             )
         if name.endswith("=") or name in (*_AUTOGRAD_EDITS, "retain_grad", "backward"):
             return self._edit_tensor(func, name, args, kwargs)

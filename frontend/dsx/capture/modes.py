@@ -7,6 +7,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import (
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 
 
 class Modes(NamedTuple):
@@ -36,6 +43,32 @@ class Modes(NamedTuple):
             torch.autocast(device, self.dtype, self.autocast, cache_enabled=False),
         ):
             yield
+
+
+def find_listener() -> str | None:
+    """Names what the caller has set up to see or change each op, if anything."""
+    if torch._C._are_functorch_transforms_active():
+        return "a transform of torch.func"
+    if torch.autograd.forward_ad._current_level >= 0:
+        return "forward-mode differentiation"
+    for mode in (
+        *_get_current_function_mode_stack(),
+        *_get_current_dispatch_mode_stack(),
+    ):
+        kind = type(mode)
+        if kind is not DeviceContext and not kind.__module__.startswith("dsx."):
+            return f"the mode {kind.__qualname__}"
+    return None
+
+
+@contextlib.contextmanager
+def without_listeners() -> Iterator[None]:
+    with (
+        torch._C.DisableTorchFunction(),
+        _disable_current_modes(),
+        temporarily_clear_interpreter_stack(),
+    ):
+        yield
 
 
 @contextlib.contextmanager

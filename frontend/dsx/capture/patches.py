@@ -13,6 +13,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
+from torch.nn.modules._functions import BackwardHookFunction
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dsx.capture.calls import Calls
@@ -124,6 +125,8 @@ def _patch_functions(listener: Listener, is_active: Any) -> Iterator[Any]:
             yield
 
     def apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if cls is BackwardHookFunction and is_active():
+            listener.break_here("the module has a backward hook")
         if not is_active():
             return get_apply(cls)(*args, **kwargs)
         if cls is torch.utils.checkpoint.CheckpointFunction:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from dsx.capture.breaks.whole import WholeGraph
 from dsx.capture.ending import Call
 from dsx.capture.fakes import find_device
 from dsx.capture.graph import Fit, Graph
+from dsx.capture.modes import find_listener, without_listeners
 from dsx.capture.observing import Observer
 from dsx.capture.request import Request
 from dsx.capture.session import EagerResult, Host, Memory, Session
@@ -49,6 +51,11 @@ class Tracer:
     ) -> tuple[Any, Call] | EagerResult:
         """The output, whose tensors are stand-ins until the call has been finished. Its
         graph is one of `graphs` if any is right."""
+        if (listener := find_listener()) is not None:
+            why = f"it is called under {listener}, which has to see each op"
+            if self._fullgraph:
+                raise Error(f"cannot capture {type(self._model).__name__}: {why}")
+            return self._run_whole(request, Break(why, is_lasting=False), host)
         fits: list[Fit] = []
         reason, whole = None, None
         for graph in graphs:
@@ -63,12 +70,21 @@ class Tracer:
         # One that runs the whole model eagerly would fit calls that others do.
         found = whole if whole and not fits else self._try(request, fits, host)
         if isinstance(found, Break):
-            assert host.eager is not None
-            with host.eager(found):
-                return self.run_eagerly(request)
+            return self._run_whole(request, found, host)
         if not isinstance(found, EagerResult):
             found[1].reason = found[1].reason or reason
         return found
+
+    def _run_whole(self, request: Request, cause: Break, host: Host) -> EagerResult:
+        assert host.eager is not None
+        with contextlib.ExitStack() as unheard:
+            unheard.enter_context(without_listeners())
+            with host.eager(cause):
+                unheard.close()
+                try:
+                    return self.run_eagerly(request)
+                finally:
+                    unheard.enter_context(without_listeners())
 
     def _try(
         self, request: Request, fits: Sequence[Fit], host: Host

@@ -48,6 +48,11 @@ def agree_on_aliases(model: torch.nn.Module, ranks: Ranks) -> None:
             member.bucket.aliased[member] = None
 
 
+def _find_address(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Of all its elements: a slice or a transpose may start where the whole does."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
 class Member:
     """One parameter in its bucket."""
 
@@ -65,7 +70,7 @@ class Member:
         self.whole = slice(start, start + self._part.shape.numel())
         self.own = bucket.clip(self.whole)
         self.place = bucket.locate(name, self._part, self.whole)
-        self._address = 0
+        self._address: tuple[Any, ...] = ()
         self.home: Home | None = None
         self._gradient: Any = None
         self._gradient_address = 0
@@ -95,7 +100,7 @@ class Member:
     def note_address(self) -> None:
         """After the parameter, or its bucket's memory, has moved."""
         if self.place is None:
-            self._address = self.parameter.data_ptr()
+            self._address = _find_address(self.parameter)
         if self._gradient is not None:
             self._gradient_address = get_held(self._gradient).data_ptr()
 
@@ -159,7 +164,7 @@ class Member:
     def check_storage(self) -> None:
         """Follows an assignment to `.data`, which leaves the bucket behind, and writes
         to the parameter's home."""
-        if self.place is None and self.parameter.data_ptr() != self._address:
+        if self.place is None and _find_address(self.parameter) != self._address:
             self._follow_assignment()
         elif self.bucket.aliased and self in self.bucket.aliased:
             self.follow_views()
@@ -174,6 +179,8 @@ class Member:
                 "resize the model before dsx.compile"
             )
         with torch.inference_mode(False), torch.no_grad():
+            if parameter.data_ptr() == self._address[0]:
+                parameter.data = parameter.data.clone()
             if self.home is None:
                 bucket.spare_kept_weights()
             self.home = None
@@ -184,7 +191,7 @@ class Member:
     def follow_views(self) -> None:
         """Copies from the home, and leaves that once no other tensor shares it."""
         bucket, parameter = self.bucket, self.parameter
-        if self.place is None and parameter.data_ptr() != self._address:
+        if self.place is None and _find_address(parameter) != self._address:
             self._follow_assignment()
             return
         # Also without a home: ranks must agree on what they all-gather.
