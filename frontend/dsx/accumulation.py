@@ -5,7 +5,6 @@ counts in later ones. Their programs follow.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -14,7 +13,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dsx import loss_parameters
+from dsx.agreement import digest
 from dsx.capture import Request
+from dsx.capture.weighting import Counts, Totals
 from dsx.eager.settling import MisfitError
 from dsx.eager.whole import rehearse_counts
 from dsx.engine import Engine, get_engine
@@ -65,6 +66,10 @@ def count_elements(batch: Any) -> int:
     return sum(x.numel() for x in tree_leaves(batch) if isinstance(x, Tensor))
 
 
+def _list_keys(groups: Iterable[Iterable[str]]) -> list[str]:
+    return sorted({key for group in groups for key in group})
+
+
 class _Step:
     """With a `factor`, that is the weight of each micro-batch's whole loss."""
 
@@ -74,7 +79,7 @@ class _Step:
         self._engine, self._ranks = engine, engine.ranks
         self._requests, self._factor = requests, factor
         self._started: list[MicroBatch] = []
-        self._totals = torch.zeros(0, dtype=torch.float64)
+        self._totals = Totals([], torch.zeros(0))
         self._rows = 1.0
         # A rank that runs out keeps its peers company, at no weight.
         self._count = len(requests)
@@ -104,12 +109,12 @@ class _Step:
             len(self._requests),
             sum(request.rows for request in self._requests),
             any(batch.writes for batch in started),
-            max((len(batch.counts) for batch in started), default=0),
+            digest(_list_keys(batch.counts for batch in started)),
             any(batch.is_eager for batch in started),
             len(others),
         ]
         facts = ranks.gather(torch.tensor(own, device="cpu"), "the micro-batch counts")
-        counts, rows, writes, widths, eager, sizes = facts.T.tolist()
+        counts, rows, writes, digests, eager, sizes = facts.T.tolist()
         if min(counts) == 0 or (any(writes) and min(counts) != max(counts)):
             raise Error(
                 f"the ranks have {counts} micro-batches. Each needs at least one, and "
@@ -122,29 +127,39 @@ class _Step:
             )
         # All ranks that share a batch have counted it.
         self._count, self._rows = max(counts), sum(rows) / ranks.batch_sharers
-        self._totals = self._count_all(max(widths), any(eager)) / ranks.batch_sharers
+        is_alike = len(set(digests)) == 1
+        self._totals = self._count_all(any(eager), is_alike)
         return others
 
-    def _count_all(self, width: int, is_eager: bool) -> Tensor:
-        """The totals stay on the device, where the targets are counted."""
-        engine, later = self._engine, []
-        totals = torch.zeros(width, dtype=torch.float64, device=self._ranks.device)
-        if width == 0:
-            return totals
-        if is_eager and self._count > 1:
-            rest = self._requests[len(self._started) :]
-            rehearsed = (
-                rehearse_counts(engine, rest) if torch.is_grad_enabled() else None
-            )
-            later = rehearsed or []
-            # Or else all forwards come first, which takes the memory of one large
-            # batch.
-            while rehearsed is None and len(self._started) < self._count:
-                self._start_next()
-        for counts in itertools.chain((batch.counts for batch in self._started), later):
-            for place, count in enumerate(counts[:width]):
-                totals[place] += count
-        return self._ranks.gather(totals, "the counts in the loss").sum(0)
+    def _list_later_counts(self) -> list[Counts]:
+        """Those of the micro-batches after one that has run eagerly."""
+        rest = self._requests[len(self._started) :]
+        if torch.is_grad_enabled():
+            rehearsed = rehearse_counts(self._engine, rest)
+            if rehearsed is not None:
+                return rehearsed
+        # Or else all forwards come first, which takes the memory of one large batch.
+        while len(self._started) < self._count:
+            self._start_next()
+        return []
+
+    def _count_all(self, is_eager: bool, is_alike: bool) -> Totals:
+        """`is_alike` says that the ranks have the same keys so far. The totals stay on
+        the device, where the targets are counted."""
+        ranks, label = self._ranks, "the counts in the loss"
+        has_more = is_eager and self._count > 1 and self._factor is None
+        later = self._list_later_counts() if has_more else []
+        counts = [*(batch.counts for batch in self._started), *later]
+        keys = _list_keys(counts)
+        if has_more or not is_alike:
+            keys = _list_keys(ranks.exchange(keys, label))
+        own = torch.zeros(len(keys), dtype=torch.float64, device=ranks.device)
+        if not keys:
+            return Totals(keys, own)
+        for each in counts:
+            for key, count in each.items():
+                own[keys.index(key)] += count
+        return Totals(keys, ranks.gather(own, label).sum(0) / ranks.batch_sharers)
 
     def _get(self, number: int) -> MicroBatch:
         while len(self._started) <= number:
@@ -201,7 +216,7 @@ class _Step:
         engine, number = self._engine, 0
         assert engine.parameters is not None
         outside = engine.deferring
-        losses, weights = torch.empty(0), self._totals.new_empty(self._count)
+        losses, weights = torch.empty(0), self._totals.values.new_empty(self._count)
         try:
             while number < self._count:
                 batch = self._get(number)

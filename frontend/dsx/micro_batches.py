@@ -1,7 +1,7 @@
 """One micro-batch of `dsx.forward_backward`, from its Python to its weighted loss."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,12 +9,24 @@ from torch import Tensor, nn
 
 from dsx.capture import EagerResult, Request
 from dsx.capture.terms import Term
-from dsx.capture.weighting import Weighting
+from dsx.capture.weighting import Totals, Weighting
 from dsx.eager.settling import MisfitError
 from dsx.engine import Engine
 from dsx.errors import Error
 from dsx.prepared import Prepared
 from dsx.state.buckets import find_member
+
+
+def _list_leaves(tensor: Tensor) -> Iterator[Tensor]:
+    """Those to which its gradient flows."""
+    if tensor.requires_grad and tensor.is_leaf:
+        yield tensor
+    nodes, seen = [tensor.grad_fn], {None}
+    while nodes:
+        if (node := nodes.pop()) not in seen:
+            seen.add(node)
+            nodes += [each for each, _ in node.next_functions]
+            yield from [node.variable] if hasattr(node, "variable") else ()
 
 
 class MicroBatch:
@@ -42,7 +54,7 @@ class MicroBatch:
             _, self._weighting, self._weights = call.weighted
             self.writes = bool(started.invocation.graph.written_inputs)
             call.show_shapes()
-        self.counts = self._weighting.counts if self._weighting else []
+        self.counts = self._weighting.counts if self._weighting else {}
         self.terms: list[Term] = self._weighting.terms.items if self._weighting else []
 
     def get_prepared(self) -> Prepared:
@@ -51,10 +63,8 @@ class MicroBatch:
 
     def list_parameters(self) -> list[Tensor]:
         """Those that it trains, and no compiled model has."""
-        trained = (
-            x for x in self._held if isinstance(x, nn.Parameter) and x.requires_grad
-        )
-        return [each for each in trained if find_member(each) is None]
+        leaves = (x for tensor in self._held for x in _list_leaves(tensor))
+        return [x for x in leaves if isinstance(x, nn.Parameter) and not find_member(x)]
 
     def needs(self, earlier: "MicroBatch") -> bool:
         """Whether it reads a tensor that the other's forward has yet to compute."""
@@ -63,15 +73,14 @@ class MicroBatch:
             map(id, self._held)
         )
 
-    def weigh(self, totals: Tensor, share: float, factor: float | None) -> None:
-        """`totals` are the counts over all micro-batches, and `share` is of the
-        rows."""
+    def weigh(self, totals: Totals, share: float, factor: float | None) -> None:
+        """`share` is of the rows."""
         weighting = self._weighting
         if self.is_idle or weighting is None:
-            self.weight = totals.new_full((), 0 if self.is_idle else factor or 0)
+            self.weight = totals.values.new_full((), 0 if self.is_idle else factor or 0)
             return
         weights = weighting.find_weights(totals, share)
-        self.weight = weights[0] if weighting.is_plain else totals.new_ones(())
+        self.weight = weights[0] if weighting.is_plain else totals.values.new_ones(())
         if self.is_eager and not weighting.is_plain:
             assert self._loss is not None
             dtype = torch.promote_types(self._loss.dtype, torch.float32)
@@ -136,7 +145,7 @@ class _Unused(torch.autograd.Function):
 def make_idle(engine: Engine, last: MicroBatch) -> MicroBatch:
     """One that takes part in the collectives that `last` did, and has no effect."""
     idle = copy.copy(last)
-    idle.is_idle, idle.counts, idle._loss = True, [], None
+    idle.is_idle, idle.counts, idle._loss = True, {}, None
     if last.is_eager:
         with engine.running_eagerly(last.request, None) as weights:
             idle._loss = _Unused.apply(*weights.values())

@@ -97,6 +97,73 @@ LOSSES = {
 }
 
 
+def _count(y):
+    return (y >= 0).sum()
+
+
+def _in_a_vector(m, z, y):
+    loss = torch.zeros(3)
+    for scale in range(3):
+        loss[0] += _each(z * scale, y).sum() / _count(y).clamp(min=1)
+        loss[1] += (z * scale).sin().sum()
+    loss[0] *= 2
+    return loss.sum()
+
+
+def _in_chunks(m, z, y):
+    """Micro-batches differ in their number of chunks."""
+    loss, total = z.new_zeros(1), torch.zeros(())
+    for a, b in zip(z.flatten(0, 1).split(8), y.flatten().split(8), strict=True):
+        loss += a.square().sum() / (y != 1).sum()
+        total += F.cross_entropy(a, b, reduction="sum")
+    return loss[0] + total / (y != 2).sum()
+
+
+def _row_by_row(m, z, y):
+    means = [
+        (a * (b != 1)[:, None]).sum() / (b != 7).sum()
+        for a, b in zip(z, y, strict=True)
+    ]
+    shares = (z[i].square().mean() / len(z) for i in range(len(z)))
+    sums = (F.cross_entropy(z[i], y[i], reduction="sum") for i in range(len(z)))
+    return torch.stack(means).mean() + sum(shares) + sum(sums)
+
+
+def _by_constants(m, z, y):
+    rows, total, heads = z.shape[0], 72, [z.sin().mean(), z.cos().mean()]
+    first = z.view(rows, -1).square().sum() / float(total)
+    return first + sum(heads) / len(heads)
+
+
+def _by_a_mask_with_mean_1(m, z, y):
+    mask = (y != 1).float()
+    return (z[..., 0] * (mask / mask.mean())).mean()
+
+
+IDIOMS = {
+    "a vector": _in_a_vector,
+    "chunks": _in_chunks,
+    "rows": _row_by_row,
+    "constants": _by_constants,
+    "a normalised mask": _by_a_mask_with_mean_1,
+    "guarded counts": lambda m, z, y: (
+        _each(z, y).sum() / torch.where(_count(y) > 0, _count(y), 1)
+        + _each(2 * z, y).sum() / torch.max(_count(y), torch.tensor(1))
+    ),
+    "guarded terms": lambda m, z, y: (
+        _entropy(z, y).nan_to_num()
+        + torch.where(_count(y) > 0, _each(2 * z, y).sum() / _count(y), 0.0)
+    ),
+    "a vector of factors": lambda m, z, y: (
+        torch.stack([_entropy(z, y), z.sum()]) * m.layers[0].bias[:2]
+    ).sum(),
+    "a mean times the rows": lambda m, z, y: z.square().mean() * len(z),
+    "a size as ignore_index": lambda m, z, y: _entropy(
+        z, y.where(y >= 0, z.size(1)), ignore_index=z.size(1)
+    ),
+}
+
+
 def _check(model, oracle, *bounds, **shared):
     whole = _draw()
     loss = dsx.forward_backward(model, [x | shared for x in _cut(whole, *bounds)])
@@ -115,16 +182,66 @@ def test_a_loss_is_that_of_one_large_batch(name, reads):
 
 
 @pytest.mark.parametrize(
+    "reads",
+    [pytest.param(False, marks=pytest.mark.full), True],
+    ids=["compiled", "eager"],
+)
+@pytest.mark.parametrize("name", IDIOMS)
+def test_an_idiom_is_that_of_one_large_batch(name, reads):
+    _check(*compile_beside_eager(Tagger(IDIOMS[name], reads)), 0, 2, 3, 9)
+
+
+def _by_a_tensor_of_lengths(m, z, y):
+    count = sum(len(row[row >= 0]) for row in y)
+    count = torch.as_tensor([count], dtype=torch.float)
+    return _each(z, y).sum() / count.clamp(min=1).item()
+
+
+def _with_an_optional_term(m, z, y):
+    loss, mask = 0, y < 0
+    if mask.any():
+        loss = (z[..., 0] * mask).sum() / mask.sum()
+    return loss + _entropy(z, y)
+
+
+@pytest.mark.parametrize(
     "loss",
     [
         lambda m, z, y: _each(z, y)[y.flatten() >= 0].mean(),
         lambda m, z, y: _each(z, y).sum() / (y >= 0).sum().item(),
         lambda m, z, y: _each(z, y).sum() / int((y >= 0).sum()),
         lambda m, z, y: F.cross_entropy(z[y >= 0], y[y >= 0]),
+        lambda m, z, y: _each(z, y).sum() / sum((y >= 0).sum(1).tolist()),
+        _by_a_tensor_of_lengths,
+        _with_an_optional_term,
     ],
 )
 def test_counts_that_python_reads(loss):
     _check(*compile_beside_eager(Tagger(loss)), 0, 4, 6, 9)
+
+
+def test_an_argument_that_has_other_rows_than_the_first():
+    model, oracle = compile_beside_eager(
+        Tagger(lambda m, z, y, boxes: (m.layers(boxes)).sum() / boxes.shape[0])
+    )
+    batches = [
+        x | {"boxes": torch.randn(n, 6)}
+        for x, n in zip(_cut(_draw(), 0, 2, 4), (9, 3), strict=True)
+    ]
+    dsx.forward_backward(model, batches)
+    oracle(**{k: torch.cat([x[k] for x in batches]) for k in batches[0]}).backward()
+    assert_gradients_match(model, oracle)
+
+
+def test_a_divisor_that_may_be_the_batch_is_refused():
+    for loss, cause in [
+        (lambda m, z, y, items: z.sum() / z.shape[1], "the size of dimension 1"),
+        (lambda m, z, y, items: z.sum() / len(items), "the length of a list"),
+    ]:
+        with pytest.raises(dsx.Error, match=f"divides a sum by {cause}.*as a number"):
+            _check(*compile_beside_eager(Tagger(loss)), 0, 2, 9, items=[0, 0, 0])
+    model = Tagger(lambda m, z, y, length: z.sum() / length + z.square().mean())
+    _check(*compile_beside_eager(model), 0, 2, 9, length=4)
 
 
 def test_eager_micro_batches_whose_effects_cannot_be_rehearsed(tmp_path):
@@ -210,6 +327,7 @@ def test_terms_over_ranks_and_stages():
     warnings.simplefilter("ignore")
     check_layouts(lambda: Tagger(_in_place), [{"zero": 3}, {"pp": 2}], check)
     check_layouts(lambda: Tagger(_in_place, reads=True), [{"zero": 3}], check)
+    check_layouts(lambda: Tagger(_with_an_optional_term), [{"zero": 3}], check)
     check_layouts(lambda: Tagger(_carries), [{"pp": 2}], _check_turns)
 
 
@@ -234,3 +352,17 @@ def test_the_parameters_of_a_loss_function_are_trained_alike():
     assert_tensors_match(
         *({n: p.grad for n, p in m.named_parameters()} for m in (head, plain))
     )
+
+
+@on_ranks(2)
+def test_a_parameter_that_the_loss_reaches_through_another_tensor():
+    model, oracle = compile_beside_eager(nn.Linear(6, CLASSES))
+    oracle.load_state_dict(model.state_dict())
+    own, plain = (nn.Parameter(torch.ones(())) for _ in range(2))
+    scale, whole = own.exp(), _draw()
+    (batch,) = _cut(whole, *[(0, 6), (6, 9)][dsx.data_shard(model)[0]])
+    dsx.forward_backward(
+        model, [(batch["x"], batch["y"])], lambda z, y: _entropy(z * scale, y)
+    )
+    _entropy(oracle(whole["x"]) * plain.exp(), whole["y"]).backward()
+    torch.testing.assert_close(own.grad, plain.grad)

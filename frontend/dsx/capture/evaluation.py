@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dsx.capture.calls import Calls
 from dsx.capture.inference import outside_modes
-from dsx.capture.log import Kind, Source, Step
+from dsx.capture.log import Kind, Source, Step, name_function
 from dsx.errors import Error
 
 _NEEDS_NO_SHAPE = ("type_as", "to", "new_")
@@ -32,7 +32,11 @@ class Unavailable(Tensor):
     @classmethod
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> NoReturn:
+    ) -> Any:
+        # Libraries ask these of every tensor in an output.
+        if name_function(func) in ("dtype", "device", "requires_grad", "grad_fn"):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args)
         leaves = torch.utils._pytree.tree_leaves((args, kwargs))
         raise Error(next(vars(x)["why"] for x in leaves if type(x) is cls))
 

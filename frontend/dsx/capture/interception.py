@@ -21,7 +21,7 @@ from dsx.capture.calls import Calls, OwnFaultError
 from dsx.capture.constructors import Constructors
 from dsx.capture.evaluation import Unavailable
 from dsx.capture.log import SIZE_QUERIES, freeze, name_function
-from dsx.capture.observing import IN_PLACE, Observer
+from dsx.capture.observing import Observer, needs_copy
 from dsx.capture.patches import Tripwire, WatchedGenerator, get_apply
 from dsx.capture.purity import describe_callable
 from dsx.capture.recorder import refuse_collective
@@ -105,7 +105,7 @@ class Interceptor(TorchFunctionMode):
         modules: EagerModules,
         reader: reads.Reader,
         watch: Watch | None,
-        keeps_scalars: bool,
+        keeps_terms: bool,
         on_break: Callable[[Exception, bool], None],
     ) -> None:
         super().__init__()
@@ -120,7 +120,7 @@ class Interceptor(TorchFunctionMode):
         )
         self._modules, self._reader, self._watch = modules, reader, watch
         self._on_break = on_break
-        self._in_place = IN_PLACE if keeps_scalars else frozenset()
+        self._keeps_terms = keeps_terms
         self._settings = _read_settings()
         self._generators: Any = None
         # The ids of real tensors whose memory may be an array's, which the Python can
@@ -140,7 +140,7 @@ class Interceptor(TorchFunctionMode):
             self.is_busy = was_busy or self.observer is not None
 
     def turn_eager(self, observer: Observer) -> None:
-        self.observer, self._in_place = observer, frozenset()
+        self.observer, self._keeps_terms = observer, False
 
     def halt(self, stop: BaseException) -> NoReturn:
         """Each later call raises too, in case the model catches everything."""
@@ -178,8 +178,7 @@ class Interceptor(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        # `loss += aux` would leave nothing of the first term to weigh.
-        if func in self._in_place and args[0].dim() == 0:
+        if self._keeps_terms and needs_copy(func, args):
             self._call_slowly(Tensor.clone, args[:1], {})
         return self._call_slowly(func, args, kwargs or {})
 

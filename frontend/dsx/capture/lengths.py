@@ -10,8 +10,10 @@ import ast
 import enum
 import functools
 import linecache
+from collections.abc import Iterable
 
-_QUERIES = {"shape", "size", "numel", "nelement", "item"}
+_QUERIES = {"shape", "size", "numel", "nelement", "item", "tolist"}
+_CONVERSIONS = ("len", "int", "float")
 
 
 class Origin(enum.Enum):
@@ -21,24 +23,30 @@ class Origin(enum.Enum):
     SIZE = enum.auto()
 
 
-def _asks_for_size(node: ast.AST, sized: set[str]) -> bool:
+def _asks_for_size(node: ast.AST, sized: set[str], lines: frozenset[int]) -> bool:
     for each in ast.walk(node):
-        if isinstance(each, ast.Attribute) and each.attr in _QUERIES:
-            return True
         if isinstance(each, ast.Name) and each.id in sized:
             return True
-        is_call = isinstance(each, ast.Call) and ast.unparse(each.func) in (
-            "len",
-            "int",
-            "float",
+        is_query = (isinstance(each, ast.Attribute) and each.attr in _QUERIES) or (
+            isinstance(each, ast.Call) and ast.unparse(each.func) in _CONVERSIONS
         )
-        if is_call and not ast.unparse(each).partition("(")[2].startswith("self."):
+        if is_query and not lines.isdisjoint(_list_lines(each)):
             return True
     return False
 
 
+def _list_lines(node: ast.AST) -> range:
+    return range(getattr(node, "lineno", 0), getattr(node, "end_lineno", -1) + 1)
+
+
 def _list_names(node: ast.AST) -> set[str]:
     return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+
+
+def _pair(target: ast.expr, value: ast.expr) -> Iterable[tuple[ast.expr, ast.expr]]:
+    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+        return zip(target.elts, value.elts, strict=False)
+    return [(target, value)]
 
 
 def _list_factors(node: ast.AST) -> list[ast.expr]:
@@ -49,6 +57,8 @@ def _list_factors(node: ast.AST) -> list[ast.expr]:
     name = (
         ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else ""
     )
+    if name.endswith("tensor"):
+        return [x for data in node.args[:1] for x in getattr(data, "elts", [data])]  # type: ignore[attr-defined]
     return node.args[-1:] if name.startswith(("div", "mul", "true_div")) else []  # type: ignore[attr-defined]
 
 
@@ -61,15 +71,11 @@ def _parse(source: str) -> list[ast.AST]:
 
 
 @functools.lru_cache(maxsize=256)
-def find_origin(file: str, line: int, number: float) -> Origin:
-    """That of a factor or a divisor in that line."""
-    around = [
-        node
-        for node in _parse("".join(linecache.getlines(file)))
-        if getattr(node, "lineno", line + 1)
-        <= line
-        <= (getattr(node, "end_lineno", 0) or 0)
-    ]
+def find_origin(file: str, line: int, number: float, lines: frozenset[int]) -> Origin:
+    """That of a factor or a divisor in that line, or of a tensor's data. `lines` are
+    those that have asked a tensor for a size that grows with the batch."""
+    nodes = _parse("".join(linecache.getlines(file)))
+    around = [node for node in nodes if line in _list_lines(node)]
     if not around:
         return Origin.UNKNOWN
     factors = [factor for node in around for factor in _list_factors(node)]
@@ -85,10 +91,11 @@ def find_origin(file: str, line: int, number: float) -> Origin:
     ]
     for each in sorted(assignments, key=lambda each: each.lineno):
         targets = each.targets if isinstance(each, ast.Assign) else [each.target]
-        if _is_arithmetic(each.value) and _asks_for_size(each.value, sized):
-            sized.update(*map(_list_names, targets))
+        for target, value in (pair for x in targets for pair in _pair(x, each.value)):
+            if _is_arithmetic(value) and _asks_for_size(value, sized, lines):
+                sized |= _list_names(target)
     numbers = [each for each in factors if _is_arithmetic(each)]
-    if any(_asks_for_size(each, sized) for each in numbers):
+    if any(_asks_for_size(each, sized, lines) for each in numbers):
         return Origin.SIZE
     parameters = {
         arg.arg
@@ -108,5 +115,7 @@ def _is_arithmetic(node: ast.AST) -> bool:
         return _is_arithmetic(node.left) and _is_arithmetic(node.right)
     if isinstance(node, ast.Call):
         name = ast.unparse(node.func).rpartition(".")[2]
-        return name in {*_QUERIES, "len", "int", "float", "max", "min", "prod"}
+        return name in {*_QUERIES, *_CONVERSIONS, "max", "min", "prod", "sum"} and (
+            name != "sum" or isinstance(node.func, ast.Name)
+        )
     return True

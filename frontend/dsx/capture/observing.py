@@ -3,6 +3,7 @@ are."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dsx.capture.degrees import MOST_TERMS, is_loss_function
+from dsx.capture.doubling import READS
 from dsx.capture.inference import Inference
 from dsx.capture.locations import locate
 from dsx.capture.log import (
@@ -28,7 +31,7 @@ from dsx.capture.log import (
 from dsx.capture.modes import Modes
 from dsx.capture.request import Request
 from dsx.capture.structure import list_leaves, map_leaves
-from dsx.capture.terms import Terms, find_terms, is_loss_function
+from dsx.capture.terms import Terms, find_terms
 from dsx.capture.tracked import Expression, Owner, track
 
 IN_PLACE = frozenset(
@@ -36,19 +39,30 @@ IN_PLACE = frozenset(
     for stem in ("add", "sub", "mul", "div")
     for name in (f"{stem}_", f"__i{stem}__", "__itruediv__", "true_divide_", "neg_")
 )
-_READS = ("item", "__int__", "__float__")
+
+
+def needs_copy(function: Any, args: Any) -> bool:
+    """Whether the call may overwrite a term of the loss, as `loss += aux` does."""
+    if function in IN_PLACE:
+        return bool(args[0].numel() == 1)
+    return (
+        function is Tensor.__setitem__
+        and args[0].dim() == 1
+        and args[0].is_floating_point()
+        and len(args[0]) <= MOST_TERMS
+    )
+
+
+def _is_small(value: Value) -> bool:
+    return math.prod(value.meta.shape) <= MOST_TERMS
 
 
 def list_kept(log: Log) -> list[int]:
-    """The tensors that weighting may need: scalars, and the targets of losses."""
-    scalars = [
-        n
-        for n, value in enumerate(log.values)
-        if all(size == 1 for size in value.meta.shape)
-    ]
-    return scalars + [
+    """The tensors that weighting may need: small ones, and the targets of losses."""
+    targets = (
         n for step in log.steps if is_loss_function(step) for n in step.reads[1:]
-    ]
+    )
+    return [*(n for n, value in enumerate(log.values) if _is_small(value)), *targets]
 
 
 class Observer(TorchFunctionMode):
@@ -105,7 +119,7 @@ class Observer(TorchFunctionMode):
         if not self._request.loss_only:
             return function(*args, **kwargs)
         with torch._C.DisableTorchFunction():
-            is_changed = function in IN_PLACE and args[0].dim() == 0
+            is_changed = needs_copy(function, args)
         if is_changed:
             self.call(Tensor.clone, args[:1], {})
         result = function(*args, **kwargs)
@@ -134,7 +148,7 @@ class Observer(TorchFunctionMode):
             )
             if values[number].source is Source.HELD:
                 self.held.append(tensor)
-            if all(size == 1 for size in values[number].meta.shape):
+            if _is_small(values[number]):
                 self._kept[number] = tensor
         return number
 
@@ -155,12 +169,12 @@ class Observer(TorchFunctionMode):
         name, log = name_function(function), self._log
         position, count = len(log.steps), len(log.values)
         leaves = list_leaves(result)
-        if (name in SIZE_QUERIES or name in _READS) and all(
+        if (name in SIZE_QUERIES or name in READS) and all(
             type(x) in (int, float) for x in leaves
         ):
             self._start_step(function, args, kwargs).kind = Kind.SIZE
-            log.sizes[position] = tuple(leaves)
-            if name.startswith("__") or not args:
+            log.sizes[position] = (sum(leaves),) if name == "tolist" else tuple(leaves)
+            if name.startswith(("__", "tolist")) or not args:
                 return result
             tracked = [
                 track(

@@ -4,32 +4,47 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 from torch import Tensor
 
 from dsx.capture.calls import Calls
-from dsx.capture.evaluation import compute
-from dsx.capture.inference import Inference, outside_modes
-from dsx.capture.log import Step, Symbolic
-from dsx.capture.numbers import find_stem
-from dsx.capture.request import Request
-from dsx.capture.terms import (
+from dsx.capture.degrees import (
+    FLOORS,
+    GUARDS,
     Basis,
     Count,
     Node,
-    Term,
-    Terms,
     bind_loss,
-    find_terms,
-    is_split,
     list_addends,
-    list_parts,
 )
-from dsx.capture.tracked import Expression, evaluate, untrack
+from dsx.capture.evaluation import compute
+from dsx.capture.inference import Inference, outside_modes
+from dsx.capture.log import Step, Use
+from dsx.capture.numbers import find_stem
+from dsx.capture.request import Request
+from dsx.capture.structure import map_leaves
+from dsx.capture.terms import Term, Terms, find_terms
+from dsx.capture.tracked import Expression, untrack
+from dsx.errors import Error
 
-_TRANSPARENT = ("clamp", "clip", "clamp_min", "add", "to", "float", "double", "clone")
+# What a loss may do to a count before it divides. The total gets the former too.
+_FLOORS = FLOORS | {"add"}
+_TRANSPARENT = GUARDS | {"to", "float", "double", "clone"}
+
+Counts = dict[str, Tensor | float]
+Floor = Callable[[Tensor], Tensor]
+
+
+class Totals(NamedTuple):
+    """The counts over all micro-batches and ranks."""
+
+    keys: list[str]
+    values: Tensor
+
+    def get(self, key: str) -> Tensor:
+        return self.values[self.keys.index(key)]
 
 
 class Values(Protocol):
@@ -47,50 +62,65 @@ class Values(Protocol):
 
 
 def _call_again(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    """Never in place."""
     stem = find_stem(step.name).replace("truediv", "div")
+    if stem == "setitem":
+        result = args[0].clone()
+        result[args[1]] = args[2]
+        return result
     return (getattr(Tensor, stem) if step.writes else step.function)(*args, **kwargs)
 
 
-def _apply_floor(
-    step: Step, size: Callable[[Expression], Any], count: Tensor
-) -> Tensor:
-    return _call_again(step, *step.fill(lambda _: count, size))
+def _apply_floor(step: Step, given: Any, count: Tensor) -> Tensor:
+    """`given` are the step's arguments, with a `Use` in the place of the count."""
+    return _call_again(
+        step, *map_leaves(lambda x: count if type(x) is Use else x, given)
+    )
+
+
+def _refuse(term: Term) -> NoReturn:
+    raise Error(
+        f"{term.location.quote()}this term of the loss divides a sum by {term.doubt}, "
+        "and dsx.forward_backward cannot tell whether that would grow with the batch. "
+        "If it would, write the term with .mean(); if not, pass the divisor to the "
+        "model as a number"
+    )
 
 
 class Weighting:
-    """For one micro-batch. `counts` has its own for each term that is weighted by
-    one."""
+    """For one micro-batch. `counts` has its own, by the keys of the terms."""
 
     def __init__(self, terms: Terms, values: Values) -> None:
         self.terms = terms
         self._values = values
+        self.counts: Counts = {}
         # For each count, what the loss makes of it before it divides, as by a clamp.
-        self._floors: list[list[Callable[[Tensor], Tensor]]] = []
-        self.counts = [self._measure(term.count) for term in terms.items if term.count]
+        self._floors: dict[str, list[Floor]] = {}
+        for term in terms.items:
+            if term.doubt:
+                _refuse(term)
+            if term.count and term.key not in self.counts:
+                floors = self._floors[term.key] = []
+                self.counts[term.key] = self._measure(term.count, floors)
 
     @property
     def is_plain(self) -> bool:
         """Whether one weight for the whole loss will do."""
-        return not is_split(self.terms.root)
+        return not self.terms.root.is_split
 
-    def _measure(self, count: Count) -> Tensor | float:
+    def _measure(self, count: Count, floors: list[Floor]) -> Tensor | float:
         values, step = self._values, self._values.get_step(count.position)
-        self._floors.append([])
         if count.basis is Basis.ELEMENTS:
             return values.count_elements(count.number)
-        if count.basis is Basis.NUMBER:
-            leaf = [*step.args, step.kwargs.get("other")][count.leaf]
-            number = (
-                evaluate(leaf.expression, values.read_size)
-                if type(leaf) is Symbolic
-                else leaf
-            )
-            return number**count.power if number else 0
         if count.basis is Basis.TENSOR:
             assert count.node is not None
             elements = values.count_elements(count.number) if count.number >= 0 else 1
-            return self._measure_divisor(count.node) * elements
-        given = bind_loss(step.function, step.args, step.kwargs)
+            return self._measure_divisor(count.node, floors) * elements
+        args, kwargs = step.fill(Use, values.read_size)
+        if count.basis is Basis.NUMBER:
+            number = [*args, kwargs.get("other")][count.leaf]
+            return number**count.power if number else 0
+        given = bind_loss(step.function, args, kwargs)
         target = values.fetch(given["target"].number, count.position)
         weight = given["weight"] and values.fetch(
             given["weight"].number, count.position
@@ -103,23 +133,27 @@ class Weighting:
                 else weight.detach()[target * counted] * counted
             ).sum()
 
-    def _measure_divisor(self, node: Node) -> Tensor:
+    def _measure_divisor(self, node: Node, floors: list[Floor]) -> Tensor:
         values = self._values
         while True:
             step = values.get_step(node.position)
-            if (
-                find_stem(step.name) not in _TRANSPARENT
-                or len(step.reads) != 1
-                or not node.operands
-            ):
+            stem, parts = find_stem(step.name), node.list_parts(step).items()
+            counts = {n: each for n, each in parts if each.from_batch}
+            if stem not in _FLOORS | _TRANSPARENT or len(counts) != 1:
                 break
-            (inner,) = node.operands.values()
-            if inner.holder is None:
+            (inner,) = counts.values()
+            if inner.holder is None or not inner.is_scalar:
                 break
-            # The count is a float of ours by then, and stays one.
-            if find_stem(step.name) in _TRANSPARENT[:4]:
-                floor = functools.partial(_apply_floor, step, values.read_size)
-                self._floors[-1].insert(0, floor)
+            if stem in _FLOORS:
+                others = {
+                    n: values.fetch(n, node.position)
+                    for n in step.reads
+                    if n not in counts
+                }
+                given = step.fill(
+                    ({n: Use(n) for n in counts} | others).get, values.read_size
+                )
+                floors.insert(0, functools.partial(_apply_floor, step, given))
             node = inner
         number = step.made[0] if step.made else step.writes[0]
         found = values.fetch(
@@ -129,33 +163,39 @@ class Weighting:
         with outside_modes(found.device.type):
             return found.detach().reshape(())
 
-    def find_weights(self, totals: Tensor, share: float) -> list[Tensor]:
-        """For each term, given the `totals` of the counts and the `share` of rows. That
-        of a quotient is its divisor."""
-        weights, place = [], 0
+    def find_weights(self, totals: Totals, share: float) -> list[Tensor]:
+        """For each term, given its `share` of the rows. That of a quotient is its
+        divisor."""
+        weights = []
         for term in self.terms.items:
-            # A term that only some micro-batches have was not counted on all.
-            if term.count is None or place >= len(totals):
-                weights.append(totals.new_full((), 1 if term.is_sum else share))
+            if term.count is None:
+                weights.append(totals.values.new_full((), 1 if term.is_sum else share))
                 continue
-            own, total = totals.new_zeros(()) + self.counts[place], totals[place]
-            for floor in self._floors[place]:
-                own, total = floor(own), floor(total)
+            own = totals.values.new_zeros(()) + self.counts[term.key]
+            # A rehearsal may have taken another branch, by chance.
+            total = totals.get(term.key) if term.key in totals.keys else own / share
+            for floor in self._floors[term.key]:
+                own, total = floor(own).reshape(()), floor(total).reshape(())
             weights.append(
                 total.masked_fill(total == 0, 1)
                 if term.is_quotient
                 else (own / total).nan_to_num(0)
             )
-            place += 1
         return weights
 
     def apply(self, weights: Sequence[Tensor]) -> Tensor:
         """The loss with each term weighted."""
-        return self._build(self.terms.root, zip(self.terms.items, weights, strict=True))
+        pairs = zip(self.terms.items, weights, strict=True)
+        return self._build(self.terms.root, pairs, {})
 
-    def _build(self, node: Node, weights: Iterator[tuple[Term, Tensor]]) -> Tensor:
+    def _build(
+        self,
+        node: Node,
+        weights: Iterator[tuple[Term, Tensor]],
+        built: dict[Node, Tensor],
+    ) -> Tensor:
         values = self._values
-        if not is_split(node):
+        if not node.is_split:
             assert node.holder is not None
             (term, weight), tensor = next(weights), values.get_tensor(node.holder)
             # The mean over no targets is NaN.
@@ -163,12 +203,17 @@ class Weighting:
                 tensor.masked_fill(weight == 0, 0) if term.count else tensor
             ) * weight
         step = values.get_step(node.position)
-        parts = {} if node.is_quotient else list_parts(node, step)
-        built = {number: self._build(part, weights) for number, part in parts.items()}
+        parts = {} if node.is_quotient else node.list_parts(step)
+        for part in parts.values():
+            if part not in built:
+                built[part] = self._build(part, weights, built)
 
         def get(number: int) -> Tensor:
+            if number in parts:
+                return built[parts[number]]
             holder = node.operands[number].holder if number in node.operands else number
-            return built[number] if number in built else values.get_tensor(holder)  # type: ignore[arg-type]
+            assert holder is not None
+            return values.get_tensor(holder)
 
         if node.is_quotient:
             return get(step.args[0].number) / next(weights)[1]

@@ -18,12 +18,12 @@ from torch import Tensor, nn
 from dsx.capture import randomness
 from dsx.capture.breaks.quarantine import Quarantine
 from dsx.capture.breaks.site import Site
+from dsx.capture.degrees import Basis
 from dsx.capture.fakes import find_order
 from dsx.capture.inference import Inference
 from dsx.capture.observing import Observer
 from dsx.capture.request import Request
 from dsx.capture.structure import Outline
-from dsx.capture.terms import Basis
 from dsx.capture.tracked import Owner
 from dsx.memory import find_storage
 
