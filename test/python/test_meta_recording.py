@@ -9,7 +9,8 @@ from torch.nn.init import orthogonal_
 
 import dsx
 import models
-from launch import launch_script
+from eager import get_rank
+from launch import launch, launch_script
 
 
 def read_state(model):
@@ -56,6 +57,14 @@ def test_later_edits_and_casts_are_kept():
     def edit(model):
         model.layers[0].weight.data.mul_(0.1)
         nn.init.constant_(model.layers[1].bias, 7)
+        first, _, third, fourth = model.layers
+        first.bias.data = first.bias.data * 0.01 + 1
+        third.weight.data = third.weight.data * first.weight.data
+        fourth.bias = nn.Parameter(fourth.bias / 2 - third.bias)
+        # As peft adds an adapter.
+        adapter = nn.Linear(4, 4, bias=False)
+        nn.init.zeros_(adapter.weight)
+        model.adapter = adapter.to(first.weight.device)
         return model.double()
 
     with torch.device("meta"):
@@ -66,6 +75,24 @@ def test_later_edits_and_casts_are_kept():
     layer = nn.Linear(4, 4, device="meta")
     nn.init.eye_(layer.weight)
     assert read_state(dsx.compile(layer))["weight"].equal(torch.eye(4))
+
+
+def test_a_module_that_is_moved_to_the_meta_device_keeps_its_values():
+    found = read_state(dsx.compile(Handmade().to("meta")))
+    torch.testing.assert_close(found, read_state(Handmade()))
+    scalar = torch.ones((), dtype=torch.bfloat16, device="meta")
+    assert (scalar * 0.5).dtype == torch.bfloat16
+
+
+def move_own_draws():
+    torch.manual_seed(get_rank())
+    return read_state(dsx.compile(nn.Linear(4, 4).to("meta")))
+
+
+def test_values_from_another_device_follow_rank_0():
+    torch.manual_seed(0)
+    expected = read_state(nn.Linear(4, 4))
+    torch.testing.assert_close(launch(2, move_own_draws), [expected] * 2)
 
 
 def test_random_initialisers_keep_their_distribution_and_copies_their_values():
@@ -109,12 +136,73 @@ def test_a_reset_parameters_that_no_constructor_calls_still_runs():
     assert start_on_meta(lambda: Deferring(nn.Linear(2, 2)))["0.weight"].eq(1).all()
 
 
+def test_an_init_weights_that_no_constructor_calls_sets_only_what_is_blank():
+    class Optional(nn.Linear):
+        def __init__(self):
+            super().__init__(2, 2)
+            self.gain = nn.Parameter(torch.empty(2))
+
+        def _init_weights(self, module):
+            for parameter in module.parameters():
+                nn.init.constant_(parameter, 5)
+
+    state = start_on_meta(Optional)
+    assert state["weight"].abs().max() < 1
+    assert state["gain"].eq(5).all()
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda m: setattr(m.weight, "data", m.weight.data.sign()),
+        lambda m: setattr(m.weight, "data", torch.zeros_like(m.weight)),
+        lambda m: setattr(m.weight, "data", torch.zeros(2, 2, device=m.weight.device)),
+        lambda m: m._apply(lambda t: torch.ones(t.shape).to(t.device)).double(),
+    ],
+)
+def test_a_tensor_of_unknown_origin_is_not_taken_for_a_blank_one(edit):
+    def build():
+        layer = nn.Linear(2, 2)
+        nn.init.ones_(layer.weight)
+        return layer
+
+    with torch.device("meta"):
+        outside, inside = build(), build()
+        edit(inside)
+    edit(outside), edit(expected := build())
+    with pytest.raises(dsx.Error, match="did not record"):
+        read_state(dsx.compile(outside))
+    assert read_state(dsx.compile(inside))["weight"].equal(expected.weight)
+
+
+@pytest.mark.full
+def test_peft_and_accelerate_start_as_they_do_on_the_cpu():
+    import accelerate
+    import peft
+
+    plain = models.build("llama")
+    with torch.device("meta"):
+        base = type(plain)(plain.config)
+    state = read_state(dsx.compile(peft.get_peft_model(base, peft.LoraConfig())))
+    assert any("lora_B" in name for name in state)
+    assert all(t.any() != ("lora_B" in name) for name, t in state.items())
+
+    with accelerate.init_empty_weights():
+        model, assigned = type(plain)(plain.config), nn.Linear(2, 2)
+        assigned.weight = nn.Parameter(torch.zeros(2, 2))
+    state = read_state(dsx.compile(model))
+    for name, expected in read_state(type(plain)(plain.config)).items():
+        assert state[name].norm() == pytest.approx(expected.norm().item(), rel=0.3)
+    with pytest.raises(dsx.Error, match="did not record"):
+        read_state(dsx.compile(assigned))
+
+
 def test_what_was_not_recorded_is_refused():
     def replace(layer):
         layer.weight = nn.Parameter(torch.ones(2, 2, device="meta"))
         return layer
 
-    with pytest.raises(dsx.Error, match=r"leave `weight` unset.*within `with torch"):
+    with pytest.raises(dsx.Error, match=r"`weight` .* did not record.*within `with t"):
         read_state(dsx.compile(replace(nn.Linear(2, 2, device="meta"))))
     assert start_on_meta(lambda: replace(nn.Linear(2, 2)))["weight"].eq(1).all()
 
@@ -137,8 +225,10 @@ BUILT_BEFORE_THE_IMPORT = """
 import torch
 stock, edited = (torch.nn.Linear(2, 2, device="meta") for _ in range(2))
 torch.nn.init.ones_(edited.weight)
+norm = torch.nn.BatchNorm1d(2, device="meta")
 import dsx
-print(bool(dsx.compile(stock).weight.abs().max() < 1))
+print(bool(dsx.compile(stock.double()).weight.abs().max() < 1))
+assert dsx.compile(norm).running_var.eq(1).all()
 dsx.compile(edited).weight.sum()
 """
 

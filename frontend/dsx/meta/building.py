@@ -117,12 +117,11 @@ def settle_buffers(model: torch.nn.Module) -> None:
 
 
 def _make_lazy(
-    model: torch.nn.Module, options: Options, seed: int, device: torch.device
+    model: torch.nn.Module,
+    matches: Mapping[int, LazyTensor],
+    initializers: Initializers | None,
 ) -> None:
-    matches = {} if options.weights is None else _match_files(model, options.weights)
-    tensors = list_tensors(model)
-    drawn = any(t.is_meta and id(t) not in matches for _, t in tensors)
-    initializers = Initializers(model, seed) if drawn else None
+    tensors, device = list_tensors(model), choose_device(model)
     buffers, parameters = {}, set(map(id, model.parameters()))
     for name, tensor in tensors:
         stored, is_parameter = matches.get(id(tensor)), id(tensor) in parameters
@@ -163,4 +162,11 @@ def give_sources(model: torch.nn.Module, options: Options, ranks: Ranks) -> None
     with ranks.sharing_errors(), torch.no_grad():
         _check_attributes(model)
         _check_ties(model)
-        _make_lazy(model, options, seed, choose_device(model))
+        paths = options.weights
+        matches = {} if paths is None else _match_files(model, paths)
+        drawn = any(t.is_meta and id(t) not in matches for _, t in list_tensors(model))
+        initializers = Initializers(model, seed) if drawn else None
+    if initializers is not None:
+        initializers.share_operands(ranks)
+    with ranks.sharing_errors(), torch.no_grad():
+        _make_lazy(model, matches, initializers)

@@ -14,14 +14,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from dsx.agreement import digest
 from dsx.devices import CPU
 from dsx.errors import Error
 from dsx.meta import recording
-from dsx.meta.history import Replay, Step, View, find_history
+from dsx.meta.history import Replay, Step, View
+from dsx.ranks import Ranks
 from dsx.state import boxes
 from dsx.state.names import list_tensors
+from dsx.state.parameters import copy_from_first_rank
 
 _REMEDY = (
     "import dsx first and set it within `with torch.device('meta'):`, or build it off "
@@ -56,8 +59,11 @@ def _is_library(method: Any) -> bool:
     return getattr(method, "__name__", "") == "_init_weights"
 
 
-def _is_uncalled(method: Any) -> bool:
-    """A model for the meta device may leave its `reset_parameters` to the framework."""
+def _is_deferred(method: Any) -> bool:
+    """A model for the meta device may leave its `reset_parameters` to the framework.
+    An `_init_weights` is for the constructor to call or not."""
+    if _is_library(method):
+        return False
     code = getattr(inspect.unwrap(method), "__code__", None)
     return code is not None and code not in recording.called_initializers
 
@@ -71,13 +77,7 @@ class Initializers:
         self._seed = seed
         tensors = (*model.parameters(), *model.buffers())
         self._twin = copy.deepcopy(model, {id(t): _make_meta(t) for t in tensors})
-        # Of each tensor on the meta device: its history, and its unrecorded writes.
-        self._views: dict[str, View] = {}
-        self._unrecorded: dict[str, int] = {}
-        for name, tensor in list_tensors(model):
-            if tensor.is_meta:
-                self._unrecorded[name] = 0 if find_history(tensor) else tensor._version
-                self._views[name] = View.take(tensor)
+        self._views = {n: View.take(t) for n, t in list_tensors(model) if t.is_meta}
         # For each step, the first tensor that needs it, and a number for its seed.
         self._steps: dict[Step, tuple[str, int]] = {}
         pending = collections.deque(self._views.items())
@@ -90,6 +90,17 @@ class Initializers:
                         v for v in step.list_views() if v.history is not view.history
                     )
                     pending.extend((name, other) for other in others)
+
+    def share_operands(self, ranks: Ranks) -> None:
+        """Values from another device, which each rank may have drawn for itself, follow
+        rank 0. Called by all ranks."""
+        operands = [
+            (name, leaf)
+            for step, (name, _) in self._steps.items()
+            for leaf in tree_leaves(step.arguments)
+            if isinstance(leaf, torch.Tensor)
+        ]
+        copy_from_first_rank(operands, ranks)
 
     def _seed_for(self, *place: Any) -> None:
         torch.default_generator.manual_seed(digest((self._seed, *place)) % 2**63)
@@ -141,7 +152,8 @@ class Initializers:
                 f"`{name}` needs the initialiser of the transformers model that it was "
                 "built in; compile a module that holds that whole model"
             )
-        is_blank = step.target.length == 0
+        before = step.target
+        is_blank = before.length == 0 and before.history.unseen_writes is not None
         target.copy_(self._run(name, target, lambda m: is_blank or _is_library(m)))
 
     def _has_library(self, name: str) -> bool:
@@ -155,8 +167,12 @@ class Initializers:
         if view.length and not view.history.is_default:
             return values
         self._seed_for(name)
-        values = self._run(name, values.data, _is_uncalled if view.length else bool)
-        if self._unrecorded[name] > values._version:
+        if view.length:
+            return self._run(name, values.data, _is_deferred)
+        if (unseen := view.history.unseen_writes) is None:
+            raise Error(f"`{name}` comes from an op that dsx did not record; {_REMEDY}")
+        values = self._run(name, values.data, bool)
+        if unseen > values._version:
             raise Error(f"`{name}` was initialised before dsx could see it; {_REMEDY}")
         return values
 

@@ -2,11 +2,13 @@
 ordinary tensors, and calls do what they did.
 
 Under `with torch.device("meta")` every op is noted. Elsewhere, from the first parameter
-on that device on, copies and in-place ops are.
+on that device on, copies, arithmetic and in-place ops are, and so is a module's move
+to it. What any other op makes has a history of unknown origin.
 """
 
 import contextlib
 import functools
+import gc
 import sys
 import threading
 import types
@@ -14,7 +16,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
@@ -27,6 +32,7 @@ aten = torch.ops.aten
 INITIALIZERS = ("reset_parameters", "_reset_parameters", "_init_weights")
 _COPIES = (aten._to_copy.default, aten.clone.default)
 _BLANKS = ("empty", "new_empty")
+_ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
 # These return at once for a tensor on the meta device.
 _SKIPPED = ("_no_grad_trunc_normal_", "dirac_", "orthogonal_", "sparse_")
 # A larger operand with values is not kept, since that would keep its memory.
@@ -113,11 +119,10 @@ def _note_op(op: Any, args: Any, kwargs: Any, results: Any) -> None:
     made = [(i, x) for i, x in enumerate(tree_leaves(results)) if _is_meta(x)]
     if not made:
         return
-    source = find_history(args[0]) if op in _COPIES and _is_meta(args[0]) else None
-    if op._opname.startswith(_BLANKS) or (
-        op in _COPIES and not (source and source.steps)
-    ):
-        View.take(made[0][1])
+    source = View.take(args[0]).history if op in _COPIES and _is_meta(args[0]) else None
+    if op._opname.startswith(_BLANKS) or (source and not source.steps):
+        history = View.take(made[0][1]).history
+        history.unseen_writes = source.unseen_writes if source else 0
         return
     arguments = tree_map(_freeze, (tuple(args), kwargs))
     for number, tensor in made:
@@ -181,6 +186,26 @@ def _watch_device_context() -> None:
     DeviceContext.__torch_function__ = call  # type: ignore[method-assign]
 
 
+def _watch_moves() -> None:
+    """A copy from another device passes no kernel of the meta device's."""
+    stock = torch.nn.Module.to
+
+    @functools.wraps(stock)
+    def to(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        device = torch._C._nn._parse_to(*args, **kwargs)[0]
+        if (
+            getattr(device, "type", None) != "meta"
+            or _is_paused()
+            or torch._C._len_torch_dispatch_stack()
+        ):
+            return stock(module, *args, **kwargs)
+        _watch_edits()
+        with _Recorder():
+            return stock(module, *args, **kwargs)
+
+    torch.nn.Module.to = to  # type: ignore[method-assign,assignment]
+
+
 @functools.cache
 def _watch_writes() -> torch.library.Library:
     """The kernels last as long as the result. Fake tensors do not reach them."""
@@ -191,9 +216,13 @@ def _watch_writes() -> torch.library.Library:
         takes_tensors = [a.type == torch.TensorType.get() for a in op._schema.arguments]
 
         def call(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-            # The 2 of `mul_(2)` comes as a number, and must go on as a tensor.
+            # The 2 of `mul_(2)` comes as a number, and must go on as a tensor. Its type
+            # must not widen the result, and its value counts for nothing here.
+            dtype = torch.result_type(*args[:2]) if op in _ARITHMETIC else None
             boxed = (
-                torch.tensor(x, device=CPU) if takes and not torch.is_tensor(x) else x
+                torch.tensor(x, device=CPU).to(dtype)
+                if takes and not torch.is_tensor(x)
+                else x
                 for x, takes in zip(args, takes_tensors, strict=False)
             )
             return stock.call_boxed(keys, *boxed, **kwargs)
@@ -203,7 +232,7 @@ def _watch_writes() -> torch.library.Library:
 
         return kernel
 
-    ops = [*_COPIES, aten.eye.m_out]
+    ops = [*_COPIES, *_ARITHMETIC, aten.eye.m_out]
     for name in torch._C._dispatch_get_all_op_names():
         base, _, overload = name.removeprefix("aten::").partition(".")
         if name.startswith("aten::") and base.endswith("_") and "__" not in base:
@@ -266,23 +295,37 @@ def _watch_transformers() -> None:
     kind.init_weights = init_weights
 
 
-def _note_parameter(module: torch.nn.Module, name: str, parameter: Any) -> None:
-    # Accelerate's `init_empty_weights` moves a parameter once it is registered.
-    is_moved = torch.nn.Module.register_parameter is not _REGISTER_PARAMETER
-    if not (is_moved or _is_meta(parameter)):
-        return
+def _watch_edits() -> None:
     _watch_writes()
     _watch_skipped_initializers()
     _watch_transformers()
-    if _is_meta(parameter) and find_history(parameter) is None:
-        view = View.take(parameter)
-        # Whatever made it, it is not what the module's initialiser would give.
-        if module._parameters.get(name) is not None:
-            _add_step(parameter, aten.alias.default, ((view,), {}))
+
+
+def _note_registration(module: torch.nn.Module, name: str, tensor: Any) -> None:
+    # Accelerate's `init_empty_weights` moves a parameter once it is registered.
+    if (
+        _is_meta(tensor)
+        or torch.nn.Module.register_parameter is not _REGISTER_PARAMETER
+    ):
+        _watch_edits()
+
+
+def _note_earlier_tensors() -> None:
+    """Of those from before dsx's import, all that is known is their versions."""
+    kinds = {id(torch.Tensor), id(torch.nn.Parameter)}
+    for tensor in [each for each in gc.get_objects() if id(type(each)) in kinds]:
+        if _is_meta(tensor):
+            history = View.take(tensor).history
+            version = 0 if tensor.is_inference() else tensor._version
+            history.unseen_writes = max(history.unseen_writes or 0, version)
+            _watch_edits()
 
 
 @functools.cache
 def watch() -> None:
-    """From before any model is built."""
+    """From before any model is built, as a rule."""
+    _note_earlier_tensors()
     _watch_device_context()
-    register_module_parameter_registration_hook(_note_parameter)
+    _watch_moves()
+    register_module_parameter_registration_hook(_note_registration)
+    register_module_buffer_registration_hook(_note_registration)
