@@ -7,7 +7,7 @@ PyTorch's own entry points.
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from dsx import outside_gradients
 from dsx.compiled_call import GradientRequest, is_compiled_call
 from dsx.errors import Error
 from dsx.state.buckets import Member, find_member
+from dsx.state.stand_ins import StandIn, find_stand_in
 
 Target = Tensor | GradientEdge
 
@@ -33,7 +34,20 @@ def _find_edge(target: Target) -> tuple[Any, int]:
         return target.grad_fn, target.output_nr
 
 
-def _find_calls(roots: Iterable[Target]) -> dict[Any, set[int]]:
+def _check_leaf(node: Any, wanted: Collection[int]) -> None:
+    """Raises if autograd would not see that the node's gradient belongs to one of the
+    `wanted` parameters."""
+    name, parameter = node.metadata.get(StandIn, ("", None))
+    if id(parameter) in wanted:
+        raise Error(
+            f"`inputs` has `{name}` from outside dsx.gathered, but the loss used the "
+            "copy inside the block; take `inputs` from the module inside the block"
+        )
+
+
+def _find_calls(
+    roots: Iterable[Target], wanted: Collection[int]
+) -> dict[Any, set[int]]:
     """The compiled calls that a backward can reach, and by which of their outputs."""
     calls: dict[Any, set[int]] = {}
     edges, seen = list(map(_find_edge, roots)), {None}
@@ -43,6 +57,8 @@ def _find_calls(roots: Iterable[Target]) -> dict[Any, set[int]]:
             calls.setdefault(node, set()).add(number)
         if node not in seen:
             seen.add(node)
+            if wanted and hasattr(node, "variable"):
+                _check_leaf(node, wanted)
             edges += node.next_functions
     return calls
 
@@ -68,10 +84,19 @@ def _check_outputs(calls: dict[Any, set[int]], inputs: Sequence[Target]) -> None
                 )
 
 
-def _find_member(target: Target) -> Member | None:
+def _find_parameter(target: Target) -> Tensor | None:
     if isinstance(target, GradientEdge):
         target = getattr(target.node, "variable", None)  # type: ignore[assignment]
-    return find_member(target) if isinstance(target, Tensor) else None
+    return target if isinstance(target, torch.nn.Parameter) else None
+
+
+def _average_copies(parameters: Sequence[Tensor | None], found: Any) -> Any:
+    """The gradients `found`, with those of the copies in `dsx.gathered` averaged."""
+    stand_ins = (None if each is None else find_stand_in(each) for each in parameters)
+    return tuple(
+        stand_in.average(gradient) if stand_in and gradient is not None else gradient
+        for stand_in, gradient in zip(stand_ins, found, strict=False)
+    )
 
 
 def _combine(member: Member, outside: Tensor | None, request: GradientRequest) -> Any:
@@ -101,14 +126,17 @@ def _run_backward(
     start = functools.partial(
         run, roots, cotangents, keep_graph, create_graph, **others
     )
-    members = list(map(_find_member, inputs))
+    parameters = list(map(_find_parameter, inputs))
+    members = [None if each is None else find_member(each) for each in parameters]
+    wanted = {id(each) for each in parameters if each is not None}
     has_outputs = any(is_compiled_call(_find_edge(each)[0]) for each in inputs)
-    calls = _find_calls(roots) if _observed or has_outputs or any(members) else {}
+    calls = _find_calls(roots, wanted) if _observed or has_outputs or wanted else {}
     _check_outputs(calls, inputs)
     request = GradientRequest(set(filter(None, members)), accumulate_grad)
     nodes = [node for node in calls if request.list_names(node.invocation)]
     if not nodes:
-        return start(inputs, allow_unreachable, accumulate_grad=accumulate_grad)
+        found = start(inputs, allow_unreachable, accumulate_grad=accumulate_grad)
+        return found if accumulate_grad else _average_copies(parameters, found)
 
     # The anchors make autograd run these calls, though it sees no way to `inputs`.
     anchors = tuple(node.next_functions[0][0].variable for node in nodes)
@@ -123,7 +151,9 @@ def _run_backward(
         return found
     results = tuple(
         gradient if member is None else _combine(member, gradient, request)
-        for member, gradient in zip(members, found, strict=False)
+        for member, gradient in zip(
+            members, _average_copies(parameters, found), strict=True
+        )
     )
     for index, result in enumerate(results):
         if result is None and not allow_unreachable:

@@ -23,8 +23,9 @@ from dsx.engine import Engine, list_engines
 from dsx.errors import Error
 from dsx.ranks import WORLD, Ranks
 from dsx.state.buckets import follow_views
+from dsx.state.buffer_edits import BufferEdits
 from dsx.state.lazy import LazyTensor
-from dsx.state.parameters import Slot, list_slots
+from dsx.state.parameters import Slot, check_no_hooks, list_slots
 from dsx.state.sharded import ShardedTensor
 from dsx.state.stand_ins import StandIn, copy_whole, set_gradient
 
@@ -81,6 +82,10 @@ def _standing_in(
             engine.gathered -= 1
         for owner, key, parameter in slots:
             owner._parameters[key] = parameter
+        # A module that was made inside may have taken a stand-in over.
+        parameters = {id(stand_ins[id(each)]): each for _, _, each in slots}
+        for owner, key, tensor in (s for root in roots for s in list_slots(root)):
+            owner._parameters[key] = parameters.get(id(tensor), tensor)
         stand_ins.clear()
         memory.release_freed()
 
@@ -179,6 +184,14 @@ class _Block:
                 )
                 set_gradient(parameter, gradient)
 
+    def check_no_hooks(self) -> None:
+        """They would end with the stand-ins."""
+        with self._ranks.sharing_errors():
+            for stand_in in self.stand_ins.values():
+                check_no_hooks(stand_in.name, stand_in.tensor)
+        # Where a peer learns of that error.
+        self._ranks.exchange(None, "the hooks in dsx.gathered")
+
     def keep_own_edits(self) -> None:
         """After an exception, when the other ranks may be anywhere."""
         for stand_in in self.stand_ins.values():
@@ -240,8 +253,9 @@ def gathered(
     """Inside, a compiled model or a submodule of one is a plain module with whole
     parameters, and runs eagerly. All ranks must enter and leave.
 
-    Edits are kept: of the ranks that edit a tensor, the first one's. A backward through
-    what ran inside, on all ranks, adds the averaged gradients to the parameters'.
+    Edits are kept: of the ranks that edit a tensor, the first one's. Casts and moves
+    are undone. A backward through what ran inside, on all ranks, adds the averaged
+    gradients to the parameters'.
 
     Args:
         grads: gradients are whole too.
@@ -259,6 +273,7 @@ def gathered(
     with torch.inference_mode(False), torch.no_grad():
         block = _Block(module, ranks, grads, write, rank0_only)
     tensors = {key: each.tensor for key, each in block.stand_ins.items()}
+    buffers = BufferEdits(module, ranks, spreads=ranks.count > 1 and not write)
     with (
         _standing_in(module, engines, tensors) as block.slots,
         contextlib.closing(block),
@@ -267,7 +282,8 @@ def gathered(
         register_optimizer_step_post_hook(block.after_step),
     ):
         try:
-            yield
+            with buffers.watching():
+                yield
         except BaseException:
             if ranks.count == 1 or not (write or rank0_only):
                 with torch.inference_mode(False), torch.no_grad():
@@ -275,6 +291,8 @@ def gathered(
             raise
         with torch.inference_mode(False), torch.no_grad():
             block.keep_edits()
+            block.check_no_hooks()
+            buffers.spread()
         for name, buffer in module.named_buffers() if write else ():
             ranks.broadcast(buffer, name)
 

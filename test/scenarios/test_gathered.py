@@ -15,7 +15,15 @@ from eager import (
     backward_on_both,
     get_rank,
 )
-from ranked import build_mlp, check_layouts, draw, on_ranks, square_loss, step_all
+from ranked import (
+    WIDTH,
+    build_mlp,
+    check_layouts,
+    draw,
+    on_ranks,
+    square_loss,
+    step_all,
+)
 
 LAYOUTS = [{"zero": 0}, {"zero": 3}]
 
@@ -83,8 +91,78 @@ def check_gradients(model, oracle):
     assert model[0].weight.grad is None
 
 
+def check_autograd_grad(model, oracle):
+    def penalize(each, ranks):
+        loss = sum(square_loss(0)(each, rank) for rank in ranks) / len(ranks)
+        found = torch.autograd.grad(loss, list(each.parameters()), create_graph=True)
+        sum(gradient.square().sum() for gradient in found).backward()
+        return found
+
+    model(draw(0))
+    outer = list(model.parameters())
+    with dsx.gathered(model):
+        found = penalize(model, [get_rank()])
+        with pytest.raises(dsx.Error, match="from the module inside the block"):
+            model(draw(0)).sum().backward(inputs=outer)
+    torch.testing.assert_close(found, penalize(oracle, [0, 1]))
+    assert_gradients_match(model, oracle)
+
+
+def build_normed():
+    model = build_mlp().append(nn.BatchNorm1d(WIDTH))
+    model.register_buffer("table", draw(7), persistent=False)
+    return model
+
+
+def check_buffers(model, oracle):
+    def assert_same():
+        torch.testing.assert_close(
+            dict(model.named_buffers()), dict(oracle.named_buffers())
+        )
+
+    # What a forward counts stays the rank's own, also if only one runs it.
+    model(draw(get_rank())), oracle(draw(get_rank()))
+    for cast in (nn.Module.bfloat16, nn.Module.cpu):
+        with dsx.gathered(model):
+            if get_rank() == 0 and cast is nn.Module.cpu:
+                model[3](draw(2)), oracle[3](draw(2))
+            cast(model)
+        assert_same()
+
+    oracle = build_normed()
+    oracle(draw(3))
+    for options, is_cast in [({}, False), ({"rank0_only": True}, True)]:
+        oracle[3].running_mean.add_(1)
+        with dsx.gathered(model, **options):
+            if get_rank() == 0:
+                (model.double() if is_cast else model).load_state_dict(
+                    oracle.state_dict()
+                )
+                model[3].eval()(draw(0).to(model.table))
+        assert_same()
+    with dsx.gathered(model):
+        if get_rank() == 1:
+            model.table.data.neg_()
+    oracle.table.neg_()
+    assert_same()
+
+
+def check_new_module(model, oracle):
+    """Before the first call, with a weight of the module that it replaces."""
+    for each in (model, oracle):
+        with inside(each):
+            new = build_mlp(3)[2]
+            new.weight, each[2] = each[2].weight, new
+    backward_on_both(model, oracle, square_loss(0))
+    step_all(*(torch.optim.SGD(each.parameters(), 0.5) for each in (model, oracle)))
+    assert_weights_match(model, oracle)
+
+
 @on_ranks(2)
 def test_edits_and_gradients_are_kept():
+    check_layouts(build_mlp, LAYOUTS, check_autograd_grad)
+    check_layouts(build_mlp, LAYOUTS, check_new_module)
+    check_layouts(build_normed, [{"zero": 3}], check_buffers)
     check_layouts(build_mlp, LAYOUTS, check_edits)
     check_layouts(build_mlp, LAYOUTS, check_gradients)
 
@@ -114,3 +192,14 @@ def test_what_cannot_be_kept_is_refused():
         if get_rank() == 0:
             with pytest.raises(dsx.Error, match="drop rank0_only"):
                 model(draw(0)).sum().backward()
+    with pytest.raises(dsx.Error, match="has a gradient hook"), dsx.gathered(model):
+        get_rank() == 1 and model[0].weight.register_hook(torch.zeros_like)
+    with dsx.gathered(model):
+        with (
+            model[2].bias.register_post_accumulate_grad_hook(print),
+            pytest.raises(dsx.Error, match="has a gradient hook"),
+        ):
+            model[2].bias.sum().backward()
+        model[2] = build_mlp(1)[2]
+    with pytest.raises(dsx.Error, match=r"`2\.weight` was added or replaced"):
+        model(draw(0))

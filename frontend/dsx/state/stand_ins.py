@@ -2,8 +2,10 @@
 to the parameter, and it knows whether the script has edited it."""
 
 import weakref
+from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dsx.errors import Error
 from dsx.ranks import Ranks
@@ -12,10 +14,17 @@ from dsx.state.buckets import find_member
 from dsx.state.deferred import DeferredGradient
 from dsx.state.fingerprints import take_fingerprint
 from dsx.state.lazy import LazyTensor
+from dsx.state.parameters import check_no_hooks
 from dsx.state.sharded import ShardedTensor
 
 # By the id of the tensor, for a block within a block.
 _open = weakref.WeakValueDictionary[int, "StandIn"]()
+# By the tensor, which the script may have kept.
+_closed = WeakIdKeyDictionary()
+
+
+def find_stand_in(tensor: torch.Tensor) -> "StandIn | None":
+    return _open.get(id(tensor)) or _closed.get(tensor)
 
 
 def copy_whole(tensor: torch.Tensor) -> torch.Tensor:
@@ -39,6 +48,19 @@ def _get_kind(tensor: torch.Tensor) -> tuple[torch.dtype, torch.device]:
     return tensor.dtype, tensor.device
 
 
+class _Average(torch.autograd.Function):
+    """Over the ranks, for `create_graph=True` too."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, ranks: Ranks, label: str) -> Any:
+        ctx.place = ranks, label
+        return ranks.average(tensor, label)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        return _Average.apply(gradients[0], *ctx.place), None, None
+
+
 class StandIn:
     """All ranks make it, since that all-gathers. `alone` is whether only one of them
     will use it."""
@@ -59,6 +81,7 @@ class StandIn:
             with torch.enable_grad():
                 self._node = torch.autograd.graph.get_gradient_edge(self.tensor).node
             self._node.register_prehook(self._take_gradient)
+            self._node.metadata[StandIn] = self.name, parameter  # type: ignore[index]
         self.tensor.requires_grad_(parameter.requires_grad)
         self._fingerprint = self._version = 0
         # Of the gradient that `tensor` was given, if it was given one.
@@ -67,6 +90,7 @@ class StandIn:
 
     def close(self) -> None:
         """Lets go of the copy. A later backward still reaches the parameter."""
+        _closed[self.tensor] = self
         del _open[id(self.tensor)], self.tensor, self._values, self._node
 
     def note_values(self) -> None:
@@ -125,33 +149,48 @@ class StandIn:
             and take_fingerprint(gradient) != self._gradient_fingerprint
         )
 
-    def _take_gradient(self, gradients: tuple[torch.Tensor | None]) -> tuple[None]:
-        (gradient,) = gradients
-        if gradient is None:
-            return (None,)
+    def average(self, gradient: torch.Tensor) -> torch.Tensor:
+        """A new tensor, as the compiled backward would leave it."""
+        ranks = self._ranks
+        self._check_not_alone()
+        if self._outer is not None:
+            return self._outer.average(gradient)
+        if ranks.averages_weights or owners.wants_local(id(self.parameter)):
+            return gradient.to_dense().clone()
+        label = f"the gradient of {self.name}"
+        mean: torch.Tensor = _Average.apply(gradient.to_dense(), ranks, label)
+        return mean
+
+    def _check_not_alone(self) -> None:
         if self._alone and self._ranks.count > 1:
             raise Error(
                 f"a backward has reached `{self.name}` as dsx.gathered gave it to rank "
                 "0 alone, and all ranks must add to a gradient; drop rank0_only=True"
             )
+
+    def _take_gradient(self, gradients: tuple[torch.Tensor | None]) -> tuple[None]:
+        (gradient,) = gradients
+        if gradient is None:
+            return (None,)
+        self._check_not_alone()
+        check_no_hooks(self.name, self.parameter)
         is_open = hasattr(self, "tensor")
+        # The other kind has run by now, on the rank's own gradient, as under DDP.
+        if is_open and self.tensor._post_accumulate_grad_hooks:
+            check_no_hooks(self.name, self.tensor)
         with torch.no_grad():
             if is_open and self.is_gradient_edited():
                 set_gradient(self.parameter, self.tensor.grad)
             if self._outer is not None:
                 self._outer._take_gradient(gradients)
             else:
-                self._accumulate(gradient.to_dense())
+                self._accumulate(self.average(gradient))
             if is_open:
                 self.show_gradient(whole=True)
         return (None,)
 
     def _accumulate(self, gradient: torch.Tensor) -> None:
-        parameter, ranks = self.parameter, self._ranks
-        if ranks.averages_weights or owners.wants_local(id(parameter)):
-            gradient = gradient.clone()
-        else:
-            gradient = ranks.average(gradient, f"the gradient of {self.name}")
+        parameter = self.parameter
         if parameter.grad is None:
             set_gradient(parameter, gradient)
         else:
