@@ -37,6 +37,7 @@ def _find_edge(target: Target) -> tuple[Any, int]:
 def _check_leaf(node: Any, wanted: Collection[int]) -> None:
     """Raises if autograd would not see that the node's gradient belongs to one of the
     `wanted` parameters."""
+    outside_gradients.check_reached(node, wanted)
     name, parameter = node.metadata.get(StandIn, ("", None))
     if id(parameter) in wanted:
         raise Error(

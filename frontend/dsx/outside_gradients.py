@@ -2,6 +2,8 @@
 through a submodule or a method that the script calls, or a penalty on a weight."""
 
 import weakref
+from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,22 +44,33 @@ def _find_accumulator(parameter: Tensor) -> Node:
 class _Hook:
     def __init__(self, ranks: Ranks, name: str, parameter: Tensor) -> None:
         self._ranks, self._name = ranks, name
-        self._parameter = parameter
+        self.parameter = parameter
         self._contents = parameter._cdata
+
+    def check_in_place(self) -> None:
+        if self.parameter._cdata != self._contents:
+            raise Error(
+                f"`{self._name}` was used outside the model's forward, and then moved "
+                "into its bucket by the model's first call, so this gradient would be "
+                "lost. Compute that part of the loss in the model's forward"
+            )
 
     def __call__(self, gradients: tuple[Tensor | None]) -> tuple[Tensor | None]:
         (gradient,), name = gradients, self._name
         if gradient is None:
             return gradients
-        if self._parameter._cdata != self._contents:
-            raise Error(
-                f"`{name}` was used outside the model's forward, and then moved into "
-                "its bucket by the model's first call, so this gradient would be "
-                "lost. Compute that part of the loss in the model's forward"
-            )
+        self.check_in_place()
         if self._ranks.count == 1:
             return gradients
-        return (average(self._ranks, name, self._parameter, gradient),)
+        return (average(self._ranks, name, self.parameter, gradient),)
+
+
+def check_reached(node: Any, wanted: Collection[int]) -> None:
+    """For a leaf's node, which does not run when only the gradients of the `wanted`
+    parameters are asked for and it has ceased to be one's."""
+    hook = node.metadata.get(_Hook)
+    if hook is not None and id(hook.parameter) in wanted:
+        hook.check_in_place()
 
 
 def _watch(engine: Engine) -> None:
@@ -67,7 +80,9 @@ def _watch(engine: Engine) -> None:
         if can_train and parameter.is_leaf and not parameter.is_inference():
             nodes.append(_find_accumulator(parameter))
             if nodes[-1] not in known:
-                nodes[-1].register_prehook(_Hook(engine.ranks, name, parameter))
+                hook = _Hook(engine.ranks, name, parameter)
+                nodes[-1].metadata[_Hook] = hook  # type: ignore[index]
+                nodes[-1].register_prehook(hook)
     _watched[engine] = nodes
 
 

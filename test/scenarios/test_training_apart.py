@@ -12,6 +12,7 @@ from eager import (
     assert_gradients_match,
     assert_weights_match,
     backward_on_both,
+    compile_beside_eager,
     get_rank,
 )
 from ranked import WIDTH, build_mlp, draw, on_ranks, square_loss, step_all
@@ -58,7 +59,8 @@ def test_a_sparse_gradient_from_outside_is_averaged_and_stays_sparse():
 
 class Penalized(nn.Sequential):
     def forward(self, x):
-        return super().forward(x).square().mean() + self[0](x).abs().mean()
+        decay = sum(p.square().sum() for p in self.parameters())
+        return super().forward(x).square().mean() + self[0](x).abs().mean() + decay
 
 
 @on_ranks(2)
@@ -67,6 +69,25 @@ def test_a_gradient_for_a_parameter_that_has_since_been_sharded_is_not_lost():
     loss = model[0](x).abs().mean() + model(x).square().mean()
     with pytest.raises(dsx.Error, match="Compute that part of the loss in the model's"):
         loss.backward()
+    for device in ("cpu", "meta"):
+        with torch.device(device):
+            model = build_mlp()
+        dsx.compile(model, zero=3)
+        loss = sum(p.square().sum() for p in model.parameters()) + model(x).sum()
+        with pytest.raises(dsx.Error, match="Compute that part of the loss"):
+            torch.autograd.grad(loss, list(model.parameters()))
+        with pytest.raises(dsx.Error, match="Compute that part of the loss"):
+            loss.backward()
+
+    # A frozen weight still serves the backward that has saved it.
+    found = []
+    for model in compile_beside_eager(build_mlp(), zero=3):
+        scale = torch.ones(WIDTH, requires_grad=True)
+        model[0].requires_grad_(False)
+        ((model[0].weight * scale).sum() + model(x).sum()).backward()
+        found.append(scale.grad)
+    torch.testing.assert_close(*found)
+
     model, oracle = (
         dsx.compile(Penalized(*build_mlp()), zero=3),
         Penalized(*build_mlp()),

@@ -158,12 +158,15 @@ def replace_tensor(tensor: torch.Tensor, new: torch.Tensor) -> None:
         **tensor.__dict__,
         "_is_param": isinstance(tensor, torch.nn.Parameter),
     }
-    # Whatever still refers to the old tensor must not keep its elements alive.
+    # Python and the node that accumulates its gradient refer to the old tensor, and
+    # must not keep its elements alive. A further user is a backward that has saved it.
+    is_saved, kept = tensor._use_count() > 2, {}
     if isinstance(tensor, LazyTensor):
-        del attributes["contents"]
-    else:
+        contents = attributes.pop("contents")
+        kept = {"contents": contents} if is_saved else {}
+    elif not is_saved:
         tensor.data = tensor.new_empty(0)
     attributes |= new.__dict__
     new.__class__, tensor.__class__ = type(tensor), type(new)
-    new.__dict__, tensor.__dict__ = {}, attributes
+    new.__dict__, tensor.__dict__ = kept, attributes
     torch._C._swap_tensor_impl(tensor, new)
