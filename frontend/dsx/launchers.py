@@ -2,6 +2,8 @@
 
 import os
 import re
+import socket
+import struct
 import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -94,10 +96,35 @@ def _find_slurm_task(variables: Variables) -> _Task | None:
     return _Task(count, rank, local_size, _read(variables, "SLURM_LOCALID"), first)
 
 
+def _find_proxy(variables: Variables) -> int | None:
+    """The process that Hydra has started this host's tasks from. It gives no name to a
+    job, but each task has a socket to that process."""
+    if (descriptor := _read(variables, "PMI_FD")) is None:
+        return None
+    try:
+        with socket.fromfd(descriptor, socket.AF_UNIX, socket.SOCK_STREAM) as link:
+            peer = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    except OSError:
+        return None
+    return int(struct.unpack("3i", peer)[0]) or None
+
+
+def _choose_port(variables: Variables, needs_proxy: bool) -> int:
+    job = " ".join(variables.get(name, "") for name in _JOB_NAMES)
+    if (proxy := _find_proxy(variables) if needs_proxy else 0) is None:
+        raise Error(
+            "the launcher does not tell this job's tasks from those of another on this "
+            f"host. Export a free port as MASTER_PORT, {_REMEDY}"
+        )
+    # Below the ports that Linux hands out by itself.
+    return 20000 + (zlib.crc32(job.encode()) + proxy) % 10000
+
+
 def translate(variables: Variables) -> dict[str, str]:
     """torchrun's variables, if `variables` lack them and are those of one of several
     tasks."""
-    if "WORLD_SIZE" in variables:
+    size = variables.get("WORLD_SIZE")
+    if size == "1" or (size is not None and "RANK" in variables):
         return {}
     task, step = _find_mpi_task(variables), _find_slurm_task(variables)
     # `srun --mpi=pmi2` sets some of MPI's, and mpirun may start its daemons in a step.
@@ -113,16 +140,23 @@ def translate(variables: Variables) -> dict[str, str]:
                 )
     if task is None or task.size == 1:
         return {}
-    host = "127.0.0.1" if task.local_size == task.size else task.first_host
+    if size not in (None, str(task.size)):
+        raise Error(
+            f"WORLD_SIZE is {size} and RANK is not set, but this is one of {task.size} "
+            f"tasks. Unset WORLD_SIZE and start a task for each rank, {_REMEDY}"
+        )
+    has_one_host = task.local_size == task.size
+    host = "127.0.0.1" if has_one_host else task.first_host
     if not (host := variables.get("MASTER_ADDR") or host):
         raise Error(
             f"this is task {task.rank} of {task.size}, and their launcher does not "
             "say where the first runs. Export that host's name as MASTER_ADDR, "
             f"{_REMEDY}"
         )
-    job = " ".join(variables.get(name, "") for name in _JOB_NAMES)
-    # Below the ports that Linux hands out by itself.
-    port = variables.get("MASTER_PORT") or 20000 + zlib.crc32(job.encode()) % 10000
+    is_named = task is step or "PMIX_NAMESPACE" in variables
+    port = variables.get("MASTER_PORT") or _choose_port(
+        variables, needs_proxy=has_one_host and not is_named
+    )
     found = {
         "WORLD_SIZE": task.size,
         "RANK": task.rank,

@@ -70,6 +70,36 @@ def test_tasks_on_several_hosts_find_the_first_or_ask_for_it():
         launchers.translate({"PMIX_RANK": "2"})
 
 
+def test_what_a_batch_script_has_exported_is_completed():
+    header = {"WORLD_SIZE": "5", "MASTER_ADDR": "head", "MASTER_PORT": "29500"}
+    assert list_values(STEP | header) == "5 3 2 1 head"
+    assert launchers.translate(STEP | header)["MASTER_PORT"] == "29500"
+    assert launchers.translate(BATCH_SCRIPT | header) == {}
+    with pytest.raises(dsx.Error, match=r"one of 5 tasks\. Unset WORLD_SIZE"):
+        launchers.translate(STEP | header | {"WORLD_SIZE": "10"})
+
+
+HYDRA = {"PMI_SIZE": "2", "PMI_RANK": "1", "MPI_LOCALNRANKS": "2"}
+
+
+def list_ports_as_proxy():
+    """Hydra's makes a pair of sockets for each task."""
+    ports = set()
+    for own, given in (socket.socketpair(), socket.socketpair()):
+        with own, given:
+            variables = HYDRA | {"PMI_FD": str(given.fileno())}
+            ports.add(launchers.translate(variables)["MASTER_PORT"])
+    return ports
+
+
+def test_two_jobs_of_hydra_on_one_host_meet_at_different_ports():
+    first, second = launch(2, list_ports_as_proxy)
+    assert len(first) == len(second) == 1
+    assert first != second
+    with pytest.raises(dsx.Error, match="Export a free port as MASTER_PORT"):
+        launchers.translate(HYDRA)
+
+
 def train_as_task(variables):
     rank = os.environ["RANK"]
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR"):
@@ -88,7 +118,7 @@ def test_the_tasks_of_one_host_average_their_gradients():
     common = {"MASTER_PORT": port, "TORCHELASTIC_USE_AGENT_STORE": "False"}
     srun = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_TASKS_PER_NODE": "2"}
     srun |= {"SLURM_PROCID": None}
-    hydra = {"PMI_SIZE": "2", "PMI_RANK": None, "MPI_LOCALNRANKS": "2"}
-    for variables in (srun, hydra):
+    header = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    for variables in (srun, srun | header, HYDRA | {"PMI_RANK": None}):
         assert launch(2, train_as_task, common | variables) == [0.5, 0.5]
     assert launch(2, train_as_task, srun | {"WORLD_SIZE": "1"}) == [0, 1]
