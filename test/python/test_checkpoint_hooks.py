@@ -6,6 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.ao.quantization import PerChannelMinMaxObserver
 from torch.testing import assert_close
 
 import dsx
@@ -95,6 +96,29 @@ def test_a_model_without_the_hook_is_refused(tmp_path):
     dsx.load(tmp_path, layer)
     with pytest.raises(dsx.Error, match="has `epoch`, which the model lacks"):
         dsx.load(tmp_path, nn.Linear(2, 2))
+
+
+def build_observed():
+    def make_room(module, state, prefix, *_):
+        module.seen = torch.empty_like(state[prefix + "seen"])
+
+    model = nn.Sequential(PerChannelMinMaxObserver(ch_axis=1), nn.Linear(4, 4))
+    model[1].register_buffer("seen", None)
+    model[1].register_load_state_dict_pre_hook(make_room)
+    return model
+
+
+def test_a_hook_may_resize_or_make_a_buffer(tmp_path):
+    saved = build_observed()
+    saved[1].seen = saved(torch.randn(3, 4)).detach()
+    dsx.save(tmp_path, dsx.compile(saved))
+    for model in (build_observed(), dsx.compile(build_observed(), zero=3)):
+        dsx.load(tmp_path, model)
+        assert_close(model.state_dict(), saved.state_dict())
+
+    dsx.save(tmp_path, dsx.compile(nn.BatchNorm1d(3, affine=False)))
+    with pytest.raises(dsx.Error, match=r"`running_mean` is \[3\] in the checkpoint"):
+        dsx.load(tmp_path, nn.BatchNorm1d(2, affine=False))
 
 
 class Averaging(torch.optim.SGD):

@@ -33,15 +33,15 @@ _LOADING = (
 )
 
 
-def _has_any(model: Module, methods: tuple[str, ...], hooks: tuple[str, ...]) -> bool:
-    return any(
-        any(getattr(module, table) for table in hooks)
-        or any(
-            getattr(getattr(module, name), "__func__", None) is not vars(Module)[name]
-            for name in methods
-        )
-        for module in model.modules()
+def _has_own(module: Module, methods: tuple[str, ...], hooks: tuple[str, ...]) -> bool:
+    return any(getattr(module, table) for table in hooks) or any(
+        getattr(getattr(module, name), "__func__", None) is not vars(Module)[name]
+        for name in methods
     )
+
+
+def _has_any(model: Module, methods: tuple[str, ...], hooks: tuple[str, ...]) -> bool:
+    return any(_has_own(module, methods, hooks) for module in model.modules())
 
 
 def _name_extra_state(states: Mapping[str, Any]) -> dict[str, Any]:
@@ -126,6 +126,23 @@ def are_needed(model: Module, changes: Any) -> bool:
     return False
 
 
+def list_resized(model: Module, saved: Mapping[str, StoredTensor]) -> list[str]:
+    """The buffers that are None or of another shape, and that a hook of their module or
+    of one around it may make fit, as those of quantization observers do."""
+    names, hooked = [], set()
+    for path, module in model.named_modules(remove_duplicate=False):
+        if path.rpartition(".")[0] in hooked or _has_own(module, *_LOADING):
+            hooked.add(path)
+            for key, buffer in module._buffers.items():
+                name = f"{path}.{key}".lstrip(".")
+                if (
+                    name in saved
+                    and getattr(buffer, "shape", None) != saved[name].shape
+                ):
+                    names.append(name)
+    return names
+
+
 def _refuse(spare: list[str], missing: list[str]) -> None:
     remedy = "build the model that was saved, with its state_dict hooks"
     if spare:
@@ -136,19 +153,41 @@ def _refuse(spare: list[str], missing: list[str]) -> None:
         raise Error(f"the checkpoint lacks the model's {list_names(missing)}; {remedy}")
 
 
-def load(model: Module, extra_states: Mapping[str, Any], changes: Any) -> None:
+def load(
+    model: Module,
+    extra_states: Mapping[str, Any],
+    changes: Any,
+    resized: Mapping[str, StoredTensor],
+) -> None:
     """Shows the hooks for loading what those for saving gave. The model has its
-    tensors' values already, and so they stand for themselves."""
+    tensors' values already, and so they stand for themselves, but for the `resized`."""
     changes = values.map_tensors(changes, StoredTensor.read)
+    device = next((tensor.device for _, tensor in list_state(model)), None)
+    given = {name: stored.read().to(device) for name, stored in resized.items()}
+
+    def check_resized() -> None:
+        own = dict(list_state(model))
+        for name, tensor in given.items():
+            if name not in own or own[name].shape != tensor.shape:
+                raise Error(
+                    f"`{name}` is {list(tensor.shape)} in the checkpoint, and the "
+                    "model's hooks did not make it so; build the model that was saved"
+                )
 
     def run() -> None:
-        tensors = {name: tensor.detach() for name, tensor in list_state(model)}
+        tensors = {name: tensor.detach() for name, tensor in list_state(model)} | given
         state: Any = apply(tensors, extra_states, changes)
         state._metadata = (changes and changes["metadata"]) or {
             path: {"version": module._version}
             for path, module in model.named_modules(remove_duplicate=False)
         }
-        found = model.load_state_dict(state, strict=False)
+        try:
+            found = model.load_state_dict(state, strict=False)
+        except RuntimeError as error:
+            if "size mismatch" in str(error):
+                check_resized()
+            raise
+        check_resized()
         # An override may return nothing.
         missing, spare = found if isinstance(found, tuple) else ([], [])
         # What the model writes and never reads is no sign of another model.

@@ -1,6 +1,7 @@
 """A model's part of a checkpoint: what its `state_dict` has, and its configuration."""
 
 import copy
+import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -38,6 +39,15 @@ def _write_configuration(model: Any) -> dict[str, str]:
     return files
 
 
+def _find_package(model: torch.nn.Module) -> str | None:
+    """Where its class is from, if that has a `from_pretrained` for its own tensors. A
+    wrapper may have the `config` of the model inside it."""
+    library: Any = sys.modules.get("transformers.modeling_utils")
+    if library is None or not isinstance(model, library.PreTrainedModel):
+        return None
+    return type(model).__module__.partition(".")[0]
+
+
 def list_untouched(model: torch.nn.Module, optimizer: Any) -> list[str]:
     """The frozen parameters that, as far as this rank sees, were never trained or
     written."""
@@ -71,6 +81,7 @@ def describe(model: torch.nn.Module, left_out: Collection[str] | None) -> Tree:
         "modules": states,
         "hooks": changes,
         "files": _write_configuration(model),
+        "package": _find_package(model),
     }
     return tree if left_out is None else tree | {"left_out": shapes}
 
@@ -91,9 +102,10 @@ def _pair(
     model: torch.nn.Module,
     saved: Mapping[str, StoredTensor],
     left_out: Mapping[str, torch.Size],
+    resized: Collection[str],
 ) -> Collection[tuple[str, torch.Tensor]]:
-    """Each distinct tensor of the model, under one of its names."""
-    own = dict(list_state(model))
+    """Each distinct tensor of the model but the `resized`, under one of its names."""
+    own = {name: tensor for name, tensor in list_state(model) if name not in resized}
     shapes = {name: stored.shape for name, stored in saved.items()} | dict(left_out)
     _check_names(own, shapes, "")
     distinct: dict[int, tuple[str, torch.Tensor]] = {}
@@ -120,7 +132,8 @@ def plan(model: torch.nn.Module, tree: Tree) -> Callable[[], None]:
     """Raises if the model does not fit. The result does the loading."""
     saved = tree["model"]
     saved = saved | {name: saved[first] for name, first in tree["tied"].items()}
-    pairs = _pair(model, saved, tree.get("left_out", {}))
+    resized = {name: saved.pop(name) for name in hooks.list_resized(model, saved)}
+    pairs = _pair(model, saved, tree.get("left_out", {}), resized)
     stateful = _find_stateful(model)
     _check_names(stateful, tree["modules"], "extra state of ")
     # A checkpoint without this key does not say what the hooks gave.
@@ -136,11 +149,11 @@ def plan(model: torch.nn.Module, tree: Tree) -> Callable[[], None]:
     def load() -> None:
         read(saved)
         states = values.map_tensors(tree["modules"], StoredTensor.read)
-        if not through_hooks:
+        if not (through_hooks or resized):
             for path, state in states.items():
                 stateful[path].set_extra_state(state)
             return
-        hooks.load(model, states, changes)
+        hooks.load(model, states, changes, resized)
         # Hooks that convert a tensor and back may round it.
         read(changes["added"] if changes else ())
 

@@ -5,12 +5,13 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
+import torch
 from tqdm import tqdm
 
 from dsx import memory
@@ -19,8 +20,9 @@ from dsx.checkpoint.folder import MANIFEST, make_path
 from dsx.checkpoint.permissions import Permissions
 from dsx.checkpoint.stored import StoredTensor
 from dsx.errors import Error
+from dsx.meta import recording
 from dsx.state import int8
-from dsx.state.names import list_names
+from dsx.state.names import list_names, list_state
 
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
@@ -46,6 +48,11 @@ def declare(commands: Any) -> None:
         default="5GB",
         metavar="SIZE",
         help="of one file, and about the memory needed; default: 5GB",
+    )
+    parser.add_argument(
+        "--no-config",
+        action="store_true",
+        help="write only the tensors, for load_state_dict, as suits a wrapped model",
     )
     parser.set_defaults(run=_run)
 
@@ -79,6 +86,44 @@ def _list_entries(tree: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(value, StoredTensor)
         or firsts.setdefault(value.key, name) == name
     }
+
+
+def _list_expected(config: dict[str, Any]) -> Collection[str] | None:
+    """The tensors that `from_pretrained` looks for, if transformers can say."""
+    try:
+        import transformers
+
+        kind = getattr(transformers, config["architectures"][0])
+        with recording.paused(), torch.device("meta"):
+            model = kind(kind.config_class.from_dict(config))
+    except Exception:  # It is not installed, or the class is not one of its own.
+        return None
+    return dict(list_state(model))
+
+
+def _check_configuration(tree: Mapping[str, Any], checkpoint: str) -> None:
+    """`from_pretrained` gives random values to what it does not find under the names
+    that the configuration implies."""
+    if "config.json" not in tree["files"]:
+        return
+    names = {*tree["model"], *tree["tied"], *tree.get("left_out", ())}
+    # Earlier releases did not note the package, so the names must tell.
+    package = tree.get("package")
+    fits = package is not None
+    if any(".base_layer." in name for name in names):
+        fits = False
+    elif tree.get("package", "transformers") == "transformers":
+        expected = _list_expected(json.loads(tree["files"]["config.json"]))
+        fits = fits if expected is None else names.issuperset(expected)
+    if not fits:
+        raise Error(
+            f"from_pretrained may not find the tensors of {checkpoint} under the "
+            "names that its config.json implies, as when a model is wrapped or has "
+            f"adapters; the first is `{min(names, default='')}`. dsx.load it into the "
+            "model without dsx.compile, and call save_pretrained on the transformers "
+            "model inside; for peft, on `model.merge_and_unload()`. For "
+            "load_state_dict, pass --no-config"
+        )
 
 
 def _list_configurations(tree: Mapping[str, Any], output: Path) -> dict[str, bytes]:
@@ -137,15 +182,18 @@ def _run(arguments: argparse.Namespace) -> None:
         names = [MANIFEST, *(file.name for file in reader.files)]
         permissions = Permissions.find(path / name for name in names)
         tree = reader.get_tree("shared")
-        if left_out := tree.get("left_out"):
-            raise Error(
-                f"{arguments.checkpoint} was saved with frozen=False, and lacks "
-                f"{list_names(left_out)}; dsx.load it into the model, and save that"
-            )
         if int8.is_among(tree["model"]):
             raise Error(
                 f"{arguments.checkpoint} has weights in int8, which other tools would "
                 "misread; dsx.load it, and save the model inside dsx.gathered"
+            )
+        if arguments.no_config:
+            tree["files"] = {}
+        _check_configuration(tree, arguments.checkpoint)
+        if left_out := tree.get("left_out"):
+            raise Error(
+                f"{arguments.checkpoint} was saved with frozen=False, and lacks "
+                f"{list_names(left_out)}; dsx.load it into the model, and save that"
             )
         output.mkdir(parents=True, exist_ok=True)
         for file in output.iterdir():
