@@ -53,6 +53,17 @@ def test_what_a_constructor_sets_is_kept():
     torch.testing.assert_close(start_on_meta(Handmade), read_state(Handmade()))
 
 
+def test_a_generator_of_the_scripts_own_gives_its_own_values():
+    def build():
+        model, generator = nn.Linear(4, 4), torch.Generator().manual_seed(1)
+        nn.init.trunc_normal_(model.weight, generator=generator)
+        nn.init.uniform_(model.bias, generator=generator)
+        model.register_buffer("fixed", torch.randn(20, generator=generator), False)
+        return model
+
+    torch.testing.assert_close(start_on_meta(build), read_state(build()))
+
+
 def test_later_edits_and_casts_are_kept():
     def edit(model):
         model.layers[0].weight.data.mul_(0.1)

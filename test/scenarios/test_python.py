@@ -307,6 +307,16 @@ def test_a_mode_that_the_forward_enters_later_sees_its_ops(mode):
     _check_steps(*pair, steps=2)
 
 
+def test_a_checkpoint_enters_its_context():
+    def compute(model, x):
+        contexts = DoublesFunctions(), DoublesFunctions()
+        return checkpoint(
+            _squash, model, x, use_reentrant=False, context_fn=lambda: contexts
+        )
+
+    _check_steps(*compile_beside_eager(Shell(compute, mode=contextlib.nullcontext)))
+
+
 def test_batched_gradients_are_refused_and_work_one_at_a_time():
     model, oracle = compile_beside_eager(Shell(lambda m, x: m.first(x).tanh()))
     jacobian = torch.autograd.functional.jacobian

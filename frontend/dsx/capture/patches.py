@@ -121,7 +121,10 @@ def _patch_functions(listener: Listener, is_active: Any) -> Iterator[Any]:
     def mark_checkpoint(*args: Any, **kwargs: Any) -> Iterator[None]:
         if not is_active():
             return (yield from generate(*args, **kwargs))
-        with checkpointing():
+        # The mode of selective checkpointing only chooses what to save.
+        context = kwargs.get("context_fn", torch.utils.checkpoint.noop_context_fn)()[0]
+        is_selective = type(context).__module__ == torch.utils.checkpoint.__name__
+        with checkpointing(), contextlib.nullcontext() if is_selective else context:
             yield
 
     def apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:

@@ -98,9 +98,31 @@ def _add_step(
     return view.history
 
 
+def _draw(function: Any, /, *args: Any, generator: torch.Tensor, **kwargs: Any) -> Any:
+    return function(*args, generator=torch.Generator().set_state(generator), **kwargs)
+
+
+def _freeze_call(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """A script's own generator may stand for fixed values, such as a projection that no
+    file holds. So its state is kept, and it advances as it would have on the CPU."""
+    own = kwargs.get("generator")
+    if own is None or own.device != CPU or own._cdata == torch.default_generator._cdata:
+        return function, tree_map(_freeze, (tuple(args), kwargs))
+
+    def fill(value: Any) -> Any:
+        if _is_meta(value):
+            return torch.ones_like(value, device=CPU)
+        return CPU if isinstance(value, torch.device) else value
+
+    kept = tree_map(_freeze, (tuple(args), kwargs | {"generator": own.get_state()}))
+    with CPU:
+        function(*tree_map(fill, args), **tree_map(fill, kwargs))
+    return functools.partial(_draw, function), kept
+
+
 def _note_write(written: Sequence[Any], function: Any, args: Any, kwargs: Any) -> None:
     if targets := list(filter(_is_meta, written)):
-        arguments = tree_map(_freeze, (tuple(args), kwargs))
+        function, arguments = _freeze_call(function, args, kwargs)
         for tensor in targets:
             _add_step(tensor, function, arguments)
 
@@ -124,11 +146,11 @@ def _note_op(op: Any, args: Any, kwargs: Any, results: Any) -> None:
         history = View.take(made[0][1]).history
         history.unseen_writes = source.unseen_writes if source else 0
         return
-    arguments = tree_map(_freeze, (tuple(args), kwargs))
+    function, arguments = _freeze_call(op, args, kwargs)
     for number, tensor in made:
         # Otherwise it is a view of an operand.
         if find_history(tensor) is None:
-            history = _add_step(tensor, op, arguments, number)
+            history = _add_step(tensor, function, arguments, number)
             if source is not None:
                 history.is_default = source.is_default
                 history.awaits_library = source.awaits_library
