@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 import dsx
-from dsx import memory
-from dsx.engine import get_engine
+from dsx.model.engine import get_engine
+from dsx.native import memory
 from workloads import LONG
 
 

@@ -23,7 +23,8 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import start_processes
 
 import dsx
-from dsx import cli, devices
+from dsx import cli
+from dsx.native import devices
 from dsx.state.sharded import ShardedTensor
 from network import Cable
 from workloads import SHORT, WORKLOADS, Workload

@@ -17,7 +17,7 @@ import torch
 
 import dsx
 from dsx.cli.hub_models import build_model, make_batch
-from dsx.planning.asking import Json, ask
+from dsx.planning.planner_client import Json, ask
 
 Config = tuple[tuple[str, Any], ...]
 

@@ -4,19 +4,19 @@ import importlib
 from typing import Any
 
 from dsx import checkpoint, data, deepspeed, nn, optim
-from dsx.accumulation import forward_backward
-from dsx.checkpoint.loading import load
-from dsx.checkpoint.saving import save
-from dsx.comm_hook import GradientBucket
-from dsx.compiling import compile, data_shard, no_sync
+from dsx.api.compile import compile, data_shard, no_sync
+from dsx.api.explain import explain
+from dsx.api.export import export
+from dsx.api.forward_backward import forward_backward
+from dsx.api.metrics import metrics
+from dsx.api.offloaded import offloaded
+from dsx.checkpoint.load import load
+from dsx.checkpoint.save import save
 from dsx.deepspeed import initialize
 from dsx.errors import Error
-from dsx.exporting import export
-from dsx.gathering import gathered
-from dsx.measuring import metrics
-from dsx.meta import recording
-from dsx.offloading import offloaded
-from dsx.report import explain
+from dsx.execution.comm_hook import GradientBucket
+from dsx.model.whole_parameters import gathered
+from dsx.state.meta import recorder
 
 __all__ = [
     "Error",
@@ -39,7 +39,7 @@ __all__ = [
     "save",
 ]
 
-recording.watch()
+recorder.watch()
 
 
 def __getattr__(name: str) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from dsx.compiling import data_shard
+from dsx.api.compile import data_shard
 from dsx.errors import Error
 
 __all__ = ["Loader", "Sampler"]

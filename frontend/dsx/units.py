@@ -1,4 +1,6 @@
-"""Amounts as people read them."""
+"""Amounts and lists as people read them."""
+
+from collections.abc import Collection
 
 
 def format_bytes(count: float) -> str:
@@ -17,3 +19,9 @@ def format_seconds(seconds: float) -> str:
 
 def format_count(count: int, one: str, many: str = "") -> str:
     return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
+def list_names(names: Collection[str]) -> str:
+    """The first few, for a message."""
+    shown = ", ".join(f"`{name}`" for name in sorted(names)[:3])
+    return f"{shown} and {len(names) - 3} more" if len(names) > 3 else shown

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-import dsx.exporting
+import dsx
 import models
 from oracle import Captured, Pair, capture, ops
 
@@ -134,8 +134,8 @@ def test_export_from_the_meta_device(tmp_path):
     batch = models.batch("gpt2", 2, 5)
     with torch.device("meta"):
         empty = models.build("gpt2")
-    dsx.exporting.export(empty, batch, tmp_path / "meta.mlir")
-    dsx.exporting.export(models.build("gpt2"), batch, tmp_path / "real.mlir")
+    dsx.export(empty, batch, tmp_path / "meta.mlir")
+    dsx.export(models.build("gpt2"), batch, tmp_path / "real.mlir")
     text = (tmp_path / "meta.mlir").read_text()
     assert text == (tmp_path / "real.mlir").read_text()
     assert text.count("dsx.gradient @transformer.wte.weight") == 1

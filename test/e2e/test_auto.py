@@ -8,7 +8,7 @@ import torch
 
 import dsx
 from budgets import count_held_bytes
-from dsx import devices
+from dsx.native import devices
 from eager import (
     assert_gradients_match,
     backward_on_both,

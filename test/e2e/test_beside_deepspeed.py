@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch.utils.data import TensorDataset
 
 import models
-from dsx.deepspeed.settings import interpret
+from dsx.api.deepspeed_config.settings import interpret
 from dsx.state.loss_scale import LossScale, parse_schedule
 from launch import launch
 

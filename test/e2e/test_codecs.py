@@ -10,9 +10,9 @@ import torch
 
 import dsx
 import lossy
-from dsx.compiler import compile_module
-from dsx.engine import get_engine
-from dsx.modules import format_element, write_module
+from dsx.model.engine import get_engine
+from dsx.native.compiler import compile_module
+from dsx.native.update_modules import format_element, write_module
 from eager import count_ranks, get_rank
 from kernel_checks import SIMULATOR
 from launch import launch

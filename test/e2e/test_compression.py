@@ -2,7 +2,6 @@
 
 import copy
 import ctypes
-import dataclasses
 import functools
 import math
 import re
@@ -15,7 +14,7 @@ import dsx
 import lossy
 import models
 import splitting
-from dsx.engine import get_engine
+from dsx.model.engine import get_engine
 from eager import get_rank
 from kernel_checks import SIMULATOR
 from launch import launch
@@ -244,7 +243,7 @@ def test_fp8_matmul_rounds_its_operands_and_reports_other_shapes(target):
     model = nn.ModuleDict({"fits": nn.Linear(48, 32), "odd": nn.Linear(48, 20)})
     model.forward = lambda x: (model.fits(x), model.odd(x.detach()))
     engine = get_engine(dsx.compile(model, fp8_matmul=True), "")
-    engine.options = dataclasses.replace(engine.options, target=target)
+    engine.builder.amend(target=target)
     weight, bias = model.fits.weight.detach().clone(), model.fits.bias.detach().clone()
     for rows, size in ((21, 1), (32, 1e-4), (5, 0)):
         x, cotangent = (

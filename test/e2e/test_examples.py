@@ -14,7 +14,7 @@ import torch
 import transformers
 
 import dsx
-from dsx.compiler import DSX_OPT, compile_module
+from dsx.native.compiler import DSX_OPT, compile_module
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"

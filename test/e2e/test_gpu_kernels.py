@@ -4,7 +4,6 @@ No GPU is involved: test/gpu/Simulator.cpp runs the blocks and threads.
 """
 
 import ctypes
-import dataclasses
 import functools
 import importlib.util
 import itertools
@@ -20,9 +19,9 @@ from hypothesis import strategies as st
 
 import dsx
 import models
-from dsx.compiler import DSX_OPT
-from dsx.engine import get_engine
-from dsx.program import Program
+from dsx.model.engine import get_engine
+from dsx.native.compiler import DSX_OPT
+from dsx.native.program import Program
 from eager import assert_gradients_match, assert_weights_match, backward_on_both
 from kernel_checks import SIMULATOR, assert_same_results, sweep_every_way
 from op_cases import CASES, Function
@@ -47,7 +46,7 @@ def _without_faults(simulator):
 
 def simulate(model, **options):
     engine = get_engine(dsx.compile(model, **options), "simulate")
-    engine.options = dataclasses.replace(engine.options, target="cuda:simulated")
+    engine.builder.amend(target="cuda:simulated")
     return model
 
 

@@ -211,7 +211,7 @@ def check_monitors(folder):
     with pytest.raises(dsx.Error, match="pip install wandb"):
         deepspeed.initialize(model=build(), config=config)
     engine, *_ = deepspeed.initialize(model=build(), config=SGD | TWICE | stage(3))
-    with mock.patch("dsx.measuring.measure_memory", side_effect=AssertionError):
+    with mock.patch("dsx.api.metrics.measure_memory", side_effect=AssertionError):
         train(engine, range(2))
 
 

@@ -12,7 +12,7 @@ import transformers
 import dsx
 import models
 from budgets import find_least_budget, read_status
-from dsx import memory
+from dsx.native import memory
 from eager import (
     assert_gradients_match,
     assert_weights_match,

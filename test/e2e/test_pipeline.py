@@ -9,7 +9,7 @@ from torch.nn.utils import clip_grad_norm_
 
 import dsx
 import models
-from dsx.engine import get_engine
+from dsx.model.engine import get_engine
 from eager import (
     assert_gradients_match,
     assert_weights_match,

@@ -14,9 +14,9 @@ import subprocess
 import pytest
 import torch
 
-from dsx.compiler import DSX_OPT, compile_module
+from dsx.distributed.ranks import Ranks
+from dsx.native.compiler import DSX_OPT, compile_module
 from dsx.options import Options
-from dsx.ranks import Ranks
 from eager import count_ranks
 from launch import launch
 from splitting import naming

@@ -9,7 +9,7 @@ import torch
 
 import dsx
 import models
-from dsx.compiler import DSX_OPT
+from dsx.native.compiler import DSX_OPT
 from eager import assert_tensors_match, get_rank
 from launch import launch
 from splitting import build, make_batch, naming, train_each

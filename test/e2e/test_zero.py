@@ -7,7 +7,7 @@ import torch
 
 import dsx
 import models
-from dsx.engine import get_engine
+from dsx.model.engine import get_engine
 from eager import (
     assert_gradients_match,
     assert_weights_match,
@@ -143,7 +143,7 @@ def measure_a_step(choices):
         assert_weights_match(model, oracle)
         report = dsx.explain(model)
         size = sum(parameter.nbytes for parameter in oracle.parameters())
-        (graph,) = get_engine(model, "explain").graphs
+        (graph,) = get_engine(model, "explain").cache.graphs
         arena = max(
             function.executable.arena_bytes(name, graph.last_symbols)
             for name, function in graph.program.functions.items()

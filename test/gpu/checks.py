@@ -15,9 +15,8 @@ from torch.nn.utils import clip_grad_norm_
 
 import dsx
 from decoder import Decoder, make_batch
-from dsx import devices
-from dsx.engine import get_engine
-from dsx.native import runtime
+from dsx.model.engine import get_engine
+from dsx.native import devices, runtime
 from eager import assert_gradients_match, assert_weights_match, backward_on_both
 from kernel_checks import assert_same_results, sweep_every_way
 from lossy import Probe

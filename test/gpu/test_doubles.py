@@ -20,8 +20,7 @@ import checks
 import dsx
 import models
 from decoder import Decoder, make_batch
-from dsx import cuda_graphs, devices
-from dsx.native import runtime
+from dsx.native import cuda_graphs, devices, runtime
 from eager import get_rank
 from launch import launch, launch_script
 from report import SHARINGS, find_sharing

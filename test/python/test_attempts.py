@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 import dsx
-from dsx import attempts
+from dsx.distributed import restarts
 
 
 def test_each_attempt_has_keys_of_its_own():
@@ -16,7 +16,7 @@ def test_each_attempt_has_keys_of_its_own():
 
     def join(rank, delay, count):
         time.sleep(delay)
-        return attempts.enter(store, rank, count, 30)
+        return restarts.enter(store, rank, count, 30)
 
     for count in (3, 3, 2, 4, 1, 4):
         delays = [chance.random() / 20 for _ in range(count)]
@@ -25,4 +25,4 @@ def test_each_attempt_has_keys_of_its_own():
         assert [part.add("ranks", 1) for part in parts] == list(range(1, count + 1))
     for rank in (0, 1):
         with pytest.raises(dsx.Error, match=f"rank {1 - rank} did not reach"):
-            attempts.enter(store, rank, 2, 0.05)
+            restarts.enter(store, rank, 2, 0.05)

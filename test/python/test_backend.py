@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dsx
 import models
-from dsx.engine import list_engines
+from dsx.model.engine import list_engines
 from eager import assert_tensors_match
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import dsx
-from dsx import cache, compiler
+from dsx.native import cache, compiler
 from launch import launch
 
 

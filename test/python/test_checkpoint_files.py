@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import dsx
-from dsx.checkpoint import values, writing
-from dsx.program import Split
+from dsx.checkpoint import values, writer
+from dsx.native.program import Split
 from dsx.state import boxes
 from dsx.state.lazy import LazyTensor
 from dsx.state.pieces import Piece
@@ -107,7 +107,7 @@ def test_values_come_back_through_strict_json(tree):
 
 
 def test_extra_comes_back_as_it_was(tmp_path, monkeypatch):
-    monkeypatch.setattr(writing, "MOST_BOX_BYTES", 16)
+    monkeypatch.setattr(writer, "MOST_BOX_BYTES", 16)
     tensors = {
         1: torch.randn(3, 5).bfloat16().T,
         "1": torch.rand(4) > 0.5,

@@ -12,8 +12,9 @@ from torch import nn
 
 import dsx
 import models
+from dsx.checkpoint import reader
 from dsx.checkpoint.draft import Draft
-from dsx.checkpoint.writing import Contribution
+from dsx.checkpoint.writer import Contribution
 from dsx.cli import main
 from eager import get_rank
 from launch import launch, launch_script
@@ -113,25 +114,22 @@ def test_a_save_that_was_taken_for_dead_fails_and_harms_nothing(tmp_path, monkey
 
 
 def test_a_load_follows_a_save_that_removes_its_files(tmp_path, monkeypatch):
-    from dsx.checkpoint import reading
 
     model = dsx.compile(build())
     save_number(tmp_path, model, 1)
-    later = reading, "_allow_more_files", lambda: save_number(tmp_path, model, 2)
+    later = reader, "_allow_more_files", lambda: save_number(tmp_path, model, 2)
     save_in_between(monkeypatch, *later)
     assert load_number(tmp_path, build()) == 2
 
 
 def load_beside_a_save(path):
-    from dsx.checkpoint import reading
-
     model = dsx.compile(build())
     save_number(path / "old", model, 1)
     save_number(path / "new", model, 2)
     # Rank 0 looks before a save, and rank 1 after it.
     folders = iter(["old" if get_rank() == 0 else "new", "new"])
-    stock = reading.Reader
-    reading.Reader = lambda _: stock(path / next(folders))
+    stock = reader.Reader
+    reader.Reader = lambda _: stock(path / next(folders))
     return load_number(path, model)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import models
 from dsx.cli import main
-from dsx.compiler import DSX_OPT
+from dsx.native.compiler import DSX_OPT
 
 LLAMA_3_70B = {
     "architectures": ["LlamaForCausalLM"],

@@ -3,7 +3,7 @@
 import pytest
 
 import dsx
-from dsx.planning.asking import ask, read_cluster
+from dsx.planning.planner_client import ask, read_cluster
 from planning import EXAMPLE
 
 

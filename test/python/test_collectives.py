@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from dsx.distributed.ranks import WORLD, Ranks
+from dsx.native.program import DTYPES
 from dsx.options import Options
-from dsx.program import DTYPES
-from dsx.ranks import WORLD, Ranks
 from launch import launch
 
 

@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dsx
-from dsx.deepspeed.keys import KEYS
-from dsx.deepspeed.reading import read
-from dsx.deepspeed.settings import interpret
-from dsx.engine import get_engine
+from dsx.api.deepspeed_config.keys import KEYS
+from dsx.api.deepspeed_config.reader import read
+from dsx.api.deepspeed_config.settings import interpret
+from dsx.model.engine import get_engine
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import dsx
-from dsx import connections
+from dsx.distributed import connections
+from dsx.distributed.ranks import Ranks
 from dsx.options import Options
-from dsx.ranks import Ranks
 from launch import launch, launch_script
 
 each_transport = pytest.mark.parametrize("transport", ["shm", "gloo"])

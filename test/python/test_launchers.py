@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import dsx
-from dsx import launchers
+from dsx.distributed import launchers
 from launch import launch
 
 BATCH_SCRIPT = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "5", "SLURM_PROCID": "0"}

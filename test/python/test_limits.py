@@ -11,10 +11,10 @@ from torch import nn
 
 import dsx
 from dsx import limits
-from dsx.compiler import run_compiler
-from dsx.deepspeed.reading import read
-from dsx.meta.files import open_tensors
-from dsx.planning.asking import read_cluster
+from dsx.api.deepspeed_config.reader import read
+from dsx.native.compiler import run_compiler
+from dsx.planning.planner_client import read_cluster
+from dsx.state.meta.files import open_tensors
 
 
 def make_sparse(path, size):

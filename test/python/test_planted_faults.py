@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import dsx
-from dsx.compiler import DSX_OPT, run_compiler
 from dsx.native import runtime
+from dsx.native.compiler import DSX_OPT, run_compiler
 from faults import generic_ir, in_ir, in_program
 from programs.network import Network, make_batch
 
@@ -132,7 +132,7 @@ def load(file, name):
 def test_faults_in_programs(folder, strategies, count):
     outcomes = []
     for strategy in strategies:
-        cache = f"--kernel-cache={dsx.cache.get_folder()}"
+        cache = f"--kernel-cache={dsx.native.cache.get_folder()}"
         compile_model(folder, strategy, "--emit=program", cache, "-o", "program.dsx")
         functions = in_program.list_functions((folder / "program.dsx").read_bytes())
         for each in functions:

@@ -11,13 +11,13 @@ import torch
 from torch.testing import assert_close
 
 import dsx
+from dsx.distributed.ranks import Ranks
+from dsx.native.program import BucketLayout
+from dsx.native.store import Store
 from dsx.options import Options
-from dsx.program import BucketLayout
-from dsx.ranks import Ranks
 from dsx.state import stock_optimizers
 from dsx.state.buckets import Bucket
 from dsx.state.sharded import ShardedTensor
-from dsx.state.store import Store
 from launch import launch
 
 # On three ranks, pieces are whole, cut in the middle of a row, and empty.

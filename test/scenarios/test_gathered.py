@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import dsx
-from dsx.engine import find_engine
+from dsx.model.engine import find_engine
 from eager import (
     assert_gradients_match,
     assert_weights_match,

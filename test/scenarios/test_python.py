@@ -23,7 +23,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import dsx
 import models
-from dsx.engine import get_engine
+from dsx.model.engine import get_engine
 from eager import (
     assert_gradients_match,
     backward_on_both,
@@ -295,7 +295,7 @@ def test_modes_and_transforms_around_the_call_see_its_ops():
         with mode():
             _check_steps(model, oracle, steps=1)
     _check_steps(model, oracle, steps=1)
-    assert not get_engine(model, "").last_graph.captured.has_breaks
+    assert not get_engine(model, "").last.graph.captured.has_breaks
 
 
 @pytest.mark.parametrize("mode", [DoublesFunctions, DoublesOps])

@@ -11,7 +11,7 @@ from torch import nn
 
 import dsx
 import models
-from dsx.checkpoint.writing import Contribution
+from dsx.checkpoint.writer import Contribution
 from eager import assert_tensors_match, assert_weights_match, get_rank
 from launch import launch
 from ranked import WIDTH, build_mlp, draw, on_ranks, step_all

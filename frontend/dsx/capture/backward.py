@@ -10,7 +10,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from dsx.capture.patching import patched
+from dsx.capture.monkeypatch import patched
 from dsx.capture.recorder import Recorder
 from dsx.capture.signals import NESTED_BACKWARD, UntraceableError
 

@@ -39,8 +39,8 @@ from dsx.capture.signals import KNOWN, EscapedError, UntraceableError, WholeMode
 from dsx.capture.structure import list_leaves, map_leaves
 from dsx.capture.trace import Ending
 from dsx.capture.tracked import Expression, Owner, Size, track
-from dsx.memory import find_storage
 from dsx.native import runtime
+from dsx.native.memory import find_storage
 
 _CONSTANT_QUERIES = {
     *("dtype", "device", "layout", "requires_grad", "ndim", "dim", "ndimension"),

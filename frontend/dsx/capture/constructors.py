@@ -13,7 +13,7 @@ from dsx.capture.locations import walk_model
 from dsx.capture.signals import UntraceableError
 from dsx.capture.structure import list_leaves
 from dsx.capture.tracked import Tracked
-from dsx.memory import find_storage
+from dsx.native.memory import find_storage
 
 
 def _is_in_constructor() -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from dsx.capture.doubling import Doubling
+from dsx.capture.doubled_batch import Doubling
 from dsx.capture.log import Kind, Log, Source, Step, Symbolic, Use
 from dsx.capture.numbers import find_stem
 from dsx.capture.request import COUNT

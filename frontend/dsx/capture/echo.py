@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dsx.capture.patching import patched
+from dsx.capture.monkeypatch import patched
 
 
 class Echo:

@@ -16,15 +16,15 @@ from dsx.capture.evaluation import abandon, become, run_step, settle
 from dsx.capture.graph import Fit
 from dsx.capture.inference import outside_modes
 from dsx.capture.log import Kind, Log, Source, Symbolic, find_strides
+from dsx.capture.loss_weights import Weighted
 from dsx.capture.request import Request
 from dsx.capture.signals import UntraceableError
 from dsx.capture.structure import flatten, is_cache
 from dsx.capture.trace import Ending, Finished
 from dsx.capture.tracked import evaluate
-from dsx.capture.watching import Watch
-from dsx.capture.weighting import Weighted
+from dsx.capture.watch import Watch
 from dsx.errors import Error
-from dsx.memory import find_storage
+from dsx.native.memory import find_storage
 
 FAILED = (
     "this tensor was left behind by a call of the model that failed; reset what holds "

@@ -15,7 +15,7 @@ from dsx.capture import ir
 from dsx.capture.breaks.reach import Reach
 from dsx.capture.log import Kind, Step, Use
 from dsx.capture.lowering import declare, lower
-from dsx.capture.printing import print_module
+from dsx.capture.printer import print_module
 from dsx.capture.trace import Trace
 from dsx.native import runtime
 

@@ -16,19 +16,19 @@ from torch.utils import _device
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from dsx.capture import randomness, reads
-from dsx.capture.breaks.calling import EagerModules
+from dsx.capture.breaks.eager_modules import EagerModules
 from dsx.capture.calls import Calls, OwnFaultError
 from dsx.capture.constructors import Constructors
 from dsx.capture.evaluation import Unavailable
 from dsx.capture.log import SIZE_QUERIES, freeze, name_function
-from dsx.capture.observing import Observer, needs_copy
+from dsx.capture.observer import Observer, needs_copy
 from dsx.capture.patches import Tripwire, WatchedGenerator, get_apply
 from dsx.capture.purity import describe_callable
 from dsx.capture.recorder import refuse_collective
 from dsx.capture.signals import READS_DATA, EscapedError, Stop, UntraceableError
 from dsx.capture.structure import list_leaves, map_leaves
 from dsx.capture.tracked import Tracked, untrack
-from dsx.capture.watching import Watch
+from dsx.capture.watch import Watch
 from dsx.errors import Error
 
 _MAKE_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)

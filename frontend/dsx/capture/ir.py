@@ -5,15 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import sympy
 import torch
 
 from dsx.capture.locations import Location
-
-if TYPE_CHECKING:
-    from dsx.capture.lowering.builder import Builder
 
 # An int, or an expanded sympy expression in the size symbols.
 Size = Any
@@ -62,6 +59,11 @@ class DenseArray(NamedTuple):
 
 def integers(items: Iterable[int]) -> DenseArray:
     return DenseArray("i64", tuple(items))
+
+
+class Builder(Protocol):
+    def unary(self, name: str, x: Value) -> Value: ...
+    def binary(self, name: str, lhs: Any, rhs: Any) -> Value: ...
 
 
 class Value:

@@ -17,7 +17,7 @@ from torch.nn.modules._functions import BackwardHookFunction
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dsx.capture.calls import Calls
-from dsx.capture.patching import patched
+from dsx.capture.monkeypatch import patched
 from dsx.capture.transformers_experts import whole_experts
 
 # The generator behind non-reentrant checkpoints. Older releases lack the suffix.

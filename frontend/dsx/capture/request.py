@@ -37,6 +37,7 @@ class Request:
         loss_only: bool = False,
         loss_fn: Callable[[Any, Any], Tensor] | None = None,
         target: Any = None,
+        is_weighted: bool = True,
     ) -> None:
         if type(kwargs.get(COUNT)) is int:
             devices = (
@@ -47,7 +48,7 @@ class Request:
         self.forward, self.args, self.kwargs = forward, tuple(args), dict(kwargs)
         self.loss_only, self.loss_fn, self.target = loss_only, loss_fn, target
         # Whether the loss's terms are to be weighted, each by its own rule.
-        self.is_weighted = loss_only
+        self.is_weighted = loss_only and is_weighted
         self.echo = Echo()
         leaves: list[tuple[str, Tensor]] = []
         try:
@@ -66,6 +67,10 @@ class Request:
     @property
     def rows(self) -> int:
         return next((len(t) for t in self.tensors.values() if t.dim() > 0), 1)
+
+    @property
+    def elements(self) -> int:
+        return sum(tensor.numel() for tensor in self.tensors.values())
 
     @property
     def parts(self) -> tuple[Any, Any]:

@@ -16,19 +16,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from dsx.capture.breaks.calling import EagerModules
+from dsx.capture.breaks.eager_modules import EagerModules
 from dsx.capture.breaks.policy import Break, Breaks
-from dsx.capture.building import build_graph
 from dsx.capture.calls import Calls
 from dsx.capture.ending import FAILED, Call, plan_ending
 from dsx.capture.evaluation import materialize, settle
 from dsx.capture.graph import Fit
+from dsx.capture.graph_builder import build_graph
 from dsx.capture.inference import Inference, outside_modes
 from dsx.capture.interception import Interceptor
 from dsx.capture.locations import locate
+from dsx.capture.loss_weights import Weighted, weigh_stand_ins
 from dsx.capture.modes import Modes
 from dsx.capture.numbers import NumberHistory
-from dsx.capture.observing import Observer, list_kept
+from dsx.capture.observer import Observer, list_kept
 from dsx.capture.patches import install_patches, patch_modules
 from dsx.capture.reads import Reader
 from dsx.capture.request import Request
@@ -46,8 +47,7 @@ from dsx.capture.signals import (
 from dsx.capture.sizes import History
 from dsx.capture.trace import Ending
 from dsx.capture.tracked import Owner
-from dsx.capture.watching import Watch
-from dsx.capture.weighting import Weighted, weigh_stand_ins
+from dsx.capture.watch import Watch
 from dsx.errors import Error
 from dsx.native import runtime
 

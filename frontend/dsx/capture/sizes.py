@@ -18,7 +18,7 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from dsx.capture import ir
 from dsx.capture.locations import TORCH
-from dsx.capture.patching import patched
+from dsx.capture.monkeypatch import patched
 
 # PyTorch treats a size of 1 apart, and code often takes one off a length.
 _ORDINARY_SIZE = 7

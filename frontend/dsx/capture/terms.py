@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dsx.capture.degrees import Basis, Count, Degrees, Node, list_addends
-from dsx.capture.doubling import Doubling
+from dsx.capture.doubled_batch import Doubling
 from dsx.capture.inference import Inference
 from dsx.capture.locations import Location
 from dsx.capture.log import Log, Source, Step

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dsx.capture.backward import differentiate
 from dsx.capture.breaks.site import Site
-from dsx.capture.breaks.tracing import trace_eager_call
+from dsx.capture.breaks.site_trace import trace_eager_call
 from dsx.capture.fakes import Fakes
 from dsx.capture.log import Kind, Log, Meta, Source, Step
 from dsx.capture.modes import restoring_modes
@@ -22,7 +22,7 @@ from dsx.capture.signals import UntraceableError, attribute
 from dsx.capture.sizes import Plan, Sizes
 from dsx.capture.terms import Terms
 from dsx.capture.tracked import evaluate
-from dsx.capture.watching import ReadState
+from dsx.capture.watch import ReadState
 
 
 class Ending(NamedTuple):

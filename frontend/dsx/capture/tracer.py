@@ -15,7 +15,7 @@ from dsx.capture.ending import Call
 from dsx.capture.fakes import find_device
 from dsx.capture.graph import Fit, Graph
 from dsx.capture.modes import find_listener, without_listeners
-from dsx.capture.observing import Observer
+from dsx.capture.observer import Observer
 from dsx.capture.request import Request
 from dsx.capture.session import EagerResult, Host, Memory, Session
 from dsx.capture.tracked import Owner
@@ -150,6 +150,5 @@ def capture(
         k: v.detach().requires_grad_(v.requires_grad) if torch.is_tensor(v) else v
         for k, v in batch.items()
     }
-    request = Request(forward, (), distinct, loss_only)
-    request.is_weighted = False
+    request = Request(forward, (), distinct, loss_only, is_weighted=False)
     return Tracer(model).rehearse(request).graph

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from dsx.capture.experts import Linear, run_experts
-from dsx.capture.patching import patched
+from dsx.capture.monkeypatch import patched
 
 
 def _forward(

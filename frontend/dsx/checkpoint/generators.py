@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from dsx.agreement import digest
 from dsx.checkpoint import values
 from dsx.checkpoint.stored import StoredTensor
-from dsx.devices import CPU
+from dsx.distributed.agreement import digest
+from dsx.native.devices import CPU
 
 
 class _Generator(NamedTuple):

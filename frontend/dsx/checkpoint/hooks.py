@@ -13,13 +13,14 @@ from torch.nn import Module
 
 from dsx.checkpoint import values
 from dsx.checkpoint.stored import StoredTensor
-from dsx.engine import find_engine
 from dsx.errors import Error
-from dsx.gathering import gathered, made_whole
+from dsx.model.engine import find_engine
+from dsx.model.whole_parameters import gathered, made_whole
 from dsx.state import int8
 from dsx.state.lazy import LazyTensor
-from dsx.state.names import list_names, list_state
+from dsx.state.names import list_state
 from dsx.state.sharded import NeedsWholeError, ShardedTensor
+from dsx.units import list_names
 
 Result = TypeVar("Result")
 

@@ -11,14 +11,14 @@ from torch.optim import Optimizer
 from dsx.checkpoint import values
 from dsx.checkpoint.stored import StoredTensor
 from dsx.checkpoint.weights import Tree
-from dsx.engine import Engine
 from dsx.errors import Error
+from dsx.model.engine import Engine
+from dsx.native.store import release_pages
 from dsx.optim.segments import UNSHAPED_STATE
 from dsx.state.buckets import find_member
 from dsx.state.lazy import Contents, LazyTensor
-from dsx.state.names import list_names
 from dsx.state.sharded import ShardedTensor
-from dsx.state.store import release_pages
+from dsx.units import list_names
 
 # What compression has lost. Each data rank has its own of the first, which is shaped
 # as the parameter is, and each rank of the second.
@@ -169,7 +169,7 @@ def _settle_later(optimizer: Optimizer, engine: Engine) -> None:
         if (alive := reference()) is not None:
             _settle(alive)
 
-    engine.after_layout.append(settle)
+    engine.startup.after_layout(settle)
 
 
 def plan(

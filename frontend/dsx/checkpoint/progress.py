@@ -1,14 +1,13 @@
 """What dsx itself carries from step to step: the loss scale, the errors of LoCo, and
 the turn of the peers that average. It exists only from a model's first call on."""
 
-import dataclasses
 import weakref
 
-from dsx.agreement import digest
 from dsx.checkpoint import values
 from dsx.checkpoint.stored import StoredTensor
 from dsx.checkpoint.weights import Tree
-from dsx.engine import Engine
+from dsx.distributed.agreement import digest
+from dsx.model.engine import Engine
 
 # What was loaded before that call.
 _waiting: weakref.WeakKeyDictionary[Engine, Tree] = weakref.WeakKeyDictionary()
@@ -22,12 +21,13 @@ def describe_mesh(engine: Engine) -> Tree:
 def describe(engine: Engine) -> Tree:
     """All but `carried` is the same on all ranks."""
     tree: Tree = {"link_bytes": engine.options.link_bytes, "carried": None}
-    if (parameters := engine.parameters) is None:
+    if (context := engine.context) is None:
         return tree | _waiting.get(engine, {})
+    parameters = context.parameters
     if parameters.loss_scale is not None:
         tree["loss_scale"] = parameters.loss_scale.get_state()
-    if engine.averager is not None:
-        tree["averagings"] = engine.averager.steps
+    if context.averager is not None:
+        tree["averagings"] = context.averager.steps
     tree["carried"] = [digest(parameters.layout), dict(parameters.carried)]
     return tree
 
@@ -39,26 +39,22 @@ def restore(engine: Engine, tree: Tree, same_mesh: bool) -> None:
         return
     # Another measurement could give other buckets, and so sums in another order.
     if same_mesh and engine.options.link_bytes and tree["link_bytes"]:
-        link_bytes = int(tree["link_bytes"])
-        engine.options = dataclasses.replace(engine.options, link_bytes=link_bytes)
+        engine.builder.amend(link_bytes=int(tree["link_bytes"]))
     if engine not in _waiting:
-        engine.after_layout.append(lambda: _apply(engine, _waiting.pop(engine)))
+        engine.startup.after_layout(lambda: _apply(engine, _waiting.pop(engine)))
     _waiting[engine] = tree
 
 
 def _apply(engine: Engine, tree: Tree) -> None:
-    parameters = engine.parameters
-    assert parameters is not None
+    context = engine.context
+    assert context is not None
+    parameters = context.parameters
     # As after a step, the next forward gathers them, which may be lossy.
     for bucket in parameters.buckets:
         bucket.touch()
     if parameters.loss_scale is not None and "loss_scale" in tree:
         parameters.loss_scale.set_state(tree["loss_scale"])
-    if engine.averager is not None:
-        engine.averager.steps = tree.get("averagings", 0)
+    if context.averager is not None:
+        context.averager.resume(tree.get("averagings", 0))
     layout, carried = tree["carried"] or (None, {})
-    parameters.carried = {
-        number: (tensor.to(engine.ranks.device), uses)
-        for number, (tensor, uses) in carried.items()
-        if layout == digest(parameters.layout)
-    }
+    parameters.restore_carried(carried if layout == digest(parameters.layout) else {})

@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.storage import StorageReader
 
 from dsx.checkpoint.folder import MANIFEST, make_path
-from dsx.checkpoint.reading import Reader
+from dsx.checkpoint.reader import Reader
 
 
 class Storage(StorageReader):

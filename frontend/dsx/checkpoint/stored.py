@@ -1,20 +1,17 @@
 """A tensor that is still in its checkpoint."""
 
-import functools
-from typing import TYPE_CHECKING
+import torch
 
-from dsx.devices import CPU
+from dsx.native.devices import CPU
 from dsx.state.lazy import Contents, LazyTensor
-
-if TYPE_CHECKING:
-    from dsx.checkpoint.reading import Reader
 
 
 class StoredTensor(LazyTensor):
     key: str
 
-    def __new__(cls, reader: "Reader", key: str) -> "StoredTensor":
-        contents = Contents(functools.partial(reader.fill, key))
-        self = super().__new__(cls, contents, *reader.describe(key), CPU)
+    def __new__(
+        cls, key: str, contents: Contents, shape: torch.Size, dtype: torch.dtype
+    ) -> "StoredTensor":
+        self = super().__new__(cls, contents, shape, dtype, CPU)
         self.key = key
         return self

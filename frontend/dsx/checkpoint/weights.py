@@ -10,9 +10,10 @@ import torch
 from dsx.checkpoint import hooks, values
 from dsx.checkpoint.stored import StoredTensor
 from dsx.errors import Error
+from dsx.native.store import release_pages
 from dsx.state import origins
-from dsx.state.names import list_names, list_state
-from dsx.state.store import release_pages
+from dsx.state.names import list_state
+from dsx.units import list_names
 
 Tree = dict[str, Any]
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from dsx.connections import count_ranks, start_distributed
-from dsx.devices import CPU
+from dsx.distributed.connections import count_ranks, start_distributed
 from dsx.errors import Error
+from dsx.native.devices import CPU
 from dsx.options import Options
-from dsx.planning import calibrating
+from dsx.planning import calibration
 
 _ROUNDS = 15
 _MOST_CPU_RANKS = 8
@@ -48,9 +48,9 @@ def _measure(arguments: argparse.Namespace) -> None:
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
     start_distributed(options.timeout, on_cuda=device != CPU)
-    ranks = calibrating.connect(count_ranks(), options, device)
-    room = calibrating.describe_memory(ranks)
-    text = _HEADER + room + calibrating.describe_speeds(ranks, _ROUNDS)
+    ranks = calibration.connect(count_ranks(), options, device)
+    room = calibration.describe_memory(ranks)
+    text = _HEADER + room + calibration.describe_speeds(ranks, _ROUNDS)
     if ranks.index > 0:
         return
     print(text, end="")

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from dsx.api.export import export
 from dsx.cli.hub_models import build_model, make_batch
-from dsx.exporting import export
 
 
 def declare(commands: Any) -> None:

@@ -14,15 +14,16 @@ import safetensors.torch
 import torch
 from tqdm import tqdm
 
-from dsx import memory
 from dsx.checkpoint import hooks
 from dsx.checkpoint.folder import MANIFEST, make_path
 from dsx.checkpoint.permissions import Permissions
 from dsx.checkpoint.stored import StoredTensor
 from dsx.errors import Error
-from dsx.meta import recording
+from dsx.native import memory
 from dsx.state import int8
-from dsx.state.names import list_names, list_state
+from dsx.state.meta import recorder
+from dsx.state.names import list_state
+from dsx.units import list_names
 
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
@@ -94,7 +95,7 @@ def _list_expected(config: dict[str, Any]) -> Collection[str] | None:
         import transformers
 
         kind = getattr(transformers, config["architectures"][0])
-        with recording.paused(), torch.device("meta"):
+        with recorder.paused(), torch.device("meta"):
             model = kind(kind.config_class.from_dict(config))
     except Exception:  # It is not installed, or the class is not one of its own.
         return None
@@ -174,7 +175,7 @@ def _write(folder: Path, tensors: Mapping[str, StoredTensor], most: int) -> None
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    from dsx.checkpoint.reading import Reader  # Slow to import.
+    from dsx.checkpoint.reader import Reader
 
     output = make_path(arguments.output, "dsx merge")
     try:

@@ -9,7 +9,7 @@ from typing import Any
 from dsx.capture import capture
 from dsx.cli.hub_models import build_model, make_batch
 from dsx.errors import Error
-from dsx.planning import asking, page, text
+from dsx.planning import page, planner_client, text
 
 _DEFAULT_TOKENS = 2048
 # Any of these makes a layout.
@@ -99,7 +99,7 @@ def _run(arguments: argparse.Namespace) -> None:
         name: getattr(arguments, name) for name in (*_LAYOUT, *_SETTINGS, *_SWITCHES)
     }
     message = {name: value for name, value in given.items() if value is not None}
-    on_gpus = asking.read_cluster(arguments.cluster)["target"] != "cpu"
+    on_gpus = planner_client.read_cluster(arguments.cluster)["target"] != "cpu"
     precision = arguments.precision or ("bf16" if on_gpus else "fp32")
     if precision != "fp32":
         message["precision"] = precision
@@ -112,7 +112,7 @@ def _run(arguments: argparse.Namespace) -> None:
         model, tokens = _capture(source, tokens)
     with tempfile.TemporaryDirectory() as folder:
         dump_dir = arguments.dump_dir or (Path(folder) if arguments.html else None)
-        plans = asking.ask(
+        plans = planner_client.ask(
             model,
             arguments.cluster,
             message,

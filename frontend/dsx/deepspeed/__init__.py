@@ -8,8 +8,8 @@ from typing import NoReturn
 from dsx.deepspeed import comm, ops, pipe, zero
 from dsx.deepspeed.accelerator import get_accelerator
 from dsx.deepspeed.engine import DeepSpeedEngine
-from dsx.deepspeed.initializing import initialize
-from dsx.deepspeed.launching import add_config_arguments, init_distributed
+from dsx.deepspeed.initialization import initialize
+from dsx.deepspeed.launch import add_config_arguments, init_distributed
 from dsx.deepspeed.pipe import PipelineModule
 from dsx.errors import Error
 

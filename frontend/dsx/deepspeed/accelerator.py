@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from dsx.measuring import measure_memory
+from dsx.api.metrics import measure_memory
 
 
 def get_local_rank() -> int:

@@ -5,7 +5,7 @@ from typing import Any
 import torch.distributed
 
 from dsx.deepspeed.accelerator import get_local_rank
-from dsx.deepspeed.launching import init_distributed
+from dsx.deepspeed.launch import init_distributed
 
 __all__ = ["get_local_rank", "init_distributed"]
 

@@ -14,20 +14,20 @@ import torch
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from dsx.accumulation import forward_backward
-from dsx.checkpoint import together
+from dsx.api.compile import no_sync
+from dsx.api.deepspeed_config.reader import Source
+from dsx.api.deepspeed_config.settings import BatchSizes, Settings
+from dsx.api.forward_backward import forward_backward
+from dsx.api.metrics import note_grad_norm
+from dsx.checkpoint import coordination
 from dsx.checkpoint.folder import make_path
-from dsx.checkpoint.loading import load
-from dsx.checkpoint.saving import save
-from dsx.compiling import no_sync
+from dsx.checkpoint.load import load
+from dsx.checkpoint.save import save
 from dsx.deepspeed import tags
-from dsx.deepspeed.dividing import divide_gradients, divided_already
 from dsx.deepspeed.getters import Getters
-from dsx.deepspeed.reading import Source
-from dsx.deepspeed.settings import BatchSizes, Settings
+from dsx.deepspeed.gradient_accumulation import divide_gradients, divided_already
 from dsx.errors import Error
-from dsx.gathering import gathered_on_host
-from dsx.measuring import note_grad_norm
+from dsx.model.whole_parameters import gathered_on_host
 from dsx.optim.base import CompiledOptimizer
 
 Folder = str | os.PathLike[str]
@@ -299,5 +299,5 @@ class DeepSpeedEngine(Getters):
         wanted = [p for name, p in named.items() if name not in left_out]
         with gathered_on_host(self._compiled, wanted):
             ranks = self._compiled.ranks
-            together.run_step(ranks, "engine.save_16bit_model", write, slow=True)
+            coordination.run_step(ranks, "engine.save_16bit_model", write, slow=True)
         return True

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from dsx.api.deepspeed_config.settings import BatchSizes, Settings
+from dsx.api.metrics import metrics
 from dsx.deepspeed.accelerator import get_local_rank
-from dsx.deepspeed.settings import BatchSizes, Settings
-from dsx.engine import get_engine
-from dsx.measuring import metrics
+from dsx.model.engine import get_engine
 
 
 class Getters(torch.nn.Module):

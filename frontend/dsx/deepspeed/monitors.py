@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from dsx.deepspeed.checking import Checked
-from dsx.engine import get_engine
+from dsx.api.deepspeed_config.checks import Checked
+from dsx.api.metrics import metrics
 from dsx.errors import Error
-from dsx.measuring import metrics
+from dsx.model.engine import get_engine
 
 Block = dict[str, Any]
 # Takes figures by name, and the number of samples so far.

@@ -5,11 +5,16 @@ from typing import Any
 import torch
 
 from dsx import optim
-from dsx.deepspeed.checking import Checked
-from dsx.deepspeed.keys import Block, Refused, Unneeded
+from dsx.api.deepspeed_config.checks import Checked
+from dsx.api.deepspeed_config.keys import Block, Refused, Unneeded
+from dsx.api.deepspeed_config.recipes import (
+    Recipe,
+    describe_arguments,
+    find_type,
+    take_params,
+)
+from dsx.api.deepspeed_config.values import BETAS, FLAG, NUMBER
 from dsx.deepspeed.lion import Lion
-from dsx.deepspeed.recipes import Recipe, describe_arguments, find_type, take_params
-from dsx.deepspeed.values import BETAS, FLAG, NUMBER
 
 _COMPILED = ("Adam", "AdamW", "SGD", "Lamb", "OneBitAdam", "ZeroOneAdam", "OneBitLamb")
 # Those whose step is elementwise, and so works on shards.

@@ -6,10 +6,15 @@ from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
-from dsx.deepspeed.checking import Checked
-from dsx.deepspeed.keys import Block
-from dsx.deepspeed.recipes import Recipe, describe_arguments, find_type, take_params
-from dsx.deepspeed.values import COUNT, FLAG, NUMBER, RATES, choice, whole
+from dsx.api.deepspeed_config.checks import Checked
+from dsx.api.deepspeed_config.keys import Block
+from dsx.api.deepspeed_config.recipes import (
+    Recipe,
+    describe_arguments,
+    find_type,
+    take_params,
+)
+from dsx.api.deepspeed_config.values import COUNT, FLAG, NUMBER, RATES, choice, whole
 from dsx.errors import Error
 
 Rates = float | list[float]

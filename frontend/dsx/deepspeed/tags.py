@@ -4,11 +4,11 @@ import os
 import secrets
 from pathlib import Path
 
-from dsx.checkpoint import together
+from dsx.checkpoint import coordination
 from dsx.checkpoint.folder import MANIFEST
 from dsx.checkpoint.permissions import Permissions, create
+from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
-from dsx.ranks import Ranks
 
 _LATEST = "latest"
 
@@ -23,7 +23,7 @@ def mark_latest(ranks: Ranks, folder: Path, tag: str) -> None:
                 os.fsync(file)
             draft.replace(folder / _LATEST)
 
-    together.run_step(ranks, "engine.save_checkpoint", write)
+    coordination.run_step(ranks, "engine.save_checkpoint", write)
 
 
 def find_checkpoint(ranks: Ranks, folder: Path, tag: object) -> Path | None:
@@ -41,5 +41,5 @@ def find_checkpoint(ranks: Ranks, folder: Path, tag: object) -> Path | None:
             )
         return str(path)
 
-    found = together.run_step(ranks, "engine.load_checkpoint", look)[0]
+    found = coordination.run_step(ranks, "engine.load_checkpoint", look)[0]
     return None if found is None else Path(found)

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from dsx.engine import list_engines
 from dsx.errors import Error
-from dsx.gathering import gathered
+from dsx.model.engine import list_engines
+from dsx.model.whole_parameters import gathered
 from dsx.state.fingerprints import take_fingerprint
 from dsx.state.lazy import LazyTensor
 from dsx.state.sharded import ShardedTensor

@@ -13,8 +13,8 @@ import accelerate
 import torch
 from torch.utils._pytree import tree_leaves
 
-from dsx.compiling import no_sync
-from dsx.engine import Engine
+from dsx.api.compile import no_sync
+from dsx.model.engine import Engine
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
@@ -63,7 +63,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     @contextlib.contextmanager
     def no_sync(self, model: Any) -> Iterator[None]:
         """ZeRO 2 and 3 promise that no rank keeps whole gradients."""
-        is_known = self.engine.choose_options is None
+        is_known = self.engine.startup.planner is None
         defers = is_known and self.engine.options.zero < 2
         with no_sync(self.engine.model) if defers else contextlib.nullcontext():
             yield

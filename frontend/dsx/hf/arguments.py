@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from dsx.connections import count_ranks, start_distributed
+from dsx.distributed.connections import count_ranks, start_distributed
 from dsx.errors import Error
 from dsx.options import Options
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from dsx.checkpoint import draft, together
+from dsx.checkpoint import coordination, draft
 from dsx.checkpoint.folder import MANIFEST
-from dsx.engine import Engine
 from dsx.errors import Error
-from dsx.gathering import gathered_on_host
+from dsx.model.engine import Engine
+from dsx.model.whole_parameters import gathered_on_host
 
 SUBFOLDER = "dsx"
 
@@ -45,7 +45,7 @@ def _list_saved(model: Any) -> list[torch.nn.Parameter]:
 def write_whole(engine: Engine, write: Callable[[], None]) -> None:
     """Calls `write` while rank 0 holds the weights, and waits for that rank."""
     with gathered_on_host(engine, _list_saved(engine.model)):
-        together.run_step(engine.ranks, "Trainer.save_model", write, slow=True)
+        coordination.run_step(engine.ranks, "Trainer.save_model", write, slow=True)
 
 
 def find_state(checkpoint: str) -> Path | None:
@@ -67,7 +67,7 @@ def disown(engine: Engine, checkpoint: Path, replaces_state: bool) -> None:
             if not replaces_state:
                 draft.discard(checkpoint / SUBFOLDER)
 
-    together.run_step(engine.ranks, "Trainer.train", remove, slow=True)
+    coordination.run_step(engine.ranks, "Trainer.train", remove, slow=True)
 
 
 def _is_complete(checkpoint: Path) -> bool:
@@ -96,4 +96,4 @@ def find_last(engine: Engine, output_dir: str) -> str:
             )
         return str(steps[max(steps)])
 
-    return together.run_step(engine.ranks, "Trainer.train", look)[0]
+    return coordination.run_step(engine.ranks, "Trainer.train", look)[0]

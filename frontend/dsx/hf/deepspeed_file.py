@@ -9,11 +9,11 @@ import torch
 import transformers
 
 from dsx import optim
-from dsx.deepspeed.reading import Source, describe, read
-from dsx.deepspeed.settings import interpret, merge_options
-from dsx.deepspeed.values import is_auto
-from dsx.engine import Engine
+from dsx.api.deepspeed_config.reader import Source, describe, read
+from dsx.api.deepspeed_config.settings import interpret, merge_options
+from dsx.api.deepspeed_config.values import is_auto
 from dsx.errors import Error
+from dsx.model.engine import Engine
 
 _MICRO, _ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
 _UNNEEDED = {"steps_per_print": "the Trainer logs at its `logging_steps`"}

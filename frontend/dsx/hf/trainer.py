@@ -11,18 +11,18 @@ import torch
 import transformers
 
 from dsx import optim
+from dsx.api.compile import compile
+from dsx.api.metrics import note_grad_norm
 from dsx.capture import randomness
-from dsx.checkpoint.loading import load
-from dsx.checkpoint.saving import save
-from dsx.compiling import compile
-from dsx.engine import Engine, find_engine, get_engine
+from dsx.checkpoint.load import load
+from dsx.checkpoint.save import save
 from dsx.errors import Error
-from dsx.hf import arguments, checkpoints, pipelining
+from dsx.execution.outputs import gather_outputs
+from dsx.hf import arguments, checkpoints, pipeline
 from dsx.hf.accelerator import Accelerator
 from dsx.hf.deepspeed_file import DeepSpeedFile
-from dsx.measuring import note_grad_norm
-from dsx.meta.building import has_meta
-from dsx.outputs import gather_outputs
+from dsx.model.engine import Engine, find_engine, get_engine
+from dsx.state.meta.materialization import has_meta
 
 _COMPILED = {torch.optim.AdamW: optim.AdamW, torch.optim.SGD: optim.SGD}
 
@@ -233,7 +233,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         scaled = self.loss_is_scaled_for_ga
         if not (counts if scaled is None else scaled):
             scale /= len(batches)
-        return pipelining.run_step(self._engine, batches, scale)
+        return pipeline.run_step(self._engine, batches, scale)
 
     def prediction_step(self, *args: Any, **keywords: Any) -> Any:
         """All ranks must read a split output at the same point."""

@@ -1,7 +1,7 @@
 """Optimizers whose step is compiled: clipping and the update are one pass over each
 rank's slices. All take `max_grad_norm`, beside the usual arguments."""
 
-from dsx.optim.compressing import OneBitAdam, OneBitLamb, QAdam, ZeroOneAdam
+from dsx.optim.compressed import OneBitAdam, OneBitLamb, QAdam, ZeroOneAdam
 from dsx.optim.lamb import Lamb
 from dsx.optim.rules import SGD, Adam, AdamW
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from dsx import memory
 from dsx.errors import Error
+from dsx.native import memory
+from dsx.native.program import Program
+from dsx.native.store import release_pages
 from dsx.optim.segments import Cohort, Rule, Segment, cut_segments
 from dsx.optim.update import Update
-from dsx.program import Program
 from dsx.state.buckets import Bucket, Member, find_member
 from dsx.state.loss_scale import downstream
 from dsx.state.sharded import ShardedTensor
-from dsx.state.store import release_pages
 
 Group = dict[str, Any]
 

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from dsx import devices
-from dsx.compiler import compile_module
-from dsx.engine import Engine, list_engines
 from dsx.errors import Error
+from dsx.model.engine import Engine, list_engines
+from dsx.native import devices
+from dsx.native.compiler import compile_module
+from dsx.native.program import Program
 from dsx.optim.segments import Segment
 from dsx.optim.update_module import write_update
 from dsx.options import Options
-from dsx.program import Program
 from dsx.state.loss_scale import LossScale, downstream
 from dsx.state.sharded import writing
 
@@ -48,7 +48,7 @@ def _compile(text: str, engine: Engine | None, device: torch.device) -> Program:
     if engine is None:
         options = Options(target=devices.find_target(device))
         return compile_module(text, options.to_json(), device)
-    return engine.compile_update(text)
+    return engine.builder.compile_update(text)
 
 
 def _read_gradient(parameter: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import torch
 
-from dsx.modules import format_element, write_module
+from dsx.native.update_modules import format_element, write_module
 from dsx.optim.segments import Cohort, Segment
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
-from dsx.planning.asking import Json
+from dsx.planning.planner_client import Json
 from dsx.planning.text import MEMORY_KINDS
 from dsx.units import format_bytes, format_seconds
 

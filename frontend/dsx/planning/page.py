@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dsx.errors import Error
 from dsx.planning import figures, text
-from dsx.planning.asking import Json
+from dsx.planning.planner_client import Json
 from dsx.units import format_bytes, format_seconds
 
 # Of a phase's IR, beyond which its middle is left out.

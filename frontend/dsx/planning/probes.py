@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from dsx import devices, memory
-from dsx.compiler import compile_module
-from dsx.modules import format_element, write_module
+from dsx.native import devices, memory
+from dsx.native.compiler import compile_module
+from dsx.native.update_modules import format_element, write_module
 from dsx.options import Options
 
 

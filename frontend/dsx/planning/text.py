@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from dsx.planning.asking import Json
+from dsx.planning.planner_client import Json
 from dsx.units import format_bytes, format_count, format_seconds
 
 MEMORY_KINDS = ("weights", "gradients", "optimizer", "activations", "temporaries")

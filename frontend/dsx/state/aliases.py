@@ -9,7 +9,7 @@ import weakref
 
 import torch
 
-from dsx.memory import count_users, find_storage
+from dsx.native.memory import count_users, find_storage
 
 
 def find_span(tensor: torch.Tensor) -> range:

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from dsx import memory
+from dsx.distributed.ranks import WORLD, Ranks
 from dsx.errors import Error
-from dsx.memory import find_storage
-from dsx.program import BucketLayout
-from dsx.ranks import WORLD, Ranks
+from dsx.native import memory
+from dsx.native.memory import find_storage
+from dsx.native.program import BucketLayout
+from dsx.native.store import Store, release_pages
 from dsx.state import origins
 from dsx.state.aliases import Home
 from dsx.state.deferred import DeferredGradient, refuse_deferred
@@ -20,7 +21,6 @@ from dsx.state.lazy import LazyTensor, replace_tensor
 from dsx.state.loss_scale import LossScale, mark_overflow
 from dsx.state.pieces import Piece
 from dsx.state.sharded import Place, ShardedTensor, get_held
-from dsx.state.store import Store, release_pages
 
 _members: weakref.WeakValueDictionary[int, "Member"] = weakref.WeakValueDictionary()
 

@@ -12,7 +12,7 @@ from torch.nn.modules.module import (
     register_module_forward_pre_hook,
 )
 
-from dsx.ranks import WORLD, Ranks
+from dsx.distributed.ranks import WORLD, Ranks
 from dsx.state.fingerprints import take_fingerprint
 
 

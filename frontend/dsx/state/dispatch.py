@@ -8,7 +8,14 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from dsx.state import reductions
-from dsx.state.sharded import Keeper, Place, ShardedTensor, refuse, writing
+from dsx.state.sharded import (
+    Keeper,
+    Place,
+    ShardedTensor,
+    refuse,
+    register_dispatch,
+    writing,
+)
 
 aten = torch.ops.aten
 
@@ -126,6 +133,7 @@ def _run_on_pieces(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     ]
 
 
+@register_dispatch
 def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     first = args[0] if args else None
     if isinstance(first, ShardedTensor):

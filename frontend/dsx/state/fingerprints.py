@@ -5,8 +5,8 @@ import functools
 
 import torch
 
+from dsx.native.store import release_pages
 from dsx.state.sharded import get_held
-from dsx.state.store import release_pages
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from dsx.program import Function
+from dsx.native.program import Function
 from dsx.state.parameters import Parameters
 
 

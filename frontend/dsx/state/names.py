@@ -1,6 +1,6 @@
 """The names of a model's state."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 import torch
 
@@ -16,9 +16,3 @@ def list_state(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
         for key, tensor in [*module._parameters.items(), *module._buffers.items()]:
             if tensor is not None and key not in module._non_persistent_buffers_set:
                 yield f"{path}.{key}" if path else key, tensor
-
-
-def list_names(names: Collection[str]) -> str:
-    """For a message."""
-    shown = ", ".join(f"`{name}`" for name in sorted(names)[:3])
-    return f"{shown} and {len(names) - 3} more" if len(names) > 3 else shown

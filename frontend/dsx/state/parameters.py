@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 
-from dsx import devices, memory
 from dsx.capture import Graph
+from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
-from dsx.program import Program
-from dsx.ranks import Ranks
+from dsx.native import devices, memory
+from dsx.native.program import Program
+from dsx.native.store import Store
 from dsx.state import stock_optimizers
 from dsx.state.buckets import Bucket, find_member
 from dsx.state.lazy import LazyTensor
 from dsx.state.loss_scale import LossScale
 from dsx.state.names import list_tensors
 from dsx.state.sharded import ShardedTensor
-from dsx.state.store import Store
 
 Slot = tuple[torch.nn.Module, str, torch.nn.Parameter]
 
@@ -129,6 +129,12 @@ class Parameters:
         self.carried: dict[int, tuple[torch.Tensor, int]] = {}
         stock_optimizers.watch()
 
+    def agree_on_deferring(self, ranks: Ranks) -> None:
+        """A budget judged at different sizes must not make ranks defer differently."""
+        self.keeps_deferred = all(
+            ranks.exchange(self.keeps_deferred, "the memory plan")
+        )
+
     def take_carried(
         self, number: int, shape: Sequence[int], dtype: torch.dtype
     ) -> torch.Tensor:
@@ -141,6 +147,11 @@ class Parameters:
             tensor.zero_()
         self.carried[number] = tensor, uses + 1
         return tensor
+
+    def restore_carried(self, carried: dict[int, tuple[torch.Tensor, int]]) -> None:
+        self.carried = {
+            n: (x.to(self._device), uses) for n, (x, uses) in carried.items()
+        }
 
     def list_carried(self) -> list[torch.Tensor]:
         return [tensor for tensor, _ in self.carried.values()]

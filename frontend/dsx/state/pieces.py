@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from dsx.program import Split
-from dsx.ranks import Ranks
+from dsx.distributed.ranks import Ranks
+from dsx.native.program import Split
 
 
 def _list_indices(split: Split, ranks: Ranks) -> torch.Tensor:

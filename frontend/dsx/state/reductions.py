@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dsx.ranks import Ranks
+from dsx.distributed.ranks import Ranks
 from dsx.state.sharded import ShardedTensor, refuse
 
 aten = torch.ops.aten

@@ -6,15 +6,15 @@ piece. `dispatch` has the ops.
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn, Protocol
 
 import torch
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
+from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
-from dsx.ranks import Ranks
 from dsx.state.pieces import Piece
 
 
@@ -81,6 +81,17 @@ def refuse(action: str, place: Place) -> NoReturn:
     )
 
 
+Dispatch = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
+_dispatch: Dispatch
+
+
+def register_dispatch(dispatch: Dispatch) -> Dispatch:
+    """For the function that runs ops on sharded tensors."""
+    global _dispatch
+    _dispatch = dispatch
+    return dispatch
+
+
 class ShardedTensor(torch.Tensor):
     """A sharded parameter, its gradient, or anything computed from them pointwise."""
 
@@ -110,11 +121,9 @@ class ShardedTensor(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        from dsx.state.dispatch import dispatch  # It needs this class.
-
         if not all(issubclass(kind, ShardedTensor) for kind in types):
             return NotImplemented
-        return dispatch(op, args, kwargs or {})
+        return _dispatch(op, args, kwargs or {})
 
     @property
     def counted_piece(self) -> torch.Tensor:

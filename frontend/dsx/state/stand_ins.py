@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
-from dsx.ranks import Ranks
 from dsx.state import owners
 from dsx.state.buckets import find_member
 from dsx.state.deferred import DeferredGradient

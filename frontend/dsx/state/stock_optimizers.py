@@ -10,9 +10,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from dsx.native.store import is_offloaded, release_pages
 from dsx.state.buckets import Member, find_member
 from dsx.state.sharded import ShardedTensor
-from dsx.state.store import is_offloaded, release_pages
 
 
 def is_stock(optimizer: Optimizer) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dsx.capture.structure import Container, Outline, list_fields
-from dsx.capture.watching import MISSING
+from dsx.capture.watch import MISSING
 
 Edits = dict[tuple[int, str, Any], Any]
 """New values, by the number of the container, the kind of member and its key."""

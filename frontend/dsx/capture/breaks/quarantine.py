@@ -17,8 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from dsx.capture.recorder import COLLECTIVES
-from dsx.capture.watching import Opaque, Place, Series, Watch
-from dsx.memory import find_storage
+from dsx.capture.watch import Opaque, Place, Series, Watch
+from dsx.native.memory import find_storage
 
 
 def _list_tensors(value: Any) -> list[Tensor]:

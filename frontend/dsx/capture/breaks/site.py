@@ -15,9 +15,9 @@ from dsx.capture.breaks.policy import Break
 from dsx.capture.breaks.slots import Slots
 from dsx.capture.modes import Modes
 from dsx.capture.structure import Constant, Outline, flatten, unflatten
-from dsx.capture.watching import Place
+from dsx.capture.watch import Place
 from dsx.errors import Error
-from dsx.memory import find_storage
+from dsx.native.memory import find_storage
 
 
 class Operand(NamedTuple):

@@ -9,13 +9,13 @@ from typing import Any
 import sympy
 import torch
 
-from dsx.capture.breaks.fitting import Values, evaluate, fit
-from dsx.capture.breaks.probing import FILLS, Blank, Prober, Sample, Seen
+from dsx.capture.breaks.prober import FILLS, Blank, Prober, Sample, Seen
+from dsx.capture.breaks.shape_fit import Values, evaluate, fit
 from dsx.capture.breaks.site import Site, find_dtype
 from dsx.capture.signals import UnfitError
 from dsx.capture.sizes import Sizes
 from dsx.capture.structure import flatten
-from dsx.capture.watching import Opaque
+from dsx.capture.watch import Opaque
 
 SHAPES_VARY = "returns shapes that depend on values"
 WEIGHTS_CHANGE = "changes a parameter in place"

@@ -17,8 +17,8 @@ from dsx.capture.graph import Graph
 from dsx.capture.locations import Location
 from dsx.capture.log import Log, Meta, Source, Step, Use, Value
 from dsx.capture.modes import Modes
+from dsx.capture.monkeypatch import patched
 from dsx.capture.patches import CHECKPOINT
-from dsx.capture.patching import patched
 from dsx.capture.request import Request
 from dsx.capture.trace import Finished, Trace
 
@@ -69,6 +69,11 @@ class WholeGraph(Graph):
         self.cause = cause
         self.seconds: float | None = None
         self._description = _describe_call(model, request)
+
+    def note_cause(self, cause: Break) -> None:
+        """A later call has had to run this way."""
+        if not self.cause.is_lasting:
+            self.cause = cause
 
     def is_for(self, request: Request) -> bool:
         return _describe_call(self.call.model, request) == self._description

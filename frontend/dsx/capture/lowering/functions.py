@@ -17,7 +17,7 @@ from dsx.capture.lowering.fallback import call_aten
 from dsx.capture.lowering.folding import FoldingBuilder
 from dsx.capture.lowering.rules import RULES, Rule, find_rule
 from dsx.capture.lowering.views import scatter
-from dsx.capture.printing import print_function
+from dsx.capture.printer import print_function
 from dsx.capture.recorder import Node, Ref, map_nested
 from dsx.capture.signals import NeedsStaticError, UntraceableError, attribute, find_path
 from dsx.capture.sizes import Sizes

@@ -1,0 +1,1 @@
+"""The functions that `dsx` exports, a module for each."""

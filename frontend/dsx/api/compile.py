@@ -1,0 +1,181 @@
+"""`dsx.compile`, and the two small functions that a training loop needs beside it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from dsx.api import generate, metrics
+from dsx.api.deepspeed_config import strategy_only
+from dsx.api.deepspeed_config.settings import merge_options
+from dsx.distributed.connections import count_ranks, has_spare_cores, start_distributed
+from dsx.distributed.ranks import Ranks
+from dsx.distributed.topology import survey
+from dsx.errors import Error
+from dsx.model import autograd_requests, divergence, entry, outside_gradients
+from dsx.model.engine import Engine, find_engine, get_engine
+from dsx.native.store import open_file
+from dsx.options import Options, parse_options
+from dsx.planning import auto
+from dsx.state import origins
+from dsx.state.buckets import agree_on_aliases
+from dsx.state.int8 import hold_frozen_in_int8
+from dsx.state.meta import materialization
+from dsx.state.names import list_tensors
+from dsx.state.parameters import check_compilable, copy_from_first_rank, find_device
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def _choose_options(config: Any, keywords: dict[str, Any]) -> Options:
+    if config is None:
+        return parse_options(keywords, count_ranks())
+    settings = strategy_only.interpret_for_compile(config)
+    chosen = parse_options(merge_options(settings, keywords), count_ranks())
+    settings.check_data_ranks(chosen.dp)
+    strategy_only.check_no_accumulation(config, chosen.dp)
+    return chosen
+
+
+def _schedule_loss_scale(engine: Engine) -> None:
+    assert engine.parameters is not None
+    scale, schedule = engine.parameters.loss_scale, engine.options.loss_scale
+    if scale is not None and schedule is not None:
+        scale.follow(schedule)
+
+
+def compile(model: Model, config: Any = None, **options: Any) -> Model:
+    """Makes `model` run as a compiled, distributed program, and returns it.
+
+    All ranks call this, and get rank 0's weights and buffers. Move the model to its
+    device first, or build it on the meta device. It is captured and its parameters are
+    sharded at its first call.
+
+    `config` is a DeepSpeed configuration, as a dict or a path, that sets options too.
+
+    Options:
+        zero: the ZeRO stage, 0 (default) to 3.
+        shard_size: shard within groups of this many ranks, replicate across them.
+        pp: the number of ranks in a pipeline. The job is some number of these.
+        schedule: "1f1b" (default), "gpipe", "interleaved", "zb" or "zbv".
+        cut_at: the name of the module that each stage after the first starts with; by
+            default stages are cut by cost.
+        sp: the number of ranks that share each sequence of one batch.
+        sp_mode: "ulysses" (default) or "ring".
+        tp: the number of ranks that share each layer, and a batch.
+        ep: the number of data ranks that share the experts.
+        precision: "bf16" or "fp16" for 16-bit products and gathers, with fp32 master
+            weights. dsx scales the loss itself.
+        loss_scale: under fp16, a fixed scale, or a dict of its schedule with any of
+            "initial", "window", "hysteresis", "consecutive" and "minimum".
+        frozen_weights: "int8" holds the frozen weights of linear layers so, as suits
+            the base of LoRA. This is lossy.
+        fp8_comm: weights, activations and gradients travel in fp8. This is lossy,
+            as the next three are.
+        fp8_matmul: linear layers multiply in fp8.
+        compress_grads: "int8", "int4", or "loco" for int4 with error feedback.
+        compress_weights: "int8", for the weights that ZeRO gathers.
+        host_copy: at zero=3, each host keeps the gathered weights for the backward,
+            split among its ranks. By default it does with `compress_weights`.
+        averaging: "gradients" (default). With "decentralized" the ranks average their
+            weights instead, and with "shift_one" each does so with one changing peer.
+        broadcast_buffers: as DDP's. By default buffers follow rank 0 before a forward;
+            with False each data rank keeps its own.
+        comm_hook: a function that averages a `dsx.GradientBucket`, in dsx's place.
+        bucket_mb: the size of the buckets that weights and gradients travel in; by
+            default from the model's size and the measured link.
+        memory_budget: what a rank may use, such as "40GiB". dsx computes again,
+            chunks and offloads as little as meets it, and keeps gathered weights with
+            what is left.
+        recompute: "auto" (default) for what the budget or the model's own
+            checkpointing asks, "none", or "full".
+        offload: any of "optimizer", "parameters" and "activations", to keep off the
+            device between their uses.
+        offload_dir: a folder on a disk, which is where a model on the CPU offloads to.
+        auto: dsx chooses whichever of zero, shard_size, schedule, sp_mode, ep and
+            recomputation are not given, by predicted time and memory.
+        example: the data of one whole step, over all ranks: a dict of the model's
+            keywords, or a list of them for `dsx.forward_backward`. With it, `auto`
+            also chooses pp, sp and tp, and so the number of data ranks.
+        cluster: what `auto` plans for: a preset such as "h100", or a file from
+            `dsx calibrate`. By default it measures the ranks at hand.
+        weights: safetensors files or a model's folder, for a model on the meta device.
+            Without it, the model's initialisers give the values.
+        fullgraph: a graph break is an error. By default the module runs eagerly.
+        cuda_graphs: on a GPU, steps of a shape that repeats are replayed as graphs.
+        transport: "auto" (default), "nccl", "shm" or "gloo".
+        timeout: how many seconds to wait for another rank; 1800 by default.
+        dump_dir: a folder for the IR after each phase.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise Error(f"dsx.compile takes a torch.nn.Module, not {type(model).__name__}")
+    chosen = _choose_options(config, options)
+    if find_engine(model):
+        raise Error("this model is already compiled; call dsx.compile on it only once")
+    on_cuda = any(p.is_cuda for p in model.parameters())
+    if materialization.has_meta(model):
+        on_cuda = materialization.choose_device(model).type == "cuda"
+    start_distributed(chosen.timeout, on_cuda)
+    ranks = Ranks(chosen)
+    with ranks.sharing_errors():
+        check_compilable(model)
+        folder = chosen.offload_dir
+        file = None if folder is None else open_file(folder)
+    scale = f" and {chosen.loss_scale}" if chosen.loss_scale else ""
+    buffers = "" if chosen.broadcast_buffers else " and broadcast_buffers=False"
+    offers = ranks.exchange(chosen.to_json() + scale + buffers, "the options")
+    for rank, offer in enumerate(offers):
+        if offer != offers[0]:
+            raise Error(
+                f"rank 0 has the options {offers[0]} but rank {rank} has {offer}; "
+                "pass the same on all ranks"
+            )
+    materialization.give_sources(model, chosen, ranks)
+    with ranks.sharing_errors():
+        device = find_device(model)
+    if device is not None:
+        ranks.use_device(device)
+    shared = list_tensors(model)
+    if not chosen.broadcast_buffers:
+        shared = list(model.named_parameters())
+    copy_from_first_rank(shared, ranks)
+    if chosen.frozen_weights:
+        with ranks.compiling():
+            hold_frozen_in_int8(model)
+    if chosen.tp > 1 or chosen.auto:
+        own = chosen.transport == "gloo" or has_spare_cores()
+        background = all(ranks.exchange(own, "the kind of transport"))
+        chosen = dataclasses.replace(chosen, background_transport=background)
+    engine = Engine(model, survey(model, chosen, ranks), ranks, file)
+    entry.install(engine)
+    engine.startup.after_layout(lambda: _schedule_loss_scale(engine))
+    engine.startup.after_layout(lambda: agree_on_aliases(model, ranks))
+    for parameter in model.parameters():
+        origins.note(parameter)
+    try:
+        auto.attach(engine, options.get("example"))
+    except Error:
+        entry.uninstall(engine)
+        raise
+    metrics.attach(engine)
+    generate.attach(engine)
+    outside_gradients.attach(engine)
+    divergence.attach(engine)
+    autograd_requests.watch()
+    return model
+
+
+def data_shard(model: torch.nn.Module) -> tuple[int, int]:
+    """`(index, count)` for a sampler. Ranks with one index take the same batch."""
+    ranks = get_engine(model, "data_shard").ranks
+    return ranks.data_index, ranks.data_count
+
+
+@contextlib.contextmanager
+def no_sync(model: torch.nn.Module) -> Iterator[None]:
+    """Backwards in the block keep their gradients on the rank, whole and unreduced,
+    until the next backward outside it."""
+    with get_engine(model, "no_sync").scope.deferring():
+        yield

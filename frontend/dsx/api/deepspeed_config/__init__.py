@@ -1,0 +1,1 @@
+"""Reads a DeepSpeed configuration as dsx's options. See docs/from-deepspeed.md."""

@@ -1,0 +1,136 @@
+"""One rank's file: the boxes that fall to it, then an index of them."""
+
+import dataclasses
+import json
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dsx import limits
+from dsx.checkpoint import values
+from dsx.checkpoint.direct import DirectWriter
+from dsx.checkpoint.folder import RankFile
+from dsx.checkpoint.permissions import Permissions, create
+from dsx.distributed.ranks import Ranks
+from dsx.errors import Error
+from dsx.native import memory
+from dsx.native.devices import CPU
+from dsx.native.store import release_pages
+from dsx.state import boxes
+from dsx.state.lazy import LazyTensor
+from dsx.state.sharded import Place, ShardedTensor
+
+# A reader needs this much memory beside what it fills.
+MOST_BOX_BYTES = 16 << 20
+_ALIGNMENT = 64
+
+
+@dataclasses.dataclass
+class _Entry:
+    shape: torch.Size
+    held: torch.Tensor
+    place: Place | None
+
+    def read(self) -> torch.Tensor:
+        return self.held.read() if isinstance(self.held, LazyTensor) else self.held
+
+
+def _check_storable(name: str, tensor: torch.Tensor) -> None:
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    known = plain or isinstance(tensor, ShardedTensor | LazyTensor)
+    dense = tensor.layout == torch.strided and not tensor.is_quantized
+    if not (known and dense) or tensor.is_meta or tensor.is_nested:
+        raise Error(
+            f"`{name}` is a {type(tensor).__name__} with {tensor.layout} and "
+            f"{tensor.dtype} on {tensor.device}, and a checkpoint holds only plain, "
+            "dense tensors with values; convert it first"
+        )
+
+
+class Contribution:
+    """What one rank writes.
+
+    Attributes:
+        surplus: the elements that it holds, less those of the tensors that its trees
+            name. Over all ranks this comes to 0.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._trees: dict[str, Any] = {}
+        self._entries: dict[str, _Entry] = {}
+        self._keys: set[str] = set()
+        self.surplus = 0
+
+    def add(self, scope: str, tree: Any, leader: int, prefix: str = "") -> None:
+        """Some ranks have a `tree` in common. Their `leader` writes it and its whole
+        tensors, and each of them its pieces of the sharded ones."""
+        rank = self._ranks.index
+
+        def keep(name: str, tensor: torch.Tensor) -> str:
+            _check_storable(name, tensor)
+            place = tensor.place if isinstance(tensor, ShardedTensor) else None
+            # A rank cannot have a sharded tensor to itself.
+            first, start = (0, "") if place and scope == "own" else (leader, prefix)
+            key = start + name
+            while key in self._keys:
+                key += "'"
+            self._keys.add(key)
+            self.surplus -= tensor.numel() * (rank == first)
+            if rank == first or (place and place.is_shared_with(first)):
+                self._take(key, tensor, place)
+            return key
+
+        encoded = values.encode(tree, "", keep)
+        if rank == leader:
+            self._trees[scope] = encoded
+
+    def _take(self, key: str, tensor: torch.Tensor, place: Place | None) -> None:
+        held = tensor.counted_piece if isinstance(tensor, ShardedTensor) else tensor
+        self._entries[key] = _Entry(tensor.shape, held.detach(), place)
+        self.surplus += held.numel()
+
+    def take_snapshot(self, allocate: Callable[[int], torch.Tensor]) -> None:
+        """Copies the tensors to the host, so that training may change them."""
+        entries = self._entries.values()
+        sizes = [-(-e.held.nbytes // _ALIGNMENT) * _ALIGNMENT for e in entries]
+        block = allocate(sum(sizes))
+        for entry, room in zip(entries, block.split(sizes), strict=True):
+            held = entry.held
+            copy = room[: held.nbytes].view(held.dtype).view(held.shape)
+            entry.held = copy.copy_(entry.read())
+            release_pages()
+
+    def write(self, path: Path, permissions: Permissions | None) -> RankFile:
+        """Returns when the bytes are on the disk, and lets go of the tensors."""
+        entries, self._entries = self._entries, {}
+        with create(path, permissions) as raw:
+            file = DirectWriter(raw)
+            tensors = {key: _write_entry(file, each) for key, each in entries.items()}
+            index = json.dumps({"trees": self._trees, "tensors": tensors}).encode()
+            if len(index) > limits.INDEX_BYTES:
+                raise Error(
+                    f"what is not a tensor takes {len(index)} bytes in {path.name}, "
+                    f"and the limit is {limits.INDEX_BYTES}; pass large arrays and "
+                    "bytes in `extra` as tensors"
+                )
+            index_at = file.size
+            file.write(index)
+            file.finish()
+        return RankFile(path.name, index_at + len(index), index_at, zlib.crc32(index))
+
+
+def _write_entry(file: DirectWriter, entry: _Entry) -> dict[str, Any]:
+    written = []
+    for whole in boxes.list_boxes(entry.read(), entry.place):
+        for corner, part in boxes.limit(whole, MOST_BOX_BYTES):
+            dense = part.to(CPU).resolve_conj().resolve_neg().contiguous()
+            data = memory.view_bytes(dense).numpy().data
+            written.append([corner, list(part.shape), file.size, zlib.crc32(data)])
+            file.write(data)
+    release_pages()
+    element = str(entry.held.dtype).removeprefix("torch.")
+    return {"shape": list(entry.shape), "element": element, "boxes": written}

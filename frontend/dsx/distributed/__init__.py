@@ -1,0 +1,1 @@
+"""Process groups, connections, topology, and agreement between ranks."""

@@ -1,0 +1,1 @@
+"""Runs compiled programs: their bindings, autograd, pipelines and eager modules."""

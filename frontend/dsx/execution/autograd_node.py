@@ -1,0 +1,141 @@
+"""The node of autograd that stands for a call of a compiled graph."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from dsx.capture import Graph
+from dsx.capture.breaks.whole import WholeGraph
+from dsx.errors import Error
+from dsx.execution.invocation import Invocation, Tensors
+from dsx.execution.outputs import get_plain
+from dsx.native.program import Function
+
+_FROM_FORWARD = ("INPUT", "OUTPUT", "FRAME", "MESSAGE")
+
+
+def call(invocation: Invocation, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The graph's outputs, on which `backward()` works where it should."""
+    if not (torch.is_grad_enabled() and any(invocation.graph.captured.differentiable)):
+        return invocation.list_outputs(invocation.run_forward(inputs))
+    invocation.note_weights()
+    # A new one each time: autograd then orders the stream that calls backward()
+    # after the one that is current now, on which the gradients are written.
+    anchor = torch.empty(0, device=invocation.device, requires_grad=True)
+    return list(CompiledCall.apply(invocation, anchor, *inputs))
+
+
+def is_compiled_call(node: Any) -> bool:
+    return getattr(node, "_forward_cls", None) is CompiledCall
+
+
+class CompiledCall(torch.autograd.Function):
+    """Parameters stay out of autograd, which would cost more than a small step.
+    The anchor stands for them all."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, invocation: Invocation, anchor: torch.Tensor, *inputs: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        tensors = invocation.run_forward(inputs)
+        outputs = invocation.list_outputs(tensors)
+        differentiable = invocation.graph.captured.differentiable
+        ctx.mark_non_differentiable(
+            *(out for out, can in zip(outputs, differentiable, strict=True) if not can)
+        )
+        ctx.set_materialize_grads(False)
+        ctx.invocation = invocation
+        # Set for the time of a backward that names parameters.
+        ctx.request = None
+        ctx.devices = [tensor.device for tensor in inputs]
+        read = {("FRAME", number) for role, number in tensors if role == "FRAME"}
+        for likely in invocation.graph.program.backwards:
+            read.update(likely.positions)
+        kept = {
+            k: t for k, t in tensors.items() if k[0] in _FROM_FORWARD and t is not None
+        }
+        ctx.saved_keys = [key for key in kept if key in read]
+        ctx.save_for_backward(*(kept[key] for key in ctx.saved_keys))
+        # A backward for other cotangents may read more. These stay out of autograd,
+        # which would object to an edit of them even if nothing reads them.
+        ctx.spares = {
+            key: (tensor.detach(), _get_version(tensor))
+            for key, tensor in kept.items()
+            if key not in read and not invocation.graph.expects_all_cotangents
+        }
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():
+            raise Error(
+                "a compiled backward cannot be differentiated again; drop "
+                "create_graph=True, or do this on a model that is not compiled"
+            )
+        invocation: Invocation = ctx.invocation
+        tensors: Tensors = dict(zip(ctx.saved_keys, ctx.saved_tensors, strict=True))
+        arrived = {i: get_plain(c) for i, c in enumerate(cotangents) if c is not None}
+        if not all(map(torch._C._has_storage, arrived.values())):
+            raise Error(
+                "a compiled backward takes one gradient at a time; drop vectorize=True "
+                "or is_grads_batched=True"
+            )
+        keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
+        if invocation.eager is not None:
+            invocation.eager.start_backward(arrived, keeps_graph)
+            arrived = _fill_cotangents(
+                invocation.graph.captured, arrived, invocation.device
+            )
+        program = invocation.find_variant(tuple(arrived)) if arrived else None
+        for function in program.backwards if program else ():
+            tensors.update(_take_spares(ctx.spares, function))
+        if not keeps_graph:
+            ctx.spares.clear()
+        if program and program.backwards:
+            # autograd.grad() for an input asks for no parameter's gradient.
+            anchor, _ = ctx.next_functions[0]
+            wanted = ctx.request or torch._C._will_engine_execute_node(anchor)
+            invocation.run_backward(program, tensors, arrived, wanted)
+        gradients = (
+            None
+            if (grad := tensors.get(("INPUT_GRAD", i))) is None
+            else grad.to(device)
+            for i, device in enumerate(ctx.devices)
+        )
+        return None, None, *gradients
+
+
+def _fill_cotangents(
+    graph: Graph, arrived: dict[int, torch.Tensor], device: torch.device
+) -> dict[int, torch.Tensor]:
+    """Ranks that run a whole model eagerly may each have used other weights."""
+    if not isinstance(graph, WholeGraph):
+        return arrived
+    return {
+        number: arrived[number].to_dense()
+        if number in arrived
+        else torch.zeros(parameter.shape, dtype=parameter.dtype, device=device)
+        for number, parameter in enumerate(graph.slots.parameters)
+        if graph.differentiable[number]
+    }
+
+
+def _get_version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _take_spares(
+    spares: dict[tuple[str, int], tuple[torch.Tensor, int]], function: Function
+) -> Tensors:
+    taken: Tensors = {}
+    for role, number, *_ in function.bindings:
+        if (role, number) in spares:
+            tensor, version = spares[role, number]
+            if _get_version(tensor) != version:
+                raise Error(
+                    f"the model's {role.lower()} {number} was changed in place, but "
+                    "the backward needs it; change a clone() of it instead"
+                )
+            taken[role, number] = tensor
+    return taken

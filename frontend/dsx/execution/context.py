@@ -1,0 +1,116 @@
+"""What a model's programs run on, once its first call has fixed the layout."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from dsx.distributed.agreement import Agreement
+from dsx.distributed.ranks import Ranks
+from dsx.execution.comm_hook import CommHook
+from dsx.native.memory import FramePool
+from dsx.native.program import Program
+from dsx.options import Options
+from dsx.state import owners
+from dsx.state.averaging import Averager
+from dsx.state.parameters import Parameters
+
+
+class Scope:
+    """The blocks that the script is in, for one model."""
+
+    def __init__(self) -> None:
+        # Whether backwards keep their gradients unreduced, as under `dsx.no_sync`.
+        self.is_deferring = False
+        self._gathered_blocks = 0
+        # Whether the model's Python is.
+        self.is_running = False
+
+    @contextlib.contextmanager
+    def _setting(self, name: str, value: bool) -> Iterator[None]:
+        before = getattr(self, name)
+        setattr(self, name, value)
+        try:
+            yield
+        finally:
+            setattr(self, name, before)
+
+    def deferring(self, defers: bool = True) -> contextlib.AbstractContextManager[None]:
+        return self._setting("is_deferring", defers or self.is_deferring)
+
+    @property
+    def is_gathered(self) -> bool:
+        """Whether whole copies stand in for the parameters, as in `dsx.gathered`."""
+        return self._gathered_blocks > 0
+
+    @contextlib.contextmanager
+    def gathered(self) -> Iterator[None]:
+        self._gathered_blocks += 1
+        try:
+            yield
+        finally:
+            self._gathered_blocks -= 1
+
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        return self._setting("is_running", True)
+
+
+class Callbacks(NamedTuple):
+    """What a context needs of the model's engine."""
+
+    # Gives the program for a module that holds no model.
+    compile_update: Callable[[str], Program]
+    # Raises if the options do not allow gradients to stay each rank's own.
+    check_local_gradients: Callable[[], None]
+    # Hears of each backward that adds to `.grad`.
+    note_training: Callable[[], None]
+
+
+class Context:
+    """`program` is the first, whose buckets the `parameters` have."""
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        options: Options,
+        program: Program,
+        parameters: Parameters,
+        scope: Scope,
+        callbacks: Callbacks,
+    ) -> None:
+        self.ranks, self.parameters, self.scope = ranks, parameters, scope
+        self._callbacks = callbacks
+        self.agreement = Agreement(ranks)
+        # By the frame's number: those of different stages differ in size.
+        self.frames = collections.defaultdict[int, FramePool](FramePool)
+        self.comm_hook: CommHook | None = None
+        self.averager: Averager | None = None
+        if options.comm_hook is not None:
+            self.comm_hook = CommHook(options.comm_hook, program.buckets, ranks)
+        if options.averaging != "gradients" and ranks.data_count > 1:
+            in_pairs = options.averaging == "shift_one"
+            self.averager = Averager(
+                parameters.buckets, ranks, in_pairs, callbacks.compile_update
+            )
+
+    def keeps_gradients_local(self) -> bool:
+        """Whether an optimizer wants that of the next backward."""
+        wanted = owners.ask(self.parameters.buckets)
+        # Now, and not when the warm-up is over.
+        if wanted is not None:
+            self._callbacks.check_local_gradients()
+        return bool(wanted) and self.ranks.data_count > 1
+
+    def note_backward(self, trains_all: bool) -> None:
+        """Without `trains_all`, the script has asked for only some gradients."""
+        local = self.keeps_gradients_local()
+        for bucket in self.parameters.buckets:
+            bucket.is_local = local
+        if self.averager is not None:
+            self.averager.note_backward()
+        if trains_all:
+            self._callbacks.note_training()
+
+    def release_frames(self) -> None:
+        for pool in self.frames.values():
+            pool.release_idle()

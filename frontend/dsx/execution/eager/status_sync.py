@@ -1,0 +1,112 @@
+"""After a program with eager modules, the ranks tell each other how those went."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from dsx.distributed.ranks import Ranks
+from dsx.errors import Error
+from dsx.execution.eager.bookmark import Bookmark
+from dsx.execution.eager.callbacks import EagerRun, Misfit
+from dsx.state.ledger import Ledger
+
+
+class MisfitError(Exception):
+    """Raised on all ranks, which have undone the call and are to capture it anew."""
+
+    def __init__(self, misfits: Sequence[Misfit]) -> None:
+        super().__init__(f"`{misfits[0].path}` {misfits[0].why}")
+        self.misfits = misfits
+
+
+def _share(ranks: Ranks, news: dict[str, Any], label: str) -> list[dict[str, Any]]:
+    """Most steps have none, and cost one small collective."""
+    news = {key: value for key, value in news.items() if value}
+    if not ranks.gather(torch.tensor(len(news), device="cpu"), label).any():
+        return [{}] * ranks.count
+    return ranks.exchange(news, label)
+
+
+def _describe_failure(runs: Sequence[EagerRun]) -> str | None:
+    failure = next((run.failure for run in runs if run.failure is not None), None)
+    return None if failure is None else f"{type(failure).__name__}: {failure}"
+
+
+def _raise_failures(runs: Sequence[EagerRun], news: list[dict[str, Any]]) -> None:
+    for run in runs:
+        if (failure := run.failure) is not None:
+            run.failure = None
+            raise failure
+    for rank, each in enumerate(news):
+        if each.get("failure"):
+            raise Error(f"in an eager module, rank {rank} raised {each['failure']}")
+
+
+def _list_misfits(runs: Sequence[EagerRun], is_stale: bool) -> list[Misfit]:
+    misfits = [run.misfit for run in runs if run.misfit is not None]
+    if misfits or not is_stale:
+        return misfits
+    sites = (
+        site
+        for graph in dict.fromkeys(run.graph for run in runs)
+        for site in graph.sites
+    )
+    return [Misfit(site.path, "may change what is read outside it") for site in sites]
+
+
+@contextlib.contextmanager
+def settling_forwards(
+    ranks: Ranks,
+    runs: Sequence[EagerRun],
+    held: Sequence[torch.Tensor],
+    written: Iterable[torch.Tensor],
+    is_alone: bool = False,
+) -> Iterator[None]:
+    """The graphs read `held` from the model, and change `written` in place. With
+    `is_alone` they need no peer, and none may be there."""
+    if not runs:
+        yield
+        return
+    modules = {site.path: site.module for run in runs for site in run.graph.sites}
+    changing = {id(tensor): tensor for tensor in written}
+    steady = [x for x in held if id(x) not in changing and not x.is_inference()]
+    versions = [tensor._version for tensor in steady]
+    bookmark = Bookmark(modules, changing.values(), ranks.device)
+    checks = [graph.call.read_state.snapshot() for graph in {run.graph for run in runs}]
+    yield
+    is_stale = versions != [x._version for x in steady] or any(
+        check() for check in checks
+    )
+    own: dict[str, Any] = {
+        "misfits": _list_misfits(runs, is_stale),
+        "failure": _describe_failure(runs),
+    }
+    news = [own]
+    if not is_alone and ranks.count > 1:
+        news = _share(ranks, own, "how the eager modules' forwards went")
+    # First, since the zeros after a misfit may have caused a failure.
+    if misfits := [Misfit(*each) for rank in news for each in rank.get("misfits", ())]:
+        bookmark.go_back()
+        raise MisfitError(misfits)
+    _raise_failures(runs, news)
+
+
+def settle_backwards(
+    ranks: Ranks, runs: Sequence[EagerRun], ledger: Ledger | None
+) -> None:
+    """A parameter that no rank has reached keeps the `.grad` that it had."""
+    if not runs:
+        return
+    unreached = set.intersection(*(run.list_unreached() for run in runs))
+    own = {"failure": _describe_failure(runs), "unreached": sorted(unreached)}
+    news = _share(ranks, own, "how the eager modules' backwards went")
+    _raise_failures(runs, news)
+    # One stage of a pipeline may be all that knows.
+    by_batch: list[set[str]] = [set() for _ in range(ranks.data_count)]
+    for rank, each in enumerate(news):
+        batch = rank // ranks.team_count % ranks.data_count
+        by_batch[batch].update(each.get("unreached", ()))
+    if ledger is not None:
+        ledger.names -= set.intersection(*by_batch)

@@ -1,0 +1,350 @@
+"""Runs the forward and the backward of one call of a compiled graph."""
+
+import contextlib
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from dsx.capture.breaks.whole import WholeGraph
+from dsx.distributed.agreement import Agreement
+from dsx.distributed.branches import explain_mismatch
+from dsx.errors import Error
+from dsx.execution.compiled_graph import CompiledGraph
+from dsx.execution.context import Context
+from dsx.execution.eager.callbacks import EagerRun
+from dsx.execution.eager.status_sync import settle_backwards, settling_forwards
+from dsx.execution.gradient_request import GradientRequest
+from dsx.execution.outputs import Contents, SplitOutput, get_plain
+from dsx.native import memory
+from dsx.native.program import Function, Program
+from dsx.native.store import release_pages
+from dsx.state.ledger import Ledger
+from dsx.state.loss_scale import downstream, mark_overflow
+from dsx.state.scratch_ledger import ScratchLedger
+
+Tensors = dict[tuple[str, int], torch.Tensor | None]
+"""Tensors by the role and the number of their binding."""
+
+
+class Invocation:
+    """One call of a graph: its sizes, its seed, and the weights that it saw."""
+
+    def __init__(
+        self, context: Context, graph: CompiledGraph, symbols: Sequence[int]
+    ) -> None:
+        self.context = context
+        self._parameters = context.parameters
+        self._buckets = context.parameters.buckets
+        self.device = context.ranks.device
+        self.symbols = tuple(symbols)
+        graph.note_call(self.symbols)
+        self.seed = 0
+        # The outputs that some rank has in pieces, and so all must read or none.
+        self.split: Collection[int] = ()
+        self._trains = torch.is_grad_enabled()
+        # The sizes that its functions have found so far.
+        self._measured: Sequence[int] = ()
+        self._versions: list[int] = []
+        self.graph = graph
+        # Of its last forward, if the graph has breaks.
+        self.eager: EagerRun | None = None
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether this rank evaluates without its peers."""
+        if self._trains or self.context.ranks.batch_sharers > 1:
+            return False
+        forward = self.graph.program.functions["forward"]
+        return not forward.executable.collectives(forward.name, self.symbols)
+
+    def _call_back(
+        self,
+        kind: str,
+        index: int,
+        inputs: list[torch.Tensor],
+        outputs: list[torch.Tensor],
+    ) -> None:
+        if kind == "BUCKET":
+            assert self.context.comm_hook is not None
+            self.context.comm_hook(index, inputs, outputs)
+        else:
+            assert self.eager is not None
+            self.eager.call_back(kind, index, inputs, outputs)
+
+    def adapt(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`tensor` as a program takes it."""
+        plain = get_plain(tensor).resolve_conj().resolve_neg()
+        return memory.move(plain, self.device).contiguous()
+
+    def allocate(self, function: Function, role: str, number: int) -> torch.Tensor:
+        """A tensor for one of the function's bindings."""
+        position = function.positions[role, number]
+        shape = function.shapes(self.symbols)[position]
+        if role == "FRAME":
+            store = self._parameters.store if function.offloads_frames else None
+            # A disk may be full.
+            with self.context.ranks.aborting_on_error():
+                return self.context.frames[number].take(shape[0], self.device, store)
+        return memory.allocate(shape, function.bindings[position].dtype, self.device)
+
+    def run(
+        self, function: Function, tensors: Tensors, ledger: Ledger | None = None
+    ) -> None:
+        """Adds to `tensors` the results that `function` binds."""
+        bound = []
+        shapes = function.shapes(self.symbols)
+        if ledger is not None:
+            tensors.update(ledger.tensors)
+        for (role, number, dtype, written, measured), shape in zip(
+            function.bindings, shapes, strict=True
+        ):
+            if role == "WEIGHTS":
+                tensors[role, number] = self._buckets[number].weights
+            elif role == "WEIGHT_COPY":
+                tensors[role, number] = self._buckets[number].copy
+            elif role == "CARRIED":
+                carried = self._parameters.take_carried(number, shape, dtype)
+                # Gradients that are dropped leave no error behind.
+                lasts = ledger is not None and not isinstance(ledger, ScratchLedger)
+                tensors[role, number] = carried if lasts else carried.clone()
+            elif (role, number) in tensors or measured:
+                pass
+            elif written or 0 in shape:
+                tensors[role, number] = self.allocate(function, role, number)
+            bound.append(tensors.get((role, number)))
+        facts = ledger.facts if ledger else {}
+        deferring = facts.get(("DEFERRING", 0), False)
+        conditions = []
+        for kind, number in function.conditions:
+            if kind == "STALE":
+                conditions.append(self._buckets[number].stale)
+            elif kind in ("REDUCING", "DEFERRING"):
+                conditions.append(deferring == (kind == "DEFERRING"))
+            else:
+                conditions.append(facts.get((kind, number), False))
+        mesh = self.context.ranks.mesh
+        if self._parameters.store.is_on_disk:
+            release_pages()
+        try:
+            self._measured, frames = function.executable.run(
+                function.name,
+                self.symbols,
+                bound,
+                conditions,
+                self.seed,
+                mesh,
+                self._measured,
+                self._call_back,
+            )
+        except Error as error:
+            explain_mismatch(error, self.context.ranks, self.graph.program.gradients)
+            raise
+        for position, frame in frames.items():
+            tensors["FRAME", function.bindings[position].number] = frame
+        for kind, number in function.conditions:
+            if kind == "STALE":
+                self._buckets[number].stale = False
+        if ledger is not None:
+            ledger.note(function)
+
+    def note_weights(self) -> None:
+        """Its backward must find them as they are now."""
+        self._versions = [bucket.get_version() for bucket in self._buckets]
+
+    def find_variant(self, cotangents: tuple[int, ...]) -> Program:
+        local = self.context.keeps_gradients_local()
+        return self.graph.find_variant(cotangents, local, self.context.ranks)
+
+    def list_outputs(self, tensors: Tensors) -> list[Any]:
+        count = len(self.graph.captured.differentiable)
+        return [
+            self._show(number, tensors["OUTPUT", number]) for number in range(count)
+        ]
+
+    def _show(self, number: int, output: Any) -> Any:
+        if number not in self.split:
+            return output
+        shape = output.shape
+        if function := self.graph.gatherers.get(number):
+            shape = function.shapes(self.symbols)[function.positions["OUTPUT", 0]]
+        gather = functools.partial(self._gather, number, function)
+        return SplitOutput(shape, output, Contents(output, gather))
+
+    def _gather(
+        self, number: int, function: Function | None, piece: torch.Tensor
+    ) -> torch.Tensor:
+        mesh = self.context.ranks.mesh
+        assert mesh is not None
+        mesh.agree(
+            f"reads the model's output {number}, of which each rank has a piece", 0
+        )
+        # The backward may read `piece`, and the caller edit the result.
+        return self._apply(function, piece) if function else piece.clone()
+
+    def _apply(self, function: Function, tensor: torch.Tensor) -> torch.Tensor:
+        tensors: Tensors = {("INPUT", 0): self.adapt(tensor)}
+        self.run(function, tensors)
+        result = tensors["OUTPUT", 0]
+        assert result is not None
+        return result
+
+    def adapt_cotangent(self, number: int, cotangent: torch.Tensor) -> torch.Tensor:
+        """The cotangent of an output as it lies on this rank."""
+        cut = self.graph.program.functions.get(f"output{number}_piece")
+        return self.adapt(cotangent) if cut is None else self._apply(cut, cotangent)
+
+    def draw_seed(self) -> int:
+        draws = any(f.random for f in self.graph.program.functions.values())
+        return self.draw_any_seed() if draws else 0
+
+    def draw_any_seed(self) -> int:
+        """Follows torch.manual_seed, and differs from one data rank to the next."""
+        drawn = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+        return (drawn + self.context.ranks.data_index * 0x9E3779B97F4A7C15) % 2**64
+
+    def run_forward(self, inputs: Sequence[torch.Tensor]) -> Tensors:
+        tensors: Tensors = {("INPUT", i): self.adapt(x) for i, x in enumerate(inputs)}
+        with start_eager_runs([self], [inputs]):
+            if self.context.ranks.batch_sharers > 1:
+                agree_on_forwards(self.context.agreement, "a forward", [self], [inputs])
+            else:
+                self.seed = self.draw_seed()
+            self._run_forwards(tensors)
+        self.write_back(inputs, tensors)
+        return tensors
+
+    def _run_forwards(self, tensors: Tensors) -> None:
+        self.run(self.graph.program.functions["forward"], tensors)
+
+    def write_back(self, inputs: Sequence[torch.Tensor], tensors: Tensors) -> None:
+        """Brings what the forward wrote to the caller's own tensors."""
+        for number in self.graph.written_inputs:
+            written = tensors["INPUT", number]
+            if written is not None and written is not inputs[number]:
+                inputs[number].detach().copy_(written)
+            torch.autograd.graph.increment_version(inputs[number])
+
+    def _check_weights(self, function: Function) -> None:
+        for number in function.numbers("WEIGHTS") + function.numbers("WEIGHT_COPY"):
+            bucket = self._buckets[number]
+            if bucket.get_version() != self._versions[number]:
+                raise Error(
+                    f"`{bucket.members[0].name}` or a parameter beside it changed "
+                    "between a forward and its backward. Call backward() before the "
+                    "optimizer's step, or run the forward again"
+                )
+
+    def start_backward(self, program: Program, tensors: Tensors) -> None:
+        if (scale := self._parameters.loss_scale) is not None:
+            tensors["LOSS_SCALE", 0] = scale.start_backward()
+        reaches_inputs = any(f.numbers("INPUT_GRAD") for f in program.backwards)
+        downstream.note_backward(scale, reaches_inputs)
+
+    def open_ledger(self, programs: Sequence[Program]) -> Ledger:
+        backwards = [function for each in programs for function in each.backwards]
+        reductions, deferring = programs[0].reductions, self.context.scope.is_deferring
+        self.context.note_backward(trains_all=True)
+        return Ledger(self._parameters, backwards, reductions, deferring)
+
+    def _choose_ledger(
+        self, program: Program, wanted: bool | GradientRequest
+    ) -> Ledger | None:
+        if not isinstance(wanted, GradientRequest):
+            return self.open_ledger([program]) if wanted else None
+        if wanted.accumulates:
+            if program.gradients <= wanted.list_names(self.context.ranks):
+                return self.open_ledger([program])
+            self.context.note_backward(trains_all=False)
+        return ScratchLedger(self._parameters, program, wanted.add)
+
+    def run_backward(
+        self,
+        program: Program,
+        tensors: Tensors,
+        cotangents: Mapping[int, torch.Tensor],
+        wanted: bool | GradientRequest,
+    ) -> None:
+        """Parameters' gradients that are not `wanted` are computed and dropped."""
+        self._parameters.check_no_hooks()
+        for function in program.backwards:
+            self._check_weights(function)
+        self.start_backward(program, tensors)
+        if not wanted:
+            for number, bucket in enumerate(self._buckets):
+                if not bucket.layout.collected:
+                    tensors["DEFERRED", number] = None
+        ledger = self._choose_ledger(program, wanted)
+        if self.context.ranks.batch_sharers > 1:
+            self.context.agreement.check(
+                "a backward",
+                (self.graph.digest, self.symbols, list(cotangents)),
+                # Eager kernels need not give each rank the same bits.
+                () if type(self.graph.captured) is WholeGraph else cotangents.values(),
+                ledger.names if ledger else (),
+            )
+        for number, cotangent in cotangents.items():
+            tensors["COTANGENT", number] = self.adapt_cotangent(number, cotangent)
+        self._run_backwards(program, tensors, ledger)
+        for (role, _), gradient in (
+            tensors.items() if ("LOSS_SCALE", 0) in tensors else ()
+        ):
+            if role == "INPUT_GRAD" and gradient is not None:
+                mark_overflow(gradient)
+
+    def _run_backwards(
+        self, program: Program, tensors: Tensors, ledger: Ledger | None
+    ) -> None:
+        self.run(program.functions["backward"], tensors, ledger)
+        settle_backwards(self.context.ranks, list_eager_runs([self]), ledger)
+        if ledger is not None:
+            ledger.close()
+
+
+def list_eager_runs(invocations: Sequence[Invocation]) -> list[EagerRun]:
+    return [each.eager for each in invocations if each.eager is not None]
+
+
+def start_eager_runs(
+    invocations: Sequence[Invocation], inputs: Sequence[Sequence[torch.Tensor]]
+) -> contextlib.AbstractContextManager[None]:
+    """Their forwards are to run within the result."""
+    held: list[torch.Tensor] = []
+    written: list[torch.Tensor] = []
+    for each, tensors in zip(invocations, inputs, strict=True):
+        captured = each.graph.captured
+        if captured.has_breaks:
+            each.eager = EagerRun(captured)
+            held += tensors[captured.count_arguments() :]
+            written += [tensors[number] for number in each.graph.written_inputs]
+    runs = [run for run in list_eager_runs(invocations) if run.graph.sites]
+    if not runs:
+        return contextlib.nullcontext()
+    first = invocations[0]
+    return settling_forwards(first.context.ranks, runs, held, written, first.is_alone)
+
+
+def agree_on_forwards(
+    agreement: Agreement,
+    activity: str,
+    invocations: Sequence[Invocation],
+    inputs: Sequence[Sequence[torch.Tensor]],
+    gradients: frozenset[str] = frozenset(),
+) -> None:
+    """Also gives the invocations their seeds: ranks may draw parts of one mask."""
+    outline = [(each.graph.digest, each.symbols) for each in invocations]
+    # Padding a short list repeats its last call.
+    distinct = len({id(tensors) for tensors in inputs})
+    arguments = [
+        tensor
+        for each, tensors in zip(invocations, inputs, strict=True)
+        for tensor in tensors[: each.graph.captured.count_arguments()]
+    ]
+    seeds = [each.draw_seed() for each in invocations]
+    split = {number for each in invocations for number in each.graph.gatherers}
+    agreed = agreement.check(
+        activity, (outline, distinct), arguments, gradients, seeds, split
+    )
+    for each, seed in zip(invocations, agreed.seeds, strict=True):
+        each.seed, each.split = seed, agreed.split

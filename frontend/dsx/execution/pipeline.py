@@ -1,0 +1,189 @@
+"""A whole step of a pipeline, and the plain loop as a step of one micro-batch."""
+
+import copy
+import functools
+import json
+from collections.abc import Sequence
+
+import torch
+
+from dsx.distributed.agreement import Agreement
+from dsx.distributed.ranks import Ranks
+from dsx.errors import Error
+from dsx.execution.compiled_graph import CompiledGraph
+from dsx.execution.context import Context
+from dsx.execution.eager.status_sync import settle_backwards
+from dsx.execution.invocation import (
+    Invocation,
+    Tensors,
+    agree_on_forwards,
+    list_eager_runs,
+    start_eager_runs,
+)
+from dsx.execution.prepared import Prepared
+from dsx.execution.schedule_executor import MicroBatch, spread, walk
+from dsx.native.compiler import compile_module
+from dsx.native.program import Program, Schedule
+from dsx.state.ledger import Ledger
+
+
+@functools.lru_cache(maxsize=64)
+def _compile_schedules(declaration: str, ranks: int, count: int) -> list[Schedule]:
+    text = f"module attributes {{dsx.format = 1}} {{\n{declaration}}}\n"
+    options = json.dumps({"dp": 1, "pp": ranks, "microbatches": count})
+    return compile_module(text, options).schedules
+
+
+class Pipeline:
+    """One rank's part in a model's pipeline."""
+
+    def __init__(self, program: Program, ranks: Ranks, agreement: Agreement) -> None:
+        self._declaration = program.pipeline
+        self._ranks = ranks
+        self._agreement = agreement
+        self.last_schedules = program.schedules
+
+    def _get_schedule(self, count: int) -> Schedule:
+        ranks = self._ranks
+        with ranks.sharing_errors():
+            schedules = _compile_schedules(
+                self._declaration, ranks.pipeline_count, count
+            )
+        self.last_schedules = schedules
+        return schedules[ranks.pipeline_index]
+
+    def _finish_forwards(self, batches: Sequence[MicroBatch]) -> None:
+        spread(self._ranks, batches, lambda p: p.forwards, ("OUTPUT", "INPUT"))
+
+    def _finish_backwards(
+        self, batches: Sequence[MicroBatch], ledger: Ledger | None
+    ) -> None:
+        first = batches[0]
+        runs = list_eager_runs([batch.invocation for batch in batches])
+        settle_backwards(self._ranks, runs, ledger)
+        if ledger is not None:
+            for function in first.program.reductions:
+                own = function.pipeline_rank == self._ranks.pipeline_index
+                if own and not ledger.deferring:
+                    with self._ranks.aborting_on_error():
+                        first.invocation.run(function, {}, ledger)
+            ledger.close()
+        spread(self._ranks, batches, lambda p: p.backwards, ("INPUT_GRAD",))
+
+    def run_forward(self, batch: MicroBatch) -> None:
+        steps = self._get_schedule(1).steps
+        own = [step for step in steps if step.function.startswith("forward")]
+        walk(self._ranks, own, [batch], frees=False)
+        self._finish_forwards([batch])
+
+    def run_backward(self, batch: MicroBatch, ledger: Ledger | None) -> None:
+        steps = self._get_schedule(1).steps
+        own = [step for step in steps if not step.function.startswith("forward")]
+        walk(self._ranks, own, [batch], ledger)
+        self._finish_backwards([batch], ledger)
+
+    def run_step(
+        self, calls: Sequence[Prepared], cotangents: Sequence[torch.Tensor]
+    ) -> torch.Tensor:
+        """The loss of each call. With gradients on, the backward of each loss runs
+        from its cotangent."""
+        trains = torch.is_grad_enabled()
+        adapted: dict[int, torch.Tensor] = {}
+        with self._ranks.sharing_errors():
+            batches = [
+                _start_batch(call, cotangent if trains else None, adapted)
+                for call, cotangent in zip(calls, cotangents, strict=True)
+            ]
+        steps = self._get_schedule(len(calls)).steps
+        programs = list(dict.fromkeys(batch.program for batch in batches))
+        inputs = [call.call.inputs for call in calls]
+        invocations = [batch.invocation for batch in batches]
+        gradients = frozenset[str]().union(*(each.gradients for each in programs))
+        with torch.no_grad():
+            with start_eager_runs(invocations, inputs):
+                activity = "dsx.forward_backward"
+                agree_on_forwards(
+                    self._agreement, activity, invocations, inputs, gradients
+                )
+                ledger = invocations[0].open_ledger(programs) if trains else None
+                walk(self._ranks, steps, batches, ledger)
+                self._finish_forwards(batches)
+            for batch, given in zip(batches, inputs, strict=True):
+                batch.invocation.write_back(given, batch.tensors)
+            if trains:
+                self._finish_backwards(batches, ledger)
+        _pass_gradients_on(batches, inputs)
+        losses = [
+            call.finish(batch.invocation.list_outputs(batch.tensors))
+            for call, batch in zip(calls, batches, strict=True)
+        ]
+        return torch.stack(losses)
+
+
+def _start_batch(
+    call: Prepared, cotangent: torch.Tensor | None, adapted: dict[int, torch.Tensor]
+) -> MicroBatch:
+    """Micro-batches share `adapted`, and so see each other's writes to buffers."""
+    invocation = copy.copy(call.invocation)
+    graph = invocation.graph
+    tensors: Tensors = {}
+    for number, tensor in enumerate(call.call.inputs):
+        if id(tensor) not in adapted:
+            adapted[id(tensor)] = invocation.adapt(tensor.detach())
+        tensors["INPUT", number] = adapted[id(tensor)]
+    # Now, since small tensors made between large temporaries would fragment the heap.
+    for function in graph.program.forwards:
+        for number in function.numbers("OUTPUT"):
+            tensors["OUTPUT", number] = invocation.allocate(function, "OUTPUT", number)
+    if cotangent is None:
+        return MicroBatch(invocation, graph.program, tensors)
+    if not graph.captured.differentiable[0]:
+        raise Error(
+            "the loss depends on nothing that requires a gradient; to evaluate, call "
+            "dsx.forward_backward under torch.no_grad()"
+        )
+    program = invocation.find_variant((0,))
+    for function in program.backwards:
+        if function.numbers("COTANGENT"):
+            seed = invocation.allocate(function, "COTANGENT", 0)
+            tensors["COTANGENT", 0] = seed.copy_(cotangent)
+    invocation.start_backward(program, tensors)
+    return MicroBatch(invocation, program, tensors)
+
+
+def _pass_gradients_on(
+    batches: Sequence[MicroBatch], inputs: Sequence[Sequence[torch.Tensor]]
+) -> None:
+    """To whatever computed the inputs."""
+    pairs = [
+        (tensor, gradient.to(tensor.device))
+        for batch, given in zip(batches, inputs, strict=True)
+        for number, tensor in enumerate(given)
+        if (gradient := batch.tensors.get(("INPUT_GRAD", number))) is not None
+    ]
+    if pairs:
+        tensors, gradients = zip(*pairs, strict=True)
+        torch.autograd.backward(tensors, gradients)
+
+
+class PipelinedInvocation(Invocation):
+    """A call in the plain loop. All ranks get the outputs and the inputs' gradients."""
+
+    def __init__(
+        self,
+        context: Context,
+        graph: CompiledGraph,
+        symbols: Sequence[int],
+        pipeline: Pipeline,
+    ) -> None:
+        super().__init__(context, graph, symbols)
+        self._pipeline = pipeline
+
+    def _run_forwards(self, tensors: Tensors) -> None:
+        batch = MicroBatch(self, self.graph.program, tensors)
+        self._pipeline.run_forward(batch)
+
+    def _run_backwards(
+        self, program: Program, tensors: Tensors, ledger: Ledger | None
+    ) -> None:
+        self._pipeline.run_backward(MicroBatch(self, program, tensors), ledger)

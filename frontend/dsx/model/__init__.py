@@ -1,0 +1,1 @@
+"""What stands behind a compiled model: its engine, graphs, programs and budget."""

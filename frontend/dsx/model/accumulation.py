@@ -1,0 +1,276 @@
+"""Gradient accumulation: several micro-batches with the gradient of one batch.
+
+The Python of all micro-batches runs first, in turn, since a term's weight may depend on
+counts in later ones. Their programs follow.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from dsx.capture import Request
+from dsx.capture.loss_weights import Counts, Totals
+from dsx.distributed.agreement import digest
+from dsx.errors import Error
+from dsx.execution.eager.status_sync import MisfitError
+from dsx.model.engine import Engine
+from dsx.model.entry import find_forward
+from dsx.model.micro_batches import MicroBatch, make_idle, rehearse_counts
+from dsx.state import loss_parameters
+
+LossFunction = Callable[[Any, Any], Tensor]
+
+
+def _read_item(
+    item: Any, loss_fn: LossFunction | None
+) -> tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]:
+    """A micro-batch as the model's arguments and keywords, and the loss's."""
+    if loss_fn is None:
+        if not isinstance(item, Mapping):
+            raise Error(
+                "each micro-batch must be a dict of the model's keywords, not "
+                f"{type(item).__name__}; for (inputs, target) pairs, pass loss_fn"
+            )
+        return (), dict(item), {}
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        raise Error("with loss_fn, each micro-batch must be a pair (inputs, target)")
+    inputs, target = item
+    loss = {"loss_fn": loss_fn, "target": target}
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs), loss
+    return (tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)), {}, loss
+
+
+def _read_items(
+    micro_batches: Iterable[Any], loss_fn: LossFunction | None
+) -> list[Any]:
+    if isinstance(micro_batches, Mapping):
+        raise Error("dsx.forward_backward takes a list of batches; pass [batch]")
+    items = (_read_item(item, loss_fn) for item in micro_batches)
+    if type(micro_batches) in (list, tuple):
+        return list(items)
+    # What yields them may fill the same tensors again.
+    copy = functools.partial(tree_map_only, Tensor, Tensor.clone)
+    return [
+        (copy(a), copy(k), loss and {**loss, "target": copy(loss["target"])})
+        for a, k, loss in items
+    ]
+
+
+def _list_keys(groups: Iterable[Iterable[str]]) -> list[str]:
+    return sorted({key for group in groups for key in group})
+
+
+class _Step:
+    """With a `factor`, that is the weight of each micro-batch's whole loss."""
+
+    def __init__(
+        self, engine: Engine, requests: list[Request], factor: float | None
+    ) -> None:
+        self._engine, self._ranks = engine, engine.ranks
+        self._requests, self._factor = requests, factor
+        self._started: list[MicroBatch] = []
+        self._totals = Totals([], torch.zeros(0))
+        self._rows = 1.0
+        # A rank that runs out keeps its peers company, at no weight.
+        self._count = len(requests)
+
+    def _start_next(self) -> None:
+        engine, started = self._engine, self._started
+        if len(started) >= len(self._requests):
+            started.append(make_idle(engine, started[len(self._requests) - 1]))
+            return
+        request = self._requests[len(started)]
+        started.append(MicroBatch(engine.prepare(request, self._catch_up), request))
+
+    def _catch_up(self) -> None:
+        """A micro-batch that turns eager needs what the earlier ones leave behind."""
+        for batch in self._started:
+            batch.run_early()
+
+    def start(self) -> list[Tensor]:
+        """The result has the parameters that the loss has besides the model's."""
+        while len(self._started) < len(self._requests) and not any(
+            b.is_eager for b in self._started[-1:]
+        ):
+            self._start_next()
+        started, ranks = self._started, self._ranks
+        others = list({id(p): p for b in started for p in b.list_parameters()}.values())
+        own = [
+            len(self._requests),
+            sum(request.rows for request in self._requests),
+            any(batch.writes for batch in started),
+            digest(_list_keys(batch.counts for batch in started)),
+            any(batch.is_eager for batch in started),
+            len(others),
+        ]
+        facts = ranks.gather(torch.tensor(own, device="cpu"), "the micro-batch counts")
+        counts, rows, writes, digests, eager, sizes = facts.T.tolist()
+        if min(counts) == 0 or (any(writes) and min(counts) != max(counts)):
+            raise Error(
+                f"the ranks have {counts} micro-batches. Each needs at least one, and "
+                "a model that updates buffers needs the same number on all"
+            )
+        if min(sizes) != max(sizes):
+            raise Error(
+                f"the ranks' losses use {sizes} parameters that are not the model's; "
+                "use the same on all, or make them a part of the model"
+            )
+        # All ranks that share a batch have counted it.
+        self._count, self._rows = max(counts), sum(rows) / ranks.batch_sharers
+        is_alike = len(set(digests)) == 1
+        self._totals = self._count_all(any(eager), is_alike)
+        return others
+
+    def _list_later_counts(self) -> list[Counts]:
+        """Those of the micro-batches after one that has run eagerly."""
+        rest = self._requests[len(self._started) :]
+        if torch.is_grad_enabled():
+            rehearsed = rehearse_counts(self._engine, rest)
+            if rehearsed is not None:
+                return rehearsed
+        # Or else all forwards come first, which takes the memory of one large batch.
+        while len(self._started) < self._count:
+            self._start_next()
+        return []
+
+    def _count_all(self, is_eager: bool, is_alike: bool) -> Totals:
+        """`is_alike` says that the ranks have the same keys so far. The totals stay on
+        the device, where the targets are counted."""
+        ranks, label = self._ranks, "the counts in the loss"
+        has_more = is_eager and self._count > 1 and self._factor is None
+        later = self._list_later_counts() if has_more else []
+        counts = [*(batch.counts for batch in self._started), *later]
+        keys = _list_keys(counts)
+        if has_more or not is_alike:
+            keys = _list_keys(ranks.exchange(keys, label))
+        own = torch.zeros(len(keys), dtype=torch.float64, device=ranks.device)
+        if not keys:
+            return Totals(keys, own)
+        for each in counts:
+            for key, count in each.items():
+                own[keys.index(key)] += count
+        return Totals(keys, ranks.gather(own, label).sum(0) / ranks.batch_sharers)
+
+    def _get(self, number: int) -> MicroBatch:
+        while len(self._started) <= number:
+            self._start_next()
+        batch = self._started[number]
+        batch.weigh(self._totals, batch.rows / (self._rows or 1), self._factor)
+        return batch
+
+    def _take_back(self, first: int, error: MisfitError) -> None:
+        self._engine.cache.learn(error.misfits)
+        while len(self._started) > first:
+            self._started.pop().take_back(error)
+
+    def _run_pipelined(self) -> Tensor | None:
+        """None if the micro-batches have to go through the stages one at a time."""
+        engine = self._engine
+        while engine.pipeline is not None and not any(
+            b.is_eager for b in self._started
+        ):
+            while len(self._started) < self._count and not any(
+                b.is_eager for b in self._started
+            ):
+                self._start_next()
+            batches = [self._get(number) for number in range(len(self._started))]
+            waits = any(
+                later.needs(b)
+                for n, b in enumerate(batches)
+                for later in batches[n + 1 :]
+            )
+            if waits or any(batch.is_eager for batch in batches):
+                return None
+            weights = torch.stack([batch.weight for batch in batches])
+            # The program averages over the data ranks, and the weights already do.
+            cotangents = (weights * self._ranks.data_count).unbind()
+            try:
+                losses = engine.pipeline.run_step(
+                    [b.get_prepared() for b in batches], cotangents
+                )
+            except MisfitError as error:
+                self._take_back(0, error)
+                earlier = any(p.grad is not None for p in engine.model.parameters())
+                if earlier and torch.is_grad_enabled():
+                    raise Error(
+                        f"{error}, which has spoilt the gradients of this step and "
+                        "those that it added to. Call zero_grad() and repeat the "
+                        "step, which dsx will compile with a wider graph break"
+                    ) from None
+                continue
+            return _add_up(losses, weights)
+        return None
+
+    def _run_in_turn(self) -> Tensor:
+        """With gradients on, each backward runs before the next forward."""
+        engine, number = self._engine, 0
+        assert engine.parameters is not None
+        losses, weights = torch.empty(0), self._totals.values.new_empty(self._count)
+        while number < self._count:
+            batch = self._get(number)
+            try:
+                loss = batch.run()
+            except MisfitError as error:
+                self._take_back(number, error)
+                continue
+            losses = losses if number else loss.new_empty(self._count)
+            losses[number], weights[number] = loss.detach(), batch.weight
+            number += 1
+            if torch.is_grad_enabled():
+                more = engine.parameters.keeps_deferred and number < self._count
+                with engine.scope.deferring(more):
+                    loss.backward((batch.weight * self._ranks.data_count).to(loss))
+            del loss
+        return _add_up(losses, weights)
+
+    def run(self) -> Tensor:
+        """The loss over all ranks."""
+        own = self._run_pipelined()
+        own = self._run_in_turn() if own is None else own
+        self._engine.end_step(self._started[0].terms)
+        whole = self._ranks.gather(own.double() / self._ranks.batch_sharers, "the loss")
+        return whole.sum().to(own.dtype)
+
+    def abandon(self) -> None:
+        for batch in self._started:
+            batch.abandon()
+
+
+def _add_up(losses: Tensor, weights: Tensor) -> Tensor:
+    # The mean over no targets is NaN.
+    total = (losses.to(weights) * weights).masked_fill(weights == 0, 0).sum()
+    return total.to(torch.promote_types(losses.dtype, torch.float32))
+
+
+def run_micro_batches(
+    engine: Engine,
+    micro_batches: Iterable[Any],
+    loss_fn: LossFunction | None,
+    factor: float | None = None,
+) -> Tensor:
+    """With a `factor`, that is the weight of each micro-batch's whole loss."""
+    with engine.ranks.sharing_errors():
+        if engine.scope.is_gathered:
+            raise Error("dsx.forward_backward cannot run inside dsx.gathered")
+        items = _read_items(micro_batches, loss_fn)
+    if isinstance(loss_fn, torch.nn.Module):
+        loss_parameters.share(engine.ranks, list(loss_fn.parameters()))
+    with engine.buffers.around_forward(with_peers=True):
+        forward = find_forward(engine).original
+        requests = [
+            engine.make_request(forward, a, k, True, is_weighted=factor is None, **loss)
+            for a, k, loss in items
+        ]
+        engine.begin_step(requests)
+        step = _Step(engine, requests, factor)
+        try:
+            with loss_parameters.averaging(engine.ranks, step.start()):
+                return step.run()
+        except BaseException:
+            step.abandon()
+            raise

@@ -1,0 +1,80 @@
+"""A model's compiled graphs, the tracer that finds them, and why each was needed."""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+
+from dsx.capture import Graph, Request, Tracer
+from dsx.capture.breaks.whole import WholeGraph
+from dsx.execution.compiled_graph import CompiledGraph
+from dsx.execution.eager.callbacks import Misfit
+
+MAX_GRAPHS = 64
+
+
+class GraphCache:
+    def __init__(self, model: torch.nn.Module, fullgraph: bool) -> None:
+        self._name = type(model).__name__
+        self.tracer = Tracer(model, fullgraph)
+        # The most recently used comes first.
+        self.graphs: list[CompiledGraph] = []
+        self.compiles = 0
+        self.recompile_reasons: list[str] = []
+        # Why graphs were last withdrawn, until the next is compiled.
+        self._withdrawal: str | None = None
+
+    def list_captured(self) -> list[Graph]:
+        return [graph.captured for graph in self.graphs]
+
+    def find_whole(self, request: Request) -> WholeGraph | None:
+        wholes = (each for each in self.list_captured() if isinstance(each, WholeGraph))
+        return next((each for each in wholes if each.is_for(request)), None)
+
+    def use(self, captured: Graph) -> CompiledGraph | None:
+        """None if it has yet to be compiled."""
+        for graph in self.graphs:
+            if graph.captured is captured:
+                self.graphs.remove(graph)
+                self.graphs.insert(0, graph)
+                return graph
+        return None
+
+    def add(self, graph: CompiledGraph, reason: str | None) -> None:
+        reason, self._withdrawal = self._withdrawal or reason, None
+        if self.compiles > 0:
+            way = "dsx.forward_backward" if graph.loss_only else "the model itself"
+            self.recompile_reasons.append(reason or f"the first call of {way}")
+            del self.recompile_reasons[:-MAX_GRAPHS]
+        if isinstance(graph.captured, WholeGraph):
+            warnings.warn(
+                f"dsx runs all of {self._name} eagerly, with all its "
+                f"weights gathered: {graph.captured.cause.reason}. Move that code into "
+                "a small module whose results have fixed shapes; dsx.explain says more",
+                stacklevel=2,
+            )
+        else:
+            self.withdraw(
+                lambda g: isinstance(g, WholeGraph) and not g.cause.is_lasting
+            )
+        self.compiles += 1
+        self.graphs.insert(0, graph)
+        if len(self.graphs) > MAX_GRAPHS:
+            self.graphs.pop()
+            warnings.warn(
+                f"dsx has compiled this model more than {MAX_GRAPHS} times and is "
+                f"dropping old graphs. The last reason: {reason}. Pass values that "
+                "change as tensors",
+                stacklevel=2,
+            )
+
+    def withdraw(self, is_meant: Callable[[Graph], bool]) -> None:
+        self.graphs = [each for each in self.graphs if not is_meant(each.captured)]
+
+    def learn(self, misfits: Sequence[Misfit]) -> None:
+        """Later captures give these modules static sizes, or else break around them."""
+        by_path = {misfit.path: misfit for misfit in misfits}
+        for path, why, may_be_sizes in by_path.values():
+            self.tracer.learn(path, why, may_be_sizes)
+            self._withdrawal = f"`{path}` {why}"
+        self.withdraw(lambda graph: any(site.path in by_path for site in graph.sites))

@@ -1,0 +1,184 @@
+"""One micro-batch of `dsx.forward_backward`, from its Python to its weighted loss."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dsx.capture import EagerResult, Request
+from dsx.capture.breaks.quarantine import Quarantine
+from dsx.capture.breaks.whole import WholeGraph, holding
+from dsx.capture.loss_weights import Counts, Totals, Weighting
+from dsx.capture.terms import Term
+from dsx.capture.watch import Opaque
+from dsx.errors import Error
+from dsx.execution.eager.status_sync import MisfitError
+from dsx.execution.prepared import Prepared
+from dsx.execution.whole_model import gather_weights
+from dsx.model.engine import Engine
+from dsx.state.buckets import find_member
+
+
+def _list_leaves(tensor: Tensor) -> Iterator[Tensor]:
+    """Those to which its gradient flows."""
+    if tensor.requires_grad and tensor.is_leaf:
+        yield tensor
+    nodes, seen = [tensor.grad_fn], {None}
+    while nodes:
+        if (node := nodes.pop()) not in seen:
+            seen.add(node)
+            nodes += [each for each, _ in node.next_functions]
+            yield from [node.variable] if hasattr(node, "variable") else ()
+
+
+class MicroBatch:
+    """Its forward has run if it `is_eager`, and otherwise only its Python has."""
+
+    def __init__(self, started: Prepared | EagerResult, request: Request) -> None:
+        self.request, self.rows = request, request.rows
+        self.is_eager = isinstance(started, EagerResult)
+        self.is_idle = self.writes = False
+        # That of the loss that `run` gives, in which terms may have their own.
+        self.weight = torch.ones(())
+        self._prepared: Prepared | None = None
+        self._loss: Tensor | None = None
+        self._weighting: Weighting | None = None
+        self._weights: Sequence[Tensor] = ()
+        if isinstance(started, EagerResult):
+            self._loss, self._held = started.output, started.observer.held
+            if request.is_weighted:
+                terms = started.observer.find_terms(started.output)
+                self._weighting = Weighting(terms, started.observer)
+        else:
+            self._prepared, call = started, started.call
+            self._held = call.inputs[call.graph.count_arguments() :]
+            assert call.weighted is not None
+            _, self._weighting, self._weights = call.weighted
+            self.writes = bool(started.invocation.graph.written_inputs)
+            call.show_shapes()
+        self.counts = self._weighting.counts if self._weighting else {}
+        self.terms: list[Term] = self._weighting.terms.items if self._weighting else []
+
+    def get_prepared(self) -> Prepared:
+        assert self._prepared is not None
+        return self._prepared
+
+    def list_parameters(self) -> list[Tensor]:
+        """Those that it trains, and no compiled model has."""
+        leaves = (x for tensor in self._held for x in _list_leaves(tensor))
+        return [x for x in leaves if isinstance(x, nn.Parameter) and not find_member(x)]
+
+    def needs(self, earlier: "MicroBatch") -> bool:
+        """Whether it reads a tensor that the other's forward has yet to compute."""
+        pending = earlier._prepared.call.list_pending() if earlier._prepared else []
+        return not self.is_idle and not set(map(id, pending)).isdisjoint(
+            map(id, self._held)
+        )
+
+    def weigh(self, totals: Totals, share: float, factor: float | None) -> None:
+        """`share` is of the rows."""
+        weighting = self._weighting
+        if self.is_idle or weighting is None:
+            self.weight = totals.values.new_full((), 0 if self.is_idle else factor or 0)
+            return
+        weights = weighting.find_weights(totals, share)
+        self.weight = weights[0] if weighting.is_plain else totals.values.new_ones(())
+        if self.is_eager and not weighting.is_plain:
+            assert self._loss is not None
+            dtype = torch.promote_types(self._loss.dtype, torch.float32)
+            self._loss = weighting.apply(
+                [w.to(self._loss.device, dtype) for w in weights]
+            )
+        for room, weight in zip(self._weights, weights, strict=False):
+            room.copy_(weight)
+
+    def run_early(self) -> None:
+        """Its forward, before its weights are known, if it leaves something behind."""
+        prepared = self._prepared
+        if (
+            self.is_idle
+            or prepared is None
+            or self._loss is not None
+            or not prepared.call.has_effects()
+        ):
+            return
+        if self._weights:
+            raise Error(
+                "a micro-batch has to run eagerly, after others whose results it may "
+                "need and whose terms cannot be weighted yet; put it first, or mend "
+                "the graph break"
+            )
+        self._loss = prepared.run()
+
+    def run(self) -> Tensor:
+        loss = self.get_prepared().run() if self._loss is None else self._loss
+        self._loss = self._weighting = None
+        return loss
+
+    def take_back(self, error: MisfitError) -> None:
+        if self.is_idle:
+            return
+        if self._prepared is None or self._loss is not None:
+            raise Error(
+                f"{error}, after a later micro-batch had run. Call zero_grad() and "
+                "repeat the step"
+            )
+        self._prepared.take_back(error)
+
+    def abandon(self) -> None:
+        if self._prepared is not None:
+            self._prepared.call.abandon()
+
+
+class _Unused(torch.autograd.Function):
+    """A loss whose backward reaches the weights' all-gather, but none of the
+    weights."""
+
+    @staticmethod
+    def forward(ctx: Any, *weights: Tensor) -> Tensor:
+        ctx.count = len(weights)
+        return torch.zeros((), device=weights[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, ...]:
+        return (None,) * ctx.count
+
+
+def make_idle(engine: Engine, last: MicroBatch) -> MicroBatch:
+    """One that takes part in the collectives that `last` did, and has no effect."""
+    idle = copy.copy(last)
+    idle.is_idle, idle.counts, idle._loss = True, {}, None
+    if last.is_eager:
+        with engine.running_eagerly(last.request, None) as weights:
+            idle._loss = _Unused.apply(*weights.values())
+    return idle
+
+
+def rehearse_counts(engine: Engine, requests: Sequence[Request]) -> list[Counts] | None:
+    """The counts in the losses of micro-batches that are to run eagerly, from forwards
+    that are then taken back. None if on some rank they could not be."""
+    graph = engine.last.graph
+    assert graph is not None
+    assert isinstance(graph.captured, WholeGraph)
+    invocation, counts = engine.invoke(graph, [], engine.last.rows), []
+    with torch.no_grad():
+        weights = gather_weights(invocation)
+        code, given = ([request.parts[i] for request in requests] for i in (0, 1))
+        try:
+            with (
+                holding(graph.captured.slots, weights),
+                Quarantine(engine.model, engine.ranks.device).entered(code, given),
+                engine.running(),
+            ):
+                for request in requests:
+                    loss, observer = engine.cache.tracer.run_eagerly(request)
+                    counts.append(Weighting(observer.find_terms(loss), observer).counts)
+        # The call itself will raise, on all ranks.
+        except (Exception, Opaque):
+            counts.clear()
+    is_done = torch.tensor(
+        len(counts) == len(requests), dtype=torch.uint8, device="cpu"
+    )
+    return counts if engine.ranks.gather(is_done, "the rehearsal").all() else None

@@ -1,0 +1,192 @@
+"""A loaded program.dsx, as much of it as Python needs to call its functions."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from dsx.native import devices, runtime
+
+DTYPES = {
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "C64": torch.complex64,
+    "C128": torch.complex128,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+}
+
+
+# Program.proto explains the fields of these six.
+class Binding(NamedTuple):
+    role: str
+    number: int
+    dtype: torch.dtype
+    written: bool
+    measured: bool
+
+
+class Condition(NamedTuple):
+    kind: str
+    bucket: int
+
+
+class Split(NamedTuple):
+    axis: int
+    dim: int
+    repeats: int
+    counts: tuple[int, ...]
+    granules: tuple[int, ...]
+
+
+class Step(NamedTuple):
+    kind: str
+    function: str
+    micro_batch: int
+    peer: int
+
+
+class Schedule(NamedTuple):
+    steps: list[Step]
+    stages: str
+    timeline: str
+    idle_percent: int
+
+
+class Demand(NamedTuple):
+    """Bytes on the device; see Demand.h."""
+
+    state: int
+    saved: int
+    temporaries: int
+    passing: int
+
+
+@dataclasses.dataclass(frozen=True)
+class BucketLayout:
+    starts: dict[str, int]
+    dtype: torch.dtype
+    elements: int
+    axis: int | None
+    resident: bool
+    copy_dtype: torch.dtype | None = None
+    holders: tuple[int, ...] = ()
+    collected: bool = False
+    splits: Mapping[str, tuple[Split, ...]] = dataclasses.field(default_factory=dict)
+    trained: bool = True
+    offloaded: tuple[str, ...] = ()
+
+
+class Function:
+    def __init__(self, executable: runtime.Executable, head: dict[str, Any]) -> None:
+        self.executable = executable
+        self.name: str = head["name"]
+        self.kind = self.name.rstrip("0123456789")
+        self.pipeline_rank: int | None = head.get("pipeline_rank")
+        self.sends: list[int] = head["sends"]
+        self.random: bool = head["random"]
+        self.gradients = frozenset[str](head["gradients"])
+        self.bindings = [
+            Binding(
+                b["role"], b["index"], DTYPES[b["type"]], b["written"], b["measured"]
+            )
+            for b in head["bindings"]
+        ]
+        self.offloads_frames = any(
+            b["role"] == "FRAME" and b["offloaded"] for b in head["bindings"]
+        )
+        self.positions = {(b.role, b.number): i for i, b in enumerate(self.bindings)}
+        self.conditions = [
+            Condition(c["kind"], c["bucket"]) for c in head["conditions"]
+        ]
+        self.shapes = functools.lru_cache(maxsize=64)(
+            functools.partial(executable.shapes, self.name)
+        )
+        self._numbers: dict[str, list[int]] = {}
+        for binding in self.bindings:
+            self._numbers.setdefault(binding.role, []).append(binding.number)
+
+    def numbers(self, role: str) -> list[int]:
+        """Which inputs, outputs or buckets the function binds in `role`."""
+        return self._numbers.get(role, [])
+
+
+def _read_split(split: dict[str, Any]) -> Split:
+    counts, granules = (tuple(map(int, split[key])) for key in ("counts", "granules"))
+    return Split(split["axis"], split["dim"], int(split["repeats"]), counts, granules)
+
+
+def _count_demands(
+    executable: runtime.Executable, symbols: tuple[int, ...], accumulates: bool
+) -> list[Demand]:
+    return [Demand(*row) for row in executable.demand(symbols, accumulates)]
+
+
+class Program:
+    def __init__(self, file: bytes, device: torch.device = devices.CPU) -> None:
+        executable = self.executable = devices.load(file, device)
+        outline = json.loads(executable.describe())
+        interface = outline["interface"]
+        self.functions = {
+            head["name"]: Function(executable, head) for head in outline["functions"]
+        }
+        self.forwards = self._select("forward")
+        self.backwards = self._select("backward", "weight_grad")
+        self.reductions = self._select("reduce")
+        self.gradients = frozenset[str]().union(*(f.gradients for f in self.backwards))
+        axes = interface["mesh"]
+        self.axis_names: list[str] = [axis["name"] for axis in axes]
+        self.mesh = [
+            (a["name"], a["ranks"]) for a in axes if not (a["among"] or a["parts"])
+        ]
+        self.joints = [axis["name"] for axis in axes if axis["parts"]]
+        self.groups = [(a["name"], a["among"]) for a in axes if a["among"]]
+        self.pipeline: str = interface["pipeline"]
+        self.schedules = [
+            Schedule(
+                [Step(**step) for step in schedule["steps"]],
+                *(schedule[field] for field in Schedule._fields[1:]),
+            )
+            for schedule in interface["schedules"]
+        ]
+        self.layout: str = interface["layout"]
+        self.keeps_deferred: bool = interface["keeps_deferred"]
+        self.memory_plan = tuple(map(int, interface["memory_plan"]))
+        self.demands = functools.lru_cache(maxsize=64)(
+            functools.partial(_count_demands, executable)
+        )
+        self.remarks: list[str] = interface["remarks"]
+        self.buckets = [
+            BucketLayout(
+                {member["name"]: int(member["start"]) for member in bucket["members"]},
+                DTYPES[bucket["type"]],
+                int(bucket["elements"]),
+                bucket.get("axis"),
+                bucket["resident"],
+                DTYPES.get(bucket.get("copy_type")),
+                tuple(bucket["holders"]),
+                bucket["collected"],
+                {
+                    member["name"]: tuple(map(_read_split, member["splits"]))
+                    for member in bucket["members"]
+                    if member["splits"]
+                },
+                bucket["trained"],
+                tuple(bucket["offloaded"]),
+            )
+            for bucket in interface["buckets"]
+        ]
+
+    def _select(self, *kinds: str) -> list[Function]:
+        return [each for each in self.functions.values() if each.kind in kinds]

@@ -1,1 +1,0 @@
-"""Runs programs whose functions are spread over the ranks of a pipeline."""

@@ -1,0 +1,102 @@
+"""The tensors in safetensors files, of which a rank reads only the boxes it needs."""
+
+import contextlib
+import functools
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+
+from dsx import limits
+from dsx.errors import Error
+from dsx.native.devices import CPU
+from dsx.state import boxes
+from dsx.state.lazy import Contents, LazyTensor
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+
+
+def _list_in_folder(folder: Path) -> list[Path]:
+    """In the order of `from_pretrained`: a folder may hold other sets of weights."""
+    if (folder / _SINGLE).exists():
+        return [folder / _SINGLE]
+    if (folder / _INDEX).exists():
+        return _list_in_index(folder / _INDEX)
+    if found := sorted(folder.glob("*.safetensors")):
+        return found
+    raise Error(
+        f"weights: {folder} has no .safetensors file. For a checkpoint of dsx.save, "
+        "leave `weights` out and call dsx.load; convert other files with "
+        "save_pretrained"
+    )
+
+
+def _list_in_index(index: Path) -> list[Path]:
+    remedy = "pass the .safetensors files themselves as `weights`"
+    try:
+        text = limits.read_file(index, limits.LISTING_BYTES, remedy)
+        names = json.loads(text)["weight_map"].values()
+        return [index.parent / name for name in sorted(set(names))]
+    except RecursionError:
+        raise Error(f"weights: the index {index} nests too deeply; {remedy}") from None
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise Error(f"weights: cannot read the index {index}: {error!r}") from None
+
+
+def _list_files(paths: Paths) -> list[Path]:
+    files = []
+    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        if not isinstance(given, str | os.PathLike):
+            raise Error(f"weights must be paths, not {type(given).__name__}")
+        path = Path(given).expanduser().absolute()
+        if not path.exists():
+            raise Error(
+                f"weights: {path} does not exist. dsx downloads nothing; "
+                "huggingface_hub.snapshot_download gives the folder for a name"
+            )
+        if path.is_dir():
+            files += _list_in_folder(path)
+        else:
+            files += _list_in_index(path) if path.suffix == ".json" else [path]
+    return list(dict.fromkeys(files))
+
+
+@contextlib.contextmanager
+def _open(file: Path) -> Iterator[Any]:
+    """Anew for each use: the pages of an open file count as the process's memory."""
+    try:
+        with safetensors.safe_open(file, "pt") as opened:
+            yield opened
+    except (OSError, safetensors.SafetensorError) as error:
+        raise Error(
+            f"weights: cannot read {file} as safetensors: {error}. It must stay in "
+            "place until the model's first call"
+        ) from None
+
+
+def _fill(file: Path, key: str, own: Sequence[boxes.Box]) -> None:
+    with _open(file) as opened:
+        tensor = opened.get_slice(key)
+        for corner, values in own:
+            values.copy_(tensor[boxes.index(corner, values.shape) or ...])
+
+
+def open_tensors(paths: Paths) -> dict[str, LazyTensor]:
+    tensors: dict[str, LazyTensor] = {}
+    for file in _list_files(paths):
+        with _open(file) as opened:
+            for key in opened.keys():  # noqa: SIM118 (it is no dict)
+                if key in tensors:
+                    raise Error(f"weights: {file} has `{key}`, as an earlier file does")
+                part = opened.get_slice(key)
+                shape = part.get_shape()
+                dtype: torch.dtype = (part[:0] if shape else part[...]).dtype
+                contents = Contents(functools.partial(_fill, file, key))
+                tensors[key] = LazyTensor(contents, shape, dtype, CPU)
+    return tensors
