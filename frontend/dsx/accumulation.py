@@ -83,6 +83,7 @@ class _Step:
         self._rows = 1.0
         # A rank that runs out keeps its peers company, at no weight.
         self._count = len(requests)
+        self._is_uneven = False
 
     def _start_next(self) -> None:
         engine, started = self._engine, self._started
@@ -127,7 +128,7 @@ class _Step:
             )
         # All ranks that share a batch have counted it.
         self._count, self._rows = max(counts), sum(rows) / ranks.batch_sharers
-        is_alike = len(set(digests)) == 1
+        self._is_uneven, is_alike = min(counts) < self._count, len(set(digests)) == 1
         self._totals = self._count_all(any(eager), is_alike)
         return others
 
@@ -165,6 +166,8 @@ class _Step:
         while len(self._started) <= number:
             self._start_next()
         batch = self._started[number]
+        if self._is_uneven and not batch.is_eager:
+            batch.get_prepared().invocation.gather_at_once()
         batch.weigh(self._totals, batch.rows / (self._rows or 1), self._factor)
         return batch
 

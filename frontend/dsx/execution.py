@@ -45,6 +45,7 @@ class Invocation:
         self.seed = 0
         # The outputs that some rank has in pieces, and so all must read or none.
         self.split: Collection[int] = ()
+        self._gathers_at_once = False
         self._trains = torch.is_grad_enabled()
         # The sizes that its functions have found so far.
         self._measured: Sequence[int] = ()
@@ -167,6 +168,10 @@ class Invocation:
             self._show(number, tensors["OUTPUT", number]) for number in range(count)
         ]
 
+    def gather_at_once(self) -> None:
+        """For outputs that the ranks could not all read later."""
+        self._gathers_at_once = True
+
     def _show(self, number: int, output: Any) -> Any:
         if number not in self.split:
             return output
@@ -174,6 +179,8 @@ class Invocation:
         if function := self.graph.gatherers.get(number):
             shape = function.shapes(self.symbols)[function.positions["OUTPUT", 0]]
         gather = functools.partial(self._gather, number, function)
+        if self._gathers_at_once:
+            return gather(output)
         return SplitOutput(shape, output, Contents(output, gather))
 
     def _gather(

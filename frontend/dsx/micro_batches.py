@@ -21,7 +21,8 @@ def _list_leaves(tensor: Tensor) -> Iterator[Tensor]:
     """Those to which its gradient flows."""
     if tensor.requires_grad and tensor.is_leaf:
         yield tensor
-    nodes, seen = [tensor.grad_fn], {None}
+    nodes: list[Any] = [tensor.grad_fn]
+    seen: set[Any] = {None}
     while nodes:
         if (node := nodes.pop()) not in seen:
             seen.add(node)

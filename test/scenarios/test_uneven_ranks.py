@@ -14,10 +14,19 @@ from eager import (
     assert_gradients_match,
     assert_weights_match,
     backward_on_both,
+    compile_beside_eager,
     forward_backward_on_both,
     get_rank,
 )
-from ranked import build_mlp, check_layouts, draw, on_ranks, square_loss, step_all
+from ranked import (
+    WIDTH,
+    build_mlp,
+    check_layouts,
+    draw,
+    on_ranks,
+    square_loss,
+    step_all,
+)
 
 build_llama = functools.partial(models.build, "llama")
 
@@ -174,3 +183,27 @@ def test_generate_may_reach_past_forward_and_needs_peers_only_for_shards():
             plain = copy.deepcopy(model)
         if get_rank() == 0:
             torch.testing.assert_close(plain.generate(x, steps), expected)
+
+
+class Keeping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+        self.kept = []
+
+    def forward(self, x):
+        hidden = self.up(x).tanh()
+        self.kept.append(hidden.detach())
+        return self.down(hidden).square().mean()
+
+
+@pytest.mark.full
+@on_ranks(4)
+def test_split_tensors_that_are_kept_from_uneven_micro_batches():
+    model, oracle = compile_beside_eager(Keeping(), tp=2, timeout=20)
+    batches = [{"x": draw(n)} for n in range(1 + dsx.data_shard(model)[0])]
+    dsx.forward_backward(model, batches)
+    for batch in batches:
+        oracle(**batch)
+    torch.testing.assert_close(model.kept, oracle.kept)

@@ -106,7 +106,8 @@ def _freeze_call(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """A script's own generator may stand for fixed values, such as a projection that no
     file holds. So its state is kept, and it advances as it would have on the CPU."""
     own = kwargs.get("generator")
-    if own is None or own.device != CPU or own._cdata == torch.default_generator._cdata:
+    default: Any = torch.default_generator
+    if own is None or own.device != CPU or own._cdata == default._cdata:
         return function, tree_map(_freeze, (tuple(args), kwargs))
 
     def fill(value: Any) -> Any:
