@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dsx.capture.breaks.site import Site
-from dsx.capture.breaks.whole import WholeGraph
+from dsx.capture.whole_graph import WholeGraph
 from dsx.errors import Error
 from dsx.execution.compiled_graph import CompiledGraph
 from dsx.model.engine import Engine, get_engine

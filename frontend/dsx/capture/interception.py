@@ -16,9 +16,9 @@ from torch.utils import _device
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from dsx.capture import randomness, reads
-from dsx.capture.breaks.eager_modules import EagerModules
 from dsx.capture.calls import Calls, OwnFaultError
 from dsx.capture.constructors import Constructors
+from dsx.capture.eager_modules import EagerModules
 from dsx.capture.evaluation import Unavailable
 from dsx.capture.log import SIZE_QUERIES, freeze, name_function
 from dsx.capture.observer import Observer, needs_copy

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from dsx.capture.breaks.eager_modules import EagerModules
 from dsx.capture.breaks.policy import Break, Breaks
 from dsx.capture.calls import Calls
+from dsx.capture.eager_modules import EagerModules
 from dsx.capture.ending import FAILED, Call, plan_ending
 from dsx.capture.evaluation import materialize, settle
 from dsx.capture.graph import Fit

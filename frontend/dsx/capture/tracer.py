@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from dsx.capture.breaks.policy import Break, Breaks
-from dsx.capture.breaks.whole import WholeGraph
 from dsx.capture.ending import Call
 from dsx.capture.fakes import find_device
 from dsx.capture.graph import Fit, Graph
@@ -19,6 +18,7 @@ from dsx.capture.observer import Observer
 from dsx.capture.request import Request
 from dsx.capture.session import EagerResult, Host, Memory, Session
 from dsx.capture.tracked import Owner
+from dsx.capture.whole_graph import WholeGraph
 from dsx.errors import Error
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from dsx.capture import Graph
-from dsx.capture.breaks.whole import WholeGraph
+from dsx.capture.whole_graph import WholeGraph
 from dsx.errors import Error
 from dsx.execution.invocation import Invocation, Tensors
 from dsx.execution.outputs import get_plain

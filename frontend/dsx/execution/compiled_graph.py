@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from dsx.capture import Graph
-from dsx.capture.breaks.whole import WholeGraph
+from dsx.capture.whole_graph import WholeGraph
 from dsx.distributed.agreement import digest
 from dsx.distributed.ranks import Ranks
 from dsx.execution.output_flow import OutputFlow

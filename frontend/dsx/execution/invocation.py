@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dsx.capture.breaks.whole import WholeGraph
+from dsx.capture.whole_graph import WholeGraph
 from dsx.distributed.agreement import Agreement
 from dsx.distributed.branches import explain_mismatch
 from dsx.errors import Error

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from dsx.capture import Request, randomness
-from dsx.capture.breaks.whole import WholeGraph, holding
+from dsx.capture.whole_graph import WholeGraph, holding
 from dsx.execution import autograd_node
 from dsx.execution.eager.callbacks import EagerRun, summarize_bits
 from dsx.execution.eager.status_sync import settling_forwards

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dsx.capture import Graph
-from dsx.capture.breaks.whole import WholeGraph
+from dsx.capture.whole_graph import WholeGraph
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 from dsx.execution.compiled_graph import CompiledGraph

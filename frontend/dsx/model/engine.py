@@ -10,8 +10,8 @@ import torch
 
 from dsx.capture import EagerResult, Fit, Host, Request
 from dsx.capture.breaks.policy import Break
-from dsx.capture.breaks.whole import WholeGraph
 from dsx.capture.terms import Term
+from dsx.capture.whole_graph import WholeGraph
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 from dsx.execution.compiled_graph import CompiledGraph

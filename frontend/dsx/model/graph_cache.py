@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from dsx.capture import Graph, Request, Tracer
-from dsx.capture.breaks.whole import WholeGraph
+from dsx.capture.whole_graph import WholeGraph
 from dsx.execution.compiled_graph import CompiledGraph
 from dsx.execution.eager.callbacks import Misfit
 

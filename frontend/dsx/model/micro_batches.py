@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from dsx.capture import EagerResult, Request
 from dsx.capture.breaks.quarantine import Quarantine
-from dsx.capture.breaks.whole import WholeGraph, holding
 from dsx.capture.loss_weights import Counts, Totals, Weighting
 from dsx.capture.terms import Term
 from dsx.capture.watch import Opaque
+from dsx.capture.whole_graph import WholeGraph, holding
 from dsx.errors import Error
 from dsx.execution.eager.status_sync import MisfitError
 from dsx.execution.prepared import Prepared

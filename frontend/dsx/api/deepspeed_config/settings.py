@@ -9,12 +9,12 @@ from torch.optim import Optimizer
 
 from dsx.api.deepspeed_config.checks import Checked
 from dsx.api.deepspeed_config.keys import KEYS
+from dsx.api.deepspeed_config.monitors import Monitors
+from dsx.api.deepspeed_config.optimizers import choose_optimizer
 from dsx.api.deepspeed_config.reader import Source, describe, read
 from dsx.api.deepspeed_config.recipes import Recipe
+from dsx.api.deepspeed_config.schedules import choose_scheduler
 from dsx.api.deepspeed_config.strategy import choose_options
-from dsx.deepspeed.monitors import Monitors
-from dsx.deepspeed.optimizers import choose_optimizer
-from dsx.deepspeed.schedules import choose_scheduler
 from dsx.errors import Error
 
 _BATCH, _MICRO = "train_batch_size", "train_micro_batch_size_per_gpu"

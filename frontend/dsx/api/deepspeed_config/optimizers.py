@@ -7,6 +7,7 @@ import torch
 from dsx import optim
 from dsx.api.deepspeed_config.checks import Checked
 from dsx.api.deepspeed_config.keys import Block, Refused, Unneeded
+from dsx.api.deepspeed_config.lion import Lion
 from dsx.api.deepspeed_config.recipes import (
     Recipe,
     describe_arguments,
@@ -14,7 +15,6 @@ from dsx.api.deepspeed_config.recipes import (
     take_params,
 )
 from dsx.api.deepspeed_config.values import BETAS, FLAG, NUMBER
-from dsx.deepspeed.lion import Lion
 
 _COMPILED = ("Adam", "AdamW", "SGD", "Lamb", "OneBitAdam", "ZeroOneAdam", "OneBitLamb")
 # Those whose step is elementwise, and so works on shards.
