@@ -4,6 +4,7 @@ Each check takes the device first, and runs on every rank. The tests run them on
 doubles of a GPU, and scripts/gpu-check on a real one.
 """
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -399,6 +400,14 @@ def check_host_tensors(device):
         assert_same_results(model, oracle, [x], 1e-5)
     assert model(x).is_cpu
     assert model.calls.item() == 3
+
+
+def check_default_device(device):
+    model = compile_on(device, Function(lambda x: (x + 1, torch.ones(len(x)))))
+    for default in (None, device, None):
+        with default or contextlib.nullcontext():
+            _, made = model(torch.ones(2, device=device))
+        assert made.device == (default or torch.device("cpu"))
 
 
 def check_nccl_joins(device):

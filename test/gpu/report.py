@@ -104,6 +104,7 @@ def list_checks(gpus, has_nccl):
             (ranks, checks.check_no_waiting, options, forbid_waiting),
             (ranks, checks.check_side_stream, {"zero": 3}),
             (1, checks.check_host_tensors),
+            (1, checks.check_default_device),
             (1, checks.check_nccl_alone),
             (1, checks.check_dropout_in_graphs),
             (1, checks.check_long_attention_in_graphs),

@@ -96,6 +96,7 @@ def test_ops(part):
         checks.check_dropout,
         checks.check_dropout_in_graphs,
         checks.check_host_tensors,
+        checks.check_default_device,
         checks.check_fp8_matmul,
         checks.check_nccl_alone,
         checks.check_parking,

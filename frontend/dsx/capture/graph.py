@@ -15,6 +15,7 @@ from dsx.capture import ir
 from dsx.capture.breaks.reach import Reach
 from dsx.capture.log import Kind, Step, Use
 from dsx.capture.lowering import declare, lower
+from dsx.capture.modes import find_default_device
 from dsx.capture.printing import print_module
 from dsx.capture.trace import Trace
 from dsx.native import runtime
@@ -45,6 +46,7 @@ class Graph:
         self.differentiable = trace.differentiable
         self.output_devices = [output.device for output in trace.outputs]
         self._takes_gradients = torch.is_grad_enabled()
+        self._default_device = find_default_device()
         self.remarks = remarks
         # By the index of their ops.
         self.sites = trace.sites
@@ -134,6 +136,8 @@ class Graph:
         """Or else the reason why it is wrong for these tensors' sizes, or the mode."""
         if (grad := torch.is_grad_enabled()) != self._takes_gradients:
             return f"gradient mode is {grad}, not {not grad}"
+        if (device := find_default_device()) != self._default_device:
+            return f"the default device is {device}, not {self._default_device}"
         values: dict[int, int] = {}
         labels: dict[int, str] = {}
         for name, dims in zip(self._names, self._dimensions, strict=True):

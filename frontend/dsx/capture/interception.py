@@ -21,6 +21,7 @@ from dsx.capture.calls import Calls, OwnFaultError
 from dsx.capture.constructors import Constructors
 from dsx.capture.evaluation import Unavailable
 from dsx.capture.log import SIZE_QUERIES, freeze, name_function
+from dsx.capture.modes import find_default_device
 from dsx.capture.observing import Observer, needs_copy
 from dsx.capture.patches import Tripwire, WatchedGenerator, get_apply
 from dsx.capture.purity import describe_callable
@@ -246,8 +247,9 @@ class Interceptor(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in _NEED_MEMORY:
             raise UntraceableError(f"`{name}` needs a tensor's memory")
-        if _device.CURRENT_DEVICE and func in _device._device_constructors():
-            kwargs = kwargs | {"device": kwargs.get("device") or _device.CURRENT_DEVICE}
+        if func in _device._device_constructors() and kwargs.get("device") is None:
+            default = find_default_device()
+            kwargs = kwargs if default is None else kwargs | {"device": default}
         leaves = list_leaves((args, kwargs))
         if self._constructors.owns(leaves):
             return self._constructors.run(func, args, kwargs)

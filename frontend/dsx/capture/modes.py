@@ -45,6 +45,12 @@ class Modes(NamedTuple):
             yield
 
 
+def find_default_device() -> torch.device | None:
+    """That of `with torch.device(...)`, or of `torch.set_default_device`."""
+    modes = reversed(_get_current_function_mode_stack())
+    return next((mode.device for mode in modes if type(mode) is DeviceContext), None)
+
+
 def find_listener() -> str | None:
     """Names what the caller has set up to see or change each op, if anything."""
     if torch._C._are_functorch_transforms_active():
