@@ -218,7 +218,7 @@ class ZeroOneAdam(_Compressing):
     Up to `var_freeze_step`, some steps are exact and the others exchange one bit for
     each element of the gradient. The gap between exact steps doubles after every
     `var_update_scaler` of them. From then on ranks step alone, and at intervals
-    exchange one bit for each element of the way that they have gone. The interval
+    exchange one bit for each element of the accumulated local update. The interval
     doubles every `local_step_scaler` steps, up to `local_step_clipper`.
     """
 
