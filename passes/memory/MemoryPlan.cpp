@@ -65,8 +65,13 @@ public:
     while (!recomputeToFit(plan))
       if (broken || !giveUpMore(plan))
         return broken ? failure() : refuse();
-    if (isFirst && !awaitsTraining())
+    if (isFirst && !awaitsTraining()) {
       spendRest(plan, optional);
+      // Resident weights let a plan recompute more, and later compiles, which
+      // start from those, must find the turns that this one has.
+      if (failed(fixTurns()))
+        return failure();
+    }
     if (broken)
       return failure();
     return plan;

@@ -36,6 +36,9 @@ def train_from_files(folder, name, layouts):
         dsx.compile(model, weights=folder, **options)
         check_step(name, model, oracle)
         expected = dict(oracle.named_parameters()) | dict(oracle.named_buffers())
+        # After a forward, batch statistics are each rank's own until the next.
+        with torch.no_grad():
+            model.eval()(**models.batch(name, 2, 6, 0))
         torch.testing.assert_close(read_state(model), expected)
 
 
