@@ -55,6 +55,11 @@ def test_a_first_program_under_a_budget_reduces_in_the_order_of_later_ones():
     check([draw_case(172)], most_refusals=0)
 
 
+@pytest.mark.full
+def test_a_rank_that_cannot_meet_the_budget_in_the_agreed_layout_tells_its_peers():
+    check([draw_case(191)], most_refusals=0)
+
+
 def test_a_wrong_weight_of_a_micro_batch_is_noticed(monkeypatch):
     step = {"loop": "forward_backward", "shapes": [[(2, 4, 3), (3, 9, 3)]]}
     case = {"seed": 0, "options": {}, "model": {}, "blocks": [], "steps": [step]}

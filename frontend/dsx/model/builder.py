@@ -115,5 +115,7 @@ class Builder:
         if self._layout != program.layout or self._size_hints != own:
             with ranks.compiling():
                 graph = self.build(captured, loss_only, own, count)
+        # Or a rank that has failed just now would be awaited until the timeout.
+        ranks.exchange(None, "the agreed layout")
         ranks.arrange(graph.program.mesh, graph.program.groups, program.joints)
         return graph
