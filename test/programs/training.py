@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch.nn.utils import get_total_norm
 
 import dsx
+from dsx.capture.whole_graph import WholeGraph
+from dsx.model.engine import get_engine
 from eager import (
     assert_tensors_match,
     clipped_step_on_both,
@@ -29,8 +31,9 @@ TIMEOUT = 60
 _buffers = weakref.WeakKeyDictionary()
 
 
-# Of the norm of all that is compared. Weights are then not updated.
-_ROUNDING = {"bf16": 0.1, "fp16": 0.02}
+# Of the norm of all that is compared; seeds 0 to 299 reach 0.018 and 0.0012. Weights
+# are then not updated.
+_ROUNDING = {"bf16": 0.03, "fp16": 0.003}
 
 
 def _assert_all_match(found, expected, precision):
@@ -225,12 +228,18 @@ def train(case):
     torch.manual_seed(case["seed"])
     network = Network(case["model"], case["blocks"])
     options = {"timeout": TIMEOUT, **case["options"]}
+    # The call that meets it runs eagerly as a whole.
+    skipped = dict(enumerate(case["blocks"])).get(case["steps"][0].get("skips_block"))
+    meets_break_late = skipped is not None and skipped["kind"] == "break"
     # What runs eagerly for no cause would match the oracle, and prove nothing.
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-        warnings.filterwarnings("error", "dsx runs all of")
+        action = "ignore" if meets_break_late else "error"
+        warnings.filterwarnings(action, "dsx runs all of")
         if options.get("offload_dir"):
             options["offload_dir"] = folder
         model, oracle = compile_beside_eager(network, **options)
         _take_steps(case, model, oracle)
+    graphs = get_engine(model, "").cache.list_captured()
+    assert not any(isinstance(g, WholeGraph) and g.cause.is_lasting for g in graphs)
     if all(block["kind"] != "break" for block in case["blocks"]):
         assert dsx.explain(model).graph_breaks == 0, str(dsx.explain(model))
