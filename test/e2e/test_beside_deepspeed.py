@@ -16,7 +16,8 @@ from torch.utils.data import TensorDataset
 
 import models
 from dsx.api.deepspeed_config.settings import interpret
-from dsx.state.loss_scale import LossScale, parse_schedule
+from dsx.options.scale_schedule import parse_schedule
+from dsx.state.loss_scale import LossScale
 from launch import launch
 
 pytestmark = pytest.mark.full

@@ -375,7 +375,7 @@ def test_ranks_exit_cleanly_with_work_queued():
 
 _CRASHING_SCRIPT = """
 import torch, checks, test_doubles
-from dsx.engine import get_engine
+from dsx.model.engine import get_engine
 device = test_doubles.install()
 model = checks.compile_on(device, checks.Decoder(), pp=2, timeout=1000)
 model(**checks.move(checks.make_batch(2, 5, 0), device)).item()
