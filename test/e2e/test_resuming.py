@@ -31,7 +31,7 @@ def train(name, model, optimizer, scheduler, steps, place=None):
     losses = []
     for step in steps:
         whole = models.batch(name, ROWS, 7 + step % 2, step)
-        batch = {key: rows[index::count] for key, rows in whole.items()}
+        batch = {key: rows[index::count].contiguous() for key, rows in whole.items()}
         if place:
             loss = model(**batch).loss
             loss.backward()
