@@ -91,7 +91,7 @@ def load_and_save(path):
 def test_a_killed_rank_loses_no_checkpoint(tmp_path, kills):
     """Only rank 0 runs most of folder.py, which makes a save count."""
     path, chance = tmp_path / "run", random.Random(0)
-    files = ["checkpoint/writing.py", "checkpoint/folder.py", "dsx/execution.py"]
+    files = ["checkpoint/writer.py", "checkpoint/folder.py", "execution/invocation.py"]
     starts, saved = [], 0
     for number in range(kills):
         file = files[number % 3]
