@@ -233,19 +233,22 @@ def test_what_was_not_recorded_is_refused():
 
 
 BUILT_BEFORE_THE_IMPORT = """
-import torch
-stock, edited = (torch.nn.Linear(2, 2, device="meta") for _ in range(2))
-torch.nn.init.ones_(edited.weight)
-norm = torch.nn.BatchNorm1d(2, device="meta")
+import sys, torch, safetensors.torch
+edited, saved = (torch.nn.Linear(2, 2, bias=False, device="meta") for _ in range(2))
+edited.weight.data.fill_(1)
 import dsx
-print(bool(dsx.compile(stock.double()).weight.abs().max() < 1))
-assert dsx.compile(norm).running_var.eq(1).all()
-dsx.compile(edited).weight.sum()
+safetensors.torch.save_file({{"weight": torch.eye(2)}}, {path!r})
+print(dsx.compile(saved, weights={path!r}).weight.sum().item())
+with torch.device("meta"):
+    later = torch.nn.Linear(2, 2)
+    later.weight.data.fill_(1)
+print(dsx.compile(later).weight.sum().item())
+dsx.compile(edited.double()).weight.sum()
 """
 
 
-@pytest.mark.full
-def test_a_model_from_before_the_import_is_refused_if_it_was_edited():
-    (result,) = launch_script(1, BUILT_BEFORE_THE_IMPORT)
-    assert result.stdout == "True\n"
-    assert "before dsx could see it; import dsx first" in result.stderr
+def test_a_model_from_before_the_import_needs_files(tmp_path):
+    path = str(tmp_path / "model.safetensors")
+    (result,) = launch_script(1, BUILT_BEFORE_THE_IMPORT.format(path=path))
+    assert result.stdout == "2.0\n4.0\n"
+    assert "dsx did not record; import dsx first" in result.stderr

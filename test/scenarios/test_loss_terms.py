@@ -244,6 +244,34 @@ def test_a_divisor_that_may_be_the_batch_is_refused():
     _check(*compile_beside_eager(model), 0, 2, 9, length=4)
 
 
+class Listed(Tagger):
+    def forward(self, items):
+        return self.loss([self.layers(x) for x in items])
+
+
+def test_a_list_that_may_hold_samples_or_views():
+    x = _draw()["x"]
+    samples, views = list(x), (x, x.flip(1))
+
+    def check(loss, whole, parts):
+        model, oracle = compile_beside_eager(Listed(loss))
+        dsx.forward_backward(model, [{"items": part} for part in parts])
+        oracle(whole).backward()
+        assert_gradients_match(model, oracle)
+
+    def each(zs):
+        return sum(z.square().mean() for z in zs)
+
+    def largest(zs):
+        return torch.stack([z.max() for z in zs]).sum() / len(zs) / 2
+
+    check(lambda zs: torch.cat(zs).square().mean(), samples, [samples[:2], samples[2:]])
+    for loss in (each, largest):
+        with pytest.raises(dsx.Error, match="list holds samples or views"):
+            check(loss, samples, [samples[:2], samples[2:]])
+    check(each, views, [tuple(v[:2] for v in views), tuple(v[2:] for v in views)])
+
+
 def test_eager_micro_batches_whose_effects_cannot_be_rehearsed(tmp_path):
     with (tmp_path / "log").open("w+") as file:
         model = Tagger(

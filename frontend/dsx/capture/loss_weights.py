@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -78,15 +78,6 @@ def _apply_floor(step: Step, given: Any, count: Tensor) -> Tensor:
     )
 
 
-def _refuse(term: Term) -> NoReturn:
-    raise Error(
-        f"{term.location.quote()}this term of the loss divides a sum by {term.doubt}, "
-        "and dsx.forward_backward cannot tell whether that would grow with the batch. "
-        "If it would, write the term with .mean(); if not, pass the divisor to the "
-        "model as a number"
-    )
-
-
 class Weighting:
     """For one micro-batch. `counts` has its own, by the keys of the terms."""
 
@@ -98,7 +89,9 @@ class Weighting:
         self._floors: dict[str, list[Floor]] = {}
         for term in terms.items:
             if term.doubt:
-                _refuse(term)
+                raise Error(
+                    f"{term.location.quote()}this term of the loss {term.doubt}"
+                )
             if term.count and term.key not in self.counts:
                 floors = self._floors[term.key] = []
                 self.counts[term.key] = self._measure(term.count, floors)

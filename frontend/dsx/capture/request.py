@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,14 @@ def _find_loss(output: Any) -> Any:
     if hasattr(output, "loss"):
         return output.loss
     return output[0] if isinstance(output, (tuple, list)) and output else output
+
+
+def _find_lists(value: Any) -> Iterator[list[Any]]:
+    if type(value) is list:
+        yield value
+    elif isinstance(value, tuple | Mapping):
+        for item in value if isinstance(value, tuple) else value.values():
+            yield from _find_lists(item)
 
 
 class Request:
@@ -67,6 +75,21 @@ class Request:
     @property
     def rows(self) -> int:
         return next((len(t) for t in self.tensors.values() if t.dim() > 0), 1)
+
+    def list_items(self) -> list[list[set[str]]]:
+        """For each list among the arguments, the names of the tensors in each item.
+        Empty unless the first tensor is in a list, which may then hold the samples."""
+        names = {id(tensor): name for name, tensor in self.tensors.items()}
+        lists = [
+            [
+                {names[id(x)] for x in list_leaves(item) if id(x) in names}
+                for item in each
+            ]
+            for each in _find_lists(self.parts[1])
+        ]
+        lists = [each for each in lists if any(each)]
+        first = next((n for n, t in self.tensors.items() if t.dim() > 0), None)
+        return lists if lists and any(first in item for item in lists[0]) else []
 
     @property
     def elements(self) -> int:

@@ -19,6 +19,17 @@ from dsx.capture.locations import Location
 from dsx.capture.log import Log, Source, Step
 from dsx.capture.request import COUNT, Request
 
+_DIVISOR = (
+    "divides a sum by {}, and dsx.forward_backward cannot tell whether that would grow "
+    "with the batch. If it would, write the term with .mean(); if not, pass the "
+    "divisor to the model as a number"
+)
+SAMPLES_OR_VIEWS = (
+    "and dsx.forward_backward cannot tell whether that list holds samples or views of "
+    "one batch. Pass views as a tuple; for samples, call the model and backward() for "
+    "each micro-batch"
+)
+
 
 @dataclass
 class Term:
@@ -33,9 +44,12 @@ class Term:
     key: str = ""
     # Whether it takes the count over all micro-batches in the place of its own.
     is_quotient: bool = False
-    # What it divides a sum by, if that would make a mean of it in a batch that lay
-    # otherwise.
+    # Why its weight cannot be told, if it cannot.
     doubt: str = ""
+
+    @property
+    def is_by_rows(self) -> bool:
+        return self.count is None and not self.is_sum
 
     def describe(self) -> str:
         by = f"weighted by {self.count.basis.value if self.count else 'rows'}"
@@ -150,6 +164,18 @@ def _divides_by_list(step: Step, request: Request) -> bool:
     return is_division and step.args[-1] in map(len, lists)
 
 
+def _list_arguments(log: Log, position: int) -> set[str | None]:
+    """The names of those on which the step at `position` depends."""
+    roots: set[int] = set()
+    for step in reversed(log.steps[: position + 1]):
+        results = (log.values[number].root for number in (*step.made, *step.writes))
+        if not roots or not roots.isdisjoint(results):
+            roots.update(log.values[number].root for number in step.reads)
+    return {
+        log.values[n].name for n in roots if log.values[n].source is Source.ARGUMENT
+    }
+
+
 def find_terms(
     log: Log, loss: int, request: Request, device: str, inference: Inference
 ) -> Terms:
@@ -165,7 +191,13 @@ def find_terms(
     across = search.double_columns(inference) if sums else None
     for term in sums:
         if across is not None and _divides_by_size(across, term.position):
-            term.doubt = "the size of dimension 1"
+            term.doubt = _DIVISOR.format("the size of dimension 1")
         elif _divides_by_list(log.steps[term.position], request):
-            term.doubt = "the length of a list"
+            term.doubt = _DIVISOR.format("the length of a list")
+    if lists := request.list_items():
+        for term in terms:
+            names = _list_arguments(log, term.position)
+            used = (sum(bool(item & names) for item in each) for each in lists)
+            if not term.is_sum and 1 in used:
+                term.doubt = f"is of one item in a list, {SAMPLES_OR_VIEWS}"
     return Terms(loss, len(log.steps), root, terms)

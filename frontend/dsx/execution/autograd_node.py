@@ -1,6 +1,6 @@
 """The node of autograd that stands for a call of a compiled graph."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from dsx.capture.whole_graph import WholeGraph
 from dsx.errors import Error
 from dsx.execution.invocation import Invocation, Tensors
 from dsx.execution.outputs import get_plain
+from dsx.native.memory import get_version
 from dsx.native.program import Function
 
 _FROM_FORWARD = ("INPUT", "OUTPUT", "FRAME", "MESSAGE")
@@ -60,7 +61,7 @@ class CompiledCall(torch.autograd.Function):
         # A backward for other cotangents may read more. These stay out of autograd,
         # which would object to an edit of them even if nothing reads them.
         ctx.spares = {
-            key: (tensor.detach(), _get_version(tensor))
+            key: (tensor.detach(), get_version(tensor))
             for key, tensor in kept.items()
             if key not in read and not invocation.graph.expects_all_cotangents
         }
@@ -121,10 +122,6 @@ def _fill_cotangents(
     }
 
 
-def _get_version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def _take_spares(
     spares: dict[tuple[str, int], tuple[torch.Tensor, int]], function: Function
 ) -> Tensors:
@@ -132,10 +129,21 @@ def _take_spares(
     for role, number, *_ in function.bindings:
         if (role, number) in spares:
             tensor, version = spares[role, number]
-            if _get_version(tensor) != version:
+            if get_version(tensor) != version:
                 raise Error(
                     f"the model's {role.lower()} {number} was changed in place, but "
                     "the backward needs it; change a clone() of it instead"
                 )
             taken[role, number] = tensor
     return taken
+
+
+def list_edges(roots: Iterable[tuple[Any, int]]) -> Iterator[tuple[Any, int]]:
+    """Those of autograd's graph that a backward from `roots` can reach."""
+    edges, seen = list(roots), {None}
+    while edges:
+        node, _ = edge = edges.pop()
+        yield edge
+        if node not in seen:
+            seen.add(node)
+            edges += node.next_functions

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from dsx.capture import Request
 from dsx.capture.loss_weights import Counts, Totals
+from dsx.capture.terms import SAMPLES_OR_VIEWS
 from dsx.distributed.agreement import digest
 from dsx.errors import Error
 from dsx.execution.eager.status_sync import MisfitError
@@ -65,6 +66,16 @@ def _list_keys(groups: Iterable[Iterable[str]]) -> list[str]:
     return sorted({key for group in groups for key in group})
 
 
+def _find_rows_per_item(requests: list[Request]) -> int:
+    """A digest of that ratio, or -1 if it varies. While it is the same, it makes no
+    difference to the shares whether a list holds the samples."""
+    ratios = {
+        request.rows / len(lists[0]) if (lists := request.list_items()) else 0
+        for request in requests
+    }
+    return abs(digest(ratios.pop())) if len(ratios) == 1 else -1
+
+
 class _Step:
     """With a `factor`, that is the weight of each micro-batch's whole loss."""
 
@@ -108,9 +119,11 @@ class _Step:
             digest(_list_keys(batch.counts for batch in started)),
             any(batch.is_eager for batch in started),
             len(others),
+            any(t.is_by_rows for batch in started for t in batch.terms),
+            _find_rows_per_item(self._requests),
         ]
         facts = ranks.gather(torch.tensor(own, device="cpu"), "the micro-batch counts")
-        counts, rows, writes, digests, eager, sizes = facts.T.tolist()
+        counts, rows, writes, digests, eager, sizes, by_rows, ratios = facts.T.tolist()
         if min(counts) == 0 or (any(writes) and min(counts) != max(counts)):
             raise Error(
                 f"the ranks have {counts} micro-batches. Each needs at least one, and "
@@ -120,6 +133,11 @@ class _Step:
             raise Error(
                 f"the ranks' losses use {sizes} parameters that are not the model's; "
                 "use the same on all, or make them a part of the model"
+            )
+        if any(by_rows) and (min(ratios) < 0 or min(ratios) != max(ratios)):
+            raise Error(
+                "a term of the loss is weighted by rows, but the first tensor is in a "
+                f"list, {SAMPLES_OR_VIEWS}"
             )
         # All ranks that share a batch have counted it.
         self._count, self._rows = max(counts), sum(rows) / ranks.batch_sharers

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from dsx.errors import Error
-from dsx.execution.autograd_node import is_compiled_call
+from dsx.execution.autograd_node import is_compiled_call, list_edges
 from dsx.execution.gradient_request import GradientRequest
 from dsx.model import outside_gradients
 from dsx.state.buckets import Member, find_member
@@ -52,16 +52,11 @@ def _find_calls(
 ) -> dict[Any, set[int]]:
     """The compiled calls that a backward can reach, and by which of their outputs."""
     calls: dict[Any, set[int]] = {}
-    edges, seen = list(map(_find_edge, roots)), {None}
-    while edges:
-        node, number = edges.pop()
+    for node, number in list_edges(map(_find_edge, roots)):
         if is_compiled_call(node):
             calls.setdefault(node, set()).add(number)
-        if node not in seen:
-            seen.add(node)
-            if wanted and hasattr(node, "variable"):
-                _check_leaf(node, wanted)
-            edges += node.next_functions
+        if wanted and hasattr(node, "variable"):
+            _check_leaf(node, wanted)
     return calls
 
 

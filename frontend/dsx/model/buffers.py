@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from dsx.distributed.agreement import digest
 from dsx.distributed.ranks import Ranks
 from dsx.execution.context import Scope
-from dsx.native.memory import view_bytes
+from dsx.native.memory import get_version, view_bytes
 from dsx.state.lazy import LazyTensor
 from dsx.state.parameters import Parameters, list_modules
 
@@ -57,12 +57,8 @@ def _get_elements(buffer: Tensor) -> Tensor:
     return buffer.data.as_strided(shape, buffer.stride())
 
 
-def _get_version(buffer: Tensor) -> int:
-    return 0 if buffer.is_inference() else buffer._version
-
-
 def _stamp(buffers: Buffers) -> list[tuple[int, int]]:
-    return [(id(buffer), _get_version(buffer)) for buffer in buffers.values()]
+    return [(id(buffer), get_version(buffer)) for buffer in buffers.values()]
 
 
 class _Pack:
@@ -227,7 +223,7 @@ class BufferSync:
             own = pack.read()
             first = own.clone()
             self._ranks.broadcast(first, _LABEL, blocking=False)
-            versions = list(map(_get_version, pack.buffers.values()))
+            versions = list(map(get_version, pack.buffers.values()))
             self._copies.append(_Copy(pack, versions, own, first))
 
     def _take_copies(self, modules: Holders) -> None:
@@ -242,7 +238,7 @@ class BufferSync:
                 now = _get_elements(buffer)
                 if (
                     present.get(name) is not buffer
-                    or _get_version(buffer) != version
+                    or get_version(buffer) != version
                     or (now.shape, now.dtype, now.device)
                     != (was.shape, was.dtype, was.device)
                 ):

@@ -14,6 +14,7 @@ from dsx.capture.terms import Term
 from dsx.capture.watch import Opaque
 from dsx.capture.whole_graph import WholeGraph, holding
 from dsx.errors import Error
+from dsx.execution.autograd_node import list_edges
 from dsx.execution.eager.status_sync import MisfitError
 from dsx.execution.prepared import Prepared
 from dsx.execution.whole_model import gather_weights
@@ -25,13 +26,8 @@ def _list_leaves(tensor: Tensor) -> Iterator[Tensor]:
     """Those to which its gradient flows."""
     if tensor.requires_grad and tensor.is_leaf:
         yield tensor
-    nodes: list[Any] = [tensor.grad_fn]
-    seen: set[Any] = {None}
-    while nodes:
-        if (node := nodes.pop()) not in seen:
-            seen.add(node)
-            nodes += [each for each, _ in node.next_functions]
-            yield from [node.variable] if hasattr(node, "variable") else ()
+    nodes = (node for node, _ in list_edges([(tensor.grad_fn, 0)]))
+    yield from (node.variable for node in nodes if hasattr(node, "variable"))
 
 
 class MicroBatch:
@@ -157,11 +153,19 @@ def make_idle(engine: Engine, last: MicroBatch) -> MicroBatch:
     return idle
 
 
+def _on_all_ranks(engine: Engine, holds: bool) -> bool:
+    own = torch.tensor(holds, dtype=torch.uint8, device="cpu")
+    return bool(engine.ranks.gather(own, "the rehearsal").all())
+
+
 def rehearse_counts(engine: Engine, requests: Sequence[Request]) -> list[Counts] | None:
     """The counts in the losses of micro-batches that are to run eagerly, from forwards
     that are then taken back. None if on some rank they could not be."""
     graph = engine.last.graph
     assert graph is not None
+    is_eager = isinstance(graph.captured, WholeGraph)
+    if not _on_all_ranks(engine, is_eager):
+        return None
     assert isinstance(graph.captured, WholeGraph)
     invocation, counts = engine.invoke(graph, [], engine.last.rows), []
     with torch.no_grad():
@@ -179,7 +183,4 @@ def rehearse_counts(engine: Engine, requests: Sequence[Request]) -> list[Counts]
         # The call itself will raise, on all ranks.
         except (Exception, Opaque):
             counts.clear()
-    is_done = torch.tensor(
-        len(counts) == len(requests), dtype=torch.uint8, device="cpu"
-    )
-    return counts if engine.ranks.gather(is_done, "the rehearsal").all() else None
+    return counts if _on_all_ranks(engine, len(counts) == len(requests)) else None

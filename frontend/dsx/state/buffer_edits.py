@@ -13,16 +13,13 @@ from torch.nn.modules.module import (
 )
 
 from dsx.distributed.ranks import WORLD, Ranks
+from dsx.native.memory import get_version
 from dsx.state.fingerprints import take_fingerprint
 
 
 def _is_plain(buffer: Any) -> bool:
     is_dense = type(buffer) is Tensor and buffer.layout == torch.strided
     return is_dense and not buffer.is_quantized
-
-
-def _get_version(buffer: Tensor) -> int:
-    return 0 if buffer.is_inference() else buffer._version
 
 
 class _Slot:
@@ -42,7 +39,7 @@ class _Slot:
         """Edits count from now on."""
         self._noted = buffer = self.get()
         if _is_plain(buffer):
-            self._version, self._noted_values = _get_version(buffer), buffer.detach()
+            self._version, self._noted_values = get_version(buffer), buffer.detach()
             self._fingerprint = take_fingerprint(buffer)
 
     def look_for_edit(self) -> None:
@@ -51,7 +48,7 @@ class _Slot:
         buffer = self.get()
         if _is_plain(buffer) and _is_plain(self._noted) and not self.is_edited:
             self.is_edited = (
-                _get_version(self._noted) != self._version
+                get_version(self._noted) != self._version
                 or take_fingerprint(self._noted_values) != self._fingerprint
                 or not _is_cast(buffer, self._noted_values)
             )

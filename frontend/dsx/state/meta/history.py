@@ -17,16 +17,14 @@ class History:
     """It lives as long as its storage, or as another's that has read it.
 
     Attributes:
-        unseen_writes: how many came before the steps: 0 if it was made blank, and its
-            version if it is older than dsx's import. None if an op that was not
-            recorded made it.
+        was_blank: whether it is known to have had no values before the steps.
         is_default: whether no more than a module's initialiser has written it last.
         awaits_library: whether transformers has yet to pass it by.
     """
 
     nbytes: int
     steps: list["Step"] = dataclasses.field(default_factory=list)
-    unseen_writes: int | None = None
+    was_blank: bool = False
     is_default: bool = True
     awaits_library: bool = True
 

@@ -31,8 +31,6 @@ _REMEDY = (
     "the meta device"
 )
 
-_VERSIONS = torch._C.DispatchKey.ADInplaceOrView
-
 Choice = Callable[[Any], bool]
 """Whether to run a method that initialises."""
 
@@ -153,7 +151,7 @@ class Initializers:
                 "built in; compile a module that holds that whole model"
             )
         before = step.target
-        is_blank = before.length == 0 and before.history.unseen_writes is not None
+        is_blank = before.length == 0 and before.history.was_blank
         target.copy_(self._run(name, target, lambda m: is_blank or _is_library(m)))
 
     def _has_library(self, name: str) -> bool:
@@ -169,20 +167,15 @@ class Initializers:
         self._seed_for(name)
         if view.length:
             return self._run(name, values.data, _is_deferred)
-        if (unseen := view.history.unseen_writes) is None:
+        if not view.history.was_blank:
             raise Error(f"`{name}` comes from an op that dsx did not record; {_REMEDY}")
-        values = self._run(name, values.data, bool)
-        if unseen > values._version:
-            raise Error(f"`{name}` was initialised before dsx could see it; {_REMEDY}")
-        return values
+        return self._run(name, values.data, bool)
 
     def fill(self, name: str, own: Sequence[boxes.Box]) -> None:
         def draw(blank: int) -> torch.Tensor:
             try:
                 with (
                     recorder.paused(),
-                    # Within an op on a lazy tensor, versions would not be counted.
-                    torch._C._SetExcludeDispatchKeyGuard(_VERSIONS, False),
                     torch.inference_mode(False),
                     torch.no_grad(),
                     torch.random.fork_rng(devices=[]),

@@ -8,7 +8,6 @@ to it. What any other op makes has a history of unknown origin.
 
 import contextlib
 import functools
-import gc
 import sys
 import threading
 import types
@@ -145,7 +144,7 @@ def _note_op(op: Any, args: Any, kwargs: Any, results: Any) -> None:
     source = View.take(args[0]).history if op in _COPIES and _is_meta(args[0]) else None
     if op._opname.startswith(_BLANKS) or (source and not source.steps):
         history = View.take(made[0][1]).history
-        history.unseen_writes = source.unseen_writes if source else 0
+        history.was_blank = source is None or source.was_blank
         return
     function, arguments = _freeze_call(op, args, kwargs)
     for number, tensor in made:
@@ -333,21 +332,9 @@ def _note_registration(module: torch.nn.Module, name: str, tensor: Any) -> None:
         _watch_edits()
 
 
-def _note_earlier_tensors() -> None:
-    """Of those from before dsx's import, all that is known is their versions."""
-    kinds = {id(torch.Tensor), id(torch.nn.Parameter)}
-    for tensor in [each for each in gc.get_objects() if id(type(each)) in kinds]:
-        if _is_meta(tensor):
-            history = View.take(tensor).history
-            version = 0 if tensor.is_inference() else tensor._version
-            history.unseen_writes = max(history.unseen_writes or 0, version)
-            _watch_edits()
-
-
 @functools.cache
 def watch() -> None:
     """From before any model is built, as a rule."""
-    _note_earlier_tensors()
     _watch_device_context()
     _watch_moves()
     register_module_parameter_registration_hook(_note_registration)
