@@ -110,7 +110,7 @@ class Entrant:
         changes = [(e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]"]
         passing = max(itertools.accumulate(size for _, size in sorted(changes)))
         report = dsx.explain(self.model)
-        kinds = ("weight", "gradient", "deferred", "frame", "arena")
+        kinds = ("weight", "gradient", "deferred", "activation", "arena")
         state = (t for each in self.optimizer.state.values() for t in each.values())
         return (
             passing

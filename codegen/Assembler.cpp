@@ -12,7 +12,7 @@ proto::ElementType elementCode(Type type) {
   return encodeElement(type).value_or(proto::F32);
 }
 
-/// The backward of a module, and what that computes again, are the module's.
+/// The backward of a module, and what that recomputes, are the module's.
 StringRef findModule(Location location) {
   if (auto fused = dyn_cast<FusedLoc>(location);
       fused && !fused.getLocations().empty())
@@ -62,7 +62,8 @@ int32_t Assembler::getCondition(proto::Condition::Kind kind, int32_t bucket) {
 }
 
 int32_t Assembler::addBuffer(const Storage &storage,
-                             const FrameBytes &frameBytes, SizeTable &sizes) {
+                             const ActivationBytes &activationBufferBytes,
+                             SizeTable &sizes) {
   int32_t index = function.buffers_size();
   if (!storage.role) {
     proto::Buffer &buffer = *function.add_buffers();
@@ -82,9 +83,9 @@ int32_t Assembler::addBuffer(const Storage &storage,
   binding.set_role(*storage.role);
   binding.set_index(static_cast<int32_t>(storage.index));
   binding.set_offloaded(storage.offloaded);
-  if (storage.role == proto::Binding::FRAME) {
+  if (storage.role == proto::Binding::ACTIVATIONS) {
     binding.set_type(proto::U8);
-    Size bytes = frameBytes.at(storage.index);
+    Size bytes = activationBufferBytes.at(storage.index);
     binding.add_sizes(sizes.add(bytes));
     binding.set_measured(bytes.findMeasured().has_value());
     return index;
@@ -96,7 +97,8 @@ int32_t Assembler::addBuffer(const Storage &storage,
 }
 
 void Assembler::finish(std::deque<Storage> &storages,
-                       const FrameBytes &frameBytes, SizeTable &sizes) {
+                       const ActivationBytes &activationBufferBytes,
+                       SizeTable &sizes) {
   stageOffloaded(function, views, storages);
   DenseMap<size_t, int32_t> buffers;
   // Equal views become one, which is how the runtime knows work is in place.
@@ -106,7 +108,7 @@ void Assembler::finish(std::deque<Storage> &storages,
     const Storage &storage = storages[strided.buffer];
     auto [buffer, first] = buffers.try_emplace(strided.buffer);
     if (first)
-      buffer->second = addBuffer(storage, frameBytes, sizes);
+      buffer->second = addBuffer(storage, activationBufferBytes, sizes);
     if (written && storage.role)
       function.mutable_bindings(function.buffers(buffer->second).binding())
           ->set_written(true);

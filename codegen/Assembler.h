@@ -9,8 +9,8 @@ namespace dsx {
 
 class Assembler {
 public:
-  /// By the index of the frame.
-  using FrameBytes = std::map<int64_t, Size>;
+  /// By the index of the activation buffer.
+  using ActivationBytes = std::map<int64_t, Size>;
 
   explicit Assembler(proto::Function &function) : function(function) {}
 
@@ -28,12 +28,13 @@ public:
   int32_t getCondition(proto::Condition::Kind kind, int32_t bucket = 0);
 
   /// Writes the views and the storages that they use. This comes last because a
-  /// storage may move to the frame after instructions have used it.
-  void finish(std::deque<Storage> &storages, const FrameBytes &frameBytes,
-              SizeTable &sizes);
+  /// storage may move to the activation buffer after instructions have used it.
+  void finish(std::deque<Storage> &storages,
+              const ActivationBytes &activationBufferBytes, SizeTable &sizes);
 
 private:
-  int32_t addBuffer(const Storage &storage, const FrameBytes &frameBytes,
+  int32_t addBuffer(const Storage &storage,
+                    const ActivationBytes &activationBufferBytes,
                     SizeTable &sizes);
 
   proto::Function &function;

@@ -39,7 +39,7 @@ void BucketWriter::markOffloadedBuckets() {
     const proto::Bucket &bucket = parts.interface.buckets(number);
     storage.offloaded = llvm::is_contained(bucket.offloaded(), storage.role);
     if (storage.offloaded && storage.role == Binding::GRADIENTS &&
-        !bucket.collected())
+        !bucket.accumulated())
       storage.filledWhen = out.getCondition(Condition::HAS_GRADIENTS, number);
   }
 }
@@ -97,12 +97,12 @@ void BucketWriter::emit(DeferOp op) {
   conditions[op] = out.getCondition(Condition::REDUCING);
 }
 
-void BucketWriter::emit(CollectedOp op) {
-  views[op] = placement.bindCollected(op);
+void BucketWriter::emit(AccumulatedOp op) {
+  views[op] = placement.bindAccumulated(op);
 }
 
-void BucketWriter::emit(CollectOp op) {
-  copy(viewOf(op.getValue()), placement.bindCollected(op));
+void BucketWriter::emit(AccumulateLocalOp op) {
+  copy(viewOf(op.getValue()), placement.bindAccumulated(op));
   function.add_gradients(op.getTarget().str());
 }
 

@@ -15,8 +15,8 @@ public:
   void emit(StoreOp op);
   void emit(PackOp op);
   void emit(DeferOp op);
-  void emit(CollectedOp op);
-  void emit(CollectOp op);
+  void emit(AccumulatedOp op);
+  void emit(AccumulateLocalOp op);
   void emit(DeferredOp op);
   void emit(AccumulateOp op);
   void emit(AllGatherOp op);

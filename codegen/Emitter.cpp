@@ -13,7 +13,21 @@ SmallVector<Strided> Emitter::viewsOf(ValueRange values) const {
 proto::Instruction &Emitter::compute(Operation *op) {
   for (Value result : op->getResults())
     place(result);
-  return out.add(viewsOf(op->getOperands()), viewsOf(op->getResults()));
+  proto::Instruction &instruction =
+      out.add(viewsOf(op->getOperands()), viewsOf(op->getResults()));
+  auto counted = dyn_cast<HasArithmetic>(op);
+  Arithmetic from = counted ? counted.getArithmetic() : Arithmetic();
+  if (from.scale == 0)
+    return instruction;
+  proto::Arithmetic &to = *instruction.mutable_arithmetic();
+  to.set_scale(from.scale);
+  for (Size factor : from.factors)
+    to.add_factors(parts.sizes.add(factor));
+  for (Size side : from.sides)
+    to.add_sides(parts.sizes.add(side));
+  auto named = dyn_cast<NameLoc>(op->getLoc());
+  to.set_recomputed(named && named.getName() == recomputedName);
+  return instruction;
 }
 
 static void makeCopy(proto::Instruction &instruction,

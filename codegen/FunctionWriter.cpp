@@ -34,7 +34,7 @@ public:
     }
     writeAssigns();
     markOffloadedBuckets();
-    out.finish(placement.storages, parts.frames.bytes, parts.sizes);
+    out.finish(placement.storages, parts.activationBuffers.bytes, parts.sizes);
     return success();
   }
 
@@ -73,13 +73,13 @@ private:
               AttentionGradOp, RouteOp, DispatchOp, CombineOp, GroupedMatmulOp,
               GroupedMatmulGradOp, MeasureOp, LossScaleOp, ReadOp, PackOp,
               DeferOp, AccumulateOp, AllGatherOp, ReduceScatterOp, ReplicateOp,
-              RefreshOp, WaitOp, SendOp, ReceiveOp, CollectedOp, CollectOp,
-              DeferredOp, AllReduceOp, ReinterpretOp, StaleOp, StoreOp,
-              CarriedOp, CarryOp, CallBackOp, EagerOp, EagerGradOp>(
-            [&](auto known) {
-              emit(known);
-              return success();
-            })
+              RefreshOp, WaitOp, SendOp, ReceiveOp, AccumulatedOp,
+              AccumulateLocalOp, DeferredOp, AllReduceOp, ReinterpretOp,
+              StaleOp, StoreOp, CarriedOp, CarryOp, CallBackOp, EagerOp,
+              EagerGradOp>([&](auto known) {
+          emit(known);
+          return success();
+        })
         .Case([](AssignOp) { return success(); })
         .Default([](Operation *other) {
           return other->emitOpError("has no instruction; the passes that "
@@ -132,7 +132,8 @@ private:
     views[op] = placement.add({.type = op.getType(), .literal = op.getData()});
   }
 
-  /// Moves the storage that the value lies in from the arena to the frame.
+  /// Moves the storage that the value lies in from the arena to the activation
+  /// buffer.
   void emit(SaveOp op) {
     constexpr int64_t alignment = 64, mostStages = 1 << 13;
     Strided view = viewOf(op.getValue());
@@ -140,29 +141,31 @@ private:
     // Inputs may be overwritten before the backward runs; outputs are checked.
     if (first.literal ||
         (first.role && first.role != Binding::OUTPUT &&
-         first.role != Binding::MESSAGE && first.role != Binding::FRAME))
+         first.role != Binding::MESSAGE && first.role != Binding::ACTIVATIONS))
       view = copyOf(view);
     Storage &storage = placement.storages[view.buffer];
     if (!storage.role) {
-      storage.role = Binding::FRAME;
-      // What has a measured size gets a frame of its own.
+      storage.role = Binding::ACTIVATIONS;
+      // What has a measured size gets an activation buffer of its own.
       std::optional<int64_t> measured = storage.type.findMeasured();
       storage.index = 2 * (measured ? mostStages + *measured : getStage()) +
                       (source.getKind() == "backward" ? 1 : 0);
       storage.offloaded = op.getOffloaded() && !measured;
       storage.filled = false;
-      Size &bytes = parts.frames.bytes[storage.index];
+      Size &bytes = parts.activationBuffers.bytes[storage.index];
       storage.offset = bytes;
       bytes = bytes + ceilDiv(storage.type.getBytes(), alignment) * alignment;
     }
-    parts.frames.saved[{getStage(), op.getIndex()}] = {storage, view};
+    parts.activationBuffers.saved[{getStage(), op.getIndex()}] = {storage,
+                                                                  view};
   }
 
   int64_t getStage() { return source.getNumber().value_or(0); }
 
   LogicalResult restore(SavedOp op) {
-    auto found = parts.frames.saved.find({getStage(), op.getIndex()});
-    if (found == parts.frames.saved.end())
+    auto found =
+        parts.activationBuffers.saved.find({getStage(), op.getIndex()});
+    if (found == parts.activationBuffers.saved.end())
       return op.emitOpError("has no dsx.save in @forward");
     Strided view = found->second.view;
     view.buffer = placement.add(found->second.storage).buffer;

@@ -10,7 +10,7 @@ namespace dsx {
 class KernelLibrary;
 
 /// What a function leaves for a later one of its stage.
-struct Frames {
+struct ActivationBuffers {
   struct Saved {
     Storage storage;
     /// Its buffer is the forward's; the backward gives it one of its own.
@@ -18,7 +18,7 @@ struct Frames {
   };
   /// By stage and index.
   std::map<std::pair<int64_t, uint64_t>, Saved> saved;
-  /// By the index of the frame's binding.
+  /// By the index of the activation buffer's binding.
   std::map<int64_t, Size> bytes;
 };
 
@@ -32,7 +32,7 @@ struct ProgramParts {
   BucketNumbers bucketNumbers;
   /// The index in Interface.mesh of each set of places along `pp`.
   std::map<llvm::SmallVector<int64_t>, int32_t> groups;
-  Frames frames;
+  ActivationBuffers activationBuffers;
 };
 
 /// A forward must be written before its backward.

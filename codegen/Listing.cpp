@@ -3,8 +3,9 @@
 #include "codegen/Listing.h"
 
 #include "dialect/Size.h"
+#include "runtime/program/ModuleUsage.h"
 #include "runtime/program/Names.h"
-#include "runtime/program/Usage.h"
+#include "runtime/program/Units.h"
 
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringRef.h"
@@ -48,7 +49,8 @@ Size decodeSize(const proto::Program &program, int64_t index) {
   }
 }
 
-/// Names views. Offsets in the frame are long sums, so they are numbered.
+/// Names views. Offsets in the activation buffer are long sums, so they are
+/// numbered.
 class ViewNames {
 public:
   explicit ViewNames(const proto::Program &program) : program(program) {}
@@ -60,11 +62,11 @@ public:
                        std::to_string(view.buffer());
     if (buffer.has_binding()) {
       const proto::Binding &binding = function.bindings(buffer.binding());
-      if (binding.role() == proto::Binding::FRAME) {
+      if (binding.role() == proto::Binding::ACTIVATIONS) {
         auto place =
             places.try_emplace({binding.index(), view.offset()}, places.size())
                 .first;
-        return "frame." + std::to_string(place->second);
+        return "saved." + std::to_string(place->second);
       }
       name = lower(proto::Binding::Role_Name(binding.role())) +
              std::to_string(binding.index());
@@ -127,10 +129,11 @@ void printSchedules(const proto::Interface &interface, llvm::raw_ostream &out) {
   for (auto [rank, schedule] : llvm::enumerate(interface.schedules()))
     out << llvm::formatv("  rank {0,2} {1}\n", rank, schedule.timeline());
   for (auto [rank, schedule] : llvm::enumerate(interface.schedules()))
-    out << llvm::formatv("  rank {0,2} idle {1,2}%, peak {2:F2} MiB, {3}\n",
-                         rank, schedule.idle_percent(),
-                         static_cast<double>(schedule.peak_bytes()) / (1 << 20),
-                         schedule.stages());
+    out << llvm::formatv(
+        "  rank {0,2} idle {1,2}%, peak {2}, {3}\n", rank,
+        schedule.idle_percent(),
+        formatBytes(static_cast<double>(schedule.peak_bytes())),
+        schedule.stages());
 }
 
 void printUsage(const SizedProgram &sized, std::span<const int64_t> symbols,
@@ -139,7 +142,7 @@ void printUsage(const SizedProgram &sized, std::span<const int64_t> symbols,
   for (int index = 0; index < sized.program.symbols(); ++index)
     out << (index ? ", s" : " of s") << index << "=" << symbols[index];
   out << ":\n";
-  for (const std::string &line : tabulateUsage(sized))
+  for (const std::string &line : tabulateModuleUsage(sized))
     out << "  " << line << "\n";
 }
 

@@ -15,8 +15,8 @@ namespace {
 bool writesResults(Operation *op) {
   return !op->hasTrait<trait::View>() &&
          !isa<InputOp, CotangentOp, LossScaleOp, SavedOp, ReadOp, LiteralOp,
-              ReceiveOp, CollectedOp, DeferredOp, StaleOp, StoreOp, CarriedOp>(
-             op);
+              ReceiveOp, AccumulatedOp, DeferredOp, StaleOp, StoreOp,
+              CarriedOp>(op);
 }
 
 bool needsDense(Operation *op) {
@@ -143,7 +143,7 @@ Strided Placement::bind(proto::Binding::Role role, int64_t index,
   return Strided::dense(entry->second, type);
 }
 
-Strided Placement::bindCollected(Operation *op) {
+Strided Placement::bindAccumulated(Operation *op) {
   auto member = op->getAttrOfType<FlatSymbolRefAttr>("target");
   auto bucket = symbols.lookup<BucketOp>(
       op->getAttrOfType<FlatSymbolRefAttr>("bucket").getAttr());
@@ -278,11 +278,11 @@ void Placement::visit(Operation *op) {
         offer(value, bind(proto::Binding::MESSAGE, send.getIndexAttr().getInt(),
                           typeOf(value)));
       })
-      .Case([&](CollectOp collect) {
+      .Case([&](AccumulateLocalOp collect) {
         // A kernel with reductions may read an element after it has written it.
         auto fusion = collect.getValue().getDefiningOp<FusionOp>();
         if (!fusion || getDomain(fusion).reduced.empty())
-          lend(collect.getValue(), bindCollected(collect));
+          lend(collect.getValue(), bindAccumulated(collect));
       })
       .Case([&](AssignOp assign) {
         Value value = assign.getValue();

@@ -16,7 +16,8 @@ struct Storage {
   TensorType type;
   std::optional<proto::Binding::Role> role = std::nullopt;
   int64_t index = 0;
-  /// Where it starts in its binding, in bytes. Only the frame has several.
+  /// Where it starts in its binding, in bytes. Only the activation buffer has
+  /// several.
   Size offset = 0;
   /// The elements, if they are known now.
   mlir::Attribute literal = nullptr;
@@ -65,8 +66,8 @@ public:
   Strided add(Storage storage);
   /// The whole of one of the caller's tensors.
   Strided bind(proto::Binding::Role role, int64_t index, TensorType type);
-  /// Where the running sum of a dsx.collected or a dsx.collect lies.
-  Strided bindCollected(mlir::Operation *op);
+  /// Where the running sum of a dsx.accumulated or a dsx.accumulate_local lies.
+  Strided bindAccumulated(mlir::Operation *op);
 
   std::deque<Storage> storages;
 

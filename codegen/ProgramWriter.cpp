@@ -57,7 +57,7 @@ void writeBucket(BucketOp source, SymbolTable &symbols,
     bucket.set_axis(findAxis(interface, axis).value_or(0));
   for (int64_t rank : source.getHolders())
     bucket.add_holders(static_cast<int32_t>(rank));
-  bucket.set_collected(source.getCollected());
+  bucket.set_accumulated(source.getAccumulated());
   bucket.set_trained(source.isTrained(symbols));
   bool weights = source.getWeightsOffloaded(),
        gradients = source.getGradientsOffloaded();
@@ -91,20 +91,24 @@ void writeMesh(ModuleOp module, proto::Interface &interface) {
     axis.set_name(source.name.str());
     axis.set_ranks(static_cast<int32_t>(source.size));
   }
-  auto addJoint = [&](StringAttr name, StringAttr whole) {
+  auto addJoint = [&](StringAttr name, StringAttr whole,
+                      StringAttr within = {}) {
     if (!name || findAxis(interface, name))
       return;
     proto::MeshAxis &joint = *interface.add_mesh();
     joint.set_name(name.str());
     joint.set_ranks(static_cast<int32_t>(mesh.getAxisSize(name)));
+    joint.set_host_ranks(within ? static_cast<int32_t>(mesh.getAxisSize(within))
+                                : 0);
+    joint.set_across_hosts(within && name != within);
     for (StringRef part : llvm::split(whole.getValue(), '.'))
       joint.add_parts(findAxis(interface, part).value_or(0));
   };
   for (bool ofExperts : {false, true})
     addJoint(mesh.getStateAxis(ofExperts), mesh.getStateAxis(ofExperts));
   for (auto [whole, within, across] : listLevels(module)) {
-    addJoint(within, whole);
-    addJoint(across, whole);
+    addJoint(within, whole, within);
+    addJoint(across, whole, within);
   }
 }
 
@@ -154,32 +158,6 @@ void writeRemarks(ModuleOp module, proto::Interface &interface) {
       interface.add_remarks(cast<StringAttr>(remark).str());
 }
 
-Size countFlops(Operation *op) {
-  if (isa<MatmulOp, GroupedMatmulOp>(op))
-    return typeOf(op->getResult(0)).getNumElements() *
-           shapeOf(op->getOperand(0)).back() * 2;
-  if (auto attention = dyn_cast<AttentionOp>(op))
-    return (attention.getQuery().getType().getNumElements() +
-            typeOf(op->getResult(0)).getNumElements()) *
-           shapeOf(attention.getKey())[2] * (attention.getCausal() ? 1 : 2);
-  return 0;
-}
-
-void writeMemoryPlan(ModuleOp module, SizeTable &sizes,
-                     proto::Interface &interface) {
-  if (auto plan = module->getAttrOfType<DenseI64ArrayAttr>(memoryPlanAttrName))
-    for (int64_t entry : plan.asArrayRef())
-      interface.add_memory_plan(entry);
-  Size flops = 0;
-  module.walk([&](Operation *op) {
-    if (auto named = dyn_cast<NameLoc>(op->getLoc());
-        named && named.getName() == recomputedName)
-      flops = flops + countFlops(op);
-  });
-  if (flops != 0)
-    interface.set_recomputed_flops_size(sizes.add(flops));
-}
-
 void writeInterface(ModuleOp module, ProgramParts &parts,
                     proto::Interface &interface) {
   writeMesh(module, interface);
@@ -196,7 +174,14 @@ void writeInterface(ModuleOp module, ProgramParts &parts,
   }
   interface.set_keeps_deferred(module->hasAttr(keepsDeferredAttrName));
   writeRemarks(module, interface);
-  writeMemoryPlan(module, parts.sizes, interface);
+  if (auto plan = module->getAttrOfType<DenseI64ArrayAttr>(memoryPlanAttrName))
+    llvm::copy(plan.asArrayRef(),
+               RepeatedFieldBackInserter(interface.mutable_memory_plan()));
+  interface.set_replicated(
+      !findAxis(interface, expertAxis) &&
+      llvm::none_of(interface.buckets(), [](const proto::Bucket &bucket) {
+        return bucket.has_axis();
+      }));
 }
 
 } // namespace

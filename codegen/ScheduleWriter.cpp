@@ -1,4 +1,5 @@
-// A table leaves it unsaid that work waits for its message; a program says so.
+// A schedule leaves it unsaid that work waits for its message; a program says
+// so.
 
 #include "codegen/ScheduleWriter.h"
 

@@ -1,4 +1,4 @@
-// Turns the tables of a pipeline into calls of functions and their messages.
+// Turns the schedules of a pipeline into calls of functions and their messages.
 
 #pragma once
 

@@ -180,7 +180,7 @@ private:
   proto::Function &function;
   Operands &operands;
   std::deque<Storage> &storages;
-  /// An update has no products; its kernels are what moves hide under.
+  /// An update has no matmuls; its kernels are what moves hide under.
   bool updates;
   /// In long instructions: how many a move runs beside, and how many may pass
   /// between two uses that share one stay.

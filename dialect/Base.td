@@ -184,6 +184,13 @@ def View : Dsx_Trait<"View">;
 def Moves : Dsx_Trait<"Moves">;
 def Collective : Dsx_Trait<"Collective">;
 
+def HasArithmetic : OpInterface<"HasArithmetic"> {
+  let cppNamespace = "::dsx";
+  let description = "An op whose FLOPs count. All that judges costs reads them here.";
+  let methods = [InterfaceMethod<"", "::dsx::Arithmetic", "getArithmetic">];
+}
+def CountsFlops : DeclareOpInterfaceMethods<HasArithmetic>;
+
 class Dsx_BareOp<string mnemonic, list<Trait> traits = []>
     : Op<Dsx_Dialect, mnemonic, traits> {
   let hasCustomAssemblyFormat = 1;

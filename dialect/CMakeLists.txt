@@ -1,4 +1,5 @@
 dsx_compiler_library(dsx_dialect
+  Arithmetic.cpp
   Builder.cpp
   CollectiveOps.cpp
   Dialect.cpp
@@ -25,5 +26,7 @@ dsx_tablegen(dsx_dialect Ops.td Attributes.h.inc -gen-attrdef-decls)
 dsx_tablegen(dsx_dialect Ops.td Attributes.cpp.inc -gen-attrdef-defs)
 dsx_tablegen(dsx_dialect Ops.td Types.h.inc -gen-typedef-decls)
 dsx_tablegen(dsx_dialect Ops.td Types.cpp.inc -gen-typedef-defs)
+dsx_tablegen(dsx_dialect Base.td Interfaces.h.inc -gen-op-interface-decls)
+dsx_tablegen(dsx_dialect Base.td Interfaces.cpp.inc -gen-op-interface-defs)
 dsx_tablegen(dsx_dialect Ops.td Ops.h.inc -gen-op-decls)
 dsx_tablegen(dsx_dialect Ops.td Ops.cpp.inc -gen-op-defs)

@@ -7,7 +7,7 @@ def EagerOp : Dsx_Op<"eager", [MemoryEffects<[MemWrite]>]> {
   let description = [{
     The caller of the program runs the module, which it knows by `index`. The
     first `weights` operands are the module's parameters. The op is never split,
-    merged, dropped or computed again, and holds no collective, so ranks may
+    merged, dropped or recomputed, and holds no collective, so ranks may
     take different branches inside it.
 
     The ticket is a scalar that stands for what the caller keeps for the

@@ -25,18 +25,18 @@ LogicalResult verifySorting(Op op) {
 }
 
 template <typename Op>
-LogicalResult verifyGrouped(Op op, Value weights, Value products) {
+LogicalResult verifyGrouped(Op op, Value weights, Value results) {
   if (failed(expectRank(op, "rows", op.getRows(), 2)) ||
-      failed(expectRank(op, "products", products, 2)) ||
+      failed(expectRank(op, "results", results, 2)) ||
       failed(expectIndices(op, "counts", op.getCounts(), 1)))
     return failure();
   ArrayRef<Size> rows = shapeOf(op.getRows());
-  Size experts = shapeOf(op.getCounts())[0], width = shapeOf(products)[1];
+  Size experts = shapeOf(op.getCounts())[0], width = shapeOf(results)[1];
   Type element = elementOf(op.getRows());
-  return failure(failed(expectTensor(op, "weights", weights,
-                                     {experts, rows[1], width}, element)) ||
-                 failed(expectTensor(op, "products", products, {rows[0], width},
-                                     element)));
+  return failure(
+      failed(expectTensor(op, "weights", weights, {experts, rows[1], width},
+                          element)) ||
+      failed(expectTensor(op, "results", results, {rows[0], width}, element)));
 }
 
 } // namespace

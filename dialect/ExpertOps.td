@@ -12,9 +12,9 @@ def RouteOp : Dsx_Op<"route", [Pure]> {
     ```mlir
     %order, %counts = dsx.route %experts : (i64[s0]) -> i64[s0], i64[8]
     %sorted = dsx.dispatch %x, %order : (f32[s0, 4], i64[s0]) -> f32[s0, 4]
-    %products = dsx.grouped_matmul %sorted, %w, %counts
+    %results = dsx.grouped_matmul %sorted, %w, %counts
         : (f32[s0, 4], f32[8, 4, 4], i64[8]) -> f32[s0, 4]
-    %y = dsx.combine %products, %order : (f32[s0, 4], i64[s0]) -> f32[s0, 4]
+    %y = dsx.combine %results, %order : (f32[s0, 4], i64[s0]) -> f32[s0, 4]
     ```
   }];
   let arguments = (ins Dsx_Tensor:$experts);
@@ -31,7 +31,7 @@ def DispatchOp : Dsx_SortingOp<"dispatch",
     "Puts rows `[r, h]` in the order of their experts">;
 def CombineOp : Dsx_SortingOp<"combine", "Undoes `dsx.dispatch`">;
 
-def GroupedMatmulOp : Dsx_Op<"grouped_matmul", [Pure]> {
+def GroupedMatmulOp : Dsx_Op<"grouped_matmul", [Pure, CountsFlops]> {
   let summary = "Multiplies each expert's rows by its own weights";
   let description = [{
     `rows` is `[r, i]`, `weights` is `[e, i, o]` and the result is `[r, o]`.
@@ -42,7 +42,7 @@ def GroupedMatmulOp : Dsx_Op<"grouped_matmul", [Pure]> {
   let results = (outs Dsx_Tensor:$result);
 }
 
-def GroupedMatmulGradOp : Dsx_Op<"grouped_matmul_grad", [Pure]> {
+def GroupedMatmulGradOp : Dsx_Op<"grouped_matmul_grad", [Pure, CountsFlops]> {
   let summary = "The gradient of the weights of `dsx.grouped_matmul`";
   let description = [{ An expert without rows gets zeros. }];
   let arguments = (ins Dsx_Tensor:$rows, Dsx_Tensor:$grad, Dsx_Tensor:$counts);

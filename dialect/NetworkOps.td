@@ -2,8 +2,8 @@
 
 include "dialect/Base.td"
 
-def MatmulOp : Dsx_Op<"matmul", [Pure]> {
-  let summary = "Matrix product, plus an optional addend";
+def MatmulOp : Dsx_Op<"matmul", [Pure, CountsFlops]> {
+  let summary = "Matmul, plus an optional addend";
   let description = [{
     `[m, k] x [k, n]`, or `[b, m, k] x [b, k, n]`. The addend broadcasts to the
     result.
@@ -36,7 +36,7 @@ defvar AttentionAttributes = (ins
     UnitAttr:$ring,
     OptionalAttr<TypedArrayAttrBase<Dsx_SizeAttr, "sizes">>:$origin);
 
-def AttentionOp : Dsx_Op<"attention", [Pure]> {
+def AttentionOp : Dsx_Op<"attention", [Pure, CountsFlops]> {
   let summary = "Scaled dot-product attention";
   let description = [{
     `query` is `[b, h, q, d]`, `key` is `[b, g, k, d]` and `value` is
@@ -62,7 +62,7 @@ def AttentionOp : Dsx_Op<"attention", [Pure]> {
   let results = (outs Dsx_Tensor:$output, Dsx_Tensor:$lse);
 }
 
-def AttentionGradOp : Dsx_Op<"attention_grad", [Pure]> {
+def AttentionGradOp : Dsx_Op<"attention_grad", [Pure, CountsFlops]> {
   let summary = "The gradients of `dsx.attention`";
   let description = [{
     The attributes are those of the forward op. A fourth result, if there is
@@ -98,7 +98,7 @@ def CrossEntropyGradOp : Dsx_Op<"cross_entropy_grad", [Pure]> {
   let results = (outs Dsx_Tensor:$result);
 }
 
-def AtenOp : Dsx_Op<"aten", [
+def AtenOp : Dsx_Op<"aten", [CountsFlops,
     DeclareOpInterfaceMethods<MemoryEffectsOpInterface>]> {
   let summary = "Any other op, run by libtorch's dispatcher";
   let description = [{
@@ -114,7 +114,7 @@ def AtenOp : Dsx_Op<"aten", [
     the ones that are results, by default the first ones.
 
     An op with `effects` (it draws from PyTorch's generator, or checks
-    something) is never merged, dropped or computed again. An `elementwise` one
+    something) is never merged, dropped or recomputed. An `elementwise` one
     can be split along any dimension.
 
     ```mlir

@@ -16,6 +16,14 @@ mlir::ParseResult parseCommonSyntax(mlir::OpAsmParser &parser,
                                     mlir::OperationState &state);
 void printCommonSyntax(mlir::OpAsmPrinter &printer, mlir::Operation *op);
 
+struct Arithmetic {
+  /// The FLOPs are `scale` times all `factors`, whose product may pass 64 bits.
+  double scale = 0;
+  Shape factors = {};
+  /// Those of a matmul, or attention's number of keys. Short ones are slower.
+  Shape sides = {};
+};
+
 namespace trait {
 
 enum class Elements : uint8_t { Any, Float, Integer };
@@ -41,7 +49,7 @@ template <typename Op>
 struct View : mlir::OpTrait::TraitBase<Op, View> {};
 
 /// Needs the other ranks along its `axis`, yet is a plain value that passes may
-/// merge, drop or compute again, since those ranks run the same ops.
+/// merge, drop or recompute, since those ranks run the same ops.
 template <typename Op>
 struct Moves : mlir::OpTrait::TraitBase<Op, Moves> {};
 
@@ -97,6 +105,8 @@ struct TableEntry {
 };
 
 } // namespace dsx
+
+#include "dialect/Interfaces.h.inc"
 
 #define GET_OP_CLASSES
 #include "dialect/Ops.h.inc"
@@ -172,7 +182,7 @@ Domain getDomain(FusionOp fusion);
 /// A type as signatures show it, for messages.
 std::string describe(mlir::Type type);
 
-/// Wraps the location of a costly op that a backward computes again.
+/// Wraps the location of a costly op that a backward recomputes.
 inline constexpr llvm::StringLiteral recomputedName = "recomputed";
 
 /// A location as "model.norm (modeling_llama.py:41)".

@@ -1,4 +1,4 @@
-// Verifiers and queries of pipelines and their tables.
+// Verifiers and queries of pipelines and their schedules.
 
 #include "dialect/Ops.h"
 

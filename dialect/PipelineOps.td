@@ -16,7 +16,7 @@ def PipelineOp : Dsx_PlanOp<"pipeline"> {
     `@forward2`, `@backward2` and `@weight_grad2`. `@reduce1` is what rank 1 runs
     after its last micro-batch.
 
-    The rest are estimates, from which a table for any count of micro-batches
+    The rest are estimates, from which a schedule for any count of micro-batches
     can be made: four `nanoseconds` for each stage (forward, backward, weight
     gradients, its message), the `saved_bytes` of one micro-batch in each stage,
     and the `other_bytes` of each rank. A `fixed` pipeline comes from an earlier
@@ -82,22 +82,22 @@ def ReceiveOp : Dsx_Op<"receive", [NamesResults]> {
   let hasVerifier = 0;
 }
 
-def CollectedOp : Dsx_Op<"collected", [UsesSymbol]> {
+def AccumulatedOp : Dsx_Op<"accumulated", [UsesSymbol]> {
   let summary = "A parameter's gradient, summed over the micro-batches so far";
   let arguments = (ins FlatSymbolRefAttr:$target, FlatSymbolRefAttr:$bucket);
   let results = (outs Dsx_Tensor:$result);
   let hasVerifier = 0;
 }
 
-def CollectOp : Dsx_Op<"collect", [UsesSymbol]> {
-  let summary = "Replaces what `dsx.collected` gives, in place";
+def AccumulateLocalOp : Dsx_Op<"accumulate_local", [UsesSymbol]> {
+  let summary = "Replaces what `dsx.accumulated` gives, in place";
   let arguments = (ins FlatSymbolRefAttr:$target, Dsx_Tensor:$value,
                        FlatSymbolRefAttr:$bucket);
   let hasVerifier = 0;
 }
 
 def DeferredOp : Dsx_Op<"deferred", [UsesSymbol]> {
-  let summary = "All that this rank has collected for a bucket";
+  let summary = "All that this rank has accumulated for a bucket";
   let description = [{
     If that is nothing, the ops that depend on the result do not run.
   }];

@@ -76,8 +76,8 @@ LogicalResult verifyCollecting(Op op, SymbolTableCollection &symbols,
   auto bucket = resolve<BucketOp>(op, symbols, op.getBucketAttr());
   if (!bucket)
     return failure();
-  if (!bucket.getCollected() || !bucket.findOffset(op.getTargetAttr()))
-    return op.emitOpError("needs a `collected` bucket that holds ")
+  if (!bucket.getAccumulated() || !bucket.findOffset(op.getTargetAttr()))
+    return op.emitOpError("needs an `accumulated` bucket that holds ")
            << op.getTargetAttr();
   auto parameter = resolve<ParameterOp>(op, symbols, op.getTargetAttr());
   return parameter ? expectLike(op, "a tensor", value, parameter.getOwnType())
@@ -214,8 +214,8 @@ LogicalResult BucketOp::verify() {
   int64_t stages = getStagesAttr() ? getStagesAttr().size() : 1;
   if (getTurnsAttr() && getTurnsAttr().size() != 3 * stages)
     return emitOpError("needs three turns") << (stages > 1 ? " a stage" : "");
-  if (getCollected() ? !getStagesAttr() : stages > 1)
-    return emitOpError("must be `collected` if it has several stages, and "
+  if (getAccumulated() ? !getStagesAttr() : stages > 1)
+    return emitOpError("must be `accumulated` if it has several stages, and "
                        "cannot be without any");
   if (getWhole() && (getSplitAxis() || getResident()))
     return emitOpError("is `whole`, so it cannot be split or `resident`");
@@ -366,11 +366,12 @@ LogicalResult AccumulateOp::verifySymbolUses(SymbolTableCollection &symbols) {
   return error;
 }
 
-LogicalResult CollectedOp::verifySymbolUses(SymbolTableCollection &symbols) {
+LogicalResult AccumulatedOp::verifySymbolUses(SymbolTableCollection &symbols) {
   return verifyCollecting(*this, symbols, getResult());
 }
 
-LogicalResult CollectOp::verifySymbolUses(SymbolTableCollection &symbols) {
+LogicalResult
+AccumulateLocalOp::verifySymbolUses(SymbolTableCollection &symbols) {
   return verifyCollecting(*this, symbols, getValue());
 }
 

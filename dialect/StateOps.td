@@ -53,7 +53,7 @@ def BucketOp : Dsx_BareOp<"bucket", [
     reduced, counting within each function; -1 is never.
 
     In a pipeline only the ranks of its `stages` hold it, and it has three turns
-    for each. The gradients of a `collected` bucket add up on the rank, and are
+    for each. The gradients of an `accumulated` bucket add up on the rank, and are
     reduced once a step.
 
     The gathers of a `late` bucket start only where they are needed. With
@@ -75,7 +75,7 @@ def BucketOp : Dsx_BareOp<"bucket", [
                        UnitAttr:$resident, UnitAttr:$fixed,
                        OptionalAttr<DenseI64ArrayAttr>:$turns,
                        OptionalAttr<DenseI64ArrayAttr>:$stages,
-                       UnitAttr:$collected,
+                       UnitAttr:$accumulated,
                        OptionalAttr<TypedArrayAttrBase<Dsx_Splits,
                                                        "splits">>:$splits,
                        UnitAttr:$copied, UnitAttr:$late,

@@ -2,45 +2,30 @@
 
 #include "options/Checks.h"
 
+#include "options/Fields.h"
 #include "options/Limits.h"
-#include "options/ScheduleKind.h"
 #include "runtime/program/Error.h"
 #include "runtime/program/Target.h"
+#include "runtime/program/Units.h"
 
-#include <array>
-#include <cctype>
-#include <charconv>
+#include <algorithm>
 #include <cmath>
 #include <utility>
 #include <vector>
 
 namespace dsx {
 
-std::optional<int64_t> parseByteSize(std::string_view text) {
-  static constexpr std::array<std::pair<std::string_view, double>, 10> kUnits{
-      {{"", 1},
-       {"b", 1},
-       {"kb", 1e3},
-       {"mb", 1e6},
-       {"gb", 1e9},
-       {"tb", 1e12},
-       {"kib", 0x1p10},
-       {"mib", 0x1p20},
-       {"gib", 0x1p30},
-       {"tib", 0x1p40}}};
-  std::string digits(text);
-  double number = 0;
-  auto [end, error] =
-      std::from_chars(digits.data(), digits.data() + digits.size(), number);
-  if (error != std::errc() || !(number >= 0))
-    return std::nullopt;
-  std::string unit;
-  for (char letter : text.substr(end - digits.data()))
-    if (letter != ' ')
-      unit += static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
-  for (auto [name, bytes] : kUnits)
-    if (name == unit && number * bytes < 0x1p63)
-      return static_cast<int64_t>(number * bytes);
+static std::optional<std::string>
+findChoiceError(const proto::Options &options) {
+  std::vector<const Field *> given;
+  proto::Options::GetReflection()->ListFields(options, &given);
+  for (const Field *field : given) {
+    const auto &choices = getAbout(field).choices();
+    for (const std::string &item : listValues(options, field))
+      if (!choices.empty() && std::ranges::count(choices, item) == 0)
+        return concat(field->name(), "=\"", item, "\" is unknown; use ",
+                      listChoices(field));
+  }
   return std::nullopt;
 }
 
@@ -74,17 +59,12 @@ static std::optional<std::string> findMeshError(const proto::Options &options) {
 
 static std::optional<std::string>
 findSplitError(const proto::Options &options) {
-  int sp = options.has_sp() ? options.sp() : 1;
-  int tp = options.has_tp() ? options.tp() : 1;
-  int ep = options.has_ep() ? options.ep() : 1;
+  int sp = options.sp(), tp = options.tp(), ep = options.ep();
   for (auto [ranks, name] : {std::pair{sp, "sp"}, {tp, "tp"}, {ep, "ep"}})
     if (ranks < 1 || ranks > kMostSplitRanks)
       return concat(name, "=", ranks, " is not a number of ranks; use 1 to ",
                     kMostSplitRanks);
-  std::string mode = options.has_sp_mode() ? options.sp_mode() : "ulysses";
-  if (mode != "ulysses" && mode != "ring")
-    return concat("sp_mode=\"", mode, "\" is unknown; use ulysses or ring");
-  if (mode == "ring" && sp == 1)
+  if (options.sp_mode() == "ring" && sp == 1)
     return "sp_mode has no effect without sequence parallelism; use sp=2 or "
            "more, or drop sp_mode";
   if (options.dp() % ep != 0)
@@ -100,20 +80,16 @@ findSplitError(const proto::Options &options) {
 
 static std::optional<std::string>
 findPipelineError(const proto::Options &options) {
-  int pp = options.has_pp() ? options.pp() : 1;
+  int pp = options.pp();
   if (pp < 1 || pp > kMostPipelineRanks)
     return concat("pp=", pp, " is not a number of pipeline ranks; use 1 to ",
                   kMostPipelineRanks);
-  std::string schedule = options.has_schedule() ? options.schedule() : "1f1b";
-  if (!parseScheduleKind(schedule))
-    return concat("schedule=\"", schedule, "\" is unknown; use gpipe, 1f1b, ",
-                  "interleaved, zb or zbv");
   int count = options.microbatches();
   if (options.has_microbatches() && (count < 1 || count > kMostMicroBatches))
     return concat("a pipelined step has 1 to ", kMostMicroBatches,
                   " micro-batches, not ", count);
   for (auto [given, name] :
-       {std::pair{schedule != "1f1b", "schedule"},
+       {std::pair{options.schedule() != "1f1b", "schedule"},
         {options.has_microbatches() && !options.has_memory_budget(),
          "microbatches"},
         {!options.cut_at().empty(), "cut_at"}})
@@ -141,16 +117,6 @@ findBudgetError(const proto::Options &options) {
 
 static std::optional<std::string>
 findMemoryError(const proto::Options &options) {
-  const std::string &mode = options.recompute();
-  if (options.has_recompute() && mode != "auto" && mode != "none" &&
-      mode != "full")
-    return concat("recompute=\"", mode,
-                  "\" is unknown; use auto, none or full");
-  for (const std::string &part : options.offload())
-    if (part != "optimizer" && part != "parameters" && part != "activations")
-      return concat(
-          "offload=\"", part,
-          "\" is unknown; use any of optimizer, parameters and activations");
   if (!options.memory_plan().empty() && options.memory_plan_size() != 3)
     return "memory_plan is not that of a program";
   if (!options.has_offload_dir())
@@ -168,14 +134,6 @@ findMemoryError(const proto::Options &options) {
 
 static std::optional<std::string>
 findCompressionError(const proto::Options &options) {
-  const std::string &grads = options.compress_grads();
-  if (options.has_compress_grads() && grads != "int8" && grads != "int4" &&
-      grads != "loco")
-    return concat("compress_grads=\"", grads,
-                  "\" is unknown; use int8, int4 or loco");
-  if (options.has_compress_weights() && options.compress_weights() != "int8")
-    return concat("compress_weights=\"", options.compress_weights(),
-                  "\" is unknown; use int8");
   if (options.has_compress_weights() && options.zero() == 0)
     return "compress_weights has no effect with zero=0, which never sends "
            "weights; use zero=1, 2 or 3, or drop compress_weights";
@@ -189,7 +147,7 @@ findCompressionError(const proto::Options &options) {
     return "host_ranks and link_bytes cannot be negative";
   if (options.fp8_matmul() &&
       (options.target() == "cuda:sm_80" || options.target() == "cuda:sm_86"))
-    return concat("fp8_matmul needs a GPU with fp8 products, sm_89 or later, "
+    return concat("fp8_matmul needs a GPU with fp8 matmuls, sm_89 or later, "
                   "and this is ",
                   options.target(), "; drop fp8_matmul");
   return std::nullopt;
@@ -197,11 +155,7 @@ findCompressionError(const proto::Options &options) {
 
 static std::optional<std::string>
 findAveragingError(const proto::Options &options) {
-  std::string mode =
-      options.has_averaging() ? options.averaging() : "gradients";
-  if (mode != "gradients" && mode != "decentralized" && mode != "shift_one")
-    return concat("averaging=\"", mode,
-                  "\" is unknown; use gradients, decentralized or shift_one");
+  const std::string &mode = options.averaging();
   if (mode == "shift_one" && options.dp() > 1 && options.dp() % 2 != 0)
     return concat(
         "averaging=\"shift_one\" pairs the data ranks, and there are ",
@@ -242,31 +196,15 @@ std::optional<std::string> findOptionsError(const proto::Options &options) {
   if (options.zero() < 0 || options.zero() > 3)
     return concat("zero=", options.zero(),
                   " is not a ZeRO stage; use 0, 1, 2 or 3");
-  if (auto error = findPipelineError(options))
-    return error;
-  if (auto error = findMeshError(options))
-    return error;
-  if (auto error = findSplitError(options))
-    return error;
+  for (auto find : {findChoiceError, findPipelineError, findMeshError,
+                    findSplitError, findBudgetError, findTargetError,
+                    findMemoryError, findCompressionError, findAveragingError})
+    if (auto error = find(options))
+      return error;
   if (options.has_bucket_mb() &&
       !(std::isfinite(options.bucket_mb()) && options.bucket_mb() > 0))
     return concat("bucket_mb=", options.bucket_mb(), " is not a bucket size; ",
                   "use a positive number of megabytes, or leave it unset");
-  if (auto error = findBudgetError(options))
-    return error;
-  if (auto error = findTargetError(options))
-    return error;
-  if (auto error = findMemoryError(options))
-    return error;
-  if (auto error = findCompressionError(options))
-    return error;
-  if (auto error = findAveragingError(options))
-    return error;
-  if (options.has_precision() && options.precision() != "bf16" &&
-      options.precision() != "fp16")
-    return concat(
-        "precision=\"", options.precision(), "\" is unknown; use ",
-        "\"bf16\" or \"fp16\", or leave it unset for the model's own");
   for (int index : options.cotangents().indices())
     if (index < 0)
       return concat("the cotangent index ", index,

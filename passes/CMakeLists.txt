@@ -1,10 +1,9 @@
-# Tables for pipelines, which need no MLIR.
+# Schedules of pipelines, which need no MLIR.
 add_library(dsx_schedules STATIC
   pipeline/Schedule.cpp pipeline/Schedules.cpp pipeline/Simulator.cpp)
 
 dsx_compiler_library(dsx_passes
   Pipeline.cpp
-  PipelineOptions.cpp
   RecordedOptions.cpp
   analysis/Contents.cpp
   analysis/Costs.cpp
@@ -18,19 +17,19 @@ dsx_compiler_library(dsx_passes
   simplify/RecognizeAttention.cpp
   simplify/SetPrecision.cpp
   simplify/Simplify.cpp
-  split/Domino.cpp
-  split/ExpertParallel.cpp
-  split/MeshPartition.cpp
-  split/Partition.cpp
-  split/Pieces.cpp
-  split/Propagation.cpp
-  split/RingAttention.cpp
-  split/Rules.cpp
-  split/SequenceParallel.cpp
-  split/Sequences.cpp
-  split/SpreadAttention.cpp
-  split/TensorParallel.cpp
-  split/Vocabulary.cpp
+  sharding/Domino.cpp
+  sharding/ExpertParallel.cpp
+  sharding/MeshPartition.cpp
+  sharding/Partition.cpp
+  sharding/Pieces.cpp
+  sharding/Propagation.cpp
+  sharding/RingAttention.cpp
+  sharding/Rules.cpp
+  sharding/SequenceParallel.cpp
+  sharding/Sequences.cpp
+  sharding/SpreadAttention.cpp
+  sharding/TensorParallel.cpp
+  sharding/Vocabulary.cpp
   pipeline/CollectGradients.cpp
   pipeline/CutStages.cpp
   pipeline/PlaceBackward.cpp
@@ -38,10 +37,10 @@ dsx_compiler_library(dsx_passes
   pipeline/ScheduleStages.cpp
   pipeline/SplitWeightGrads.cpp
   pipeline/StepGraph.cpp
-  pipeline/Tables.cpp
-  partition/BucketState.cpp
-  partition/DataParallel.cpp
-  partition/Zero.cpp
+  pipeline/ScheduleOps.cpp
+  zero/BucketState.cpp
+  zero/DataParallel.cpp
+  zero/Zero.cpp
   memory/Chunk.cpp
   memory/ChunkRegion.cpp
   memory/KeepGathered.cpp
@@ -67,7 +66,7 @@ dsx_compiler_library(dsx_passes
   lower/DistributeConcats.cpp
   lower/Fuse.cpp
   lower/RefineShapes.cpp
-  lower/LowTraffic.cpp
+  lower/CompressedOptimizers.cpp
   lower/Update.cpp
   verify/Buckets.cpp
   verify/Terms.cpp

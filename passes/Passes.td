@@ -6,8 +6,8 @@ class Dsx_Pass<string flag> : Pass<flag, "mlir::ModuleOp">;
 
 defvar Hints =
     ListOption<"hints", "hints", "int64_t", "Typical values of the symbols">;
-defvar OnGpu =
-    Option<"onGpu", "gpu", "bool", "false", "Judge costs for GPUs, not CPUs">;
+defvar Rates = Option<"rates", "rates", "std::string", "",
+    "The Rates of Options.proto, as text; by default those of a CPU's core">;
 defvar MicroBatches = Option<"microBatches", "microbatches", "int64_t", "0",
     "The micro-batches of a step; 0 for twice the pipeline's ranks">;
 
@@ -48,7 +48,7 @@ def RecognizeAttention : Dsx_Pass<"dsx-recognize-attention"> {
 }
 
 def SetPrecision : Dsx_Pass<"dsx-set-precision"> {
-  let summary = "Reads weights and computes products in 16 bits";
+  let summary = "Reads weights and computes matmuls in 16 bits";
   let description = [{
     Needs inlined IR with `f32` parameters. Matmuls, attention and convolutions
     that depend on a weight or a cotangent get 16-bit operands and results. All
@@ -90,7 +90,7 @@ def TensorParallel : Dsx_Pass<"dsx-tensor-parallel"> {
   let summary = "Gives each rank along `tp` a piece of the large weights";
   let description = [{
     Needs inlined IR. Splits start at heads, at the vocabulary, and between any
-    two products that can share one with no collective in between. What lies
+    two matmuls that can share one with no collective in between. What lies
     between those regions is split by sequence. Parameters get `splits`, unless
     the module's buckets already fix them. Fails if no weight is split.
 
@@ -119,7 +119,7 @@ def Domino : Dsx_Pass<"dsx-domino"> {
     Only if the cost model expects that to be faster, given that data travels
     while the rank computes. `dsx-overlap-activations` interleaves the halves.
   }];
-  let options = [OnGpu, Hints];
+  let options = [Rates, Hints];
 }
 
 def ExpertParallel : Dsx_Pass<"dsx-expert-parallel"> {
@@ -137,7 +137,7 @@ def CutStages : Dsx_Pass<"dsx-cut-stages"> {
   let description = [{
     Needs inlined IR. The cuts even out the stages' estimated times, forward and
     backward together, at places where little is sent. A value that needs no
-    weight is computed again in each stage if that is quicker than sending it.
+    weight is recomputed in each stage if that is quicker than sending it.
     Each stage that uses a parameter holds it and gives its own term of the
     gradient. If the module declares buckets, the cuts follow their `stages`.
 
@@ -158,7 +158,7 @@ def CutStages : Dsx_Pass<"dsx-cut-stages"> {
            "gpipe, 1f1b, interleaved, zb or zbv">,
     ListOption<"cutAt", "cut-at", "std::string",
                "The module that each stage after the first starts with">,
-    OnGpu, Hints];
+    Rates, Hints];
 }
 
 def BucketState : Dsx_Pass<"dsx-bucket-state"> {
@@ -233,12 +233,12 @@ def SplitPhases : Dsx_Pass<"dsx-split-phases"> {
   let summary = "Cuts `@step` into `@forward` and `@backward`";
   let description = [{
     A minimum cut chooses the fewest bytes to save, given that elementwise ops
-    and views can be computed again, except for residual sums. Weights are never
+    and views can be recomputed, except for residual sums. Weights are never
     saved: the backward reads or gathers them again. Which buckets it gathers
     does not depend on sizes, so ranks that compile for different shapes still
     agree.
 
-    Above `level` 0, products and other costly ops can be computed again too, and
+    Above `level` 0, matmuls and other costly ops can be recomputed too, and
     the cut weighs their time against the bytes. Time counts less at each level,
     and at 255 not at all. At 256, every other residual sum may go as well. 257
     ignores the bytes, and shows the earliest that any level needs each weight.
@@ -247,16 +247,16 @@ def SplitPhases : Dsx_Pass<"dsx-split-phases"> {
     Only what leaves such a region has to be saved.
   }];
   let options = [
-    Option<"level", "level", "int64_t", "0", "How readily to compute again">,
+    Option<"level", "level", "int64_t", "0", "How readily to recompute">,
     Option<"checkpoints", "checkpoints", "bool", "true",
            "Honour the model's own checkpointing">,
-    OnGpu, Hints];
+    Rates, Hints];
 }
 
 def Chunk : Dsx_Pass<"dsx-chunk"> {
   let summary = "Computes large temporaries a part at a time";
   let description = [{
-    Needs split phases. Starting from a product that widens its rows, as an MLP's
+    Needs split phases. Starting from a matmul that widens its rows, as an MLP's
     and the output layer's do, it follows the sharding rules through all the wide
     values, and runs their ops on one chunk of the rows after another. Attention
     and its projections go by groups of heads. Results are joined or added up. A
@@ -284,7 +284,7 @@ def KeepGathered : Dsx_Pass<"dsx-keep-gathered"> {
 def OrderProducts : Dsx_Pass<"dsx-order-products"> {
   let summary = "Frees large gathered weights before their gradient is made";
   let description = [{
-    Needs split phases. Of a linear layer's two products in a backward, the one
+    Needs split phases. Of a linear layer's two matmuls in a backward, the one
     that reads the gathered weights moves first if it narrows eightfold or more,
     as that of a vocabulary does.
   }];
@@ -319,36 +319,36 @@ def SpecializeBackward : Dsx_Pass<"dsx-specialize-backward"> {
 def SplitWeightGrads : Dsx_Pass<"dsx-split-weight-grads"> {
   let summary = "Moves what no other stage waits for into `@weight_grad`";
   let description = [{
-    Needs specialised backwards, and acts only under `zb` and `zbv`. Products
+    Needs specialised backwards, and acts only under `zb` and `zbv`. Matmuls
     that no message or input gradient depends on move, with all that follows
-    from them. What they need is saved or computed again as in
+    from them. What they need is saved or recomputed as in
     `dsx-split-phases`.
   }];
 }
 
 def CollectGradients : Dsx_Pass<"dsx-collect-gradients"> {
-  let summary = "Reduces the gradients of `collected` buckets once a step";
+  let summary = "Reduces the gradients of `accumulated` buckets once a step";
   let description = [{
     Each micro-batch adds to the rank's running sum in place. Each rank's
     `@reduce` then sums over the data ranks, and over the stages that share the
     bucket. Where there are neither, the running sum is the gradient itself.
 
     ```mlir
-    %g = dsx.matmul %a, %b            %s = dsx.collected @w {bucket = @bucket0}
+    %g = dsx.matmul %a, %b            %s = dsx.accumulated @w {bucket = @bucket0}
     %p = dsx.pack @bucket0 %g         %g = dsx.matmul %a, %b, %s
-    ...                               dsx.collect @w %g {bucket = @bucket0}
+    ...                               dsx.accumulate_local @w %g {bucket = @bucket0}
     ```
   }];
 }
 
 def ScheduleStages : Dsx_Pass<"dsx-schedule-stages"> {
-  let summary = "Writes each rank's table for a count of micro-batches";
+  let summary = "Writes each rank's schedule for a count of micro-batches";
   let description = [{
     Records estimates in the `dsx.pipeline`, unless it is `fixed`. Those are all
-    that a table is made from, so a module of just that op gives the table for
+    that a schedule is made from, so a module of just that op gives the schedule for
     another count. The simulator adds each rank's idle share and peak memory.
   }];
-  let options = [MicroBatches, OnGpu, Hints];
+  let options = [MicroBatches, Rates, Hints];
 }
 
 def OrderCollectives : Dsx_Pass<"dsx-order-collectives"> {
@@ -372,7 +372,7 @@ def StartMoves : Dsx_Pass<"dsx-start-moves"> {
 }
 
 def OverlapActivations : Dsx_Pass<"dsx-overlap-activations"> {
-  let summary = "Puts products between the collectives of activations and their waits";
+  let summary = "Puts matmuls between the collectives of activations and their waits";
   let description = [{
     Ops that the next few collectives need come first, and others, such as the
     gradients of weights, run while those are under way. Collectives over data
@@ -435,14 +435,14 @@ def SplitCollectives : Dsx_Pass<"dsx-split-collectives"> {
 }
 
 def Fp8Matmul : Dsx_Pass<"dsx-fp8-matmul"> {
-  let summary = "Gives linear layers' products scaled fp8 operands";
+  let summary = "Gives linear layers' matmuls scaled fp8 operands";
   let description = [{
     Inputs and weights become `f8E4M3FN` and gradients `f8E5M2`, each with one
     scale from its greatest element. Both sizes of the weight must be multiples of
     16; a remark names the other layers.
   }];
   let options = [Option<"native", "native", "bool", "false",
-      "Call libtorch's scaled product; otherwise multiply the same codes in f32">];
+      "Call libtorch's scaled matmul; otherwise multiply the same codes in f32">];
 }
 
 def ExpandCodecs : Dsx_Pass<"dsx-expand-codecs"> {
@@ -530,11 +530,11 @@ def Verify : Dsx_Pass<"dsx-verify"> {
 }
 
 def VerifyPipeline : Dsx_Pass<"dsx-verify-pipeline"> {
-  let summary = "Checks messages, holders and the table of a pipeline";
+  let summary = "Checks messages, holders and the schedule of a pipeline";
   let description = [{
     Refuses a send without its receive, a use of a bucket on a rank that lacks
-    it, and collected gradients that are never reduced. It then plays all ranks'
-    tables through, with each send blocking until it is received, and refuses
+    it, and accumulated gradients that are never reduced. It then plays all ranks'
+    schedules through, with each send blocking until it is received, and refuses
     one that deadlocks or mixes up its messages.
   }];
 }

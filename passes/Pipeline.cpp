@@ -2,6 +2,7 @@
 
 #include "passes/Pipeline.h"
 
+#include "options/Effects.h"
 #include "passes/Passes.h"
 #include "passes/RecordedOptions.h"
 #include "passes/memory/MemoryPlan.h"
@@ -22,7 +23,7 @@ namespace {
 #include "passes/Passes.h.inc"
 
 /// The first that depends on the memory plan.
-constexpr llvm::StringLiteral plannedPhase = "split";
+constexpr llvm::StringLiteral plannedPhase = "memory";
 
 struct Phase {
   StringRef name;
@@ -35,93 +36,141 @@ void addPhase(std::vector<Phase> &phases, StringRef name, Passes... passes) {
   ((passes ? phase.passes.addPass(std::move(passes)) : void()), ...);
 }
 
-/// A trial is only measured, so it goes unchecked.
-std::vector<Phase> getPhases(const PipelineOptions &options,
-                             const MemoryPlan &plan, bool isTrial = false) {
-  std::vector<Phase> phases;
-  auto hints = llvm::to_vector(options.sizeHints);
+/// Those for messages within groups that each span `ranks` ranks of the job.
+std::string formatRates(proto::Rates rates, int64_t ranks) {
+  if (rates.has_network() && ranks > rates.ranks_per_host())
+    *rates.mutable_link() = rates.network();
+  return rates.ShortDebugString();
+}
+
+int64_t countRanks(const proto::Options &options) {
+  return int64_t{options.dp()} * options.pp() * options.sp() * options.tp();
+}
+
+void addLayoutPhases(std::vector<Phase> &phases,
+                     const proto::Options &options) {
+  auto hints = llvm::to_vector(options.size_hints());
   addPhase(phases, "inline", createInlineBlocks());
   // Masks and repeated heads are matched in their simplified form, and leave
   // dead ops behind.
   addPhase(phases, "simplify", createSimplify(), createRecognizeAttention(),
            createSimplify());
   // Before bucketing, which has to know the type that weights are read in.
-  bool mixed = !options.precision.empty();
+  bool mixed = options.has_precision();
   addPhase(phases, "precision",
-           mixed ? createSetPrecision({options.precision}) : nullptr,
+           mixed ? createSetPrecision({.precision = options.precision()})
+                 : nullptr,
            mixed ? createSimplify() : nullptr);
   // After the precision, so that 16-bit values travel. Sequences come before
   // tensors, which cut their pieces again, and attention is spread after both,
   // since it shares out the heads that tp has left.
-  bool splits =
-      options.sequenceRanks * options.tensorRanks * options.expertRanks > 1;
-  addPhase(phases, "partition",
-           createSequenceParallel({options.sequenceRanks, options.ring != 0}),
-           options.sequenceRanks > 1 ? createSimplify() : nullptr,
-           createTensorParallel({options.tensorRanks}), createSpreadAttention(),
+  int64_t dp = options.dp(), sp = options.sp(), tp = options.tp();
+  bool splits = sp * tp * options.ep() > 1;
+  addPhase(phases, "sharding",
+           createSequenceParallel(
+               {.ranks = sp, .ring = options.sp_mode() == "ring"}),
+           sp > 1 ? createSimplify() : nullptr,
+           createTensorParallel({.ranks = tp}), createSpreadAttention(),
            splits ? createSimplify() : nullptr,
-           options.backgroundTransport ? createDomino({options.onGpu, hints})
-                                       : nullptr,
-           createExpertParallel({options.expertRanks}),
+           mayOverlapTp(options)
+               ? createDomino({.rates = formatRates(options.rates(), tp),
+                               .hints = hints})
+               : nullptr,
+           createExpertParallel({.ranks = options.ep()}),
            splits ? createSimplify() : nullptr);
   // Costs depend on the precision, and no bucket may span stages by chance.
   addPhase(phases, "stages",
-           createCutStages({static_cast<int>(options.pipelineRanks),
-                            options.schedule, llvm::to_vector(options.cutAt),
-                            options.onGpu, hints}));
+           createCutStages(
+               {.ranks = options.pp(),
+                .schedule = options.schedule(),
+                .cutAt = llvm::to_vector(options.cut_at()),
+                .rates = formatRates(options.rates(), countRanks(options)),
+                .hints = hints}));
   // Bucket first: a rank owns a slice of a bucket, not of each tensor.
-  int64_t slices = options.zero ? options.shards * options.sequenceRanks : 1;
-  // A codec's widest block, for each rank that adds up a part.
-  int64_t granule = options.compresses()
-                        ? 256 * options.dataRanks * options.sequenceRanks
-                        : 0;
-  addPhase(phases, "bucket",
-           createBucketState(
-               {options.bucketBytes, slices, options.linkBytes, granule}));
+  int64_t shards = options.has_shard_size() ? options.shard_size() : dp;
+  int64_t slices = options.zero() ? shards * sp : 1;
+  auto bytes = static_cast<int64_t>(
+      std::clamp(options.bucket_mb() * 0x1p20, 1.0, 0x1p60));
+  // The granule is a codec's widest block, for each rank that adds up a part.
+  addPhase(
+      phases, "bucket",
+      createBucketState({.bucketBytes = options.has_bucket_mb() ? bytes : 0,
+                         .shards = slices,
+                         .linkBytes = options.link_bytes(),
+                         .granule = compresses(options) ? 256 * dp * sp : 0}));
   addPhase(
       phases, "data-parallel",
-      createDataParallel({options.dataRanks, slices > 1 ? options.shards : 0}));
+      createDataParallel({.ranks = dp, .shards = slices > 1 ? shards : 0}));
   addPhase(phases, "zero",
-           slices > 1 ? createZero({static_cast<int>(options.zero)}) : nullptr);
+           slices > 1 ? createZero({.stage = options.zero()}) : nullptr);
+}
+
+SplitCollectivesOptions chooseHops(const proto::Options &options) {
+  bool hostCopy = options.has_host_copy()
+                      ? options.host_copy()
+                      : options.has_compress_weights() && options.zero() == 3 &&
+                            options.pp() == 1;
+  // NCCL follows the topology by itself, but it cannot compress between hops.
+  bool splits = !isOnGpu(options) || compresses(options) || hostCopy;
+  return {.hostRanks = splits ? options.host_ranks() : 0,
+          .hostCopy = hostCopy,
+          .copyWeights = options.fp8_comm() || options.has_compress_weights()};
+}
+
+/// A trial is only measured, so it goes unchecked.
+std::vector<Phase> getPhases(const proto::Options &options,
+                             const MemoryPlan &plan, bool isTrial = false) {
+  std::vector<Phase> phases;
+  addLayoutPhases(phases, options);
   // Cut after ZeRO, so that gathered weights are not saved for the backward.
   // Specialise last, so that every backward has the same forward and order.
   // Collect after the last split: a running sum must not be saved in between.
   // Chunk before the order is set: a chunk's gradients are complete later.
-  // Products that change places leave a gather nothing to run under, so on a
+  // Matmuls that change places leave a gather nothing to run under, so on a
   // GPU and under Domino they stay.
   auto sizes = llvm::to_vector(plan.sizes);
-  addPhase(
-      phases, plannedPhase,
-      createSplitPhases(
-          {plan.level, options.recompute != "none", options.onGpu, sizes}),
-      plan.chunkRows ? createChunk({plan.chunkRows, sizes}) : nullptr,
-      createKeepGathered(),
-      options.onGpu || options.backgroundTransport ? nullptr
-                                                   : createOrderProducts(),
-      createOrderCollectives(),
-      createSpecializeBackward(
-          {!options.cotangents, llvm::to_vector(options.cotangents.value_or(
-                                    std::vector<int64_t>()))}),
-      createSplitWeightGrads(), createCollectGradients(), createExpandUpdate(),
-      createSimplify(),
-      createOffload({plan.offloadOptimizer, plan.offloadParameters,
-                     plan.offloadActivations}));
-  // Overlap needs the final set of collectives, and each hop as one. Products
-  // change last, so that they are still there to put under collectives.
-  addPhase(phases, "overlap", createStartMoves(),
-           options.localGradients || options.commHook
-               ? createReplaceAveraging({options.commHook != 0})
+  addPhase(phases, plannedPhase,
+           createSplitPhases(
+               {.level = plan.level,
+                .checkpoints = options.recompute() != "none",
+                .rates = formatRates(options.rates(),
+                                     int64_t{options.sp()} * options.tp()),
+                .hints = sizes}),
+           plan.chunkRows
+               ? createChunk({.rows = plan.chunkRows, .hints = sizes})
                : nullptr,
-           options.compresses() ? createChooseCodecs({options.fp8Comm != 0,
-                                                      options.compressWeights,
-                                                      options.compressGrads})
-                                : nullptr,
-           createSplitCollectives(
-               {options.hostRanks, options.hostCopy != 0,
-                options.fp8Comm || !options.compressWeights.empty()}),
+           createKeepGathered(),
+           isOnGpu(options) || mayOverlapTp(options) ? nullptr
+                                                     : createOrderProducts(),
+           createOrderCollectives(),
+           createSpecializeBackward({.all = !options.has_cotangents(),
+                                     .outputs = llvm::to_vector_of<int64_t>(
+                                         options.cotangents().indices())}),
+           createSplitWeightGrads(), createCollectGradients(),
+           createExpandUpdate(), createSimplify(),
+           createOffload({.optimizer = plan.offloadOptimizer,
+                          .parameters = plan.offloadParameters,
+                          .activations = plan.offloadActivations}));
+  // Overlap needs the final set of collectives, and each hop as one. Matmuls
+  // change last, so that they are still there to put under collectives.
+  bool averages = options.averaging() == "gradients" &&
+                  !options.local_gradients() && !options.comm_hook();
+  addPhase(phases, "overlap", createStartMoves(),
+           averages ? nullptr
+                    : createReplaceAveraging({.hook = options.comm_hook()}),
+           compresses(options)
+               ? createChooseCodecs({.fp8 = options.fp8_comm(),
+                                     .weights = options.compress_weights(),
+                                     .gradients = options.compress_grads()})
+               : nullptr,
+           createSplitCollectives(chooseHops(options)),
            createOverlapActivations(), createOverlap(),
-           options.fp8Matmul ? createFp8Matmul({options.onGpu}) : nullptr,
-           createScheduleStages({options.microBatches, options.onGpu, hints}),
+           options.fp8_matmul() ? createFp8Matmul({.native = isOnGpu(options)})
+                                : nullptr,
+           createScheduleStages(
+               {.microBatches = options.microbatches(),
+                .rates = formatRates(options.rates(), countRanks(options)),
+                .hints = llvm::to_vector(options.size_hints())}),
            isTrial ? nullptr : createVerify(),
            isTrial ? nullptr : createVerifyPipeline());
   // Fuse last: no other pass has to look inside a fusion. Codecs take layouts
@@ -134,7 +183,7 @@ std::vector<Phase> getPhases(const PipelineOptions &options,
 }
 
 /// Takes a module from the planned phase to the end, or through that alone.
-LogicalResult tryPlan(ModuleOp module, const PipelineOptions &options,
+LogicalResult tryPlan(ModuleOp module, const proto::Options &options,
                       const MemoryPlan &plan, bool toEnd) {
   bool begun = false;
   for (const Phase &phase : getPhases(options, plan, /*isTrial=*/true)) {
@@ -171,41 +220,41 @@ private:
       return emitError(module.getLoc())
              << "this is not a dsx model: the module has no " << formatAttrName
              << " attribute; write one with dsx.export";
-    if (failed(resumeOptions(module, options)))
-      return failure();
-    std::vector<Phase> phases = getPhases(options, {});
+    proto::Options &given = options.given;
+    std::vector<Phase> phases = getPhases(given, {});
+    auto names =
+        llvm::map_to_vector(phases, [](Phase &phase) { return phase.name; });
     size_t next = 0;
     if (auto done = module->getAttrOfType<StringAttr>(phaseAttrName)) {
-      auto found = llvm::find_if(
-          phases, [&](const Phase &phase) { return done == phase.name; });
-      if (found == phases.end())
+      next = llvm::find(names, done.getValue()) - names.begin() + 1;
+      if (next > names.size())
         return emitError(module.getLoc())
                << "unknown phase " << done
                << "; an IR dump belongs to the dsx version that wrote it";
-      next = found - phases.begin() + 1;
     } else if (failed(dump(0, "model"))) {
       return failure();
     }
-    size_t end =
-        std::ranges::find(phases, StringRef(options.lastPhase), &Phase::name) -
-        phases.begin() + 1;
+    if (failed(resumeOptions(module, ArrayRef(names).take_front(next), given)))
+      return failure();
+    phases = getPhases(given, {});
+    size_t end = llvm::find(names, options.lastPhase) - names.begin() + 1;
     for (; next < end; ++next) {
       if (phases[next].name == plannedPhase) {
         std::optional<MemoryPlan> plan =
-            planMemory(module, options,
+            planMemory(module, given, options.measure,
                        [&](ModuleOp copy, const MemoryPlan &tried, bool toEnd) {
-                         return tryPlan(copy, options, tried, toEnd);
+                         return tryPlan(copy, given, tried, toEnd);
                        });
         if (!plan)
           return failure();
-        phases = getPhases(options, *plan);
+        phases = getPhases(given, *plan);
       }
       Phase &phase = phases[next];
       if (failed(runPipeline(phase.passes, module)))
         return failure();
       module->setAttr(phaseAttrName,
                       StringAttr::get(&getContext(), phase.name));
-      module->setAttr(optionsAttrName, recordOptions(options, &getContext()));
+      module->setAttr(optionsAttrName, recordOptions(given, &getContext()));
       if (failed(dump(next + 1, phase.name)))
         return failure();
     }
@@ -233,6 +282,12 @@ private:
 };
 
 } // namespace
+
+std::vector<int64_t> getBatchSizes(const proto::Options &options) {
+  const auto &sizes = options.batch_sizes().empty() ? options.size_hints()
+                                                    : options.batch_sizes();
+  return {sizes.begin(), sizes.end()};
+}
 
 void buildPipeline(OpPassManager &manager, const PipelineOptions &options) {
   manager.addPass(std::make_unique<PipelinePass>(options));

@@ -2,19 +2,20 @@
 
 #pragma once
 
-#include "passes/Pipeline.h"
+#include "runtime/program/Options.pb.h"
 
 #include "mlir/IR/BuiltinOps.h"
 
 namespace dsx {
 
 /// Those that shape the IR and are not at their default.
-mlir::DictionaryAttr recordOptions(const PipelineOptions &options,
+mlir::DictionaryAttr recordOptions(const proto::Options &options,
                                    mlir::MLIRContext *context);
 
 /// Takes over a dump's options, unless others were given. Those may differ only
-/// while no phase has acted on them.
+/// while none of the `done` phases has acted on them.
 mlir::LogicalResult resumeOptions(mlir::ModuleOp module,
-                                  PipelineOptions &options);
+                                  llvm::ArrayRef<llvm::StringRef> done,
+                                  proto::Options &options);
 
 } // namespace dsx

@@ -5,6 +5,7 @@
 #include "planner/Candidates.h"
 #include "runtime/program/Error.h"
 #include "runtime/program/Names.h"
+#include "runtime/program/Units.h"
 
 namespace dsx {
 namespace {
@@ -28,7 +29,7 @@ public:
 private:
   bool fits(Job changed) {
     changed.budget = std::llround(static_cast<double>(job.budget) / caution);
-    return Candidates(changed, profiles, {listThrifts(changed).back()})
+    return Candidates(changed, profiles, {listRecomputeLevels(changed).back()})
         .next()
         .has_value();
   }
@@ -108,7 +109,7 @@ private:
   void addMemory() {
     Job hopeless = job;
     hopeless.budget = 1;
-    Candidates all(hopeless, profiles, {listThrifts(job).back()});
+    Candidates all(hopeless, profiles, {listRecomputeLevels(job).back()});
     all.next();
     if (all.leanest)
       advice.push_back(formatBytes(caution * all.leanest->sketch.getMemory()) +

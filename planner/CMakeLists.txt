@@ -6,12 +6,12 @@ dsx_compiler_library(dsx_planner
   Advice.cpp
   Candidates.cpp
   ClusterFile.cpp
-  Layout.cpp
+  ParallelConfig.cpp
   Model.cpp
   Outline.cpp
   PlanJson.cpp
   Planner.cpp
   Profiles.cpp
   Sketch.cpp
-  Thinning.cpp)
+  LayerSampling.cpp)
 target_link_libraries(dsx_planner PUBLIC dsx_codegen dsx_forecast dsx_passes)

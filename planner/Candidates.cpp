@@ -45,8 +45,9 @@ std::optional<int> findNext(const std::vector<int> &degrees, int degree) {
 } // namespace
 
 Candidates::Candidates(const Job &job, Profiles &profiles,
-                       std::vector<Thrift> thrifts)
-    : job(job), profiles(profiles), thrifts(std::move(thrifts)), sketcher(job) {
+                       std::vector<RecomputeLevel> recomputeLevels)
+    : job(job), profiles(profiles), recomputeLevels(std::move(recomputeLevels)),
+      sketcher(job) {
   const proto::Options &given = job.given;
   const Cluster &cluster = job.cluster;
   tps = listDegrees(cluster, given.has_tp(), given.tp(),
@@ -61,13 +62,13 @@ Candidates::Candidates(const Job &job, Profiles &profiles,
 void Candidates::pushSplitting(Splitting split, double bound) {
   for (bool ring : {false, true}) {
     split.ring = ring;
-    Layout layout;
-    layout.split = split;
+    ParallelConfig config;
+    config.split = split;
     bool allowed = split.sp == 1 ? !ring
                                  : !job.given.has_sp_mode() ||
                                        ring == (job.given.sp_mode() == "ring");
     if (allowed && seen.insert(split).second)
-      queue.push({bound, pushed++, layout, std::nullopt});
+      queue.push({bound, pushed++, config, std::nullopt});
   }
 }
 
@@ -75,15 +76,16 @@ void Candidates::expand(Splitting split, double bound) {
   int64_t team = int64_t{split.tp} * split.sp, teams = job.cluster.ranks / team;
   try {
     if (job.cluster.ranks % (team * split.ep) == 0) {
-      Layout layout;
-      layout.split = split;
-      layout.thrift = thrifts.front();
-      pushStages(layout);
+      ParallelConfig config;
+      config.split = split;
+      config.recomputeLevel = recomputeLevels.front();
+      pushStages(config);
       // Wider splittings have fewer data ranks, and so may have larger batches.
       int64_t rows = job.rows ? job.rows
                               : std::clamp<int64_t>(4 * job.globalBatch / teams,
                                                     1, job.globalBatch);
-      const Profile &profile = profiles.get(job, split, layout.thrift, rows);
+      const Profile &profile =
+          profiles.get(job, split, config.recomputeLevel, rows);
       constexpr double doubt = 0.95;
       bound = std::max(bound, doubt * (profile.forward + profile.backward) *
                                   static_cast<double>(job.globalBatch) /
@@ -107,17 +109,17 @@ void Candidates::expand(Splitting split, double bound) {
   }
 }
 
-void Candidates::pushStages(Layout layout) {
+void Candidates::pushStages(ParallelConfig config) {
   using enum ScheduleKind;
   const proto::Options &given = job.given;
-  int64_t left = job.cluster.ranks / layout.split.tp / layout.split.sp;
+  int64_t left = job.cluster.ranks / config.split.tp / config.split.sp;
   for (int pp :
        listDivisors(left, given.has_pp() ? given.pp() : mostPipelineRanks)) {
-    layout.pp = pp;
-    layout.dp = static_cast<int>(left / pp);
+    config.pp = pp;
+    config.dp = static_cast<int>(left / pp);
     if ((given.has_pp() && pp != given.pp()) ||
-        (given.dp() && layout.dp != given.dp()) ||
-        layout.dp % layout.split.ep != 0 || layout.dp > job.globalBatch)
+        (given.has_dp() && config.dp != given.dp()) ||
+        config.dp % config.split.ep != 0 || config.dp > job.globalBatch)
       continue;
     // GPipe is never faster than 1F1B, and holds more.
     std::vector<ScheduleKind> kinds{OneFOneB, ZeroBubble, Interleaved,
@@ -125,20 +127,20 @@ void Candidates::pushStages(Layout layout) {
     if (pp == 1 || given.has_schedule())
       kinds = {parseScheduleKind(given.schedule()).value_or(OneFOneB)};
     for (ScheduleKind kind : kinds) {
-      layout.schedule = kind;
-      // A stage is worth having with a product and its two gradients.
+      config.schedule = kind;
+      // A stage is worth having with a matmul and its two gradients.
       int stages = countStages(kind, pp);
       bool suits = given.cut_at().empty()
-                       ? stages <= profiles.model.products / 3 || given.has_pp()
+                       ? stages <= profiles.model.matmuls / 3 || given.has_pp()
                        : stages == given.cut_at_size() + 1;
       if (pp == 1 || suits || kinds.size() == 1)
-        pushBatches(layout);
+        pushBatches(config);
     }
   }
 }
 
-void Candidates::pushBatches(Layout layout) {
-  int64_t share = llvm::divideCeilSigned(job.globalBatch, layout.dp);
+void Candidates::pushBatches(ParallelConfig config) {
+  int64_t share = llvm::divideCeilSigned(job.globalBatch, config.dp);
   std::vector<int64_t> choices{job.rows};
   if (!job.rows && job.microBatches) {
     choices = {llvm::divideCeilSigned(share, job.microBatches)};
@@ -150,107 +152,112 @@ void Candidates::pushBatches(Layout layout) {
           choices.push_back(each);
   }
   for (int64_t rows : choices) {
-    layout.rows = rows;
-    layout.microBatches = llvm::divideCeilSigned(share, rows);
+    config.rows = rows;
+    config.microBatches = llvm::divideCeilSigned(share, rows);
     // Each data rank needs a micro-batch, and their count may be fixed.
-    if (llvm::divideCeilSigned(job.globalBatch, rows) >= layout.dp &&
-        layout.microBatches <= kMostMicroBatches &&
-        (!job.microBatches || layout.microBatches <= job.microBatches))
-      pushZeros(layout);
+    if (llvm::divideCeilSigned(job.globalBatch, rows) >= config.dp &&
+        config.microBatches <= kMostMicroBatches &&
+        (!job.microBatches || config.microBatches <= job.microBatches))
+      pushZeros(config);
   }
 }
 
-void Candidates::pushZeros(Layout layout) {
+void Candidates::pushZeros(ParallelConfig config) {
   const proto::Options &given = job.given;
   for (int zero = 0; zero <= 3; ++zero) {
     // Stages 1 and 2 differ only in how gradients accumulate.
-    bool isTwin = zero == 2 && (layout.pp > 1 || layout.microBatches == 1);
+    bool isTwin = zero == 2 && (config.pp > 1 || config.microBatches == 1);
     if (given.has_zero() ? zero != given.zero() : isTwin)
       continue;
-    layout.zero = zero;
-    for (int shards : listDivisors(layout.dp, layout.dp)) {
-      layout.shards = shards;
-      bool isWhole = shards == layout.dp;
-      bool splits = shards * layout.split.sp > 1;
+    config.zero = zero;
+    for (int shards : listDivisors(config.dp, config.dp)) {
+      config.shards = shards;
+      bool isWhole = shards == config.dp;
+      bool splits = shards * config.split.sp > 1;
       if (given.has_shard_size()
               ? shards == given.shard_size() || (!zero && isWhole)
-          : zero ? shards % layout.split.ep == 0 &&
+          : zero ? shards % config.split.ep == 0 &&
                        (splits || (isWhole && given.has_zero()))
                  : isWhole)
-        push(layout);
+        push(config);
     }
   }
 }
 
-void Candidates::push(const Layout &layout) {
-  Sketch sketch = sketcher.draw(
-      layout, profiles.get(job, layout.split, layout.thrift, layout.rows));
+void Candidates::push(const ParallelConfig &config) {
+  Sketch sketch =
+      sketcher.draw(config, profiles.get(job, config.split,
+                                         config.recomputeLevel, config.rows));
   // Of layouts that are as fast, the leaner comes first.
   constexpr double tieBreak = 0.002;
   double share = sketch.getMemory() / static_cast<double>(job.budget);
   queue.push({sketch.seconds * (1 + tieBreak * std::min(share, 1.0)), pushed++,
-              layout, sketch});
+              config, sketch});
 }
 
-bool Candidates::fits(const Layout &layout, const Sketch &sketch) const {
-  auto margin = margins.find({layout.pp > 1, layout.schedule, layout.thrift});
+bool Candidates::fits(const ParallelConfig &config,
+                      const Sketch &sketch) const {
+  auto margin =
+      margins.find({config.pp > 1, config.schedule, config.recomputeLevel});
   return optimism * sketch.getMemory() *
              (margin == margins.end() ? 1 : margin->second) <=
          static_cast<double>(job.budget);
 }
 
-void Candidates::tighten(Layout layout, const Sketch &sketch) {
-  auto later = std::ranges::upper_bound(thrifts, layout.thrift);
-  if (later == thrifts.end() ||
+void Candidates::tighten(ParallelConfig config, const Sketch &sketch) {
+  auto later = std::ranges::upper_bound(recomputeLevels, config.recomputeLevel);
+  if (later == recomputeLevels.end() ||
       optimism * sketch.state > static_cast<double>(job.budget))
     return;
-  Layout utmost = layout;
-  utmost.thrift = thrifts.back();
-  layout.thrift = *later;
+  ParallelConfig utmost = config;
+  utmost.recomputeLevel = recomputeLevels.back();
+  config.recomputeLevel = *later;
   try {
-    // The leanest is a little over what a thrift below it may need.
+    // The leanest is a little over what a recompute level below it may need.
     constexpr double slack = 0.85;
-    Sketch least = sketcher.draw(
-        utmost, profiles.get(job, layout.split, utmost.thrift, layout.rows));
+    Sketch least =
+        sketcher.draw(utmost, profiles.get(job, config.split,
+                                           utmost.recomputeLevel, config.rows));
     if (slack * least.getMemory() <= static_cast<double>(job.budget))
-      push(layout);
+      push(config);
   } catch (const Error &error) {
     problem = problem.empty() ? error.what() : problem;
   }
 }
 
 std::optional<Candidate>
-Candidates::next(llvm::function_ref<bool(const Layout &)> wanted,
+Candidates::next(llvm::function_ref<bool(const ParallelConfig &)> wanted,
                  double slowest) {
   while (!queue.empty() && queue.top().seconds <= slowest) {
-    auto [seconds, number, layout, sketch] = queue.top();
+    auto [seconds, number, config, sketch] = queue.top();
     queue.pop();
     if (!sketch) {
-      expand(layout.split, seconds);
+      expand(config.split, seconds);
       continue;
     }
-    if (!wanted(layout)) {
-      spares.push_back({seconds, number, layout, sketch});
+    if (!wanted(config)) {
+      spares.push_back({seconds, number, config, sketch});
       continue;
     }
-    if (auto error = findOptionsError(makeOptions(job, layout, true))) {
+    if (auto error = findOptionsError(makeOptions(job, config, true))) {
       problem = problem.empty() ? *error : problem;
       continue;
     }
     if (!leanest || sketch->getMemory() < leanest->sketch.getMemory())
-      leanest = {layout, *sketch};
-    if (fits(layout, *sketch))
-      return Candidate{layout, *sketch};
-    tighten(layout, *sketch);
+      leanest = {config, *sketch};
+    if (fits(config, *sketch))
+      return Candidate{config, *sketch};
+    tighten(config, *sketch);
   }
   return std::nullopt;
 }
 
 void Candidates::refuse(const Candidate &candidate, double bytes) {
-  const auto &[layout, sketch] = candidate;
-  double &margin = margins[{layout.pp > 1, layout.schedule, layout.thrift}];
+  const auto &[config, sketch] = candidate;
+  double &margin =
+      margins[{config.pp > 1, config.schedule, config.recomputeLevel}];
   margin = std::max(margin, bytes / sketch.getMemory());
-  tighten(layout, sketch);
+  tighten(config, sketch);
   for (const Node &spare : std::exchange(spares, {}))
     queue.push(spare);
 }

@@ -10,21 +10,22 @@
 namespace dsx {
 
 struct Candidate {
-  Layout layout;
+  ParallelConfig config;
   Sketch sketch;
 };
 
-/// A splitting is profiled, and a layout tried with more thrift, only when all
-/// that could be faster has been handed out.
+/// A splitting is profiled, and a layout tried with more recompute level, only
+/// when all that could be faster has been handed out.
 class Candidates {
 public:
-  /// `thrifts` go from the fastest to the leanest.
-  Candidates(const Job &job, Profiles &profiles, std::vector<Thrift> thrifts);
+  /// `recompute levels` go from the fastest to the leanest.
+  Candidates(const Job &job, Profiles &profiles,
+             std::vector<RecomputeLevel> recomputeLevels);
 
-  static bool wantsAny(const Layout &) { return true; }
+  static bool wantsAny(const ParallelConfig &) { return true; }
   /// The next that is `wanted`, unless it would take over `slowest` seconds.
   std::optional<Candidate>
-  next(llvm::function_ref<bool(const Layout &)> wanted = wantsAny,
+  next(llvm::function_ref<bool(const ParallelConfig &)> wanted = wantsAny,
        double slowest = INFINITY);
 
   /// Says that one did not fit, so that it and its like are judged more
@@ -48,23 +49,23 @@ private:
     /// A bound, where there is no sketch yet.
     double seconds;
     size_t number;
-    Layout layout;
+    ParallelConfig config;
     /// Without one, the node stands for all layouts of its splitting.
     std::optional<Sketch> sketch;
   };
 
-  void push(const Layout &layout);
+  void push(const ParallelConfig &config);
   void pushSplitting(Splitting split, double bound);
   void expand(Splitting split, double bound);
-  void pushStages(Layout layout);
-  void pushBatches(Layout layout);
-  void pushZeros(Layout layout);
-  bool fits(const Layout &layout, const Sketch &sketch) const;
-  void tighten(Layout layout, const Sketch &sketch);
+  void pushStages(ParallelConfig config);
+  void pushBatches(ParallelConfig config);
+  void pushZeros(ParallelConfig config);
+  bool fits(const ParallelConfig &config, const Sketch &sketch) const;
+  void tighten(ParallelConfig config, const Sketch &sketch);
 
   const Job &job;
   Profiles &profiles;
-  std::vector<Thrift> thrifts;
+  std::vector<RecomputeLevel> recomputeLevels;
   Sketcher sketcher;
   std::vector<int> tps, sps, eps;
   std::priority_queue<Node> queue;
@@ -73,7 +74,7 @@ private:
   size_t pushed = 0;
   std::set<Splitting> seen;
   /// How far sketches fell short of the real memory, for each kind of layout.
-  std::map<std::tuple<bool, ScheduleKind, Thrift>, double> margins;
+  std::map<std::tuple<bool, ScheduleKind, RecomputeLevel>, double> margins;
 };
 
 } // namespace dsx

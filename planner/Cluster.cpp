@@ -9,44 +9,60 @@
 
 namespace dsx {
 
-Trip &Trip::operator+=(const Trip &other) {
+CommCost &CommCost::operator+=(const CommCost &other) {
   seconds += other.seconds;
   taken += other.taken;
   bytesSent += other.bytesSent;
   return *this;
 }
 
-Rates Cluster::getRates() const {
-  Rates rates{.memory = memoryBandwidth * efficiency.memory,
-              .overhead = opOverhead,
-              .halfSide = halfSide,
-              .halfLength = halfLength,
-              .cache = cacheBandwidth * efficiency.memory,
-              .cacheBytes = cacheBytes};
-  for (size_t type = 0; type < peak.size(); ++type) {
-    bool isFp8 = type == static_cast<size_t>(Effort::Operands::Fp8);
-    rates.products[type] =
-        peak[type] * (isFp8 ? efficiency.fp8 : efficiency.matmul);
-    rates.attention[type] = peak[type] * efficiency.attention;
-  }
+proto::Rates Cluster::getRates() const {
+  proto::Rates rates;
+  rates.set_fp32(peak[0] * efficiency.matmul);
+  rates.set_half(peak[1] * efficiency.matmul);
+  rates.set_attention(efficiency.attention / efficiency.matmul);
+  rates.set_memory(memoryBandwidth * efficiency.memory);
+  rates.set_op_overhead(opOverhead);
+  rates.set_ranks_per_host(hostRanks);
+  for (auto [from, to] : {std::pair{hostLink, rates.mutable_link()},
+                          {network, rates.mutable_network()}})
+    if (from.bandwidth > 0) {
+      to->set_bandwidth(from.bandwidth);
+      to->set_latency(from.latency);
+    }
   return rates;
 }
 
-Party Cluster::along(int64_t stride, int64_t count) const {
+double Cluster::time(const OpCost &cost) const {
+  bool attends = cost.kind == OpCost::Kind::Attention;
+  double share = attends                                  ? efficiency.attention
+                 : cost.operands == OpCost::Operands::Fp8 ? efficiency.fp8
+                                                          : efficiency.matmul;
+  double arithmetic =
+      cost.flops > 0
+          ? cost.flops / (peak[static_cast<size_t>(cost.operands)] * share) *
+                (1 + (attends ? halfLength : halfSide) * cost.thinness)
+          : 0;
+  double bandwidth = cost.bytes < cacheBytes ? cacheBandwidth : memoryBandwidth;
+  return opOverhead +
+         std::max(arithmetic, cost.bytes / (bandwidth * efficiency.memory));
+}
+
+CommGroup Cluster::along(int64_t stride, int64_t count) const {
   if (ranks <= hostRanks)
     return {count, count};
   int64_t inHost = std::clamp<int64_t>(hostRanks / stride, 1, count);
-  // Otherwise a host ends in the middle of some of the parties.
+  // Otherwise a host ends in the middle of some of the groups.
   bool isAligned = hostRanks % (stride * inHost) == 0;
   return {count, isAligned ? inHost : std::max<int64_t>(inHost / 2, 1)};
 }
 
-Party Cluster::findParty(const proto::Interface &interface, int axis) const {
+CommGroup Cluster::findCommGroup(const proto::Interface &interface,
+                                 int axis) const {
   const proto::MeshAxis &entry = interface.mesh(axis);
   int64_t count = entry.ranks();
-  if (size_t level = entry.name().find_first_of("%/");
-      level != std::string::npos)
-    return {count, entry.name()[level] == '%' ? count : 1};
+  if (entry.host_ranks())
+    return {count, entry.across_hosts() ? 1 : count};
   if (!entry.among().empty()) {
     auto [low, high] = std::ranges::minmax(entry.among());
     int64_t stride = ranks / interface.mesh(0).ranks();
@@ -54,25 +70,25 @@ Party Cluster::findParty(const proto::Interface &interface, int axis) const {
     return {count, together ? count : 1};
   }
   if (!entry.parts().empty()) {
-    Party joint{count, 1};
+    CommGroup joint{count, 1};
     for (int part : entry.parts())
-      joint.inHost *= findParty(interface, part).inHost;
+      joint.inHost *= findCommGroup(interface, part).inHost;
     return joint;
   }
   return along(getStride(interface, axis), count);
 }
 
-const Cluster::Connection &Cluster::getSlowest(Party party) const {
-  return party.inHost < party.ranks ? network : hostLink;
+const Cluster::Connection &Cluster::getSlowest(CommGroup group) const {
+  return group.inHost < group.ranks ? network : hostLink;
 }
 
-Trip Cluster::time(proto::Collective::Kind kind, Party party,
-                   double bytes) const {
+CommCost Cluster::time(proto::Collective::Kind kind, CommGroup group,
+                       double bytes) const {
   using proto::Collective;
-  if (party.ranks < 2)
+  if (group.ranks < 2)
     return {};
-  auto count = static_cast<double>(party.ranks);
-  auto inHost = static_cast<double>(party.inHost);
+  auto count = static_cast<double>(group.ranks);
+  auto inHost = static_cast<double>(group.inHost);
   double hosts = std::ceil(count / inHost);
   double sent = bytes * (count - 1) / count;
   // What goes over each link, and how many hops between hosts are in series.
@@ -99,7 +115,7 @@ Trip Cluster::time(proto::Collective::Kind kind, Party party,
     wire = std::max(wire, far / network.bandwidth);
     latency += hops * network.latency;
   }
-  double lost = 1 - getSlowest(party).overlap;
+  double lost = 1 - getSlowest(group).overlap;
   return {latency + wire, lost * (latency + wire), sent};
 }
 

@@ -3,22 +3,24 @@
 
 #pragma once
 
-#include "passes/analysis/Rates.h"
+#include "runtime/program/OpCost.h"
+#include "runtime/program/Options.pb.h"
 #include "runtime/program/Program.pb.h"
 
+#include <array>
 #include <string>
 
 namespace dsx {
 
 /// The ranks that take part in a collective, and how many of them share a host.
-struct Party {
+struct CommGroup {
   int64_t ranks = 1;
   int64_t inHost = 1;
 };
 
 /// What a collective, or a message, asks of each of its ranks.
-struct Trip {
-  Trip &operator+=(const Trip &other);
+struct CommCost {
+  CommCost &operator+=(const CommCost &other);
 
   double seconds = 0;
   /// The part of those that computation beside it loses.
@@ -39,16 +41,20 @@ struct Cluster {
     double matmul = 1, fp8 = 1, attention = 1, memory = 1;
   };
 
-  Rates getRates() const;
+  /// As the passes take them.
+  proto::Rates getRates() const;
+  /// That of its arithmetic or of its memory traffic, whichever is longer.
+  double time(const OpCost &cost) const;
   bool isGpu() const { return target != "cpu"; }
   /// `count` ranks whose numbers are `stride` apart.
-  Party along(int64_t stride, int64_t count) const;
+  CommGroup along(int64_t stride, int64_t count) const;
   /// Those of an entry in a program's mesh.
-  Party findParty(const proto::Interface &interface, int axis) const;
-  /// The one that limits `party`.
-  const Connection &getSlowest(Party party) const;
+  CommGroup findCommGroup(const proto::Interface &interface, int axis) const;
+  /// The one that limits `group`.
+  const Connection &getSlowest(CommGroup group) const;
   /// `bytes` are those of the whole tensor.
-  Trip time(proto::Collective::Kind kind, Party party, double bytes) const;
+  CommCost time(proto::Collective::Kind kind, CommGroup group,
+                double bytes) const;
 
   /// The preset or the file.
   std::string name;
@@ -56,13 +62,16 @@ struct Cluster {
   int64_t ranks = 1;
   int64_t hostRanks = 1;
   int64_t memory = 0;
-  /// FLOP/s, in the order of Effort::Operands.
+  /// FLOP/s, in the order of OpCost::Operands.
   std::array<double, 4> peak{};
   double memoryBandwidth = 0;
+  /// An op that touches less than this has the cache's bandwidth.
   double cacheBytes = 0;
   double cacheBandwidth = 0;
   double offloadBandwidth = 0;
   double opOverhead = 0;
+  /// A matmul with one side this short runs at half the rate, as does attention
+  /// over this many keys.
   double halfSide = 0;
   double halfLength = 0;
   Efficiency efficiency;

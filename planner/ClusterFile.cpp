@@ -7,6 +7,7 @@
 #include "runtime/program/Error.h"
 #include "runtime/program/InputFile.h"
 #include "runtime/program/Target.h"
+#include "runtime/program/Units.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/ConvertUTF.h"
@@ -256,7 +257,6 @@ Cluster::Connection readConnection(Reader &reader, const std::string &name,
 void readDevice(Reader &reader, Cluster &cluster) {
   if (std::optional<Setting> target = reader.take("target")) {
     proto::Options options;
-    options.set_dp(1);
     options.set_target(cluster.target = target->value);
     if (std::optional<std::string> error = findOptionsError(options))
       fail(target->place, ": ", *error);

@@ -18,9 +18,9 @@ public:
              const Cluster &cluster, int microBatches)
       : sized(program, symbols), interface(program.interface()),
         cluster(cluster), microBatches(microBatches) {
-    for (const Demand &demand :
-         countDemands(program, symbols, microBatches > 1))
-      result.places.emplace_back().memory = demand;
+    for (const MemoryUsage &memory :
+         countMemoryUsage(program, symbols, microBatches > 1))
+      result.places.emplace_back().memory = memory;
     for (const proto::Function &function : program.functions())
       functions[function.name()] = &function;
   }
@@ -95,7 +95,7 @@ private:
   }
 
   /// Of what a function sends from one stage to another.
-  Trip timeSends(const std::string &name, int from, int to) const {
+  CommCost timeSends(const std::string &name, int from, int to) const {
     auto function = functions.find(name);
     if (function == functions.end() || from == to)
       return {};
@@ -123,8 +123,8 @@ private:
       std::string forward = concat("forward", stage);
       std::string backward = concat("backward", stage);
       int rank = places[stage];
-      Trip up = timeSends(forward, rank, places[std::min(stage + 1, last)]);
-      Trip down = timeSends(backward, rank, places[std::max(stage - 1, 0)]);
+      CommCost up = timeSends(forward, rank, places[std::min(stage + 1, last)]);
+      CommCost down = timeSends(backward, rank, places[std::max(stage - 1, 0)]);
       costs.push_back(
           {getSeconds(forward, steady) + up.taken,
            getSeconds(backward, steady) + down.taken,
@@ -155,25 +155,27 @@ private:
     }
   }
 
-  /// A frame lasts from the first call that binds it to the last.
+  /// An activation buffer lasts from the first call that binds it to the last.
   void countSaved(Forecast::Place &place) const {
     struct Stay {
       size_t first, last;
       int64_t bytes;
     };
-    std::vector<std::vector<const Binding *>> frames;
+    std::vector<std::vector<const Binding *>> activationBuffers;
     for (const FunctionTime &timing : result.functions) {
-      frames.emplace_back();
+      activationBuffers.emplace_back();
       for (const Binding &binding : timing.function->bindings())
-        if (binding.role() == Binding::FRAME && !binding.offloaded())
-          frames.back().push_back(&binding);
+        if (binding.role() == Binding::ACTIVATIONS && !binding.offloaded())
+          activationBuffers.back().push_back(&binding);
     }
     std::map<std::pair<int, int>, Stay> stays;
     for (size_t index = 0; index < place.calls.size(); ++index)
-      for (const Binding *frame : frames[place.calls[index].function])
+      for (const Binding *activationBuffer :
+           activationBuffers[place.calls[index].function])
         stays
-            .try_emplace({frame->index(), place.calls[index].microBatch},
-                         Stay{index, index, sized.countBytes(*frame)})
+            .try_emplace(
+                {activationBuffer->index(), place.calls[index].microBatch},
+                Stay{index, index, sized.countBytes(*activationBuffer)})
             .first->second.last = index;
     std::vector<int64_t> changes(place.calls.size() + 1);
     for (const auto &[key, stay] : stays) {
@@ -199,8 +201,8 @@ private:
           cluster, whole / shards,
           std::ranges::count(bucket.offloaded(), Binding::GRADIENTS) > 0);
       // Its running sum starts at zero.
-      if (bucket.collected())
-        seconds += cluster.getRates().getTime({.bytes = whole});
+      if (bucket.accumulated())
+        seconds += cluster.time({.bytes = whole});
     }
     if (seconds == 0)
       return 0;
@@ -227,7 +229,7 @@ const Forecast::Place &Forecast::findBusiest() const {
       places, {}, [](const Place &place) { return place.spent.idle; });
 }
 
-const Demand &Forecast::findPeak() const {
+const MemoryUsage &Forecast::findPeak() const {
   return std::ranges::max_element(
              places, {},
              [](const Place &place) { return place.memory.total(); })
@@ -235,10 +237,10 @@ const Demand &Forecast::findPeak() const {
 }
 
 double timeUpdate(const Cluster &cluster, double bytes, bool offloaded) {
-  // The norm reads the gradients. The step reads those, the weights and two
-  // moments, and writes the last three.
-  double traffic = 8 * bytes;
-  return std::max(cluster.getRates().getTime({.bytes = traffic}),
+  // The norm reads the gradients. The step reads those, the weights and the
+  // moments, and writes all but the first.
+  double traffic = (2 + 2 * (1 + kOptimizerMoments)) * bytes;
+  return std::max(cluster.time({.bytes = traffic}),
                   offloaded ? traffic / cluster.offloadBandwidth : 0);
 }
 

@@ -5,7 +5,7 @@
 
 #include "options/ScheduleKind.h"
 #include "planner/FunctionTime.h"
-#include "runtime/program/Demand.h"
+#include "runtime/program/MemoryUsage.h"
 
 namespace dsx {
 
@@ -15,7 +15,7 @@ struct Forecast {
     size_t function;
     int microBatch;
     double begin, end;
-    /// The frames that the rank holds during it.
+    /// The activation buffers that the rank holds during it.
     int64_t saved = 0;
   };
 
@@ -23,12 +23,12 @@ struct Forecast {
   struct Place {
     std::vector<Call> calls;
     /// Its times add up to the step's.
-    Spending spent;
-    Demand memory;
+    TimeBreakdown spent;
+    MemoryUsage memory;
   };
 
   const Place &findBusiest() const;
-  const Demand &findPeak() const;
+  const MemoryUsage &findPeak() const;
 
   double seconds = 0;
   /// When the update starts, on all ranks.

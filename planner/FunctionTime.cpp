@@ -10,8 +10,7 @@ class Timer {
 public:
   Timer(const SizedProgram &sized, const proto::Function &function,
         const Cluster &cluster, Facts facts)
-      : sized(sized), function(function), cluster(cluster),
-        rates(cluster.getRates()), facts(facts),
+      : sized(sized), function(function), cluster(cluster), facts(facts),
         ends(function.instructions_size()) {}
 
   FunctionTime run() {
@@ -65,18 +64,18 @@ private:
   void communicate(const proto::Instruction &instruction, int index) {
     const proto::Interface &interface = sized.program.interface();
     const proto::Collective &collective = instruction.collective();
-    Party party = cluster.findParty(interface, collective.axis());
+    CommGroup group = cluster.findCommGroup(interface, collective.axis());
     double &linkClock =
-        linkClocks[cluster.streams > 1 && party.inHost < party.ranks];
-    Trip trip = cluster.time(
-        collective.kind(), party,
+        linkClocks[cluster.streams > 1 && group.inHost < group.ranks];
+    CommCost comm = cluster.time(
+        collective.kind(), group,
         static_cast<double>(sized.countCollectiveBytes(function, instruction)));
     double begin = std::max(linkClock, clock);
-    ends[index] = linkClock = begin + trip.seconds;
+    ends[index] = linkClock = begin + comm.seconds;
     result.transfers.push_back({index, begin, linkClock});
     result.spent.traffic[interface.mesh(collective.axis()).name()] +=
-        trip.bytesSent;
-    spend(result.spent.sharing, trip.taken);
+        comm.bytesSent;
+    spend(result.spent.sharing, comm.taken);
   }
 
   void move(const proto::Instruction &instruction, int index) {
@@ -86,25 +85,24 @@ private:
   }
 
   void compute(const proto::Instruction &instruction) {
-    Effort effort = sized.countEffort(function, instruction);
+    OpCost cost = sized.countOpCost(function, instruction);
     if (const proto::Copy &copy = instruction.copy();
         copy.has_add_when() && holds(copy.add_when()))
-      effort.bytes = instruction.inputs().empty()
-                         ? 0
-                         : effort.bytes + countOutput(instruction);
-    Spending &spent = result.spent;
-    bool isFp8 = effort.operands == Effort::Operands::Fp8;
-    spend(effort.kind == Effort::Kind::Other       ? spent.kernels
-          : effort.kind == Effort::Kind::Attention ? spent.attention
-          : isFp8                                  ? spent.fp8Products
-                                                   : spent.products,
-          rates.getTime(effort));
+      cost.bytes = instruction.inputs().empty()
+                       ? 0
+                       : cost.bytes + countOutput(instruction);
+    TimeBreakdown &spent = result.spent;
+    bool isFp8 = cost.operands == OpCost::Operands::Fp8;
+    spend(cost.kind == OpCost::Kind::Other       ? spent.kernels
+          : cost.kind == OpCost::Kind::Attention ? spent.attention
+          : isFp8                                ? spent.fp8Matmuls
+                                                 : spent.matmuls,
+          cluster.time(cost));
   }
 
   const SizedProgram &sized;
   const proto::Function &function;
   const Cluster &cluster;
-  Rates rates;
   Facts facts;
   double clock = 0, moveClock = 0;
   std::array<double, 2> linkClocks{};
@@ -115,11 +113,11 @@ private:
 
 } // namespace
 
-void Spending::add(const Spending &other) {
-  for (auto part :
-       {&Spending::products, &Spending::fp8Products, &Spending::attention,
-        &Spending::kernels, &Spending::sharing, &Spending::waiting,
-        &Spending::update, &Spending::idle})
+void TimeBreakdown::add(const TimeBreakdown &other) {
+  for (auto part : {&TimeBreakdown::matmuls, &TimeBreakdown::fp8Matmuls,
+                    &TimeBreakdown::attention, &TimeBreakdown::kernels,
+                    &TimeBreakdown::sharing, &TimeBreakdown::waiting,
+                    &TimeBreakdown::update, &TimeBreakdown::idle})
     this->*part += other.*part;
   for (const auto &[axis, bytes] : other.traffic)
     traffic[axis] += bytes;

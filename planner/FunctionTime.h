@@ -9,10 +9,10 @@
 namespace dsx {
 
 /// Where a rank's time goes, in seconds.
-struct Spending {
-  void add(const Spending &other);
+struct TimeBreakdown {
+  void add(const TimeBreakdown &other);
 
-  double products = 0, fp8Products = 0, attention = 0;
+  double matmuls = 0, fp8Matmuls = 0, attention = 0;
   /// All other instructions.
   double kernels = 0;
   /// Lost to communication beside it, and then waiting for that to end.
@@ -43,7 +43,7 @@ struct FunctionTime {
 
   const proto::Function *function = nullptr;
   double seconds = 0;
-  Spending spent;
+  TimeBreakdown spent;
   /// On the compute stream, where they leave no gaps, and on the links.
   std::vector<Event> work, transfers;
 };

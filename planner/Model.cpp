@@ -62,16 +62,17 @@ void keepLoss(FuncOp step) {
 Model::Model(ModuleOp module, const proto::Options &options, bool lossOnly,
              const std::string &dumpDir)
     : handler(module.getContext(), keepError), whole(module.clone()),
-      thinned(module.clone()) {
+      sampled(module.clone()) {
   auto step = module.lookupSymbol<FuncOp>("step");
   if (!step || !module->hasAttr(formatAttrName) ||
       module->hasAttr(phaseAttrName) || !module.getOps<BucketOp>().empty())
     fail("a plan needs a model as dsx.export writes it, before any pass");
   readInputs(step, llvm::to_vector(options.size_hints()));
-  copies = thin(*thinned);
-  for (ModuleOp each : {*whole, *thinned}) {
+  copies = sampleLayers(*sampled);
+  for (ModuleOp each : {*whole, *sampled}) {
     PipelineOptions shared;
-    shared.precision = options.precision();
+    if (options.has_precision())
+      shared.given.set_precision(options.precision());
     shared.dumpDir = each == *whole ? dumpDir : "";
     runUpTo(each, "inline", shared);
     if (lossOnly)
@@ -110,8 +111,8 @@ void Model::survey() {
     parameters += parameter.getType().getMostElements();
   whole->walk([&](Operation *op) {
     ++ops;
-    products += isa<MatmulOp, GroupedMatmulOp, AtenOp, EagerOp>(op);
-    // Some models write attention out, as products of batches of matrices.
+    matmuls += isa<MatmulOp, GroupedMatmulOp, AtenOp, EagerOp>(op);
+    // Some models write attention out, as matmuls of batches of matrices.
     attends |= isa<AttentionOp>(op) ||
                (isa<MatmulOp>(op) && shapeOf(op->getResult(0)).size() > 2);
     if (auto grouped = dyn_cast<GroupedMatmulOp>(op))
@@ -123,7 +124,7 @@ void Model::survey() {
 proto::Program Model::compile(Extent extent, const proto::Options &options,
                               const std::string &dumpDir) const {
   OwningOpRef<ModuleOp> copy =
-      (extent == Extent::Whole ? whole.get() : thinned.get()).clone();
+      (extent == Extent::Whole ? whole.get() : sampled.get()).clone();
   std::optional<proto::Program> program =
       compileOutline(*copy, options, dumpDir);
   if (!program)

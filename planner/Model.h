@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "planner/Thinning.h"
+#include "planner/LayerSampling.h"
 #include "runtime/program/Options.pb.h"
 #include "runtime/program/Program.pb.h"
 
@@ -14,7 +14,7 @@ namespace dsx {
 /// that caused them.
 class Model {
 public:
-  enum class Extent : uint8_t { Whole, Thinned };
+  enum class Extent : uint8_t { Whole, Sampled };
 
   /// See Request for the last two. This dumps the phases that layouts share.
   Model(mlir::ModuleOp module, const proto::Options &options, bool lossOnly,
@@ -34,7 +34,7 @@ public:
   int64_t fixedRows = 1;
   int64_t parameters = 0;
   int64_t ops = 0;
-  int64_t products = 0;
+  int64_t matmuls = 0;
   int64_t experts = 1;
   bool attends = false;
 
@@ -43,7 +43,7 @@ private:
   void survey();
 
   mlir::ScopedDiagnosticHandler handler;
-  mlir::OwningOpRef<mlir::ModuleOp> whole, thinned;
+  mlir::OwningOpRef<mlir::ModuleOp> whole, sampled;
   llvm::SmallVector<TensorType> handed;
 };
 

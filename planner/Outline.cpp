@@ -22,14 +22,14 @@ std::vector<int64_t> completeSymbols(const proto::Program &program,
 
 Measure makeMeasure(const Target &target) {
   return [target](ModuleOp module, ArrayRef<int64_t> sizes,
-                  bool accumulates) -> FailureOr<std::vector<Demand>> {
+                  bool accumulates) -> FailureOr<std::vector<MemoryUsage>> {
     std::optional<proto::Program> program =
         writeProgram(module, {target, "", "", /*outline=*/true});
     if (!program)
       return failure();
     try {
-      return countDemands(*program, completeSymbols(*program, sizes),
-                          accumulates);
+      return countMemoryUsage(*program, completeSymbols(*program, sizes),
+                              accumulates);
     } catch (const Error &error) {
       return emitError(module.getLoc(), error.what());
     }
@@ -40,13 +40,9 @@ FailureOr<proto::Program> compileOutline(ModuleOp module,
                                          const proto::Options &options,
                                          const std::string &dumpDir) {
   Target target = parseTarget(options).value_or(Target());
-  PipelineOptions pipeline = makePipelineOptions(options);
-  pipeline.lastPhase = "fuse";
-  pipeline.dumpDir = dumpDir;
-  pipeline.measure = makeMeasure(target);
   PassManager manager(module.getContext(), ModuleOp::getOperationName());
   manager.enableVerifier(false);
-  buildPipeline(manager, pipeline);
+  buildPipeline(manager, {options, makeMeasure(target), "fuse", dumpDir});
   if (failed(manager.run(module)))
     return failure();
   return writeProgram(module, {target, "", "", /*outline=*/true});

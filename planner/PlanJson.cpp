@@ -4,8 +4,8 @@
 
 #include "runtime/program/ArenaPlanner.h"
 #include "runtime/program/Json.h"
+#include "runtime/program/ModuleUsage.h"
 #include "runtime/program/Names.h"
-#include "runtime/program/Usage.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/JSON.h"
@@ -32,18 +32,18 @@ Object describe(const Cluster &cluster) {
                 {"memory", cluster.memory}};
 }
 
-Object describe(const Demand &demand) {
-  return Object{{"weights", demand.weights},
-                {"gradients", demand.state - demand.weights - demand.moments},
-                {"optimizer", demand.moments},
-                {"activations", demand.saved},
-                {"temporaries", demand.temporaries + demand.passing},
-                {"total", demand.total()}};
+Object describe(const MemoryUsage &memory) {
+  return Object{{"weights", memory.weights},
+                {"gradients", memory.state - memory.weights - memory.moments},
+                {"optimizer", memory.moments},
+                {"activations", memory.saved},
+                {"temporaries", memory.temporaries + memory.passing},
+                {"total", memory.total()}};
 }
 
-Object describe(const Spending &spent) {
-  return Object{{"products", spent.products},
-                {"fp8_products", spent.fp8Products},
+Object describe(const TimeBreakdown &spent) {
+  return Object{{"products", spent.matmuls},
+                {"fp8_products", spent.fp8Matmuls},
                 {"attention", spent.attention},
                 {"other_kernels", spent.kernels},
                 {"beside_communication", spent.sharing},
@@ -53,15 +53,15 @@ Object describe(const Spending &spent) {
 }
 
 /// The type that most of the model's arithmetic would have without fp8.
-double findPeakRate(const Job &job, const Verdict &verdict) {
-  SizedProgram sized(*verdict.program, verdict.symbols);
+double findPeakRate(const Job &job, const Prediction &prediction) {
+  SizedProgram sized(*prediction.program, prediction.symbols);
   std::array<double, 4> flops{};
-  for (const proto::Function &function : verdict.program->functions())
+  for (const proto::Function &function : prediction.program->functions())
     for (const proto::Instruction &instruction : function.instructions()) {
-      Effort effort = sized.countEffort(function, instruction);
-      bool isFp8 = effort.operands == Effort::Operands::Fp8;
-      flops[static_cast<size_t>(isFp8 ? Effort::Operands::Bf16
-                                      : effort.operands)] += effort.flops;
+      OpCost cost = sized.countOpCost(function, instruction);
+      bool isFp8 = cost.operands == OpCost::Operands::Fp8;
+      flops[static_cast<size_t>(isFp8 ? OpCost::Operands::Bf16
+                                      : cost.operands)] += cost.flops;
     }
   return job.cluster.peak[std::ranges::max_element(flops) - flops.begin()];
 }
@@ -71,7 +71,7 @@ Array listOffloaded(const proto::Program &program) {
   std::set<std::string> parts;
   for (const proto::Function &function : program.functions())
     for (const proto::Binding &binding : function.bindings())
-      if (binding.offloaded() && binding.role() == proto::Binding::FRAME)
+      if (binding.offloaded() && binding.role() == proto::Binding::ACTIVATIONS)
         parts.insert("activations");
   for (const proto::Bucket &bucket : program.interface().buckets())
     for (int role : bucket.offloaded())
@@ -81,29 +81,29 @@ Array listOffloaded(const proto::Program &program) {
   return Array(parts);
 }
 
-Object describe(const Plans &plans, const Verdict &verdict) {
+Object describe(const Plans &plans, const Prediction &prediction) {
   const Job &job = plans.job;
-  const Forecast &forecast = verdict.forecast;
+  const Forecast &forecast = prediction.forecast;
   Object traffic;
   for (const Forecast::Place &place : forecast.places)
     for (const auto &[axis, bytes] : place.spent.traffic)
       traffic[axis] = std::max(traffic.getNumber(axis).value_or(0), bytes);
   Array mesh;
-  for (const proto::MeshAxis &axis : verdict.program->interface().mesh())
+  for (const proto::MeshAxis &axis : prediction.program->interface().mesh())
     if (axis.among().empty() && axis.parts().empty())
       mesh.push_back(Array{axis.name(), axis.ranks()});
   Array remarks;
-  for (const std::string &remark : verdict.program->interface().remarks())
+  for (const std::string &remark : prediction.program->interface().remarks())
     remarks.push_back(toText(remark));
   double rowRate = static_cast<double>(job.globalBatch) / forecast.seconds;
-  double most = findPeakRate(job, verdict) *
+  double most = findPeakRate(job, prediction) *
                 static_cast<double>(job.cluster.ranks) * forecast.seconds;
   return Object{
-      {"options", cantFail(json::parse(printOptionsJson(verdict.options)))},
+      {"options", cantFail(json::parse(printOptionsJson(prediction.options)))},
       {"mesh", std::move(mesh)},
-      {"data_ranks", verdict.layout.dp},
-      {"micro_batch", verdict.layout.rows},
-      {"micro_batches", verdict.layout.microBatches},
+      {"data_ranks", prediction.config.dp},
+      {"micro_batch", prediction.config.rows},
+      {"micro_batches", prediction.config.microBatches},
       {"step_time", forecast.seconds},
       {"rows_per_second", rowRate},
       {"tokens_per_second", rowRate * static_cast<double>(plans.tokens)},
@@ -112,8 +112,8 @@ Object describe(const Plans &plans, const Verdict &verdict) {
       {"memory", describe(forecast.findPeak())},
       {"fits", forecast.findPeak().total() <= job.budget},
       {"recomputed_flops",
-       countRecomputedFlops(*verdict.program, verdict.symbols)},
-      {"offloaded", listOffloaded(*verdict.program)},
+       countRecomputedFlops(*prediction.program, prediction.symbols)},
+      {"offloaded", listOffloaded(*prediction.program)},
       {"traffic", std::move(traffic)},
       {"remarks", std::move(remarks)}};
 }
@@ -208,9 +208,9 @@ Object describe(const Forecast &forecast, const Forecast::Place &place) {
                 {"passing", place.memory.passing}};
 }
 
-Object describeDetails(const Verdict &verdict) {
-  SizedProgram sized(*verdict.program, verdict.symbols);
-  const Forecast &forecast = verdict.forecast;
+Object describeDetails(const Prediction &prediction) {
+  SizedProgram sized(*prediction.program, prediction.symbols);
+  const Forecast &forecast = prediction.forecast;
   Array functions, places, usage;
   for (const FunctionTime &timing : forecast.functions)
     functions.push_back(Object{{"name", timing.function->name()},
@@ -220,7 +220,7 @@ Object describeDetails(const Verdict &verdict) {
                                {"arena", sampleArena(sized, timing)}});
   for (const Forecast::Place &place : forecast.places)
     places.push_back(describe(forecast, place));
-  for (const std::string &line : tabulateUsage(sized))
+  for (const std::string &line : tabulateModuleUsage(sized))
     usage.push_back(toText(line));
   return Object{{"functions", std::move(functions)},
                 {"places", std::move(places)},
@@ -231,25 +231,27 @@ Object describeDetails(const Verdict &verdict) {
 } // namespace
 
 void printCluster(const Cluster &cluster, raw_ostream &out) {
-  out << json::Value(describe(cluster)) << "\n";
+  Object shown = describe(cluster);
+  shown["rates"] = cantFail(json::parse(printOptionsJson(cluster.getRates())));
+  out << json::Value(std::move(shown)) << "\n";
 }
 
 void printPlans(const Plans &plans, raw_ostream &out) {
-  Array layouts;
-  for (const Verdict &verdict : plans.verdicts)
-    layouts.push_back(describe(plans, verdict));
+  Array parallelConfigs;
+  for (const Prediction &prediction : plans.predictions)
+    parallelConfigs.push_back(describe(plans, prediction));
   Object all{{"cluster", describe(plans.job.cluster)},
              {"parameters", plans.parameters},
              {"tokens", plans.tokens},
              {"global_batch", plans.job.globalBatch},
              {"memory_budget", plans.job.budget},
              {"flops", plans.flops},
-             {"layouts", std::move(layouts)},
+             {"layouts", std::move(parallelConfigs)},
              {"would_fit", Array(plans.advice)}};
-  if (!plans.advice.empty() || plans.verdicts.empty())
+  if (!plans.advice.empty() || plans.predictions.empty())
     all["shortage"] = describeShortage(plans);
-  if (!plans.verdicts.empty())
-    all["details"] = describeDetails(plans.verdicts.front());
+  if (!plans.predictions.empty())
+    all["details"] = describeDetails(plans.predictions.front());
   out << json::Value(std::move(all)) << "\n";
 }
 

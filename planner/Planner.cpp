@@ -9,6 +9,7 @@
 #include "planner/Outline.h"
 #include "runtime/program/Error.h"
 #include "runtime/program/Names.h"
+#include "runtime/program/Units.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/ThreadPool.h"
@@ -22,14 +23,14 @@ constexpr int64_t defaultTokens = 2048;
 
 void setDefaults(proto::Options &given) {
   given.set_zero(given.zero());
-  given.set_pp(given.has_pp() ? given.pp() : 1);
-  given.set_tp(given.has_tp() ? given.tp() : 1);
-  given.set_sp(given.has_sp() ? given.sp() : 1);
-  given.set_ep(given.has_ep() ? given.ep() : 1);
-  if (given.pp() > 1 && !given.has_schedule())
-    given.set_schedule("1f1b");
-  if (given.sp() > 1 && !given.has_sp_mode())
-    given.set_sp_mode("ulysses");
+  given.set_pp(given.pp());
+  given.set_tp(given.tp());
+  given.set_sp(given.sp());
+  given.set_ep(given.ep());
+  if (given.pp() > 1)
+    given.set_schedule(std::string(given.schedule()));
+  if (given.sp() > 1)
+    given.set_sp_mode(std::string(given.sp_mode()));
 }
 
 /// Finds what is wrong with the options whatever else is chosen.
@@ -41,7 +42,7 @@ void checkGiven(const Request &request) {
          cluster.name, " is ", cluster.target, "; use a cluster that matches");
   int64_t team = int64_t{std::max(options.pp(), 1)} *
                  std::max(options.tp(), 1) * std::max(options.sp(), 1);
-  int64_t dp = options.dp();
+  int64_t dp = options.has_dp() ? options.dp() : 0;
   if (cluster.ranks % team != 0 ||
       (dp && (request.searches ? cluster.ranks % (team * dp) != 0
                                : cluster.ranks != team * dp)))
@@ -79,12 +80,11 @@ Job makeJob(const Request &request, const Model &model) {
   if (request.rows && request.rows != job.rows)
     fail("the model was captured for batches of just ", job.rows,
          " rows; leave the micro-batch out");
-  const auto &hints =
-      given.batch_sizes().empty() ? given.size_hints() : given.batch_sizes();
+  std::vector<int64_t> hints = getBatchSizes(given);
   for (int index = 0; index < model.symbols; ++index)
-    job.symbols.push_back(request.tokens         ? request.tokens
-                          : index < hints.size() ? hints[index]
-                                                 : defaultTokens);
+    job.symbols.push_back(request.tokens              ? request.tokens
+                          : index < std::ssize(hints) ? hints[index]
+                                                      : defaultTokens);
   job.globalBatch = request.globalBatch
                         ? request.globalBatch
                         : job.cluster.ranks * std::max<int64_t>(job.rows, 1);
@@ -102,23 +102,24 @@ Job makeJob(const Request &request, const Model &model) {
   return job;
 }
 
-Verdict judge(const Job &job, const Model &model, const Layout &layout,
-              bool pinned) {
-  Verdict verdict;
-  verdict.layout = layout;
-  verdict.options = makeOptions(job, layout, /*pinned=*/false);
-  verdict.pinned = pinned;
-  verdict.program = std::make_unique<proto::Program>(
-      model.compile(Model::Extent::Whole, makeOptions(job, layout, pinned)));
-  verdict.symbols =
-      completeSymbols(*verdict.program, job.getSymbols(layout.rows));
-  verdict.forecast =
-      forecastStep(*verdict.program, verdict.symbols, job.cluster,
-                   static_cast<int>(layout.microBatches), layout.schedule);
-  return verdict;
+Prediction judge(const Job &job, const Model &model,
+                 const ParallelConfig &config, bool pinned) {
+  Prediction prediction;
+  prediction.config = config;
+  prediction.options = makeOptions(job, config, /*pinned=*/false);
+  prediction.pinned = pinned;
+  prediction.program = std::make_unique<proto::Program>(
+      model.compile(Model::Extent::Whole, makeOptions(job, config, pinned)));
+  prediction.symbols =
+      completeSymbols(*prediction.program, job.getSymbols(config.rows));
+  prediction.forecast =
+      forecastStep(*prediction.program, prediction.symbols, job.cluster,
+                   static_cast<int>(config.microBatches), config.schedule);
+  return prediction;
 }
 
-[[noreturn]] void failWithoutLayout(const Job &job, const std::string &why) {
+[[noreturn]] void failWithoutParallelConfig(const Job &job,
+                                            const std::string &why) {
   if (!why.empty())
     fail(why);
   fail("no layout of ", job.cluster.ranks, " ranks shares out a global batch ",
@@ -132,47 +133,50 @@ class Search {
 public:
   Search(const Job &job, Profiles &profiles)
       : job(job), model(profiles.model),
-        candidates(job, profiles, listThrifts(job)),
-        wanted(std::clamp<size_t>(effort / (model.ops + 1), fewest, most)) {}
+        candidates(job, profiles, listRecomputeLevels(job)),
+        wanted(std::clamp<size_t>(compileBudget / (model.ops + 1), fewest,
+                                  most)) {}
 
-  std::vector<Verdict> run() {
-    for (size_t tried = 0; verdicts.size() < wanted && tried < 3 * wanted;) {
+  std::vector<Prediction> run() {
+    for (size_t tried = 0; predictions.size() < wanted && tried < 3 * wanted;) {
       // Where compiles are cheap, the first of them may be long shots.
       constexpr double daring = 0.85;
       candidates.optimism = wanted > fewest && tried < wanted ? daring : 1;
-      std::vector<Candidate> round = pick(wanted - verdicts.size());
+      std::vector<Candidate> round = pick(wanted - predictions.size());
       if (round.empty())
         break;
       tried += round.size();
       compile(round);
     }
-    if (verdicts.empty() && candidates.leanest)
-      tryLeanest(candidates.leanest->layout);
-    if (verdicts.empty() && !outgrown &&
+    if (predictions.empty() && candidates.leanest)
+      tryLeanest(candidates.leanest->config);
+    if (predictions.empty() && !outgrown &&
         (!candidates.leanest || !failure.empty()))
-      failWithoutLayout(job, failure.empty() ? candidates.problem : failure);
-    llvm::sort(verdicts, [](const Verdict &lhs, const Verdict &rhs) {
+      failWithoutParallelConfig(job,
+                                failure.empty() ? candidates.problem : failure);
+    llvm::sort(predictions, [](const Prediction &lhs, const Prediction &rhs) {
       return lhs.forecast.seconds < rhs.forecast.seconds;
     });
-    verdicts.resize(std::min(verdicts.size(), shown));
-    return std::move(verdicts);
+    predictions.resize(std::min(predictions.size(), shown));
+    return std::move(predictions);
   }
 
 private:
   /// In ops compiled, and then in finalists.
-  static constexpr size_t effort = 60000, fewest = 4, most = 12, shown = 5;
+  static constexpr size_t compileBudget = 60000, fewest = 4, most = 12,
+                          shown = 5;
 
   using Mesh = std::pair<Splitting, int>;
   using Variant = std::pair<int, ScheduleKind>;
 
   /// Finalists differ in their mesh, and where many are affordable also in
   /// their ZeRO stage or schedule.
-  bool isNew(const Layout &layout) {
-    const std::set<Variant> &variants = taken[{layout.split, layout.pp}];
+  bool isNew(const ParallelConfig &config) {
+    const std::set<Variant> &variants = taken[{config.split, config.pp}];
     bool hasOneMesh =
         job.given.has_pp() && job.given.has_tp() && job.given.has_sp();
     return variants.size() < (hasOneMesh ? wanted : (wanted - 1) / 3) &&
-           !variants.contains({layout.zero, layout.schedule});
+           !variants.contains({config.zero, config.schedule});
   }
 
   std::vector<Candidate> pick(size_t count) {
@@ -182,24 +186,25 @@ private:
       double best =
           round.empty() ? fastest : std::min(fastest, round[0].sketch.seconds);
       std::optional<Candidate> next = candidates.next(
-          [&](const Layout &layout) { return isNew(layout); }, hopeless * best);
+          [&](const ParallelConfig &config) { return isNew(config); },
+          hopeless * best);
       if (!next)
         break;
-      const Layout &layout = round.emplace_back(*next).layout;
-      taken[{layout.split, layout.pp}].emplace(layout.zero, layout.schedule);
+      const ParallelConfig &config = round.emplace_back(*next).config;
+      taken[{config.split, config.pp}].emplace(config.zero, config.schedule);
     }
     return round;
   }
 
   /// A budget that was given is met as dsx.compile would, which may offload.
-  void tryLeanest(Layout layout) {
+  void tryLeanest(ParallelConfig config) {
     if (job.given.has_memory_budget())
-      layout.thrift = listThrifts(job).back();
+      config.recomputeLevel = listRecomputeLevels(job).back();
     try {
-      Verdict verdict =
-          judge(job, model, layout, !job.given.has_memory_budget());
-      if (verdict.forecast.findPeak().total() <= job.budget)
-        verdicts.push_back(std::move(verdict));
+      Prediction prediction =
+          judge(job, model, config, !job.given.has_memory_budget());
+      if (prediction.forecast.findPeak().total() <= job.budget)
+        predictions.push_back(std::move(prediction));
     } catch (const Error &) {
       // It is over the budget.
       return;
@@ -207,32 +212,32 @@ private:
   }
 
   void compile(const std::vector<Candidate> &round) {
-    std::vector<std::variant<std::string, Verdict>> results(round.size());
+    std::vector<std::variant<std::string, Prediction>> results(round.size());
     // Each of a large model's compiles takes hundreds of megabytes.
     constexpr unsigned mostThreads = 2;
     llvm::DefaultThreadPool pool(llvm::hardware_concurrency(mostThreads));
     for (size_t index = 0; index < round.size(); ++index)
       pool.async([&, index] {
         try {
-          results[index] = judge(job, model, round[index].layout, true);
+          results[index] = judge(job, model, round[index].config, true);
         } catch (const Error &error) {
           results[index] = error.what();
         }
       });
     pool.wait();
     for (auto [candidate, result] : llvm::zip(round, results)) {
-      auto *verdict = std::get_if<Verdict>(&result);
-      const Layout &layout = candidate.layout;
-      if (!verdict) {
+      auto *prediction = std::get_if<Prediction>(&result);
+      const ParallelConfig &config = candidate.config;
+      if (!prediction) {
         failure = failure.empty() ? std::get<std::string>(result) : failure;
-      } else if (int64_t bytes = verdict->forecast.findPeak().total();
+      } else if (int64_t bytes = prediction->forecast.findPeak().total();
                  bytes > job.budget) {
         outgrown = true;
-        taken[{layout.split, layout.pp}].erase({layout.zero, layout.schedule});
+        taken[{config.split, config.pp}].erase({config.zero, config.schedule});
         candidates.refuse(candidate, static_cast<double>(bytes));
       } else {
         fastest = std::min(fastest, candidate.sketch.seconds);
-        verdicts.push_back(std::move(*verdict));
+        predictions.push_back(std::move(*prediction));
       }
     }
   }
@@ -242,8 +247,8 @@ private:
   Candidates candidates;
   size_t wanted;
   std::map<Mesh, std::set<Variant>> taken;
-  std::vector<Verdict> verdicts;
-  /// The sketched time of the best verdict.
+  std::vector<Prediction> predictions;
+  /// The sketched time of the best prediction.
   double fastest = INFINITY;
   /// Why the first finalist that did not compile failed.
   std::string failure;
@@ -251,32 +256,32 @@ private:
 };
 
 /// Only the size of its micro-batches is left to choose.
-Verdict judgeGiven(const Job &job, Profiles &profiles) {
-  std::vector<Thrift> thrifts = listThrifts(job);
+Prediction judgeGiven(const Job &job, Profiles &profiles) {
+  std::vector<RecomputeLevel> recomputeLevels = listRecomputeLevels(job);
   if (!job.given.has_memory_budget())
-    thrifts.resize(1);
-  Candidates candidates(job, profiles, thrifts);
-  auto judgeExactly = [&](const Layout &layout) {
+    recomputeLevels.resize(1);
+  Candidates candidates(job, profiles, recomputeLevels);
+  auto judgeExactly = [&](const ParallelConfig &config) {
     try {
-      return judge(job, profiles.model, layout, /*pinned=*/false);
+      return judge(job, profiles.model, config, /*pinned=*/false);
     } catch (const Error &) {
       // A budget that no plan meets is an error. Any other comes again.
-      return judge(job, profiles.model, layout, /*pinned=*/true);
+      return judge(job, profiles.model, config, /*pinned=*/true);
     }
   };
-  std::optional<Verdict> verdict;
+  std::optional<Prediction> prediction;
   while (std::optional<Candidate> next = candidates.next()) {
-    verdict = judgeExactly(next->layout);
-    int64_t bytes = verdict->forecast.findPeak().total();
+    prediction = judgeExactly(next->config);
+    int64_t bytes = prediction->forecast.findPeak().total();
     if (bytes <= job.budget)
       break;
     candidates.refuse(*next, static_cast<double>(bytes));
   }
-  if (verdict)
-    return std::move(*verdict);
+  if (prediction)
+    return std::move(*prediction);
   if (!candidates.leanest)
-    failWithoutLayout(job, candidates.problem);
-  return judgeExactly(candidates.leanest->layout);
+    failWithoutParallelConfig(job, candidates.problem);
+  return judgeExactly(candidates.leanest->config);
 }
 
 } // namespace
@@ -302,23 +307,23 @@ Plans plan(ModuleOp module, const Request &request) {
                 static_cast<double>(job.globalBatch) /
                 static_cast<double>(rows);
   if (request.searches)
-    plans.verdicts = Search(job, profiles).run();
+    plans.predictions = Search(job, profiles).run();
   else
-    plans.verdicts.push_back(judgeGiven(job, profiles));
-  if (!plans.verdicts.empty() && !request.dumpDir.empty())
+    plans.predictions.push_back(judgeGiven(job, profiles));
+  if (!plans.predictions.empty() && !request.dumpDir.empty())
     model.compile(Model::Extent::Whole,
-                  makeOptions(job, plans.verdicts.front().layout,
-                              plans.verdicts.front().pinned),
+                  makeOptions(job, plans.predictions.front().config,
+                              plans.predictions.front().pinned),
                   request.dumpDir);
-  if (plans.verdicts.empty() ||
-      plans.verdicts.front().forecast.findPeak().total() > job.budget)
+  if (plans.predictions.empty() ||
+      plans.predictions.front().forecast.findPeak().total() > job.budget)
     plans.advice = advise(job, profiles);
   return plans;
 }
 
 std::string describeShortage(const Plans &plans) {
   return concat(
-      plans.verdicts.empty() ? "no layout fits" : "it does not fit", " in ",
+      plans.predictions.empty() ? "no layout fits" : "it does not fit", " in ",
       formatBytes(static_cast<double>(plans.job.budget)), " for each of ",
       plans.job.cluster.ranks,
       " ranks. Any of these should: ", llvm::join(plans.advice, "; "));

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "planner/Forecast.h"
-#include "planner/Layout.h"
+#include "planner/ParallelConfig.h"
 
 #include "mlir/IR/BuiltinOps.h"
 
@@ -29,8 +29,8 @@ struct Request {
 };
 
 /// A layout that has been compiled whole, and what its program will do.
-struct Verdict {
-  Layout layout;
+struct Prediction {
+  ParallelConfig config;
   proto::Options options;
   /// As in makeOptions.
   bool pinned = false;
@@ -44,10 +44,10 @@ struct Plans {
   int64_t parameters = 0;
   /// Of a row, or 0 for a model whose rows have no length.
   int64_t tokens = 0;
-  /// Of a step on one device, with nothing computed again.
+  /// Of a step on one device, with nothing recomputed.
   double flops = 0;
   /// The fastest first. All fit the budget, unless the layout was given.
-  std::vector<Verdict> verdicts;
+  std::vector<Prediction> predictions;
   /// What would fit, if nothing does.
   std::vector<std::string> advice;
 };

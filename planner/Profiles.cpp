@@ -1,4 +1,4 @@
-// The thinned model is compiled at ZeRO-1 and timed in a micro-batch that is
+// The sampled model is compiled at ZeRO-1 and timed in a micro-batch that is
 // neither first nor last, where no weight or gradient travels.
 
 #include "planner/Profiles.h"
@@ -6,8 +6,8 @@
 #include "planner/FunctionTime.h"
 #include "planner/Outline.h"
 #include "runtime/program/Error.h"
+#include "runtime/program/ModuleUsage.h"
 #include "runtime/program/Sizes.h"
-#include "runtime/program/Usage.h"
 
 namespace dsx {
 namespace {
@@ -68,18 +68,20 @@ void addWeights(const proto::Interface &interface, const Copies &copies,
 
 } // namespace
 
-const proto::Program &Profiles::compile(const Job &job, const Layout &layout) {
+const proto::Program &Profiles::compile(const Job &job,
+                                        const ParallelConfig &config) {
   // Only a batch of several rows can be halved to hide tp's collectives.
-  auto [entry, first] = programs.try_emplace(
-      {layout.split, layout.thrift, layout.split.tp > 1 && layout.rows > 1,
-       job.given.recompute() == "none"});
+  auto [entry, first] =
+      programs.try_emplace({config.split, config.recomputeLevel,
+                            config.split.tp > 1 && config.rows > 1,
+                            job.given.recompute() == "none"});
   if (first) {
     Job plain = job;
     plain.given = keepForLayers(job.given);
-    proto::Options options = makeOptions(plain, layout, /*pinned=*/true);
+    proto::Options options = makeOptions(plain, config, /*pinned=*/true);
     options.clear_host_ranks();
     try {
-      entry->second = model.compile(Model::Extent::Thinned, options);
+      entry->second = model.compile(Model::Extent::Sampled, options);
     } catch (const Error &error) {
       entry->second = error.what();
     }
@@ -89,11 +91,12 @@ const proto::Program &Profiles::compile(const Job &job, const Layout &layout) {
   return std::get<proto::Program>(entry->second);
 }
 
-const Profile &Profiles::get(const Job &job, Splitting split, Thrift thrift,
-                             int64_t rows) {
+const Profile &Profiles::get(const Job &job, Splitting split,
+                             RecomputeLevel recomputeLevel, int64_t rows) {
   int dp = 2 * split.ep;
-  const proto::Program &program = compile(
-      job, {split, 1, dp, 1, dp, ScheduleKind::OneFOneB, thrift, rows, 2});
+  const proto::Program &program =
+      compile(job, {split, 1, dp, 1, dp, ScheduleKind::OneFOneB, recomputeLevel,
+                    rows, 2});
   std::vector<int64_t> symbols = completeSymbols(program, job.getSymbols(rows));
   auto [entry, first] = profiles.try_emplace({&program, symbols});
   Profile &profile = entry->second;
@@ -102,13 +105,14 @@ const Profile &Profiles::get(const Job &job, Splitting split, Thrift thrift,
   SizedProgram sized(program, symbols);
   addTimes(sized, job.cluster, model.copies, profile);
   addWeights(program.interface(), model.copies, profile);
-  for (const ModuleUsage &usage : countUsage(sized)) {
+  for (const ModuleUsage &usage : countModuleUsage(sized)) {
     double count = model.copies.count(usage.path);
     profile.flops += count * usage.flops;
     profile.saved += count * static_cast<double>(usage.saved);
   }
-  Demand demand = countDemands(program, symbols, /*accumulates=*/false).front();
-  profile.working = static_cast<double>(demand.temporaries + demand.passing);
+  MemoryUsage memory =
+      countMemoryUsage(program, symbols, /*accumulates=*/false).front();
+  profile.working = static_cast<double>(memory.temporaries + memory.passing);
   profile.handed = static_cast<double>(model.countHandedBytes(symbols)) /
                    (split.tp * split.sp);
   return profile;

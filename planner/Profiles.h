@@ -1,9 +1,9 @@
-// What a model costs a rank under each splitting, found from its thinned form.
+// What a model costs a rank under each splitting, found from its sampled form.
 
 #pragma once
 
-#include "planner/Layout.h"
 #include "planner/Model.h"
+#include "planner/ParallelConfig.h"
 
 #include <variant>
 
@@ -40,8 +40,8 @@ public:
 
   /// Throws dsx::Error if the model cannot be split so. Jobs may differ in
   /// their sizes and their counts of ranks, but not in precision or device.
-  const Profile &get(const Job &job, Splitting split, Thrift thrift,
-                     int64_t rows);
+  const Profile &get(const Job &job, Splitting split,
+                     RecomputeLevel recomputeLevel, int64_t rows);
 
   const Model &model;
 
@@ -49,9 +49,10 @@ private:
   /// A program, or why there is none.
   using Compiled = std::variant<proto::Program, std::string>;
 
-  const proto::Program &compile(const Job &job, const Layout &layout);
+  const proto::Program &compile(const Job &job, const ParallelConfig &config);
 
-  std::map<std::tuple<Splitting, Thrift, bool, bool>, Compiled> programs;
+  std::map<std::tuple<Splitting, RecomputeLevel, bool, bool>, Compiled>
+      programs;
   std::map<std::pair<const proto::Program *, std::vector<int64_t>>, Profile>
       profiles;
 };

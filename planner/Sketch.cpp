@@ -3,6 +3,7 @@
 
 #include "planner/Sketch.h"
 
+#include "options/Limits.h"
 #include "passes/pipeline/Schedules.h"
 #include "planner/Forecast.h"
 
@@ -12,70 +13,72 @@ namespace {
 using proto::Collective;
 
 /// What one kind of weights costs a rank.
-struct Upkeep {
-  Trip gather, reduce;
+struct ParameterCost {
+  CommCost gather, reduce;
   double update = 0, bytes = 0;
 };
 
 /// Such weights are the same on all data ranks but those `apart` along ep.
-void addUpkeep(const Job &job, const Layout &layout,
-               const Profile::Weights &weights, int apart, Upkeep &upkeep) {
-  constexpr double bucketBytes = 32 << 20, fewestBuckets = 16;
+void addParameterCost(const Job &job, const ParallelConfig &config,
+                      const Profile::Weights &weights, int apart,
+                      ParameterCost &parameters) {
+  constexpr double bucketBytes = kBucketBytes, fewestBuckets = kFewestBuckets;
   const Cluster &cluster = job.cluster;
-  auto [tp, sp, ep, ring] = layout.split;
-  int64_t copies = int64_t{layout.dp} * sp / apart;
-  int64_t shards = layout.zero ? int64_t{layout.shards} * sp / apart : 1;
+  auto [tp, sp, ep, ring] = config.split;
+  int64_t copies = int64_t{config.dp} * sp / apart;
+  int64_t shards = config.zero ? int64_t{config.shards} * sp / apart : 1;
   double buckets =
       std::max(std::min(weights.tensors,
                         std::max(weights.stored / bucketBytes, fewestBuckets)) /
-                   layout.pp,
+                   config.pp,
                1.0);
-  auto time = [&](Collective::Kind kind, Party party, double bytes) {
-    Trip one = cluster.time(kind, party, bytes / buckets);
-    return bytes > 0 ? Trip{one.seconds * buckets, one.taken * buckets}
-                     : Trip();
+  auto time = [&](Collective::Kind kind, CommGroup group, double bytes) {
+    CommCost one = cluster.time(kind, group, bytes / buckets);
+    return bytes > 0 ? CommCost{one.seconds * buckets, one.taken * buckets}
+                     : CommCost();
   };
-  double stored = weights.stored / layout.pp, sent = weights.sent / layout.pp;
-  double trained = weights.trained / layout.pp;
+  double stored = weights.stored / config.pp, sent = weights.sent / config.pp;
+  double trained = weights.trained / config.pp;
   auto slices = static_cast<double>(shards);
-  Party sharers = cluster.along(int64_t{tp} * apart, shards);
-  Party replicas = cluster.along(shards * tp * apart, copies / shards);
+  CommGroup sharers = cluster.along(int64_t{tp} * apart, shards);
+  CommGroup replicas = cluster.along(shards * tp * apart, copies / shards);
   // Below stage 3, only weights that have changed are gathered.
-  double changed = stored > 0 && layout.zero < 3 ? trained / stored : 1;
-  upkeep.gather += time(Collective::ALL_GATHER, sharers, sent * changed);
-  upkeep.reduce += time(Collective::REDUCE_SCATTER, sharers, trained);
-  upkeep.reduce += time(Collective::ALL_REDUCE, replicas, trained / slices);
+  double changed = stored > 0 && config.zero < 3 ? trained / stored : 1;
+  parameters.gather += time(Collective::ALL_GATHER, sharers, sent * changed);
+  parameters.reduce += time(Collective::REDUCE_SCATTER, sharers, trained);
+  parameters.reduce += time(Collective::ALL_REDUCE, replicas, trained / slices);
 
   bool parksState = job.offloads("optimizer");
-  upkeep.update += timeUpdate(cluster, trained / slices, parksState);
+  parameters.update += timeUpdate(cluster, trained / slices, parksState);
   bool hasCopy = sent < stored && shards > 1;
   if (!job.offloads("parameters"))
-    upkeep.bytes += layout.zero == 3 ? stored / slices
-                    : hasCopy        ? sent + (parksState ? 0 : stored / slices)
-                                     : stored;
-  upkeep.bytes += parksState ? 0 : 3 * trained / slices;
+    parameters.bytes += config.zero == 3 ? stored / slices
+                        : hasCopy ? sent + (parksState ? 0 : stored / slices)
+                                  : stored;
+  parameters.bytes +=
+      parksState ? 0 : (1 + kOptimizerMoments) * trained / slices;
   if (copies > 1 &&
-      (layout.pp > 1 || (layout.zero < 2 && layout.microBatches > 1)))
-    upkeep.bytes += trained;
+      (config.pp > 1 || (config.zero < 2 && config.microBatches > 1)))
+    parameters.bytes += trained;
 }
 
 /// Of computation with communication beside it.
-double overlap(double seconds, const Trip &trip) {
-  return std::max(seconds + trip.taken, trip.seconds);
+double overlap(double seconds, const CommCost &comm) {
+  return std::max(seconds + comm.taken, comm.seconds);
 }
 
 } // namespace
 
-Sketcher::Filling Sketcher::fill(const Layout &layout) {
+Sketcher::Filling Sketcher::fill(const ParallelConfig &config) {
   // Once a pipeline is full, further micro-batches change neither figure.
-  int64_t count = std::min(layout.microBatches, int64_t{3} * layout.pp);
+  int64_t count = std::min(config.microBatches, int64_t{3} * config.pp);
   auto [entry, first] =
-      fillings.try_emplace({layout.schedule, layout.pp, count});
+      fillings.try_emplace({config.schedule, config.pp, count});
   if (first) {
-    int stages = countStages(layout.schedule, layout.pp);
+    int stages = countStages(config.schedule, config.pp);
     std::vector<StageCosts> costs(stages);
     Simulation simulation =
-        simulateWorkAlone(makeSchedule(layout.schedule, layout.pp,
+        simulateWorkAlone(makeSchedule(config.schedule, config.pp,
                                        static_cast<int>(count), costs),
                           costs);
     const RankUsage &fullest =
@@ -85,57 +88,58 @@ Sketcher::Filling Sketcher::fill(const Layout &layout) {
                      static_cast<double>(fullest.peakBytes) / stages};
   }
   Filling filling = entry->second;
-  if (layout.schedule == ScheduleKind::GPipe)
-    filling.held = static_cast<double>(layout.microBatches) / layout.pp;
+  if (config.schedule == ScheduleKind::GPipe)
+    filling.held = static_cast<double>(config.microBatches) / config.pp;
   return filling;
 }
 
-Sketch Sketcher::draw(const Layout &layout, const Profile &profile) {
+Sketch Sketcher::draw(const ParallelConfig &config, const Profile &profile) {
   const Cluster &cluster = job.cluster;
-  Upkeep upkeep;
-  addUpkeep(job, layout, profile.dense, 1, upkeep);
-  addUpkeep(job, layout, profile.experts, layout.split.ep, upkeep);
+  ParameterCost parameters;
+  addParameterCost(job, config, profile.dense, 1, parameters);
+  addParameterCost(job, config, profile.experts, config.split.ep, parameters);
   // A layer's own collectives queue behind those of buckets, and it waits.
   double busy =
       profile.travelling / (profile.forward + profile.backward + 1e-9);
-  for (Trip *trip : {&upkeep.gather, &upkeep.reduce})
-    trip->taken += std::min(2 * busy, 0.5) * (trip->seconds - trip->taken);
-  int stages = layout.pp > 1 ? countStages(layout.schedule, layout.pp) : 1;
-  double forward = profile.forward / layout.pp;
-  double backward = profile.backward / layout.pp;
-  auto count = static_cast<double>(layout.microBatches);
+  for (CommCost *comm : {&parameters.gather, &parameters.reduce})
+    comm->taken += std::min(2 * busy, 0.5) * (comm->seconds - comm->taken);
+  int stages = config.pp > 1 ? countStages(config.schedule, config.pp) : 1;
+  double forward = profile.forward / config.pp;
+  double backward = profile.backward / config.pp;
+  auto count = static_cast<double>(config.microBatches);
 
   // A step pays for these once, unless it does for each micro-batch.
-  Trip beside = layout.zero == 3 ? upkeep.gather : Trip();
-  double gathering = overlap(forward, upkeep.gather) - forward;
+  CommCost beside = config.zero == 3 ? parameters.gather : CommCost();
+  double gathering = overlap(forward, parameters.gather) - forward;
   double plain = overlap(backward, beside);
-  double reducing = overlap(backward, beside += upkeep.reduce) - plain;
+  double reducing = overlap(backward, beside += parameters.reduce) - plain;
   double each = forward + plain;
-  each += layout.zero == 3 ? std::exchange(gathering, 0) : 0;
+  each += config.zero == 3 ? std::exchange(gathering, 0) : 0;
   Filling filling;
   double seconds = 0;
-  if (layout.pp == 1) {
-    each += layout.zero >= 2 ? std::exchange(reducing, 0) : 0;
+  if (config.pp == 1) {
+    each += config.zero >= 2 ? std::exchange(reducing, 0) : 0;
     seconds = count * each + gathering + reducing;
   } else {
-    filling = fill(layout);
-    Trip send = cluster.time(
+    filling = fill(config);
+    CommCost send = cluster.time(
         Collective::SEND_NEXT,
-        cluster.along(cluster.ranks / layout.pp, layout.pp), profile.handed);
-    double sends = 2.0 * (stages - 1) / layout.pp;
+        cluster.along(cluster.ranks / config.pp, config.pp), profile.handed);
+    double sends = 2.0 * (stages - 1) / config.pp;
     each = overlap(each, {2 * sends * send.seconds, sends * send.taken});
-    seconds = (count + filling.idle) * each + layout.pp * gathering +
-              2 * (stages - 1) * send.seconds + upkeep.reduce.seconds;
+    seconds = (count + filling.idle) * each + config.pp * gathering +
+              2 * (stages - 1) * send.seconds + parameters.reduce.seconds;
   }
-  // Weight gradients that wait keep gradients of about half the frame's size.
+  // Weight gradients that wait keep gradients of about half the activation
+  // buffer's size.
   constexpr double withGradients = 1.5;
   double saved = job.offloads("activations") ? 0 : profile.saved;
-  if (layout.pp > 1)
+  if (config.pp > 1)
     saved = (saved + stages * profile.handed) *
-            (splitsBackward(layout.schedule) ? withGradients : 1);
-  return {seconds + upkeep.update, upkeep.bytes,
+            (splitsBackward(config.schedule) ? withGradients : 1);
+  return {seconds + parameters.update, parameters.bytes,
           saved * filling.held + profile.working +
-              (layout.zero == 3 ? 2 * profile.largestGather : 0)};
+              (config.zero == 3 ? 2 * profile.largestGather : 0)};
 }
 
 } // namespace dsx

@@ -11,7 +11,7 @@ struct Sketch {
   double getMemory() const { return state + activations; }
 
   double seconds = 0;
-  /// In bytes. No thrift lowers the first.
+  /// In bytes. No recompute level lowers the first.
   double state = 0, activations = 0;
 };
 
@@ -19,16 +19,16 @@ class Sketcher {
 public:
   explicit Sketcher(const Job &job) : job(job) {}
 
-  Sketch draw(const Layout &layout, const Profile &profile);
+  Sketch draw(const ParallelConfig &config, const Profile &profile);
 
 private:
   /// Of a pipeline whose stages are equal, in units of a rank's time for one
-  /// micro-batch and of the whole model's frames for one.
+  /// micro-batch and of the whole model's activation buffers for one.
   struct Filling {
     double idle = 0, held = 1;
   };
 
-  Filling fill(const Layout &layout);
+  Filling fill(const ParallelConfig &config);
 
   const Job &job;
   std::map<std::tuple<ScheduleKind, int, int64_t>, Filling> fillings;

@@ -19,7 +19,7 @@ if(DSX_BUILD_RUNTIME)
     runtime/MappedTensorTest.cpp runtime/MeasurementsTest.cpp
     runtime/OffloadTest.cpp runtime/OptionsTest.cpp
     runtime/ProgramBuilder.cpp runtime/ProgramFileTest.cpp
-    runtime/TransportTest.cpp)
+    runtime/ScheduleExecutorTest.cpp runtime/TransportTest.cpp)
   target_link_libraries(dsx-runtime-tests PRIVATE dsx_cpu dsx_options
     GTest::gmock GTest::gtest_main)
 

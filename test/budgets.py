@@ -34,7 +34,7 @@ def count_held_bytes(model, optimizer):
     report = dsx.explain(model)
     state = [t for each in optimizer.state.values() for t in each.values()]
     pieces = [t.piece if isinstance(t, ShardedTensor) else t for t in state]
-    kinds = ("weight", "gradient", "deferred", "frame", "arena")
+    kinds = ("weight", "gradient", "deferred", "activation", "arena")
     return sum(getattr(report, f"{k}_bytes") for k in kinds) + sum(
         piece.nbytes for piece in pieces
     )

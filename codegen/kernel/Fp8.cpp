@@ -1,5 +1,5 @@
 // A normal number only moves its bits and changes its exponent's bias. The
-// subnormal ones are multiples of one unit, which an f32 sum or product finds.
+// subnormal ones are multiples of one unit, which an f32 sum or matmul finds.
 // No f32 here is subnormal, since processors are slow with those.
 
 #include "codegen/kernel/Fp8.h"

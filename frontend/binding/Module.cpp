@@ -4,18 +4,23 @@
 #include "frontend/binding/Calls.h"
 #include "frontend/binding/Profiling.h"
 #include "options/Checks.h"
+#include "options/Effects.h"
+#include "options/Fields.h"
+#include "options/Limits.h"
 #include "runtime/cpu/Arena.h"
 #include "runtime/cpu/CpuBackend.h"
 #include "runtime/cpu/MappedTensor.h"
 #include "runtime/cpu/OffloadFile.h"
 #include "runtime/executor/Exchange.h"
+#include "runtime/executor/ScheduleExecutor.h"
 #include "runtime/libtorch/StagedTransport.h"
 #include "runtime/libtorch/Tensors.h"
-#include "runtime/program/Demand.h"
 #include "runtime/program/Error.h"
 #include "runtime/program/Json.h"
+#include "runtime/program/MemoryUsage.h"
+#include "runtime/program/ModuleUsage.h"
 #include "runtime/program/Sizes.h"
-#include "runtime/program/Usage.h"
+#include "runtime/program/Units.h"
 #include "runtime/transport/GlooLink.h"
 #include "runtime/transport/HostTransport.h"
 #include "runtime/transport/SharedLink.h"
@@ -43,7 +48,10 @@ void translateErrors(std::exception_ptr thrown) {
     // A message may quote damaged bytes, or be cut inside a character.
     py::object text =
         py::bytes(error.what()).attr("decode")("utf-8", "replace");
-    py::set_error(py::module_::import("dsx.errors").attr("Error"), text);
+    const char *kind = dynamic_cast<const CollectiveMismatch *>(&error)
+                           ? "CollectiveMismatchError"
+                           : "Error";
+    py::set_error(py::module_::import("dsx.errors").attr(kind), text);
   }
 }
 
@@ -72,20 +80,54 @@ void runCollective(Mesh &mesh, const std::string &kindName, int axis,
            blocking);
 }
 
-Transport::Ticket startMessages(Mesh &mesh, int axis, bool sends,
+std::span<std::byte> bindMessage(Mesh &mesh, const at::Tensor &tensor) {
+  if (tensor.is_cpu() != mesh.getAxis(kPipelineAxis).isOnHost())
+    fail("the pipeline's transport cannot reach ", tensor.device());
+  return {bindTensor(tensor, tensor.device()).data, tensor.nbytes()};
+}
+
+Transport::Ticket startMessages(Mesh &mesh, bool sends,
                                 const std::vector<int> &peers,
-                                const std::vector<at::Tensor> &tensors,
-                                std::string label) {
+                                const Tensors &tensors, std::string label) {
   std::vector<Message> messages;
-  for (const at::Tensor &tensor : tensors) {
-    if (tensor.is_cpu() != mesh.getAxis(axis).isOnHost())
-      fail("the transport for ", label, " cannot reach ", tensor.device());
+  for (const at::Tensor &tensor : tensors)
     for (int peer : peers)
       messages.push_back({sends ? Message::Kind::Send : Message::Kind::Receive,
-                          peer, bindTensor(tensor, tensor.device()).data,
+                          peer, bindMessage(mesh, tensor).data(),
                           static_cast<int64_t>(tensor.nbytes())});
-  }
-  return mesh.startMessages(axis, std::move(messages), std::move(label));
+  mesh.wait(
+      kPipelineAxis,
+      mesh.startMessages(kPipelineAxis, std::move(messages), std::move(label)));
+}
+
+void runOwnSchedule(
+    TorchExecutable &schedules, int place, const std::string &part,
+    const std::vector<TorchExecutable *> &executables, Mesh &mesh,
+    const std::function<void(int, std::string)> &call,
+    const std::function<Tensors(int, std::string)> &bindMessages,
+    const std::function<void(int, std::string, int)> &release) {
+  std::vector<const proto::Program *> programs;
+  programs.reserve(executables.size());
+  for (TorchExecutable *executable : executables)
+    programs.push_back(&executable->getProgram());
+  ScheduleHooks hooks{[&](int batch, const proto::Function &function) {
+                        call(batch, function.name());
+                      },
+                      [&](int batch, const proto::Function &function) {
+                        std::vector<ScheduleHooks::Bytes> messages;
+                        for (const at::Tensor &tensor :
+                             bindMessages(batch, function.name()))
+                          messages.push_back(bindMessage(mesh, tensor));
+                        return messages;
+                      },
+                      [&](int batch, proto::Binding::Role role, int index) {
+                        release(batch, proto::Binding::Role_Name(role), index);
+                      }};
+  runSchedule(schedules.getProgram().interface().schedules().at(place),
+              part == "forwards"    ? SchedulePart::Forwards
+              : part == "backwards" ? SchedulePart::Backwards
+                                    : SchedulePart::All,
+              programs, mesh, hooks);
 }
 
 void bindTransports(py::module_ &module) {
@@ -144,7 +186,8 @@ void bindTransports(py::module_ &module) {
       .def_property_readonly("bytes_sent", &Mesh::getBytesSent);
 }
 
-/// Returns the measured sizes, and the frames that the function allocated.
+/// Returns the measured sizes, and the activation buffers that the function
+/// allocated.
 std::pair<Symbols, std::map<int, at::Tensor>>
 runFunction(TorchExecutable &executable, const std::string &name,
             Symbols symbols,
@@ -172,12 +215,13 @@ runFunction(TorchExecutable &executable, const std::string &name,
         tensor ? std::optional(bindTensor(*tensor, executable.device))
                : std::nullopt);
   Outcome outcome = runProfiled(executable, name, call);
-  std::map<int, at::Tensor> frames;
-  for (const auto &[binding, frame] : outcome.frames)
-    frames[binding] = at::from_blob(
-        frame.memory.get(), {frame.bytes}, [owner = frame.memory](void *) {},
+  std::map<int, at::Tensor> activationBuffers;
+  for (const auto &[binding, activationBuffer] : outcome.activationBuffers)
+    activationBuffers[binding] = at::from_blob(
+        activationBuffer.memory.get(), {activationBuffer.bytes},
+        [owner = activationBuffer.memory](void *) {},
         at::device(executable.device).dtype(at::kByte), executable.device);
-  return {std::move(outcome.measured), std::move(frames)};
+  return {std::move(outcome.measured), std::move(activationBuffers)};
 }
 
 py::list listCollectives(TorchExecutable &executable, const std::string &name,
@@ -197,13 +241,13 @@ py::list listCollectives(TorchExecutable &executable, const std::string &name,
   return rows;
 }
 
-py::list findDemand(TorchExecutable &executable, const Symbols &symbols,
-                    bool accumulates) {
+py::list findMemoryUsage(TorchExecutable &executable, const Symbols &symbols,
+                         bool accumulates) {
   py::list rows;
-  for (Demand demand :
-       countDemands(executable.getProgram(), symbols, accumulates))
-    rows.append(py::make_tuple(demand.state, demand.saved, demand.temporaries,
-                               demand.passing));
+  for (MemoryUsage memory :
+       countMemoryUsage(executable.getProgram(), symbols, accumulates))
+    rows.append(py::make_tuple(memory.state, memory.saved, memory.temporaries,
+                               memory.passing));
   return rows;
 }
 
@@ -224,6 +268,30 @@ void bindMemory(py::module_ &module) {
       .def(py::init<std::string>())
       .def("allocate", &OffloadFile::allocate)
       .def_static("release_pages", OffloadFile::releasePages);
+}
+
+void bindOptions(py::module_ &module) {
+  py::list declared;
+  for (const Field *field : listFields())
+    declared.append(py::make_tuple(
+        field->name(), field->type_name(), field->is_repeated(),
+        field->has_default_value() ? std::optional(printField({}, field))
+                                   : std::nullopt,
+        getAbout(field).has_help() ? describeField(field) : "",
+        getAbout(field).page(), getAbout(field).keyword()));
+  module.attr("declared_options") = declared;
+  module.attr("bucket_bytes") = kBucketBytes;
+  py::class_<proto::Options>(module, "Options")
+      .def(py::init(&parseOptionsJson))
+      .def("find_error", findOptionsError)
+      .def("shares_size_hints", sharesSizeHints)
+      .def("shares_memory_plan", sharesMemoryPlan)
+      .def("print_used", [](proto::Options options) {
+        dropUnused(options);
+        return printOptionsJson(options);
+      });
+  module.def("parse_bytes", parseByteSize);
+  module.def("format_bytes", [](double bytes) { return formatBytes(bytes); });
 }
 
 void bindExecutable(py::module_ &module) {
@@ -250,18 +318,19 @@ void bindExecutable(py::module_ &module) {
               const Symbols &symbols) {
              return self.getPlan(name, symbols)->arenaBytes;
            })
-      .def("demand", findDemand)
+      .def("memory_usage", findMemoryUsage)
       .def("recomputed_flops",
            [](TorchExecutable &self, const Symbols &symbols) {
              return countRecomputedFlops(self.getProgram(), symbols);
            })
       .def("usage",
            [](TorchExecutable &self, const Symbols &symbols) {
-             return tabulateUsage({self.getProgram(), symbols});
+             return tabulateModuleUsage({self.getProgram(), symbols});
            })
       .def("collectives", listCollectives)
       .def("count_replayed", &TorchExecutable::countReplayed)
       .def("set_rank", &TorchExecutable::setRank)
+      .def("run_schedule", runOwnSchedule, WithoutGil())
       .def("run", runFunction, WithoutGil(), "name"_a, "symbols"_a, "tensors"_a,
            "conditions"_a, "seed"_a, "mesh"_a, "measured"_a = Symbols(),
            "call_back"_a = py::none());
@@ -273,10 +342,7 @@ PYBIND11_MODULE(_runtime, module) {
   py::register_local_exception_translator(translateErrors);
   module.attr("torch_version") =
       concat(TORCH_VERSION_MAJOR, ".", TORCH_VERSION_MINOR);
-  module.def("find_options_error", [](const std::string &json) {
-    return findOptionsError(parseOptionsJson(json));
-  });
-  module.def("parse_bytes", parseByteSize);
+  bindOptions(module);
   bindCalls(module);
   bindMemory(module);
   bindTransports(module);

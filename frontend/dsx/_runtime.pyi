@@ -7,7 +7,22 @@ import torch
 torch_version: str
 """The major and minor version of the PyTorch that this was built against."""
 
-def find_options_error(json: str, /) -> str | None: ...
+declared_options: list[tuple[str, str, bool, str | None, str, str, bool]]
+"""Of each field of Options.proto: its name, its type, whether it is a list, its
+default, its help, its page, and whether it may be a keyword."""
+
+bucket_bytes: int
+"""Of a bucket, on a fast link."""
+
+class Options:
+    """See options/Effects.h."""
+    def __init__(self, json: str, /) -> None: ...
+    def find_error(self) -> str | None: ...
+    def shares_size_hints(self) -> bool: ...
+    def shares_memory_plan(self) -> bool: ...
+    def print_used(self) -> str: ...
+
+def format_bytes(count: float, /) -> str: ...
 def parse_bytes(text: str, /) -> int | None: ...
 def arena_bytes() -> int: ...
 def release_arena() -> None: ...
@@ -59,14 +74,13 @@ class Mesh:
     def set_axes(self, axes: Sequence[Transport | None], /) -> None: ...
     def start_messages(
         self,
-        axis: int,
         sends: bool,
         peers: Sequence[int],
         tensors: Sequence[torch.Tensor],
         label: str,
         /,
     ) -> int:
-        """Starts to send or receive each tensor, with each peer, as one group."""
+        """To or from each of these places in the pipeline, as one group."""
     def wait(self, axis: int, ticket: int, /) -> None: ...
     def abort(self, reason: str, /) -> None: ...
     def agree(self, activity: str, hash: int, /) -> None: ...
@@ -96,17 +110,29 @@ class Executable:
     def shapes(self, function: str, symbols: Sequence[int], /) -> list[list[int]]:
         """The shape of each binding."""
     def arena_bytes(self, function: str, symbols: Sequence[int], /) -> int: ...
-    def demand(
+    def memory_usage(
         self, symbols: Sequence[int], accumulates: bool, /
     ) -> list[tuple[int, int, int, int]]:
-        """For each rank of the pipeline; see Demand.h."""
-    def recomputed_flops(self, symbols: Sequence[int], /) -> int: ...
+        """For each rank of the pipeline; see MemoryUsage.h."""
+    def recomputed_flops(self, symbols: Sequence[int], /) -> float: ...
     def usage(self, symbols: Sequence[int], /) -> list[str]:
         """A table of each module's parameters, FLOPs and memory."""
     def collectives(
         self, function: str, symbols: Sequence[int], /
     ) -> list[tuple[str, int, int, int | None, str]]:
         """The label, axis, whole bytes, condition and source of each."""
+    def run_schedule(
+        self,
+        place: int,
+        part: str,
+        programs: Sequence[Executable],
+        mesh: Mesh,
+        call: Callable[[int, str], None],
+        bind_messages: Callable[[int, str], Sequence[torch.Tensor | None]],
+        release: Callable[[int, str, int], None],
+        /,
+    ) -> None:
+        """Its "forwards", its "backwards" or "all"; see ScheduleExecutor.h."""
     def run(
         self,
         function: str,
@@ -120,7 +146,7 @@ class Executable:
         | None = None,
         /,
     ) -> tuple[list[int], dict[int, torch.Tensor]]:
-        """Returns the measured sizes, and by binding the frames that it allocated.
+        """Returns the measured sizes, and by binding the activations that it allocated.
         `call_back` gets a kind, an index, tensors to read and tensors to fill, which
         are valid until it returns."""
 

@@ -2,13 +2,9 @@
 
 from collections.abc import Collection
 
+from dsx.native import runtime
 
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.4g} {unit}"
-        count /= 1024
-    return f"{count:.4g} TiB"
+format_bytes = runtime.format_bytes
 
 
 def format_seconds(seconds: float) -> str:

@@ -3,17 +3,11 @@
 #include "passes/analysis/Footprint.h"
 
 #include "passes/analysis/Liveness.h"
+#include "runtime/program/MemoryUsage.h"
 
 using namespace mlir;
 
 namespace dsx {
-
-static int64_t sumSaved(FuncOp function, ArrayRef<int64_t> hints) {
-  int64_t bytes = 0;
-  for (SaveOp save : function.getOps<SaveOp>())
-    bytes += estimateBytes(save.getValue().getType(), hints);
-  return bytes;
-}
 
 SmallVector<int64_t> listBearers(BucketOp bucket) {
   return bucket.getStages() ? bucket.getHolders() : SmallVector<int64_t>{0};
@@ -27,7 +21,7 @@ int64_t countResidentBytes(BucketOp bucket) {
   return bytes;
 }
 
-int64_t countCollectedBytes(BucketOp bucket, SymbolTable &symbols) {
+int64_t countAccumulatedBytes(BucketOp bucket, SymbolTable &symbols) {
   return bucket.needsReduction() && bucket.isTrained(symbols)
              ? estimateBytes(bucket.getWholeType())
              : 0;
@@ -38,31 +32,30 @@ SmallVector<int64_t> estimateSavedBytes(PipelineOp pipeline,
   SmallVector<int64_t> bytes(pipeline.getNumStages());
   for (FuncOp function : pipeline->getBlock()->getOps<FuncOp>())
     if (std::optional<int64_t> stage = function.getNumber())
-      bytes[*stage] += sumSaved(function, hints);
+      for (SaveOp save : function.getOps<SaveOp>())
+        bytes[*stage] += estimateBytes(save.getValue().getType(), hints);
   return bytes;
 }
 
-SmallVector<Footprint> estimateFootprints(ModuleOp module,
-                                          ArrayRef<int64_t> hints) {
-  constexpr int64_t copiesIfTrained = 4;
-  PipelineOp pipeline = findPipeline(module);
-  SmallVector<Footprint> footprints(pipeline ? pipeline.getNumRanks() : 1);
+SmallVector<int64_t> estimateOtherBytes(PipelineOp pipeline,
+                                        ArrayRef<int64_t> hints) {
+  auto module = pipeline->getParentOfType<ModuleOp>();
+  SmallVector<int64_t> ranks(pipeline.getNumRanks());
   for (FuncOp function : module.getOps<FuncOp>()) {
-    Footprint &footprint = footprints[function.getPipelineRank().value_or(0)];
-    footprint.temporaries =
-        std::max(footprint.temporaries, estimatePeakBytes(function, hints));
-    footprint.saved += sumSaved(function, hints);
+    int64_t &own = ranks[function.getPipelineRank().value_or(0)];
+    own = std::max(own, estimatePeakBytes(function, hints));
   }
   SymbolTable symbols(module);
   for (BucketOp bucket : module.getOps<BucketOp>()) {
     int64_t bytes = estimateBytes(bucket.getType()) *
-                    (bucket.isTrained(symbols) ? copiesIfTrained : 1);
+                    (bucket.isTrained(symbols) ? 2 + kOptimizerMoments : 1);
     bytes += bucket.getResident() ? countResidentBytes(bucket) : 0;
-    bytes += bucket.getCollected() ? countCollectedBytes(bucket, symbols) : 0;
+    bytes +=
+        bucket.getAccumulated() ? countAccumulatedBytes(bucket, symbols) : 0;
     for (int64_t rank : listBearers(bucket))
-      footprints[rank].state += bytes;
+      ranks[rank] += bytes;
   }
-  return footprints;
+  return ranks;
 }
 
 } // namespace dsx

@@ -6,29 +6,19 @@
 
 namespace dsx {
 
-struct Footprint {
-  int64_t total() const { return state + saved + temporaries; }
-
-  /// Weights, gradients and Adam's two moments, and what buckets keep whole.
-  int64_t state = 0;
-  /// Of one micro-batch, in all the rank's stages.
-  int64_t saved = 0;
-  int64_t temporaries = 0;
-};
-
-/// One for each rank of the module's pipeline, or one for all.
-llvm::SmallVector<Footprint> estimateFootprints(mlir::ModuleOp module,
-                                                llvm::ArrayRef<int64_t> hints);
+/// For each rank of the pipeline: its state, and its largest temporaries.
+llvm::SmallVector<int64_t> estimateOtherBytes(PipelineOp pipeline,
+                                              llvm::ArrayRef<int64_t> hints);
 
 /// What each stage saves of one micro-batch.
 llvm::SmallVector<int64_t> estimateSavedBytes(PipelineOp pipeline,
                                               llvm::ArrayRef<int64_t> hints);
 
-/// The indices of the footprints that a bucket counts in.
+/// The ranks of a pipeline that hold a bucket, or just rank 0 without one.
 llvm::SmallVector<int64_t> listBearers(BucketOp bucket);
 
-/// What it adds to the state to be `resident`, and to be `collected`.
+/// What it adds to the state to be `resident`, and to be `accumulated`.
 int64_t countResidentBytes(BucketOp bucket);
-int64_t countCollectedBytes(BucketOp bucket, mlir::SymbolTable &symbols);
+int64_t countAccumulatedBytes(BucketOp bucket, mlir::SymbolTable &symbols);
 
 } // namespace dsx

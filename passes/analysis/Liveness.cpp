@@ -19,10 +19,11 @@ Value findStorage(Value value) {
 
 int64_t ownBytes(Value storage, ArrayRef<int64_t> hints) {
   Operation *op = storage.getDefiningOp();
-  if (isa<InputOp, ReadOp, RefreshOp, StaleOp, StoreOp, SavedOp, CollectedOp,
+  if (isa<InputOp, ReadOp, RefreshOp, StaleOp, StoreOp, SavedOp, AccumulatedOp,
           DeferredOp>(op) ||
       op->hasTrait<trait::Generator>() ||
-      llvm::any_of(storage.getUsers(), llvm::IsaPred<SaveOp, CollectOp>))
+      llvm::any_of(storage.getUsers(),
+                   llvm::IsaPred<SaveOp, AccumulateLocalOp>))
     return 0;
   if (auto token = dyn_cast<TokenType>(storage.getType()))
     return estimateBytes(token.getPayload(), hints);

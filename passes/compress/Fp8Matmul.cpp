@@ -1,4 +1,4 @@
-// Gives the three products of each linear layer operands in fp8.
+// Gives the three matmuls of each linear layer operands in fp8.
 
 #include "passes/Passes.h"
 #include "passes/Remarks.h"
@@ -30,7 +30,7 @@ bool isWeight(Value value) {
 bool isWeightGradient(Value value) {
   return llvm::any_of(value.getUses(), [](OpOperand &use) {
     Operation *op = use.getOwner();
-    if (isa<PackOp, CollectOp>(op))
+    if (isa<PackOp, AccumulateLocalOp>(op))
       return true;
     // Under fp16 a scalar takes the loss scale out.
     bool scales = isa<MulOp, DivOp>(op) && shapeOf(op->getOperand(1)).empty();
@@ -42,7 +42,7 @@ bool isWeightGradient(Value value) {
   });
 }
 
-/// The two sizes of the layer's weight, if `op` is a linear layer's product.
+/// The two sizes of the layer's weight, if `op` is a linear layer's matmul.
 std::optional<Shape> findFeatures(MatmulOp op) {
   if (op.getType().getRank() != 2)
     return std::nullopt;
@@ -58,7 +58,7 @@ struct Operand {
   Value codes, scale;
 };
 
-/// Beneath any transpose, so that the products of a tensor share its codes.
+/// Beneath any transpose, so that the matmuls of a tensor share its codes.
 Operand quantize(Builder &builder, Value matrix, bool isGradient) {
   if (auto transpose = matrix.getDefiningOp<TransposeOp>()) {
     auto [codes, scale] = quantize(builder, transpose.getInput(), isGradient);
@@ -93,12 +93,12 @@ Value multiply(Builder &builder, Operand lhs, Operand rhs, TensorType type,
                bool native) {
   TensorType wide = type.withElementType(builder.getF32Type());
   if (!native) {
-    Value product = MatmulOp::create(
+    Value matmul = MatmulOp::create(
         builder, wide, builder.cast(lhs.codes, wide.getElementType()),
         builder.cast(rhs.codes, wide.getElementType()), Value());
-    product = MulOp::create(builder, wide, product,
-                            builder.map<MulOp>(lhs.scale, rhs.scale));
-    return builder.cast(product, type.getElementType());
+    matmul = MulOp::create(builder, wide, matmul,
+                           builder.map<MulOp>(lhs.scale, rhs.scale));
+    return builder.cast(matmul, type.getElementType());
   }
   MLIRContext *context = builder.getContext();
   Value rows = layOut(builder, lhs.codes),
@@ -110,7 +110,7 @@ Value multiply(Builder &builder, Operand lhs, Operand rhs, TensorType type,
   arguments.append({builder.getUnitAttr(), builder.getUnitAttr(),
                     TypeAttr::get(type.getElementType()),
                     builder.getBoolAttr(false)});
-  Value product =
+  Value matmul =
       AtenOp::create(
           builder,
           TypeRange{type.withShape({shapeOf(rows)[0], shapeOf(columns)[0]})},
@@ -119,8 +119,8 @@ Value multiply(Builder &builder, Operand lhs, Operand rhs, TensorType type,
           /*writes=*/nullptr, /*picks=*/nullptr)
           .getResult(0);
   for (int64_t dim : {0, 1})
-    product = builder.slice(product, dim, 0, type.getShape()[dim]);
-  return product;
+    matmul = builder.slice(matmul, dim, 0, type.getShape()[dim]);
+  return matmul;
 }
 
 struct Fp8MatmulPass : impl::Fp8MatmulBase<Fp8MatmulPass> {
@@ -161,7 +161,7 @@ struct Fp8MatmulPass : impl::Fp8MatmulBase<Fp8MatmulPass> {
       op.erase();
     }
     addRemark(getOperation(),
-              "a product stays out of fp8, which takes plain linear layers "
+              "a matmul stays out of fp8, which takes plain linear layers "
               "with sizes that are multiples of 16",
               unfit);
   }

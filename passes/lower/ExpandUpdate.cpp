@@ -2,7 +2,7 @@
 // reductions, with the formulas of torch.optim.
 
 #include "passes/Passes.h"
-#include "passes/lower/LowTraffic.h"
+#include "passes/lower/CompressedOptimizers.h"
 #include "passes/lower/Update.h"
 
 #include "llvm/ADT/MapVector.h"

@@ -3,7 +3,7 @@
 // A group is open until an op outside it uses one of its values. Open groups
 // have no such users yet, so they can be merged and moved down to their last op
 // without making a cycle. Afterwards, a group may move up into one that feeds
-// it, or compute again what it would read from one.
+// it, or recompute what it would read from one.
 
 #include "dialect/Builder.h"
 #include "passes/Passes.h"
@@ -96,7 +96,7 @@ private:
       Group *group = groupOf.lookup(user);
       return group == &producer || group == &consumer;
     };
-    // A value smaller than the domain is computed again for each repeat.
+    // A value smaller than the domain is recomputed for each repeat.
     for (Operation *op : llvm::concat<Operation *>(producer.ops, consumer.ops))
       if (!domain->canStore(shapeOf(op->getResult(0))) &&
           (isCostly(op) || !llvm::all_of(op->getUsers(), isInside)))
@@ -163,7 +163,7 @@ private:
 
   /// Moves `consumer` up into the last group that feeds it, if it needs nothing
   /// from in between and no more memory is then held. So the gradients of both
-  /// factors of a product come from one kernel, though matmuls part them.
+  /// factors of a matmul come from one kernel, though matmuls part them.
   void hoist(Group &consumer) {
     Group *producer = nullptr;
     for (Group *from : listProducers(consumer))

@@ -1,4 +1,4 @@
-// Products work on matrices and the rest of a model on batches of sequences, so
+// Matmuls work on matrices and the rest of a model on batches of sequences, so
 // reshapes stand between ops that could share a kernel. The ops on the coarser
 // side take the finer shape: cutting a dimension in two is always a view.
 

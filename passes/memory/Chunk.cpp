@@ -4,7 +4,7 @@
 #include "passes/Passes.h"
 #include "passes/analysis/Liveness.h"
 #include "passes/memory/ChunkRegion.h"
-#include "passes/split/Pieces.h"
+#include "passes/sharding/Pieces.h"
 
 #include <bit>
 
@@ -27,16 +27,16 @@ public:
 
   /// `sums` has the terms of the chunks so far, of the results that are sums.
   void run(const ChunkRegion &region, DenseMap<Value, Value> &sums) {
-    for (const auto &[op, way] : region.ways) {
+    for (const auto &[op, sharding] : region.shardings) {
       builder.setLoc(op->getLoc());
-      Operation *local = localize(op, way);
+      Operation *local = localize(op, sharding);
       for (auto [result, own] :
            llvm::zip(op->getResults(), local->getResults())) {
         made[result] = own;
         bool isLeft = llvm::any_of(result.getUsers(), [&](Operation *user) {
-          return !region.ways.contains(user);
+          return !region.shardings.contains(user);
         });
-        if (!way.ofResult(result).partial || !isLeft)
+        if (!sharding.ofResult(result).partial || !isLeft)
           continue;
         Value &sum = sums[result];
         bool addsItself = sum && isa<MatmulOp>(local) &&
@@ -83,22 +83,23 @@ private:
     return builder.reshape(value, shape);
   }
 
-  Operation *localize(Operation *op, const Way &way) {
+  Operation *localize(Operation *op, const OpSharding &sharding) {
     SmallVector<Value> operands;
-    for (auto [operand, placing] : llvm::zip(op->getOperands(), way.ports)) {
+    for (auto [operand, placement] :
+         llvm::zip(op->getOperands(), sharding.ports)) {
       if (Value own = made.lookup(operand))
         operands.push_back(own);
-      else if (placing.split)
-        operands.push_back(cut(operand, placing.split));
+      else if (placement.split)
+        operands.push_back(cut(operand, placement.split));
       // An addend counts once.
-      else if (!placing.partial || number == 0)
+      else if (!placement.partial || number == 0)
         operands.push_back(operand);
     }
     auto shapes = llvm::map_to_vector(op->getResults(), [&](OpResult result) {
-      return findShape(result, way.ofResult(result).split);
+      return findShape(result, sharding.ofResult(result).split);
     });
     Operation *local = cloneWith(builder, op, operands, shapes);
-    if (SplitAttr split = way.ports.front().split;
+    if (SplitAttr split = sharding.ports.front().split;
         split && isa<AttentionOp, AttentionGradOp>(op))
       shiftOrigin(local, split.getDim(), findStretch(split).start);
     return local;
@@ -108,9 +109,9 @@ private:
   Value cut(Value whole, SplitAttr split) {
     Operation *op = whole.getDefiningOp();
     if (op->hasTrait<trait::View>() || op->hasTrait<trait::Generator>())
-      if (std::optional<Way> way =
-              findChunkedWay(op, op->getNumOperands(), split))
-        return localize(op, *way)->getResult(0);
+      if (std::optional<OpSharding> sharding =
+              findChunkedOpSharding(op, op->getNumOperands(), split))
+        return localize(op, *sharding)->getResult(0);
     if (auto random = dyn_cast<RandomOp>(op))
       return draw(random, split);
     auto [start, length] = findStretch(split);
@@ -143,22 +144,22 @@ private:
 /// Puts the chunks where the region ends, and its followers after them.
 void unroll(const ChunkRegion &region, int64_t count,
             DenseSet<Operation *> &gone) {
-  Operation *last = region.ways.back().first;
+  Operation *last = region.shardings.back().first;
   Builder builder(last);
   std::vector<Chunk> chunks;
   DenseMap<Value, Value> sums;
   for (int64_t number = 0; number < count; ++number)
     chunks.emplace_back(builder, number).run(region, sums);
-  for (const auto &[op, way] : llvm::reverse(region.ways)) {
+  for (const auto &[op, sharding] : llvm::reverse(region.shardings)) {
     builder.setLoc(op->getLoc());
     auto isOutside = [&](OpOperand &use) {
-      return !region.ways.contains(use.getOwner());
+      return !region.shardings.contains(use.getOwner());
     };
     for (OpResult result : op->getResults()) {
       if (llvm::none_of(result.getUses(), isOutside))
         continue;
       Value whole = sums.lookup(result);
-      if (SplitAttr split = way.ofResult(result).split) {
+      if (SplitAttr split = sharding.ofResult(result).split) {
         auto parts = llvm::map_to_vector(chunks, [&](const Chunk &chunk) {
           return chunk.getUnfolded(result, split);
         });
@@ -170,7 +171,8 @@ void unroll(const ChunkRegion &region, int64_t count,
   }
   for (Operation *follower : region.followers)
     follower->moveBefore(last);
-  for (Operation *op : llvm::reverse(llvm::make_first_range(region.ways))) {
+  for (Operation *op :
+       llvm::reverse(llvm::make_first_range(region.shardings))) {
     gone.insert(op);
     op->erase();
   }
@@ -187,8 +189,8 @@ public:
     for (Operation *op : seeds) {
       if (gone.contains(op))
         continue;
-      if (auto product = dyn_cast<MatmulOp>(op))
-        byRows(product);
+      if (auto matmul = dyn_cast<MatmulOp>(op))
+        byRows(matmul);
       else
         byHeads(op, isa<AttentionOp>(op) ? 0 : 3);
     }
@@ -215,27 +217,27 @@ private:
     return region.has_value();
   }
 
-  void byRows(MatmulOp product) {
-    int64_t narrow = count(product.getLhs()), wide = count(product);
-    if (product.getType().getRank() != 2 || wide <= narrow || narrow <= 0)
+  void byRows(MatmulOp matmul) {
+    int64_t narrow = count(matmul.getLhs()), wide = count(matmul);
+    if (matmul.getType().getRank() != 2 || wide <= narrow || narrow <= 0)
       return;
-    Size all = shapeOf(product)[0];
+    Size all = shapeOf(matmul)[0];
     // A chunk of the wide value then takes about as much as all of the narrow.
     int64_t most = std::min(
         {mostChunks, 2 * (wide / narrow), estimate(all, hints) / rows});
     auto isLarge = [&](Operation *, Value value) {
       return count(value) > narrow;
     };
-    if (tryChunks(product, 0, {all, 1}, 1, most, isLarge, 0))
+    if (tryChunks(matmul, 0, {all, 1}, 1, most, isLarge, 0))
       return;
     // Where the rows become sequences again, a chunk has a part of each.
-    auto users = product->getUsers();
+    auto users = matmul->getUsers();
     auto reshape = llvm::find_if(users, llvm::IsaPred<ReshapeOp>);
     if (reshape == users.end() || shapeOf(reshape->getResult(0)).size() < 3)
       return;
     Size length = shapeOf(reshape->getResult(0)).drop_back().back();
     if (std::optional<Size> sequences = divideExactly(all, length))
-      tryChunks(product, 0, {length, 1}, *sequences, most, isLarge, 0);
+      tryChunks(matmul, 0, {length, 1}, *sequences, most, isLarge, 0);
   }
 
   void byHeads(Operation *attention, unsigned first) {

@@ -19,19 +19,19 @@ public:
     llvm::MapVector<Value, SplitAttr> large;
     large[seed] = split;
     auto take = [&](Operation *op, size_t port, SplitAttr own) {
-      if (ways.contains(op))
+      if (shardings.contains(op))
         return true;
-      std::optional<Way> way = findChunkedWay(op, port, own);
-      if (!way)
+      std::optional<OpSharding> sharding = findChunkedOpSharding(op, port, own);
+      if (!sharding)
         return false;
-      for (auto [index, placing] : llvm::enumerate(way->ports)) {
+      for (auto [index, placement] : llvm::enumerate(sharding->ports)) {
         Value value = getPort(op, index);
-        if (placing.split &&
+        if (placement.split &&
             !value.getDefiningOp()->hasTrait<trait::Generator>() &&
             isLarge(op, value))
-          large.try_emplace(value, placing.split);
+          large.try_emplace(value, placement.split);
       }
-      ways[op] = *way;
+      shardings[op] = *sharding;
       return true;
     };
     int64_t whole = 0;
@@ -51,26 +51,26 @@ public:
 
   std::optional<ChunkRegion> close() {
     auto [first, last] = std::ranges::minmax(
-        llvm::to_vector(llvm::make_first_range(ways)), comesBefore);
+        llvm::to_vector(llvm::make_first_range(shardings)), comesBefore);
     auto span =
         llvm::make_range(first->getIterator(), std::next(last->getIterator()));
     DenseSet<Operation *> needed, dependent;
     for (Operation &op : llvm::reverse(span))
-      if (ways.contains(&op) || needed.contains(&op))
+      if (shardings.contains(&op) || needed.contains(&op))
         for (Value operand : op.getOperands())
           needed.insert(operand.getDefiningOp());
     ChunkRegion region;
     for (Operation &op : span) {
-      if (!ways.contains(&op) && !dependent.contains(&op))
+      if (!shardings.contains(&op) && !dependent.contains(&op))
         continue;
       dependent.insert_range(op.getUsers());
-      if (!ways.contains(&op) && !needed.contains(&op)) {
+      if (!shardings.contains(&op) && !needed.contains(&op)) {
         // Other data ranks, which may have no chunks, expect it in its place.
         if (isa<MigrateOp>(op))
           return std::nullopt;
         region.followers.push_back(&op);
-      } else if ((ways.contains(&op) || absorb(&op)) && agrees(&op)) {
-        region.ways[&op] = ways[&op];
+      } else if ((shardings.contains(&op) || absorb(&op)) && agrees(&op)) {
+        region.shardings[&op] = shardings[&op];
       } else {
         return std::nullopt;
       }
@@ -79,37 +79,40 @@ public:
   }
 
 private:
-  std::optional<Placing> findPlacing(Value value) const {
-    auto found = ways.find(value.getDefiningOp());
-    if (found == ways.end())
+  std::optional<TensorSharding> findTensorSharding(Value value) const {
+    auto found = shardings.find(value.getDefiningOp());
+    if (found == shardings.end())
       return std::nullopt;
     return found->second.ofResult(cast<OpResult>(value));
   }
 
   bool absorb(Operation *op) {
     for (OpOperand &operand : op->getOpOperands())
-      if (SplitAttr split =
-              findPlacing(operand.get()).value_or(Placing()).split)
-        if (std::optional<Way> way =
-                findChunkedWay(op, operand.getOperandNumber(), split))
-          return ways.try_emplace(op, *way).second;
+      if (SplitAttr split = findTensorSharding(operand.get())
+                                .value_or(TensorSharding())
+                                .split)
+        if (std::optional<OpSharding> sharding =
+                findChunkedOpSharding(op, operand.getOperandNumber(), split))
+          return shardings.try_emplace(op, *sharding).second;
     return false;
   }
 
   /// Whether it takes the region's values as they are made.
   bool agrees(Operation *op) {
-    for (auto [operand, wanted] : llvm::zip(op->getOperands(), ways[op].ports))
-      if (findPlacing(operand).value_or(wanted) != wanted)
+    for (auto [operand, wanted] :
+         llvm::zip(op->getOperands(), shardings[op].ports))
+      if (findTensorSharding(operand).value_or(wanted) != wanted)
         return false;
     return true;
   }
 
-  DenseMap<Operation *, Way> ways;
+  DenseMap<Operation *, OpSharding> shardings;
 };
 
 } // namespace
 
-std::optional<Way> findChunkedWay(Operation *op, size_t port, SplitAttr split) {
+std::optional<OpSharding> findChunkedOpSharding(Operation *op, size_t port,
+                                                SplitAttr split) {
   auto move = dyn_cast<ReshardOp>(op);
   bool isPlainMove = move && sharesBatch(move.getAxis()) &&
                      !move.getFromAttr() && !move.getToAttr();
@@ -118,17 +121,18 @@ std::optional<Way> findChunkedWay(Operation *op, size_t port, SplitAttr split) {
       isa<EmbeddingOp, EmbeddingGradOp, DispatchOp, CombineOp, RouteOp>(op) ||
       (along && along.getInt() == split.getDim()))
     return std::nullopt;
-  std::optional<Way> way = findWay(op, port, split);
-  if (!way)
+  std::optional<OpSharding> sharding = findOpSharding(op, port, split);
+  if (!sharding)
     return std::nullopt;
-  for (auto [index, placing] : llvm::enumerate(way->ports)) {
+  for (auto [index, placement] : llvm::enumerate(sharding->ports)) {
     bool isOperand = index < op->getNumOperands();
-    if (isOperand ? placing.partial && !isa<MatmulOp>(op) : placing.isWhole())
+    if (isOperand ? placement.partial && !isa<MatmulOp>(op)
+                  : placement.isWhole())
       return std::nullopt;
-    if (placing.split && placing.split.getSegments().size() != 1)
+    if (placement.split && placement.split.getSegments().size() != 1)
       return std::nullopt;
   }
-  return way;
+  return sharding;
 }
 
 std::optional<ChunkRegion> findChunkRegion(Value seed, SplitAttr split,

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "passes/split/Rules.h"
+#include "passes/sharding/Rules.h"
 
 #include "llvm/ADT/MapVector.h"
 
@@ -11,15 +11,15 @@ namespace dsx {
 struct ChunkRegion {
   /// In the function's order. Each split stands for the chunks, and has one
   /// segment.
-  llvm::MapVector<mlir::Operation *, Way> ways;
+  llvm::MapVector<mlir::Operation *, OpSharding> shardings;
   /// The other ops among them that need their results, in order.
   llvm::SmallVector<mlir::Operation *> followers;
 };
 
-/// The way to run `op` on chunks in which `port` lies as `split`, if there is
-/// one.
-std::optional<Way> findChunkedWay(mlir::Operation *op, size_t port,
-                                  SplitAttr split);
+/// The sharding to run `op` on chunks in which `port` lies as `split`, if there
+/// is one.
+std::optional<OpSharding> findChunkedOpSharding(mlir::Operation *op,
+                                                size_t port, SplitAttr split);
 
 /// Says whether the value at a port of an op in the region is too large to
 /// exist whole.

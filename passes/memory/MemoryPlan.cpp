@@ -3,33 +3,32 @@
 
 #include "passes/memory/MemoryPlan.h"
 
+#include "options/Effects.h"
 #include "passes/analysis/Footprint.h"
 #include "passes/memory/RecomputePolicy.h"
-
-#include "llvm/Support/FormatVariadic.h"
-
-#include <cmath>
+#include "runtime/program/Units.h"
 
 using namespace mlir;
 
 namespace dsx {
 namespace {
 
-std::string inMebibytes(int64_t bytes) {
-  // Rounded up, so that the figure given as enough is enough.
-  return llvm::formatv("{0:F2}MiB",
-                       std::ceil(static_cast<double>(bytes) * 100 / (1 << 20)) /
-                           100);
+/// Rounded up, so that a figure that is given as enough is enough.
+std::string formatNeed(int64_t bytes) {
+  return formatBytes(static_cast<double>(bytes), Rounding::Up);
 }
 
-const Demand &findLargest(const std::vector<Demand> &demands) {
-  return *std::ranges::max_element(demands, {}, &Demand::total);
+const MemoryUsage &findLargest(const std::vector<MemoryUsage> &usages) {
+  return *std::ranges::max_element(usages, {}, &MemoryUsage::total);
 }
 
 class Planner {
 public:
-  Planner(ModuleOp module, const PipelineOptions &options, TryPlan tryPlan)
-      : module(module), options(options), tryPlan(tryPlan), symbols(module),
+  Planner(ModuleOp module, const proto::Options &options,
+          const Measure &measure, TryPlan tryPlan)
+      : module(module), options(options), measure(measure),
+        budget(parseByteSize(options.memory_budget()).value_or(0)),
+        tryPlan(tryPlan), symbols(module),
         buckets(llvm::to_vector(module.getOps<BucketOp>())),
         isFirst(!buckets.empty() && !buckets.front().getFixed()) {}
 
@@ -44,7 +43,8 @@ public:
     for (BucketOp bucket : copy->getOps<BucketOp>())
       bucket.setFixed(false);
     MemoryPlan utmost;
-    utmost.level = options.recompute == "none" ? 0 : Readiness::everything;
+    utmost.level =
+        options.recompute() == "none" ? 0 : RecomputeOptions::everything;
     utmost.chunkRows = 1;
     if (failed(tryPlan(*copy, utmost, /*toEnd=*/false)))
       return failure();
@@ -56,12 +56,12 @@ public:
   FailureOr<MemoryPlan> meetBudget(MemoryPlan plan) {
     // Stages that share a bucket have to add up its gradients in any case.
     auto optional = llvm::filter_to_vector(buckets, [&](BucketOp bucket) {
-      return isFirst && options.zero >= 2 && bucket.getCollected() &&
+      return isFirst && options.zero() >= 2 && bucket.getAccumulated() &&
              bucket.getStagesAttr().size() == 1 &&
-             countCollectedBytes(bucket, symbols) > 0;
+             countAccumulatedBytes(bucket, symbols) > 0;
     });
     for (BucketOp bucket : optional)
-      bucket.setCollected(false);
+      bucket.setAccumulated(false);
     while (!recomputeToFit(plan))
       if (broken || !giveUpMore(plan))
         return broken ? failure() : refuse();
@@ -90,22 +90,22 @@ private:
 
   bool fits(const MemoryPlan &plan) {
     OwningOpRef<ModuleOp> copy = module.clone();
-    std::optional<std::vector<Demand>> found;
+    std::optional<std::vector<MemoryUsage>> found;
     if (!broken && succeeded(tryPlan(*copy, plan, /*toEnd=*/true)))
-      found = options.measure(*copy, plan.sizes, options.microBatches > 1);
+      found = measure(*copy, plan.sizes, options.microbatches() > 1);
     broken = !found;
     if (!found)
       return false;
-    const Demand &largest = findLargest(*found);
+    const MemoryUsage &largest = findLargest(*found);
     if (!least || largest.total() < least->total())
       least = largest;
-    if (largest.total() > options.memoryBudget)
+    if (largest.total() > budget)
       return false;
-    demands = *found;
+    usages = *found;
     return true;
   }
 
-  /// Sets the lowest level that fits, if one does. `demands` are then its own.
+  /// Sets the lowest level that fits, if one does. `usages` are then its own.
   bool recomputeToFit(MemoryPlan &plan) {
     if (fits(plan))
       return true;
@@ -118,8 +118,9 @@ private:
     // The backward holds a whole segment, so the highest level need not be
     // best.
     SmallVector<int64_t> tops{plan.level};
-    if (options.recompute == "auto")
-      tops = {Readiness::free / 2, Readiness::free, Readiness::full};
+    if (options.recompute() == "auto")
+      tops = {RecomputeOptions::free / 2, RecomputeOptions::free,
+              RecomputeOptions::full};
     for (int64_t rows : {MemoryPlan::fastRows, int64_t{1}}) {
       int64_t low = plan.level - 1;
       for (int64_t high : tops) {
@@ -141,12 +142,12 @@ private:
 
   /// Takes the next step that costs more time than recomputation does.
   bool giveUpMore(MemoryPlan &plan) {
-    bool movesState = options.canOffload && isFirst;
+    bool movesState = canOffload(options) && isFirst;
     if (movesState && !std::exchange(plan.offloadOptimizer, true))
       return true;
     if (movesState && !std::exchange(plan.offloadParameters, true))
       return true;
-    if (options.canOffload && !std::exchange(plan.offloadActivations, true))
+    if (canOffload(options) && !std::exchange(plan.offloadActivations, true))
       return true;
     bool changed = false;
     for (BucketOp bucket : buckets) {
@@ -161,11 +162,11 @@ private:
 
   /// Keeps whole gradients and gathered weights with what the plan leaves.
   void spendRest(const MemoryPlan &plan, ArrayRef<BucketOp> optional) {
-    std::vector<Demand> ranks = demands;
+    std::vector<MemoryUsage> ranks = usages;
     auto afford = [&](BucketOp bucket, int64_t bytes) {
       SmallVector<int64_t> bearers = listBearers(bucket);
       if (llvm::any_of(bearers, [&](int64_t rank) {
-            return ranks[rank].total() + bytes > options.memoryBudget;
+            return ranks[rank].total() + bytes > budget;
           }))
         return false;
       for (int64_t rank : bearers)
@@ -175,8 +176,8 @@ private:
     // Gradients first: a reduction moves as much as a gather, and adds too.
     SmallVector<std::pair<BucketOp, StringRef>> bought;
     for (BucketOp bucket : optional)
-      if (afford(bucket, countCollectedBytes(bucket, symbols)))
-        bought.emplace_back(bucket, bucket.getCollectedAttrName());
+      if (afford(bucket, countAccumulatedBytes(bucket, symbols)))
+        bought.emplace_back(bucket, bucket.getAccumulatedAttrName());
     // The last buckets first: the backward needs them at once, with no
     // computation to hide their gathers under.
     for (BucketOp bucket : llvm::reverse(buckets))
@@ -194,28 +195,30 @@ private:
   }
 
   LogicalResult refuse() const {
-    Demand demand = least.value_or(Demand());
+    MemoryUsage memory = least.value_or(MemoryUsage());
     std::string remedies = "raise the budget, add ranks, use smaller batches";
-    if (options.zero < 3 && options.dataRanks > 1)
+    if (options.zero() < 3 && options.dp() > 1)
       remedies += ", use zero=3";
-    if (options.recompute == "none")
+    if (options.recompute() == "none")
       remedies += ", drop recompute=\"none\"";
-    if (!options.canOffload)
+    if (!canOffload(options))
       remedies += ", give an offload_dir";
     remedies.replace(remedies.rfind(','), 1, " or");
     return emitError(UnknownLoc::get(module->getContext()))
-           << "memory_budget is " << inMebibytes(options.memoryBudget)
-           << ", but a rank needs at least " << inMebibytes(demand.total())
-           << ": " << inMebibytes(demand.state)
+           << "memory_budget is " << options.memory_budget()
+           << ", but a rank needs at least " << formatNeed(memory.total())
+           << ": " << formatNeed(memory.state)
            << " of weights, gradients and optimizer state, "
-           << inMebibytes(demand.saved) << " saved for the backward, "
-           << inMebibytes(demand.temporaries) << " of temporaries and "
-           << inMebibytes(demand.passing) << " of inputs and outputs; "
+           << formatNeed(memory.saved) << " saved for the backward, "
+           << formatNeed(memory.temporaries) << " of temporaries and "
+           << formatNeed(memory.passing) << " of inputs and outputs; "
            << remedies;
   }
 
   ModuleOp module;
-  const PipelineOptions &options;
+  const proto::Options &options;
+  const Measure &measure;
+  int64_t budget;
   TryPlan tryPlan;
   SymbolTable symbols;
   SmallVector<BucketOp> buckets;
@@ -224,33 +227,33 @@ private:
   /// Whether a trial has reported an error.
   bool broken = false;
   /// Those of the last plan that fitted, and the least of any.
-  std::vector<Demand> demands;
-  std::optional<Demand> least;
+  std::vector<MemoryUsage> usages;
+  std::optional<MemoryUsage> least;
 };
 
 } // namespace
 
-FailureOr<MemoryPlan>
-planMemory(ModuleOp module, const PipelineOptions &options, TryPlan tryPlan) {
+FailureOr<MemoryPlan> planMemory(ModuleOp module, const proto::Options &options,
+                                 const Measure &measure, TryPlan tryPlan) {
   MemoryPlan plan;
-  plan.offloadOptimizer = options.offloadOptimizer;
-  plan.offloadParameters = options.offloadParameters;
-  plan.offloadActivations = options.offloadActivations;
-  if (!options.plansMemory())
+  plan.offloadOptimizer = offloads(options, "optimizer");
+  plan.offloadParameters = offloads(options, "parameters");
+  plan.offloadActivations = offloads(options, "activations");
+  if (!plansMemory(options))
     return plan;
-  plan.sizes = options.batchSizes;
-  if (options.recompute == "full") {
-    plan.level = Readiness::full;
+  plan.sizes = getBatchSizes(options);
+  if (options.recompute() == "full") {
+    plan.level = RecomputeOptions::full;
     plan.chunkRows = MemoryPlan::fastRows;
   }
-  Planner planner(module, options, tryPlan);
+  Planner planner(module, options, measure, tryPlan);
   if (failed(planner.fixTurns()))
     return failure();
-  if (!options.memoryPlan.empty()) {
-    plan.level = options.memoryPlan[0];
-    plan.chunkRows = options.memoryPlan[1];
-    plan.offloadActivations = options.memoryPlan[2];
-  } else if (options.memoryBudget > 0) {
+  if (!options.memory_plan().empty()) {
+    plan.level = options.memory_plan(0);
+    plan.chunkRows = options.memory_plan(1);
+    plan.offloadActivations = options.memory_plan(2);
+  } else if (options.has_memory_budget()) {
     std::optional<MemoryPlan> found = planner.meetBudget(plan);
     if (!found)
       return failure();

@@ -1,4 +1,4 @@
-// Chooses what to compute again, chunk, offload, prefetch and keep whole.
+// Chooses what to recompute, chunk, offload, prefetch and keep whole.
 
 #pragma once
 
@@ -9,7 +9,7 @@ namespace dsx {
 
 /// The settings of the passes that trade time for memory.
 struct MemoryPlan {
-  /// Products of this many rows still run at full speed.
+  /// Matmuls of this many rows still run at full speed.
   static constexpr int64_t fastRows = 512;
 
   /// Of dsx-split-phases.
@@ -29,10 +29,10 @@ using TryPlan = llvm::function_ref<mlir::LogicalResult(
 
 /// The fastest plan that it finds within the budget, for a module whose phases
 /// are not yet split. Also says which of its buckets are `resident`,
-/// `collected` and `late`, unless they are `fixed`. A budget that no plan meets
-/// is an error.
+/// `accumulated` and `late`, unless they are `fixed`. A budget that no plan
+/// meets is an error.
 mlir::FailureOr<MemoryPlan> planMemory(mlir::ModuleOp module,
-                                       const PipelineOptions &options,
-                                       TryPlan tryPlan);
+                                       const proto::Options &options,
+                                       const Measure &measure, TryPlan tryPlan);
 
 } // namespace dsx

@@ -1,5 +1,5 @@
 // A vocabulary's weights and their gradient are often the two largest tensors
-// of a step. With the right product first they are never held together.
+// of a step. With the right matmul first they are never held together.
 
 #include "passes/Passes.h"
 #include "passes/analysis/Order.h"
@@ -23,12 +23,12 @@ Operation *findViewed(Value value) {
   return op->hasTrait<trait::View>() ? findViewed(op->getOperand(0)) : op;
 }
 
-bool narrowsByGatheredWeights(MatmulOp product) {
-  auto wait = dyn_cast<WaitOp>(findViewed(product.getRhs()));
-  std::optional<int64_t> terms = shapeOf(product.getLhs()).back().getConstant();
-  std::optional<int64_t> width = shapeOf(product).back().getConstant();
+bool narrowsByGatheredWeights(MatmulOp matmul) {
+  auto wait = dyn_cast<WaitOp>(findViewed(matmul.getRhs()));
+  std::optional<int64_t> terms = shapeOf(matmul.getLhs()).back().getConstant();
+  std::optional<int64_t> width = shapeOf(matmul).back().getConstant();
   return wait && findGatheredRead(wait.getToken().getDefiningOp()) && terms &&
-         width && *terms / leastNarrowing >= *width && !product.getAddend();
+         width && *terms / leastNarrowing >= *width && !matmul.getAddend();
 }
 
 struct OrderProductsPass : impl::OrderProductsBase<OrderProductsPass> {
@@ -37,15 +37,15 @@ struct OrderProductsPass : impl::OrderProductsBase<OrderProductsPass> {
       if (function.getKind() != "backward")
         continue;
       MatmulOp previous;
-      for (MatmulOp product : llvm::to_vector(function.getOps<MatmulOp>())) {
+      for (MatmulOp matmul : llvm::to_vector(function.getOps<MatmulOp>())) {
         auto sharesGradient = [&](Value operand) {
-          return findViewed(operand) == findViewed(product.getLhs());
+          return findViewed(operand) == findViewed(matmul.getLhs());
         };
-        if (previous && narrowsByGatheredWeights(product) &&
+        if (previous && narrowsByGatheredWeights(matmul) &&
             llvm::any_of(previous->getOperands(), sharesGradient))
-          hoistWithOperands(product, previous);
+          hoistWithOperands(matmul, previous);
         else
-          previous = product;
+          previous = matmul;
       }
     }
   }

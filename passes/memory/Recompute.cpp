@@ -1,4 +1,4 @@
-// Decides what is saved and what is computed again. The comments speak of a
+// Decides what is saved and what is recomputed. The comments speak of a
 // forward and its backward, which is the usual case.
 
 #include "passes/memory/Recompute.h"
@@ -19,9 +19,9 @@ namespace {
 /// as its bytes, on paths from what cannot be recomputed to the backward. An op
 /// that can be, at a price, has an edge that wide from the source.
 SmallVector<Value> chooseSaved(FuncOp step, const DenseSet<Operation *> &later,
-                               const Readiness &readiness) {
+                               const RecomputeOptions &options) {
   FlowNetwork network;
-  Prices prices = priceRecomputation(step, later, readiness);
+  Prices prices = priceRecomputation(step, later, options);
   llvm::MapVector<Value, std::pair<size_t, size_t>> edges;
   for (Operation &op : *step.getBody()) {
     if (later.contains(&op))
@@ -36,13 +36,13 @@ SmallVector<Value> chooseSaved(FuncOp step, const DenseSet<Operation *> &later,
       size_t to = network.addNode();
       edges[result] = {from, to};
       // A view has no memory of its own to save, and a token is not data.
-      bool savable = isa<TensorType>(result.getType()) &&
-                     !(again && (op.hasTrait<trait::View>() ||
-                                 readiness.level == Readiness::everything));
+      bool savable =
+          isa<TensorType>(result.getType()) &&
+          !(again && (op.hasTrait<trait::View>() ||
+                      options.level == RecomputeOptions::everything));
       network.addEdge(from, to,
-                      savable
-                          ? estimateBytes(typeOf(result), readiness.hints) + 1
-                          : FlowNetwork::unlimited);
+                      savable ? estimateBytes(typeOf(result), options.hints) + 1
+                              : FlowNetwork::unlimited);
     }
   }
   for (Operation &op : *step.getBody())
@@ -101,9 +101,9 @@ private:
 } // namespace
 
 void splitOff(FuncOp source, const DenseSet<Operation *> &later, StringRef kind,
-              const Readiness &readiness, size_t firstSlot,
+              const RecomputeOptions &options, size_t firstSlot,
               function_ref<bool(Operation *)> keepsPlace) {
-  SmallVector<Value> saved = chooseSaved(source, later, readiness);
+  SmallVector<Value> saved = chooseSaved(source, later, options);
   Builder builder(source);
   builder.setInsertionPointAfter(source);
   auto target =

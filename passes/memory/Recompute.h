@@ -12,7 +12,7 @@ namespace dsx {
 /// `keepsPlace` accepts must be ones that can run again; if the new function
 /// needs one, it has it where `source` did, and not just before its first use.
 void splitOff(FuncOp source, const llvm::DenseSet<mlir::Operation *> &later,
-              llvm::StringRef kind, const Readiness &readiness,
+              llvm::StringRef kind, const RecomputeOptions &options,
               size_t firstSlot = 0,
               llvm::function_ref<bool(mlir::Operation *)> keepsPlace = nullptr);
 

@@ -15,7 +15,7 @@ using namespace mlir;
 namespace dsx {
 namespace {
 
-bool isProduct(Operation *op) {
+bool isMatmul(Operation *op) {
   return isa<MatmulOp, GroupedMatmulOp, AtenOp>(op);
 }
 
@@ -43,7 +43,7 @@ bool isRepeatable(Operation *op) {
          });
 }
 
-/// Whether the result of a product is larger than its rows, for a long batch.
+/// Whether the result of a matmul is larger than its rows, for a long batch.
 bool widens(Operation *op) {
   const SmallVector<int64_t> longBatch(8, 4096);
   return isa<MatmulOp>(op) &&
@@ -55,18 +55,18 @@ bool widens(Operation *op) {
 /// would start by making the values of all layers at once.
 class Barriers {
 public:
-  Barriers(ArrayRef<Operation *> ops, const Readiness &readiness) {
+  Barriers(ArrayRef<Operation *> ops, const RecomputeOptions &options) {
     int deepest = 0;
     for (Operation *op : ops)
       deepest =
-          std::max(deepest, depths[op] = follow(depths, op) + isProduct(op));
+          std::max(deepest, depths[op] = follow(depths, op) + isMatmul(op));
     // Segments of this length keep the least alive in a plain stack of layers.
     longest = std::max(2, static_cast<int>(std::ceil(std::sqrt(deepest))));
     for (Operation *op : ops) {
       Attribute region =
-          readiness.checkpoints ? findCheckpoint(op->getLoc()) : nullptr;
+          options.checkpoints ? findCheckpoint(op->getLoc()) : nullptr;
       if (region ? leaves(op, region, ops.back())
-                 : endsChain(op, readiness.level >= Readiness::full))
+                 : endsChain(op, options.level >= RecomputeOptions::full))
         barriers.insert(op);
     }
   }
@@ -106,15 +106,15 @@ private:
       sums[op] = passes;
       return !passes;
     }
-    int chain = follow(chains, op) + isProduct(op);
-    if (chain > longest && isProduct(op) && !widens(op))
+    int chain = follow(chains, op) + isMatmul(op);
+    if (chain > longest && isMatmul(op) && !widens(op))
       return true;
     chains[op] = chain;
     sums[op] = passed;
     return false;
   }
 
-  /// The most products on a path to each op: from the start, and since the last
+  /// The most matmuls on a path to each op: from the start, and since the last
   /// barrier or residual sum. Then the residual sums since the last barrier.
   Counts depths, chains, sums;
   int longest = 0;
@@ -183,11 +183,11 @@ bool givesLogits(Operation *op) {
   });
 }
 
-/// Turns times into bytes. The levels span the rates at which no product is
+/// Turns times into bytes. The levels span the rates at which no matmul is
 /// worth its bytes and at which all are.
-void priceByTime(ArrayRef<Operation *> ops, const Readiness &readiness,
+void priceByTime(ArrayRef<Operation *> ops, const RecomputeOptions &options,
                  Prices &prices) {
-  CostModel costs(readiness.onGpu, readiness.hints);
+  CostModel costs(options.rates, options.hints);
   double lowest = INFINITY, highest = 0;
   SmallVector<double> times;
   for (Operation *op : ops) {
@@ -196,13 +196,13 @@ void priceByTime(ArrayRef<Operation *> ops, const Readiness &readiness,
         isa<ReshardOp>(op) ? costs.getSendTime(result) : costs.getTime(op)));
     if (!isHeavy(op))
       continue;
-    double rate = static_cast<double>(
-                      estimateBytes(typeOf(result), readiness.hints) + 1) /
-                  times.back();
+    double rate =
+        static_cast<double>(estimateBytes(typeOf(result), options.hints) + 1) /
+        times.back();
     lowest = std::min(lowest, rate / 8);
     highest = std::max(highest, rate * 4);
   }
-  double progress = static_cast<double>(readiness.level) / Readiness::free;
+  double progress = static_cast<double>(options.level) / RecomputeOptions::free;
   double rate = progress < 1 && highest > 0
                     ? highest * std::pow(lowest / highest, progress)
                     : 0;
@@ -219,14 +219,14 @@ void priceByTime(ArrayRef<Operation *> ops, const Readiness &readiness,
 } // namespace
 
 Prices priceRecomputation(FuncOp step, const DenseSet<Operation *> &later,
-                          const Readiness &readiness) {
+                          const RecomputeOptions &options) {
   auto ops = llvm::filter_to_vector(
       llvm::make_pointer_range(*step.getBody()),
       [&](Operation *op) { return !later.contains(op); });
   DenseSet<uint64_t> overwritten;
   for (AssignOp assign : step.getOps<AssignOp>())
     overwritten.insert(assign.getIndex());
-  Barriers barriers(ops, readiness);
+  Barriers barriers(ops, options);
   Gathers gathers(step, ops, later, overwritten);
   Prices prices;
   SmallVector<Operation *> costly;
@@ -234,8 +234,8 @@ Prices priceRecomputation(FuncOp step, const DenseSet<Operation *> &later,
     auto input = dyn_cast<InputOp>(op);
     bool isGiven = input ? !overwritten.contains(input.getIndex())
                          : isa<SavedOp, CotangentOp, LossScaleOp>(op);
-    bool asked = readiness.checkpoints && findCheckpoint(op->getLoc());
-    bool eager = asked || readiness.level > 0;
+    bool asked = options.checkpoints && findCheckpoint(op->getLoc());
+    bool eager = asked || options.level > 0;
     if (isGiven || gathers.isOfWeights(op))
       prices[op] = 0;
     else if (barriers.contains(op) ||
@@ -246,7 +246,7 @@ Prices priceRecomputation(FuncOp step, const DenseSet<Operation *> &later,
     else if (eager && isRepeatable(op) && op->getNumResults() > 0)
       costly.push_back(op);
   }
-  priceByTime(costly, readiness, prices);
+  priceByTime(costly, options, prices);
   return prices;
 }
 

@@ -7,12 +7,12 @@
 namespace dsx {
 
 /// The options of dsx-split-phases.
-struct Readiness {
+struct RecomputeOptions {
   static constexpr int64_t free = 255, full = 256, everything = 257;
 
   int64_t level = 0;
   bool checkpoints = false;
-  bool onGpu = false;
+  std::string rates = {};
   llvm::SmallVector<int64_t> hints;
 };
 
@@ -23,6 +23,6 @@ using Prices = llvm::DenseMap<mlir::Operation *, int64_t>;
 /// For the ops of `step` that are not `later`.
 Prices priceRecomputation(FuncOp step,
                           const llvm::DenseSet<mlir::Operation *> &later,
-                          const Readiness &readiness);
+                          const RecomputeOptions &options);
 
 } // namespace dsx

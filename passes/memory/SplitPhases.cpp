@@ -29,7 +29,7 @@ struct SplitPhasesPass : impl::SplitPhasesBase<SplitPhasesPass> {
   using Base::Base;
 
   void runOnOperation() override {
-    Readiness readiness{level, checkpoints, onGpu, llvm::to_vector(hints)};
+    RecomputeOptions options{level, checkpoints, rates, llvm::to_vector(hints)};
     for (FuncOp step : llvm::to_vector(getOperation().getOps<FuncOp>())) {
       if (step.getKind() != "step")
         continue;
@@ -40,7 +40,7 @@ struct SplitPhasesPass : impl::SplitPhasesBase<SplitPhasesPass> {
       for (Operation &op : llvm::make_range(start, step.getBody()->end()))
         backward.insert(&op);
       if (!backward.empty())
-        splitOff(step, backward, "backward", readiness);
+        splitOff(step, backward, "backward", options);
       step.setSymName(step.nameSibling("forward"));
       eraseDeadOps(step);
     }

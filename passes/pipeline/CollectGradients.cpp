@@ -32,13 +32,13 @@ void collectMember(PackOp pack, OpOperand &input, FlatSymbolRefAttr member) {
     if (!sum || sum.getDefiningOp()->isBeforeInBlock(op))
       builder.setInsertionPoint(addsItself ? op : op->getNextNode());
     if (!sum)
-      sum = CollectedOp::create(builder, type, member, pack.getTargetAttr());
+      sum = AccumulatedOp::create(builder, type, member, pack.getTargetAttr());
     if (addsItself)
       op->insertOperands(2, sum);
     sum = addsItself ? term : builder.map<AddOp>(sum, term);
     builder.setInsertionPointAfterValue(sum);
   }
-  CollectOp::create(builder, member, sum, pack.getTargetAttr());
+  AccumulateLocalOp::create(builder, member, sum, pack.getTargetAttr());
 }
 
 void eraseWithUsers(Operation *op) {
@@ -88,7 +88,7 @@ void addReductions(PipelineOp pipeline, SymbolTable &symbols,
   Builder builder(pipeline);
   std::vector<FuncOp> functions(pipeline.getNumRanks());
   for (BucketOp bucket : module.getOps<BucketOp>()) {
-    if (!bucket.getCollected() || !bucket.needsReduction() ||
+    if (!bucket.getAccumulated() || !bucket.needsReduction() ||
         !bucket.isTrained(symbols))
       continue;
     for (int64_t rank : bucket.getHolders()) {
@@ -119,7 +119,7 @@ struct CollectGradientsPass : impl::CollectGradientsBase<CollectGradientsPass> {
     for (FuncOp function : getOperation().getOps<FuncOp>()) {
       trains |= function.getKind() == "backward";
       for (PackOp pack : llvm::to_vector(function.getOps<PackOp>())) {
-        if (!symbols.lookup<BucketOp>(pack.getTarget()).getCollected())
+        if (!symbols.lookup<BucketOp>(pack.getTarget()).getAccumulated())
           continue;
         for (auto [input, member] :
              llvm::zip(pack->getOpOperands(), pack.getMembers()))

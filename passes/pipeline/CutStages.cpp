@@ -189,7 +189,7 @@ struct CutStagesPass : impl::CutStagesBase<CutStagesPass> {
       return earlier.emitOpError("is not the one that the options ask for");
 
     separateTerms(step);
-    CostModel costs(onGpu, llvm::to_vector(hints));
+    CostModel costs(rates, llvm::to_vector(hints));
     StepGraph graph(step, costs);
     Staging staging;
     staging.count = std::ssize(rankOfStage);

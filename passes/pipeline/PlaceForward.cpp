@@ -1,5 +1,5 @@
 // The placed ops of the forward stand in a line, and a cut is the position of
-// the first op after it. Between two products that use weights, the position
+// the first op after it. Between two matmuls that use weights, the position
 // that sends least is a candidate; dynamic programming picks among those.
 
 #include "passes/pipeline/PlaceForward.h"
@@ -193,7 +193,7 @@ private:
   }
 
   void measure(const CostModel &costs) {
-    // A backward does a product for each factor that is trained, and about
+    // A backward does a matmul for each factor that is trained, and about
     // twice the rest.
     times.push_back(0);
     for (Operation *op : ops) {

@@ -1,4 +1,4 @@
-// A pipeline's schedule as a table: for each rank, what it does in order.
+// A pipeline's schedule: for each rank, what it does in order.
 
 #pragma once
 
@@ -32,7 +32,8 @@ struct Work {
 
 /// A message is named by the work that produces it. Sending or receiving one
 /// only starts that, on the rank's one communication stream, once the work
-/// before it in the table is done. The work that needs a message waits for it.
+/// before it in the schedule is done. The work that needs a message waits for
+/// it.
 struct Step {
   enum class Kind : uint8_t { Compute, Send, Receive };
 

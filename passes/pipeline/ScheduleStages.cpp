@@ -1,9 +1,9 @@
-// Estimates what each stage costs, then makes the table and simulates it.
+// Estimates what each stage costs, then makes the schedule and simulates it.
 
 #include "passes/Passes.h"
 #include "passes/analysis/Costs.h"
 #include "passes/analysis/Footprint.h"
-#include "passes/pipeline/Tables.h"
+#include "passes/pipeline/ScheduleOps.h"
 
 #include "mlir/IR/Builders.h"
 
@@ -21,9 +21,10 @@ constexpr std::array<StringRef, 3> timedKinds{"forward", "backward",
                                               "weight_grad"};
 constexpr size_t timesPerStage = 4;
 
-void estimate(PipelineOp pipeline, bool onGpu, ArrayRef<int64_t> hints) {
+void estimate(PipelineOp pipeline, const std::string &rates,
+              ArrayRef<int64_t> hints) {
   auto module = pipeline->getParentOfType<ModuleOp>();
-  CostModel costs(onGpu, hints);
+  CostModel costs(rates, hints);
   SmallVector<int64_t> times(timesPerStage * pipeline.getNumStages());
   for (FuncOp function : module.getOps<FuncOp>()) {
     const auto *kind = llvm::find(timedKinds, function.getKind());
@@ -38,9 +39,8 @@ void estimate(PipelineOp pipeline, bool onGpu, ArrayRef<int64_t> hints) {
     }
     own[timedKinds.size()] = std::max(own[timedKinds.size()], sending);
   }
-  SmallVector<int64_t> saved = estimateSavedBytes(pipeline, hints), others;
-  for (const Footprint &footprint : estimateFootprints(module, hints))
-    others.push_back(footprint.state + footprint.temporaries);
+  SmallVector<int64_t> saved = estimateSavedBytes(pipeline, hints);
+  SmallVector<int64_t> others = estimateOtherBytes(pipeline, hints);
   pipeline.setNanoseconds(ArrayRef(times));
   pipeline.setSavedBytes(ArrayRef(saved));
   pipeline.setOtherBytes(ArrayRef(others));
@@ -59,7 +59,7 @@ std::vector<StageCosts> readCosts(PipelineOp pipeline) {
   return costs;
 }
 
-/// A module without functions asks only for a table, and gets a whole one.
+/// A module without functions asks only for a schedule, and gets a whole one.
 bool trains(ModuleOp module) {
   auto functions = module.getOps<FuncOp>();
   return functions.empty() || llvm::any_of(functions, [](FuncOp function) {
@@ -80,7 +80,7 @@ struct ScheduleStagesPass : impl::ScheduleStagesBase<ScheduleStagesPass> {
     if (!kind)
       return signalPassFailure();
     if (!pipeline.getFixed())
-      estimate(pipeline, onGpu, llvm::to_vector(hints));
+      estimate(pipeline, rates, llvm::to_vector(hints));
     std::vector<StageCosts> costs = readCosts(pipeline);
     Schedule schedule = makeSchedule(*kind, pipeline.getNumRanks(),
                                      chooseMicroBatches(pipeline, microBatches),

@@ -1,4 +1,4 @@
-// Makes the table of each kind of schedule.
+// Makes each kind of schedule.
 
 #pragma once
 
@@ -15,7 +15,7 @@ std::vector<int> placeStages(ScheduleKind kind, int ranks);
 bool splitsBackward(ScheduleKind kind);
 
 /// For any positive numbers of ranks and of micro-batches. `costs`, one for
-/// each stage, decide only where receives are started: the table cannot
+/// each stage, decide only where receives are started: the schedule cannot
 /// deadlock if they are wrong. Without `trains` it has forwards alone.
 Schedule makeSchedule(ScheduleKind kind, int ranks, int microBatches,
                       const std::vector<StageCosts> &costs, bool trains = true);

@@ -1,4 +1,4 @@
-// Each rank has two cursors in its table, one for work and one for messages.
+// Each rank has two cursors in its schedule, one for work and one for messages.
 // Nothing competes, so the cursors may be advanced in any order.
 
 #include "passes/pipeline/Simulator.h"

@@ -39,14 +39,14 @@ struct Simulation {
   /// The share of the step in which a rank has no work, on average.
   double getIdleShare() const;
 
-  /// Why the table is refused. If it is, the rest means nothing.
+  /// Why the schedule is refused. If it is, the rest means nothing.
   std::optional<std::string> error;
   double duration = 0;
   std::map<Work, Span> spans;
   std::vector<RankUsage> ranks;
 };
 
-/// `costs` has an entry for each stage. Whether a table is refused does not
+/// `costs` has an entry for each stage. Whether a schedule is refused does not
 /// depend on them.
 Simulation simulate(const Schedule &schedule,
                     const std::vector<StageCosts> &costs);
@@ -55,9 +55,9 @@ Simulation simulate(const Schedule &schedule,
 Simulation simulateWorkAlone(const Schedule &schedule,
                              const std::vector<StageCosts> &costs);
 
-/// Why the table is refused, if it is, where a rank can do nothing else while a
-/// message is under way. A GPU need not run two of NCCL's kernels at once, and
-/// a table that passes this ends whatever overlaps.
+/// Why the schedule is refused, if it is, where a rank can do nothing else
+/// while a message is under way. A GPU need not run two of NCCL's kernels at
+/// once, and a schedule that passes this ends whatever overlaps.
 std::optional<std::string> findFault(const Schedule &schedule);
 
 /// A line for each rank, `width` columns long. Work is a letter (F, B or W, and

@@ -5,7 +5,7 @@
 #include "passes/analysis/Liveness.h"
 #include "passes/analysis/WeightGathers.h"
 #include "passes/memory/Recompute.h"
-#include "passes/pipeline/Tables.h"
+#include "passes/pipeline/ScheduleOps.h"
 
 using namespace mlir;
 

@@ -1,4 +1,4 @@
-// A list scheduler that puts a product between the start of a collective and
+// A list scheduler that puts a matmul between the start of a collective and
 // its wait wherever one can stand there. It looks at no sizes, so ranks that
 // compile apart order their collectives alike.
 
@@ -125,7 +125,7 @@ private:
       ++earliest;
   }
 
-  /// Takes a step towards the start that needs the fewest products.
+  /// Takes a step towards the start that needs the fewest matmuls.
   bool approachStart() {
     auto countHeavy = [&](ArrayRef<size_t> cone) {
       return llvm::count_if(
@@ -165,7 +165,7 @@ private:
         emit(index);
   }
 
-  /// Runs any product that need not wait.
+  /// Runs any matmul that need not wait.
   bool fill() {
     for (size_t index = earliest; index < getWindow().back(); ++index) {
       if (nodes[index].done || !isHeavy(nodes[index].op))
@@ -184,7 +184,7 @@ private:
   DenseMap<Operation *, size_t> numbers;
   /// Those that are yet to come.
   SmallVector<size_t> starts;
-  /// The collectives that have started since the last product.
+  /// The collectives that have started since the last matmul.
   std::deque<Operation *> inFlight;
   size_t earliest = 0;
 };

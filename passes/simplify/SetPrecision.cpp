@@ -1,6 +1,6 @@
 // Mixed precision, in one walk over each function.
 //
-// Every f32 value keeps its meaning. Some get a twin in 16 bits, which products
+// Every f32 value keeps its meaning. Some get a twin in 16 bits, which matmuls
 // read and write; a value that is computed as its twin is widened again for the
 // ops that stay in f32, and that cast later fuses with them. Under fp16 the
 // twin of a gradient, and only the twin, is multiplied by the loss scale. So a
@@ -31,7 +31,7 @@ bool isAten(Operation *op, StringRef name) {
 }
 
 /// Whether the op's first operand is a gradient, and its results linear in it.
-bool isBackwardOfProduct(Operation *op) {
+bool isBackwardOfMatmul(Operation *op) {
   return isa<AttentionGradOp>(op) || isAten(op, "aten::convolution_backward");
 }
 
@@ -40,9 +40,9 @@ bool isBilinear(Operation *op) {
   return isa<MatmulOp, GroupedMatmulOp, GroupedMatmulGradOp>(op);
 }
 
-bool isProduct(Operation *op) {
+bool isMatmul(Operation *op) {
   return isBilinear(op) || isa<AttentionOp>(op) ||
-         isAten(op, "aten::convolution") || isBackwardOfProduct(op);
+         isAten(op, "aten::convolution") || isBackwardOfMatmul(op);
 }
 
 /// Attention's log-sum-exp, and its mask: in 16 bits, the large numbers that
@@ -76,7 +76,7 @@ LogicalResult checkModel(ModuleOp module, FloatType narrow) {
   return failure(
       module
           .walk([&](Operation *op) -> WalkResult {
-            if (!narrow.isF16() || !isProduct(op) || op->getNumResults() == 0 ||
+            if (!narrow.isF16() || !isMatmul(op) || op->getNumResults() == 0 ||
                 elementOf(op->getResult(0)) != narrow)
               return success();
             return op->emitError(
@@ -103,7 +103,7 @@ public:
         weightCasts.push_back(computeNarrow(op).getDefiningOp());
       else if (auto matmul = dyn_cast<MatmulOp>(op); matmul && suits(op))
         narrowMatmul(matmul);
-      else if (isProduct(op) ? suits(op) : rearrangesTwin(op))
+      else if (isMatmul(op) ? suits(op) : rearrangesTwin(op))
         computeNarrow(op);
     }
     eraseDeadCasts(weightCasts);
@@ -123,7 +123,7 @@ private:
       learned.insert_range(op->getResults());
   }
 
-  /// Products of inputs and buffers alone, such as rotary angles, need their
+  /// Matmuls of inputs and buffers alone, such as rotary angles, need their
   /// digits. One of two gradients would be scaled twice.
   bool suits(Operation *op) const {
     // It must see the very operands that gave the log-sum-exp.
@@ -136,7 +136,7 @@ private:
     auto scaled =
         llvm::count_if(factors, [&](Value v) { return isGradient(v); });
     bool linear = isBilinear(op) ||
-                  (isBackwardOfProduct(op) && isGradient(factors.front()));
+                  (isBackwardOfMatmul(op) && isGradient(factors.front()));
     return scaled <= (linear ? 1 : 0) &&
            llvm::any_of(factors, [&](Value v) { return learned.contains(v); });
   }
@@ -230,11 +230,11 @@ private:
     }
     bool sumsGradients = isGradient(op);
     op.getAddendMutable().clear();
-    Value product = computeNarrow(op);
+    Value matmul = computeNarrow(op);
     Builder builder(op);
-    builder.setInsertionPointAfterValue(product);
-    Value sum = builder.map<AddOp>(product, addend);
-    product.replaceAllUsesExcept(sum, sum.getDefiningOp());
+    builder.setInsertionPointAfterValue(matmul);
+    Value sum = builder.map<AddOp>(matmul, addend);
+    matmul.replaceAllUsesExcept(sum, sum.getDefiningOp());
     learned.insert(sum);
     if (sumsGradients)
       gradients.insert(sum);

@@ -48,17 +48,17 @@ Value simplifyTranspose(Builder &builder, TransposeOp op) {
     return GroupedMatmulGradOp::create(builder, op.getType(), grouped.getGrad(),
                                        grouped.getRows(), grouped.getCounts());
   }
-  auto product = matchSoleUse<MatmulOp>(op.getInput());
-  if (!product || product.getAddend() || permutation.size() != 2)
+  auto matmul = matchSoleUse<MatmulOp>(op.getInput());
+  if (!matmul || matmul.getAddend() || permutation.size() != 2)
     return nullptr;
-  // A product reads it turned at no cost, and a codec wants its rows as they
+  // A matmul reads it turned at no cost, and a codec wants its rows as they
   // are.
   if (llvm::all_of(op->getUsers(), llvm::IsaPred<MatmulOp>))
     return nullptr;
-  builder.setInsertionPoint(product);
-  builder.setLoc(product.getLoc());
-  Value lhs = builder.transpose(product.getRhs(), permutation);
-  Value rhs = builder.transpose(product.getLhs(), permutation);
+  builder.setInsertionPoint(matmul);
+  builder.setLoc(matmul.getLoc());
+  Value lhs = builder.transpose(matmul.getRhs(), permutation);
+  Value rhs = builder.transpose(matmul.getLhs(), permutation);
   return MatmulOp::create(builder, op.getType(), lhs, rhs, Value());
 }
 

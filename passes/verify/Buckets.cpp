@@ -46,7 +46,7 @@ LogicalResult verifySources(FuncOp function, SymbolTable &symbols) {
 }
 
 LogicalResult verifyGradients(FuncOp function) {
-  DenseSet<Attribute> accumulated, collected;
+  DenseSet<Attribute> accumulated, summed;
   int64_t ranks = function->getParentOp()->hasAttr(localGradientsAttrName)
                       ? 1
                       : getMesh(function).getNumDataRanks();
@@ -57,14 +57,14 @@ LogicalResult verifyGradients(FuncOp function) {
     if (op.getScale().convertToDouble() != average)
       return op.emitOpError() << "must scale by 1/" << ranks;
   }
-  for (CollectOp op : function.getOps<CollectOp>())
-    collected.insert(op.getTargetAttr());
+  for (AccumulateLocalOp op : function.getOps<AccumulateLocalOp>())
+    summed.insert(op.getTargetAttr());
   for (Operation &op : *function.getBody()) {
     if (isa<PackOp, DeferredOp>(op) && !accumulated.contains(getTarget(&op)))
       return op.emitOpError(isa<PackOp>(op) ? "packs" : "takes")
              << " gradients that are never accumulated";
-    if (isa<CollectedOp>(op) && !collected.contains(getTarget(&op)))
-      return op.emitOpError("starts a sum that is never collected");
+    if (isa<AccumulatedOp>(op) && !summed.contains(getTarget(&op)))
+      return op.emitOpError("starts a sum that is never accumulated");
   }
   return success();
 }

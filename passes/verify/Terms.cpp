@@ -23,7 +23,7 @@ public:
       return checkCollective();
     if (auto pack = dyn_cast<PackOp>(op))
       return checkGradients(symbols.lookup<BucketOp>(pack.getTarget()));
-    if (auto collect = dyn_cast<CollectOp>(op))
+    if (auto collect = dyn_cast<AccumulateLocalOp>(op))
       return checkGradients(symbols.lookup<BucketOp>(collect.getBucket()));
     return failure(failed(checkOperands()) || failed(checkResults()));
   }

@@ -156,7 +156,8 @@ LogicalResult verifyAssignments(FuncOp function) {
   return success();
 }
 
-/// Neither a frame nor a message ends a pending sum, or starts one.
+/// Neither an activation buffer nor a message ends a pending sum, or starts
+/// one.
 LogicalResult verifyHandovers(ModuleOp module) {
   // By whether it is a message, the stage that keeps it, and its index.
   using Key = std::tuple<bool, int64_t, uint64_t>;

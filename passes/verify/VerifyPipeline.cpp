@@ -1,8 +1,8 @@
 // Checks that the stages of a pipeline fit each other, their buckets and their
-// table.
+// schedule.
 
 #include "passes/Passes.h"
-#include "passes/pipeline/Tables.h"
+#include "passes/pipeline/ScheduleOps.h"
 
 #include <map>
 
@@ -50,11 +50,11 @@ LogicalResult verifyMessages(ModuleOp module) {
 LogicalResult verifyBuckets(ModuleOp module) {
   SymbolTable symbols(module);
   DenseSet<std::pair<Operation *, int64_t>> reduced;
-  SmallVector<std::pair<CollectOp, BucketOp>> collects;
+  SmallVector<std::pair<AccumulateLocalOp, BucketOp>> collects;
   for (FuncOp function : module.getOps<FuncOp>()) {
     for (Operation &op : *function.getBody()) {
       auto name = op.getAttrOfType<FlatSymbolRefAttr>(
-          isa<CollectOp, CollectedOp>(op) ? "bucket" : "target");
+          isa<AccumulateLocalOp, AccumulatedOp>(op) ? "bucket" : "target");
       auto bucket = name ? symbols.lookup<BucketOp>(name.getAttr()) : nullptr;
       if (!bucket)
         continue;
@@ -63,14 +63,14 @@ LogicalResult verifyBuckets(ModuleOp module) {
         return op.emitOpError("uses ") << name << ", which its rank lacks";
       if (isa<DeferredOp>(op))
         reduced.insert({bucket, *rank});
-      if (auto collect = dyn_cast<CollectOp>(op))
+      if (auto collect = dyn_cast<AccumulateLocalOp>(op))
         collects.emplace_back(collect, bucket);
     }
   }
   for (auto [collect, bucket] : collects)
     for (int64_t rank : bucket.getHolders())
       if (bucket.needsReduction() && !reduced.contains({bucket, rank}))
-        return collect.emitOpError("collects gradients that rank ")
+        return collect.emitOpError("accumulates gradients that rank ")
                << rank << " never reduces";
   return success();
 }

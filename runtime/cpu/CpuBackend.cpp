@@ -5,7 +5,7 @@
 #include "runtime/cpu/Arena.h"
 #include "runtime/cpu/HostAttention.h"
 #include "runtime/cpu/HostCode.h"
-#include "runtime/cpu/HostProduct.h"
+#include "runtime/cpu/HostMatmul.h"
 #include "runtime/cpu/OffloadFile.h"
 #include "runtime/cpu/Widening.h"
 #include "runtime/libtorch/TorchBackend.h"
@@ -18,7 +18,7 @@ namespace {
 class CpuBackend final : public TorchBackend {
 public:
   explicit CpuBackend(const proto::Program &program)
-      : TorchBackend(at::kCPU, getProductType), code(program) {}
+      : TorchBackend(at::kCPU, getMatmulType), code(program) {}
 
   std::function<void()> startMove(std::byte *to, const std::byte *from,
                                   int64_t bytes) override {
@@ -32,18 +32,18 @@ private:
     return code.prepare(launch);
   }
 
-  void multiply(Product product) override {
-    at::ScalarType type = product.output.scalar_type();
-    if (getProductType(type) == type)
-      return computeOnHost(std::move(product));
+  void multiply(Matmul matmul) override {
+    at::ScalarType type = matmul.output.scalar_type();
+    if (getMatmulType(type) == type)
+      return computeOnHost(std::move(matmul));
     lendWideMatrices(
-        {product.lhs, product.rhs, product.output}, [&](at::TensorList wide) {
+        {matmul.lhs, matmul.rhs, matmul.output}, [&](at::TensorList wide) {
           const at::Tensor &sum = wide[2];
-          computeOnHost({wide[0].copy_(product.lhs), wide[1].copy_(product.rhs),
-                         product.addend.defined() ? sum.copy_(product.addend)
-                                                  : at::Tensor(),
+          computeOnHost({wide[0].copy_(matmul.lhs), wide[1].copy_(matmul.rhs),
+                         matmul.addend.defined() ? sum.copy_(matmul.addend)
+                                                 : at::Tensor(),
                          sum});
-          product.output.copy_(sum);
+          matmul.output.copy_(sum);
         });
   }
 

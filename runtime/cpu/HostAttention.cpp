@@ -40,7 +40,7 @@ struct Part {
 
   /// The flash kernels take rows to be contiguous and apart from each other.
   at::Tensor read(const at::Tensor &tensor) const {
-    at::Tensor part = of(tensor).to(getProductType(tensor.scalar_type()));
+    at::Tensor part = of(tensor).to(getMatmulType(tensor.scalar_type()));
     bool dense = part.stride(3) == 1 && part.stride(2) >= part.size(3);
     return dense ? part : part.clone(at::MemoryFormat::Contiguous);
   }

@@ -10,7 +10,7 @@
 
 namespace dsx {
 
-at::ScalarType getProductType(at::ScalarType type) {
+at::ScalarType getMatmulType(at::ScalarType type) {
   static const bool kNoBFloat16 =
       lacksHostFeature("avx512bf16") || lacksHostFeature("bf16");
   static const bool kNoHalf =

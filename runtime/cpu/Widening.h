@@ -1,4 +1,4 @@
-// 16-bit products on processors that have no instructions for them, where
+// 16-bit matmuls on processors that have no instructions for them, where
 // libtorch's are tens of times slower than in f32.
 
 #pragma once
@@ -9,8 +9,8 @@
 
 namespace dsx {
 
-/// The type that products of `type` are best computed in on this processor.
-at::ScalarType getProductType(at::ScalarType type);
+/// The type that matmuls of `type` are best computed in on this processor.
+at::ScalarType getMatmulType(at::ScalarType type);
 
 /// Calls `body` with an uninitialised f32 matrix, or batch of them, for each of
 /// `like`: of its shape, and transposed if it is. Their memory is reused.

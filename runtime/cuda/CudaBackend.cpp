@@ -28,7 +28,7 @@ private:
     return code.prepare(launch);
   }
 
-  void multiply(Product product) override { product.compute(); }
+  void multiply(Matmul matmul) override { matmul.compute(); }
 
   void attend(const Attention &attention) override {
     runDeviceAttention(attention);

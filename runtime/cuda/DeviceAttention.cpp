@@ -1,4 +1,4 @@
-// Brings operands into the forms that libtorch's fused kernels demand. With
+// Brings operands into the forms that libtorch's fused kernels memory. With
 // dropout, the choice of kernel follows from the operands alone, not from
 // PyTorch's switches, so a backward makes the same one as its forward.
 

@@ -79,13 +79,13 @@ void NcclTransport::connect() {
 
 /// Queueing takes microseconds, unless NCCL must first connect to a peer.
 void NcclTransport::awaitOnHost(const std::function<bool()> &isDone) {
-  Vigil vigil;
+  PendingWait pendingWait;
   while (!isDone()) {
-    if (Clock::now() - vigil.since < 10ms)
+    if (Clock::now() - pendingWait.since < 10ms)
       std::this_thread::yield();
     else
       std::this_thread::sleep_for(1ms);
-    checkPeers(vigil);
+    checkPeers(pendingWait);
   }
 }
 
@@ -99,20 +99,21 @@ std::optional<int> NcclTransport::findLateRank(uint64_t number) {
 }
 
 /// Throws if a peer has given up, or if it is time to.
-void NcclTransport::checkPeers(Vigil &vigil) {
+void NcclTransport::checkPeers(PendingWait &pendingWait) {
   Seconds timeout = patience;
   Clock::time_point now = Clock::now();
-  if (now - vigil.lastLook < std::min(kStoreInterval, timeout / 4))
+  if (now - pendingWait.lastLook < std::min(kStoreInterval, timeout / 4))
     return;
-  vigil.lastLook = now;
+  pendingWait.lastLook = now;
   if (std::optional<std::string> reason = store.read("failure"))
     fail(*reason);
-  if (vigil.number && !std::exchange(vigil.announced, true))
-    store.post(concat("reached/", getRank()), std::to_string(*vigil.number));
-  if (now - vigil.since < timeout)
+  if (pendingWait.number && !std::exchange(pendingWait.announced, true))
+    store.post(concat("reached/", getRank()),
+               std::to_string(*pendingWait.number));
+  if (now - pendingWait.since < timeout)
     return;
   std::optional<int> late =
-      vigil.number ? findLateRank(*vigil.number) : std::nullopt;
+      pendingWait.number ? findLateRank(*pendingWait.number) : std::nullopt;
   if (!late)
     fail("it did not end within ", timeout.count(),
          " s. A rank or the network ",
@@ -211,16 +212,17 @@ std::optional<NcclTransport::Work> NcclTransport::retireFinished() {
 void NcclTransport::watch() {
   Gpu::Scope scope(*lane->gpu);
   Ticket watched = 0;
-  Vigil vigil;
+  PendingWait pendingWait;
   while (!stopping && !isBroken()) {
     std::this_thread::sleep_for(kWatchInterval);
     std::optional<Work> work = retireFinished();
     try {
       // The clock does not run while the GPU is busy with earlier work.
       if (work && work->ticket == watched)
-        checkPeers(vigil);
+        checkPeers(pendingWait);
       else if (work && work->begun.isReached())
-        std::tie(watched, vigil) = std::pair(work->ticket, Vigil{work->number});
+        std::tie(watched, pendingWait) =
+            std::pair(work->ticket, PendingWait{work->number});
     } catch (const std::exception &error) {
       lane->breakDown({work ? work->label : "", error.what()});
     }

@@ -84,7 +84,7 @@ private:
   };
 
   /// The wait for other ranks that is under way.
-  struct Vigil {
+  struct PendingWait {
     std::optional<uint64_t> number;
     Clock::time_point since = Clock::now();
     Clock::time_point lastLook = since;
@@ -96,7 +96,7 @@ private:
   Ticket enqueue(const std::string &label, std::optional<uint64_t> number,
                  const std::function<void()> &call);
   void awaitOnHost(const std::function<bool()> &isDone);
-  void checkPeers(Vigil &vigil);
+  void checkPeers(PendingWait &pendingWait);
   std::optional<int> findLateRank(uint64_t number);
   void watch();
   std::optional<Work> retireFinished();

@@ -79,12 +79,12 @@ public:
       call.mesh->agreeWithPeers(function.name(), *hash);
     else if (hash)
       call.mesh->agree(function.name(), *hash);
-    std::shared_ptr<Passages> passages = findPassages();
+    std::shared_ptr<GraphSegments> graphSegments = findGraphSegments();
     for (int index = 0; index < function.instructions_size(); ++index) {
       const proto::Instruction &instruction = function.instructions(index);
       try {
-        if (passages && passages->contains(index))
-          index = replay(passages->at(index));
+        if (graphSegments && graphSegments->contains(index))
+          index = replay(graphSegments->at(index));
         else if (isActive(instruction))
           execute(instruction, index);
         measurements.finish(index);
@@ -100,7 +100,7 @@ public:
   }
 
 private:
-  std::shared_ptr<Passages> findPassages() const {
+  std::shared_ptr<GraphSegments> findGraphSegments() const {
     if (!owner.recorder || call.observe)
       return nullptr;
     std::vector<const std::byte *> addresses{arena};
@@ -112,14 +112,14 @@ private:
         function, {sharedPlan, call.conditions, std::move(addresses)});
   }
 
-  /// The passage as this call would run it. The result outlives the call.
-  Replayable freeze(const Passage &passage) {
+  /// The graph segment as this call would run it. The result outlives the call.
+  Replayable freeze(const GraphSegment &graphSegment) {
     struct Frozen {
       int index;
       std::vector<Operand> inputs, outputs;
     };
     std::vector<Frozen> all;
-    for (int index : passage.instructions) {
+    for (int index : graphSegment.instructions) {
       locate(function.instructions(index).inputs(), inputs);
       locate(function.instructions(index).outputs(), outputs);
       all.push_back({index, inputs, outputs});
@@ -134,12 +134,12 @@ private:
   }
 
   /// Returns its last instruction.
-  int replay(Passage &passage) {
-    if (!passage.replay)
-      passage.replay = owner.recorder(freeze(passage));
-    passage.replay();
-    owner.replayed += std::ssize(passage.instructions);
-    return passage.instructions.back();
+  int replay(GraphSegment &graphSegment) {
+    if (!graphSegment.replay)
+      graphSegment.replay = owner.recorder(freeze(graphSegment));
+    graphSegment.replay();
+    owner.replayed += std::ssize(graphSegment.instructions);
+    return graphSegment.instructions.back();
   }
 
   /// They must be over before another call gets the arena.
@@ -178,8 +178,9 @@ private:
   void checkBinding(int index, const BoundTensor &tensor) const {
     const proto::Binding &binding = function.bindings(index);
     int64_t elements = plan.bindings[index].elements;
-    // Frames are pooled, so one may be larger than this shape needs.
-    bool fits = binding.role() == proto::Binding::FRAME
+    // Activation buffers are pooled, so one may be larger than this shape
+    // needs.
+    bool fits = binding.role() == proto::Binding::ACTIVATIONS
                     ? tensor.elements >= elements
                     : tensor.elements == elements;
     if (tensor.type != binding.type() || !fits)

@@ -43,14 +43,15 @@ struct Call {
 
 /// What only the run of a function could tell.
 struct Outcome {
-  struct Frame {
+  struct ActivationBuffer {
     std::shared_ptr<std::byte> memory;
     int64_t bytes = 0;
   };
 
   std::vector<int64_t> measured;
-  /// The measured frames that it allocated, by the index of their binding.
-  std::map<int, Frame> frames;
+  /// The measured activation buffers that it allocated, by the index of their
+  /// binding.
+  std::map<int, ActivationBuffer> activationBuffers;
 };
 
 class Executable {

@@ -37,25 +37,27 @@ const PlannedView &Measurements::planView(int index) {
 std::optional<std::byte *> Measurements::findMemory(int index) {
   const proto::Buffer &buffer = function.buffers(index);
   int binding = buffer.binding();
-  bool isFrame = buffer.has_binding() && function.bindings(binding).measured();
-  if (!isFrame && !plan.measuredBuffers.contains(index))
+  bool isActivationBuffer =
+      buffer.has_binding() && function.bindings(binding).measured();
+  if (!isActivationBuffer && !plan.measuredBuffers.contains(index))
     return std::nullopt;
   int64_t bytes = Extents(function, getSizes()).getBufferBytes(index);
-  if (!isFrame) {
+  if (!isActivationBuffer) {
     if (!temporaries.contains(index))
       temporaries[index] = backend.allocate(bytes);
     return temporaries[index].get();
   }
   if (const std::optional<BoundTensor> &given = call.bindings[binding]) {
     if (given->elements < bytes)
-      fail("a frame must be ", bytes, " bytes but is ", given->elements);
+      fail("saved activations must be ", bytes, " bytes but are ",
+           given->elements);
     return given->data;
   }
   if (!function.bindings(binding).written())
-    fail("a frame of a measured size is needed but absent");
-  if (!outcome.frames.contains(binding))
-    outcome.frames[binding] = {backend.allocate(bytes), bytes};
-  return outcome.frames[binding].memory.get();
+    fail("saved activations of a measured size are needed but absent");
+  if (!outcome.activationBuffers.contains(binding))
+    outcome.activationBuffers[binding] = {backend.allocate(bytes), bytes};
+  return outcome.activationBuffers[binding].memory.get();
 }
 
 void Measurements::finish(int instruction) {

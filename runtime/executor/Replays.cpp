@@ -9,14 +9,15 @@ namespace dsx {
 /// They let libraries set themselves up, and keep rare shapes from being
 /// recorded.
 constexpr int kCallsBeforeRecording = 2;
-/// Each micro-batch that a pipeline has in flight has a frame of its own.
+/// Each micro-batch that a pipeline has in flight has an activation buffer of
+/// its own.
 constexpr size_t kMostSituations = 64;
 /// Fewer instructions start sooner one by one.
-constexpr size_t kShortestPassage = 3;
+constexpr size_t kShortestGraphSegment = 3;
 
 bool Replays::lasts(const proto::Binding &binding) {
   switch (binding.role()) {
-  case proto::Binding::FRAME:
+  case proto::Binding::ACTIVATIONS:
   case proto::Binding::WEIGHTS:
   case proto::Binding::GRADIENTS:
   case proto::Binding::DEFERRED:
@@ -65,13 +66,13 @@ static bool isReplayable(const proto::Function &function,
          std::ranges::all_of(instruction.outputs(), staysPut);
 }
 
-static Passages findPassages(const proto::Function &function,
-                             const Replays::Situation &situation) {
-  Passages passages;
+static GraphSegments findGraphSegments(const proto::Function &function,
+                                       const Replays::ReplayKey &situation) {
+  GraphSegments graphSegments;
   std::vector<int> run;
   auto close = [&] {
-    if (run.size() >= kShortestPassage)
-      passages[run.front()] = {run, nullptr};
+    if (run.size() >= kShortestGraphSegment)
+      graphSegments[run.front()] = {run, nullptr};
     run.clear();
   };
   for (int index = 0; index < function.instructions_size(); ++index) {
@@ -84,11 +85,11 @@ static Passages findPassages(const proto::Function &function,
       close();
   }
   close();
-  return passages;
+  return graphSegments;
 }
 
-std::shared_ptr<Passages> Replays::find(const proto::Function &function,
-                                        Situation situation) {
+std::shared_ptr<GraphSegments> Replays::find(const proto::Function &function,
+                                             ReplayKey situation) {
   std::scoped_lock lock(mutex);
   auto found = std::ranges::find(entries, situation, &Entry::situation);
   if (found != entries.end())
@@ -98,10 +99,10 @@ std::shared_ptr<Passages> Replays::find(const proto::Function &function,
   if (entries.size() > kMostSituations)
     entries.pop_back();
   Entry &entry = entries.front();
-  if (!entry.passages && entry.calls++ == kCallsBeforeRecording)
-    entry.passages =
-        std::make_shared<Passages>(findPassages(function, entry.situation));
-  return entry.passages;
+  if (!entry.graphSegments && entry.calls++ == kCallsBeforeRecording)
+    entry.graphSegments = std::make_shared<GraphSegments>(
+        findGraphSegments(function, entry.situation));
+  return entry.graphSegments;
 }
 
 } // namespace dsx

@@ -1,9 +1,10 @@
-// Replays the passages of a function that do the very same from call to call,
-// so that a device can start each as one piece of work.
+// Replays the graph segments of a function that do the very same from call to
+// call, so that a device can start each as one piece of work.
 //
-// A passage ends at a collective, at anything that depends on the seed or on a
-// measured size, and at any use of a tensor that callers make anew for each
-// call. Those instructions run as usual, so nothing is copied to a fixed place.
+// A graph segment ends at a collective, at anything that depends on the seed or
+// on a measured size, and at any use of a tensor that callers make anew for
+// each call. Those instructions run as usual, so nothing is copied to a fixed
+// place.
 
 #pragma once
 
@@ -20,7 +21,7 @@ using Replayable = std::function<void()>;
 /// Turns work into a cheaper way to do the same. It must not do it.
 using Recorder = std::function<Replayable(Replayable)>;
 
-struct Passage {
+struct GraphSegment {
   /// Those that run under the call's conditions.
   std::vector<int> instructions;
   /// Empty until a call gets there.
@@ -28,13 +29,13 @@ struct Passage {
 };
 
 /// By their first instruction.
-using Passages = std::map<int, Passage>;
+using GraphSegments = std::map<int, GraphSegment>;
 
-/// The passages of one function, for each kind of call that keeps coming.
+/// The graph segments of one function, for each kind of call that keeps coming.
 class Replays {
 public:
-  /// All that decides what the passages of a call do.
-  struct Situation {
+  /// All that decides what the graph segments of a call do.
+  struct ReplayKey {
     std::shared_ptr<const Plan> plan;
     std::vector<bool> conditions;
     /// Of the arena, and of the bindings that `lasts`.
@@ -42,21 +43,21 @@ public:
     /// Libraries set themselves up for each thread, and cannot while recorded.
     std::thread::id thread = std::this_thread::get_id();
 
-    bool operator==(const Situation &) const = default;
+    bool operator==(const ReplayKey &) const = default;
   };
 
   /// Whether callers tend to pass the same memory again.
   static bool lasts(const proto::Binding &binding);
 
   /// Null until the situation has come often enough to be worth recording.
-  std::shared_ptr<Passages> find(const proto::Function &function,
-                                 Situation situation);
+  std::shared_ptr<GraphSegments> find(const proto::Function &function,
+                                      ReplayKey situation);
 
 private:
   struct Entry {
-    Situation situation;
+    ReplayKey situation;
     int calls = 0;
-    std::shared_ptr<Passages> passages;
+    std::shared_ptr<GraphSegments> graphSegments;
   };
 
   std::mutex mutex;

@@ -9,10 +9,10 @@ namespace dsx {
 
 using TensorAction = std::function<void(const TensorTask &)>;
 
-/// The type that a device best computes products of a given type in.
-using ProductType = at::ScalarType (*)(at::ScalarType);
+/// The type that a device best computes matmuls of a given type in.
+using MatmulType = at::ScalarType (*)(at::ScalarType);
 
-struct Product {
+struct Matmul {
   void compute();
 
   at::Tensor lhs;
@@ -23,7 +23,7 @@ struct Product {
 };
 
 /// Throws dsx::Error if the shapes do not fit each other.
-Product readProduct(const TensorTask &task);
+Matmul readMatmul(const TensorTask &task);
 
 void runCopy(const TensorTask &task);
 void runEmbedding(const TensorTask &task);
@@ -31,6 +31,6 @@ void runEmbeddingGrad(const TensorTask &task);
 
 /// Throws dsx::Error if the dispatcher has no such op.
 TensorAction prepareDispatch(const proto::Dispatch &dispatch,
-                             ProductType getProductType);
+                             MatmulType getMatmulType);
 
 } // namespace dsx

@@ -137,14 +137,14 @@ void flatten(const c10::IValue &value, std::vector<at::Tensor> &results) {
 }
 
 void call(const c10::OperatorHandle &op, const TensorTask &task,
-          ProductType getProductType) {
+          MatmulType getMatmulType) {
   const proto::Dispatch &dispatch = task.instruction.dispatch();
   const std::vector<c10::Argument> &formals = op.schema().arguments();
   Converter converter(task, honoursStrides(op));
   bool widens = dispatch.op().starts_with("aten::convolution");
   if (widens)
     for (at::Tensor &input : converter.inputs)
-      input = input.to(getProductType(input.scalar_type()));
+      input = input.to(getMatmulType(input.scalar_type()));
   torch::jit::Stack stack;
   stack.reserve(formals.size());
   for (int index = 0; index < dispatch.arguments_size(); ++index)
@@ -170,7 +170,7 @@ void call(const c10::OperatorHandle &op, const TensorTask &task,
 } // namespace
 
 TensorAction prepareDispatch(const proto::Dispatch &dispatch,
-                             ProductType getProductType) {
+                             MatmulType getMatmulType) {
   const std::string &name = dispatch.op();
   size_t dot = name.find('.');
   auto op = c10::Dispatcher::singleton().findSchema(
@@ -180,9 +180,9 @@ TensorAction prepareDispatch(const proto::Dispatch &dispatch,
     fail("PyTorch has no op ", name, "; import the module that registers it");
   if (std::ssize(op->schema().arguments()) != dispatch.arguments_size())
     fail(op->schema(), " was given ", dispatch.arguments_size(), " arguments");
-  return [op = *op, &name, getProductType](const TensorTask &task) {
+  return [op = *op, &name, getMatmulType](const TensorTask &task) {
     try {
-      call(op, task, getProductType);
+      call(op, task, getMatmulType);
     } catch (const c10::Error &error) {
       fail(name, ": ", error.what_without_backtrace());
     } catch (const std::exception &error) {

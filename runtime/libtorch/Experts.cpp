@@ -1,4 +1,4 @@
-// Counts are read on the host, and each expert's product is a call of its own.
+// Counts are read on the host, and each expert's matmul is a call of its own.
 
 #include "runtime/libtorch/Experts.h"
 
@@ -46,23 +46,23 @@ void measure(const TensorTask &task) {
 }
 
 void multiplyGroups(const TensorTask &task, bool ofWeights,
-                    const std::function<void(Product)> &multiply) {
+                    const std::function<void(Matmul)> &multiply) {
   at::Tensor rows = task.getInput(0);
   at::Tensor weights = ofWeights ? task.getOutput(0) : task.getInput(1);
-  at::Tensor products = ofWeights ? task.getInput(1) : task.getOutput(0);
+  at::Tensor results = ofWeights ? task.getInput(1) : task.getOutput(0);
   std::vector<int64_t> counts = readCounts(task.getInput(2));
   int64_t total =
       std::accumulate(counts.begin(), counts.end(), int64_t{0}, addSizes);
-  if (rows.dim() != 2 || products.dim() != 2 ||
-      rows.size(0) != products.size(0) || total > rows.size(0) ||
+  if (rows.dim() != 2 || results.dim() != 2 ||
+      rows.size(0) != results.size(0) || total > rows.size(0) ||
       weights.sizes() !=
-          at::IntArrayRef{std::ssize(counts), rows.size(1), products.size(1)})
+          at::IntArrayRef{std::ssize(counts), rows.size(1), results.size(1)})
     fail("cannot multiply ", total, " of the rows ", rows.sizes(), " by ",
-         weights.sizes(), " into ", products.sizes());
+         weights.sizes(), " into ", results.sizes());
   int64_t start = 0;
   for (int64_t expert = 0; expert < std::ssize(counts); ++expert) {
     at::Tensor from = rows.narrow(0, start, counts[expert]);
-    at::Tensor to = products.narrow(0, start, counts[expert]);
+    at::Tensor to = results.narrow(0, start, counts[expert]);
     start += counts[expert];
     if (from.numel() == 0 || to.numel() == 0)
       (ofWeights ? weights[expert] : to).zero_();
@@ -72,7 +72,7 @@ void multiplyGroups(const TensorTask &task, bool ofWeights,
       multiply({from, weights[expert], {}, to});
   }
   if (!ofWeights)
-    products.slice(0, total).zero_();
+    results.slice(0, total).zero_();
 }
 
 } // namespace
@@ -89,7 +89,7 @@ std::vector<int64_t> readCounts(const at::Tensor &counts) {
 }
 
 void runExperts(const TensorTask &task,
-                const std::function<void(Product)> &multiply) {
+                const std::function<void(Matmul)> &multiply) {
   proto::Experts::Kind kind = task.instruction.experts().kind();
   if (kind == proto::Experts::ROUTE)
     route(task);

@@ -1,4 +1,4 @@
-// Sorting rows by expert, and products of the sorted rows.
+// Sorting rows by expert, and matmuls of the sorted rows.
 
 #pragma once
 
@@ -11,6 +11,6 @@ namespace dsx {
 std::vector<int64_t> readCounts(const at::Tensor &counts);
 
 void runExperts(const TensorTask &task,
-                const std::function<void(Product)> &multiply);
+                const std::function<void(Matmul)> &multiply);
 
 } // namespace dsx

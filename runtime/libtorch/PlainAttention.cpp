@@ -4,7 +4,7 @@
 #include "runtime/libtorch/Attention.h"
 
 #include "runtime/libtorch/Parallel.h"
-#include "runtime/program/Demand.h"
+#include "runtime/program/MemoryUsage.h"
 
 #include <ATen/ops/_softmax_backward_data.h>
 #include <ATen/ops/empty.h>

@@ -1,4 +1,4 @@
-// Copies, matrix products and embeddings, written straight to their outputs.
+// Copies, matrix matmuls and embeddings, written straight to their outputs.
 
 #include "runtime/libtorch/Actions.h"
 
@@ -34,7 +34,7 @@ void runCopy(const TensorTask &task) {
     output.copy_(input);
 }
 
-void Product::compute() {
+void Matmul::compute() {
   bool batched = output.dim() == 3;
   if (!addend.defined())
     batched ? at::bmm_out(output, lhs, rhs) : at::mm_out(output, lhs, rhs);
@@ -45,7 +45,7 @@ void Product::compute() {
             : at::addmm_out(output, addend, lhs, rhs);
 }
 
-Product readProduct(const TensorTask &task) {
+Matmul readMatmul(const TensorTask &task) {
   at::Tensor lhs = task.getInput(0);
   at::Tensor rhs = task.getInput(1);
   at::Tensor output = task.getOutput(0);
@@ -67,7 +67,7 @@ Product readProduct(const TensorTask &task) {
         addend.sizes() == output.sizes() &&
         addend.strides() == output.strides())
       addend = output;
-    // cuBLAS adds a vector as it writes the product, but first copies a matrix.
+    // cuBLAS adds a vector as it writes the matmul, but first copies a matrix.
     else if (rank == 2 && addend.sizes() == output.sizes() &&
              addend.stride(0) == 0 && addend.size(0) > 0)
       addend = addend[0];

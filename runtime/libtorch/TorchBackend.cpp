@@ -29,7 +29,7 @@ TorchBackend::prepareOnTensors(const proto::Instruction &instruction) {
   case proto::Instruction::kCopy:
     return runCopy;
   case proto::Instruction::kMatmul:
-    return [this](const TensorTask &task) { multiply(readProduct(task)); };
+    return [this](const TensorTask &task) { multiply(readMatmul(task)); };
   case proto::Instruction::kEmbedding:
     return runEmbedding;
   case proto::Instruction::kEmbeddingGrad:
@@ -43,8 +43,7 @@ TorchBackend::prepareOnTensors(const proto::Instruction &instruction) {
     };
   case proto::Instruction::kExperts:
     return [this](const TensorTask &task) {
-      runExperts(task,
-                 [this](Product product) { multiply(std::move(product)); });
+      runExperts(task, [this](Matmul matmul) { multiply(std::move(matmul)); });
     };
   case proto::Instruction::kDispatch:
     return prepareDispatch(instruction.dispatch(), productType);

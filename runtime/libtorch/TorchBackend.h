@@ -17,11 +17,11 @@ public:
   void enter(int64_t bytes, const std::function<void(std::byte *)> &body) final;
 
 protected:
-  TorchBackend(c10::Device device, ProductType productType)
+  TorchBackend(c10::Device device, MatmulType productType)
       : device(device), productType(productType) {}
 
   virtual Action prepareLaunch(const proto::Launch &launch) = 0;
-  virtual void multiply(Product product) = 0;
+  virtual void multiply(Matmul matmul) = 0;
   /// No operand is empty.
   virtual void attend(const Attention &attention) = 0;
   virtual void lendArena(int64_t bytes,
@@ -31,7 +31,7 @@ private:
   TensorAction prepareOnTensors(const proto::Instruction &instruction);
 
   c10::Device device;
-  ProductType productType;
+  MatmulType productType;
   std::vector<at::Tensor> literals;
 };
 

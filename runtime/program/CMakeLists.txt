@@ -16,6 +16,7 @@ foreach(name Options Program)
   add_custom_command(
     OUTPUT ${outputs}
     COMMAND protobuf::protoc --proto_path=${PROJECT_SOURCE_DIR}
+            --proto_path=${Protobuf_INCLUDE_DIR}
             --cpp_out=${PROJECT_BINARY_DIR}
             ${CMAKE_CURRENT_SOURCE_DIR}/${name}.proto
     DEPENDS ${name}.proto
@@ -24,9 +25,9 @@ foreach(name Options Program)
 endforeach()
 
 add_library(dsx_program STATIC
-  ${generated} ArenaPlanner.cpp Checksum.cpp Demand.cpp Effort.cpp
+  ${generated} ArenaPlanner.cpp Checksum.cpp MemoryUsage.cpp OpCost.cpp
   ElementBytes.cpp InputFile.cpp Json.cpp Names.cpp ProgramFile.cpp Sizes.cpp
-  Target.cpp Usage.cpp Validation.cpp)
+  Target.cpp Units.cpp ModuleUsage.cpp Validation.cpp)
 # The generated files use the same static names.
 set_target_properties(dsx_program PROPERTIES UNITY_BUILD OFF)
 target_compile_definitions(dsx_program PUBLIC DSX_VERSION="${PROJECT_VERSION}")

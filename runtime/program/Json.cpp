@@ -29,7 +29,7 @@ static std::string print(const google::protobuf::Message &message,
   return json;
 }
 
-std::string printOptionsJson(const proto::Options &options) {
+std::string printOptionsJson(const google::protobuf::Message &options) {
   return print(options, /*withDefaults=*/false);
 }
 

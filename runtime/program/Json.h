@@ -14,7 +14,7 @@ namespace dsx {
 proto::Options parseOptionsJson(const std::string &json);
 
 /// The fields that are set.
-std::string printOptionsJson(const proto::Options &options);
+std::string printOptionsJson(const google::protobuf::Message &options);
 
 /// What a caller needs of `program`: its interface and, for each function, all
 /// but the buffers, views and instructions.

@@ -5,7 +5,6 @@
 #include "runtime/program/Error.h"
 
 #include <algorithm>
-#include <iomanip>
 
 namespace dsx {
 
@@ -53,15 +52,6 @@ std::string describeAction(const proto::Function &function,
 
 std::string nameModule(const std::string &path) {
   return path.empty() ? "(model)" : path;
-}
-
-std::string formatBytes(double bytes) {
-  for (const char *unit : {"B", "KiB", "MiB", "GiB"}) {
-    if (bytes < 1024)
-      return concat(std::setprecision(4), bytes, " ", unit);
-    bytes /= 1024;
-  }
-  return concat(std::setprecision(4), bytes, " TiB");
 }
 
 } // namespace dsx

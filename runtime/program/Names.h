@@ -1,4 +1,4 @@
-// What instructions and amounts are called in reports and traces.
+// What instructions and modules are called in reports and traces.
 
 #pragma once
 
@@ -17,8 +17,5 @@ std::string describeAction(const proto::Function &function,
 
 /// The path of a module, or "(model)" for the empty one.
 std::string nameModule(const std::string &path);
-
-/// Such as "1.5 GiB".
-std::string formatBytes(double bytes);
 
 } // namespace dsx

@@ -9,7 +9,7 @@
 namespace dsx {
 
 std::optional<Target> parseTarget(const proto::Options &options) {
-  if (!options.has_target() || options.target() == "cpu")
+  if (options.target() == "cpu")
     return Target();
   if (options.target() == "cuda:simulated")
     return Target{Target::Kind::Simulated, ""};

@@ -151,6 +151,10 @@ private:
   }
 
   void check(const Instruction &instruction, int index) {
+    checkIndices(instruction.arithmetic().factors(), program.sizes_size(),
+                 "size");
+    checkIndices(instruction.arithmetic().sides(), program.sizes_size(),
+                 "size");
     checkIndices(instruction.inputs(), function.views_size(), "view");
     checkIndices(instruction.outputs(), function.views_size(), "view");
     if (instruction.has_when())
@@ -372,8 +376,6 @@ void checkProgram(const proto::Program &program) {
       checkIndex(size.rhs(), index, "earlier size");
     }
   });
-  if (interface.has_recomputed_flops_size())
-    checkIndex(interface.recomputed_flops_size(), program.sizes_size(), "size");
   std::set<std::string> names;
   for (const proto::Function &function : program.functions()) {
     if (!names.insert(function.name()).second)

@@ -110,8 +110,13 @@ void Mesh::shakeHands(Transport *among, std::string_view activity,
                     static_cast<int64_t>(headers.size() * sizeof(Header)),
                     std::string(activity)};
   guard([&] { among->wait(among->start(std::move(exchange)), timeout); });
-  if (std::ranges::count(headers, own) != std::ssize(headers))
-    fail(describeMismatch(headers, *among));
+  if (std::ranges::count(headers, own) == std::ssize(headers))
+    return;
+  if (std::ranges::all_of(headers, [&](const Header &other) {
+        return other.model == own.model && other.activity == own.activity;
+      }))
+    throw CollectiveMismatch(describeMismatch(headers, *among));
+  fail(describeMismatch(headers, *among));
 }
 
 Transport::Ticket Mesh::start(int axis, Transfer transfer) {

@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include "runtime/program/Error.h"
 #include "runtime/transport/Transport.h"
 
 #include <memory>
@@ -15,6 +16,11 @@ std::string getCollectiveName(proto::Collective::Kind kind);
 
 /// Folds what all ranks must agree on about `transfer` into a hash.
 uint64_t hashTransfer(const Transfer &transfer, int axis, uint64_t before);
+
+/// All ranks are in the same handshake, but about to run different collectives.
+class CollectiveMismatch : public Error {
+  using Error::Error;
+};
 
 class Mesh {
 public:

@@ -260,4 +260,4 @@ def test_fp8_matmul_rounds_its_operands_and_reports_other_shapes(target):
         close(model.fits.weight.grad, expected, atol=1e-5 * size)
         close(model.fits.bias.grad, cotangent.sum(0), atol=1e-5 * size)
         close(odd, model.odd(x), atol=1e-5)
-    assert re.search("a product stays out of fp8.*: odd", str(dsx.explain(model)))
+    assert re.search("a matmul stays out of fp8.*: odd", str(dsx.explain(model)))

@@ -53,7 +53,7 @@ def _train(options, folder):
     small, large = dsx.explain(model), dsx.explain(plain)
     assert small.weight_bytes < 0.6 * large.weight_bytes
     # No widened copy of a weight waits for the backward.
-    assert small.frame_bytes <= 1.1 * large.frame_bytes
+    assert small.activation_bytes <= 1.1 * large.activation_bytes
 
     dsx.save(folder, model)
     model.load_state_dict({name: value * 0 for name, value in weights.items()})

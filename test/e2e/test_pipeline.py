@@ -181,7 +181,9 @@ def measure_steps(choices):
                 optimizer.zero_grad()
         assert_weights_match(model, oracle)
         buckets = get_engine(model, "explain").parameters.buckets
-        results.append(sent / sum(4 * b.layout.elements for b in buckets if b.is_held))
+        results.append(
+            sent / sum(4 * b.layout.elements for b in buckets if b.shard.is_held)
+        )
     return results
 
 
@@ -213,7 +215,7 @@ def measure_growth(schedule):
             (line,) = (line for line in status if line.startswith("VmHWM"))
         peaks.append(int(line.split()[1]) * 1024)
         if count == 1:
-            frame = dsx.explain(model).frame_bytes
+            frame = dsx.explain(model).activation_bytes
     return (peaks[-1] - peaks[-2]) / frame
 
 

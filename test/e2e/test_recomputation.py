@@ -101,7 +101,7 @@ def test_dropout_draws_the_same_masks(name, tmp_path):
     least = find_least_budget(plain, run)
     model = run(dsx.compile(plain, memory_budget=least, dump_dir=tmp_path))
     assert_tensors_match(_copy_gradients(model), expected)
-    (before,), (after,) = (tmp_path.glob(f"*-{n}.mlir") for n in ("zero", "split"))
+    (before,), (after,) = (tmp_path.glob(f"*-{n}.mlir") for n in ("zero", "memory"))
     losses = [file.read_text().count("dsx.cross_entropy ") for file in (before, after)]
     assert losses[1] > losses[0]
     # Only T5 drops elements of the wide values.
@@ -238,11 +238,17 @@ def _run_stack(how, **options):
 def test_checkpointed_regions_keep_only_their_inputs():
     plain, inline = _run_stack(None), _run_stack("inline")
     assert inline.recomputed_flops == 9 * 2 * 64 * 32 * 32
-    assert inline.frame_bytes < plain.frame_bytes / 2
+    assert inline.activation_bytes < plain.activation_bytes / 2
     # PyTorch leaves the last segment out.
     assert _run_stack("sequential").recomputed_flops == 6 * 2 * 64 * 32 * 32
-    assert _run_stack("inline", recompute="none").frame_bytes == plain.frame_bytes
-    assert _run_stack(None, recompute="full").frame_bytes < 0.6 * plain.frame_bytes
+    assert (
+        _run_stack("inline", recompute="none").activation_bytes
+        == plain.activation_bytes
+    )
+    assert (
+        _run_stack(None, recompute="full").activation_bytes
+        < 0.6 * plain.activation_bytes
+    )
 
 
 def checkpoint_layers(name, reentrant):
@@ -258,7 +264,7 @@ def checkpoint_layers(name, reentrant):
             model, oracle, lambda m, r: m(**models.batch(name, 4, 30 + r)).loss
         )
         assert_gradients_match(model, oracle)
-        frames.append(dsx.explain(model).frame_bytes)
+        frames.append(dsx.explain(model).activation_bytes)
     return frames
 
 

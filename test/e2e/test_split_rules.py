@@ -16,6 +16,7 @@ import torch
 
 from dsx.distributed.ranks import Ranks
 from dsx.native.compiler import DSX_OPT, compile_module
+from dsx.native.program import Axis
 from dsx.options import Options
 from eager import count_ranks
 from launch import launch
@@ -327,7 +328,7 @@ def compare_with_whole(cases, sp=1):
     tp = count_ranks() // sp
     options = Options(tp=tp)
     ranks = Ranks(Options(sp=sp, tp=tp))
-    ranks.arrange([("sp", sp)] * (sp > 1) + [("tp", tp)])
+    ranks.arrange([Axis("sp", sp)] * (sp > 1) + [Axis("tp", tp)])
     for case in cases:
         torch.manual_seed(0)
         inputs = [draw_tensor(type_, case.limit) for type_ in case.ports[: case.arity]]

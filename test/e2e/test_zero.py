@@ -148,7 +148,7 @@ def measure_a_step(choices):
             function.executable.arena_bytes(name, graph.last_symbols)
             for name, function in graph.program.functions.items()
         )
-        held = (sent, report.weight_bytes, arena, report.frame_bytes)
+        held = (sent, report.weight_bytes, arena, report.activation_bytes)
         results.append([count / size for count in held])
     return results
 

@@ -107,7 +107,7 @@ def double_reduction(module):
 
 
 def drop_gradient(module):
-    for op in module.find("accumulate", "collect"):
+    for op in module.find("accumulate", "accumulate_local"):
         yield module.plan(op, [(op, [])])
 
 

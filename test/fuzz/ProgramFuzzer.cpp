@@ -2,12 +2,12 @@
 // before it runs one. Each step may throw dsx::Error, and do nothing worse.
 
 #include "runtime/executor/Plan.h"
-#include "runtime/program/Demand.h"
 #include "runtime/program/Error.h"
 #include "runtime/program/Json.h"
+#include "runtime/program/MemoryUsage.h"
+#include "runtime/program/ModuleUsage.h"
 #include "runtime/program/Names.h"
 #include "runtime/program/ProgramFile.h"
-#include "runtime/program/Usage.h"
 #include "test/fuzz/Fuzzer.h"
 
 #include <google/protobuf/stubs/logging.h>
@@ -40,9 +40,9 @@ bool attempt(Step step) {
 void examine(const proto::Program &program, std::span<const int64_t> symbols) {
   for (const proto::Function &function : program.functions())
     attempt([&] { makePlan(program, function, symbols, /*rank=*/1); });
-  attempt([&] { countDemands(program, symbols, /*accumulates=*/true); });
+  attempt([&] { countMemoryUsage(program, symbols, /*accumulates=*/true); });
   attempt([&] { countRecomputedFlops(program, symbols); });
-  attempt([&] { tabulateUsage({program, symbols}); });
+  attempt([&] { tabulateModuleUsage({program, symbols}); });
 }
 
 void listMessages(Node &message, std::vector<Node *> &found) {

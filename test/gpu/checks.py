@@ -424,7 +424,7 @@ def check_abort(device):
     compute_loss(model, batch).item()
     ranks, room = get_engine(model, "").ranks, torch.ones(2, device=device)
     try:
-        ranks.start_messages(False, [1 - ranks.index], [room], "what never comes")
+        ranks.mesh.start_messages(False, [1 - ranks.index], [room], "what never comes")
         for _ in range(2):
             compute_loss(model, batch).item()
     except dsx.Error as error:

@@ -380,7 +380,7 @@ device = test_doubles.install()
 model = checks.compile_on(device, checks.Decoder(), pp=2, timeout=1000)
 model(**checks.move(checks.make_batch(2, 5, 0), device)).item()
 ranks, room = get_engine(model, "").ranks, torch.ones(2, device=device)
-ranks.start_messages(False, [1 - ranks.index], [room], "what never comes")
+ranks.mesh.start_messages(False, [1 - ranks.index], [room], "what never comes")
 raise ValueError("bad batch")
 """
 

@@ -1,5 +1,5 @@
 // Pipeline schedules have their published idle times and memory, and never
-// deadlock; tables that would are refused.
+// deadlock; schedules that would are refused.
 
 #include "passes/pipeline/Schedules.h"
 

@@ -2,7 +2,7 @@
 
 #include "planner/Forecast.h"
 
-#include "runtime/program/Usage.h"
+#include "runtime/program/ModuleUsage.h"
 
 #include <gmock/gmock.h>
 #include <google/protobuf/text_format.h>
@@ -24,20 +24,21 @@ proto::Program parse(const std::string &text) {
 const char *const kSizes = R"(
   sizes { lhs: 0 } sizes { lhs: 1 } sizes { lhs: 10 } sizes { lhs: 400 })";
 const char *const kMatrices = R"(
-  bindings { role: FRAME type: U8 sizes: 3 }
+  bindings { role: ACTIVATIONS type: U8 sizes: 3 }
   buffers { bytes: 3 } buffers { bytes: 3 } buffers { binding: 0 }
   views { buffer: 0 sizes: [2, 2] strides: [2, 1] }
   views { buffer: 1 sizes: [2, 2] strides: [2, 1] }
   views { buffer: 2 sizes: [2, 2] strides: [2, 1] })";
 /// 2000 FLOPs.
-const char *const kProduct = R"(
-  instructions { inputs: [0, 0] outputs: 2 matmul {} module: "layer" })";
+const char *const kMatmul = R"(
+  instructions { inputs: [0, 0] outputs: 2 matmul {} module: "layer"
+    arithmetic { scale: 2 factors: [2, 2, 2] sides: [2, 2, 2] } })";
 
 std::string makeFunction(const std::string &name, const std::string &body) {
   return "functions { name: '" + name + "' " + kMatrices + body + "}";
 }
 
-/// A product takes 2 s, and gathering a matrix over two ranks 1 s.
+/// A matmul takes 2 s, and gathering a matrix over two ranks 1 s.
 Cluster makeCluster(double overlap) {
   Cluster cluster;
   cluster.ranks = cluster.hostRanks = 2;
@@ -51,10 +52,10 @@ Cluster makeCluster(double overlap) {
 proto::Program makeDataParallel(bool defers) {
   std::string backward = std::string("conditions { kind: REDUCING }") +
                          "instructions { when: 0 outputs: 1 collective {} }" +
-                         kProduct + "instructions { when: 0 wait {} }";
+                         kMatmul + "instructions { when: 0 wait {} }";
   proto::Program program = parse(
       std::string("interface { mesh { name: 'dp' ranks: 2 } }") + kSizes +
-      makeFunction("forward", kProduct) + makeFunction("backward", backward));
+      makeFunction("forward", kMatmul) + makeFunction("backward", backward));
   program.mutable_interface()->set_keeps_deferred(defers);
   return program;
 }
@@ -67,22 +68,22 @@ Forecast forecast(const proto::Program &program, const Cluster &cluster,
 
 } // namespace
 
-TEST(Effort, CountsProductsAndTheBytesThatViewsTouch) {
+TEST(OpCost, CountsMatmulsAndTheBytesThatViewsTouch) {
   proto::Program program =
-      parse(kSizes + makeFunction("forward", std::string(kProduct) + R"(
+      parse(kSizes + makeFunction("forward", std::string(kMatmul) + R"(
         views { sizes: [2, 2] strides: [0, 1] }
         instructions { inputs: 3 outputs: 1 copy {} })"));
   SizedProgram sized(program, {});
   const proto::Function &function = program.functions(0);
-  Effort product = sized.countEffort(function, function.instructions(0));
-  EXPECT_EQ(product.flops, 2000);
-  EXPECT_EQ(product.bytes, 1200);
-  EXPECT_DOUBLE_EQ(product.thinness, 0.3);
+  OpCost matmul = sized.countOpCost(function, function.instructions(0));
+  EXPECT_EQ(matmul.flops, 2000);
+  EXPECT_EQ(matmul.bytes, 1200);
+  EXPECT_DOUBLE_EQ(matmul.thinness, 0.3);
   // A broadcast row is read once.
-  EXPECT_EQ(sized.countEffort(function, function.instructions(1)).bytes, 440);
+  EXPECT_EQ(sized.countOpCost(function, function.instructions(1)).bytes, 440);
 }
 
-TEST(Usage, ChargesModulesWithTheirWeightsProductsAndFrames) {
+TEST(Usage, ChargesModulesWithTheirWeightsMatmulsAndActivationBuffers) {
   proto::Program program = makeDataParallel(false);
   proto::Bucket &bucket = *program.mutable_interface()->add_buckets();
   bucket.set_elements(100);
@@ -90,7 +91,7 @@ TEST(Usage, ChargesModulesWithTheirWeightsProductsAndFrames) {
   bucket.set_trained(true);
   bucket.add_members()->set_name("layer.weight");
   bucket.mutable_members(0)->set_elements(100);
-  std::vector<ModuleUsage> usage = countUsage({program, {}});
+  std::vector<ModuleUsage> usage = countModuleUsage({program, {}});
   ASSERT_EQ(usage.size(), 1);
   EXPECT_EQ(usage[0].path, "layer");
   EXPECT_EQ(usage[0].parameters, 100);
@@ -100,16 +101,21 @@ TEST(Usage, ChargesModulesWithTheirWeightsProductsAndFrames) {
   EXPECT_EQ(usage[0].saved, 800);
 }
 
-TEST(Rates, TakeTheLongerOfArithmeticAndTraffic) {
-  Rates rates{{100}, {50}, 10, /*overhead=*/1, /*halfSide=*/8};
-  EXPECT_DOUBLE_EQ(rates.getTime({Effort::Kind::Product, 200, 10}), 3);
-  EXPECT_DOUBLE_EQ(rates.getTime({Effort::Kind::Product, 200, 50}), 6);
-  EXPECT_DOUBLE_EQ(rates.getTime({Effort::Kind::Attention, 200, 10}), 5);
-  Effort thin{Effort::Kind::Product, 200, 10, Effort::Operands::Fp32, 1.0 / 8};
-  EXPECT_DOUBLE_EQ(rates.getTime(thin), 5);
-  rates.cache = 100;
-  rates.cacheBytes = 60;
-  EXPECT_DOUBLE_EQ(rates.getTime({.bytes = 50}), 1.5);
+TEST(Cluster, AnOpTakesTheLongerOfArithmeticAndTraffic) {
+  Cluster cluster;
+  cluster.peak.fill(100);
+  cluster.efficiency.attention = 0.5;
+  cluster.memoryBandwidth = 10;
+  cluster.opOverhead = 1;
+  cluster.halfSide = 8;
+  EXPECT_DOUBLE_EQ(cluster.time({OpCost::Kind::Matmul, 200, 10}), 3);
+  EXPECT_DOUBLE_EQ(cluster.time({OpCost::Kind::Matmul, 200, 50}), 6);
+  EXPECT_DOUBLE_EQ(cluster.time({OpCost::Kind::Attention, 200, 10}), 5);
+  OpCost thin{OpCost::Kind::Matmul, 200, 10, OpCost::Operands::Fp32, 1.0 / 8};
+  EXPECT_DOUBLE_EQ(cluster.time(thin), 5);
+  cluster.cacheBandwidth = 100;
+  cluster.cacheBytes = 60;
+  EXPECT_DOUBLE_EQ(cluster.time({.bytes = 50}), 1.5);
 }
 
 TEST(Forecast, HidesAsMuchOfACollectiveAsTheLinkAllows) {
@@ -133,20 +139,20 @@ TEST(Forecast, ReducesOnceWhereGradientsAreDeferred) {
   }
 }
 
-TEST(Forecast, APipelineIdlesWhileItFillsAndHoldsFramesInFlight) {
+TEST(Forecast, APipelineIdlesWhileItFillsAndHoldsActivationBuffersInFlight) {
   std::string text = kSizes;
   text +=
       "interface { mesh { name: 'pp' ranks: 2 } schedules {} schedules {} }";
   for (const char *name : {"forward0", "forward1", "backward0", "backward1"})
-    text += makeFunction(name, kProduct);
+    text += makeFunction(name, kMatmul);
   proto::Program program = parse(text);
   Forecast found = forecast(program, makeCluster(1), 4);
   EXPECT_DOUBLE_EQ(found.seconds, (4 + 1) * 4);
-  for (auto [rank, frames] : {std::pair{0, 2}, {1, 1}}) {
+  for (auto [rank, activationBuffers] : {std::pair{0, 2}, {1, 1}}) {
     const Forecast::Place &place = found.places[rank];
     EXPECT_DOUBLE_EQ(place.spent.idle, 4);
     EXPECT_EQ(std::ranges::max(place.calls, {}, &Forecast::Call::saved).saved,
-              400 * frames);
+              400 * activationBuffers);
   }
 }
 
@@ -155,8 +161,8 @@ TEST(Cluster, FindsTheRanksOfAnAxisThatShareAHost) {
     mesh { name: "pp" ranks: 2 } mesh { name: "dp" ranks: 4 }
     mesh { name: "sp" ranks: 2 } mesh { name: "tp" ranks: 2 }
     mesh { name: "dp.sp" ranks: 8 parts: [1, 2] }
-    mesh { name: "dp.sp%4" ranks: 4 parts: [1, 2] }
-    mesh { name: "dp.sp/4" ranks: 2 parts: [1, 2] }
+    mesh { name: "dp.sp%4" ranks: 4 parts: [1, 2] host_ranks: 4 }
+    mesh { name: "dp.sp/4" ranks: 2 parts: [1, 2] host_ranks: 4 across_hosts: true }
     mesh { name: "pp[0, 1]" ranks: 2 among: [0, 1] } })");
   Cluster cluster;
   cluster.ranks = 32;
@@ -164,7 +170,7 @@ TEST(Cluster, FindsTheRanksOfAnAxisThatShareAHost) {
   std::vector<int64_t> inHost;
   inHost.reserve(8);
   for (int axis = 0; axis < 8; ++axis)
-    inHost.push_back(cluster.findParty(program.interface(), axis).inHost);
+    inHost.push_back(cluster.findCommGroup(program.interface(), axis).inHost);
   EXPECT_THAT(inHost, testing::ElementsAre(1, 2, 2, 2, 4, 4, 1, 1));
 }
 
@@ -194,12 +200,12 @@ TEST(Cluster, MoreBytesAndSlowerLinksNeverTakeLess) {
     slow.network.bandwidth /= draw(4);
     slow.hostLink.latency *= draw(4);
     int64_t inHost = draw(8);
-    Party party{inHost * draw(8), inHost};
+    CommGroup group{inHost * draw(8), inHost};
     auto kind = static_cast<Collective::Kind>(draw(6) - 1);
     double bytes = draw(1 << 20);
-    Trip trip = fast.time(kind, party, bytes);
-    EXPECT_LE(trip.taken, trip.seconds);
-    EXPECT_LE(trip.seconds, fast.time(kind, party, 2 * bytes).seconds);
-    EXPECT_LE(trip.seconds, slow.time(kind, party, bytes).seconds);
+    CommCost comm = fast.time(kind, group, bytes);
+    EXPECT_LE(comm.taken, comm.seconds);
+    EXPECT_LE(comm.seconds, fast.time(kind, group, 2 * bytes).seconds);
+    EXPECT_LE(comm.seconds, slow.time(kind, group, bytes).seconds);
   }
 }

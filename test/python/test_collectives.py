@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dsx.distributed.ranks import WORLD, Ranks
-from dsx.native.program import DTYPES
+from dsx.native.program import DTYPES, Axis
 from dsx.options import Options
 from launch import launch
 
@@ -16,7 +16,7 @@ def make_term(rank: int, count: int, dtype: torch.dtype) -> torch.Tensor:
 
 def check_collectives(transport: str) -> None:
     ranks = Ranks(Options(dp=4, transport=transport, timeout=60))
-    ranks.arrange([("replica", 2), ("shard", 2)])
+    ranks.arrange([Axis("replica", 2), Axis("shard", 2)])
     mesh, index = ranks.mesh, ranks.index
     assert mesh is not None
     assert ranks.gather(torch.tensor(index), "", 0).tolist() == [

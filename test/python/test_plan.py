@@ -50,7 +50,7 @@ def test_prints_layouts_with_a_line_to_paste(llama):
     assert "64 rows of 1,024 tokens a step, on 16 x h100" in text
     lines = re.findall(r"^\d\. (dsx\.compile\(.*\))$", text, re.M)
     assert len(set(lines)) == len(lines) >= 3
-    for word in ("tokens/s", "utilisation", "optimizer", "activations", "traffic"):
+    for word in ("tokens/s", "MFU", "optimizer", "activations", "traffic"):
         assert text.count(word) >= len(lines)
     for line in lines:
         keywords = eval(line.replace("dsx.compile(model", "dict(()"))

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import dsx
 from dsx.distributed.ranks import Ranks
-from dsx.native.program import BucketLayout
+from dsx.native.program import Axis, BucketLayout
 from dsx.native.store import Store
 from dsx.options import Options
 from dsx.state import stock_optimizers
@@ -36,7 +36,7 @@ def make_model() -> torch.nn.ParameterDict:
 
 def shard(model: torch.nn.Module) -> list[Bucket]:
     ranks = Ranks(Options(dp=3, timeout=30))
-    ranks.arrange([("dp", 3)])
+    ranks.arrange([Axis("dp", 3)])
     stock_optimizers.watch()
     with torch.no_grad():
         store = Store(ranks.device, None)
@@ -70,7 +70,7 @@ def check_optimizers() -> None:
                     for parameter in model.parameters():
                         parameter.grad = torch.randn(parameter.shape)
                     for bucket in buckets:
-                        bucket.prepare_gradients()
+                        bucket.gradients.prepare()
                     norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1))
                     optimizer.step()
                     optimizer.zero_grad(set_to_none=False)

@@ -1,7 +1,7 @@
 // Compares each path of attention on each back end with the formula,
 // differentiated by autograd.
 
-#include "runtime/program/Demand.h"
+#include "runtime/program/MemoryUsage.h"
 #include "test/runtime/Devices.h"
 
 #include <ATen/Parallel.h>

@@ -3,7 +3,7 @@
 
 #include "runtime/cpu/Arena.h"
 #include "runtime/cpu/CpuBackend.h"
-#include "runtime/cpu/HostProduct.h"
+#include "runtime/cpu/HostMatmul.h"
 #include "test/runtime/Devices.h"
 
 #include <ATen/Parallel.h>
@@ -45,7 +45,7 @@ TEST_P(ExecutableTest, MultipliesStridedViews) {
   }
 }
 
-TEST(HostProduct, LargeProductsAreExactInEveryLayout) {
+TEST(HostMatmul, LargeMatmulsAreExactInEveryLayout) {
   constexpr int64_t kRows = 419, kDepth = 391, kColumns = 515;
   // Whole numbers, so that the order of addition does not matter.
   auto draw = [](int64_t rows, int64_t columns, int layout) {
@@ -67,7 +67,7 @@ TEST(HostProduct, LargeProductsAreExactInEveryLayout) {
   }
 }
 
-TEST_P(ExecutableTest, AnEmptyProductIsZero) {
+TEST_P(ExecutableTest, AnEmptyMatmulIsZero) {
   ProgramBuilder builder;
   int lhs = builder.bind({2, 3, 0});
   int rhs = builder.scratch({2, 0, 3});

@@ -13,7 +13,7 @@ namespace {
 
 at::Tensor makeIndices(const Shape &values) { return at::tensor(values); }
 
-/// Whole numbers, so that products are exact.
+/// Whole numbers, so that matmuls are exact.
 at::Tensor makeValues(const Shape &shape) {
   return at::arange(c10::multiply_integers(shape), at::kFloat).view(shape) - 3;
 }

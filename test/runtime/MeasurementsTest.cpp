@@ -20,8 +20,9 @@ int addSize(ProgramBuilder &builder, proto::Size::Kind kind, int lhs,
   return index;
 }
 
-/// "f" lists experts in a temporary and copies them to a frame. "later" sorts
-/// that frame, and yields the rows of each of two experts.
+/// "f" lists experts in a temporary and copies them to an activation buffer.
+/// "later" sorts that activation buffer, and yields the rows of each of two
+/// experts.
 proto::Program buildMeasuring() {
   ProgramBuilder builder;
   builder.program.set_measured(1);
@@ -37,13 +38,13 @@ proto::Program buildMeasuring() {
   int totals = builder.view(0, {2}, {}, 0, proto::I64);
   builder.bind({0}, proto::U8);
   proto::Binding &binding = *function.mutable_bindings(1);
-  binding.set_role(proto::Binding::FRAME);
+  binding.set_role(proto::Binding::ACTIVATIONS);
   binding.set_measured(true);
   binding.set_sizes(0, bytes);
   function.add_buffers()->set_bytes(bytes);
-  int frame = viewRows(1), temporary = viewRows(2);
+  int activationBuffer = viewRows(1), temporary = viewRows(2);
 
-  builder.add({frame}, {temporary, totals})
+  builder.add({activationBuffer}, {temporary, totals})
       .mutable_experts()
       ->set_kind(proto::Experts::ROUTE);
   proto::Function later = function;
@@ -54,7 +55,7 @@ proto::Program buildMeasuring() {
   proto::Instruction &measure = builder.add({given}, {temporary});
   measure.mutable_experts()->set_kind(proto::Experts::MEASURE);
   measure.set_measures(0);
-  builder.add({temporary}, {frame}).mutable_copy();
+  builder.add({temporary}, {activationBuffer}).mutable_copy();
   *builder.program.add_functions() = later;
   return builder.program;
 }
@@ -73,8 +74,9 @@ protected:
     Call call;
     call.measured = before.measured;
     call.bindings = {bindTensor(totals, at::kCPU), std::nullopt};
-    for (const auto &[index, frame] : before.frames)
-      call.bindings[index] = {frame.memory.get(), proto::U8, frame.bytes};
+    for (const auto &[index, activationBuffer] : before.activationBuffers)
+      call.bindings[index] = {activationBuffer.memory.get(), proto::U8,
+                              activationBuffer.bytes};
     executable.run("later", call);
     return totals;
   }
@@ -84,18 +86,20 @@ protected:
 
 } // namespace
 
-TEST_F(MeasurementsTest, EachCallGetsAFrameOfItsOwnSize) {
+TEST_F(MeasurementsTest, EachCallGetsAActivationBufferOfItsOwnSize) {
   Outcome small = measure({1, 2}), large = measure({5000, 1});
   EXPECT_THAT(small.measured, ElementsAre(3));
   EXPECT_THAT(large.measured, ElementsAre(5001));
-  const Outcome::Frame &frame = small.frames.at(1);
-  ASSERT_EQ(frame.bytes, 24);
-  EXPECT_THAT(std::span(reinterpret_cast<int64_t *>(frame.memory.get()), 3),
-              ElementsAre(0, 1, 1));
-  EXPECT_EQ(large.frames.at(1).bytes, 5001 * 8);
+  const Outcome::ActivationBuffer &activationBuffer =
+      small.activationBuffers.at(1);
+  ASSERT_EQ(activationBuffer.bytes, 24);
+  EXPECT_THAT(
+      std::span(reinterpret_cast<int64_t *>(activationBuffer.memory.get()), 3),
+      ElementsAre(0, 1, 1));
+  EXPECT_EQ(large.activationBuffers.at(1).bytes, 5001 * 8);
 }
 
-TEST_F(MeasurementsTest, ALaterFunctionGetsTheSizeAndTheFrame) {
+TEST_F(MeasurementsTest, ALaterFunctionGetsTheSizeAndTheActivationBuffer) {
   std::vector<Shape> calls{{1, 2}, {0, 0}, {5000, 1}};
   std::vector<Outcome> outcomes;
   outcomes.reserve(calls.size());
@@ -106,12 +110,12 @@ TEST_F(MeasurementsTest, ALaterFunctionGetsTheSizeAndTheFrame) {
         << index;
 }
 
-TEST_F(MeasurementsTest, RefusesAFrameThatIsSmallOrAbsent) {
+TEST_F(MeasurementsTest, RefusesAActivationBufferThatIsSmallOrAbsent) {
   Outcome outcome = measure({1, 2});
   outcome.measured = {4};
   EXPECT_THAT([&] { runLater(outcome); },
-              failsWith("a frame must be 32 bytes but is 24"));
-  outcome.frames.clear();
+              failsWith("activations must be 32 bytes but are 24"));
+  outcome.activationBuffers.clear();
   EXPECT_THAT([&] { runLater(outcome); }, failsWith("needed but absent"));
 }
 

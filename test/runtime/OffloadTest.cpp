@@ -2,7 +2,7 @@
 // program's memory.
 
 #include "runtime/cpu/OffloadFile.h"
-#include "runtime/program/Demand.h"
+#include "runtime/program/MemoryUsage.h"
 #include "test/runtime/Devices.h"
 
 #include <ATen/ops/arange.h>
@@ -72,21 +72,21 @@ TEST_P(MoveTest, AUseInFlightIsRefused) {
   EXPECT_THAT([&] { run(builder, {at::zeros({4})}); }, failsWith("in flight"));
 }
 
-TEST(Demand, CountsStateAndArenaButNotWhatIsOffloaded) {
+TEST(MemoryUsage, CountsStateAndArenaButNotWhatIsOffloaded) {
   ProgramBuilder builder;
   builder.add({builder.bind({16})}, {builder.scratch({16})}).mutable_copy();
   proto::Bucket &bucket = *builder.program.mutable_interface()->add_buckets();
   bucket.set_elements(100);
   bucket.set_trained(true);
-  Demand demand = countDemands(builder.program, {}, false).at(0);
-  EXPECT_EQ(demand.state, 4 * 400);
-  EXPECT_EQ(demand.temporaries, 64);
-  EXPECT_EQ(demand.passing, 64);
+  MemoryUsage memory = countMemoryUsage(builder.program, {}, false).at(0);
+  EXPECT_EQ(memory.state, 4 * 400);
+  EXPECT_EQ(memory.temporaries, 64);
+  EXPECT_EQ(memory.passing, 64);
 
   bucket.add_offloaded(proto::Binding::GRADIENTS);
-  demand = countDemands(builder.program, {}, false).at(0);
-  EXPECT_EQ(demand.state, 400);
-  EXPECT_EQ(demand.temporaries, 3 * 400);
+  memory = countMemoryUsage(builder.program, {}, false).at(0);
+  EXPECT_EQ(memory.state, 400);
+  EXPECT_EQ(memory.temporaries, 3 * 400);
 }
 
 INSTANTIATE_TEST_SUITE_P(, MoveTest, testing::ValuesIn(listBackends()),

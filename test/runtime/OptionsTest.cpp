@@ -2,8 +2,11 @@
 // covers the messages.
 
 #include "options/Checks.h"
+#include "options/Fields.h"
 #include "options/Limits.h"
+#include "options/ScheduleKind.h"
 #include "runtime/program/Sizes.h"
+#include "runtime/program/Units.h"
 #include "test/runtime/ProgramBuilder.h"
 
 #include <google/protobuf/text_format.h>
@@ -18,8 +21,39 @@ TEST(Options, ParsesByteSizes) {
     EXPECT_EQ(parseByteSize(text), std::nullopt) << text;
 }
 
+TEST(Options, PrintsAndParsesEachField) {
+  for (const Field *field : listFields()) {
+    if (!getAbout(field).has_help())
+      continue;
+    std::string text = field->type() == Field::TYPE_BOOL ? "true"
+                       : field->is_repeated()            ? "3,5"
+                                                         : "3";
+    proto::Options options;
+    EXPECT_TRUE(parseField(text, field, options)) << field->name();
+    EXPECT_EQ(printField(options, field), text) << field->name();
+    EXPECT_EQ(parseField("3 ranks", field, options),
+              field->type() == Field::TYPE_STRING);
+  }
+}
+
+TEST(Options, NameEachKindOfSchedule) {
+  const Field *field =
+      proto::Options::descriptor()->FindFieldByName("schedule");
+  EXPECT_THAT(getAbout(field).choices(),
+              testing::ElementsAreArray(kScheduleNames));
+}
+
+TEST(Options, RoundsByteSizesEitherWay) {
+  for (int64_t bytes = 1; bytes < int64_t{1} << 50; bytes = 3 * bytes + 1) {
+    auto exact = static_cast<double>(bytes);
+    EXPECT_LE(parseByteSize(formatBytes(exact, Rounding::Down)), bytes);
+    EXPECT_GE(parseByteSize(formatBytes(exact, Rounding::Up)), bytes);
+  }
+}
+
 TEST(Options, NeedsAMeshThatDivides) {
   proto::Options options;
+  options.set_dp(0);
   EXPECT_THAT(findOptionsError(options),
               testing::Optional(testing::HasSubstr("dp=0")));
   options.set_dp(6);

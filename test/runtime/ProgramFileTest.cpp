@@ -2,8 +2,8 @@
 
 #include "runtime/program/ProgramFile.h"
 #include "runtime/executor/Plan.h"
-#include "runtime/program/Demand.h"
-#include "runtime/program/Usage.h"
+#include "runtime/program/MemoryUsage.h"
+#include "runtime/program/ModuleUsage.h"
 #include "runtime/program/Validation.h"
 #include "test/runtime/ProgramBuilder.h"
 
@@ -182,27 +182,27 @@ TEST(Validation, FindsNoRaceOnNothing) {
               failsWith("a move (instruction 0) has it in flight"));
 }
 
-TEST(Demand, RefusesSumsThatOverflow) {
+TEST(MemoryUsage, RefusesSumsThatOverflow) {
   ProgramBuilder inputs;
   inputs.bind({int64_t{1} << 60});
   inputs.bind({int64_t{1} << 60});
   inputs.getFunction().mutable_bindings(1)->set_index(1);
-  EXPECT_THAT([&] { countDemands(inputs.program, Shape{3}, false); },
+  EXPECT_THAT([&] { countMemoryUsage(inputs.program, Shape{3}, false); },
               failsWith("overflows"));
 
   ProgramBuilder weights;
   proto::Bucket &bucket = *weights.program.mutable_interface()->add_buckets();
   bucket.add_members()->set_elements(INT64_MAX);
   bucket.add_members()->set_elements(1);
-  EXPECT_THAT([&] { countUsage({weights.program, Shape{3}}); },
+  EXPECT_THAT([&] { countModuleUsage({weights.program, Shape{3}}); },
               failsWith("overflows"));
 }
 
-TEST(Demand, RefusesAttentionOfAnotherRank) {
+TEST(MemoryUsage, RefusesAttentionOfAnotherRank) {
   ProgramBuilder builder;
   int flat = builder.scratch({4});
   builder.add({flat, flat, flat}, {flat, flat}).mutable_attention();
-  EXPECT_THAT([&] { countDemands(builder.program, Shape{3}, false); },
+  EXPECT_THAT([&] { countMemoryUsage(builder.program, Shape{3}, false); },
               failsWith("attention needs 4 dimensions, not 1"));
 }
 

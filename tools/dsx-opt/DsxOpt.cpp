@@ -76,10 +76,9 @@ std::optional<std::string> compile(std::unique_ptr<llvm::MemoryBuffer> input,
   dsx::Target target = dsx::parseTarget(options).value_or(dsx::Target());
   if (emit == Output::Ptx && target.kind != dsx::Target::Kind::Cuda)
     fail("--emit=ptx needs a GPU to compile for, as in --target cuda:sm_90");
-  dsx::PipelineOptions pipeline = dsx::makePipelineOptions(options);
-  pipeline.lastPhase = emit == Output::Ir ? "overlap" : "fuse";
-  pipeline.measure = dsx::makeMeasure(target);
-  pipeline.dumpDir = dsx::getDumpDir();
+  dsx::PipelineOptions pipeline{options, dsx::makeMeasure(target),
+                                emit == Output::Ir ? "overlap" : "fuse",
+                                dsx::getDumpDir()};
   std::string result;
   llvm::raw_string_ostream out(result);
 
@@ -96,8 +95,9 @@ std::optional<std::string> compile(std::unique_ptr<llvm::MemoryBuffer> input,
     if (wantsPipeline || (manager.empty() && !verifyOnly))
       dsx::buildPipeline(manager, pipeline);
     if (generates)
-      manager.addPass(dsx::createEmitPass(
-          out, emit, {target, kernelCache, libdevice}, pipeline.batchSizes));
+      manager.addPass(dsx::createEmitPass(out, emit,
+                                          {target, kernelCache, libdevice},
+                                          dsx::getBatchSizes(options)));
     return success();
   });
   if (failed(MlirOptMain(generates ? llvm::nulls() : out, std::move(input),
@@ -114,8 +114,10 @@ std::optional<std::string> produce(const std::string &inputPath,
     return cluster;
   dsx::proto::Options options = dsx::readOptionFlags();
   bool plans = dsx::wantsPlanner(emit == Output::Plan);
-  if (!plans)
+  if (!plans) {
     dsx::completeOptions(options);
+    dsx::completeRates(options);
+  }
   bool wantsPipeline =
       plans || dsx::hasOptionFlags() || emit.getNumOccurrences();
   if (verifyOnly && wantsPipeline)
@@ -151,6 +153,7 @@ int main(int argc, char **argv) {
   cl::SetVersionPrinter(
       [](llvm::raw_ostream &out) { out << "dsx-opt " DSX_VERSION "\n"; });
   dsx::registerPasses();
+  dsx::registerOptionFlags();
   DialectRegistry registry;
   registry.insert<dsx::DsxDialect>();
   // Messages name the source line and the types; a dump of the op adds noise.

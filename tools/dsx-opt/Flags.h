@@ -6,6 +6,9 @@
 
 namespace dsx {
 
+/// Makes a flag of each option that has help.
+void registerOptionFlags();
+
 /// Just what the parsed flags say. Throws dsx::Error.
 proto::Options readOptionFlags();
 

@@ -2,6 +2,7 @@
 
 #include "tools/dsx-opt/Planning.h"
 
+#include "options/Effects.h"
 #include "planner/ClusterFile.h"
 #include "planner/PlanJson.h"
 #include "runtime/program/Error.h"
@@ -22,9 +23,9 @@ namespace cl = llvm::cl;
 cl::OptionCategory category("dsx planning");
 cl::opt<bool> searches("auto", cl::cat(category),
                        cl::desc("Choose the options that are not given"));
-cl::opt<std::string>
-    cluster("cluster", cl::cat(category),
-            cl::desc("What to plan for: 64xh100, or a cluster's file"));
+cl::opt<std::string> cluster("cluster", cl::cat(category),
+                             cl::desc("The devices and links to judge costs "
+                                      "by: 64xh100, or a cluster's file"));
 cl::opt<int64_t> tokens("tokens", cl::cat(category),
                         cl::desc("The length of a row (default: 2048)"));
 cl::opt<int64_t> globalBatch(
@@ -37,14 +38,14 @@ cl::opt<bool> shows("show-cluster", cl::cat(category),
                     cl::desc("Check the cluster, and print its size"));
 
 /// The presets lie beside the folder of this program.
-Cluster readClusterFlag() {
-  if (cluster.empty())
+Cluster findCluster(const std::string &spec) {
+  if (spec.empty())
     fail("a plan needs a --cluster, such as 64xh100 or a file from `dsx "
          "calibrate`");
   std::string program = llvm::sys::fs::getMainExecutable("dsx-opt", &category);
   StringRef package =
       llvm::sys::path::parent_path(llvm::sys::path::parent_path(program));
-  return readCluster(cluster, package.str() + "/clusters");
+  return readCluster(spec, package.str() + "/clusters");
 }
 
 Request readRequest(const proto::Options &given) {
@@ -53,7 +54,8 @@ Request readRequest(const proto::Options &given) {
     if (flag->getNumOccurrences() && (*flag < 1 || *flag > most))
       fail("--", flag->ArgStr.str(), " must be from 1 to ", most, ", not ",
            flag->getValue());
-  return {readClusterFlag(), given, searches, tokens, globalBatch, microBatch};
+  return {findCluster(cluster), given,     searches, tokens,
+          globalBatch,          microBatch};
 }
 
 Plans planInput(const llvm::MemoryBuffer &input, DialectRegistry &registry,
@@ -78,12 +80,28 @@ Plans planInput(const llvm::MemoryBuffer &input, DialectRegistry &registry,
 bool wantsPlanner(bool emitsPlan) {
   if (emitsPlan || searches)
     return true;
-  for (cl::Option *flag : std::initializer_list<cl::Option *>{
-           &cluster, &tokens, &globalBatch, &microBatch})
+  for (cl::Option *flag : {&tokens, &globalBatch, &microBatch})
     if (flag->getNumOccurrences())
       fail("--", flag->ArgStr.str(),
            " has no effect without --auto or --emit=plan");
   return false;
+}
+
+void completeRates(proto::Options &options) {
+  if (!cluster.empty())
+    *options.mutable_rates() = findCluster(cluster).getRates();
+  if (options.has_rates() || !isOnGpu(options))
+    return;
+  const std::string &target = options.target();
+  Cluster preset = findCluster(target == "cuda:sm_90"    ? "h100"
+                               : target == "cuda:sm_100" ? "b200"
+                                                         : "a100");
+  // The chips without a preset have no NVLink.
+  if (preset.target != target)
+    preset.hostLink = preset.network;
+  if (options.host_ranks())
+    preset.hostRanks = options.host_ranks();
+  *options.mutable_rates() = preset.getRates();
 }
 
 std::optional<std::string> showCluster() {
@@ -91,7 +109,7 @@ std::optional<std::string> showCluster() {
     return std::nullopt;
   std::string text;
   llvm::raw_string_ostream out(text);
-  printCluster(readClusterFlag(), out);
+  printCluster(findCluster(cluster), out);
   return text;
 }
 
@@ -111,9 +129,9 @@ proto::Options chooseOptions(const llvm::MemoryBuffer &input,
                              DialectRegistry &registry,
                              const proto::Options &given) {
   Plans plans = planInput(input, registry, readRequest(given));
-  if (plans.verdicts.empty())
+  if (plans.predictions.empty())
     fail(describeShortage(plans));
-  return plans.verdicts.front().options;
+  return plans.predictions.front().options;
 }
 
 } // namespace dsx

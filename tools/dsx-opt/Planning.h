@@ -14,6 +14,10 @@ namespace dsx {
 /// Whether the planner has a part in a run that may be to `--emit=plan`.
 bool wantsPlanner(bool emitsPlan);
 
+/// Unless they have some, gives options the rates of `--cluster`, or else of
+/// the preset for their GPU.
+void completeRates(proto::Options &options);
+
 /// What `--show-cluster` prints, if that flag is given.
 std::optional<std::string> showCluster();
 

@@ -1,7 +1,6 @@
 """`dsx.compile`, and the two small functions that a training loop needs beside it."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -18,8 +17,9 @@ from dsx.model import autograd_requests, divergence, entry, outside_gradients
 from dsx.model.engine import Engine, find_engine, get_engine
 from dsx.native.store import open_file
 from dsx.options import Options, parse_options
+from dsx.options.keywords import KEYWORDS
 from dsx.planning import auto
-from dsx.state import origins
+from dsx.state import origins, step_hooks
 from dsx.state.buckets import agree_on_aliases
 from dsx.state.int8 import hold_frozen_in_int8
 from dsx.state.meta import materialization
@@ -54,60 +54,6 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
     sharded at its first call.
 
     `config` is a DeepSpeed configuration, as a dict or a path, that sets options too.
-
-    Options:
-        zero: the ZeRO stage, 0 (default) to 3.
-        shard_size: shard within groups of this many ranks, replicate across them.
-        pp: the number of ranks in a pipeline. The job is some number of these.
-        schedule: "1f1b" (default), "gpipe", "interleaved", "zb" or "zbv".
-        cut_at: the name of the module that each stage after the first starts with; by
-            default stages are cut by cost.
-        sp: the number of ranks that share each sequence of one batch.
-        sp_mode: "ulysses" (default) or "ring".
-        tp: the number of ranks that share each layer, and a batch.
-        ep: the number of data ranks that share the experts.
-        precision: "bf16" or "fp16" for 16-bit products and gathers, with fp32 master
-            weights. dsx scales the loss itself.
-        loss_scale: under fp16, a fixed scale, or a dict of its schedule with any of
-            "initial", "window", "hysteresis", "consecutive" and "minimum".
-        frozen_weights: "int8" holds the frozen weights of linear layers so, as suits
-            the base of LoRA. This is lossy.
-        fp8_comm: weights, activations and gradients travel in fp8. This is lossy,
-            as the next three are.
-        fp8_matmul: linear layers multiply in fp8.
-        compress_grads: "int8", "int4", or "loco" for int4 with error feedback.
-        compress_weights: "int8", for the weights that ZeRO gathers.
-        host_copy: at zero=3, each host keeps the gathered weights for the backward,
-            split among its ranks. By default it does with `compress_weights`.
-        averaging: "gradients" (default). With "decentralized" the ranks average their
-            weights instead, and with "shift_one" each does so with one changing peer.
-        broadcast_buffers: as DDP's. By default buffers follow rank 0 before a forward;
-            with False each data rank keeps its own.
-        comm_hook: a function that averages a `dsx.GradientBucket`, in dsx's place.
-        bucket_mb: the size of the buckets that weights and gradients travel in; by
-            default from the model's size and the measured link.
-        memory_budget: what a rank may use, such as "40GiB". dsx computes again,
-            chunks and offloads as little as meets it, and keeps gathered weights with
-            what is left.
-        recompute: "auto" (default) for what the budget or the model's own
-            checkpointing asks, "none", or "full".
-        offload: any of "optimizer", "parameters" and "activations", to keep off the
-            device between their uses.
-        offload_dir: a folder on a disk, which is where a model on the CPU offloads to.
-        auto: dsx chooses whichever of zero, shard_size, schedule, sp_mode, ep and
-            recomputation are not given, by predicted time and memory.
-        example: the data of one whole step, over all ranks: a dict of the model's
-            keywords, or a list of them for `dsx.forward_backward`. With it, `auto`
-            also chooses pp, sp and tp, and so the number of data ranks.
-        cluster: what `auto` plans for: a preset such as "h100", or a file from
-            `dsx calibrate`. By default it measures the ranks at hand.
-        weights: safetensors files or a model's folder, for a model on the meta device.
-            Without it, the model's initialisers give the values.
-        fullgraph: a graph break is an error. By default the module runs eagerly.
-        cuda_graphs: on a GPU, steps of a shape that repeats are replayed as graphs.
-        transport: "auto" (default), "nccl", "shm" or "gloo".
-        timeout: how many seconds to wait for another rank; 1800 by default.
-        dump_dir: a folder for the IR after each phase.
     """
     if not isinstance(model, torch.nn.Module):
         raise Error(f"dsx.compile takes a torch.nn.Module, not {type(model).__name__}")
@@ -147,7 +93,8 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
     if chosen.tp > 1 or chosen.auto:
         own = chosen.transport == "gloo" or has_spare_cores()
         background = all(ranks.exchange(own, "the kind of transport"))
-        chosen = dataclasses.replace(chosen, background_transport=background)
+        chosen = chosen.replace(background_transport=background)
+    step_hooks.install()
     engine = Engine(model, survey(model, chosen, ranks), ranks, file)
     entry.install(engine)
     engine.startup.after_layout(lambda: _schedule_loss_scale(engine))
@@ -165,6 +112,11 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
     divergence.attach(engine)
     autograd_requests.watch()
     return model
+
+
+compile.__doc__ = f"{compile.__doc__}\n    Options:\n" + "".join(
+    f"        {name}: {keyword.help}.\n" for name, keyword in KEYWORDS.items()
+)
 
 
 def data_shard(model: torch.nn.Module) -> tuple[int, int]:

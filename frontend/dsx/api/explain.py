@@ -40,13 +40,13 @@ class Report:
     weight_bytes: int
     gradient_bytes: int
     deferred_bytes: int
-    frame_bytes: int
+    activation_bytes: int
     arena_bytes: int
     """Shared by all models of the process."""
     offloaded_bytes: int
     """The weights and gradients that are off the device, and not counted above."""
     recomputed_flops: int
-    """Of the products and attention that the last call's backward computes again."""
+    """Of the matmuls and attention that the last call's backward recomputes."""
     loss_scale: float
     """1 unless the precision is fp16."""
     skipped_steps: int
@@ -82,7 +82,7 @@ def _describe_plan(engine: Engine, report: Report) -> Iterator[str]:
     parts = {
         "optimizer": "GRADIENTS" in roles,
         "parameters": "WEIGHT_COPY" in roles,
-        "activations": any(f.offloads_frames for f in graph.program.forwards),
+        "activations": any(f.offloads_activations for f in graph.program.forwards),
     }
     if chosen := ", ".join(name for name, offloaded in parts.items() if offloaded):
         place = options.offload_dir or "the host's memory"
@@ -90,10 +90,10 @@ def _describe_plan(engine: Engine, report: Report) -> Iterator[str]:
     elif options.offload and not options.offload_dir:
         yield "Offloaded: nothing, as the CPU's memory is the host's; give offload_dir"
     if report.recomputed_flops:
-        yield f"Computed again in a backward: {report.recomputed_flops:.3g} FLOPs"
+        yield f"Recomputed in a backward: {report.recomputed_flops:.3g} FLOPs"
     if engine.budget is not None:
-        demand = graph.count_demand(graph.batch._replace(sizes=graph.last_symbols))
-        terms = ", ".join(f"{k} {format_bytes(v)}" for k, v in demand._asdict().items())
+        usage = graph.count_memory(graph.batch._replace(sizes=graph.last_symbols))
+        terms = ", ".join(f"{k} {format_bytes(v)}" for k, v in usage._asdict().items())
         limit = format_bytes(engine.budget.limit)
         yield f"Budget: {limit}; the last call needs {terms}"
 
@@ -106,7 +106,7 @@ def _describe_function(
     arena = format_bytes(executable.arena_bytes(function.name, symbols))
     yield f"  {title}: arena {arena}, {len(collectives)} collectives"
     for label, axis, size, condition, source in collectives:
-        line = f"    {label} over {program.axis_names[axis]}, {format_bytes(size)}"
+        line = f"    {label} over {program.mesh[axis].name}, {format_bytes(size)}"
         if condition is not None:
             kind = function.conditions[condition].kind
             line += f", {_CONDITIONS.get(kind, kind)}"
@@ -199,7 +199,7 @@ def _describe(engine: Engine, report: Report) -> Iterator[str]:
         ("weights", report.weight_bytes),
         ("gradients", report.gradient_bytes),
         ("deferred gradients", report.deferred_bytes),
-        ("frames (saved for backward)", report.frame_bytes),
+        ("saved activations", report.activation_bytes),
         ("arena (of the whole process)", report.arena_bytes),
         ("offloaded weights, gradients", report.offloaded_bytes),
     ):
@@ -265,10 +265,10 @@ def explain(
     weights = [held for bucket in buckets for held in (bucket.weights, bucket.copy)]
     errors = engine.parameters.list_carried() if engine.parameters else []
     scale = engine.parameters.loss_scale if engine.parameters else None
-    frames = engine.context.frames.values() if engine.context else []
-    gradients, flops = [bucket.gradients for bucket in buckets], 0
+    pools = engine.context.activations.values() if engine.context else []
+    gradients, flops = [bucket.gradients.reduced for bucket in buckets], 0
     if (last := engine.last.graph) is not None:
-        flops = last.program.executable.recomputed_flops(last.last_symbols)
+        flops = round(last.program.executable.recomputed_flops(last.last_symbols))
     report = Report(
         compiles=engine.cache.compiles,
         variants=sum(len(graph.variants) - 1 for graph in engine.cache.graphs),
@@ -278,8 +278,8 @@ def explain(
         if weights
         else sum(p.nbytes for p in model.parameters()),
         gradient_bytes=_count_bytes([*gradients, *errors]),
-        deferred_bytes=_count_bytes(bucket.deferred for bucket in buckets),
-        frame_bytes=sum(pool.nbytes for pool in frames),
+        deferred_bytes=_count_bytes(bucket.gradients.deferred for bucket in buckets),
+        activation_bytes=sum(pool.nbytes for pool in pools),
         arena_bytes=count_arena_bytes(engine.ranks.device),
         offloaded_bytes=_count_bytes([*weights, *gradients], offloaded=True),
         recomputed_flops=flops,

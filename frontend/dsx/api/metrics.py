@@ -5,7 +5,6 @@ tensor's value or the system waits until someone asks.
 """
 
 import dataclasses
-import functools
 import resource
 import time
 import weakref
@@ -14,10 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer
 
 from dsx.distributed.ranks import Ranks
 from dsx.model.engine import Engine, get_engine
+from dsx.state import step_hooks
+from dsx.state.step_hooks import Turn
 
 
 @dataclasses.dataclass
@@ -80,7 +81,7 @@ class _Meter:
         self.current.tokens += tokens
 
     def note_step(self, optimizer: Optimizer) -> None:
-        held = (id(p) for group in optimizer.param_groups for p in group["params"])
+        held = map(id, step_hooks.list_stepped(optimizer))
         if not self._has_calls or self._parameters.isdisjoint(held):
             return
         assert self.current is not None
@@ -95,20 +96,15 @@ class _Meter:
 _meters = weakref.WeakKeyDictionary[Engine, _Meter]()
 
 
-def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+@step_hooks.at(Turn.REPORT)
+def _after_step(optimizer: Optimizer) -> None:
     for meter in _meters.values():
         meter.note_step(optimizer)
-
-
-@functools.cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_post_hook(_after_step)
 
 
 def attach(engine: Engine) -> None:
     _meters[engine] = meter = _Meter(engine.model, engine.ranks)
     engine.listeners.calls.append(meter.note_call)
-    _watch_optimizers()
 
 
 def note_grad_norm(model: torch.nn.Module, norm: torch.Tensor | float) -> None:

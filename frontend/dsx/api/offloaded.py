@@ -28,7 +28,12 @@ def _list_storages(
     if engine.parameters is not None:
         found += engine.parameters.list_carried()
         for bucket in engine.parameters.buckets:
-            found += [bucket.weights, bucket.copy, bucket.gradients, bucket.deferred]
+            found += [
+                bucket.weights,
+                bucket.copy,
+                bucket.gradients.reduced,
+                bucket.gradients.deferred,
+            ]
     if optimizer is not None:
         found += tree_leaves(list(optimizer.state.values()))
     storages = {}

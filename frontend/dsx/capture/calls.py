@@ -10,7 +10,7 @@ import contextlib
 import copy
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -56,9 +56,17 @@ class OwnFaultError(Exception):
     """Eager PyTorch refuses the call too, with the cause of this."""
 
 
+class Recording(NamedTuple):
+    """What is needed only once no graph is being followed."""
+
+    inference: Inference
+    on_start: Callable[[], None]
+    # Gives the results of the step of an eager module.
+    survey: Callable[[Step, list[Meta], Callable[[Expression], Any]], Inferred]
+
+
 class Calls:
-    """`fits` are the graphs that it may follow, and `on_recording` hears when it has
-    stopped. `survey` gives the results of the step of an eager module."""
+    """`fits` are the graphs that it may follow."""
 
     def __init__(
         self,
@@ -68,9 +76,7 @@ class Calls:
         indices: dict[str, int],
         fits: Sequence[Fit],
         owner: Owner,
-        inference: Inference,
-        on_recording: Callable[[], None],
-        survey: Callable[[Step, list[Meta], Callable[[Expression], Any]], Inferred],
+        recording: Recording,
     ) -> None:
         self.model, self.device, self.owner = model, device, owner
         self.values: list[Tensor] = []
@@ -82,14 +88,11 @@ class Calls:
         # Why it has stopped following.
         self.reason: str | None = None
         self._fits = fits
-        self._arguments = {id(tensor): name for name, tensor in arguments.items()}
-        self._inference = inference
-        self._on_recording = on_recording
-        self._survey = survey
+        # By id: the arguments, and while it records the parameters and buffers too.
+        self._names = {id(t): (Source.ARGUMENT, n) for n, t in arguments.items()}
+        self._recording = recording
         # The followed steps to which this call gave other numbers or functions.
         self._latest: dict[int, Step] = {}
-        self._parameters: dict[int, str] = {}
-        self._buffers: dict[int, str] = {}
         if fits:
             self._follow(fits[0])
 
@@ -130,7 +133,9 @@ class Calls:
         return number >= 0 and self.log.values[number].source is Source.COMPUTED
 
     def is_argument(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._arguments
+        return (
+            id(tensor) in self._names and self._names[id(tensor)][0] is Source.ARGUMENT
+        )
 
     def count_references(self, number: int) -> int:
         """To a stand-in, other than ours."""
@@ -225,9 +230,11 @@ class Calls:
         """Goes on with a log of its own."""
         if self.scopes.is_ready:
             return
-        self._on_recording()
-        self._parameters = {id(p): name for name, p in self.model.named_parameters()}
-        self._buffers = {id(b): name for name, b in self.model.named_buffers()}
+        self._recording.on_start()
+        for name, parameter in self.model.named_parameters():
+            self._names[id(parameter)] = Source.PARAMETER, name
+        for name, buffer in self.model.named_buffers():
+            self._names.setdefault(id(buffer), (Source.HELD, name))
         steps = [self.get_step(position).copy() for position in range(self.position)]
         if self.fit is not None:
             self.reason = "the forward ends sooner, or keeps other tensors"
@@ -275,13 +282,12 @@ class Calls:
             return self.log.values[number]
         tensor = self.values[number]
         meta = Meta.of(tensor)._replace(is_leaf=tensor.is_leaf)
-        if name := self._parameters.get(id(tensor)):
-            return Value(meta.with_shape(meta.shape), Source.PARAMETER, number, name)
-        if name := self._arguments.get(id(tensor)):
-            return Value(meta, Source.ARGUMENT, number, name)
-        if self._is_alias_of_stand_in(tensor):
+        source, name = self._names.get(id(tensor), (Source.HELD, None))
+        if source is Source.PARAMETER:
+            meta = meta.with_shape(meta.shape)
+        elif source is Source.HELD and self._is_alias_of_stand_in(tensor):
             raise EscapedError
-        return Value(meta, Source.HELD, number, self._buffers.get(id(tensor)))
+        return Value(meta, source, number, name)
 
     def _is_alias_of_stand_in(self, tensor: Tensor) -> bool:
         try:
@@ -315,11 +321,13 @@ class Calls:
     def _infer(self, step: Step) -> Inferred:
         metas = [self.log.values[number].meta for number in step.reads]
         if step.kind is Kind.EAGER:
-            return self._survey(step, metas, self.log.read_size)
+            return self._recording.survey(step, metas, self.log.read_size)
         if step.name == "register_hook":
             return Inferred(None, metas, [0], [], False)
         try:
-            return self._inference.infer(step, metas, self.log.read_size, self.device)
+            return self._recording.inference.infer(
+                step, metas, self.log.read_size, self.device
+            )
         except KNOWN:
             raise
         except Exception:

@@ -114,14 +114,10 @@ def plan_ending(
         *([(ending.loss, "loss")] if ending.loss is not None else []),
         *outputs.items(),
     ]
-    finished = Finished(calls.model, device, log, listed, ending.loss is not None)
     order = list(request.tensors)
+    sources = collections.defaultdict[Source, list[int]](list)
     for number, value in enumerate(values):
-        if value.source is Source.PARAMETER:
-            finished.parameters[number] = calls.values[number]
-        elif value.source is Source.ARGUMENT:
-            finished.arguments.append(number)
-    finished.arguments.sort(key=lambda number: order.index(values[number].name or ""))
+        sources[value.source].append(number)
     roots = {
         values[number].root
         for step in log.steps
@@ -130,12 +126,21 @@ def plan_ending(
         and values[number].meta.requires_grad
         and step.kind is Kind.OP
     }
-    finished.replaced = [
-        n for n in sorted(roots) if values[n].source is not Source.COMPUTED
-    ]
-    finished.ending, finished.uncomputed = ending, uncomputed
-    finished.views = sorted(views)
-    return finished
+    return Finished(
+        calls.model,
+        device,
+        log,
+        listed,
+        loss_only=ending.loss is not None,
+        parameters={n: calls.values[n] for n in sources[Source.PARAMETER]},
+        arguments=sorted(
+            sources[Source.ARGUMENT], key=lambda n: order.index(values[n].name or "")
+        ),
+        replaced=sorted(roots.difference(sources[Source.COMPUTED])),
+        ending=ending,
+        uncomputed=uncomputed,
+        views=sorted(views),
+    )
 
 
 @dataclass(eq=False)
@@ -159,9 +164,10 @@ class Call:
         self.graph, self.symbols = graph, self.fit.symbols
         replaced = graph.call.replaced
         self.inputs = [
-            values[n].clone() if n in replaced else values[n] for n in graph.tensors
+            values[n].clone() if n in replaced else values[n]
+            for n in graph.inputs.tensors
         ]
-        for position, slot, dtype in graph.numbers:
+        for position, slot, dtype in graph.inputs.numbers:
             number = self.calls.get_step(position).get(slot)
             if type(number) is Symbolic:
                 number = evaluate(number.expression, self.calls.read_size)
@@ -172,12 +178,12 @@ class Call:
 
     def _check_overlap(self) -> None:
         graph = self.graph
-        if not graph.assigned or self.inputs[0].is_meta:
+        if not graph.inputs.assigned or self.inputs[0].is_meta:
             return
         memory = list(map(find_storage, self.inputs))
-        for index in graph.assigned:
+        for index in graph.inputs.assigned:
             if self.inputs[index].numel() and memory.count(memory[index]) > 1:
-                name = graph.call.log.values[graph.tensors[index]].name
+                name = graph.call.log.values[graph.inputs.tensors[index]].name
                 raise Error(
                     f"the forward changes `{name or 'a held tensor'}` in place, and "
                     "another input shares its memory; pass a clone"
@@ -190,7 +196,9 @@ class Call:
     def has_effects(self) -> bool:
         """Whether a tensor that outlives the call still waits for the graph."""
         return bool(
-            self.list_pending() or self.graph.assigned or self.graph.call.replaced
+            self.list_pending()
+            or self.graph.inputs.assigned
+            or self.graph.call.replaced
         )
 
     def show_shapes(self) -> None:

@@ -110,7 +110,7 @@ class Interceptor(TorchFunctionMode):
         on_break: Callable[[Exception, bool], None],
     ) -> None:
         super().__init__()
-        self.calls, self.eager_modules = calls, modules.paths
+        self.calls, self._modules = calls, modules
         self.is_busy = False
         self.observer: Observer | None = None
         self.stop: BaseException | None = None
@@ -119,7 +119,7 @@ class Interceptor(TorchFunctionMode):
             torch._C._dispatch_tls_local_include_set(),
             torch._C._dispatch_tls_local_exclude_set(),
         )
-        self._modules, self._reader, self._watch = modules, reader, watch
+        self._reader, self._watch = reader, watch
         self._on_break = on_break
         self._keeps_terms = keeps_terms
         self._settings = _read_settings()
@@ -128,6 +128,10 @@ class Interceptor(TorchFunctionMode):
         # change unseen. Ops on them alone run at once, and a step gets a copy.
         self._lent: set[int] = set()
         self._constructors = Constructors()
+
+    @property
+    def eager_modules(self) -> dict[int, str]:
+        return self._modules.paths
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:

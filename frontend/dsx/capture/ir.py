@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -38,6 +38,8 @@ def product(sizes: Iterable[Size]) -> Size:
 class Type(NamedTuple):
     dtype: torch.dtype
     shape: Shape
+    # The mesh axes over which its first dimension is split.
+    axes: tuple[str, ...] = ()
 
 
 class Operand(NamedTuple):
@@ -69,16 +71,16 @@ class Builder(Protocol):
 class Value:
     """A tensor. Its operators add ops, and take numbers for constants."""
 
-    __slots__ = ("builder", "dtype", "op", "shape")
+    __slots__ = ("axes", "builder", "dtype", "op", "shape")
 
     def __init__(self, builder: Builder, op: Op, type: Type) -> None:
         self.builder = builder
         self.op = op
-        self.dtype, self.shape = type
+        self.dtype, self.shape, self.axes = type
 
     @property
     def type(self) -> Type:
-        return Type(self.dtype, self.shape)
+        return Type(self.dtype, self.shape, self.axes)
 
     @property
     def rank(self) -> int:
@@ -153,6 +155,7 @@ class Parameter(NamedTuple):
 class Module:
     parameters: list[Parameter]
     functions: list[Function]
+    mesh: Sequence[tuple[str, int]] = ()
 
 
 def needed(ops: list[Op], roots: Iterable[Op]) -> list[Op]:

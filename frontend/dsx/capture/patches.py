@@ -39,7 +39,9 @@ class Listener(Protocol):
     # Set while dsx's own code runs, and once the call has turned eager.
     is_busy: bool
     # The paths of the eager modules, by their ids.
-    eager_modules: dict[int, str]
+
+    @property
+    def eager_modules(self) -> dict[int, str]: ...
 
     def check_generators(self) -> None: ...
     def call_eager_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any: ...

@@ -76,7 +76,9 @@ def _factor(size: ir.Size) -> str:
 
 
 def _type(type: ir.Type) -> str:
-    return f"{_element(type.dtype)}[{', '.join(map(_size, type.shape))}]"
+    splits = ", ".join(f"{axis}: split 0" for axis in type.axes)
+    layout = f"{{{splits}}}" if splits else ""
+    return f"{_element(type.dtype)}[{', '.join(map(_size, type.shape))}]{layout}"
 
 
 def _string(text: str) -> str:
@@ -193,7 +195,9 @@ def print_function(function: ir.Function) -> str:
 
 def print_module(module: ir.Module) -> tuple[str, str]:
     """The text up to the last parameter, and the rest. Buckets go in between."""
-    head = ["module attributes {dsx.format = 1 : i64} {"]
+    axes = ", ".join(f"{name} = {size}" for name, size in module.mesh)
+    mesh = f", dsx.mesh = #dsx.mesh<{axes}>" if axes else ""
+    head = [f"module attributes {{dsx.format = 1 : i64{mesh}}} {{"]
     for name, type, frozen in module.parameters:
         flag = " {frozen}" if frozen else ""
         head.append(f"  dsx.parameter {symbol(name)}{flag} : {_type(type)}")

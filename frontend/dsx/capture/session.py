@@ -8,6 +8,7 @@ stopped and run again only if all that it has done can be taken back.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ import torch
 from torch import nn
 
 from dsx.capture.breaks.policy import Break, Breaks
-from dsx.capture.calls import Calls
+from dsx.capture.calls import Calls, Recording
 from dsx.capture.eager_modules import EagerModules
 from dsx.capture.ending import FAILED, Call, plan_ending
 from dsx.capture.evaluation import materialize, settle
@@ -47,7 +48,7 @@ from dsx.capture.signals import (
 from dsx.capture.sizes import History
 from dsx.capture.trace import Ending
 from dsx.capture.tracked import Owner
-from dsx.capture.watch import Watch
+from dsx.capture.watch import ReadState, Watch
 from dsx.errors import Error
 from dsx.native import runtime
 
@@ -92,24 +93,24 @@ def break_running_call(why: str) -> None:
         interceptor.break_here(why)
 
 
-class Session:
-    """`breaks` gains the modules that it finds to need eager PyTorch, and with
+class Attempt(NamedTuple):
+    """`breaks` gains the modules that are found to need eager PyTorch, and with
     `fullgraph` such a module is an error."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        device: torch.device,
-        request: Request,
-        fits: Sequence[Fit],
-        memory: Memory,
-        breaks: Breaks,
-        fullgraph: bool,
-        host: Host,
-    ) -> None:
-        self._model, self._device, self._request = model, device, request
-        self._memory, self._breaks, self._host = memory, breaks, host
-        self._fullgraph, self._has_fits = fullgraph, bool(fits)
+    model: nn.Module
+    device: torch.device
+    request: Request
+    fits: Sequence[Fit]
+    memory: Memory
+    breaks: Breaks
+    fullgraph: bool
+    host: Host
+
+
+class Session:
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        model, device, request, fits, memory, breaks, fullgraph, _ = attempt
         self._modes = Modes.current(device.type)
         self._is_inference = torch.is_inference_mode_enabled()
         paths = breaks.list_modules()
@@ -120,17 +121,14 @@ class Session:
         self._modules = EagerModules(
             model, device, breaks, paths, request.loss_only, self._watch
         )
-        self._owner = Owner()
         self._calls = Calls(
             model,
             device.type,
             request.tensors,
             memory.indices,
             fits,
-            self._owner,
-            memory.inference,
-            self._start_recording,
-            self._modules.survey,
+            Owner(),
+            Recording(memory.inference, self._start_recording, self._modules.survey),
         )
         self._reader = Reader(self._calls, fullgraph)
         self._interceptor = Interceptor(
@@ -151,13 +149,11 @@ class Session:
         """The output and its call, which has yet to run. None if it has been undone,
         and is to be tried again with the new breaks."""
         outer = getattr(_active, "interceptor", None)
-        _active.interceptor, self._owner.freeze = (
-            self._interceptor,
-            self._interceptor.freeze,
-        )
+        _active.interceptor = self._interceptor
+        self._calls.owner.listen(self._interceptor.freeze)
         try:
             with self._eager, self._deferred:
-                self._deferred.enter_context(self._host.deferring())
+                self._deferred.enter_context(self._attempt.host.deferring())
                 # What is still referred to must not depend on when the collector runs.
                 self._deferred.enter_context(without_collector())
                 with contextlib.suppress(Stop):
@@ -167,12 +163,13 @@ class Session:
                     raise self._interceptor.stop
                 return None
         finally:
-            _active.interceptor, self._owner.freeze = outer, None
+            _active.interceptor = outer
+            self._calls.owner.listen(None)
             # Or cycles would keep the batch until the collector runs.
             vars(self).clear()
 
     def _give_up(self, undoes: bool) -> None:
-        self._owner.freeze = None
+        self._calls.owner.listen(None)
         self._calls.scopes.stack.clear()
         if undoes and self._watch is not None:
             self._watch.undo()
@@ -202,12 +199,12 @@ class Session:
         )
 
     def _run_python(self) -> tuple[Any, Weighted | None]:
-        interceptor, request = self._interceptor, self._request
+        interceptor, request = self._interceptor, self._attempt.request
         try:
             with self._patches, interceptor.installed():
-                if not self._has_fits:
+                if not self._attempt.fits:
                     self._calls.stop_following()
-                elif interceptor.eager_modules:
+                elif self._modules.paths:
                     self._patches.enter_context(patch_modules(interceptor))
                 if self._watch is not None:
                     self._patches.enter_context(request.echo.listening())
@@ -219,7 +216,7 @@ class Session:
                 interceptor.check_generators()
                 if not request.loss_only or interceptor.observer is not None:
                     return output, None
-                inference, working = self._memory.inference, interceptor.working
+                inference, working = self._attempt.memory.inference, interceptor.working
                 return weigh_stand_ins(output, self._calls, request, inference, working)
         except Exception as error:
             if interceptor.observer is not None:
@@ -233,13 +230,17 @@ class Session:
                 )
                 attribute(refusal, self._calls.scopes.find_path(error))
                 self._break(refusal, False)
-            self._give_up(undoes=self._host.eager is None)
+            self._give_up(undoes=self._attempt.host.eager is None)
             raise
 
     def _conclude(
         self, output: Any, loss: int | None, weighted: Weighted | None
     ) -> Call:
-        calls, request, memory = self._calls, self._request, self._memory
+        calls, request, memory = (
+            self._calls,
+            self._attempt.request,
+            self._attempt.memory,
+        )
         self._modules.find_assigned()
         ending = Ending(loss, calls.follower.list_live(), request.wants_cache)
         count = calls.position + 1
@@ -249,18 +250,19 @@ class Session:
         fit = calls.fit if is_known else None
         if fit is None:
             calls.stop_following()
-            memory.numbers.mark_variables(calls.log, self._has_fits)
+            memory.numbers.mark_variables(calls.log, bool(self._attempt.fits))
             self._modules.check_state(calls)
             fit = calls.find_equal(ending)
         if fit is None:
-            finished = plan_ending(calls, request, self._device, ending, output)
-            finished.terms = weighted.terms if weighted else None
-            if self._modules.has_calls and self._watch is not None:
-                finished.read_state = self._watch.list_reads()
-            fit = build_graph(
-                finished, request.tensors, memory.shapes, self._breaks.static
+            watch = self._watch if self._modules.has_calls else None
+            finished = dataclasses.replace(
+                plan_ending(calls, request, self._attempt.device, ending, output),
+                terms=weighted.terms if weighted else None,
+                read_state=watch.list_reads() if watch else ReadState(),
             )
-            fit.graph.remarks += self._reader.remarks
+            static, remarks = self._attempt.breaks.static, self._reader.remarks
+            fit = build_graph(finished, request.tensors, memory.shapes, static)
+            fit.graph.remarks.extend(remarks)
         return Call(
             fit,
             calls,
@@ -272,25 +274,29 @@ class Session:
         )
 
     def _start_recording(self) -> None:
-        self._deferred.enter_context(self._host.recording())
+        self._deferred.enter_context(self._attempt.host.recording())
         interceptor = self._interceptor
         interceptor.watch_generators()
         # Only now if that is possible: it makes Python forget what it knows of modules.
-        if self._is_running and not (self._has_fits and interceptor.eager_modules):
+        if self._is_running and not (self._attempt.fits and self._modules.paths):
             self._patches.enter_context(patch_modules(interceptor))
 
     def _break(
         self, error: Exception, is_resumable: bool, kept: Sequence[int] = ()
     ) -> None:
         """`kept` are tensors that are wanted, though nothing refers to them."""
-        calls, breaks, halt = self._calls, self._breaks, self._interceptor.halt
+        calls, breaks, halt = self._calls, self._attempt.breaks, self._interceptor.halt
         with self._interceptor.working():
             with contextlib.suppress(Exception):
                 calls.stop_following()
             attribute(error, calls.scopes.get_path(), locate(""))
             reason = quote(error) + explain(error)
-            if self._fullgraph:
-                halt(Error(f"cannot capture {type(self._model).__name__}: {reason}"))
+            if self._attempt.fullgraph:
+                halt(
+                    Error(
+                        f"cannot capture {type(self._attempt.model).__name__}: {reason}"
+                    )
+                )
             if isinstance(error, UnfitError):
                 found = breaks.widen(error.path, error.why)
             else:
@@ -302,7 +308,7 @@ class Session:
             obstacle = (
                 self._watch.opaque if self._watch else "it began as an earlier one"
             )
-            if self._host.eager is None or (obstacle is None and not goes_on):
+            if self._attempt.host.eager is None or (obstacle is None and not goes_on):
                 halt(Stop())
             if not is_resumable:
                 remedy = "repeat it, and it will run that eagerly"
@@ -318,11 +324,13 @@ class Session:
             self._turn_eager(found, kept)
 
     def _turn_eager(self, cause: Break, kept: Sequence[int]) -> None:
-        calls, request = self._calls, self._request
-        assert self._host.eager is not None
+        calls, request = self._calls, self._attempt.request
+        assert self._attempt.host.eager is not None
         self._patches.close()
         self._deferred.close()
-        observer = Observer(self._model, request, self._owner, self._memory.inference)
+        observer = Observer(
+            self._attempt.model, request, calls.owner, self._attempt.memory.inference
+        )
         self._interceptor.turn_eager(observer)
         kept = [*kept, *(list_kept(calls.log) if request.loss_only else ())]
         with (
@@ -331,7 +339,7 @@ class Session:
             torch.inference_mode(self._is_inference),
         ):
             self._modes.apply(calls.device)
-            weights = self._eager.enter_context(self._host.eager(cause))
+            weights = self._eager.enter_context(self._attempt.host.eager(cause))
             self._modules.find_assigned()
             real = materialize(calls, weights, kept)
             self._modules.restore()

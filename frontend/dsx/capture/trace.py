@@ -71,6 +71,15 @@ class _Tensors(dict[int, Tensor]):
         return self._get_weight(number)
 
 
+class Inputs(NamedTuple):
+    """A graph's are these tensors, and then the variable numbers of these steps."""
+
+    tensors: list[int]
+    numbers: list[tuple[int, int | str, torch.dtype]]
+    # The indices of those that it writes to.
+    assigned: list[int]
+
+
 class Trace:
     """Blocks of the classes `inline` get no function. Sizes that `static` modules are
     given become static, and with `settles` so do quotients that the Python asks for."""
@@ -92,10 +101,7 @@ class Trace:
         self.sites: list[Site] = []
         # Of the arguments.
         self.shapes: list[list[Any]] = []
-        # The inputs are these tensors, and then the variable numbers of these steps.
-        self.tensors: list[int] = []
-        self.numbers: list[tuple[int, int | str, torch.dtype]] = []
-        self.assigned: list[int] = []
+        self.inputs = Inputs([], [], [])
         self.outputs: list[Tensor] = []
         self.differentiable: list[bool] = []
         self.answers: dict[int, tuple[Any, ...]] = {}
@@ -133,9 +139,9 @@ class Trace:
         read = {number for step in steps for number in step.reads}
         read.update(number for number, _ in call.outputs)
         held = [n for n in sorted(read) if log.values[n].source is Source.HELD]
-        self.tensors = call.arguments + held
+        self.inputs.tensors.extend(call.arguments + held)
         tensors = _Tensors(lambda n: self.fakes.get_weight(call.parameters[n]))
-        for number in self.tensors:
+        for number in self.inputs.tensors:
             value, shared = log.values[number], number not in shapes
             meta = value.first_meta
             shape = meta.shape if shared else shapes[number]
@@ -153,7 +159,7 @@ class Trace:
                 value = evaluate(getattr(given, "expression", given), log.read_size)
                 dtype = find_number_dtype(log, step, value)
                 meta = Meta((), (), dtype, self.call.device, False)
-                self.numbers.append((position, slot, dtype))
+                self.inputs.numbers.append((position, slot, dtype))
                 fake = self.fakes.add_input(None, meta, (), shared=True)
                 numbers.setdefault(position, []).append(fake)
         return numbers
@@ -185,7 +191,7 @@ class Trace:
         for index, fake in enumerate(self.fakes.inputs):
             if (storage := self.recorder.slot(fake).storage).writes:
                 self.recorder.emit("dsx.assign", [storage.value, index])
-                self.assigned.append(index)
+                self.inputs.assigned.append(index)
 
     def _record_backward(self) -> None:
         wanted = [torch.is_grad_enabled() and t.requires_grad for t in self.outputs]

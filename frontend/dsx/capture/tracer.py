@@ -16,7 +16,7 @@ from dsx.capture.graph import Fit, Graph
 from dsx.capture.modes import find_listener, without_listeners
 from dsx.capture.observer import Observer
 from dsx.capture.request import Request
-from dsx.capture.session import EagerResult, Host, Memory, Session
+from dsx.capture.session import Attempt, EagerResult, Host, Memory, Session
 from dsx.capture.tracked import Owner
 from dsx.capture.whole_graph import WholeGraph
 from dsx.errors import Error
@@ -91,18 +91,18 @@ class Tracer:
     ) -> tuple[Any, Call] | EagerResult | Break:
         breaks = self._get_breaks(request.loss_only)
         device = find_device(self._model, list(request.tensors.values()))
+        attempt = Attempt(
+            self._model,
+            device,
+            request,
+            fits,
+            self._memory,
+            breaks,
+            self._fullgraph,
+            host,
+        )
         while (whole := breaks.take_whole()) is None:
-            session = Session(
-                self._model,
-                device,
-                request,
-                fits,
-                self._memory,
-                breaks,
-                self._fullgraph,
-                host,
-            )
-            if (found := session.run()) is not None:
+            if (found := Session(attempt).run()) is not None:
                 return found
         return whole
 
@@ -112,12 +112,12 @@ class Tracer:
         observer = Observer(self._model, request, owner, self._memory.inference)
         if not request.loss_only:
             return EagerResult(request.run(), observer)
-        owner.freeze = observer.note_length
+        owner.listen(observer.note_length)
         try:
             with observer:
                 return EagerResult(request.run(), observer)
         finally:
-            owner.freeze = None
+            owner.listen(None)
 
     def rehearse(self, request: Request) -> Fit:
         """A graph for the call, which is then taken back."""

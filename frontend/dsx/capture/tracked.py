@@ -33,6 +33,9 @@ class Owner:
         # Hears of each size that is turned into a plain number, while the call lasts.
         self.freeze = freeze
 
+    def listen(self, freeze: Callable[[Any], None] | None) -> None:
+        self.freeze = freeze
+
 
 class Tracked:
     origin: tuple[Owner, Expression]

@@ -161,14 +161,16 @@ class Watch:
         self._classes: set[type] = set()
         self._patches = contextlib.ExitStack()
         self._thread = threading.get_ident()
-        self._model, self._code, self._arguments = model, code, arguments
-        self._device, self._is_strict = device or torch.device("cpu"), is_strict
+        # Until it is installed.
+        self._roots: Any = model, code, arguments, device or torch.device("cpu")
+        self._is_strict = is_strict
         self._given: set[int] = set()
         self._undoing: list[Callable[[], Any]] = []
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         assign = nn.Module.__setattr__
+        (model, code, arguments, device), self._roots = self._roots, None
 
         def note_assignment(module: nn.Module, name: str, value: Any) -> None:
             assign(module, name, value)
@@ -176,21 +178,20 @@ class Watch:
             if table is not None and threading.get_ident() == self._thread:
                 table.assigned.add(name)
 
-        go_back = randomness.bookmark(self._device)
+        go_back = randomness.bookmark(device)
         try:
             with self._patches, patched(nn.Module, "__setattr__", note_assignment):
-                self.reach(self._arguments, "an argument")
+                self.reach(arguments, "an argument")
                 self._given = {*self.tables, *self.series}
-                for name, module in self._model.named_modules():
+                for name, module in model.named_modules():
                     self._add_module(module, name)
                 for kind in _GLOBAL_HOOKS:
                     hooks = getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
                     self.reach(hooks, f"global {kind} hooks")
-                self.reach(self._code, "the forward")
+                self.reach(code, "the forward")
                 self._log_reads(nn.Module)
                 yield
         finally:
-            self._arguments = None
             self._undoing = [go_back, *self._list_undoing()]
 
     @contextlib.contextmanager

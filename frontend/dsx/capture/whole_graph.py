@@ -45,11 +45,16 @@ def _hand_out(
             for n, w in enumerate(weights)
         ]
     for number in range(count):
-        step = Step(torch.alias_copy, (Use(number),), {}, modes, Location("", "", 0))
-        step.result, step.reads, step.made = (
-            Use(count + number),
-            (number,),
-            (count + number,),
+        made, nowhere = count + number, Location("", "", 0)
+        step = Step(
+            torch.alias_copy,
+            (Use(number),),
+            {},
+            modes,
+            nowhere,
+            result=Use(made),
+            reads=(number,),
+            made=(made,),
         )
         log.steps.append(step)
     outputs = [(count + number, str(number)) for number in range(count)]
@@ -65,10 +70,16 @@ class WholeGraph(Graph):
         trace = Trace(_hand_out(model, self.slots.parameters, device), (), ())
         trace.run([])
         super().__init__(trace, [])
-        self.has_breaks = True
         self.cause = cause
         self.seconds: float | None = None
         self._description = _describe_call(model, request)
+
+    @property
+    def has_breaks(self) -> bool:
+        return True
+
+    def note_time(self, seconds: float) -> None:
+        self.seconds = seconds
 
     def note_cause(self, cause: Break) -> None:
         """A later call has had to run this way."""

@@ -19,7 +19,7 @@ from dsx.checkpoint.folder import MANIFEST, make_path
 from dsx.checkpoint.permissions import Permissions
 from dsx.checkpoint.stored import StoredTensor
 from dsx.errors import Error
-from dsx.native import memory
+from dsx.native import memory, runtime
 from dsx.state import int8
 from dsx.state.meta import recorder
 from dsx.state.names import list_state
@@ -29,11 +29,9 @@ _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def _parse_size(text: str) -> int:
-    found = re.fullmatch(r"(\d+\.?\d*) *(?:([KMGT])(I?))?B?", text.strip().upper())
-    if found:
-        power = " KMGT".index(found[2] or " ")
-        size = int(float(found[1]) * (1024 if found[3] else 1000) ** power)
-    if not found or size < 1:
+    # A bare K, M, G or T counts in thousands.
+    size = runtime.parse_bytes(re.sub(r"(?i)(?<=[kmgti])$", "B", text.strip()))
+    if not size:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 5GB or 1GiB")
     return size
 

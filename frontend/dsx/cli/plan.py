@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import numbers
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -9,31 +10,15 @@ from typing import Any
 from dsx.capture import capture
 from dsx.cli.hub_models import build_model, make_batch
 from dsx.errors import Error
+from dsx.options.keywords import COMPILER_OPTIONS, KEYWORDS
 from dsx.planning import page, planner_client, text
 
 _DEFAULT_TOKENS = 2048
 # Any of these makes a layout.
-_LAYOUT: dict[str, Any] = {
-    "zero": int,
-    "shard_size": int,
-    "dp": int,
-    "pp": int,
-    "schedule": str,
-    "tp": int,
-    "sp": int,
-    "sp_mode": str,
-    "ep": int,
-}
-_SETTINGS: dict[str, Any] = {
-    "recompute": str,
-    "memory_budget": str,
-    "offload": lambda parts: parts.split(","),
-    "offload_dir": str,
-    "bucket_mb": float,
-    "compress_grads": str,
-    "compress_weights": str,
-}
-_SWITCHES = ("fp8_comm", "fp8_matmul")
+_LAYOUT = ("zero", "shard_size", "dp", "pp", "schedule", "tp", "sp", "sp_mode", "ep")
+_READERS: dict[Any, type] = {numbers.Integral: int, numbers.Real: float}
+_OPTIONS = ["dp", *(n for n in KEYWORDS if COMPILER_OPTIONS.get(n) is KEYWORDS[n])]
+_OPTIONS.remove("precision")
 
 
 def _read_count(word: str) -> int:
@@ -70,16 +55,19 @@ def declare(commands: Any) -> None:
     add("--dump-dir", type=Path, help="write that layout's IR after each phase")
     layout = parser.add_argument_group("a layout to judge, as dsx.compile takes it")
     settings = parser.add_argument_group("other options of dsx.compile")
-    for group, options in ((layout, _LAYOUT), (settings, _SETTINGS)):
-        for name, kind in options.items():
-            group.add_argument(f"--{name.replace('_', '-')}", type=kind)
+    for name in _OPTIONS:
+        (kinds, _), help, *_ = COMPILER_OPTIONS[name]
+        reading: dict[str, Any] = {"type": _READERS.get(kinds[0], str)}
+        if list in kinds:
+            reading = {"type": lambda items: items.split(",")}
+        elif bool in kinds:
+            reading = {"action": "store_true", "default": None}
+        group = layout if name in _LAYOUT else settings
+        group.add_argument(f"--{name.replace('_', '-')}", help=help, **reading)
     for stage in (1, 2, 3):
         layout.add_argument(
             f"--zero{stage}", dest="zero", action="store_const", const=stage
         )
-    for name in _SWITCHES:
-        flag = f"--{name.replace('_', '-')}"
-        settings.add_argument(flag, action="store_true", default=None)
     parser.set_defaults(run=_run)
 
 
@@ -95,9 +83,7 @@ def _capture(source: str, tokens: int | None) -> tuple[str, int | None]:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    given = {
-        name: getattr(arguments, name) for name in (*_LAYOUT, *_SETTINGS, *_SWITCHES)
-    }
+    given = {name: getattr(arguments, name) for name in _OPTIONS}
     message = {name: value for name, value in given.items() if value is not None}
     on_gpus = planner_client.read_cluster(arguments.cluster)["target"] != "cpu"
     precision = arguments.precision or ("bf16" if on_gpus else "fp32")

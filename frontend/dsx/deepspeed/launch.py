@@ -59,7 +59,7 @@ def init_distributed(
         )
     on_cuda = get_accelerator().device_name() == "cuda"
     backend = "cpu:gloo,cuda:nccl" if on_cuda and dist_backend != "gloo" else "gloo"
-    timeout = timeout or datetime.timedelta(seconds=Options.timeout)
+    timeout = timeout or datetime.timedelta(seconds=Options().timeout)
     if init_method or world_size != -1:
         dist.init_process_group(backend, init_method, timeout, world_size, rank)
     elif is_launched():

@@ -1,13 +1,9 @@
 """Names the branch of a model that only some ranks have taken, by its parameters."""
 
-import re
 from collections.abc import Iterable
 
 from dsx.distributed.ranks import Ranks
-from dsx.errors import Error
 from dsx.units import list_names
-
-_ACTIVITY = re.compile(r"^  rank .*?, (model \d+: .*?)(?: \(collectives \w+\))?$", re.M)
 
 
 def name_branch(ranks: Ranks, gradients: Iterable[str]) -> str:
@@ -23,15 +19,3 @@ def name_branch(ranks: Ranks, gradients: Iterable[str]) -> str:
                 "branch's result by zero"
             )
     return ""
-
-
-def explain_mismatch(error: Error, ranks: Ranks, gradients: Iterable[str]) -> None:
-    """Raises a better error than that of a function's handshake, if there is one."""
-    # Only if all ranks are in that same handshake can they compare their graphs.
-    activities = _ACTIVITY.findall(str(error))
-    in_step = len(activities) > 1 and len(set(activities)) == 1
-    # A pipeline's handshakes are within a stage.
-    if not in_step or ranks.pipeline_count > 1:
-        return
-    if branch := name_branch(ranks, gradients):
-        raise Error(f"{error}{branch}") from None

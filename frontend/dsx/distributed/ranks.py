@@ -4,7 +4,6 @@ import contextlib
 import copy
 import json
 import math
-import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from dsx.distributed import connections
 from dsx.errors import Error
 from dsx.native import devices, runtime
 from dsx.native.memory import view_bytes
+from dsx.native.program import Axis
 from dsx.options import Options
 
 WORLD = -1
@@ -26,17 +26,14 @@ class Ranks:
     """Every collective here first checks that all ranks are issuing the same one."""
 
     def __init__(self, options: Options) -> None:
-        self.count = options.dp * int(options.pp) * int(options.sp) * int(options.tp)
-        self.index = 0
         self._options = options
+        self.count: int = options.dp * self.batch_sharers
+        self.index = 0
         self.device = devices.CPU
-        self.axes: tuple[tuple[str, int], ...] = ()
-        # By index in a program's mesh: the axes, then names such as "dp.sp".
-        self.axis_names: tuple[str, ...] = ()
+        # As in a program's mesh: the axes, and then groups of ranks along them.
+        self._entries: Sequence[Axis] = ()
         # The ranks that share a batch, if they have the whole model among them.
         self.replica = WORLD
-        # Data ranks then keep their own gradients.
-        self.averages_weights = options.averaging != "gradients"
         self.mesh: runtime.Mesh | None = None
         self.transports: dict[str, str] = {}
         if self.count > 1:
@@ -46,19 +43,49 @@ class Ranks:
             hosts = self._connect("all ranks", range(self.count))
             self._model = self._board.number_model()
             self.mesh = runtime.Mesh(hosts, self._model, options.timeout)
-        self.divide(options)
 
     def divide(self, options: Options) -> None:
         """Gives the ranks their parts, which may change until `arrange`."""
         self._options = options
-        self.data_count, self.pipeline_count = options.dp, int(options.pp)
-        # The neighbours that work on one batch in one stage.
-        self.team_count = int(options.sp) * int(options.tp)
-        # Those of all stages.
-        self.batch_sharers = self.pipeline_count * self.team_count
-        # The pipeline's axis is the mesh's first.
-        team = self.index // self.team_count
-        self.pipeline_index, self.data_index = divmod(team, self.data_count)
+
+    @property
+    def data_count(self) -> int:
+        return int(self._options.dp)
+
+    @property
+    def pipeline_count(self) -> int:
+        return int(self._options.pp)
+
+    @property
+    def team_count(self) -> int:
+        """The neighbours that work on one batch in one stage."""
+        return int(self._options.sp * self._options.tp)
+
+    @property
+    def batch_sharers(self) -> int:
+        """Those of all stages."""
+        return self.pipeline_count * self.team_count
+
+    @property
+    def pipeline_index(self) -> int:
+        return self.index // (self.team_count * self.data_count)
+
+    @property
+    def data_index(self) -> int:
+        return self.index // self.team_count % self.data_count
+
+    @property
+    def averages_weights(self) -> bool:
+        """Data ranks then keep their own gradients."""
+        return bool(self._options.averaging != "gradients")
+
+    @property
+    def axes(self) -> tuple[tuple[str, int], ...]:
+        return tuple(e[:2] for e in self._entries if not (e.among or e.parts))
+
+    @property
+    def axis_names(self) -> list[str]:
+        return [entry.name for entry in self._entries]
 
     def _connect(
         self, name: str, members: Sequence[int], on_host: bool = False
@@ -99,28 +126,18 @@ class Ranks:
         if self.mesh is not None and device != before:
             self.mesh.set_world(self._connect("all devices", range(self.count)))
 
-    def arrange(
-        self,
-        axes: Sequence[tuple[str, int]],
-        groups: Sequence[tuple[str, Sequence[int]]] = (),
-        joints: Sequence[str] = (),
-    ) -> None:
-        """Connects the ranks along each axis of a program's mesh, along each of its
-        joint axes, and those of each group of places in a pipeline."""
-        self.axes = tuple(axes)
-        self.axis_names = (*(name for name, _ in axes), *joints)
+    def arrange(self, entries: Sequence[Axis], is_replicated: bool = False) -> None:
+        """Connects the ranks of each entry of a program's mesh."""
+        self._entries = entries
         if self.mesh is None:
             return
-        transports: list[runtime.Transport | None] = [
-            self._connect(name, self.list_members(axis))
-            for axis, name in enumerate(self.axis_names)
+        transports = [
+            self._connect(entry.name, members) if self.index in members else None
+            for entry, members in zip(
+                entries, map(self.list_members, range(len(entries))), strict=True
+            )
         ]
-        for name, places in groups:
-            members = tuple(self.list_members(_PIPELINE)[place] for place in places)
-            inside = self.index in members
-            transports.append(self._connect(name, members) if inside else None)
-        options = self._options
-        if 1 < self.batch_sharers < self.count and (options.zero, options.ep) == (0, 1):
+        if 1 < self.batch_sharers < self.count and is_replicated:
             self.replica = len(transports)
             transports.append(self._connect("a replica", self._list_batch_sharers()))
         self.mesh.set_axes(transports)
@@ -135,25 +152,23 @@ class Ranks:
             return range(self.count)
         if axis == self.replica:
             return self._list_batch_sharers()
-        if axis >= len(self.axes):
-            return self._list_joint_members(self.axis_names[axis])
-        size = self.axes[axis][1]
+        entry = self._entries[axis]
+        if entry.among:
+            return tuple(self.list_members(_PIPELINE)[place] for place in entry.among)
+        if entry.parts:
+            return self._list_joint_members(entry)
         stride = math.prod(ranks for _, ranks in self.axes[axis + 1 :])
-        first = self.index - self.index // stride % size * stride
-        return range(first, first + size * stride, stride)
+        first = self.index - self.index // stride % entry.ranks * stride
+        return range(first, first + entry.ranks * stride, stride)
 
-    def _list_joint_members(self, name: str) -> Sequence[int]:
-        """For "dp.sp", or its levels "dp.sp%8" within a host and "dp.sp/8" across."""
-        whole, *level = re.split("([%/])", name)
-        members = [self.index]
-        for part in whole.split("."):
-            along = self.list_members(self.axis_names.index(part))
+    def _list_joint_members(self, entry: Axis) -> Sequence[int]:
+        members, in_host = [self.index], entry.host_ranks
+        for along in map(self.list_members, entry.parts):
             members = [m + other - self.index for m in members for other in along]
-        if not level:
+        if not in_host:
             return tuple(members)
-        in_host = int(level[1])
         host, place = divmod(members.index(self.index), in_host)
-        if level[0] == "/":
+        if entry.across_hosts:
             return tuple(members[place::in_host])
         return tuple(members[host * in_host : (host + 1) * in_host])
 
@@ -176,11 +191,11 @@ class Ranks:
 
     def is_first(self, among: Collection[int]) -> bool:
         """Whether this rank is first along all axes but those that `among` cover."""
-        covered = {part for axis in among for part in self.axis_names[axis].split(".")}
-        return all(
-            name in covered or self.locate(axis)[0] == 0
-            for axis, (name, _) in enumerate(self.axes)
-        )
+        covered = {
+            part for axis in among for part in self._entries[axis].parts or [axis]
+        }
+        others = set(range(len(self.axes))) - covered
+        return all(self.locate(axis)[0] == 0 for axis in others)
 
     @contextlib.contextmanager
     def sharing_errors(self) -> Iterator[None]:
@@ -277,25 +292,11 @@ class Ranks:
         if dense is not target and not dense.equal(target):
             target.copy_(dense)
 
-    def start_messages(
-        self,
-        sends: bool,
-        places: Sequence[int],
-        tensors: Sequence[torch.Tensor],
-        label: str,
-    ) -> int:
-        """Starts to send contiguous tensors to `places` in the pipeline, or to
-        receive them from one. They must live until the ticket has been awaited."""
-        assert self.mesh is not None
-        return self.mesh.start_messages(_PIPELINE, sends, places, tensors, label)
-
-    def wait(self, ticket: int) -> None:
-        assert self.mesh is not None
-        self.mesh.wait(_PIPELINE, ticket)
-
     def spread(self, tensors: Sequence[torch.Tensor], source: int, label: str) -> None:
         """Overwrites contiguous tensors with those at one place of the pipeline."""
         sends = self.pipeline_index == source
         others = [place for place in range(self.pipeline_count) if place != source]
         places = others if sends else [source]
-        self.wait(self.start_messages(sends, places, tensors, label))
+        assert self.mesh is not None
+        ticket = self.mesh.start_messages(sends, places, tensors, label)
+        self.mesh.wait(_PIPELINE, ticket)

@@ -1,6 +1,5 @@
 """What the ranks find out together about their hosts and the links between them."""
 
-import dataclasses
 import math
 import os
 import time
@@ -9,10 +8,9 @@ import torch
 
 from dsx.distributed.ranks import WORLD, Ranks
 from dsx.errors import Error
+from dsx.native import runtime
 from dsx.options import Options
 
-# A smaller model gets small buckets whatever the link.
-_SMALLEST_MEASURED = 32 << 20
 _PROBE_BYTES = 4 << 20
 
 
@@ -58,8 +56,9 @@ def survey(model: torch.nn.Module, options: Options, ranks: Ranks) -> Options:
         return options
     in_host = count_host_ranks(ranks, needed=bool(options.host_copy))
     has_two_levels = 1 < in_host < ranks.count
-    options = dataclasses.replace(options, host_ranks=in_host if has_two_levels else 0)
+    options = options.replace(host_ranks=in_host if has_two_levels else None)
     size = sum(parameter.nbytes for parameter in model.parameters())
-    if options.bucket_mb is None and size > _SMALLEST_MEASURED:
-        options = dataclasses.replace(options, link_bytes=_measure_link(ranks))
+    # A smaller model gets small buckets whatever the link.
+    if options.bucket_mb is None and size > runtime.bucket_bytes:
+        options = options.replace(link_bytes=_measure_link(ranks))
     return options

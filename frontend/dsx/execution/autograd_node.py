@@ -13,7 +13,7 @@ from dsx.execution.outputs import get_plain
 from dsx.native.memory import get_version
 from dsx.native.program import Function
 
-_FROM_FORWARD = ("INPUT", "OUTPUT", "FRAME", "MESSAGE")
+_FROM_FORWARD = ("INPUT", "OUTPUT", "ACTIVATIONS", "MESSAGE")
 
 
 def call(invocation: Invocation, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -50,7 +50,9 @@ class CompiledCall(torch.autograd.Function):
         # Set for the time of a backward that names parameters.
         ctx.request = None
         ctx.devices = [tensor.device for tensor in inputs]
-        read = {("FRAME", number) for role, number in tensors if role == "FRAME"}
+        read = {
+            ("ACTIVATIONS", number) for role, number in tensors if role == "ACTIVATIONS"
+        }
         for likely in invocation.graph.program.backwards:
             read.update(likely.positions)
         kept = {

@@ -2,14 +2,23 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from dsx.capture import Graph
 from dsx.capture.whole_graph import WholeGraph
 from dsx.distributed.agreement import digest
 from dsx.distributed.ranks import Ranks
 from dsx.execution.output_flow import OutputFlow
-from dsx.native.program import Demand, Program
-from dsx.options import Batch
+from dsx.native.program import MemoryUsage, Program
+
+
+class Batch(NamedTuple):
+    """What memory is planned for, and the plan itself if it is to be followed."""
+
+    sizes: tuple[int, ...]
+    micro_batches: int = 1
+    plan: tuple[int, ...] = ()
+
 
 Compile = Callable[[Graph, Batch, Sequence[int], str, bool], Program]
 """Given the outputs that get cotangents, a name for dumps, and whether gradients stay
@@ -85,10 +94,10 @@ class CompiledGraph:
         own = sum(each.executable.count_replayed() for each in self.variants.values())
         return own + sum(graph.count_replayed() for graph in self.tighter)
 
-    def count_demand(self, batch: Batch) -> Demand:
+    def count_memory(self, batch: Batch) -> MemoryUsage:
         """That of the rank of the pipeline that needs most."""
-        demands = self.program.demands(batch.sizes, batch.micro_batches > 1)
-        return max(demands, key=sum)
+        usages = self.program.memory_usage(batch.sizes, batch.micro_batches > 1)
+        return max(usages, key=sum)
 
     def add_tighter(self, graph: "CompiledGraph") -> None:
         self.tighter.append(graph)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dsx.distributed.agreement import Agreement
 from dsx.distributed.ranks import Ranks
 from dsx.execution.comm_hook import CommHook
-from dsx.native.memory import FramePool
+from dsx.native.memory import ActivationPool
 from dsx.native.program import Program
 from dsx.options import Options
 from dsx.state import owners
@@ -81,8 +81,8 @@ class Context:
         self.ranks, self.parameters, self.scope = ranks, parameters, scope
         self._callbacks = callbacks
         self.agreement = Agreement(ranks)
-        # By the frame's number: those of different stages differ in size.
-        self.frames = collections.defaultdict[int, FramePool](FramePool)
+        # By the binding's number: those of different stages differ in size.
+        self.activations = collections.defaultdict[int, ActivationPool](ActivationPool)
         self.comm_hook: CommHook | None = None
         self.averager: Averager | None = None
         if options.comm_hook is not None:
@@ -105,12 +105,12 @@ class Context:
         """Without `trains_all`, the script has asked for only some gradients."""
         local = self.keeps_gradients_local()
         for bucket in self.parameters.buckets:
-            bucket.is_local = local
+            bucket.gradients.note_backward(local)
         if self.averager is not None:
             self.averager.note_backward()
         if trains_all:
             self._callbacks.note_training()
 
-    def release_frames(self) -> None:
-        for pool in self.frames.values():
+    def release_activations(self) -> None:
+        for pool in self.activations.values():
             pool.release_idle()

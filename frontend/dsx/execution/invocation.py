@@ -9,8 +9,8 @@ import torch
 
 from dsx.capture.whole_graph import WholeGraph
 from dsx.distributed.agreement import Agreement
-from dsx.distributed.branches import explain_mismatch
-from dsx.errors import Error
+from dsx.distributed.branches import name_branch
+from dsx.errors import CollectiveMismatchError, Error
 from dsx.execution.compiled_graph import CompiledGraph
 from dsx.execution.context import Context
 from dsx.execution.eager.callbacks import EagerRun
@@ -36,7 +36,6 @@ class Invocation:
     ) -> None:
         self.context = context
         self._parameters = context.parameters
-        self._buckets = context.parameters.buckets
         self.device = context.ranks.device
         self.symbols = tuple(symbols)
         graph.note_call(self.symbols)
@@ -83,11 +82,13 @@ class Invocation:
         """A tensor for one of the function's bindings."""
         position = function.positions[role, number]
         shape = function.shapes(self.symbols)[position]
-        if role == "FRAME":
-            store = self._parameters.store if function.offloads_frames else None
+        if role == "ACTIVATIONS":
+            store = self._parameters.store if function.offloads_activations else None
             # A disk may be full.
             with self.context.ranks.aborting_on_error():
-                return self.context.frames[number].take(shape[0], self.device, store)
+                return self.context.activations[number].take(
+                    shape[0], self.device, store
+                )
         return memory.allocate(shape, function.bindings[position].dtype, self.device)
 
     def run(
@@ -102,9 +103,9 @@ class Invocation:
             function.bindings, shapes, strict=True
         ):
             if role == "WEIGHTS":
-                tensors[role, number] = self._buckets[number].weights
+                tensors[role, number] = self._parameters.buckets[number].weights
             elif role == "WEIGHT_COPY":
-                tensors[role, number] = self._buckets[number].copy
+                tensors[role, number] = self._parameters.buckets[number].copy
             elif role == "CARRIED":
                 carried = self._parameters.take_carried(number, shape, dtype)
                 # Gradients that are dropped leave no error behind.
@@ -120,7 +121,7 @@ class Invocation:
         conditions = []
         for kind, number in function.conditions:
             if kind == "STALE":
-                conditions.append(self._buckets[number].stale)
+                conditions.append(self._parameters.buckets[number].stale)
             elif kind in ("REDUCING", "DEFERRING"):
                 conditions.append(deferring == (kind == "DEFERRING"))
             else:
@@ -129,7 +130,7 @@ class Invocation:
         if self._parameters.store.is_on_disk:
             release_pages()
         try:
-            self._measured, frames = function.executable.run(
+            self._measured, saved = function.executable.run(
                 function.name,
                 self.symbols,
                 bound,
@@ -139,20 +140,22 @@ class Invocation:
                 self._measured,
                 self._call_back,
             )
-        except Error as error:
-            explain_mismatch(error, self.context.ranks, self.graph.program.gradients)
-            raise
-        for position, frame in frames.items():
-            tensors["FRAME", function.bindings[position].number] = frame
+        except CollectiveMismatchError as error:
+            # A pipeline's handshakes are within a stage.
+            ranks, gradients = self.context.ranks, self.graph.program.gradients
+            branch = name_branch(ranks, gradients) if ranks.pipeline_count == 1 else ""
+            raise Error(f"{error}{branch}") from None
+        for position, tensor in saved.items():
+            tensors["ACTIVATIONS", function.bindings[position].number] = tensor
         for kind, number in function.conditions:
             if kind == "STALE":
-                self._buckets[number].stale = False
+                self._parameters.buckets[number].note_refresh()
         if ledger is not None:
             ledger.note(function)
 
     def note_weights(self) -> None:
         """Its backward must find them as they are now."""
-        self._versions = [bucket.get_version() for bucket in self._buckets]
+        self._versions = [bucket.get_version() for bucket in self._parameters.buckets]
 
     def find_variant(self, cotangents: tuple[int, ...]) -> Program:
         local = self.context.keeps_gradients_local()
@@ -235,7 +238,7 @@ class Invocation:
 
     def _check_weights(self, function: Function) -> None:
         for number in function.numbers("WEIGHTS") + function.numbers("WEIGHT_COPY"):
-            bucket = self._buckets[number]
+            bucket = self._parameters.buckets[number]
             if bucket.get_version() != self._versions[number]:
                 raise Error(
                     f"`{bucket.members[0].name}` or a parameter beside it changed "
@@ -279,8 +282,8 @@ class Invocation:
             self._check_weights(function)
         self.start_backward(program, tensors)
         if not wanted:
-            for number, bucket in enumerate(self._buckets):
-                if not bucket.layout.collected:
+            for number, bucket in enumerate(self._parameters.buckets):
+                if not bucket.layout.accumulated:
                     tensors["DEFERRED", number] = None
         ledger = self._choose_ledger(program, wanted)
         if self.context.ranks.batch_sharers > 1:

@@ -1,12 +1,16 @@
 """A whole step of a pipeline, and the plain loop as a step of one micro-batch."""
 
+import collections
 import copy
 import functools
 import json
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
+from dsx.capture import ir
+from dsx.capture.printer import print_module
 from dsx.distributed.agreement import Agreement
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
@@ -21,17 +25,32 @@ from dsx.execution.invocation import (
     start_eager_runs,
 )
 from dsx.execution.prepared import Prepared
-from dsx.execution.schedule_executor import MicroBatch, spread, walk
 from dsx.native.compiler import compile_module
-from dsx.native.program import Program, Schedule
+from dsx.native.program import Function, Program
 from dsx.state.ledger import Ledger
 
 
+class MicroBatch(NamedTuple):
+    invocation: Invocation
+    program: Program
+    tensors: Tensors
+
+    def bind_messages(self, name: str) -> list[torch.Tensor | None]:
+        function = self.program.functions[name]
+        return [self.bind(function, "MESSAGE", number) for number in function.sends]
+
+    def bind(self, function: Function, role: str, number: int) -> torch.Tensor:
+        if (tensor := self.tensors.get((role, number))) is None:
+            tensor = self.invocation.allocate(function, role, number)
+            self.tensors[role, number] = tensor
+        return tensor
+
+
 @functools.lru_cache(maxsize=64)
-def _compile_schedules(declaration: str, ranks: int, count: int) -> list[Schedule]:
-    text = f"module attributes {{dsx.format = 1}} {{\n{declaration}}}\n"
-    options = json.dumps({"dp": 1, "pp": ranks, "microbatches": count})
-    return compile_module(text, options).schedules
+def _compile_schedules(declaration: str, ranks: int, count: int) -> Program:
+    head, tail = print_module(ir.Module([], []))
+    options = json.dumps({"pp": ranks, "microbatches": count})
+    return compile_module(head + declaration + tail, options)
 
 
 class Pipeline:
@@ -43,17 +62,55 @@ class Pipeline:
         self._agreement = agreement
         self.last_schedules = program.schedules
 
-    def _get_schedule(self, count: int) -> Schedule:
-        ranks = self._ranks
-        with ranks.sharing_errors():
-            schedules = _compile_schedules(
-                self._declaration, ranks.pipeline_count, count
+    def _find_schedules(self, count: int) -> Program:
+        with self._ranks.sharing_errors():
+            return _compile_schedules(
+                self._declaration, self._ranks.pipeline_count, count
             )
-        self.last_schedules = schedules
-        return schedules[ranks.pipeline_index]
 
-    def _finish_forwards(self, batches: Sequence[MicroBatch]) -> None:
-        spread(self._ranks, batches, lambda p: p.forwards, ("OUTPUT", "INPUT"))
+    def _run_schedule(
+        self, part: str, batches: Sequence[MicroBatch], ledger: Ledger | None = None
+    ) -> None:
+        """After just the forwards, saved activations and messages stay."""
+        ranks, schedules = self._ranks, self._find_schedules(len(batches))
+        self.last_schedules = schedules.schedules
+
+        def call(number: int, name: str) -> None:
+            invocation, program, tensors = batches[number]
+            invocation.run(program.functions[name], tensors, ledger)
+
+        def release(number: int, role: str, index: int) -> None:
+            if part != "forwards":
+                del batches[number].tensors[role, index]
+
+        assert ranks.mesh is not None
+        with ranks.aborting_on_error():
+            schedules.executable.run_schedule(
+                ranks.pipeline_index,
+                part,
+                [batch.program.executable for batch in batches],
+                ranks.mesh,
+                call,
+                lambda number, name: batches[number].bind_messages(name),
+                release,
+            )
+
+    def _spread(self, batches: Sequence[MicroBatch], of_backwards: bool) -> None:
+        """Gives all ranks what the forwards, or the backwards, have written."""
+        roles = ("INPUT_GRAD",) if of_backwards else ("OUTPUT", "INPUT")
+        # By their ids: micro-batches share the model's buffers.
+        results = collections.defaultdict[int, dict[int, torch.Tensor]](dict)
+        for batch in batches:
+            program = batch.program
+            for function in program.backwards if of_backwards else program.forwards:
+                for role, number, _, written, _ in function.bindings:
+                    if role in roles and written:
+                        tensor = batch.bind(function, role, number)
+                        results[function.pipeline_rank or 0][id(tensor)] = tensor
+        with self._ranks.aborting_on_error():
+            for source in sorted(results):
+                tensors = list(results[source].values())
+                self._ranks.spread(tensors, source, "the results of a stage")
 
     def _finish_backwards(
         self, batches: Sequence[MicroBatch], ledger: Ledger | None
@@ -68,18 +125,14 @@ class Pipeline:
                     with self._ranks.aborting_on_error():
                         first.invocation.run(function, {}, ledger)
             ledger.close()
-        spread(self._ranks, batches, lambda p: p.backwards, ("INPUT_GRAD",))
+        self._spread(batches, of_backwards=True)
 
     def run_forward(self, batch: MicroBatch) -> None:
-        steps = self._get_schedule(1).steps
-        own = [step for step in steps if step.function.startswith("forward")]
-        walk(self._ranks, own, [batch], frees=False)
-        self._finish_forwards([batch])
+        self._run_schedule("forwards", [batch])
+        self._spread([batch], of_backwards=False)
 
     def run_backward(self, batch: MicroBatch, ledger: Ledger | None) -> None:
-        steps = self._get_schedule(1).steps
-        own = [step for step in steps if not step.function.startswith("forward")]
-        walk(self._ranks, own, [batch], ledger)
+        self._run_schedule("backwards", [batch], ledger)
         self._finish_backwards([batch], ledger)
 
     def run_step(
@@ -94,7 +147,8 @@ class Pipeline:
                 _start_batch(call, cotangent if trains else None, adapted)
                 for call, cotangent in zip(calls, cotangents, strict=True)
             ]
-        steps = self._get_schedule(len(calls)).steps
+        # Now, since too many micro-batches are refused.
+        self._find_schedules(len(calls))
         programs = list(dict.fromkeys(batch.program for batch in batches))
         inputs = [call.call.inputs for call in calls]
         invocations = [batch.invocation for batch in batches]
@@ -106,8 +160,8 @@ class Pipeline:
                     self._agreement, activity, invocations, inputs, gradients
                 )
                 ledger = invocations[0].open_ledger(programs) if trains else None
-                walk(self._ranks, steps, batches, ledger)
-                self._finish_forwards(batches)
+                self._run_schedule("all", batches, ledger)
+                self._spread(batches, of_backwards=False)
             for batch, given in zip(batches, inputs, strict=True):
                 batch.invocation.write_back(given, batch.tensors)
             if trains:

@@ -82,9 +82,9 @@ def holding_weights(
                         zip(map(id, graph.slots.parameters), weights, strict=True)
                     )
             except Exception as error:
-                run.failure = error
+                run.fail(error)
             finally:
-                graph.seconds = time.perf_counter() - start
+                graph.note_time(time.perf_counter() - start)
     except Exception:
         # It may be a bad call that could not be traced, and the next one good.
         on_failure()

@@ -13,7 +13,6 @@ import accelerate
 import torch
 from torch.utils._pytree import tree_leaves
 
-from dsx.api.compile import no_sync
 from dsx.model.engine import Engine
 
 
@@ -62,10 +61,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def no_sync(self, model: Any) -> Iterator[None]:
-        """ZeRO 2 and 3 promise that no rank keeps whole gradients."""
-        is_known = self.engine.startup.planner is None
-        defers = is_known and self.engine.options.zero < 2
-        with no_sync(self.engine.model) if defers else contextlib.nullcontext():
+        """Only if the program has room for whole gradients."""
+        parameters = self.engine.parameters
+        with self.engine.scope.deferring(
+            bool(parameters and parameters.keeps_deferred)
+        ):
             yield
 
     def gather(self, tensor: Any) -> Any:

@@ -179,7 +179,7 @@ class BufferSync:
         if trains and (self._is_training or self._trains_in_eval_mode):
             return True
         return any(
-            bucket.is_sharded
+            bucket.shard.axes
             and (
                 bucket.stale or not (bucket.layout.resident or bucket.copy is not None)
             )

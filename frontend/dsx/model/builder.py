@@ -1,6 +1,5 @@
 """Compiles a model's graphs to programs, all under one layout of its parameters."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +8,11 @@ from dsx.capture import Graph
 from dsx.capture.whole_graph import WholeGraph
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
-from dsx.execution.compiled_graph import CompiledGraph
+from dsx.execution.compiled_graph import Batch, CompiledGraph
 from dsx.native.compiler import Compiler
 from dsx.native.cuda_graphs import replay_as_graphs
 from dsx.native.program import Program
-from dsx.options import Batch, Options
+from dsx.options import Options
 
 
 class Builder:
@@ -33,11 +32,11 @@ class Builder:
 
     def amend(self, **changes: Any) -> None:
         """For options that leave the mesh as it is, before the layout is fixed."""
-        self.options = dataclasses.replace(self.options, **changes)
+        self.options = self.options.replace(**changes)
 
     def check_local_gradients(self) -> None:
         try:
-            dataclasses.replace(self.options, local_gradients=True).check()
+            self.options.replace(local_gradients=True).check()
         except Error as error:
             chosen = f". auto=True chose {self._chosen}" if self._chosen else ""
             raise Error(f"{error}{chosen}") from None
@@ -56,8 +55,14 @@ class Builder:
         local: bool,
     ) -> Program:
         ranks = self._ranks
-        chosen = dataclasses.replace(self.options, local_gradients=local)
-        options = chosen.to_json(self._size_hints, cotangents or None, batch)
+        options = self.options.replace(
+            local_gradients=local,
+            size_hints=self._size_hints,
+            cotangents={"indices": cotangents} if cotangents else None,
+            batch_sizes=batch.sizes,
+            microbatches=batch.micro_batches,
+            memory_plan=batch.plan,
+        ).to_json()
         text = captured.mlir(self._layout)
         program = self._compiler.compile(text, options, ranks.device, why)
         program.executable.set_rank(ranks.index)
@@ -79,7 +84,8 @@ class Builder:
         self, captured: Graph, loss_only: bool, symbols: Sequence[int], count: int
     ) -> CompiledGraph:
         """For a step of `count` micro-batches."""
-        sizes = self._size_hints if self.options.plans_together else symbols
+        is_shared = self.options.to_native().shares_memory_plan()
+        sizes = self._size_hints if is_shared else symbols
         try:
             return self.build_for(
                 captured, loss_only, self.describe_batch(sizes, count)
@@ -104,18 +110,20 @@ class Builder:
         program = graph.program
         # The least state leaves room for all, and the largest batch needs most.
         merit = [0, 0]
-        if self.options.plans_memory:
-            merit = [graph.count_demand(graph.batch).state, -math.prod(own)]
+        if program.memory_plan:
+            merit = [graph.count_memory(graph.batch).state, -math.prod(own)]
         offers = ranks.exchange(
             [merit, program.layout, own], "the layout of parameters"
         )
         _, self._layout, hints = min(offers)
         # Sizes decide what ranks send, so all must judge by the same.
-        self._size_hints = hints if self.options.judges_sizes else own
+        self._size_hints = (
+            hints if self.options.to_native().shares_size_hints() else own
+        )
         if self._layout != program.layout or self._size_hints != own:
             with ranks.compiling():
                 graph = self.build(captured, loss_only, own, count)
         # Or a rank that has failed just now would be awaited until the timeout.
         ranks.exchange(None, "the agreed layout")
-        ranks.arrange(graph.program.mesh, graph.program.groups, program.joints)
+        ranks.arrange(graph.program.mesh, graph.program.is_replicated)
         return graph

@@ -8,22 +8,20 @@ can tell. A pipeline's or ZeRO's pieces exist once, and have nothing to differ f
 import functools
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import (
     Optimizer,
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
 )
 
 from dsx.errors import Error
 from dsx.model.engine import Engine, list_engines
 from dsx.native import memory
-from dsx.state import owners
+from dsx.state import owners, step_hooks
 from dsx.state.buckets import Bucket, Member
 from dsx.state.parameters import list_modules
+from dsx.state.step_hooks import Turn
 from dsx.units import list_names
 
 # Of each gradient that the compiled backward has reduced, and the script may have
@@ -69,12 +67,12 @@ class _Comparison:
             chosen = [n for span in spans for n in span[:: len(span) // _SAMPLES | 1]]
             positions = memory.upload(chosen, bucket.ranks.device).long()
             self._samples[bucket] = members, positions
-        return bucket.get_gradients().index_select(0, positions)
+        return bucket.gradients.get().index_select(0, positions)
 
     def _read_buckets(self, buckets: Sequence[Bucket]) -> list[Tensor]:
         parts, samples = [], []
         for bucket in buckets:
-            flat, inside = None if bucket.is_sharded else bucket.gradients, []
+            flat, inside = None if bucket.shard.axes else bucket.gradients.reduced, []
             start, size = (0, 0) if flat is None else (flat.data_ptr(), flat.itemsize)
             for member in bucket.members:
                 if type(gradient := member.parameter.grad) is not Tensor:
@@ -84,7 +82,7 @@ class _Comparison:
                     inside.append(member)
                 elif not owners.wants_local(id(member.parameter)):
                     parts.append(gradient)
-            if inside and not bucket.is_local:
+            if inside and not bucket.gradients.are_local:
                 samples.append(self._sample(bucket, inside))
         is_uniform = len({sample.dtype for sample in samples}) == 1
         return parts + ([torch.cat(samples)] if is_uniform else samples)
@@ -141,8 +139,8 @@ _comparisons: weakref.WeakKeyDictionary[Engine, _Comparison]
 _comparisons = weakref.WeakKeyDictionary()
 
 
+@step_hooks.at(Turn.COMPARE_GRADIENTS)
 def _compare(optimizer: Optimizer) -> None:
-    stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
     for engine in list_engines():
         # These leave the ranks' gradients apart on purpose.
         context = engine.context
@@ -151,31 +149,11 @@ def _compare(optimizer: Optimizer) -> None:
         )
         if engine in _comparisons and engine.ranks.data_count > 1 and not is_exempt:
             with torch.inference_mode(False), torch.no_grad():
-                _comparisons[engine].run(engine, stepped)
-
-
-def _has_closure(args: Any, kwargs: Any) -> bool:
-    """`args` starts with the optimizer."""
-    return callable(args[1] if len(args) > 1 else kwargs.get("closure"))
-
-
-def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if not _has_closure(args, kwargs):
-        _compare(optimizer)
-
-
-def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if _has_closure(args, kwargs):
-        _compare(optimizer)
-
-
-@functools.cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+                _comparisons[engine].run(
+                    engine, set(map(id, step_hooks.list_stepped(optimizer)))
+                )
 
 
 def attach(engine: Engine) -> None:
     if engine.ranks.count > 1:
         _comparisons[engine] = _Comparison()
-        _watch_optimizers()

@@ -110,7 +110,7 @@ class Engine:
         for release in self.listeners.releases:
             release()
         if self.context is not None:
-            self.context.release_frames()
+            self.context.release_activations()
         devices.release_arena(self.ranks.device)
 
     def begin_step(self, requests: Sequence[Request]) -> None:

@@ -5,7 +5,6 @@ optimizers and live autograd graphs refer to them.
 """
 
 import contextlib
-import functools
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -14,23 +13,24 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import (
     Optimizer,
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
 )
 
 from dsx.distributed.ranks import WORLD, Ranks
 from dsx.errors import Error
 from dsx.model.engine import Engine, list_engines
 from dsx.native import memory
+from dsx.state import step_hooks
 from dsx.state.buckets import follow_views
 from dsx.state.buffer_edits import BufferEdits
 from dsx.state.lazy import LazyTensor
 from dsx.state.parameters import Slot, check_no_hooks, list_slots
 from dsx.state.sharded import ShardedTensor
 from dsx.state.stand_ins import StandIn, copy_whole, set_gradient
+from dsx.state.step_hooks import Turn
 
 # The stand-ins of blocks that have ended, by their ids.
 _retired = weakref.WeakValueDictionary[int, torch.Tensor]()
+_open_blocks: list["_Block"] = []
 
 
 def _find_engines(module: torch.nn.Module) -> list[Engine]:
@@ -43,10 +43,11 @@ def _find_engines(module: torch.nn.Module) -> list[Engine]:
 
 
 def _list_stepped(optimizer: Optimizer) -> set[int]:
-    return {id(p) for group in optimizer.param_groups for p in group["params"]}
+    return set(map(id, step_hooks.list_stepped(optimizer)))
 
 
-def _refuse_retired(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+@step_hooks.at(Turn.REFUSE)
+def _refuse_retired(optimizer: Optimizer) -> None:
     if _retired and not _list_stepped(optimizer).isdisjoint(_retired):
         raise Error(
             f"this {type(optimizer).__name__} got its parameters inside dsx.gathered, "
@@ -54,9 +55,16 @@ def _refuse_retired(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         )
 
 
-@functools.cache
-def _watch() -> None:
-    register_optimizer_step_pre_hook(_refuse_retired)
+@step_hooks.at(Turn.WRITE_WEIGHTS)
+def _keep_edits(optimizer: Optimizer) -> None:
+    for block in _open_blocks:
+        block.before_step(optimizer)
+
+
+@step_hooks.at(Turn.REPORT)
+def _refresh(optimizer: Optimizer) -> None:
+    for block in _open_blocks:
+        block.after_step(optimizer)
 
 
 @contextlib.contextmanager
@@ -218,12 +226,12 @@ class _Block:
         )
 
     @torch.no_grad()
-    def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def before_step(self, optimizer: Optimizer) -> None:
         if self._is_stepped_by(optimizer):
             self.keep_edits()
 
     @torch.no_grad()
-    def after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def after_step(self, optimizer: Optimizer) -> None:
         for parameter in (
             self._parameters.values() if self._is_stepped_by(optimizer) else ()
         ):
@@ -267,7 +275,6 @@ def gathered(
             f"dsx.gathered needs a compiled model or a part of one, and this "
             f"{type(module).__name__} is neither; call dsx.compile first"
         )
-    _watch()
     ranks = engines[0].ranks
     with torch.inference_mode(False), torch.no_grad():
         block = _Block(module, ranks, grads, write, rank0_only)
@@ -277,9 +284,8 @@ def gathered(
         _standing_in(module, engines, tensors) as block.slots,
         contextlib.closing(block),
         register_module_forward_pre_hook(block.before_forward),
-        register_optimizer_step_pre_hook(block.before_step),
-        register_optimizer_step_post_hook(block.after_step),
     ):
+        _open_blocks.append(block)
         try:
             with buffers.watching():
                 yield
@@ -288,6 +294,8 @@ def gathered(
                 with torch.inference_mode(False), torch.no_grad():
                     block.keep_own_edits()
             raise
+        finally:
+            _open_blocks.remove(block)
         with torch.inference_mode(False), torch.no_grad():
             block.keep_edits()
             block.check_no_hooks()

@@ -91,7 +91,7 @@ def count_users(tensor: torch.Tensor) -> int:
     return _count_references(tensor) - _OWN_REFERENCES
 
 
-class FramePool:
+class ActivationPool:
     """Blocks of bytes that are reused once autograd has let go of them."""
 
     def __init__(self) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -50,22 +50,23 @@ class Split(NamedTuple):
     granules: tuple[int, ...]
 
 
-class Step(NamedTuple):
-    kind: str
-    function: str
-    micro_batch: int
-    peer: int
+class Axis(NamedTuple):
+    name: str
+    ranks: int
+    among: Sequence[int] = ()
+    parts: Sequence[int] = ()
+    host_ranks: int = 0
+    across_hosts: bool = False
 
 
 class Schedule(NamedTuple):
-    steps: list[Step]
     stages: str
     timeline: str
     idle_percent: int
 
 
-class Demand(NamedTuple):
-    """Bytes on the device; see Demand.h."""
+class MemoryUsage(NamedTuple):
+    """Bytes on the device; see MemoryUsage.h."""
 
     state: int
     saved: int
@@ -82,7 +83,7 @@ class BucketLayout:
     resident: bool
     copy_dtype: torch.dtype | None = None
     holders: tuple[int, ...] = ()
-    collected: bool = False
+    accumulated: bool = False
     splits: Mapping[str, tuple[Split, ...]] = dataclasses.field(default_factory=dict)
     trained: bool = True
     offloaded: tuple[str, ...] = ()
@@ -92,7 +93,6 @@ class Function:
     def __init__(self, executable: runtime.Executable, head: dict[str, Any]) -> None:
         self.executable = executable
         self.name: str = head["name"]
-        self.kind = self.name.rstrip("0123456789")
         self.pipeline_rank: int | None = head.get("pipeline_rank")
         self.sends: list[int] = head["sends"]
         self.random: bool = head["random"]
@@ -103,8 +103,8 @@ class Function:
             )
             for b in head["bindings"]
         ]
-        self.offloads_frames = any(
-            b["role"] == "FRAME" and b["offloaded"] for b in head["bindings"]
+        self.offloads_activations = any(
+            b["role"] == "ACTIVATIONS" and b["offloaded"] for b in head["bindings"]
         )
         self.positions = {(b.role, b.number): i for i, b in enumerate(self.bindings)}
         self.conditions = [
@@ -127,10 +127,10 @@ def _read_split(split: dict[str, Any]) -> Split:
     return Split(split["axis"], split["dim"], int(split["repeats"]), counts, granules)
 
 
-def _count_demands(
+def _count_memory(
     executable: runtime.Executable, symbols: tuple[int, ...], accumulates: bool
-) -> list[Demand]:
-    return [Demand(*row) for row in executable.demand(symbols, accumulates)]
+) -> list[MemoryUsage]:
+    return [MemoryUsage(*row) for row in executable.memory_usage(symbols, accumulates)]
 
 
 class Program:
@@ -141,30 +141,18 @@ class Program:
         self.functions = {
             head["name"]: Function(executable, head) for head in outline["functions"]
         }
-        self.forwards = self._select("forward")
-        self.backwards = self._select("backward", "weight_grad")
-        self.reductions = self._select("reduce")
-        self.gradients = frozenset[str]().union(*(f.gradients for f in self.backwards))
-        axes = interface["mesh"]
-        self.axis_names: list[str] = [axis["name"] for axis in axes]
-        self.mesh = [
-            (a["name"], a["ranks"]) for a in axes if not (a["among"] or a["parts"])
-        ]
-        self.joints = [axis["name"] for axis in axes if axis["parts"]]
-        self.groups = [(a["name"], a["among"]) for a in axes if a["among"]]
+        self.mesh = [Axis(**axis) for axis in interface["mesh"]]
+        self.is_replicated: bool = interface["replicated"]
         self.pipeline: str = interface["pipeline"]
         self.schedules = [
-            Schedule(
-                [Step(**step) for step in schedule["steps"]],
-                *(schedule[field] for field in Schedule._fields[1:]),
-            )
+            Schedule(*map(schedule.get, Schedule._fields))
             for schedule in interface["schedules"]
         ]
         self.layout: str = interface["layout"]
         self.keeps_deferred: bool = interface["keeps_deferred"]
         self.memory_plan = tuple(map(int, interface["memory_plan"]))
-        self.demands = functools.lru_cache(maxsize=64)(
-            functools.partial(_count_demands, executable)
+        self.memory_usage = functools.lru_cache(maxsize=64)(
+            functools.partial(_count_memory, executable)
         )
         self.remarks: list[str] = interface["remarks"]
         self.buckets = [
@@ -176,7 +164,7 @@ class Program:
                 bucket["resident"],
                 DTYPES.get(bucket.get("copy_type")),
                 tuple(bucket["holders"]),
-                bucket["collected"],
+                bucket["accumulated"],
                 {
                     member["name"]: tuple(map(_read_split, member["splits"]))
                     for member in bucket["members"]
@@ -188,5 +176,25 @@ class Program:
             for bucket in interface["buckets"]
         ]
 
+    @functools.cached_property
+    def forwards(self) -> list[Function]:
+        return self._select("forward")
+
+    @functools.cached_property
+    def backwards(self) -> list[Function]:
+        return self._select("backward", "weight_grad")
+
+    @functools.cached_property
+    def reductions(self) -> list[Function]:
+        return self._select("reduce")
+
+    @functools.cached_property
+    def gradients(self) -> frozenset[str]:
+        return frozenset[str]().union(*(f.gradients for f in self.backwards))
+
     def _select(self, *kinds: str) -> list[Function]:
-        return [each for each in self.functions.values() if each.kind in kinds]
+        return [
+            each
+            for each in self.functions.values()
+            if each.name.rstrip("0123456789") in kinds
+        ]

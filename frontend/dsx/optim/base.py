@@ -8,6 +8,7 @@ import torch
 
 from dsx.errors import Error
 from dsx.native import memory
+from dsx.native.devices import CPU
 from dsx.native.program import Program
 from dsx.native.store import release_pages
 from dsx.optim.segments import Cohort, Rule, Segment, cut_segments
@@ -17,6 +18,27 @@ from dsx.state.loss_scale import downstream
 from dsx.state.sharded import ShardedTensor
 
 Group = dict[str, Any]
+
+
+class _StepCounts:
+    """The host does not know them, since a GPU decides by itself to skip a step."""
+
+    def __init__(self, ages: list[int], device: torch.device) -> None:
+        # Each parameter's, in one tensor, so that one addition advances them all.
+        self.each = memory.upload(ages, device).float()
+        self.since_plan = torch.zeros((), dtype=torch.float64, device=device)
+        self.advance(False)
+
+    def advance(self, took: torch.Tensor | bool) -> None:
+        self.each += took
+        self.since_plan += took
+        self._version, self._values = self.each._version, self.each.clone()
+
+    def are_edited(self) -> bool:
+        """By the script. The values on a GPU cannot be compared without waiting."""
+        return self.each._version != self._version or (
+            self.each.is_cpu and not self.each.equal(self._values)
+        )
 
 
 class CompiledOptimizer(torch.optim.Optimizer):
@@ -71,12 +93,8 @@ class CompiledOptimizer(torch.optim.Optimizer):
         self._update: Update | None = None
         # The state dicts that the plan refers to, kept so that their ids stay theirs.
         self._states: list[Any] = []
-        # Each parameter's steps, and those since the plan. The host does not know
-        # them, since a GPU decides by itself to skip one.
-        self._counters = self._taken = torch.empty(0)
-        # What the last step left of them, to notice the script's edits by.
-        self._counted = self._counters
-        self._counted_version = 0
+        with torch.inference_mode(False):
+            self._counts = _StepCounts([], CPU)
         # The state tensors in which the script could put other memory, by `.data`.
         self._whole: list[torch.Tensor] = []
         self._sharded: list[ShardedTensor] = []
@@ -106,7 +124,7 @@ class CompiledOptimizer(torch.optim.Optimizer):
                 present.append(parameter.grad is not None)
             else:
                 member.check_storage()
-                present.append(member.claim_gradient())
+                present.append(member.gradient.claim())
         rules = [self._get_rule(group) for group in groups]
         # Scripts reset an optimizer by dropping or replacing entries of its state.
         states = [
@@ -116,17 +134,6 @@ class CompiledOptimizer(torch.optim.Optimizer):
         states += [id(tensor.piece) for tensor in self._sharded]
         modes = [self.max_grad_norm is None, not downstream.scales]
         return [roster, present, rules, states, modes]
-
-    def _are_counts_edited(self) -> bool:
-        """The values on a GPU cannot be compared without waiting for it."""
-        counters = self._counters
-        return counters._version != self._counted_version or (
-            counters.is_cpu and not counters.equal(self._counted)
-        )
-
-    def _note_counts(self) -> None:
-        self._counted_version = self._counters._version
-        self._counted = self._counters.clone()
 
     def _get_age(self, parameter: torch.Tensor, rule: Rule) -> int:
         state = self.state.get(parameter, {})
@@ -191,18 +198,16 @@ class CompiledOptimizer(torch.optim.Optimizer):
             clips = self.max_grad_norm is not None
             segments = cut_segments(entries)
             self._update = Update(segments, clips, self._place_state, self._programs)
-            self._taken = self._update.settings.new_zeros(())
-            # The counts share one tensor, so that one addition advances them all.
             ages = [cohort.age for _, _, cohort in entries]
-            self._counters = memory.upload(ages, self._update.device).float()
+            self._counts = _StepCounts(ages, self._update.device)
         if self._counts_steps:
             for index, (parameter, _, _) in enumerate(entries):
-                self.state[parameter]["step"] = self._counters[index].detach()
+                self.state[parameter]["step"] = self._counts.each[index].detach()
         self._states = [list(state.values()) for state in self.state.values()]
         held = [value for state in self._states for value in state]
         self._whole = [value for value in held if type(value) is torch.Tensor]
         self._sharded = [value for value in held if type(value) is ShardedTensor]
-        self._note_counts()
+        self._counts.advance(False)
         self._situation = self._survey()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -212,7 +217,7 @@ class CompiledOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.inference_mode(False), torch.no_grad():
-            if self._survey() != self._situation or self._are_counts_edited():
+            if self._survey() != self._situation or self._counts.are_edited():
                 self._plan()
             if self._update is None:
                 clips = self.max_grad_norm is not None
@@ -236,11 +241,10 @@ class CompiledOptimizer(torch.optim.Optimizer):
             for later in (0, 1)
         ]
         first, second = memory.upload(ends, update.device)
-        taken = self._taken if self._counts_steps else self._taken.clamp(max=1)
+        taken = self._counts.since_plan
+        taken = taken if self._counts_steps else taken.clamp(max=1)
         torch.lerp(first, second, taken, out=update.settings)
         took = update.run(self.max_grad_norm)
         self.grad_norm = None if self.max_grad_norm is None else update.norm.clone()
-        self._counters += took
-        self._taken += took
-        self._note_counts()
+        self._counts.advance(took)
         return took

@@ -14,11 +14,11 @@ from dsx.optim.update import Update
 from dsx.state import owners
 
 _ERRORS = ("worker_error", "server_error")
-_WARM_ADAM = Rule("dsx.adam", "decoupled", MOMENTS, 6)
+_WARM_ADAM = Rule("adam", (("decoupled", True),), MOMENTS, 6)
 
 
 def _frozen(rule: str, *state: str) -> Rule:
-    return Rule("dsx.frozen_step", f'rule = "{rule}"', MOMENTS + state, 9, alone=True)
+    return Rule("frozen_step", (("rule", rule),), MOMENTS + state, 9, alone=True)
 
 
 class _Compressing(AdamLike):
@@ -147,7 +147,7 @@ class QAdam(_Compressing):
 
     def _get_rule(self, group: Group) -> Rule:
         frozen = self._is_frozen()
-        return _frozen("qadam") if frozen else Rule("dsx.adam", "", MOMENTS, 6)
+        return _frozen("qadam") if frozen else Rule("adam", (), MOMENTS, 6)
 
     def _list_settings(self, group: Group, age: int) -> list[float]:
         settings = super()._list_settings(group, age)
@@ -198,7 +198,7 @@ class OneBitLamb(_Compressing):
     def _get_rule(self, group: Group) -> Rule:
         if self._is_frozen():
             return _frozen("lamb", *_ERRORS, "live_avg_sq", "trust", "factor")
-        return Rule("dsx.lamb", "", (*MOMENTS, "trust"), 9, alone=True)
+        return Rule("lamb", (), (*MOMENTS, "trust"), 9, alone=True)
 
     def _list_settings(self, group: Group, age: int) -> list[float]:
         keys = ["min_coeff", "max_coeff", "coeff_beta"]

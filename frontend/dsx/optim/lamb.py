@@ -83,7 +83,7 @@ class Lamb(AdamLike):
         )
 
     def _get_rule(self, group: Group) -> Rule:
-        return Rule("dsx.lamb", "", MOMENTS, 9, alone=True)
+        return Rule("lamb", (), MOMENTS, 9, alone=True)
 
     def _list_settings(self, group: Group, age: int) -> list[float]:
         step = age + 1 if group["bias_correction"] else UNCORRECTED

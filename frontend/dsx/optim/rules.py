@@ -23,8 +23,8 @@ class _AdamRule(CompiledOptimizer):
 
     def _get_rule(self, group: Group) -> Rule:
         state = ("exp_avg", "exp_avg_sq") + ("max_exp_avg_sq",) * bool(group["amsgrad"])
-        attributes = "decoupled" if group["decoupled_weight_decay"] else ""
-        return Rule("dsx.adam", attributes, state, 6, group["maximize"])
+        attributes = (("decoupled", bool(group["decoupled_weight_decay"])),)
+        return Rule("adam", attributes, state, 6, group["maximize"])
 
     def _list_settings(self, group: Group, age: int) -> list[float]:
         values = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
@@ -47,8 +47,8 @@ class SGD(CompiledOptimizer, torch.optim.SGD):
 
     def _get_rule(self, group: Group) -> Rule:
         state = ("momentum_buffer",) if group["momentum"] != 0 else ()
-        attributes = "nesterov" if state and group["nesterov"] else ""
-        return Rule("dsx.sgd", attributes, state, 4, group["maximize"])
+        attributes = (("nesterov", bool(state and group["nesterov"])),)
+        return Rule("sgd", attributes, state, 4, group["maximize"])
 
     def _list_settings(self, group: Group, age: int) -> list[float]:
         dampening = group["dampening"] if age > 0 else 0

@@ -17,7 +17,7 @@ class Rule:
     """What the compiled step must know of a parameter group."""
 
     op: str
-    attributes: str
+    attributes: tuple[tuple[str, str | bool], ...]
     # The keys of the state tensors, in the order of the op's operands.
     state: tuple[str, ...]
     settings: int
@@ -27,7 +27,7 @@ class Rule:
 
     @property
     def compresses(self) -> bool:
-        return self.op == "dsx.frozen_step"
+        return self.op == "frozen_step"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Segment:
         """The names of the mesh axes that it is split over."""
         if self.bucket is None:
             return []
-        return [self.bucket.ranks.axis_names[axis] for axis in self.bucket.axes]
+        return [self.bucket.ranks.axis_names[axis] for axis in self.bucket.shard.axes]
 
     @property
     def is_tied(self) -> bool:
@@ -81,7 +81,7 @@ class Segment:
     def block_width(self) -> int:
         """Of its compressed messages: up to 256, so that each rank has as many blocks
         and little is padding. A block's codes fill whole words."""
-        unit = 4 if self.cohort.rule.attributes == 'rule = "qadam"' else 32
+        unit = 4 if ("rule", "qadam") in self.cohort.rule.attributes else 32
         share = max(1, math.ceil(self.size / self.data_ranks))
         return math.ceil(share / math.ceil(share / 256) / unit) * unit
 

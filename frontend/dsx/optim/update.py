@@ -104,13 +104,15 @@ class Update:
         self._whole = [p for s in segments if not s.axes for p in s.parameters]
 
     def _find_scales(self) -> set[LossScale]:
-        return downstream.find_scales(bucket.loss_scale for bucket in self._buckets)
+        return downstream.find_scales(
+            bucket.gradients.loss_scale for bucket in self._buckets
+        )
 
     def _launch(self) -> None:
         inputs = self._inputs.copy()
         for segment, index in self._places:
             if (bucket := segment.bucket) is not None:
-                pair = bucket.own[segment.own], bucket.get_gradients()[segment.own]
+                pair = bucket.own[segment.own], bucket.gradients.get()[segment.own]
             else:
                 (parameter,) = segment.parameters
                 pair = parameter.contiguous(), _read_gradient(parameter)

@@ -7,36 +7,49 @@ norm; each tied segment then has a further symbol, for how much of it this rank 
 A step that `skips` needs a limit, and changes nothing if the norm is not finite.
 """
 
-import itertools
 from collections.abc import Sequence
 
 import torch
 
-from dsx.native.update_modules import format_element, write_module
+from dsx.capture.ir import SizeAttribute, Type, Value
+from dsx.capture.update_builder import UpdateBuilder, make_vector
+from dsx.errors import Error
 from dsx.optim.segments import Cohort, Segment
 
-
-def _format_type(segment: Segment, size: str | int) -> str:
-    splits = ", ".join(f"{axis}: split 0" for axis in segment.axes)
-    layout = f"{{{splits}}}" if splits else ""
-    return f"{format_element(segment.parameters[0].dtype)}[{size}]{layout}"
+_SCALAR = Type(torch.float32, ())
 
 
-def _list_types(segment: Segment, number: int) -> list[str]:
-    """Those of its weights, its gradients and its state."""
-    rule = segment.cohort.rule
-    size = segment.size if rule.compresses else f"s{number}"
-    lengths = [None, None, *map(segment.count_state, rule.state)]
-    return [_format_type(segment, size if n is None else n) for n in lengths]
-
-
-def _format_attributes(segment: Segment) -> str:
-    rule = segment.cohort.rule
-    attributes = [rule.attributes] if rule.attributes else []
+def _declare(b: UpdateBuilder, segment: Segment, number: int) -> list[Value]:
+    """Its weights, its gradients and its state."""
+    rule, dtype = segment.cohort.rule, segment.parameters[0].dtype
+    if not dtype.is_floating_point or dtype.itemsize < 2:
+        raise Error(f"dsx.optim cannot update parameters of {dtype}; use torch.optim")
+    usual = make_vector(dtype, number, segment.axes)
     if rule.compresses:
-        attributes.append(f"width = {segment.block_width}")
-        attributes += ['axis = "dp"'] * (segment.data_ranks > 1)
-    return f" {{{', '.join(attributes)}}}" if attributes else ""
+        usual = usual._replace(shape=(segment.size,))
+    lengths = {"weight": None, "grad": None}
+    return [
+        b.input(
+            usual if length is None else usual._replace(shape=(length,)),
+            shared=True,
+            offloaded=segment.is_offloaded(key),
+        )
+        for key, length in [
+            *lengths.items(),
+            *((k, segment.count_state(k)) for k in rule.state),
+        ]
+    ]
+
+
+def _find_norm(
+    b: UpdateBuilder, segments: Sequence[Segment], grads: list[Value]
+) -> Value:
+    tied = [number for number, segment in enumerate(segments) if segment.is_tied]
+    for symbol, number in enumerate(tied, start=len(segments)):
+        grad = grads[number]
+        counted = make_vector(grad.dtype, symbol, grad.axes)
+        grads[number] = b.one("slice", [grad], counted, dim=0, start=SizeAttribute(0))
+    return b.one("grad_norm", grads, _SCALAR)
 
 
 def write_update(
@@ -46,84 +59,33 @@ def write_update(
     clips: bool,
     skips: bool,
 ) -> str:
-    lines = []
-    numbers = itertools.count()
-    indices = {}
-
-    def declare(name: str, type_: str, offloaded: bool = False) -> str:
-        flags = "shared, offloaded" if offloaded else "shared"
-        indices[name] = next(numbers)
-        lines.append(
-            f"{name} = dsx.input {{index = {indices[name]}, {flags}}} : {type_}"
-        )
-        return name
-
-    for number, cohort in enumerate(cohorts):
-        declare(f"%settings{number}", f"f64[{cohort.rule.settings}]")
+    b = UpdateBuilder()
+    settings = {
+        cohort: b.input(Type(torch.float64, (cohort.rule.settings,)), shared=True)
+        for cohort in cohorts
+    }
+    limit = b.input(_SCALAR, shared=True) if clips else None
+    operands = [_declare(b, segment, number) for number, segment in enumerate(segments)]
+    scale, finite = b.one("constant", [], _SCALAR, value=1.0), None
     if clips:
-        declare("%limit", "f32[]")
-    types = [_list_types(segment, number) for number, segment in enumerate(segments)]
-    operands = [
-        [
-            declare(f"%{key}{number}", types[number][index], segment.is_offloaded(key))
-            for index, key in enumerate(["weight", "grad", *segment.cohort.rule.state])
-        ]
-        for number, segment in enumerate(segments)
-    ]
-
-    if clips:
-        grads, counted = [names[1] for names in operands], [own[1] for own in types]
-        tied = [number for number, segment in enumerate(segments) if segment.is_tied]
-        for symbol, number in enumerate(tied, start=len(segments)):
-            counted[number] = _format_type(segments[number], f"s{symbol}")
-            lines.append(
-                f"%counted{number} = dsx.slice {grads[number]} {{dim = 0, start = "
-                f"#dsx.size<0>}} : ({types[number][1]}) -> {counted[number]}"
+        norm = _find_norm(b, segments, [own[1] for own in operands])
+        scale = b.one("clip_scale", [norm, limit], _SCALAR)
+        if skips and any(segment.has_local_gradients for segment in segments):
+            # The norm is the rank's own, and an overflow on one concerns all.
+            mean = b.one("average", [norm], _SCALAR, axis="dp")
+            norm = norm + b.one("sub", [mean, mean], _SCALAR)
+        b.output(norm)
+        finite = norm <= torch.finfo(torch.float32).max if skips else None
+    for segment, own in zip(segments, operands, strict=True):
+        rule, written = segment.cohort.rule, [own[0], *own[2:]]
+        attributes: dict[str, object] = dict(rule.attributes)
+        if rule.compresses:
+            attributes["width"] = segment.block_width
+            attributes["axis"] = "dp" if segment.data_ranks > 1 else None
+        given = [settings[segment.cohort], -scale if rule.maximize else scale, *own]
+        results = b.emit(rule.op, given, [old.type for old in written], attributes)
+        for new, old in zip(results, written, strict=True):
+            b.assign(
+                old, b.one("select", [finite, new, old], old.type) if skips else new
             )
-            grads[number] = f"%counted{number}"
-        lines.append(
-            f"%norm = dsx.grad_norm {', '.join(grads)} "
-            f": ({', '.join(counted)}) -> f32[]"
-        )
-        lines.append("%scale = dsx.clip_scale %norm, %limit : f32[]")
-    else:
-        lines.append("%scale = dsx.constant {value = 1.0} : f32[]")
-    norm = "%norm"
-    if skips and any(segment.has_local_gradients for segment in segments):
-        # The norm is the rank's own, and an overflow on one concerns all.
-        norm = "%poisoned"
-        lines += [
-            '%mean = dsx.average %norm {axis = "dp"} : f32[]',
-            "%zero_or_nan = dsx.sub %mean, %mean : f32[]",
-            "%poisoned = dsx.add %norm, %zero_or_nan : f32[]",
-        ]
-    if clips:
-        lines.append(f"dsx.output {norm} {{index = 0}} : f32[]")
-    if skips:
-        largest = torch.finfo(torch.float32).max
-        lines.append(f"%largest = dsx.constant {{value = {largest!r}}} : f32[]")
-        lines.append(f"%finite = dsx.le {norm}, %largest : (f32[], f32[]) -> i1[]")
-    if any(cohort.rule.maximize for cohort in cohorts):
-        lines.append("%ascent = dsx.neg %scale : f32[]")
-
-    for segment, names, own in zip(segments, operands, types, strict=True):
-        rule = segment.cohort.rule
-        written, kinds = [names[0], *names[2:]], [own[0], *own[2:]]
-        results = [f"%new_{name[1:]}" for name in written]
-        settings = f"%settings{cohorts.index(segment.cohort)}"
-        scale = "%ascent" if rule.maximize else "%scale"
-        lines.append(
-            f"{', '.join(results)} = {rule.op} {settings}, {scale}, {', '.join(names)}"
-            f"{_format_attributes(segment)} : (f64[{rule.settings}], f32[], "
-            f"{', '.join(own)}) -> {', '.join(kinds)}"
-        )
-        for result, name, type_ in zip(results, written, kinds, strict=True):
-            kept = f"%kept_{name[1:]}" if skips else result
-            if skips:
-                lines.append(
-                    f"{kept} = dsx.select %finite, {result}, {name} "
-                    f": (i1[], {type_}, {type_}) -> {type_}"
-                )
-            lines.append(f"dsx.assign {kept} {{index = {indices[name]}}} : {type_}")
-
-    return write_module(lines, mesh)
+    return b.mlir(mesh)

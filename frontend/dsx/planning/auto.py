@@ -7,7 +7,6 @@ The data ranks decide which batch each rank loads. So the mesh can be chosen onl
 import contextlib
 import dataclasses
 import functools
-import json
 import tempfile
 import warnings
 import weakref
@@ -22,14 +21,14 @@ from dsx.errors import Error
 from dsx.execution.compiled_graph import expect_cotangents
 from dsx.model.engine import Engine
 from dsx.model.entry import find_forward
-from dsx.options import Options
+from dsx.options.keywords import DEFAULTS
 from dsx.planning import calibration, planner_client, text
 from dsx.planning.planner_client import Json
 from dsx.state import owners
 
 _MESH = ("pp", "sp", "tp")
 _CHOSEN = (*_MESH, "zero", "shard_size", "schedule", "sp_mode", "ep")
-_THRIFT = ("recompute", "memory_budget")
+_MEMORY = ("recompute", "memory_budget")
 _ROUNDS = 3
 # Another mesh is worth a warning if it takes this share of the time, or less.
 _WORTH_TELLING = 0.87
@@ -80,17 +79,14 @@ class _Step:
 
     def ask(self, engine: Engine, keeps_mesh: bool) -> Json:
         options = engine.options
-        message = json.loads(options.to_json())
         kept = options.given | ({*_MESH, "dp"} if keeps_mesh else set())
         # A compressing optimizer needs whole weights and each rank's own gradients.
         if any(
             owners.wants_local(id(p)) is not None for p in engine.model.parameters()
         ):
             kept |= {"zero", "ep"}
-        for name in {*_CHOSEN, "dp"} - kept:
-            message.pop(name, None)
-        if "recompute" in options.given:
-            message["recompute"] = options.recompute
+        free = {*_CHOSEN, "dp"} - kept
+        message = {k: v for k, v in options.to_message(*kept).items() if k not in free}
         message["size_hints"] = self.symbols
         message["cotangents"] = {"indices": expect_cotangents(self.captured)}
         if not self.calls:
@@ -145,6 +141,13 @@ def _find_best(engine: Engine, step: _Step, has_data: bool) -> tuple[Json, str]:
     raise Error(f"auto=True: {plans['shortage']}. {advice}".rstrip(". "))
 
 
+def _take_rates(engine: Engine) -> None:
+    """Has the passes judge costs by the cluster, as rank 0 reads it."""
+    with engine.ranks.sharing_errors(), open_cluster(engine, None) as cluster:
+        own = planner_client.read_cluster(cluster)["rates"]
+    engine.builder.amend(rates=engine.ranks.exchange(own, "the rates")[0])
+
+
 def _choose(engine: Engine, step: _Step, has_data: bool) -> None:
     """Called by all ranks. With `has_data`, they have loaded their batches."""
     ranks, options = engine.ranks, engine.options
@@ -157,18 +160,20 @@ def _choose(engine: Engine, step: _Step, has_data: bool) -> None:
     best = ranks.exchange(own, "the plan")[0]
     if advice:
         warnings.warn(advice, stacklevel=2)
-    names = (*_CHOSEN, *_THRIFT)
+    names = (*_CHOSEN, *_MEMORY)
     best["options"] = {k: v for k, v in best["options"].items() if k in names}
     others = options.given - {*names, "auto", "cluster"}
     best["line"] = planner_client.format_line(best["options"], has_more=bool(others))
     chosen = {
-        name: best["options"].get(name, getattr(Options, name))
+        name: best["options"].get(name, DEFAULTS[name])
         for name in names
         if name not in options.given
     }
     _plans[engine] = best
-    options = dataclasses.replace(options, dp=best["data_ranks"], **chosen)
+    options = options.replace(dp=best["data_ranks"], **chosen)
     engine.builder.adopt(options, best["line"])
+    if options.cluster is None:
+        _take_rates(engine)
 
 
 def _choose_at_first_call(engine: Engine, fit: Fit, rows: int, loss_only: bool) -> None:
@@ -201,12 +206,9 @@ def _choose_from_example(engine: Engine, example: Any) -> None:
 
 
 def attach(engine: Engine, example: Any) -> None:
+    if engine.options.cluster is not None:
+        _take_rates(engine)
     if example is not None:
         _choose_from_example(engine, example)
     elif engine.options.auto:
-        if engine.options.cluster is not None:
-            with engine.ranks.sharing_errors():
-                planner_client.resize_cluster(
-                    str(engine.options.cluster), engine.ranks.count
-                )
         engine.startup.plan_with(functools.partial(_choose_at_first_call, engine))

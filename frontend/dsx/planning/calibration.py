@@ -17,6 +17,7 @@ import torch
 from dsx.distributed.ranks import Ranks
 from dsx.distributed.topology import count_host_ranks
 from dsx.native import devices, memory
+from dsx.native.program import Axis
 from dsx.options import Options
 from dsx.planning import probes
 from dsx.planning.probes import Probe
@@ -178,9 +179,9 @@ def describe_speeds(ranks: Ranks, rounds: int) -> str:
     lines = [f"target: {devices.find_target(ranks.device)}", f"hosts: {hosts}"]
     lines += [f"ranks_per_host: {in_host}", *_measure_device(watch, ranks.device)]
     sizes = {"network": hosts, "host_link": in_host}
-    axes = [(name, size) for name, size in sizes.items() if size > 1]
+    axes = [Axis(name, size) for name, size in sizes.items() if size > 1]
     ranks.arrange(axes)
-    for axis, (name, _) in enumerate(axes):
+    for axis, (name, *_) in enumerate(axes):
         lines += _measure_link(watch, ranks, axis, name)
     devices.release_arena(ranks.device)
     return "\n".join(lines) + "\n"

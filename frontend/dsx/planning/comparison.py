@@ -1,7 +1,6 @@
 """The forecast for a compiled model, and a profiler's times beside it."""
 
 import collections
-import json
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -38,7 +37,7 @@ def predict(engine: Engine, cluster: str | Path | None, html: Path | None) -> Js
     graph, ranks = engine.last.graph, engine.ranks
     if graph is None:
         raise Error("there is no step to predict yet; call the model first")
-    message = json.loads(engine.options.to_json())
+    message = engine.options.to_message()
     message["size_hints"] = graph.last_symbols
     message["cotangents"] = {"indices": expect_cotangents(graph.captured)}
     message["microbatches"] = calls = _count_calls(engine)

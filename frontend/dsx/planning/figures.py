@@ -140,7 +140,7 @@ def _sample_memory(plans: Json, place: Json) -> list[tuple[float, float]]:
             for column in range(first, min(last, _COLUMNS)):
                 found = (saved, live + place["passing"])
                 columns[column] = max(columns[column], found, key=sum)
-    # Frames stay while the rank waits for another.
+    # Saved activations stay while the rank waits for another.
     for earlier, later in zip(place["calls"], place["calls"][1:], strict=False):
         for column in range(int(earlier[3] * scale), int(later[2] * scale)):
             held = (min(earlier[4], later[4]), 0)

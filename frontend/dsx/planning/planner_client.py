@@ -8,7 +8,7 @@ from typing import Any
 
 from dsx.errors import Error
 from dsx.native.compiler import run_compiler
-from dsx.options import KEYWORDS, Options
+from dsx.options.keywords import KEYWORDS
 
 Json = dict[str, Any]
 
@@ -38,7 +38,7 @@ def resize_cluster(cluster: str, ranks: int) -> str:
 def _list_keywords(message: Mapping[str, Any]) -> Json:
     """Those of `dsx.compile` that an Options message amounts to."""
     asked = {name: message[name] for name in KEYWORDS if name in message}
-    return {k: v for k, v in asked.items() if v != getattr(Options, k)}
+    return {k: v for k, v in asked.items() if v != KEYWORDS[k].default}
 
 
 def format_line(keywords: Mapping[str, Any], has_more: bool = False) -> str:

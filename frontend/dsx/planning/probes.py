@@ -1,14 +1,14 @@
 """Small compiled programs, whose times tell what a device achieves."""
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
+from dsx.capture.ir import Type
+from dsx.capture.update_builder import UpdateBuilder
 from dsx.native import devices, memory
 from dsx.native.compiler import compile_module
-from dsx.native.update_modules import format_element, write_module
 from dsx.options import Options
 
 
@@ -17,28 +17,15 @@ class Probe(NamedTuple):
     amount: float
     """The FLOPs, bytes or ops of one run."""
     thinness: float = 0.0
-    """See Effort.h."""
+    """See OpCost.h."""
 
 
 def _load(
-    inputs: Sequence[str],
-    lines: Sequence[str],
-    outputs: Sequence[tuple[str, str]],
-    device: torch.device,
-    copies: int = 1,
+    b: UpdateBuilder, device: torch.device, copies: int = 1
 ) -> Callable[[], None]:
-    """`inputs` are the types of %i0, %i1 and so on. A run calls the function once for
-    each of `copies` sets of tensors, so that caches hold as little as in a model."""
-    heads = [
-        f"%i{index} = dsx.input {{index = {index}}} : {type_}"
-        for index, type_ in enumerate(inputs)
-    ]
-    tails = [
-        f"dsx.output {value} {{index = {index}}} : {type_}"
-        for index, (value, type_) in enumerate(outputs)
-    ]
-    options = Options(target=devices.find_target(device)).to_json()
-    text = write_module([*heads, *lines, *tails], mesh=())
+    """A run calls the function once for each of `copies` sets of tensors, so that
+    caches hold as little as in a model."""
+    text, options = b.mlir(), Options(target=devices.find_target(device)).to_json()
     function = compile_module(text, options, device).functions["update"]
     sets = [
         [
@@ -60,19 +47,19 @@ def _load(
 def probe_layer(
     rows: int, width: int, copies: int, dtype: torch.dtype, device: torch.device
 ) -> Probe:
-    """The three products of a square linear layer."""
-    element = format_element(dtype)
-    batch, turned = f"{element}[{rows}, {width}]", f"{element}[{width}, {rows}]"
-    weight, swap = f"{element}[{width}, {width}]", "{permutation = array<i64: 1, 0>}"
-    lines = [
-        f"%wt = dsx.transpose %i2 {swap} : ({weight}) -> {weight}",
-        f"%y = dsx.matmul %i0, %wt : ({batch}, {weight}) -> {batch}",
-        f"%dx = dsx.matmul %i1, %i2 : ({batch}, {weight}) -> {batch}",
-        f"%dyt = dsx.transpose %i1 {swap} : ({batch}) -> {turned}",
-        f"%dw = dsx.matmul %dyt, %i0 : ({turned}, {batch}) -> {weight}",
-    ]
-    outputs = [("%y", batch), ("%dx", batch), ("%dw", weight)]
-    run = _load([batch, batch, weight], lines, outputs, device, copies)
+    """The three matmuls of a square linear layer."""
+    b, batch, square = (
+        UpdateBuilder(),
+        Type(dtype, (rows, width)),
+        Type(dtype, (width, width)),
+    )
+    x, dy, weight = map(b.input, (batch, batch, square))
+    b.output(
+        b.one("matmul", [x, b.transpose(weight, (1, 0))], batch),
+        b.one("matmul", [dy, weight], batch),
+        b.one("matmul", [b.transpose(dy, (1, 0)), x], square),
+    )
+    run = _load(b, device, copies)
     return Probe(run, 6 * rows * width**2 * copies, 1 / rows + 2 / width)
 
 
@@ -81,25 +68,22 @@ def probe_attention(
 ) -> Probe:
     """Causal attention and its backward."""
     heads, width = 8, 64 if device == devices.CPU else 128
-    shape = f"{rows}, {heads}, {length}"
-    each, sums = f"{format_element(dtype)}[{shape}, {width}]", f"f32[{shape}]"
-    three, settings = ", ".join([each] * 3), "{scale = 0.125, causal}"
-    lines = [
-        f"%y, %sums = dsx.attention %i0, %i1, %i2 {settings} "
-        f": ({three}) -> {each}, {sums}",
-        f"%dq, %dk, %dv = dsx.attention_grad %i3, %y, %sums, %i0, %i1, %i2 {settings} "
-        f": ({each}, {each}, {sums}, {three}) -> {three}",
-    ]
-    outputs = [(name, each) for name in ("%dq", "%dk", "%dv")]
-    run = _load([each] * 4, lines, outputs, device)
+    b, each = UpdateBuilder(), Type(dtype, (rows, heads, length, width))
+    *three, dy = map(b.input, [each] * 4)
+    sums, settings = (
+        Type(torch.float32, each.shape[:3]),
+        {"scale": 0.125, "causal": True},
+    )
+    results = b.emit("attention", three, [each, sums], settings)
+    b.output(*b.emit("attention_grad", [dy, *results, *three], [each] * 3, settings))
+    run = _load(b, device)
     return Probe(run, 7 * rows * heads * length**2 * width, 1 / length)
 
 
 def probe_memory(elements: int, device: torch.device) -> Probe:
-    type_ = f"f32[{elements}]"
-    lines = [f"%sum = dsx.add %i0, %i1 : {type_}"]
-    run = _load([type_] * 2, lines, [("%sum", type_)], device)
-    return Probe(run, 12 * elements)
+    b, vector = UpdateBuilder(), Type(torch.float32, (elements,))
+    b.output(b.input(vector) + b.input(vector))
+    return Probe(_load(b, device), 12 * elements)
 
 
 def repeat(probe: Probe, times: int) -> Probe:
@@ -111,12 +95,10 @@ def repeat(probe: Probe, times: int) -> Probe:
 
 
 def probe_overhead(device: torch.device) -> Probe:
-    """A chain of products and kernels that have next to nothing to do."""
-    pairs, type_, lines = 128, "f32[8, 8]", []
-    for number, (last, new) in enumerate(
-        itertools.pairwise(["%i0", *(f"%x{n}" for n in range(pairs))])
-    ):
-        lines.append(f"%y{number} = dsx.matmul {last}, %i1 : {type_}")
-        lines.append(f"{new} = dsx.tanh %y{number} : {type_}")
-    outputs = [(f"%x{pairs - 1}", type_)]
-    return Probe(_load([type_] * 2, lines, outputs, device), 2 * pairs)
+    """A chain of matmuls and kernels that have next to nothing to do."""
+    b, pairs, small = UpdateBuilder(), 128, Type(torch.float32, (8, 8))
+    x, weight = b.input(small), b.input(small)
+    for _ in range(pairs):
+        x = b.unary("tanh", b.one("matmul", [x, weight], small))
+    b.output(x)
+    return Probe(_load(b, device), 2 * pairs)

@@ -59,7 +59,7 @@ def describe_plans(plans: Json) -> Iterator[str]:
         yield f"   batch    {describe_batch(layout)}"
         yield (
             f"   step     {format_seconds(layout['step_time'])}, "
-            f"{describe_rate(layout)}, utilisation {layout['utilisation']:.0%}"
+            f"{describe_rate(layout)}, MFU {layout['utilisation']:.0%}"
         )
         yield f"   time     {describe_time(layout)}"
         yield f"   memory   {format_bytes(memory['total'])}: {kinds}"

@@ -3,17 +3,19 @@
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer
 
+from dsx.capture import ir
+from dsx.capture.update_builder import UpdateBuilder, make_vector
 from dsx.distributed.ranks import Ranks
 from dsx.native import memory
 from dsx.native.program import Program
-from dsx.native.update_modules import format_element, write_module
+from dsx.state import step_hooks
 from dsx.state.buckets import Bucket, find_member
 from dsx.state.sharded import writing
+from dsx.state.step_hooks import Turn
 
 
 def find_peer(place: int, count: int, step: int) -> int:
@@ -39,7 +41,7 @@ class Averager:
         self.steps = 0
         # A model with several optimizers averages once, before the first of them.
         self.is_due = False
-        _watch().add(self)
+        _averagers.add(self)
 
     def resume(self, steps: int) -> None:
         self.steps = steps
@@ -48,18 +50,11 @@ class Averager:
         self.is_due = True
 
     def _write(self, dtype: torch.dtype) -> str:
-        weights = f"{format_element(dtype)}[s0]"
-        lines = [f"%weights = dsx.input {{index = 0}} : {weights}"]
-        operands, types = "%weights", weights
-        if self._in_pairs:
-            peer = f"i64[{self._ranks.data_count}, 1]"
-            lines.append(f"%peer = dsx.input {{index = 1}} : {peer}")
-            operands, types = "%weights, %peer", f"{weights}, {peer}"
-        lines += [
-            f'%mean = dsx.average {operands} {{axis = "dp"}} : ({types}) -> {weights}',
-            f"dsx.assign %mean {{index = 0}} : {weights}",
-        ]
-        return write_module(lines, self._ranks.axes)
+        b, peers = UpdateBuilder(), ir.Type(torch.int64, (self._ranks.data_count, 1))
+        weights = b.input(make_vector(dtype, 0))
+        operands = [weights, b.input(peers) if self._in_pairs else None]
+        b.assign(weights, b.one("average", operands, weights.type, axis="dp"))
+        return b.mlir(self._ranks.axes)
 
     def run(self) -> None:
         ranks = self._ranks
@@ -76,23 +71,20 @@ class Averager:
             bound = [inputs[binding.number] for binding in update.bindings]
             with writing(list(bucket.aliased)):
                 update.executable.run(
-                    "update", [bucket.length], bound, [], 0, ranks.mesh
+                    "update", [bucket.shard.length], bound, [], 0, ranks.mesh
                 )
             bucket.touch()
         self.steps += 1
         self.is_due = False
 
 
-def _average(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    for group in optimizer.param_groups:
-        for member in filter(None, map(find_member, group["params"])):
-            for averager in _watch():
-                if averager.is_due and member.bucket in averager.buckets:
-                    averager.run()
+_averagers = weakref.WeakSet[Averager]()
 
 
-@functools.cache
-def _watch() -> weakref.WeakSet[Averager]:
-    """Installs the hook, once, for all optimizers of the process."""
-    register_optimizer_step_pre_hook(_average)
-    return weakref.WeakSet()
+@step_hooks.at(Turn.WRITE_WEIGHTS)
+def _average(optimizer: Optimizer) -> None:
+    stepped = step_hooks.list_stepped(optimizer) if _averagers else ()
+    for member in filter(None, map(find_member, stepped)):
+        for averager in _averagers:
+            if averager.is_due and member.bucket in averager.buckets:
+                averager.run()

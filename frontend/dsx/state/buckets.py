@@ -1,10 +1,8 @@
-"""The flat storage that parameters move into, and the gradients beside it."""
+"""The flat storage that parameters move into."""
 
-import functools
-import sys
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,14 +11,14 @@ from dsx.errors import Error
 from dsx.native import memory
 from dsx.native.memory import find_storage
 from dsx.native.program import BucketLayout
-from dsx.native.store import Store, release_pages
+from dsx.native.store import Store
 from dsx.state import origins
 from dsx.state.aliases import Home
-from dsx.state.deferred import DeferredGradient, refuse_deferred
+from dsx.state.gradients import BucketGradients, MemberGradient
 from dsx.state.lazy import LazyTensor, replace_tensor
-from dsx.state.loss_scale import LossScale, mark_overflow
+from dsx.state.loss_scale import LossScale
 from dsx.state.pieces import Piece
-from dsx.state.sharded import Place, ShardedTensor, get_held
+from dsx.state.sharded import Place, ShardedTensor
 
 _members: weakref.WeakValueDictionary[int, "Member"] = weakref.WeakValueDictionary()
 
@@ -72,14 +70,7 @@ class Member:
         self.place = bucket.locate(name, self._part, self.whole)
         self._address: tuple[Any, ...] = ()
         self.home: Home | None = None
-        self._gradient: Any = None
-        self._gradient_address = 0
-        # Whether the script may have got hold of that since its last release.
-        self._is_gradient_out = False
-        # What the script has made `.grad` and still holds, which gets a copy.
-        self._assigned: torch.Tensor | None = None
-        # Whether reduced gradients lie beneath the deferred ones.
-        self._reduced_before = False
+        self.gradient = MemberGradient(self)
         _members[id(parameter)] = self
 
     def show(self, flat: torch.Tensor) -> torch.Tensor:
@@ -101,8 +92,7 @@ class Member:
         """After the parameter, or its bucket's memory, has moved."""
         if self.place is None:
             self._address = _find_address(self.parameter)
-        if self._gradient is not None:
-            self._gradient_address = get_held(self._gradient).data_ptr()
+        self.gradient.note_address()
 
     def stay_at(self, values: torch.Tensor) -> None:
         """Makes `values`, which other tensors may share, the parameter's home."""
@@ -125,7 +115,7 @@ class Member:
                 parameter.data = copy
             self.note_address()
             return
-        if bucket.layout.resident and bucket.is_held:
+        if bucket.layout.resident and bucket.shard.is_held:
             bucket.weights[self.whole].view(self._part.shape).copy_(
                 self._part.cut(values)
             )
@@ -159,7 +149,7 @@ class Member:
         gradient, parameter.grad = parameter.grad, None
         replace_tensor(parameter, tensor)
         parameter.grad = gradient
-        self.claim_gradient()
+        self.gradient.claim()
 
     def check_storage(self) -> None:
         """Follows an assignment to `.data`, which leaves the bucket behind, and writes
@@ -236,102 +226,28 @@ class Member:
         if self.home is not None and self.home.ties:
             follow_views([home.parameter for home in (self.home, *self.home.ties)])
 
-    @property
-    def has_shown_gradient(self) -> bool:
-        return self._gradient is not None
 
-    def _is_gradient_in_bucket(self) -> bool:
-        if (gradient := self._gradient) is None:
-            return False
-        held = gradient if self.place is None else gradient.piece
-        return bool(held.data_ptr() == self._gradient_address)
+class Shard(NamedTuple):
+    """What a rank has of a bucket."""
 
-    def _drop_gradient(self) -> None:
-        self.bucket.gradient_users -= self._gradient is not None
-        self._gradient = None
+    # The mesh axes along which ranks hold different parts of it.
+    axes: list[int]
+    # In a pipeline, the ranks of other stages have nothing of it.
+    is_held: bool
+    # The rank's slice, in elements, and how many slices there are.
+    start: int
+    length: int
+    slices: int
 
-    def _get_gradient(self) -> torch.Tensor:
-        """The tensor for `.grad`. Making it anew at each step would be slow."""
-        if self._gradient is None:
-            self._gradient = self.show(self.bucket.get_gradients())
-            self._gradient_address = get_held(self._gradient).data_ptr()
-            self.bucket.gradient_users += 1
-        self._is_gradient_out = True
-        return self._gradient
-
-    def release_gradient(self) -> bool:
-        """The last `.grad` gets memory of its own if the script has kept it. Returns
-        whether the script may have views of it."""
-        if not self._is_gradient_out:
-            return False
-        self._is_gradient_out = False
-        if not self._is_gradient_in_bucket():
-            self._drop_gradient()
-        # Beside the attribute, `getrefcount` counts its own argument.
-        elif (
-            sys.getrefcount(self._gradient) > 2
-            or self._gradient._use_count() > 1
-            or (self.place is not None and sys.getrefcount(self._gradient.piece) > 2)
-        ):
-            held = get_held(self._gradient)
-            held.data = held.clone()
-            self._drop_gradient()
-        return True
-
-    def move_gradient(self, old: torch.Tensor) -> None:
-        """From the bucket's `old` gradients to its new ones."""
-        if not (self._is_gradient_out and self._is_gradient_in_bucket()):
-            self._is_gradient_out = False
-            self._drop_gradient()
-        new = self.bucket.get_gradients()
-        new[self.own] = old[self.own]
-        if self._gradient is not None:
-            get_held(self._gradient).data = get_held(self.show(new))
-            self._gradient_address = get_held(self._gradient).data_ptr()
-
-    def claim_gradient(self) -> bool:
-        """Whether there is a gradient. If so, it is now in the bucket."""
-        found, self._assigned = self.parameter.grad, None
-        if found is None:
-            return False
-        if found is self._gradient and self._is_gradient_in_bucket():
-            return True
-        if isinstance(found, DeferredGradient):
-            refuse_deferred(self.name)
-        self.bucket.spare_kept_gradients([self])
-        with torch.no_grad():
-            self.parameter.grad = self._get_gradient().copy_(found.to_dense())
-        is_alike = type(found) is type(self._gradient) and not found.is_sparse
-        if is_alike and (
-            sys.getrefcount(found) > 2 or memory.count_users(get_held(found)) > 1
-        ):
-            self.parameter.grad = self._assigned = found
-        return True
-
-    @functools.cached_property
-    def _marker(self) -> DeferredGradient:
-        return DeferredGradient(self.parameter, self.name, self._zero_gradient)
-
-    def _zero_gradient(self) -> None:
-        self._get_gradient().zero_()
-        self.show_reduced()
-
-    def is_deferred(self) -> bool:
-        return type(self.parameter.grad) is DeferredGradient
-
-    def has_reduced(self) -> bool:
-        return self._reduced_before if self.is_deferred() else self.claim_gradient()
-
-    def show_deferred(self) -> None:
-        self._reduced_before = self.has_reduced()
-        self.parameter.grad = self._marker
-
-    def show_reduced(self) -> None:
-        gradient = self._get_gradient()
-        if self._assigned is not None:
-            self._assigned.detach().copy_(gradient)
-            gradient = self._assigned
-        self.parameter.grad = gradient
+    @staticmethod
+    def find(layout: BucketLayout, ranks: Ranks) -> "Shard":
+        index, count = (0, 1) if layout.axis is None else ranks.locate(layout.axis)
+        is_held = not layout.holders or ranks.pipeline_index in layout.holders
+        axes = [0] if layout.holders else []
+        axes += [] if layout.axis is None else [layout.axis]
+        axes += [split.axis for split in next(iter(layout.splits.values()), ())]
+        length = layout.elements // count if is_held else 0
+        return Shard(axes, is_held, index * length, length, count)
 
 
 class Bucket:
@@ -352,40 +268,21 @@ class Bucket:
         self.layout = layout
         self.ranks = ranks
         self._store = store
-        # The optimizer's state lies where the gradients do.
-        self.offloads_state = "GRADIENTS" in layout.offloaded
-        self.loss_scale = loss_scale
-        index, count = (0, 1) if layout.axis is None else ranks.locate(layout.axis)
-        # In a pipeline, the ranks of other stages have nothing of it.
-        self.is_held = not layout.holders or ranks.pipeline_index in layout.holders
-        # The mesh axes along which ranks hold different parts of it.
-        self.axes = [0] if layout.holders else []
-        self.axes += [] if layout.axis is None else [layout.axis]
-        self.axes += [split.axis for split in next(iter(layout.splits.values()), ())]
-        self.is_sharded = bool(self.axes)
-        self._slices = count
-        # This rank's slice, in elements.
-        self.length = layout.elements // count if self.is_held else 0
-        self.start = index * self.length
+        self.gradients = BucketGradients(self, loss_scale)
+        self.shard = Shard.find(layout, ranks)
         self._make_weights()
         # The members that have a home on this rank, or if they are sharded on any.
         self.aliased: dict[Member, None] = {}
-        self.gradients: torch.Tensor | None = None
-        # The tensors on their storage that are dsx's own.
-        self.gradient_users = 0
-        self.deferred: torch.Tensor | None = None
         # The gathered weights in 16 bits, if they are kept.
         self.copy: torch.Tensor | None = None
-        if layout.copy_dtype is not None and self.is_held:
+        if layout.copy_dtype is not None and self.shard.is_held:
             self.copy = self._make_zeros(
                 "WEIGHT_COPY", layout.elements, layout.copy_dtype
             )
         # Now, so that a disk that is too small shows before any training.
         if self.offloads_state and layout.trained:
-            self.get_gradients()
+            self.gradients.get()
         self.stale = self.copy is not None
-        # Whether the last backward left an optimizer this rank's own gradients.
-        self.is_local = False
         self._writes = 0
         self.members = [
             Member(self, name, parameters[name], start)
@@ -395,12 +292,21 @@ class Bucket:
             with origins.following(member.parameter):
                 member.move_in()
 
+    @property
+    def offloads_state(self) -> bool:
+        """The optimizer's state lies where the gradients do."""
+        return "GRADIENTS" in self.layout.offloaded
+
     def _make_weights(self) -> None:
         layout = self.layout
-        held = layout.elements if layout.resident and self.is_held else self.length
+        held = (
+            layout.elements
+            if layout.resident and self.shard.is_held
+            else self.shard.length
+        )
         self.weights = self._make_zeros("WEIGHTS", held)
-        first = self.start if layout.resident else 0
-        self.own = self.weights[first : first + self.length]
+        first = self.shard.start if layout.resident else 0
+        self.own = self.weights[first : first + self.shard.length]
         self._weight_users = memory.count_users(self.weights)
 
     def spare_kept_weights(self) -> None:
@@ -417,24 +323,26 @@ class Bucket:
     def clip(self, whole: slice) -> slice:
         """The part of this rank's slice that a range of the bucket covers."""
         start, stop = (
-            min(max(bound - self.start, 0), self.length)
+            min(max(bound - self.shard.start, 0), self.shard.length)
             for bound in (whole.start, whole.stop)
         )
         return slice(start, stop)
 
     def locate(self, name: str, part: Piece, whole: slice) -> Place | None:
         """Where the rank's piece of a member lies in it; None if it has it all."""
-        if not self.is_sharded:
+        if not self.shard.axes:
             return None
         layout, ranks, own = self.layout, self.ranks, self.clip(whole)
-        first = min(max(self.start - whole.start, 0), part.shape.numel())
+        first = min(max(self.shard.start - whole.start, 0), part.shape.numel())
         last = first + own.stop - own.start
-        alignment = (whole.start, layout.elements // self._slices)
-        if self.axes == [layout.axis] and not layout.holders:
-            return Place(name, part.whole, first, last, ranks, self.axes[0], alignment)
+        alignment = (whole.start, layout.elements // self.shard.slices)
+        if self.shard.axes == [layout.axis] and not layout.holders:
+            return Place(
+                name, part.whole, first, last, ranks, self.shard.axes[0], alignment
+            )
         # Data ranks may differ in weights and gradients, so each shows its own.
         apart = [] if ranks.replica == WORLD else [ranks.axis_names.index("dp")]
-        counts = self.is_first_holder() and ranks.is_first(self.axes + apart)
+        counts = self.is_first_holder() and ranks.is_first(self.shard.axes + apart)
         return Place(
             name,
             part.whole,
@@ -451,6 +359,10 @@ class Bucket:
     def is_first_holder(self) -> bool:
         return self.layout.holders[:1] in ((), (self.ranks.pipeline_index,))
 
+    def note_refresh(self) -> None:
+        """The all-gathered weights are up to date."""
+        self.stale = False
+
     def touch(self) -> None:
         """Notes that the weights were written."""
         self.stale = True
@@ -458,7 +370,7 @@ class Bucket:
 
     def get_version(self) -> int:
         """Changes when the weights do."""
-        if self.is_sharded:
+        if self.shard.axes:
             return self._writes
         return self._writes + sum(m.parameter._version for m in self.members)
 
@@ -475,67 +387,5 @@ class Bucket:
     ) -> torch.Tensor:
         """Zeros that lie where the gradients do; by default for the rank's slice."""
         return self._make_zeros(
-            "GRADIENTS", self.length if count is None else count, dtype
+            "GRADIENTS", self.shard.length if count is None else count, dtype
         )
-
-    def get_gradients(self) -> torch.Tensor:
-        if self.gradients is None:
-            self.gradients = self.allocate_state()
-            self.gradient_users += memory.count_users(self.gradients)
-        return self.gradients
-
-    def spare_kept_gradients(self, members: Sequence[Member]) -> None:
-        """Before new gradients replace the ones that `.grad` was. If the script has
-        kept a view or a NumPy array of those, it gets the memory, and the bucket moves.
-        """
-        released = [member.release_gradient() for member in members]
-        old = self.gradients
-        if old is None or not any(released):
-            return
-        if memory.count_users(old) > self.gradient_users:
-            self.gradients = None
-            self.gradient_users = sum(m.has_shown_gradient for m in self.members)
-            for member in self.members:
-                member.move_gradient(old)
-
-    def clear_gradients(self, part: slice = slice(None)) -> None:
-        self.get_gradients()[part].zero_()
-        if self.offloads_state:
-            release_pages()
-
-    def prepare_gradients(self) -> bool:
-        """Whether a backward must add to the gradients, which then match `.grad`."""
-        absent = [member for member in self.members if not member.has_reduced()]
-        self.spare_kept_gradients(absent)
-        if len(absent) == len(self.members):
-            return False
-        for member in absent:
-            self.clear_gradients(member.own)
-        return True
-
-    def prepare_deferred(self, deferring: bool) -> bool:
-        """The same for deferred gradients, which `zero_grad` may have discarded."""
-        if self.deferred is None:
-            if deferring:
-                self.deferred = memory.allocate(
-                    [self.layout.elements], self.layout.dtype, self.ranks.device
-                )
-            return False
-        absent = [member for member in self.members if not member.is_deferred()]
-        if len(absent) == len(self.members):
-            return False
-        for member in absent:
-            self.deferred[member.whole].zero_()
-        return True
-
-    def show_gradients(self, names: frozenset[str], deferring: bool) -> None:
-        """Sets `.grad` after a backward that reached the parameters in `names`."""
-        if self.loss_scale is not None and self.gradients is not None and not deferring:
-            mark_overflow(self.gradients)
-            release_pages()
-        for member in self.members:
-            if deferring:
-                if member.name in names:
-                    member.show_deferred()
-            elif member.name in names or member.is_deferred():
-                member.show_reduced()

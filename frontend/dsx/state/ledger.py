@@ -35,28 +35,37 @@ class Ledger:
         self._deferrable = {n for f in backwards for n in f.numbers("DEFERRED")}
         for number in (n for f in reductions for n in f.numbers("DEFERRED")):
             self.tensors["DEFERRED", number] = self.tensors["GRADIENTS", number] = None
-            if any(member.is_deferred() for member in self._buckets[number].members):
+            if any(
+                member.gradient.is_deferred()
+                for member in self._buckets[number].members
+            ):
                 self._deferrable.add(number)
         self._written = self._deferrable.union(
             *(function.numbers("GRADIENTS") for function in backwards)
         )
         for number in self._written:
-            if self._buckets[number].is_held:
+            if self._buckets[number].shard.is_held:
                 self._prepare(number)
 
     def _prepare(self, number: int) -> None:
         bucket = self._buckets[number]
-        collected = bucket.layout.collected
+        accumulated = bucket.layout.accumulated
         if number in self._deferrable:
-            has_deferred = bucket.prepare_deferred(self.deferring or collected)
-            if collected and not has_deferred and bucket.deferred is not None:
-                bucket.deferred.zero_()
-            self.facts["HAS_DEFERRED", number] = has_deferred or collected
-            self.tensors["DEFERRED", number] = bucket.deferred
-        has_gradients = self.facts["HAS_GRADIENTS", number] = bucket.prepare_gradients()
-        self.tensors["GRADIENTS", number] = bucket.get_gradients()
-        if collected and not has_gradients and number not in self._deferrable:
-            bucket.clear_gradients()
+            has_deferred = bucket.gradients.prepare_deferred(
+                self.deferring or accumulated
+            )
+            if (
+                accumulated
+                and not has_deferred
+                and bucket.gradients.deferred is not None
+            ):
+                bucket.gradients.deferred.zero_()
+            self.facts["HAS_DEFERRED", number] = has_deferred or accumulated
+            self.tensors["DEFERRED", number] = bucket.gradients.deferred
+        has_gradients = self.facts["HAS_GRADIENTS", number] = bucket.gradients.prepare()
+        self.tensors["GRADIENTS", number] = bucket.gradients.get()
+        if accumulated and not has_gradients and number not in self._deferrable:
+            bucket.gradients.clear()
 
     def _holds_back(self, number: int) -> bool:
         return self.deferring and number in self._deferrable
@@ -68,10 +77,13 @@ class Ledger:
             if not held_back:
                 self.facts["HAS_GRADIENTS", number] = True
 
+    def leave_out(self, unreached: set[str]) -> None:
+        self.names -= unreached
+
     def close(self) -> None:
         for number in self._written:
             bucket, held_back = self._buckets[number], self._holds_back(number)
-            bucket.show_gradients(self.names, held_back)
-            keeps = self._parameters.keeps_deferred or bucket.layout.collected
+            bucket.gradients.show(self.names, held_back)
+            keeps = self._parameters.keeps_deferred or bucket.layout.accumulated
             if not (held_back or keeps):
-                bucket.deferred = None
+                bucket.gradients.release_deferred()

@@ -1,16 +1,17 @@
 """Which optimizer a parameter belongs to, for those that at times take each rank's
 own gradient. The backward asks here, since it must then leave the average out."""
 
-import functools
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
 import torch
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer
 
 from dsx.errors import Error
+from dsx.state import step_hooks
 from dsx.state.buckets import Bucket, find_member
+from dsx.state.step_hooks import Turn
 
 
 class Owner(Protocol):
@@ -20,11 +21,14 @@ class Owner(Protocol):
 
 # By the parameter's id. An optimizer keeps its parameters alive.
 _owners: weakref.WeakValueDictionary[int, Owner] = weakref.WeakValueDictionary()
+# Gradients may outlive the owner that they were left local for.
+_has_claims = False
 
 
 def claim(owner: Owner, parameters: Iterable[torch.Tensor]) -> None:
     """The last to claim a parameter has it."""
-    _watch()
+    global _has_claims
+    _has_claims = True
     for parameter in parameters:
         _owners[id(parameter)] = owner
 
@@ -53,24 +57,19 @@ def ask(buckets: Sequence[Bucket]) -> bool | None:
     return next(iter(answers), None)
 
 
-def _refuse_strangers(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            member = find_member(parameter)
-            if (
-                member is not None
-                and member.bucket.is_local
-                and parameter.grad is not None
-                and cast(object, _owners.get(id(parameter))) is not optimizer
-            ):
-                raise Error(
-                    f"the gradient of `{member.name}` was not averaged, since a "
-                    f"compressing optimizer has it, and {type(optimizer).__name__} "
-                    "would let the ranks drift apart; delete the other optimizer "
-                    "before the backward"
-                )
-
-
-@functools.cache
-def _watch() -> None:
-    register_optimizer_step_pre_hook(_refuse_strangers)
+@step_hooks.at(Turn.REFUSE)
+def _refuse_strangers(optimizer: Optimizer) -> None:
+    for parameter in step_hooks.list_stepped(optimizer) if _has_claims else ():
+        member = find_member(parameter)
+        if (
+            member is not None
+            and member.bucket.gradients.are_local
+            and parameter.grad is not None
+            and cast(object, _owners.get(id(parameter))) is not optimizer
+        ):
+            raise Error(
+                f"the gradient of `{member.name}` was not averaged, since a "
+                f"compressing optimizer has it, and {type(optimizer).__name__} "
+                "would let the ranks drift apart; delete the other optimizer "
+                "before the backward"
+            )

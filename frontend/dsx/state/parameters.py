@@ -12,7 +12,6 @@ from dsx.errors import Error
 from dsx.native import devices, memory
 from dsx.native.program import Program
 from dsx.native.store import Store
-from dsx.state import stock_optimizers
 from dsx.state.buckets import Bucket, find_member
 from dsx.state.lazy import LazyTensor
 from dsx.state.loss_scale import LossScale
@@ -127,7 +126,6 @@ class Parameters:
         self._device = ranks.device
         # By number: the tensor, and the calls that have used it.
         self.carried: dict[int, tuple[torch.Tensor, int]] = {}
-        stock_optimizers.watch()
 
     def agree_on_deferring(self, ranks: Ranks) -> None:
         """A budget judged at different sizes must not make ranks defer differently."""

@@ -2,18 +2,18 @@
 
 import collections
 import contextlib
-import functools
 from typing import Any
 
 import torch
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dsx.native.memory import find_storage
-from dsx.state import stock_overflow
+from dsx.state import step_hooks
 from dsx.state.aliases import find_span, overlap
 from dsx.state.lazy import LazyTensor, replace_tensor
+from dsx.state.step_hooks import Turn
 
 # The parameters that were in 16 bits before dsx.compile.
 _widened = WeakIdKeyDictionary()
@@ -48,16 +48,12 @@ def _widen_ties(tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
     return tied
 
 
-def _widen_state(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+@step_hooks.at(Turn.PREPARE_STATE)
+def _widen_state(optimizer: Optimizer) -> None:
     """State that an optimizer made earlier follows its parameter."""
-    for parameter, state in optimizer.state.items():
+    for parameter, state in optimizer.state.items() if _widened else ():
         if isinstance(parameter, torch.Tensor) and parameter in _widened:
             state.update({k: v.float() for k, v in state.items() if _is_narrow(v)})
-
-
-@functools.cache
-def _watch_state() -> None:
-    register_optimizer_step_pre_hook(_widen_state)
 
 
 class Precision:
@@ -65,13 +61,9 @@ class Precision:
 
     def __init__(self, model: torch.nn.Module, precision: str | None) -> None:
         self._mixed = precision is not None
-        if precision == "fp16":
-            # Already, since the model's first call may be in a step's closure.
-            stock_overflow.watch()
         narrow = [p for p in model.parameters() if _is_narrow(p)]
         if self._mixed and narrow:
             _widened.update(dict.fromkeys(narrow))
-            _watch_state()
             tensors = [*model.parameters(), *model.buffers()]
             tied = _widen_ties(tensors)
             for tensor in tensors:
@@ -98,7 +90,7 @@ class Precision:
     def without_autocast(
         self, device: torch.device
     ) -> contextlib.AbstractContextManager[Any]:
-        """The caller's autocast would hide products from the pass."""
+        """The caller's autocast would hide matmuls from the pass."""
         if self._mixed:
             return torch.autocast(device.type, enabled=False)
         return contextlib.nullcontext()

@@ -31,9 +31,11 @@ class ScratchLedger(Ledger):
     def _prepare(self, number: int) -> None:
         bucket = self._buckets[number]
         if number in self._deferrable:
-            collected = self.facts["HAS_DEFERRED", number] = bucket.layout.collected
+            accumulated = self.facts["HAS_DEFERRED", number] = bucket.layout.accumulated
             self.tensors["DEFERRED", number] = (
-                self._make_zeros(number, bucket.layout.elements) if collected else None
+                self._make_zeros(number, bucket.layout.elements)
+                if accumulated
+                else None
             )
         self.facts["HAS_GRADIENTS", number] = False
         self.tensors["GRADIENTS", number] = bucket.allocate_state()
@@ -42,7 +44,11 @@ class ScratchLedger(Ledger):
         for number in sorted(self._written):
             bucket = self._buckets[number]
             # Ranks of other stages have empty pieces.
-            flat = self.tensors["GRADIENTS", number] if bucket.is_held else bucket.own
+            flat = (
+                self.tensors["GRADIENTS", number]
+                if bucket.shard.is_held
+                else bucket.own
+            )
             assert flat is not None
             for member in bucket.members:
                 if member.name in self.names:

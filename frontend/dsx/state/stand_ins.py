@@ -41,7 +41,7 @@ def set_gradient(parameter: torch.Tensor, gradient: torch.Tensor | None) -> None
     else:
         current.copy_(gradient)
     if member := find_member(parameter):
-        member.claim_gradient()
+        member.gradient.claim()
 
 
 def _get_kind(tensor: torch.Tensor) -> tuple[torch.dtype, torch.device]:

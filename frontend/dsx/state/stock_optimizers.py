@@ -1,27 +1,33 @@
 """What PyTorch's own optimizers need around their step to work on buckets."""
 
-import functools
+import weakref
 from typing import Any
 
 import torch
 from torch.optim.optimizer import (
     Optimizer,
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
 )
 
 from dsx.native.store import is_offloaded, release_pages
+from dsx.state import step_hooks
 from dsx.state.buckets import Member, find_member
+from dsx.state.loss_scale import downstream
 from dsx.state.sharded import ShardedTensor
+from dsx.state.step_hooks import Turn
+
+# For each optimizer that is skipping a step, the parameters and their gradients.
+_hidden: weakref.WeakKeyDictionary[Optimizer, list[tuple[torch.Tensor, torch.Tensor]]]
+_hidden = weakref.WeakKeyDictionary()
 
 
-def is_stock(optimizer: Optimizer) -> bool:
+def _is_stock(optimizer: Optimizer) -> bool:
     return not getattr(optimizer, "_steps_on_buckets", False)
 
 
-def _shard_state(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+@step_hooks.at(Turn.PREPARE_STATE)
+def _shard_state(optimizer: Optimizer) -> None:
     """State is whole if it was loaded, or made before the model's first call."""
-    if not is_stock(optimizer):
+    if not _is_stock(optimizer):
         return
     for parameter, state in optimizer.state.items():
         if not isinstance(parameter, ShardedTensor):
@@ -46,21 +52,46 @@ def _offload_state(state: dict[str, Any], member: Member) -> None:
     release_pages()
 
 
-def _note_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+@step_hooks.at(Turn.NOTE_WRITES)
+def _note_step(optimizer: Optimizer) -> None:
     """Fused steps, and writes through `.data`, leave version counters alone."""
-    if not is_stock(optimizer):
+    for parameter in step_hooks.list_stepped(optimizer) if _is_stock(optimizer) else ():
+        member = find_member(parameter)
+        if member and member.place is None and parameter.grad is not None:
+            member.bucket.touch()
+        if member and member.bucket.offloads_state:
+            _offload_state(optimizer.state.get(parameter, {}), member)
+
+
+@step_hooks.at(Turn.HIDE_OVERFLOW)
+def _hide_overflow(optimizer: Optimizer) -> None:
+    """An optimizer leaves alone the parameters that have no gradient, so after an
+    overflow in fp16 these are hidden from it. The host here waits for a GPU."""
+    # A step that raised has left some.
+    _hidden.pop(optimizer, None)
+    if not _is_stock(optimizer):
         return
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            member = find_member(parameter)
-            if member and member.place is None and parameter.grad is not None:
-                member.bucket.touch()
-            if member and member.bucket.offloads_state:
-                _offload_state(optimizer.state.get(parameter, {}), member)
+    parameters = step_hooks.list_stepped(optimizer)
+    buckets = [member.bucket for p in parameters if (member := find_member(p))]
+    scales = downstream.find_scales(bucket.gradients.loss_scale for bucket in buckets)
+    if not scales:
+        return
+    pairs = [(p, p.grad) for p in parameters if p.grad is not None]
+    if not pairs:
+        return
+    pieces = (g.piece if isinstance(g, ShardedTensor) else g for _, g in pairs)
+    sums = torch.stack([piece.detach().sum().abs().double() for piece in pieces]).sum()
+    if buckets:
+        sums = buckets[0].ranks.gather(sums, "the overflow check")
+    good = sums.isfinite().all()
+    downstream.note_step(scales, good)
+    if not good:
+        _hidden[optimizer] = pairs
+        for parameter, _ in pairs:
+            parameter.grad = None
 
 
-@functools.cache
-def watch() -> None:
-    """Installs the hooks, once, for all optimizers of the process."""
-    register_optimizer_step_pre_hook(_shard_state)
-    register_optimizer_step_post_hook(_note_step)
+@step_hooks.at(Turn.SHOW_GRADIENTS)
+def _show_gradients(optimizer: Optimizer) -> None:
+    for parameter, gradient in _hidden.pop(optimizer, []):
+        parameter.grad = gradient

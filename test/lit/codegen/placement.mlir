@@ -4,8 +4,8 @@
 // CHECK-LABEL: forward:
 // CHECK-NEXT: all_gather weights0 -> [[W:t[0-9]+]]
 // CHECK-NEXT: wait #0
-// CHECK-NEXT: matmul input0, [[W]] -> frame.0
-// CHECK-NEXT: [[TANH:kernel_[0-9a-f]+]] frame.0 -> output0
+// CHECK-NEXT: matmul input0, [[W]] -> saved.0
+// CHECK-NEXT: [[TANH:kernel_[0-9a-f]+]] saved.0 -> output0
 
 // The gradient is written into the buffer that is sent, and summed into its place.
 // CHECK-LABEL: backward:

@@ -197,7 +197,7 @@ dsx.parameter @w {stages = array<i64: 2>} : f32[64]
 
 dsx.pipeline {schedule = "1f1b", ranks = array<i64: 0, 1>, starts = ["a", "b"]}
 dsx.parameter @w : f32[64]
-// expected-error @+1 {{must be `collected` if it has several stages}}
+// expected-error @+1 {{must be `accumulated` if it has several stages}}
 dsx.bucket @b {members = [@w], offsets = array<i64: 0>, stages = array<i64: 0, 1>} : f32[64]
 
 // -----

@@ -11,24 +11,24 @@
 // CHECK-NEXT: 01-inline.mlir
 // CHECK-NEXT: 02-simplify.mlir
 // CHECK-NEXT: 03-precision.mlir
-// CHECK-NEXT: 04-partition.mlir
+// CHECK-NEXT: 04-sharding.mlir
 // CHECK-NEXT: 05-stages.mlir
 // CHECK-NEXT: 06-bucket.mlir
 // CHECK-NEXT: 07-data-parallel.mlir
 // CHECK-NEXT: 08-zero.mlir
-// CHECK-NEXT: 09-split.mlir
+// CHECK-NEXT: 09-memory.mlir
 // CHECK-NEXT: 10-overlap.mlir
 // CHECK-NEXT: 11-fuse.mlir
 
 // RUN: dsx-opt --precision=fp16 %examples/model.mlir --dump-dir=%t/fp16 --emit=program -o %t.dsx
 // RUN: dsx-opt %t/fp16/02-simplify.mlir --emit=program -o %t.again && cmp %t.dsx %t.again
-// RUN: dsx-opt %t/fp16/09-split.mlir --emit=program -o %t.again && cmp %t.dsx %t.again
+// RUN: dsx-opt %t/fp16/09-memory.mlir --emit=program -o %t.again && cmp %t.dsx %t.again
 
 // RUN: dsx-opt --zero3 --pp=2 --schedule=zbv --microbatches=3 --cut-at=second,third,head \
 // RUN:   %examples/model.mlir --dump-dir=%t/pp --emit=program -o %t.dsx
 // RUN: dsx-opt %t/pp/03-precision.mlir --emit=program -o %t.again && cmp %t.dsx %t.again
 // RUN: dsx-opt %t/pp/05-stages.mlir --emit=program -o %t.again && cmp %t.dsx %t.again
-// RUN: dsx-opt %t/pp/09-split.mlir --emit=program -o %t.again && cmp %t.dsx %t.again
+// RUN: dsx-opt %t/pp/09-memory.mlir --emit=program -o %t.again && cmp %t.dsx %t.again
 // RUN: dsx-opt %t/pp/10-overlap.mlir --emit=program -o %t.again && cmp %t.dsx %t.again
 
 // Options that contradict what a dump has been through are refused.

@@ -26,7 +26,7 @@
 // STAGES:      total 53.25 k 9.175 M 416 KiB
 // STAGES:      weight_grad1 on rank 1, compute stream:
 // STAGES:      reduce1 on rank 1, communication stream:
-// STAGES-NEXT: ncclReduceScatter of {{.*}} (64 KiB), over dp {{.*}} // gradient of third (model.py:19)
+// STAGES-NEXT: ncclReduceScatter of {{.*}} (16 KiB), over dp {{.*}} // gradient of head (model.py:20)
 
 module attributes {dsx.format = 1} {
   dsx.parameter @w : f32[8, 8]

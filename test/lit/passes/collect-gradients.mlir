@@ -5,11 +5,11 @@
 
 // A micro-batch adds to the running sum within its product, and reduces nothing.
 // CHECK:      dsx.func @backward0
-// CHECK:        %[[SUM:.*]] = dsx.collected @own {bucket = @[[OWN:bucket.]]}
+// CHECK:        %[[SUM:.*]] = dsx.accumulated @own {bucket = @[[OWN:bucket.]]}
 // CHECK-NEXT:   %[[MORE:.*]] = dsx.matmul %{{.*}}, %{{.*}}, %[[SUM]]
-// CHECK-NEXT:   dsx.collect @own %[[MORE]]
+// CHECK-NEXT:   dsx.accumulate_local @own %[[MORE]]
 // CHECK-NOT:    dsx.reduce_scatter
-// CHECK-NOT:    dsx.accumulate
+// CHECK-NOT:    dsx.accumulate @
 
 // The stages that share a weight add up only their slices of it.
 // CHECK:      dsx.func @reduce0

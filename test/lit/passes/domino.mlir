@@ -1,5 +1,7 @@
 // RUN: dsx-opt --dsx-domino=hints=4096 %s | FileCheck %s --check-prefix=LARGE
 // RUN: dsx-opt --dsx-domino=hints=2 %s | FileCheck %s --check-prefix=SMALL --implicit-check-not=halves
+// Where the link is a thousand times as fast, there is nothing to hide.
+// RUN: dsx-opt --dsx-domino='hints=4096 rates="link { bandwidth: 2e12 }"' %s | FileCheck %s --check-prefix=SMALL --implicit-check-not=halves
 
 // Each half has its own product and its own collective.
 // LARGE:     dsx.remarks = ["the batch runs in two halves

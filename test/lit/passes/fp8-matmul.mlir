@@ -1,7 +1,7 @@
 // RUN: dsx-opt --dsx-fp8-matmul %s | FileCheck %s --check-prefixes=CHECK,PLAIN
 // RUN: dsx-opt --dsx-fp8-matmul=native %s | FileCheck %s --check-prefixes=CHECK,NATIVE
 
-// CHECK: a product stays out of fp8
+// CHECK: a matmul stays out of fp8
 dsx.parameter @fits : f32[16, 32]
 dsx.parameter @odd : f32[16, 20]
 dsx.bucket @b {members = [@fits, @odd], offsets = array<i64: 0, 512>} : f32[832]

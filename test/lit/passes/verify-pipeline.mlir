@@ -70,9 +70,9 @@ dsx.func @forward1 {
 
 dsx.pipeline {schedule = "1f1b", ranks = array<i64: 0, 1>, starts = ["a", "b"]}
 dsx.parameter @w : f32[64]
-dsx.bucket @b {collected, members = [@w], offsets = array<i64: 0>, stages = array<i64: 0, 1>} : f32[64]
+dsx.bucket @b {accumulated, members = [@w], offsets = array<i64: 0>, stages = array<i64: 0, 1>} : f32[64]
 dsx.func @backward0 {
   %g = dsx.cotangent {index = 0} : f32[64]
-  // expected-error @+1 {{collects gradients that rank 0 never reduces}}
-  dsx.collect @w %g {bucket = @b} : f32[64]
+  // expected-error @+1 {{accumulates gradients that rank 0 never reduces}}
+  dsx.accumulate_local @w %g {bucket = @b} : f32[64]
 }

@@ -13,7 +13,7 @@
 // What is given stays.
 // RUN: dsx-opt --auto --cluster %t/slow.yaml --global-batch 64 --zero3 --pp 1 --tp 1 \
 // RUN:   %examples/model.mlir | FileCheck %s --check-prefix=KEPT
-// KEPT: dsx.mesh = #dsx.mesh<dp = 2>{{.*}}zero = 3
+// KEPT: dsx.mesh = #dsx.mesh<dp = 2>{{.*}}zero = "3"
 
 // RUN: dsx-opt --emit=plan --cluster %t/fast.yaml --global-batch 64 --zero3 \
 // RUN:   --micro-batch-rows 8 %examples/model.mlir | FileCheck %s --check-prefix=JUDGED
@@ -27,8 +27,8 @@
 
 // RUN: not dsx-opt --auto %examples/model.mlir 2>&1 | FileCheck %s --check-prefix=WHERE
 // WHERE: a plan needs a --cluster
-// RUN: not dsx-opt --cluster h100 %examples/model.mlir 2>&1 | FileCheck %s --check-prefix=IDLE
-// IDLE: --cluster has no effect without --auto or --emit=plan
+// RUN: not dsx-opt --tokens 8 %examples/model.mlir 2>&1 | FileCheck %s --check-prefix=IDLE
+// IDLE: --tokens has no effect without --auto or --emit=plan
 // RUN: not dsx-opt --auto --cluster h100 --tp 3 %examples/model.mlir 2>&1 | FileCheck %s --check-prefix=ODD
 // ODD: pp x sp x tp is 3, which does not fit the 8 ranks of the cluster
 // RUN: not dsx-opt --auto --cluster h100 --tokens 8 %examples/model.mlir 2>&1 | FileCheck %s --check-prefix=ROWS

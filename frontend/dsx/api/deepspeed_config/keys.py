@@ -136,7 +136,7 @@ KEYS: Block = {
     "torch_autocast": {
         "enabled": FLAG,
         "dtype": choice("bf16", "fp16", bfloat16="bf16", float16="fp16", half="fp16"),
-        "lower_precision_safe_modules": Unneeded("all products are in 16 bits"),
+        "lower_precision_safe_modules": Unneeded("all matmuls are in 16 bits"),
     },
     "data_types": {
         "grad_accum_dtype": _IN_FP32,

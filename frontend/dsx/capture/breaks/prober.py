@@ -128,7 +128,7 @@ class Prober:
             request = Request(site.call, operands, {}, loss_only=True)
             owner = Owner()
             observer = Observer(site.module, request, owner, Inference())
-            owner.freeze = observer.note_length
+            owner.listen(observer.note_length)
             with (
                 self.quarantine.entered(),
                 observer if self._weighs else contextlib.nullcontext(),

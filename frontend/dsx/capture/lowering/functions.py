@@ -135,7 +135,7 @@ class Lowering:
             type = self._type(refs[0])
             if isinstance(args[position], Value) and args[position].type != type:
                 # An `out` argument that the op has resized.
-                args[position] = self._b.constant(0, *type)
+                args[position] = self._b.constant(0, type.dtype, type.shape)
         return call_aten(self._b, op, args, returns + updates, node.updates)
 
     def _step(self, op: str, args: list[Any], types: list[Type]) -> list[Value]:

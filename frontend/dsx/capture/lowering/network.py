@@ -1,4 +1,4 @@
-"""Rules for matrix products, embeddings, attention, experts and cross-entropy."""
+"""Rules for matmuls, embeddings, attention, experts and cross-entropy."""
 
 from __future__ import annotations
 

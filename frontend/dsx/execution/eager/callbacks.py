@@ -85,6 +85,14 @@ class EagerRun:
             for output in outputs:
                 output.zero_()
 
+    def fail(self, error: Exception) -> None:
+        self.failure = error
+
+    def raise_failure(self) -> None:
+        failure, self.failure = self.failure, None
+        if failure is not None:
+            raise failure
+
     def _note_failure(self, index: int, error: Exception) -> None:
         if "saved tensor hooks" in str(error):
             self.misfit = Misfit(self.graph.sites[index].path, "uses torch.func")

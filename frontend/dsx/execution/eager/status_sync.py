@@ -36,9 +36,7 @@ def _describe_failure(runs: Sequence[EagerRun]) -> str | None:
 
 def _raise_failures(runs: Sequence[EagerRun], news: list[dict[str, Any]]) -> None:
     for run in runs:
-        if (failure := run.failure) is not None:
-            run.failure = None
-            raise failure
+        run.raise_failure()
     for rank, each in enumerate(news):
         if each.get("failure"):
             raise Error(f"in an eager module, rank {rank} raised {each['failure']}")
@@ -109,4 +107,4 @@ def settle_backwards(
         batch = rank // ranks.team_count % ranks.data_count
         by_batch[batch].update(each.get("unreached", ()))
     if ledger is not None:
-        ledger.names -= set.intersection(*by_batch)
+        ledger.leave_out(set.intersection(*by_batch))

@@ -28,6 +28,20 @@ class History:
     is_default: bool = True
     awaits_library: bool = True
 
+    def add(self, step: "Step", is_default: bool) -> None:
+        self.steps.append(step)
+        self.is_default = is_default
+        self.awaits_library &= step.function is not None
+
+    def start_as(self, source: "History | None") -> None:
+        """It is a copy of `source`, or else new and blank."""
+        self.was_blank = source is None or (source.was_blank and not source.steps)
+        if source is not None and source.steps:
+            self.is_default, self.awaits_library = (
+                source.is_default,
+                source.awaits_library,
+            )
+
 
 def find_history(tensor: torch.Tensor) -> History | None:
     return getattr(tensor.untyped_storage(), _ATTRIBUTE, None)

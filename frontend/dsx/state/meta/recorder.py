@@ -92,8 +92,7 @@ def _add_step(
     tensor: torch.Tensor, function: Any, arguments: Any, result: int | None = None
 ) -> History:
     view = View.take(tensor)
-    view.history.steps.append(Step(view, function, arguments, result))
-    view.history.is_default = _is_within_initializer()
+    view.history.add(Step(view, function, arguments, result), _is_within_initializer())
     return view.history
 
 
@@ -143,8 +142,7 @@ def _note_op(op: Any, args: Any, kwargs: Any, results: Any) -> None:
         return
     source = View.take(args[0]).history if op in _COPIES and _is_meta(args[0]) else None
     if op._opname.startswith(_BLANKS) or (source and not source.steps):
-        history = View.take(made[0][1]).history
-        history.was_blank = source is None or source.was_blank
+        View.take(made[0][1]).history.start_as(source)
         return
     function, arguments = _freeze_call(op, args, kwargs)
     for number, tensor in made:
@@ -152,8 +150,7 @@ def _note_op(op: Any, args: Any, kwargs: Any, results: Any) -> None:
         if find_history(tensor) is None:
             history = _add_step(tensor, function, arguments, number)
             if source is not None:
-                history.is_default = source.is_default
-                history.awaits_library = source.awaits_library
+                history.start_as(source)
 
 
 def _run(op: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -310,7 +307,7 @@ def _watch_transformers() -> None:
             with torch._C.DisableTorchFunction():
                 for tensor in filter(_is_meta, [*model.parameters(), *model.buffers()]):
                     if View.take(tensor).history.awaits_library:
-                        _add_step(tensor, None, ((), {})).awaits_library = False
+                        _add_step(tensor, None, ((), {}))
         return stock(model, *args, **kwargs)
 
     init_weights.is_recorded = True  # type: ignore[attr-defined]

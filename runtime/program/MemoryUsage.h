@@ -1,0 +1,62 @@
+// The device memory that training with a program takes. The compiler plans by
+// it, and the caller checks each batch by it.
+
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace dsx {
+
+namespace proto {
+class Bucket;
+class Interface;
+class Program;
+} // namespace proto
+
+/// Attention that no flash kernel takes has the scores of this many queries at
+/// once.
+constexpr int64_t kQueriesInBlock = 256;
+
+/// An optimizer is taken to keep this many tensors like each weight, as Adam
+/// does.
+constexpr int kOptimizerMoments = 2;
+
+/// A rank of a pipeline has at most this many sends under way. A first stage
+/// that only evaluates would otherwise hold those of all its micro-batches.
+constexpr int kSendsInFlight = 2;
+
+/// In bytes. What is offloaded counts only while it is in the arena.
+struct MemoryUsage {
+  int64_t total() const { return state + saved + temporaries + passing; }
+
+  /// Weights, gradients, an optimizer's moments, and what is carried.
+  int64_t state = 0;
+  /// Activation buffers, of all the micro-batches in flight.
+  int64_t saved = 0;
+  /// The arena.
+  int64_t temporaries = 0;
+  /// Inputs, outputs, their gradients, messages, and what libtorch allocates.
+  int64_t passing = 0;
+  /// Two parts of the state. The rest is gradients and what is carried.
+  int64_t weights = 0;
+  int64_t moments = 0;
+};
+
+/// The state of one bucket on a rank that holds it. Its `temporaries` are what
+/// an update has to fetch.
+MemoryUsage countBucket(const proto::Interface &interface,
+                        const proto::Bucket &bucket);
+
+/// One for each rank of a valid program's pipeline, or one for all. A step that
+/// `accumulates` has several micro-batches. Measured sizes count as typical.
+std::vector<MemoryUsage> countMemoryUsage(const proto::Program &program,
+                                          std::span<const int64_t> symbols,
+                                          bool accumulates);
+
+/// Those of the matmuls and attention that backwards recompute.
+double countRecomputedFlops(const proto::Program &program,
+                            std::span<const int64_t> symbols);
+
+} // namespace dsx
