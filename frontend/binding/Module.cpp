@@ -95,9 +95,8 @@ Transport::Ticket startMessages(Mesh &mesh, bool sends,
       messages.push_back({sends ? Message::Kind::Send : Message::Kind::Receive,
                           peer, bindMessage(mesh, tensor).data(),
                           static_cast<int64_t>(tensor.nbytes())});
-  mesh.wait(
-      kPipelineAxis,
-      mesh.startMessages(kPipelineAxis, std::move(messages), std::move(label)));
+  return mesh.startMessages(kPipelineAxis, std::move(messages),
+                            std::move(label));
 }
 
 void runOwnSchedule(
@@ -278,7 +277,7 @@ void bindOptions(py::module_ &module) {
         field->has_default_value() ? std::optional(printField({}, field))
                                    : std::nullopt,
         getAbout(field).has_help() ? describeField(field) : "",
-        getAbout(field).page(), getAbout(field).keyword()));
+        getAbout(field).page(), listChoices(field), getAbout(field).keyword()));
   module.attr("declared_options") = declared;
   module.attr("bucket_bytes") = kBucketBytes;
   py::class_<proto::Options>(module, "Options")

@@ -7,9 +7,9 @@ import torch
 torch_version: str
 """The major and minor version of the PyTorch that this was built against."""
 
-declared_options: list[tuple[str, str, bool, str | None, str, str, bool]]
+declared_options: list[tuple[str, str, bool, str | None, str, str, str, bool]]
 """Of each field of Options.proto: its name, its type, whether it is a list, its
-default, its help, its page, and whether it may be a keyword."""
+default, its help, its page, its choices, and whether it may be a keyword."""
 
 bucket_bytes: int
 """Of a bucket, on a fast link."""

@@ -39,6 +39,11 @@ class Keyword(NamedTuple):
     choices: tuple[str, ...] = ()
 
 
+def _find_kind(name: str, kind: str, choices: str) -> Kind:
+    types, description = _KINDS.get(name) or _KINDS.get(kind, _STRING)
+    return types, choices or description
+
+
 def _read_default(kind: str, text: str | None, is_list: bool) -> Any:
     if text is None:
         return () if is_list else None
@@ -47,16 +52,16 @@ def _read_default(kind: str, text: str | None, is_list: bool) -> Any:
 
 COMPILER_OPTIONS = {
     name: Keyword(
-        _KINDS.get(name) or _KINDS.get(kind, _STRING),
+        _find_kind(name, kind, choices),
         help,
         page,
         _read_default(kind, default, is_list),
     )
-    for name, kind, is_list, default, help, page, _ in runtime.declared_options
+    for name, kind, is_list, default, help, page, choices, _ in runtime.declared_options
 }
 KEYWORDS = {
     name: COMPILER_OPTIONS[name]
-    for name, *_, help, _, is_keyword in runtime.declared_options
+    for name, *_, help, _, _, is_keyword in runtime.declared_options
     if help and is_keyword
 } | {
     "loss_scale": Keyword(
