@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dsx.capture.breaks.shape_fit import evaluate, fit
+from dsx.capture.breaks.survey import evaluate, fit
 from dsx.capture.sizes import Dimension, Sizes
 
 FORMS = [

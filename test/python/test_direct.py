@@ -5,7 +5,7 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dsx.checkpoint.direct import DirectWriter
+from dsx.checkpoint.writer import DirectWriter
 
 _SIZES = st.integers(0, 5000) | st.sampled_from([4 << 20, 8 << 20, (8 << 20) + 1])
 

@@ -6,9 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from dsx.api import generate, metrics
-from dsx.api.deepspeed_config import strategy_only
-from dsx.api.deepspeed_config.settings import merge_options
+from dsx.api import metrics
+from dsx.api.deepspeed_config import settings
 from dsx.distributed.connections import count_ranks, has_spare_cores, start_distributed
 from dsx.distributed.ranks import Ranks
 from dsx.distributed.topology import survey
@@ -23,8 +22,12 @@ from dsx.state import origins, step_hooks
 from dsx.state.buckets import agree_on_aliases
 from dsx.state.int8 import hold_frozen_in_int8
 from dsx.state.meta import materialization
-from dsx.state.names import list_tensors
-from dsx.state.parameters import check_compilable, copy_from_first_rank, find_device
+from dsx.state.parameters import (
+    check_compilable,
+    copy_from_first_rank,
+    find_device,
+    list_tensors,
+)
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -32,10 +35,10 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 def _choose_options(config: Any, keywords: dict[str, Any]) -> Options:
     if config is None:
         return parse_options(keywords, count_ranks())
-    settings = strategy_only.interpret_for_compile(config)
-    chosen = parse_options(merge_options(settings, keywords), count_ranks())
-    settings.check_data_ranks(chosen.dp)
-    strategy_only.check_no_accumulation(config, chosen.dp)
+    asked = settings.interpret_for_compile(config)
+    chosen = parse_options(settings.merge_options(asked, keywords), count_ranks())
+    asked.check_data_ranks(chosen.dp)
+    settings.check_no_accumulation(config, chosen.dp)
     return chosen
 
 
@@ -107,7 +110,7 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
         entry.uninstall(engine)
         raise
     metrics.attach(engine)
-    generate.attach(engine)
+    entry.wrap_generate(engine)
     outside_gradients.attach(engine)
     divergence.attach(engine)
     autograd_requests.watch()

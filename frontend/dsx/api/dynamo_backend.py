@@ -24,7 +24,7 @@ def _checkpoint(function: Callable[..., Any], *args: Any, **settings: Any) -> An
 
 
 def _keep_checkpoints(module: fx.GraphModule) -> None:
-    """As the call that capture takes for a mark of what to compute again."""
+    """As the call that capture takes for a mark of what to recompute."""
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
             for node in part.graph.nodes:

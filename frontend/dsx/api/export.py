@@ -1,7 +1,5 @@
 """Writes a model's training step as `model.mlir`, the input of `dsx-opt`."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections.abc import Mapping

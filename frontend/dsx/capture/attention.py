@@ -1,7 +1,5 @@
 """Keeps scaled dot-product attention one op, whatever kernel PyTorch would pick."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math
@@ -38,7 +36,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         lse, *operands = ctx.saved_tensors
         wanted = operands if ctx.needs_input_grad[5] else operands[:3]
-        results = [ctx.recorder.blank(t.shape, None, t.dtype, t.device) for t in wanted]
+        results = [ctx.recorder.dense_like(t) for t in wanted]
         ctx.recorder.emit("dsx.attention_grad", [grads[0], lse, len(wanted)], results)
         return (None, None, *results, None)[:6]
 

@@ -36,7 +36,7 @@ def _marking_custom_backwards(recorder: Recorder) -> Iterator[None]:
             return apply(node, *grads)
 
         def mark(tensor: torch.Tensor) -> torch.Tensor:
-            marked = recorder.blank(tensor.shape, None, tensor.dtype, tensor.device)
+            marked = recorder.dense_like(tensor)
             recorder.emit("dsx.reached", [tensor, arrived], [marked])
             return marked
 
@@ -62,9 +62,7 @@ def differentiate(
         return [None] * len(inputs)
     cotangents = []
     for index, output in outputs.items():
-        cotangents.append(
-            recorder.blank(output.shape, None, output.dtype, output.device)
-        )
+        cotangents.append(recorder.dense_like(output))
         recorder.emit("dsx.cotangent", [index], cotangents[-1:])
     # Not `torch.autograd.grad`, whose own checks of the shapes are slow on symbols.
     with _marking_custom_backwards(recorder):

@@ -1,7 +1,5 @@
 """Finds the blocks of a model, and tells which calls of them compute the same."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,13 +26,14 @@ from dsx.capture.log import (
     Step,
     Use,
     Value,
+    describe_mismatch,
     freeze,
     list_uses,
     make_template,
     name_function,
 )
-from dsx.capture.mismatches import describe_mismatch
 from dsx.capture.modes import Modes
+from dsx.capture.monkeypatch import assigned
 from dsx.capture.numbers import mask_numbers
 from dsx.capture.scopes import Scopes
 from dsx.capture.signals import KNOWN, EscapedError, UntraceableError, WholeModelError
@@ -103,6 +104,12 @@ class Calls:
     @property
     def position(self) -> int:
         return self.follower.position
+
+    @contextlib.contextmanager
+    def checkpointing(self) -> Iterator[None]:
+        scopes = self.scopes
+        with scopes.checkpointing(), assigned(self.follower, "context", scopes.region):
+            yield
 
     def choose(self, is_right: Callable[[Graph], bool]) -> bool:
         """Follows a graph that is right, and has had the calls so far, if any is."""
@@ -175,46 +182,39 @@ class Calls:
         """For a function that is a new object each time, a lasting `token` stands in
         the key, and so do the arguments `compared`. `fields` are a `Step`'s."""
         try:
-            return self._call(function, args, kwargs, token, compared, fields)
+            encode, token = self.follower.encode, token or function
+            key = encode(token, tuple(args if compared is None else compared), kwargs)
+            if key is None:
+                raise UntraceableError(self._explain_argument(function, args, kwargs))
+            slots, *masked = mask_numbers(name_function(function), args, kwargs)
+            skeleton = (slots and encode(token, *masked)) or key
+            extra, position = fields.get("extra"), self.position
+            identities = ((skeleton, extra), key if extra is None else (key, extra))
+            own = make_template((tuple(args), kwargs), self.follower.find, self.owner)
+            if self.choose(lambda graph: graph.identities[position] in identities):
+                step = self.log.steps[position]
+                if own != (step.args, step.kwargs):
+                    self._latest[position] = step.copy(
+                        args=own[0], kwargs=own[1], key=key
+                    )
+                return self.answer(step)
+            followed = self.fit and self.log
+            self.stop_following()
+            location, block = self.scopes.locate()
+            step = Step(
+                function, own[0], own[1], Modes.current(self.device), location, **fields
+            )
+            step.key, step.skeleton, step.slots = key, skeleton, slots
+            step.block, step.reads = block, list_uses(own)
+            if followed:
+                self.reason = describe_mismatch(
+                    followed, position, step, self._describe
+                )
+            self._record(step, is_known=False)
+            return self.answer(step)
         except BaseException:
             self.forget_unused()
             raise
-
-    def _call(
-        self,
-        function: Any,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        token: object,
-        compared: Sequence[Any] | None,
-        fields: dict[str, Any],
-    ) -> Any:
-        encode, token = self.follower.encode, token or function
-        key = encode(token, tuple(args if compared is None else compared), kwargs)
-        if key is None:
-            raise UntraceableError(self._explain_argument(function, args, kwargs))
-        slots, *masked = mask_numbers(name_function(function), args, kwargs)
-        skeleton = (slots and encode(token, *masked)) or key
-        extra, position = fields.get("extra"), self.position
-        identities = ((skeleton, extra), key if extra is None else (key, extra))
-        own = make_template((tuple(args), kwargs), self.follower.find, self.owner)
-        if self.choose(lambda graph: graph.identities[position] in identities):
-            step = self.log.steps[position]
-            if own != (step.args, step.kwargs):
-                self._latest[position] = step.copy(args=own[0], kwargs=own[1], key=key)
-            return self.answer(step)
-        followed = self.fit and self.log
-        self.stop_following()
-        location, block = self.scopes.locate()
-        step = Step(
-            function, own[0], own[1], Modes.current(self.device), location, **fields
-        )
-        step.key, step.skeleton, step.slots = key, skeleton, slots
-        step.block, step.reads = block, list_uses(own)
-        if followed:
-            self.reason = describe_mismatch(followed, position, step, self._describe)
-        self._record(step, is_known=False)
-        return self.answer(step)
 
     def _explain_argument(self, function: Any, args: Any, kwargs: Any) -> str:
         leaves = list_leaves((args, kwargs))

@@ -289,6 +289,7 @@ class Degrees:
             x.grows or (x.row is not None and node.is_scalar and not x.is_scalar)
             for x in batch
         )
+        has_rows = any(each.row is not None for each in batch)
         if shrinks:
             self._classify_reduction(node, step, stem, batch)
         elif (
@@ -301,7 +302,7 @@ class Degrees:
             )
         elif stem in _PRODUCTS and not step.kwargs.get("rounding_mode"):
             self._classify_product(node, step, stem, operands)
-        elif node.grows and stem in _JOINS | {"setitem"} and _are_rows(batch):
+        elif node.grows and stem in _JOINS | {"setitem"} and has_rows:
             node.degree = 0
         elif stem in GUARDS and not node.grows:
             data = {n: each for n, each in operands.items() if not each.is_condition}
@@ -454,10 +455,6 @@ class Degrees:
         node.count = first.count if is_alike else None
         # A later write may change what a view of a vector has now.
         node.splits = not is_alike or stem == "setitem" or any(x.splits for x in batch)
-
-
-def _are_rows(nodes: list[Node]) -> bool:
-    return any(each.row is not None for each in nodes)
 
 
 def _find_mean_count(node: Node) -> Count | None:

@@ -11,17 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dsx.capture.breaks.edits import apply_edits, list_containers
 from dsx.capture.breaks.policy import Breaks
 from dsx.capture.breaks.prober import Prober, Seen
 from dsx.capture.breaks.quarantine import Quarantine
-from dsx.capture.breaks.site import Operand, Site
-from dsx.capture.breaks.slots import Slots
-from dsx.capture.breaks.survey import Survey, carries_gradient
+from dsx.capture.breaks.site import (
+    Operand,
+    Site,
+    Slots,
+    apply_edits,
+    carries_gradient,
+    list_containers,
+)
+from dsx.capture.breaks.survey import Survey
 from dsx.capture.calls import Calls
-from dsx.capture.fakes import find_order
 from dsx.capture.inference import Inferred
-from dsx.capture.log import Kind, Meta, Source, Step, Use, find_strides
+from dsx.capture.log import Kind, Meta, Source, Step, Use, find_order, find_strides
 from dsx.capture.modes import Modes
 from dsx.capture.signals import UnfitError
 from dsx.capture.sizes import Sizes
@@ -112,17 +116,19 @@ class EagerModules:
         earlier = step.function.outline if step.result is not None else None
         site = step.function = step.function.copy(operands=operands)
         prober = Prober(site, self._loss_only)
-        results = Survey(site, prober, Sizes(), given).run(is_static=True)
+        site, results = Survey(site, prober, Sizes(), given).run(is_static=True)
+        step.function = site
         if earlier is not None and earlier != site.outline:
             raise UnfitError(site.path, "returns Python values that depend on sizes")
         self._check_call(site, prober.quarantine, results)
         self._probed.append((site, prober.quarantine))
         # Another branch may reach the parameters.
         trains = site.modes.grad and any(p.requires_grad for p in site.slots.parameters)
-        site.differentiable = [
+        differentiable = [
             seen.requires_grad or (trains and seen.dtype.is_floating_point)
             for seen in results
         ]
+        step.function = site.copy(differentiable=differentiable)
         made = [
             Meta(
                 seen.shape,
@@ -131,7 +137,7 @@ class EagerModules:
                 seen.device,
                 takes,
             )
-            for seen, takes in zip(results, site.differentiable, strict=True)
+            for seen, takes in zip(results, differentiable, strict=True)
         ]
         everything = range(len(metas) + len(made))
         return Inferred(

@@ -1,8 +1,6 @@
 """Decides what becomes of the stand-ins that a model's Python has kept, and gives them
 their values once the graph has run."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Runs a log's steps on real tensors, and turns stand-ins into their results."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 

@@ -1,17 +1,21 @@
 """The ops of a mixture of experts, as PyTorch ops that a trace records whole.
 
 Each lowers to the dialect's op of the same name. Outside a trace they run as plain
-PyTorch.
+PyTorch. The expert layers of transformers are traced as these too.
 """
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from dsx.capture.monkeypatch import patched
 
 # Takes sorted rows, weights [experts, inputs, outputs] and a bias [experts, outputs].
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -68,7 +72,7 @@ def _permuted_shape(rows: Tensor, order: Tensor) -> Tensor:
 
 
 @grouped_matmul.register_fake
-def _product_shape(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+def _matmul_shape(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     if rows.dtype != weights.dtype or rows.shape[1] != weights.shape[1]:
         raise ValueError(
             f"the experts take {weights.shape[1]} features of {weights.dtype}, "
@@ -90,7 +94,7 @@ def _save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
-def _differentiate_product(ctx: Any, grads: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate_matmul(ctx: Any, grads: Tensor) -> tuple[Tensor | None, ...]:
     rows, weights, counts = ctx.saved_tensors
     of_rows = of_weights = None
     if ctx.needs_input_grad[0]:
@@ -113,7 +117,7 @@ combine.register_autograd(
     lambda ctx, grads: (dispatch(grads, *ctx.saved_tensors), None),
     setup_context=_save_order,
 )
-grouped_matmul.register_autograd(_differentiate_product, setup_context=_save_inputs)
+grouped_matmul.register_autograd(_differentiate_matmul, setup_context=_save_inputs)
 
 
 def _autocast(tensor: Tensor) -> Tensor:
@@ -148,3 +152,46 @@ def run_experts(
     copies = tokens.unsqueeze(1).expand(-1, top_k, -1).flatten(0, 1)
     rows = combine(network(dispatch(copies, order), linear), order)
     return rows.view(count, top_k, rows.shape[1])
+
+
+def _transformers_forward(
+    layer: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """The names of the arguments are those of the registry's own functions."""
+    # Older releases lack these two attributes.
+    has_gate = getattr(layer, "has_gate", True)
+    has_norm = getattr(layer, "has_post_expert_norm", False)
+    experts = layer.down_proj.shape[0]
+
+    def network(rows: Tensor, linear: Linear) -> Tensor:
+        def project(rows: Tensor, name: str) -> Tensor:
+            weights = getattr(layer, name)
+            bias = getattr(layer, f"{name}_bias") if layer.has_bias else None
+            return linear(rows, weights if layer.is_transposed else weights.mT, bias)
+
+        if has_gate:
+            rows = layer._apply_gate(project(rows, "gate_up_proj"))
+        else:
+            rows = layer.act_fn(project(rows, "up_proj"))
+        return project(rows, "down_proj")
+
+    results = run_experts(hidden_states, top_k_index, experts, network)
+    if has_norm:
+        # It may look weights up by expert, so it runs where the tokens came from.
+        choices = top_k_index.reshape(-1)
+        normal = layer._apply_post_expert_norm(
+            results.flatten(0, 1), choices.clamp(max=experts - 1)
+        )
+        results = normal.masked_fill(choices[:, None] == experts, 0).view_as(results)
+    return (results * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+
+
+def whole_experts() -> contextlib.AbstractContextManager[None]:
+    """Has transformers' registry of expert functions answer every name with ours."""
+    module = sys.modules.get("transformers.integrations.moe")
+    registry = getattr(module, "ALL_EXPERTS_FUNCTIONS", None)
+    if registry is None:
+        return contextlib.nullcontext()
+    return patched(
+        registry, "get_interface", lambda name, default: _transformers_forward
+    )

@@ -1,8 +1,6 @@
 """What is known of the things that a model's code may reach: which cannot change, which
 can be put back as they were, and which may act on the world outside."""
 
-from __future__ import annotations
-
 import contextvars
 import copy
 import dis
@@ -45,6 +43,7 @@ _COMPUTING = {
     *("diffusers", "dsx", "einops", "flash_attn", "numpy", "peft", "scipy", "timm"),
     *("torch", "torchaudio", "torchvision", "transformers", "triton"),
 }
+HEAP_TYPE = 1 << 9
 _EFFECTS = {"open", "exec", "save", "savez", "savetxt", "tofile", "save_image"}
 _INERT = (
     *(type(None), type(...), numbers.Number, str, bytes, range, slice, enum.Enum),
@@ -126,7 +125,7 @@ def has_plain_state(value: Any) -> bool:
     """Whether its attributes are all that it has."""
     kind = type(value)
     is_open = all(
-        base.__flags__ & (1 << 9) and "__slots__" not in vars(base)
+        base.__flags__ & HEAP_TYPE and "__slots__" not in vars(base)
         for base in kind.__mro__
         if base.__module__ not in ("builtins", "abc", "typing")
     )

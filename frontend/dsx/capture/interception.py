@@ -129,10 +129,6 @@ class Interceptor(TorchFunctionMode):
         self._lent: set[int] = set()
         self._constructors = Constructors()
 
-    @property
-    def eager_modules(self) -> dict[int, str]:
-        return self._modules.paths
-
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         """For dsx's own code."""

@@ -157,6 +157,9 @@ class Module:
     functions: list[Function]
     mesh: Sequence[tuple[str, int]] = ()
 
+    def get_step(self) -> Function:
+        return next(each for each in self.functions if each.name == "step")
+
 
 def needed(ops: list[Op], roots: Iterable[Op]) -> list[Op]:
     """The roots and the ops that they depend on, in their order."""

@@ -1,7 +1,5 @@
 """Where in the model and its source a traced op came from."""
 
-from __future__ import annotations
-
 import contextlib
 import linecache
 import os

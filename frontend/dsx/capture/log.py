@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import os
 import types
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -28,6 +29,14 @@ _SHAPE_ONLY = {
     **dict.fromkeys(("type_as", "to", "view_as", "reshape_as", "expand_as"), 1),
     **{f"{name}_like": 0 for name in ("zeros", "ones", "full", "empty")},
     **{f"new_{name}": 0 for name in ("zeros", "ones", "full", "empty", "tensor")},
+}
+
+_FIELDS = {
+    "dtype": 2,
+    "device": 3,
+    "requires_grad": 4,
+    "shape": 0,
+    "layout in memory": 1,
 }
 
 
@@ -76,6 +85,12 @@ def find_strides(shape: Any, order: Any = None) -> tuple[Any, ...]:
     for dim in reversed(range(len(shape)) if order is None else order):
         strides[dim], step = step, step * shape[dim]
     return tuple(strides)
+
+
+def find_order(strides: Any) -> tuple[int, ...]:
+    """The dimensions from the outermost in memory. An expanded tensor is made dense."""
+    dims = range(len(strides))
+    return tuple(dims if 0 in strides else sorted(dims, key=lambda d: -strides[d]))
 
 
 class Source(enum.Enum):
@@ -274,3 +289,57 @@ class Log:
         sources = {n for n in needed if self.values[n].source is not Source.COMPUTED}
         is_weight = (self.values[n].source is Source.PARAMETER for n in sources)
         return None if any(is_weight) else sources
+
+
+def _show(leaf: Any, value: Callable[[int], Value]) -> str:
+    if type(leaf) is Use:
+        name = value(leaf.number).name
+        return f"`{name}`" if name else "a tensor"
+    return "a size" if type(leaf) is Symbolic else repr(leaf)[:60]
+
+
+def _compare_tensors(old: Value, new: Value) -> str | None:
+    if old.source is Source.COMPUTED:
+        return None
+    name = f"`{new.name}`" if new.name else "a tensor that the model holds"
+    if (old.source, old.name) != (new.source, new.name):
+        return f"it is given {name} in the place of another tensor"
+    for field, index in _FIELDS.items():
+        before, now = old.first_meta[index], new.first_meta[index]
+        if before != now and not (field == "shape" and old.source is Source.ARGUMENT):
+            return f"the {field} of {name} is {now}, not {before}"
+    return None
+
+
+def _compare(log: Log, old: Step, new: Step, value: Callable[[int], Value]) -> str:
+    if old.name != new.name:
+        return f"it calls `{new.name}`, not `{old.name}`"
+    for mode, before, now in zip(
+        ("gradient mode", "autocast", "autocast"), old.modes, new.modes, strict=True
+    ):
+        if before != now:
+            return f"{mode} is {now}, not {before}"
+    leaves = (list_leaves((step.args, step.kwargs)) for step in (old, new))
+    for before, now in zip(*leaves, strict=False):
+        if before != now and repr(before) != repr(now):
+            was = _show(before, log.values.__getitem__)
+            shown = _show(now, value)
+            was = "another" if was == shown else was
+            return f"`{new.name}` is given {shown}, not {was}"
+        if type(now) is Use and (
+            found := _compare_tensors(log.values[now.number], value(now.number))
+        ):
+            return found
+    return f"`{new.name}` is called with other tensors or settings"
+
+
+def describe_mismatch(
+    log: Log, position: int, step: Step, value: Callable[[int], Value]
+) -> str:
+    """Why a call is not the one that the log has in its place. `value` describes
+    the tensors of the new call."""
+    path, file, line, *_ = step.location
+    place = f"{os.path.basename(file)}:{line}" + (f" in `{path}`" if path else "")
+    if position == len(log.steps):
+        return f"{place}: the forward goes on to `{step.name}`"
+    return f"{place}: {_compare(log, log.steps[position], step, value)}"

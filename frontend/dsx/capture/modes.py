@@ -11,6 +11,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import (
+    TorchDispatchMode,
     _disable_current_modes,
     _get_current_dispatch_mode_stack,
 )
@@ -43,6 +44,13 @@ class Modes(NamedTuple):
             torch.autocast(device, self.dtype, self.autocast, cache_enabled=False),
         ):
             yield
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """That would import it."""
+        return False
 
 
 def find_default_device() -> torch.device | None:

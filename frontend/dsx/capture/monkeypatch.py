@@ -1,6 +1,4 @@
-"""Replaces an attribute of a class or Python module for the length of a trace."""
-
-from __future__ import annotations
+"""Replaces an attribute for the length of a block."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,6 +7,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    """In the dict of `owner`, so an inherited attribute is inherited again after."""
     inherited = name not in vars(owner)
     original = vars(owner).get(name)
     setattr(owner, name, replacement)
@@ -19,3 +18,14 @@ def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
             delattr(owner, name)
         else:
             setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def assigned(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """For a field or a property."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)

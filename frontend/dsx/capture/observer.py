@@ -130,24 +130,16 @@ class Observer(TorchFunctionMode):
         if (number := self._numbers.get(tensor)) is None:
             values, name = self._log.values, self._arguments.get(id(tensor))
             number = self._numbers[tensor] = len(values)
-            source = (
-                Source.ARGUMENT
-                if name
-                else Source.PARAMETER
-                if id(tensor) in self._parameters
-                else Source.HELD
-            )
-            values.append(
-                Value(
-                    Meta.of(tensor),
-                    Source.COMPUTED if maker >= 0 else source,
-                    number,
-                    name,
-                    maker,
-                )
-            )
-            if values[number].source is Source.HELD:
+            if maker >= 0:
+                source = Source.COMPUTED
+            elif name:
+                source = Source.ARGUMENT
+            elif id(tensor) in self._parameters:
+                source = Source.PARAMETER
+            else:
+                source = Source.HELD
                 self.held.append(tensor)
+            values.append(Value(Meta.of(tensor), source, number, name, maker))
             if _is_small(values[number]):
                 self._kept[number] = tensor
         return number
@@ -167,7 +159,7 @@ class Observer(TorchFunctionMode):
 
     def _note(self, function: Any, args: Any, kwargs: Any, result: Any) -> Any:
         name, log = name_function(function), self._log
-        position, count = len(log.steps), len(log.values)
+        position = len(log.steps)
         leaves = list_leaves(result)
         if (name in SIZE_QUERIES or name in READS) and all(
             type(x) in (int, float) for x in leaves

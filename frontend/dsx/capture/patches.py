@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
@@ -14,11 +14,11 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.nn.modules._functions import BackwardHookFunction
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from dsx.capture.calls import Calls
+from dsx.capture.experts import whole_experts
+from dsx.capture.modes import DispatchMode
 from dsx.capture.monkeypatch import patched
-from dsx.capture.transformers_experts import whole_experts
 
 # The generator behind non-reentrant checkpoints. Older releases lack the suffix.
 CHECKPOINT = "_checkpoint_without_reentrant_generator_impl"
@@ -38,10 +38,6 @@ class Listener(Protocol):
     calls: Calls
     # Set while dsx's own code runs, and once the call has turned eager.
     is_busy: bool
-    # The paths of the eager modules, by their ids.
-
-    @property
-    def eager_modules(self) -> dict[int, str]: ...
 
     def check_generators(self) -> None: ...
     def call_eager_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any: ...
@@ -50,16 +46,12 @@ class Listener(Protocol):
     def break_here(self, why: str) -> None: ...
 
 
-class Tripwire(TorchDispatchMode):
+class Tripwire(DispatchMode):
     """For the ops that C++ calls, as under `vmap` or TorchScript."""
 
     def __init__(self, listener: Listener) -> None:
         super().__init__()
         self._listener = listener
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -86,8 +78,11 @@ def _find_activity(listener: Listener) -> Callable[[], bool]:
     return lambda: not listener.is_busy and threading.get_ident() == thread
 
 
-def patch_modules(listener: Listener) -> contextlib.AbstractContextManager[None]:
-    call, calls, eager = nn.Module.__call__, listener.calls, listener.eager_modules
+def patch_modules(
+    listener: Listener, eager: Container[int]
+) -> contextlib.AbstractContextManager[None]:
+    """`eager` has the ids of the eager modules."""
+    call, calls = nn.Module.__call__, listener.calls
     scopes, is_active = calls.scopes, _find_activity(listener)
 
     def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -106,18 +101,7 @@ def patch_modules(listener: Listener) -> contextlib.AbstractContextManager[None]
 
 
 def _patch_functions(listener: Listener, is_active: Any) -> Iterator[Any]:
-    calls = listener.calls
-
-    @contextlib.contextmanager
-    def checkpointing() -> Iterator[None]:
-        outer = calls.follower.context
-        with calls.scopes.checkpointing():
-            calls.follower.context = calls.scopes.region
-            try:
-                yield
-            finally:
-                calls.follower.context = outer
-
+    checkpointing = listener.calls.checkpointing
     generate = getattr(torch.utils.checkpoint, CHECKPOINT)
 
     def mark_checkpoint(*args: Any, **kwargs: Any) -> Iterator[None]:

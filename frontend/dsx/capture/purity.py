@@ -4,8 +4,6 @@ These run once, in the trace, and not at each call. That is right only if they h
 effects, and whatever they read is a part of the call's key. Any other runs eagerly.
 """
 
-from __future__ import annotations
-
 import builtins
 import dis
 import enum
@@ -126,7 +124,8 @@ def _describe(value: Any, owner: Any, what: str, seen: set[Any]) -> Any:
         return _describe(parts, owner, what, seen)
     home = getattr(value, "__self__", None)
     if isinstance(home, type) and issubclass(home, torch.autograd.Function):
-        return _describe(_list_methods(home), home, what, seen)
+        methods = home.forward, home.setup_context, home.backward
+        return _describe(methods, home, what, seen)
     if isinstance(
         value, torch._ops.OpOverload | torch._ops.OpOverloadPacket | CustomOpDef
     ):
@@ -155,10 +154,6 @@ def _describe_closure(function: types.FunctionType) -> Any:
     return function.__code__, *(
         repr(x) if isinstance(x, plain) else x for x in contents
     )
-
-
-def _list_methods(function: Any) -> tuple[Any, ...]:
-    return function.forward, function.setup_context, function.backward
 
 
 def describe_callable(value: Any) -> Any:

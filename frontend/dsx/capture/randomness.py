@@ -1,7 +1,5 @@
 """Reads and resets the random generators that a model's Python may draw from."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Callable
 from typing import Any

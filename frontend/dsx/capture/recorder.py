@@ -22,10 +22,16 @@ from torch._subclasses.fake_tensor import (
     unset_fake_temporarily,
 )
 from torch.utils._mode_utils import no_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from dsx.capture.locations import Location
-from dsx.capture.signals import Unshareable, UntraceableError, WholeModelError
+from dsx.capture.modes import DispatchMode
+from dsx.capture.monkeypatch import assigned
+from dsx.capture.signals import (
+    Unshareable,
+    UntraceableError,
+    WholeModelError,
+    attribute,
+)
 
 aten = torch.ops.aten
 _SQUEEZES = (aten.squeeze, aten.squeeze_, aten.squeeze_copy)
@@ -190,7 +196,7 @@ def refuse_collective(op: Any) -> None:
         )
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(DispatchMode):
     """Appends to `recording`. `adopt` gives the stand-in of any other tensor."""
 
     def __init__(
@@ -200,24 +206,25 @@ class Recorder(TorchDispatchMode):
         self.fake_mode = fake_mode
         self.recording = Recording()
         self.location: Location | None = None
-        self.in_backward = False
+        self._in_backward = False
         # Of the op whose backward ran last.
-        self.backward_location = Location("", "", 0)
+        self._backward_location = Location("", "", 0)
         self._adopt = adopt
         self._sequence_numbers: list[int] = []
         self._locations: list[Location] = []
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
+    def into(self, recording: Recording) -> contextlib.AbstractContextManager[None]:
+        return assigned(self, "recording", recording)
 
     @contextlib.contextmanager
-    def into(self, recording: Recording) -> Iterator[None]:
-        outer, self.recording = self.recording, recording
+    def differentiating(self) -> Iterator[None]:
+        """From here on, ops and errors lie at the op whose backward is running."""
+        self._in_backward = True
         try:
             yield
-        finally:
-            self.recording = outer
+        except Exception as error:
+            attribute(error, self._backward_location.path, self._backward_location)
+            raise
 
     def blank(
         self, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device
@@ -234,6 +241,9 @@ class Recorder(TorchDispatchMode):
     def blank_like(self, tensor: torch.Tensor) -> torch.Tensor:
         return self.blank(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
+    def dense_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.blank(tensor.shape, None, tensor.dtype, tensor.device)
+
     def move_to(self, location: Location) -> None:
         """Sets the location of the next ops, and of the autograd nodes they make."""
         self.location = location
@@ -241,11 +251,11 @@ class Recorder(TorchDispatchMode):
         self._locations.append(location)
 
     def _here(self) -> Location | None:
-        node = torch._C._current_autograd_node() if self.in_backward else None
+        node = torch._C._current_autograd_node() if self._in_backward else None
         if node is None or not self._locations:
-            return None if self.in_backward else self.location
+            return None if self._in_backward else self.location
         index = bisect.bisect_right(self._sequence_numbers, node._sequence_nr())
-        self.backward_location = self._locations[index - 1]
+        self._backward_location = self._locations[index - 1]
         return self._locations[index - 1]._replace(backward=True)
 
     def emit(
@@ -310,7 +320,7 @@ class Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         if func is aten.lift_fresh.default and id(args[0]) not in self.recording.slots:
             return self._literal(args[0])
-        if self.in_backward:
+        if self._in_backward:
             self._here()
         refuse_collective(func)
         if not isinstance(func, OpOverload):

@@ -1,7 +1,5 @@
 """One call of a model, and the tensors among its arguments."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 

@@ -14,6 +14,7 @@ from torch import nn
 from dsx.capture.blocks import find_blocks
 from dsx.capture.locations import Location, locate, walk_model
 from dsx.capture.log import Block, Step
+from dsx.capture.monkeypatch import assigned
 
 _CALL = nn.Module._call_impl.__code__
 
@@ -90,16 +91,10 @@ class Scopes:
             if self.stack[depth:] and self.stack[depth].frame is None:
                 del self.stack[depth:]
 
-    @contextlib.contextmanager
-    def checkpointing(self) -> Iterator[None]:
+    def checkpointing(self) -> contextlib.AbstractContextManager[None]:
         """A region within another is part of that."""
-        outer = self.region
-        if not outer:
-            self.region = self.regions = self.regions + 1
-        try:
-            yield
-        finally:
-            self.region = outer
+        self.regions += not self.region
+        return assigned(self, "region", self.region or self.regions)
 
     def get_path(self) -> str:
         """That of the innermost module of the model that is running."""

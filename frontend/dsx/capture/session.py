@@ -5,8 +5,6 @@ hold: then the calls so far are made for real, and the rest of it runs eagerly. 
 stopped and run again only if all that it has done can be taken back.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import threading
@@ -22,8 +20,7 @@ from dsx.capture.calls import Calls, Recording
 from dsx.capture.eager_modules import EagerModules
 from dsx.capture.ending import FAILED, Call, plan_ending
 from dsx.capture.evaluation import materialize, settle
-from dsx.capture.graph import Fit
-from dsx.capture.graph_builder import build_graph
+from dsx.capture.graph import Fit, build_graph
 from dsx.capture.inference import Inference, outside_modes
 from dsx.capture.interception import Interceptor
 from dsx.capture.locations import locate
@@ -34,7 +31,6 @@ from dsx.capture.observer import Observer, list_kept
 from dsx.capture.patches import install_patches, patch_modules
 from dsx.capture.reads import Reader
 from dsx.capture.request import Request
-from dsx.capture.settings import without_collector
 from dsx.capture.signals import (
     Stop,
     UnfitError,
@@ -51,6 +47,7 @@ from dsx.capture.tracked import Owner
 from dsx.capture.watch import ReadState, Watch
 from dsx.errors import Error
 from dsx.native import runtime
+from dsx.native.memory import without_collector
 
 Context = Callable[..., contextlib.AbstractContextManager[Any]]
 
@@ -105,12 +102,14 @@ class Attempt(NamedTuple):
     breaks: Breaks
     fullgraph: bool
     host: Host
+    # Why the graphs that are not among `fits` are wrong for the call.
+    reason: str | None
 
 
 class Session:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
-        model, device, request, fits, memory, breaks, fullgraph, _ = attempt
+        model, device, request, fits, memory, breaks, fullgraph, *_ = attempt
         self._modes = Modes.current(device.type)
         self._is_inference = torch.is_inference_mode_enabled()
         paths = breaks.list_modules()
@@ -205,7 +204,9 @@ class Session:
                 if not self._attempt.fits:
                     self._calls.stop_following()
                 elif self._modules.paths:
-                    self._patches.enter_context(patch_modules(interceptor))
+                    self._patches.enter_context(
+                        patch_modules(interceptor, self._modules.paths)
+                    )
                 if self._watch is not None:
                     self._patches.enter_context(request.echo.listening())
                     self._patches.enter_context(self._watch.installed())
@@ -267,7 +268,7 @@ class Session:
             fit,
             calls,
             request,
-            calls.reason,
+            calls.reason or self._attempt.reason,
             self._watch,
             self._modules.restore,
             weighted,
@@ -279,7 +280,7 @@ class Session:
         interceptor.watch_generators()
         # Only now if that is possible: it makes Python forget what it knows of modules.
         if self._is_running and not (self._attempt.fits and self._modules.paths):
-            self._patches.enter_context(patch_modules(interceptor))
+            self._patches.enter_context(patch_modules(interceptor, self._modules.paths))
 
     def _break(
         self, error: Exception, is_resumable: bool, kept: Sequence[int] = ()

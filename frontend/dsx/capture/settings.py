@@ -1,40 +1,17 @@
 """The settings of PyTorch under which ops on fake tensors are recorded."""
 
-from __future__ import annotations
-
 import contextlib
-import gc
 import logging
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
 
 from dsx.capture.attention import whole_attention
+from dsx.capture.monkeypatch import assigned
 from dsx.capture.recorder import Recorder
-
-
-@contextlib.contextmanager
-def _set(owner: Any, name: str, value: bool) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
-
-
-@contextlib.contextmanager
-def without_collector() -> Iterator[None]:
-    collects = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collects:
-            gc.enable()
+from dsx.native.memory import without_collector
 
 
 @contextlib.contextmanager
@@ -67,10 +44,10 @@ def recording(recorder: Recorder) -> Iterator[None]:
             # Or the backward of a write through a view would use `as_strided`.
             torch.autograd.grad_mode._force_original_view_tracking(True),
             # Their fused layers keep workspaces whose sizes only they know.
-            _set(torch.backends.mkldnn, "enabled", False),
-            _set(torch.backends.cudnn, "enabled", False),
+            assigned(torch.backends.mkldnn, "enabled", False),
+            assigned(torch.backends.cudnn, "enabled", False),
             # Fake tensors log every failure, and we recover from it or report it.
-            _set(logging.getLogger(fake_tensor.__name__), "disabled", True),
+            assigned(logging.getLogger(fake_tensor.__name__), "disabled", True),
             enable_python_dispatcher(),
             whole_attention(recorder),
             recorder.fake_mode,

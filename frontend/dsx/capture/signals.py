@@ -1,7 +1,5 @@
 """The exceptions that end one attempt at a capture, and their words for users."""
 
-from __future__ import annotations
-
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 

@@ -181,16 +181,13 @@ class Sizes(ShapeEnv):
         if isinstance(dimension, int):
             return dimension
         if dimension.key not in self._dimensions:
-            self._dimensions[dimension.key] = self._new(dimension.hint)
+            source, hint = ConstantSource(f"size{len(self.variables)}"), dimension.hint
+            symbol = self.create_symbol(hint, source, DimDynamic.DYNAMIC)
+            self.variables.append(symbol)
+            integer = self.create_symintnode(symbol, hint=hint, source=source)
+            self._integers[symbol] = integer, hint
+            self._dimensions[dimension.key] = integer
         return self._dimensions[dimension.key]
-
-    def _new(self, hint: int) -> Any:
-        source = ConstantSource(f"size{len(self.variables)}")
-        symbol = self.create_symbol(hint, source, DimDynamic.DYNAMIC)
-        self.variables.append(symbol)
-        integer = self.create_symintnode(symbol, hint=hint, source=source)
-        self._integers[symbol] = integer, hint
-        return integer
 
     def get_integer(self, variable: sympy.Symbol) -> Any:
         return self._integers[variable][0]

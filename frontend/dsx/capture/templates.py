@@ -145,10 +145,7 @@ class _Call(torch.autograd.Function):
         template, recorder = instance.template, instance.template.recorder
         arrived = {i: grad for i, grad in enumerate(grads) if grad is not None}
         backward = template.backward(tuple(arrived))
-        results = {}
-        for index in backward.inputs:
-            like = template.inputs[index]
-            results[index] = recorder.blank(like.shape, None, like.dtype, like.device)
+        results = {i: recorder.dense_like(template.inputs[i]) for i in backward.inputs}
         if results:
             instance.backward = backward
             args = [instance, list(arrived), list(arrived.values())]

@@ -4,8 +4,6 @@ A term of degree 1 adds up over micro-batches. One of degree 0 that divides by a
 is weighted by that.
 """
 
-from __future__ import annotations
-
 import collections
 import os
 from collections.abc import Collection, Iterator

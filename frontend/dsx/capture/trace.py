@@ -8,21 +8,110 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from dsx.capture.backward import differentiate
-from dsx.capture.breaks.site import Site
-from dsx.capture.breaks.site_trace import trace_eager_call
-from dsx.capture.fakes import Fakes
-from dsx.capture.log import Kind, Log, Meta, Source, Step
+from dsx.capture.breaks.prober import Prober, Seen
+from dsx.capture.breaks.site import Site, find_dtype
+from dsx.capture.breaks.survey import Survey
+from dsx.capture.log import Kind, Log, Meta, Source, Step, find_order, find_strides
 from dsx.capture.modes import restoring_modes
 from dsx.capture.numbers import find_number_dtype
+from dsx.capture.recorder import Recorder
 from dsx.capture.replay import Replay
 from dsx.capture.settings import recording
-from dsx.capture.signals import UntraceableError, attribute
+from dsx.capture.signals import Unshareable, UntraceableError
 from dsx.capture.sizes import Plan, Sizes
 from dsx.capture.terms import Terms
 from dsx.capture.tracked import evaluate
 from dsx.capture.watch import ReadState
+
+
+class _Fakes:
+    """The fake tensors of a trace, for those that were there before the call."""
+
+    def __init__(self, model: nn.Module, sizes: Sizes) -> None:
+        fake_mode = FakeTensorMode(shape_env=sizes, allow_fallback_kernels=False)
+        self.recorder = Recorder(fake_mode, self._refuse)
+        self.main = self.recorder.recording
+        self.inputs: list[Tensor] = []
+        self.weights: dict[str, Tensor] = {}
+        self._names = {id(p): name for name, p in model.named_parameters()}
+
+    def add_input(
+        self, name: str | None, meta: Meta, shape: Any, shared: bool
+    ) -> Tensor:
+        """Its dimensions lie as the real ones do, on which a `view` may rely."""
+        is_dense = all(
+            size == 1 or own == dense
+            for size, own, dense in zip(
+                meta.shape, meta.strides, find_strides(meta.shape), strict=True
+            )
+        )
+        strides = None if is_dense else find_strides(shape, find_order(meta.strides))
+        args = [len(self.inputs), name, shared]
+        self.inputs.append(self._make("dsx.input", args, meta, shape, strides))
+        return self.inputs[-1]
+
+    def get_weight(self, parameter: Tensor) -> Tensor:
+        name = self._names[id(parameter)]
+        if name not in self.weights:
+            meta = Meta.of(parameter)
+            self.weights[name] = self._make(
+                "dsx.weight", [name], meta, meta.shape, None
+            )
+        return self.weights[name]
+
+    def _make(
+        self, op: str, args: list[Any], meta: Meta, shape: Any, strides: Any
+    ) -> Tensor:
+        fake = self.recorder.blank(shape, strides, meta.dtype, meta.device)
+        with self.recorder.into(self.main):
+            self.recorder.emit(op, args, [fake])
+        return fake.requires_grad_(meta.requires_grad)
+
+    def _refuse(self, tensor: Tensor) -> Tensor:
+        if (block := self.recorder.recording.block) is not None:
+            raise Unshareable(block, "a custom function uses a tensor from outside")
+        raise UntraceableError(
+            "a backward uses a tensor that its forward was not given"
+        )
+
+
+def find_device(model: nn.Module, arguments: list[Tensor]) -> torch.device:
+    first = next(model.parameters(), arguments[0] if arguments else None)
+    return torch.device("cpu") if first is None or first.is_meta else first.device
+
+
+class _Eager(torch.autograd.Function):
+    """Records the call of an eager module as `dsx.eager` and `dsx.eager_grad`."""
+
+    # So its backward sees gradients without the loss scale.
+    runs_users_code = True
+
+    @staticmethod
+    def forward(
+        ctx: Any, call: tuple[Recorder, Site, list[Seen]], *operands: Tensor
+    ) -> tuple[Tensor, ...]:
+        recorder, site, results = call
+        outputs = [
+            recorder.blank(x.shape, find_strides(x.shape, x.order), x.dtype, x.device)
+            for x in results
+        ]
+        recorder.emit("dsx.eager", [site, operands], outputs)
+        pairs = zip(outputs, site.differentiable, strict=True)
+        ctx.mark_non_differentiable(*(output for output, can in pairs if not can))
+        ctx.set_materialize_grads(False)
+        ctx.call, ctx.operands = call, operands
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        recorder, site, _ = ctx.call
+        results = site.record_backward(
+            recorder, ctx.operands, grads, ctx.needs_input_grad[1:]
+        )
+        return (None, *map(results.get, range(len(ctx.operands))))
 
 
 class Ending(NamedTuple):
@@ -81,23 +170,14 @@ class Inputs(NamedTuple):
 
 
 class Trace:
-    """Blocks of the classes `inline` get no function. Sizes that `static` modules are
-    given become static, and with `settles` so do quotients that the Python asks for."""
+    """Sizes that `static` modules are given become static."""
 
-    def __init__(
-        self,
-        call: Finished,
-        inline: Collection[type],
-        static: Collection[str],
-        settles: bool = False,
-    ) -> None:
+    def __init__(self, call: Finished, static: Collection[str]) -> None:
         self.call = call
         self.sizes = Sizes()
-        self.fakes = Fakes(call.model, self.sizes)
+        self.fakes = _Fakes(call.model, self.sizes)
         self.recorder = self.fakes.recorder
-        self._inline = inline
         self._static = static
-        self._settles = settles
         self.sites: list[Site] = []
         # Of the arguments.
         self.shapes: list[list[Any]] = []
@@ -106,7 +186,8 @@ class Trace:
         self.differentiable: list[bool] = []
         self.answers: dict[int, tuple[Any, ...]] = {}
 
-    def run(self, plan: Plan) -> None:
+    def run(self, plan: Plan, inline: Collection[type], settles: bool) -> None:
+        """`Replay` explains `inline` and `settles`."""
         call = self.call
         self.shapes = [[self.sizes.dimension(d) for d in shape] for shape in plan]
         with recording(self.recorder), self.sizes.seeing_padding():
@@ -119,9 +200,9 @@ class Trace:
                 tensors,
                 numbers,
                 [number for number, _ in kept],
-                self._inline,
+                inline,
                 self._call_eagerly,
-                self._settles,
+                settles,
             )
             with restoring_modes(call.device.type):
                 replay.run()
@@ -165,12 +246,23 @@ class Trace:
         return numbers
 
     def _call_eagerly(self, step: Step, leaves: Any) -> tuple[Tensor, ...]:
-        is_static = step.function.path in self._static
-        site, outputs = trace_eager_call(
-            step.function, leaves, self.fakes, self.sizes, is_static
-        )
+        """Its results for fake tensors and symbolic numbers, at a site of its own."""
+        site = step.function.copy()
+        survey = Survey(site, Prober(site), self.sizes, leaves)
+        site, results = survey.run(is_static=site.path in self._static)
+        if site.outline != step.function.outline:
+            raise ValueError(
+                f"`{site.path}` returns Python values that depend on sizes"
+            )
+        operands = [
+            x
+            if isinstance(x, Tensor)
+            else torch.full((), x, dtype=find_dtype(x), device=site.device)
+            for x in (*map(self.fakes.get_weight, site.slots.parameters), *leaves)
+        ]
         self.sites.append(site)
-        return outputs
+        with torch.enable_grad():
+            return _Eager.apply((self.recorder, site, results), *operands)
 
     def list_remarks(self, plan: Plan) -> list[str]:
         names = [self.call.log.values[number].name for number in self.call.arguments]
@@ -207,18 +299,12 @@ class Trace:
         ]
         leaves = [leaf for leaf in leaves if leaf[2].requires_grad]
         writes = self._count_writes()
-        self.recorder.in_backward = True
-        try:
-            with torch._C._DisableAutocast():
-                grads = differentiate(
-                    self.recorder,
-                    {i: t for i, t in enumerate(self.outputs) if wanted[i]},
-                    [fake for _, _, fake in leaves],
-                )
-        except Exception as error:
-            location = self.recorder.backward_location
-            attribute(error, location.path, location)
-            raise
+        with self.recorder.differentiating(), torch._C._DisableAutocast():
+            grads = differentiate(
+                self.recorder,
+                {i: t for i, t in enumerate(self.outputs) if wanted[i]},
+                [fake for _, _, fake in leaves],
+            )
         for (op, key, _), grad in zip(leaves, grads, strict=True):
             if grad is not None:
                 self.recorder.emit(op, [grad, key])

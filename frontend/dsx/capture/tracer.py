@@ -11,12 +11,12 @@ from torch import nn
 
 from dsx.capture.breaks.policy import Break, Breaks
 from dsx.capture.ending import Call
-from dsx.capture.fakes import find_device
 from dsx.capture.graph import Fit, Graph
 from dsx.capture.modes import find_listener, without_listeners
 from dsx.capture.observer import Observer
 from dsx.capture.request import Request
 from dsx.capture.session import Attempt, EagerResult, Host, Memory, Session
+from dsx.capture.trace import find_device
 from dsx.capture.tracked import Owner
 from dsx.capture.whole_graph import WholeGraph
 from dsx.errors import Error
@@ -68,11 +68,9 @@ class Tracer:
                 else:
                     fits.append(fit)
         # One that runs the whole model eagerly would fit calls that others do.
-        found = whole if whole and not fits else self._try(request, fits, host)
+        found = whole if whole and not fits else self._try(request, fits, host, reason)
         if isinstance(found, Break):
             return self._run_whole(request, found, host)
-        if not isinstance(found, EagerResult):
-            found[1].reason = found[1].reason or reason
         return found
 
     def _run_whole(self, request: Request, cause: Break, host: Host) -> EagerResult:
@@ -87,7 +85,7 @@ class Tracer:
                     unheard.enter_context(without_listeners())
 
     def _try(
-        self, request: Request, fits: Sequence[Fit], host: Host
+        self, request: Request, fits: Sequence[Fit], host: Host, reason: str | None
     ) -> tuple[Any, Call] | EagerResult | Break:
         breaks = self._get_breaks(request.loss_only)
         device = find_device(self._model, list(request.tensors.values()))
@@ -100,6 +98,7 @@ class Tracer:
             breaks,
             self._fullgraph,
             host,
+            reason,
         )
         while (whole := breaks.take_whole()) is None:
             if (found := Session(attempt).run()) is not None:
@@ -122,7 +121,7 @@ class Tracer:
     def rehearse(self, request: Request) -> Fit:
         """A graph for the call, which is then taken back."""
         try:
-            found = self._try(request, (), Host())
+            found = self._try(request, (), Host(), None)
         except Error:
             raise
         except Exception as error:

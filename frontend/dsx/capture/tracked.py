@@ -29,9 +29,9 @@ _DEEPEST = 24
 class Owner:
     """That of the sizes of one call. In any other call they are plain numbers."""
 
-    def __init__(self, freeze: Callable[[Any], None] | None = None) -> None:
+    def __init__(self) -> None:
         # Hears of each size that is turned into a plain number, while the call lasts.
-        self.freeze = freeze
+        self.freeze: Callable[[Any], None] | None = None
 
     def listen(self, freeze: Callable[[Any], None] | None) -> None:
         self.freeze = freeze

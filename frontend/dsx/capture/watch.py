@@ -21,12 +21,11 @@ import torch
 from torch import Tensor, nn
 
 from dsx.capture import inertness, randomness
-from dsx.capture.monkeypatch import patched
+from dsx.capture.monkeypatch import assigned, patched
 
 MISSING: Any = object()
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 _GLOBAL_HOOKS = ("forward", "forward_pre", "backward", "backward_pre")
-_HEAP_TYPE = 1 << 9
 
 
 class Opaque(BaseException):
@@ -44,7 +43,6 @@ class Table:
     name: str
     live: dict[Any, Any]
     before: dict[Any, Any]
-    whole: bool = False  # Any entry may have been read.
     read: dict[Any, None] = field(default_factory=dict)
     assigned: set[Any] = field(default_factory=set)
     # The class whose dict it is, which caches its entries.
@@ -55,9 +53,6 @@ class Table:
 
     def get(self, key: Any) -> Any:
         return dict.get(self.live, key, MISSING)
-
-    def list_keys(self) -> list[Any]:
-        return list(dict.keys(self.live))
 
     def put(self, key: Any, value: Any) -> None:
         """`MISSING` removes the entry."""
@@ -87,11 +82,8 @@ class Series(NamedTuple):
     live: Any
     before: list[Any]
 
-    def list_items(self) -> list[Any]:
-        return items_of(self.live)
-
     def is_unchanged(self) -> bool:
-        now = self.list_items()
+        now = items_of(self.live)
         return len(now) == len(self.before) and all(map(_is_same, now, self.before))
 
     def restore(self) -> None:
@@ -194,13 +186,8 @@ class Watch:
         finally:
             self._undoing = [go_back, *self._list_undoing()]
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        thread, self._thread = self._thread, 0
-        try:
-            yield
-        finally:
-            self._thread = thread
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        return assigned(self, "_thread", 0)
 
     def table(self, live: dict[Any, Any], name: str) -> Table:
         if id(live) not in self.tables:
@@ -211,7 +198,7 @@ class Watch:
         """The entries that have been set, or removed (`MISSING`), so far."""
         found = {}
         for table in list(self.tables.values()):
-            for key in table.before | dict.fromkeys(table.list_keys()):
+            for key in table.before | dict.fromkeys(dict.keys(table.live)):
                 value = table.get(key)
                 is_ours = table.owner is not None and str(key).startswith("__")
                 if (
@@ -245,10 +232,6 @@ class Watch:
         if self._is_strict:
             raise Opaque(why)
         self.opaque = self.opaque or f"the model {why}"
-
-    def reach_if_possible(self, value: Any, name: str) -> None:
-        with contextlib.suppress(Opaque):
-            self.reach(value, name)
 
     def reach(
         self, value: Any, name: str, attributes: tuple[str, ...] | None = None
@@ -335,7 +318,7 @@ class Watch:
         self._reach_namespace(kind, kind.__name__, ())
         lookup: object = kind.__getattribute__
         plain = kind in self._classes or lookup is object.__getattribute__
-        if plain and kind.__flags__ & _HEAP_TYPE:
+        if plain and kind.__flags__ & inertness.HEAP_TYPE:
             self._objects[id(value)] = table
             self._log_reads(kind)
         else:
@@ -355,7 +338,6 @@ class Watch:
                 self._read(table, key)
 
     def _read_whole(self, table: Table) -> None:
-        table.whole = True
         for key in table.before:
             self._read(table, key)
 

@@ -11,8 +11,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from dsx.capture.breaks.policy import Break
-from dsx.capture.breaks.slots import Slots
-from dsx.capture.fakes import find_device
+from dsx.capture.breaks.site import Slots
 from dsx.capture.graph import Graph
 from dsx.capture.locations import Location
 from dsx.capture.log import Log, Meta, Source, Step, Use, Value
@@ -20,7 +19,7 @@ from dsx.capture.modes import Modes
 from dsx.capture.monkeypatch import patched
 from dsx.capture.patches import CHECKPOINT
 from dsx.capture.request import Request
-from dsx.capture.trace import Finished, Trace
+from dsx.capture.trace import Finished, Trace, find_device
 
 
 def _describe_call(model: nn.Module, request: Request) -> Any:
@@ -67,8 +66,8 @@ class WholeGraph(Graph):
     def __init__(self, model: nn.Module, request: Request, cause: Break) -> None:
         self.slots = Slots(model)
         device = find_device(model, list(request.tensors.values()))
-        trace = Trace(_hand_out(model, self.slots.parameters, device), (), ())
-        trace.run([])
+        trace = Trace(_hand_out(model, self.slots.parameters, device), ())
+        trace.run([], (), settles=False)
         super().__init__(trace, [])
         self.cause = cause
         self.seconds: float | None = None
@@ -92,7 +91,7 @@ class WholeGraph(Graph):
 
 @contextlib.contextmanager
 def holding(slots: Slots, weights: Sequence[Tensor]) -> Iterator[None]:
-    """The model has `weights` now, and whenever a checkpoint computes again."""
+    """The model has `weights` now, and whenever a checkpoint recomputes."""
     checkpoint = torch.utils.checkpoint
     generate = getattr(checkpoint, CHECKPOINT)
 

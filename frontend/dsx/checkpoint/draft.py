@@ -28,11 +28,12 @@ from dsx.checkpoint.folder import (
     MANIFEST,
     RANK_FILE,
     TOKEN,
+    Permissions,
     RankFile,
     check_replaceable,
+    create,
     read_manifest,
 )
-from dsx.checkpoint.permissions import Permissions, create
 from dsx.errors import Error
 
 # Where there are no locks, a claim of this age is a dead job's.

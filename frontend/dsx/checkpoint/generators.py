@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from dsx.checkpoint import values
-from dsx.checkpoint.stored import StoredTensor
 from dsx.distributed.agreement import digest
 from dsx.native.devices import CPU
 
@@ -48,4 +47,4 @@ def summarize(device: torch.device) -> dict[str, int]:
 def restore(device: torch.device, states: dict[str, Any]) -> None:
     for name, generator in _list_generators(device).items():
         if name in states:
-            generator.set(values.map_tensors(states[name], StoredTensor.read))
+            generator.set(values.read_tensors(states[name]))

@@ -12,13 +12,13 @@ import torch
 from torch.nn import Module
 
 from dsx.checkpoint import values
-from dsx.checkpoint.stored import StoredTensor
+from dsx.checkpoint.values import StoredTensor
 from dsx.errors import Error
 from dsx.model.engine import find_engine
 from dsx.model.whole_parameters import gathered, made_whole
 from dsx.state import int8
 from dsx.state.lazy import LazyTensor
-from dsx.state.names import list_state
+from dsx.state.parameters import list_state
 from dsx.state.sharded import NeedsWholeError, ShardedTensor
 from dsx.units import list_names
 
@@ -162,7 +162,7 @@ def load(
 ) -> None:
     """Shows the hooks for loading what those for saving gave. The model has its
     tensors' values already, and so they stand for themselves, but for the `resized`."""
-    changes = values.map_tensors(changes, StoredTensor.read)
+    changes = values.read_tensors(changes)
     device = next((tensor.device for _, tensor in list_state(model)), None)
     given = {name: stored.read().to(device) for name, stored in resized.items()}
 

@@ -20,7 +20,6 @@ from dsx.checkpoint import (
 )
 from dsx.checkpoint.folder import make_path
 from dsx.checkpoint.save import check_not_gathered, steps_alone
-from dsx.checkpoint.stored import StoredTensor
 from dsx.checkpoint.weights import Tree
 from dsx.errors import Error
 from dsx.model.engine import Engine, find_engine
@@ -119,7 +118,7 @@ class _Load:
 
     def _read_extra(self) -> Any:
         if self._engine is None or self._engine.ranks.data_count == self._mesh["dp"]:
-            return values.map_tensors(self._own["extra"], StoredTensor.read)
+            return values.read_tensors(self._own["extra"])
         ranks = range(len(self.reader.files))
         extras = [self.reader.get_tree("own", rank)["extra"] for rank in ranks]
         prints = [values.encode(each, "", self._fingerprint) for each in extras]
@@ -129,7 +128,7 @@ class _Load:
                 "this job has another number of data ranks, so all get rank 0's",
                 stacklevel=2,
             )
-        return values.map_tensors(extras[0], StoredTensor.read)
+        return values.read_tensors(extras[0])
 
     def _fingerprint(self, name: str, stored: Any) -> str:
         return str(self.reader.list_checksums(stored.key))

@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from dsx.checkpoint import values
-from dsx.checkpoint.stored import StoredTensor
+from dsx.checkpoint.values import StoredTensor
 from dsx.checkpoint.weights import Tree
 from dsx.errors import Error
 from dsx.model.engine import Engine
@@ -138,7 +138,7 @@ def _prepare(parameter: torch.Tensor, key: str, value: Any) -> Any:
         dtype = parameter.dtype if parameter.is_floating_point() else value.dtype
         contents = Contents(value.contents.source)
         return LazyTensor(contents, value.shape, dtype, parameter.device)
-    return values.map_tensors(value, StoredTensor.read)
+    return values.read_tensors(value)
 
 
 def _settle(optimizer: Optimizer, *_: Any) -> None:
@@ -192,9 +192,9 @@ def plan(
             optimizer.param_groups, groups, tree["groups"], strict=True
         ):
             kept = {k: own[k] for k in (*_IMPLEMENTATION, "param_names") if k in own}
-            settings = values.map_tensors(saved, StoredTensor.read)
+            settings = values.read_tensors(saved)
             merged.append(own | settings | kept | {"params": list(group)})
-        added = values.map_tensors(tree.get("added", {}), StoredTensor.read)
+        added = values.read_tensors(tree.get("added", {}))
         state |= added.get("state", {})
         optimizer.load_state_dict(added | {"state": state, "param_groups": merged})
         if engine is not None and engine.parameters is None:

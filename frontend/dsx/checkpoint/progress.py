@@ -4,7 +4,6 @@ the turn of the peers that average. It exists only from a model's first call on.
 import weakref
 
 from dsx.checkpoint import values
-from dsx.checkpoint.stored import StoredTensor
 from dsx.checkpoint.weights import Tree
 from dsx.distributed.agreement import digest
 from dsx.model.engine import Engine
@@ -33,7 +32,7 @@ def describe(engine: Engine) -> Tree:
 
 
 def restore(engine: Engine, tree: Tree, same_mesh: bool) -> None:
-    tree = values.map_tensors(tree, StoredTensor.read)
+    tree = values.read_tensors(tree)
     if engine.parameters is not None:
         _apply(engine, tree)
         return

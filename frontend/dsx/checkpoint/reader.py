@@ -28,7 +28,7 @@ from torch.distributed.checkpoint.planner_helpers import (
 from dsx import limits
 from dsx.checkpoint import values
 from dsx.checkpoint.folder import RankFile, read_manifest, refuse_corrupt
-from dsx.checkpoint.stored import StoredTensor
+from dsx.checkpoint.values import StoredTensor
 from dsx.state.boxes import Box, index
 from dsx.state.lazy import Contents
 
@@ -154,10 +154,8 @@ class Reader:
 
     def _open_tensor(self, key: str) -> StoredTensor:
         contents = Contents(functools.partial(self.fill, key))
-        return StoredTensor(key, contents, *self.describe(key))
-
-    def describe(self, key: str) -> tuple[torch.Size, torch.dtype]:
-        return self.tensors[key].size, self.tensors[key].properties.dtype
+        tensor = self.tensors[key]
+        return StoredTensor(key, contents, tensor.size, tensor.properties.dtype)
 
     def list_checksums(self, key: str) -> list[int]:
         return [address.crc for address in self._addresses[key]]

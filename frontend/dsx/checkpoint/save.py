@@ -19,10 +19,10 @@ from dsx.checkpoint.folder import (
     HOOKED_FORMAT,
     PARTIAL_FORMAT,
     WHOLE_FORMAT,
+    Permissions,
     RankFile,
     make_path,
 )
-from dsx.checkpoint.permissions import Permissions
 from dsx.checkpoint.writer import Contribution
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
@@ -82,23 +82,9 @@ def _collect(
     return contribution, _choose_format(shared)
 
 
-class _Snapshot:
-    """Kept from one background save to the next: new pages cost more than the copy."""
-
-    def __init__(self) -> None:
-        self._room: torch.Tensor | None = None
-
-    def release(self) -> None:
-        self._room = None
-
-    def take(self, size: int) -> torch.Tensor:
-        if self._room is None or len(self._room) < size:
-            self.release()
-            self._room = memory.allocate([size], torch.uint8, CPU)
-        return self._room[:size]
-
-
-_snapshots = weakref.WeakKeyDictionary[Engine, _Snapshot]()
+# One block, kept from one background save to the next: new pages cost more than the
+# copy.
+_snapshots = weakref.WeakKeyDictionary[Engine, list[torch.Tensor]]()
 
 
 def _find_room(engine: Engine, size: int) -> torch.Tensor:
@@ -112,9 +98,13 @@ def _find_room(engine: Engine, size: int) -> torch.Tensor:
     ):
         return parameters.store.allocate(size, torch.uint8)
     if engine not in _snapshots:
-        _snapshots[engine] = _Snapshot()
-        engine.listeners.releases.append(_snapshots[engine].release)
-    return _snapshots[engine].take(size)
+        _snapshots[engine] = []
+        engine.listeners.releases.append(_snapshots[engine].clear)
+    kept = _snapshots[engine]
+    if not kept or len(kept[0]) < size:
+        kept.clear()
+        kept.append(memory.allocate([size], torch.uint8, CPU))
+    return kept[0][:size]
 
 
 @contextlib.contextmanager

@@ -13,11 +13,26 @@ import torch
 
 from dsx import limits
 from dsx.errors import Error
+from dsx.native.devices import CPU
+from dsx.state.lazy import Contents, LazyTensor
 
 _SEQUENCES = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 _MAPPINGS = {
     kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)
 }
+
+
+class StoredTensor(LazyTensor):
+    """A tensor that is still in its checkpoint."""
+
+    key: str
+
+    def __new__(
+        cls, key: str, contents: Contents, shape: torch.Size, dtype: torch.dtype
+    ) -> "StoredTensor":
+        self = super().__new__(cls, contents, shape, dtype, CPU)
+        self.key = key
+        return self
 
 
 def encode(
@@ -100,3 +115,7 @@ def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
     if type(value) in (list, *_SEQUENCES.values()):
         return type(value)(map_tensors(item, change) for item in value)
     return value
+
+
+def read_tensors(value: Any) -> Any:
+    return map_tensors(value, StoredTensor.read)

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from dsx.checkpoint import hooks, values
-from dsx.checkpoint.stored import StoredTensor
+from dsx.checkpoint.values import StoredTensor
 from dsx.errors import Error
 from dsx.native.store import release_pages
 from dsx.state import origins
-from dsx.state.names import list_state
+from dsx.state.parameters import list_state
 from dsx.units import list_names
 
 Tree = dict[str, Any]
@@ -149,7 +149,7 @@ def plan(model: torch.nn.Module, tree: Tree) -> Callable[[], None]:
 
     def load() -> None:
         read(saved)
-        states = values.map_tensors(tree["modules"], StoredTensor.read)
+        states = values.read_tensors(tree["modules"])
         if not (through_hooks or resized):
             for path, state in states.items():
                 stateful[path].set_extra_state(state)

@@ -1,19 +1,24 @@
 """One rank's file: the boxes that fall to it, then an index of them."""
 
+import contextlib
 import dataclasses
+import errno
+import fcntl
+import io
 import json
+import mmap
+import os
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 
 from dsx import limits
 from dsx.checkpoint import values
-from dsx.checkpoint.direct import DirectWriter
-from dsx.checkpoint.folder import RankFile
-from dsx.checkpoint.permissions import Permissions, create
+from dsx.checkpoint.folder import Permissions, RankFile, create
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 from dsx.native import memory
@@ -26,6 +31,54 @@ from dsx.state.sharded import Place, ShardedTensor
 # A reader needs this much memory beside what it fills.
 MOST_BOX_BYTES = 16 << 20
 _ALIGNMENT = 64
+
+_BLOCK_BYTES = 8 << 20
+
+
+class DirectWriter:
+    """Appends to an empty file in aligned blocks, past the page cache. Filling that
+    takes more of the processor than all the rest of a save, and takes it from the steps
+    that run beside one."""
+
+    def __init__(self, file: io.FileIO) -> None:
+        self._file = file
+        self._block = numpy.frombuffer(mmap.mmap(-1, _BLOCK_BYTES), numpy.uint8)
+        self.size = 0
+        self._flags = fcntl.fcntl(file, fcntl.F_GETFL)
+        # Not every file system can.
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(file, fcntl.F_SETFL, self._flags | os.O_DIRECT)
+
+    def write(self, data: bytes | memoryview) -> None:
+        rest = numpy.frombuffer(data, numpy.uint8)
+        while len(rest):
+            room = self._block[self.size % _BLOCK_BYTES :][: len(rest)]
+            room[:], rest = rest[: len(room)], rest[len(room) :]
+            self.size += len(room)
+            if self.size % _BLOCK_BYTES == 0:
+                self._flush(_BLOCK_BYTES)
+
+    def finish(self) -> None:
+        """Returns when all bytes are on the disk."""
+        self._use_cache()
+        self._flush(self.size % _BLOCK_BYTES)
+        os.fsync(self._file)
+
+    def _use_cache(self) -> None:
+        fcntl.fcntl(self._file, fcntl.F_SETFL, self._flags)
+
+    def _flush(self, count: int) -> None:
+        rest = self._block[:count].data
+        while len(rest):
+            try:
+                done = self._file.write(rest)
+            except OSError as error:
+                # The file system wants another alignment, or a write was cut short.
+                if error.errno != errno.EINVAL:
+                    raise
+                self._use_cache()
+                done = self._file.write(rest)
+            rest = rest[done:]
 
 
 @dataclasses.dataclass

@@ -15,14 +15,13 @@ import torch
 from tqdm import tqdm
 
 from dsx.checkpoint import hooks
-from dsx.checkpoint.folder import MANIFEST, make_path
-from dsx.checkpoint.permissions import Permissions
-from dsx.checkpoint.stored import StoredTensor
+from dsx.checkpoint.folder import MANIFEST, Permissions, make_path
+from dsx.checkpoint.values import StoredTensor
 from dsx.errors import Error
 from dsx.native import memory, runtime
 from dsx.state import int8
 from dsx.state.meta import recorder
-from dsx.state.names import list_state
+from dsx.state.parameters import list_state
 from dsx.units import list_names
 
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")

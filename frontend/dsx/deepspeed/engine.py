@@ -18,15 +18,16 @@ from dsx.api.compile import no_sync
 from dsx.api.deepspeed_config.reader import Source
 from dsx.api.deepspeed_config.settings import BatchSizes, Settings
 from dsx.api.forward_backward import forward_backward
-from dsx.api.metrics import note_grad_norm
+from dsx.api.metrics import metrics, note_grad_norm
 from dsx.checkpoint import coordination
 from dsx.checkpoint.folder import make_path
 from dsx.checkpoint.load import load
 from dsx.checkpoint.save import save
 from dsx.deepspeed import tags
-from dsx.deepspeed.getters import Getters
+from dsx.deepspeed.accelerator import get_local_rank
 from dsx.deepspeed.gradient_accumulation import divide_gradients, divided_already
 from dsx.errors import Error
+from dsx.model.engine import get_engine
 from dsx.model.whole_parameters import gathered_on_host
 from dsx.optim.base import CompiledOptimizer
 
@@ -39,7 +40,67 @@ _OWN = "dsx.initialize"
 _TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
-class DeepSpeedEngine(Getters):
+class _Getters(torch.nn.Module):
+    """The part of the engine that only answers questions. What it does not have itself
+    is the model's."""
+
+    module: torch.nn.Module
+    optimizer: Optimizer | None
+
+    def __init__(
+        self, model: torch.nn.Module, settings: Settings, sizes: BatchSizes
+    ) -> None:
+        super().__init__()
+        self.module, self.training = model, model.training
+        self._compiled = get_engine(model, "initialize")
+        self._settings, self._sizes = settings, sizes
+        ranks = self._compiled.ranks
+        self.device, self.local_rank = ranks.device, get_local_rank()
+        self.global_rank, self.world_size = ranks.index, ranks.count
+        self.dp_world_size = ranks.data_count
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name != "module" and hasattr(self.module, name):
+                return getattr(self.module, name)
+            raise
+
+    def train_batch_size(self) -> int:
+        return self._sizes.batch
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return self._sizes.micro_batch
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._sizes.accumulation
+
+    def steps_per_print(self) -> int | None:
+        return self._settings.steps_per_print
+
+    def zero_optimization_stage(self) -> int:
+        return self._compiled.options.zero
+
+    def zero_optimization(self) -> bool:
+        return self.zero_optimization_stage() > 0
+
+    def fp16_enabled(self) -> bool:
+        return self._compiled.options.precision == "fp16"
+
+    def bfloat16_enabled(self) -> bool:
+        return self._compiled.options.precision == "bf16"
+
+    def get_lr(self) -> list[float]:
+        groups = self.optimizer.param_groups if self.optimizer else []
+        return [group["lr"] for group in groups]
+
+    def get_global_grad_norm(self) -> float | None:
+        """Of the last step, before clipping."""
+        return metrics(self.module).get("grad_norm")
+
+
+class DeepSpeedEngine(_Getters):
     """Accumulates, clips, steps and logs as the configuration says.
 
     `module` is the compiled model, which dsx's own functions take.

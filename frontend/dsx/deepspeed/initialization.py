@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils import data
 
 from dsx.api.compile import compile, data_shard
-from dsx.api.deepspeed_config.reader import Source, describe
+from dsx.api.deepspeed_config.reader import Source, naming
 from dsx.api.deepspeed_config.settings import Settings, interpret, merge_options
 from dsx.deepspeed.accelerator import get_accelerator, get_local_rank
 from dsx.deepspeed.engine import DeepSpeedEngine
@@ -65,7 +65,7 @@ def _make_optimizer(
         return given
     parameters = list(model.parameters() if parameters is None else parameters)
     if given is None:
-        return settings.make_optimizer(parameters)
+        return settings.optimizer.make(parameters) if settings.optimizer else None
     made = given(parameters) if callable(given) else given
     if not isinstance(made, Optimizer):
         raise Error(
@@ -174,12 +174,10 @@ def initialize(
     if training_data is None:
         unneeded["dataloader_drop_last"] = "the script has its own loader"
     settings = interpret(source, unneeded=unneeded)
-    try:
+    with naming(source):
         options = _choose_options(model, settings, options)
         chosen = parse_options(options, count_ranks())
         sizes = settings.settle_batch(chosen.dp)
-    except Error as error:
-        raise Error(f"{describe(source)}: {error}") from None
 
     init_distributed(
         distributed_port=distributed_port,

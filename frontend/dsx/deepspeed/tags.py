@@ -5,8 +5,7 @@ import secrets
 from pathlib import Path
 
 from dsx.checkpoint import coordination
-from dsx.checkpoint.folder import MANIFEST
-from dsx.checkpoint.permissions import Permissions, create
+from dsx.checkpoint.folder import MANIFEST, Permissions, create
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 

@@ -7,14 +7,29 @@ from typing import NamedTuple, NoReturn
 
 import torch
 
-from dsx.distributed.branches import name_branch
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 from dsx.native import memory
+from dsx.units import list_names
 
 # Of a larger tensor, this many elements at even distances are compared.
 _MOST_ELEMENTS = 1 << 16
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+def name_branch(ranks: Ranks, gradients: Iterable[str]) -> str:
+    """Sentences to end an error with, on the branch that only some ranks have taken;
+    none if all compute the same `gradients`. All ranks call this."""
+    lists = ranks.exchange(sorted(gradients), "the parameters that a call reaches")
+    reached = set[str]().union(*lists)
+    for rank, names in enumerate(lists):
+        if skipped := reached.difference(names):
+            return (
+                f" Rank {rank} skips the branch with {list_names(skipped)}, which "
+                "other ranks take. Give it a stand-in input, and multiply that "
+                "branch's result by zero"
+            )
+    return ""
 
 
 def digest(value: object) -> int:

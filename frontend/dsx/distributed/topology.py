@@ -30,7 +30,7 @@ def count_host_ranks(ranks: Ranks, needed: bool = False) -> int:
     return 1
 
 
-def _time_sum(ranks: Ranks, size: int, repeats: int) -> float:
+def _time_all_reduce(ranks: Ranks, size: int, repeats: int) -> float:
     """The best of some all-reduces. The first also lines the ranks up."""
     probe = torch.zeros(size, dtype=torch.uint8, device=ranks.device)
     best = math.inf
@@ -43,7 +43,10 @@ def _time_sum(ranks: Ranks, size: int, repeats: int) -> float:
 
 def _measure_link(ranks: Ranks) -> int:
     """The bytes that the link could carry during its latency."""
-    own = [_time_sum(ranks, ranks.count, 8), _time_sum(ranks, _PROBE_BYTES, 3)]
+    own = [
+        _time_all_reduce(ranks, ranks.count, 8),
+        _time_all_reduce(ranks, _PROBE_BYTES, 3),
+    ]
     latency, whole = map(max, zip(*ranks.exchange(own, "the link"), strict=True))
     carried = latency * _PROBE_BYTES / max(whole - latency, latency)
     # Coarse, so that noise seldom changes the layout and the cached programs.

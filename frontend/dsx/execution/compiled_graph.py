@@ -1,15 +1,65 @@
 """A captured graph and the programs that it has been compiled to."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from dsx.capture import Graph
+from dsx.capture import Graph, ir
 from dsx.capture.whole_graph import WholeGraph
 from dsx.distributed.agreement import digest
 from dsx.distributed.ranks import Ranks
-from dsx.execution.output_flow import OutputFlow
 from dsx.native.program import MemoryUsage, Program
+
+# Lowering merges chains of these, so another output may skip the last link.
+_MERGED = ("reshape", "transpose")
+
+
+def _spread(ops: Sequence[ir.Op], values: Iterable[ir.Value]) -> set[ir.Value]:
+    """`values`, and all that is computed from them."""
+    reached = set(values)
+    for op in ops:
+        if not reached.isdisjoint(op.operands):
+            reached.update(op.results)
+    return reached
+
+
+class OutputFlow:
+    """Which of a graph's outputs were computed from which, as far as gradients go."""
+
+    def __init__(self, module: ir.Module) -> None:
+        self._ops = module.get_step().ops
+        self._outputs: dict[int, ir.Value] = {}
+        self._cotangents: dict[int, list[ir.Value]] = {}
+        # For messages.
+        self.names: dict[int, str] = {}
+        for op in self._ops:
+            if op.name == "cotangent":
+                self._cotangents[op.attributes["index"]] = op.results
+            elif op.name == "output":
+                number = op.attributes["index"]
+                self._outputs[number] = op.operands[0]
+                self.names[number] = f"`{op.attributes.get('name') or number}`"
+        self._answers: dict[tuple[int, int], bool] = {}
+
+    def passes_through(self, later: int, earlier: int) -> bool:
+        """Whether the gradient of one output may add to that of another."""
+        if (later, earlier) not in self._answers:
+            answer = later != earlier and self._trace(later, earlier)
+            self._answers[later, earlier] = answer
+        return self._answers[later, earlier]
+
+    def _trace(self, later: int, earlier: int) -> bool:
+        source = self._outputs[earlier]
+        while source.op.name in _MERGED:
+            source = source.op.operands[0]
+        if self._outputs[later] not in _spread(self._ops, [source]):
+            return False
+        # The forward does not show a `detach()`, but then the backwards never meet.
+        one, other = (
+            _spread(self._ops, self._cotangents.get(number, ()))
+            for number in (later, earlier)
+        )
+        return not one.isdisjoint(other)
 
 
 class Batch(NamedTuple):
@@ -25,16 +75,12 @@ Compile = Callable[[Graph, Batch, Sequence[int], str, bool], Program]
 each rank's own."""
 
 
-def _find_scalar_outputs(captured: Graph) -> set[int]:
-    (step,) = (f for f in captured.module.functions if f.name == "step")
-    outputs = (op for op in step.ops if op.name == "output")
-    return {op.attributes["index"] for op in outputs if op.operands[0].rank == 0}
-
-
 def expect_cotangents(captured: Graph) -> tuple[int, ...]:
     """Where a model returns a loss, that is nearly always all that is used."""
     possible = [i for i, can in enumerate(captured.differentiable) if can]
-    scalars = [i for i in possible if i in _find_scalar_outputs(captured)]
+    outputs = (op for op in captured.module.get_step().ops if op.name == "output")
+    ranks = {op.attributes["index"]: op.operands[0].rank for op in outputs}
+    scalars = [i for i in possible if ranks[i] == 0]
     is_whole = isinstance(captured, WholeGraph)
     return tuple(scalars if scalars and not is_whole else possible)
 

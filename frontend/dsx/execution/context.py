@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from dsx.capture.monkeypatch import assigned
 from dsx.distributed.agreement import Agreement
 from dsx.distributed.ranks import Ranks
 from dsx.execution.comm_hook import CommHook
@@ -26,17 +27,8 @@ class Scope:
         # Whether the model's Python is.
         self.is_running = False
 
-    @contextlib.contextmanager
-    def _setting(self, name: str, value: bool) -> Iterator[None]:
-        before = getattr(self, name)
-        setattr(self, name, value)
-        try:
-            yield
-        finally:
-            setattr(self, name, before)
-
     def deferring(self, defers: bool = True) -> contextlib.AbstractContextManager[None]:
-        return self._setting("is_deferring", defers or self.is_deferring)
+        return assigned(self, "is_deferring", defers or self.is_deferring)
 
     @property
     def is_gathered(self) -> bool:
@@ -52,7 +44,7 @@ class Scope:
             self._gathered_blocks -= 1
 
     def running(self) -> contextlib.AbstractContextManager[None]:
-        return self._setting("is_running", True)
+        return assigned(self, "is_running", True)
 
 
 class Callbacks(NamedTuple):

@@ -8,21 +8,18 @@ from typing import Any
 import torch
 
 from dsx.capture.whole_graph import WholeGraph
-from dsx.distributed.agreement import Agreement
-from dsx.distributed.branches import name_branch
+from dsx.distributed.agreement import name_branch
 from dsx.errors import CollectiveMismatchError, Error
 from dsx.execution.compiled_graph import CompiledGraph
 from dsx.execution.context import Context
 from dsx.execution.eager.callbacks import EagerRun
 from dsx.execution.eager.status_sync import settle_backwards, settling_forwards
-from dsx.execution.gradient_request import GradientRequest
 from dsx.execution.outputs import Contents, SplitOutput, get_plain
 from dsx.native import memory
 from dsx.native.program import Function, Program
 from dsx.native.store import release_pages
-from dsx.state.ledger import Ledger
+from dsx.state.ledger import GradientRequest, Ledger, ScratchLedger
 from dsx.state.loss_scale import downstream, mark_overflow
-from dsx.state.scratch_ledger import ScratchLedger
 
 Tensors = dict[tuple[str, int], torch.Tensor | None]
 """Tensors by the role and the number of their binding."""
@@ -218,7 +215,7 @@ class Invocation:
         tensors: Tensors = {("INPUT", i): self.adapt(x) for i, x in enumerate(inputs)}
         with start_eager_runs([self], [inputs]):
             if self.context.ranks.batch_sharers > 1:
-                agree_on_forwards(self.context.agreement, "a forward", [self], [inputs])
+                agree_on_forwards("a forward", [self], [inputs])
             else:
                 self.seed = self.draw_seed()
             self._run_forwards(tensors)
@@ -267,7 +264,7 @@ class Invocation:
             if program.gradients <= wanted.list_names(self.context.ranks):
                 return self.open_ledger([program])
             self.context.note_backward(trains_all=False)
-        return ScratchLedger(self._parameters, program, wanted.add)
+        return ScratchLedger(self._parameters, program, wanted)
 
     def run_backward(
         self,
@@ -336,7 +333,6 @@ def start_eager_runs(
 
 
 def agree_on_forwards(
-    agreement: Agreement,
     activity: str,
     invocations: Sequence[Invocation],
     inputs: Sequence[Sequence[torch.Tensor]],
@@ -353,7 +349,7 @@ def agree_on_forwards(
     ]
     seeds = [each.draw_seed() for each in invocations]
     split = {number for each in invocations for number in each.graph.gatherers}
-    agreed = agreement.check(
+    agreed = invocations[0].context.agreement.check(
         activity, (outline, distinct), arguments, gradients, seeds, split
     )
     for each, seed in zip(invocations, agreed.seeds, strict=True):

@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dsx.errors import Error
+from dsx.state.sharded import WrapperTensor
 
 Gather = Callable[[torch.Tensor], torch.Tensor]
 
@@ -28,15 +29,13 @@ class Contents:
         return self._tensor
 
 
-class SplitOutput(torch.Tensor):
+class SplitOutput(WrapperTensor):
     """Any op on it gives ordinary tensors. All ranks must make the first."""
 
     made = False
     """Whether the process has made any, so that others need not look for them."""
 
     contents: Contents
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(
         cls, shape: Sequence[int], like: torch.Tensor, contents: Contents
@@ -47,9 +46,6 @@ class SplitOutput(torch.Tensor):
         self.contents = contents
         SplitOutput.made = True
         return self
-
-    def __init__(self, *args: Any) -> None:
-        pass
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

@@ -11,7 +11,6 @@ import torch
 
 from dsx.capture import ir
 from dsx.capture.printer import print_module
-from dsx.distributed.agreement import Agreement
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 from dsx.execution.compiled_graph import CompiledGraph
@@ -56,10 +55,9 @@ def _compile_schedules(declaration: str, ranks: int, count: int) -> Program:
 class Pipeline:
     """One rank's part in a model's pipeline."""
 
-    def __init__(self, program: Program, ranks: Ranks, agreement: Agreement) -> None:
+    def __init__(self, program: Program, ranks: Ranks) -> None:
         self._declaration = program.pipeline
         self._ranks = ranks
-        self._agreement = agreement
         self.last_schedules = program.schedules
 
     def _find_schedules(self, count: int) -> Program:
@@ -155,9 +153,8 @@ class Pipeline:
         gradients = frozenset[str]().union(*(each.gradients for each in programs))
         with torch.no_grad():
             with start_eager_runs(invocations, inputs):
-                activity = "dsx.forward_backward"
                 agree_on_forwards(
-                    self._agreement, activity, invocations, inputs, gradients
+                    "dsx.forward_backward", invocations, inputs, gradients
                 )
                 ledger = invocations[0].open_ledger(programs) if trains else None
                 self._run_schedule("all", batches, ledger)

@@ -1,4 +1,4 @@
-"""Runs a whole model eagerly, on the weights that its graph has gathered."""
+"""Runs a whole model eagerly, on the weights that its graph has all-gathered."""
 
 import contextlib
 import time

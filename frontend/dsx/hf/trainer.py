@@ -18,9 +18,10 @@ from dsx.checkpoint.load import load
 from dsx.checkpoint.save import save
 from dsx.errors import Error
 from dsx.execution.outputs import gather_outputs
-from dsx.hf import arguments, checkpoints, pipeline
+from dsx.hf import arguments, checkpoints
 from dsx.hf.accelerator import Accelerator
 from dsx.hf.deepspeed_file import DeepSpeedFile
+from dsx.model.accumulation import run_micro_batches
 from dsx.model.engine import Engine, find_engine, get_engine
 from dsx.state.meta.materialization import has_meta
 
@@ -233,7 +234,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         scaled = self.loss_is_scaled_for_ga
         if not (counts if scaled is None else scaled):
             scale /= len(batches)
-        return pipeline.run_step(self._engine, batches, scale)
+        # The result is summed over the data ranks, and the Trainer wants their mean.
+        scale /= self._engine.ranks.data_count
+        return run_micro_batches(self._engine, batches, None, scale)
 
     def prediction_step(self, *args: Any, **keywords: Any) -> Any:
         """All ranks must read a split output at the same point."""

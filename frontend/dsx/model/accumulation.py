@@ -4,26 +4,76 @@ The Python of all micro-batches runs first, in turn, since a term's weight may d
 counts in later ones. Their programs follow.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dsx.capture import Request
 from dsx.capture.loss_weights import Counts, Totals
 from dsx.capture.terms import SAMPLES_OR_VIEWS
 from dsx.distributed.agreement import digest
+from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 from dsx.execution.eager.status_sync import MisfitError
 from dsx.model.engine import Engine
 from dsx.model.entry import find_forward
 from dsx.model.micro_batches import MicroBatch, make_idle, rehearse_counts
-from dsx.state import loss_parameters
+from dsx.state.buckets import find_member
 
 LossFunction = Callable[[Any, Any], Tensor]
+
+_LOSS_PARAMETER = "a parameter of the loss"
+_shared = WeakIdKeyDictionary()
+
+
+def _share_parameters(ranks: Ranks, parameters: Sequence[Tensor]) -> None:
+    """Those that are new get rank 0's values, as the model's did."""
+    for parameter in parameters:
+        if (
+            parameter not in _shared
+            and type(parameter) is torch.nn.Parameter
+            and not find_member(parameter)
+        ):
+            ranks.broadcast(parameter.data, _LOSS_PARAMETER)
+            _shared[parameter] = None
+
+
+@contextlib.contextmanager
+def _averaging(ranks: Ranks, parameters: Sequence[Tensor]) -> Iterator[None]:
+    """Keeps alike on all ranks the parameters that a loss has besides the model's, such
+    as a learned temperature's or a CRF's. What the block adds to their gradients is
+    averaged."""
+    _share_parameters(ranks, parameters)
+    if ranks.count == 1 or not torch.is_grad_enabled():
+        parameters = ()
+    earlier = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    try:
+        yield
+        for parameter in parameters:
+            own = (
+                torch.zeros_like(parameter)
+                if parameter.grad is None
+                else parameter.grad
+            )
+            parameter.grad = ranks.average(
+                own.to_dense(), f"the gradient of {_LOSS_PARAMETER}"
+            )
+    finally:
+        for parameter, gradient in zip(parameters, earlier, strict=True):
+            if gradient is not None:
+                parameter.grad = (
+                    gradient
+                    if parameter.grad is None
+                    else gradient.add_(parameter.grad)
+                )
 
 
 def _read_item(
@@ -99,6 +149,15 @@ class _Step:
         request = self._requests[len(started)]
         started.append(MicroBatch(engine.prepare(request, self._catch_up), request))
 
+    def _has_eager(self) -> bool:
+        return any(batch.is_eager for batch in self._started)
+
+    def _start_until_eager(self, count: int) -> None:
+        """None of those that have started so far is eager."""
+        started = self._started
+        while len(started) < count and not (started and started[-1].is_eager):
+            self._start_next()
+
     def _catch_up(self) -> None:
         """A micro-batch that turns eager needs what the earlier ones leave behind."""
         for batch in self._started:
@@ -106,10 +165,7 @@ class _Step:
 
     def start(self) -> list[Tensor]:
         """The result has the parameters that the loss has besides the model's."""
-        while len(self._started) < len(self._requests) and not any(
-            b.is_eager for b in self._started[-1:]
-        ):
-            self._start_next()
+        self._start_until_eager(len(self._requests))
         started, ranks = self._started, self._ranks
         others = list({id(p): p for b in started for p in b.list_parameters()}.values())
         own = [
@@ -117,7 +173,7 @@ class _Step:
             sum(request.rows for request in self._requests),
             any(batch.writes for batch in started),
             digest(_list_keys(batch.counts for batch in started)),
-            any(batch.is_eager for batch in started),
+            self._has_eager(),
             len(others),
             any(t.is_by_rows for batch in started for t in batch.terms),
             _find_rows_per_item(self._requests),
@@ -192,20 +248,15 @@ class _Step:
     def _run_pipelined(self) -> Tensor | None:
         """None if the micro-batches have to go through the stages one at a time."""
         engine = self._engine
-        while engine.pipeline is not None and not any(
-            b.is_eager for b in self._started
-        ):
-            while len(self._started) < self._count and not any(
-                b.is_eager for b in self._started
-            ):
-                self._start_next()
+        while engine.pipeline is not None and not self._has_eager():
+            self._start_until_eager(self._count)
             batches = [self._get(number) for number in range(len(self._started))]
             waits = any(
                 later.needs(b)
                 for n, b in enumerate(batches)
                 for later in batches[n + 1 :]
             )
-            if waits or any(batch.is_eager for batch in batches):
+            if waits or self._has_eager():
                 return None
             weights = torch.stack([batch.weight for batch in batches])
             # The program averages over the data ranks, and the weights already do.
@@ -280,7 +331,7 @@ def run_micro_batches(
             raise Error("dsx.forward_backward cannot run inside dsx.gathered")
         items = _read_items(micro_batches, loss_fn)
     if isinstance(loss_fn, torch.nn.Module):
-        loss_parameters.share(engine.ranks, list(loss_fn.parameters()))
+        _share_parameters(engine.ranks, list(loss_fn.parameters()))
     with engine.buffers.around_forward(with_peers=True):
         forward = find_forward(engine).original
         requests = [
@@ -290,7 +341,7 @@ def run_micro_batches(
         engine.begin_step(requests)
         step = _Step(engine, requests, factor)
         try:
-            with loss_parameters.averaging(engine.ranks, step.start()):
+            with _averaging(engine.ranks, step.start()):
                 return step.run()
         except BaseException:
             step.abandon()

@@ -16,9 +16,9 @@ from torch.autograd.graph import GradientEdge
 
 from dsx.errors import Error
 from dsx.execution.autograd_node import is_compiled_call, list_edges
-from dsx.execution.gradient_request import GradientRequest
 from dsx.model import outside_gradients
 from dsx.state.buckets import Member, find_member
+from dsx.state.ledger import GradientRequest
 from dsx.state.stand_ins import StandIn, find_stand_in
 
 Target = Tensor | GradientEdge

@@ -278,7 +278,7 @@ class Engine:
         release = self.release_working_memory
         self._layout = _Layout(
             context,
-            Pipeline(program, ranks, context.agreement) if program.pipeline else None,
+            Pipeline(program, ranks) if program.pipeline else None,
             Budget(limit, builder, ranks, release) if limit else None,
         )
         self.buffers.note_layout(parameters)

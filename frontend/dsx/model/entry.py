@@ -1,7 +1,8 @@
 """The ways into a compiled model: its `forward`, whatever takes that one's place later,
-and no copy of the model."""
+its `generate`, and no copy of the model."""
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ from torch import nn
 
 from dsx.capture.session import break_running_call
 from dsx.model.engine import Engine
+from dsx.model.whole_parameters import made_whole
 
 _CALL = "_compiled_call_impl"
 
@@ -87,3 +89,34 @@ def uninstall(engine: Engine) -> None:
     del state["forward"], state[_CALL], state["__getstate__"]
     if own is not None:
         engine.model.forward = own
+
+
+class GatheringGenerate:
+    """Takes the place of a model's `generate`, with its signature, and runs it eagerly.
+
+    It reaches past `forward` into submodules, grows a cache, and stops at another
+    length on each rank. So the weights are gathered once, and no rank waits between
+    tokens.
+    """
+
+    def __init__(self, engine: Engine, original: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, original)
+        self._engine = engine
+        self._original = original
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._engine.scope.is_gathered:
+            return self._original(*args, **kwargs)
+        with made_whole(self._engine):
+            return self._original(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        """A copy of the model is not compiled, and does not gather this one."""
+        return self._original.__reduce__()
+
+
+def wrap_generate(engine: Engine) -> None:
+    model: Any = engine.model
+    # A wrapper may lend it from the model inside, and a submodule may have the name.
+    if inspect.ismethod(original := getattr(model, "generate", None)):
+        model.generate = GatheringGenerate(engine, original)

@@ -6,7 +6,6 @@ kernels take for themselves meanwhile. The runtime launches the graphs without P
 
 import collections
 import functools
-import gc
 import weakref
 from collections.abc import Callable
 
@@ -14,6 +13,7 @@ import torch
 
 from dsx.errors import Error
 from dsx.native import devices
+from dsx.native.memory import without_collector
 from dsx.native.program import Program
 
 Recording = tuple[object, int]
@@ -40,11 +40,9 @@ def _record(work: Callable[[], None]) -> Recording:
         # The graphs' pool cannot use cached blocks, and a capture cannot free them.
         torch.cuda.empty_cache()
     graph = torch.cuda.CUDAGraph()
-    # A finalizer that waits for the GPU would spoil the capture.
-    collects = gc.isenabled()
-    gc.disable()
     try:
-        with torch.cuda.stream(_get_capturing_stream(launching)):
+        # A finalizer that waits for the GPU would spoil the capture.
+        with without_collector(), torch.cuda.stream(_get_capturing_stream(launching)):
             pool = None if sibling is None else sibling.pool()
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
@@ -53,9 +51,6 @@ def _record(work: Callable[[], None]) -> Recording:
                 graph.capture_end()
     except RuntimeError as error:
         raise Error(f"cannot record a CUDA graph: {error}; drop cuda_graphs") from None
-    finally:
-        if collects:
-            gc.enable()
     _graphs[launching].add(graph)
     return graph, graph.raw_cuda_graph_exec()
 

@@ -2,7 +2,9 @@
 the host and a GPU on which neither waits for the other."""
 
 import collections
+import contextlib
 import ctypes
+import gc
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -66,6 +68,17 @@ def release_freed() -> None:
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     if trim is not None:
         trim(0)
+
+
+@contextlib.contextmanager
+def without_collector() -> Iterator[None]:
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
 
 
 def find_storage(tensor: torch.Tensor) -> int:

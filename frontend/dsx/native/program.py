@@ -175,22 +175,10 @@ class Program:
             )
             for bucket in interface["buckets"]
         ]
-
-    @functools.cached_property
-    def forwards(self) -> list[Function]:
-        return self._select("forward")
-
-    @functools.cached_property
-    def backwards(self) -> list[Function]:
-        return self._select("backward", "weight_grad")
-
-    @functools.cached_property
-    def reductions(self) -> list[Function]:
-        return self._select("reduce")
-
-    @functools.cached_property
-    def gradients(self) -> frozenset[str]:
-        return frozenset[str]().union(*(f.gradients for f in self.backwards))
+        self.forwards = self._select("forward")
+        self.backwards = self._select("backward", "weight_grad")
+        self.reductions = self._select("reduce")
+        self.gradients = frozenset[str]().union(*(f.gradients for f in self.backwards))
 
     def _select(self, *kinds: str) -> list[Function]:
         return [

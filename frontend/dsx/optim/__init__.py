@@ -2,8 +2,7 @@
 rank's slices. All take `max_grad_norm`, beside the usual arguments."""
 
 from dsx.optim.compressed import OneBitAdam, OneBitLamb, QAdam, ZeroOneAdam
-from dsx.optim.lamb import Lamb
-from dsx.optim.rules import SGD, Adam, AdamW
+from dsx.optim.rules import SGD, Adam, AdamW, Lamb
 
 __all__ = [
     "SGD",

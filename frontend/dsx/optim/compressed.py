@@ -8,7 +8,7 @@ import torch
 from dsx.distributed.agreement import digest
 from dsx.errors import Error
 from dsx.optim.base import Group
-from dsx.optim.lamb import MOMENTS, UNCORRECTED, AdamLike
+from dsx.optim.rules import MOMENTS, UNCORRECTED, AdamLike, list_adam_settings
 from dsx.optim.segments import Rule
 from dsx.optim.update import Update
 from dsx.state import owners
@@ -62,7 +62,7 @@ class _Compressing(AdamLike):
 
     def _list_settings(self, group: Group, age: int) -> list[float]:
         padding = [0.0] * (self._get_rule(group).settings - 6)
-        return self._list_adam_settings(group, UNCORRECTED) + padding
+        return list_adam_settings(group, UNCORRECTED) + padding
 
     def _start_state(self, parameter: torch.Tensor, state: dict[str, Any]) -> None:
         """Adds what the next step needs, if that does not start as zeros."""
@@ -109,9 +109,7 @@ class OneBitAdam(_Compressing):
         freeze_step: int = 100_000,
         max_grad_norm: float | None = None,
     ) -> None:
-        super().__init__(
-            params, lr, betas, eps, weight_decay, max_grad_norm, freeze_step=freeze_step
-        )
+        super().__init__(locals())
 
     def _get_rule(self, group: Group) -> Rule:
         frozen = self._is_frozen()
@@ -135,15 +133,7 @@ class QAdam(_Compressing):
         warmup_steps: int = 100,
         max_grad_norm: float | None = None,
     ) -> None:
-        super().__init__(
-            params,
-            lr,
-            betas,
-            eps,
-            weight_decay,
-            max_grad_norm,
-            warmup_steps=warmup_steps,
-        )
+        super().__init__(locals())
 
     def _get_rule(self, group: Group) -> Rule:
         frozen = self._is_frozen()
@@ -179,21 +169,7 @@ class OneBitLamb(_Compressing):
         factor_threshold: float = 0.1,
         max_grad_norm: float | None = None,
     ) -> None:
-        super().__init__(
-            params,
-            lr,
-            betas,
-            eps,
-            weight_decay,
-            max_grad_norm,
-            freeze_step=freeze_step,
-            min_coeff=min_coeff,
-            max_coeff=max_coeff,
-            coeff_beta=coeff_beta,
-            factor_min=factor_min,
-            factor_max=factor_max,
-            factor_threshold=factor_threshold,
-        )
+        super().__init__(locals())
 
     def _get_rule(self, group: Group) -> Rule:
         if self._is_frozen():
@@ -204,7 +180,7 @@ class OneBitLamb(_Compressing):
         keys = ["min_coeff", "max_coeff", "coeff_beta"]
         if self._is_frozen():
             keys = ["factor_min", "factor_max", "factor_threshold"]
-        return self._list_adam_settings(group, UNCORRECTED, *keys)
+        return list_adam_settings(group, UNCORRECTED, *keys)
 
     def _start_state(self, parameter: torch.Tensor, state: dict[str, Any]) -> None:
         if self._is_frozen() and "factor" not in state:
@@ -243,15 +219,7 @@ class ZeroOneAdam(_Compressing):
         local_step_clipper: int = 16,
         max_grad_norm: float | None = None,
     ) -> None:
-        schedule = {
-            "var_freeze_step": var_freeze_step,
-            "var_update_scaler": var_update_scaler,
-            "local_step_scaler": local_step_scaler,
-            "local_step_clipper": local_step_clipper,
-        }
-        super().__init__(
-            params, lr, betas, eps, weight_decay, max_grad_norm, **schedule
-        )
+        super().__init__(locals())
 
     def _is_exact(self) -> bool:
         count = self.param_groups[0]["var_update_scaler"]
@@ -284,7 +252,7 @@ class ZeroOneAdam(_Compressing):
     def _start_state(self, parameter: torch.Tensor, state: dict[str, Any]) -> None:
         if self._is_frozen() and "anchor" not in state:
             state["anchor"] = parameter.detach().clone()
-            # They were errors of gradients, and will be of ways.
+            # They were errors of gradients, and will be of accumulated local updates.
             for key in _ERRORS:
                 state.pop(key, None)
 

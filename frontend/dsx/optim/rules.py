@@ -1,12 +1,18 @@
-"""Adam, AdamW and SGD: how a parameter group maps to an op and its settings."""
+"""Adam, AdamW, SGD and LAMB: how a parameter group maps to an op and its settings."""
 
+import math
+import numbers
 from typing import Any
 
 import torch
 
+from dsx.errors import Error
 from dsx.optim.base import CompiledOptimizer, Group
-from dsx.optim.lamb import UNCORRECTED
 from dsx.optim.segments import Rule
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+# As the number of a step, this turns the bias correction off.
+UNCORRECTED = 1e30
 
 
 class _AdamRule(CompiledOptimizer):
@@ -22,14 +28,13 @@ class _AdamRule(CompiledOptimizer):
                 group.setdefault("bias_correction", False)
 
     def _get_rule(self, group: Group) -> Rule:
-        state = ("exp_avg", "exp_avg_sq") + ("max_exp_avg_sq",) * bool(group["amsgrad"])
+        state = MOMENTS + ("max_exp_avg_sq",) * bool(group["amsgrad"])
         attributes = (("decoupled", bool(group["decoupled_weight_decay"])),)
         return Rule("adam", attributes, state, 6, group["maximize"])
 
     def _list_settings(self, group: Group, age: int) -> list[float]:
-        values = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
         corrects = group.get("bias_correction", True)
-        return [*map(float, values), age + 1 if corrects else UNCORRECTED]
+        return list_adam_settings(group, age + 1 if corrects else UNCORRECTED)
 
 
 class Adam(_AdamRule, torch.optim.Adam):
@@ -54,3 +59,67 @@ class SGD(CompiledOptimizer, torch.optim.SGD):
         dampening = group["dampening"] if age > 0 else 0
         values = group["lr"], group["momentum"], dampening, group["weight_decay"]
         return list(map(float, values))
+
+
+def list_adam_settings(group: Group, step: float, *further: str) -> list[float]:
+    values = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
+    return [*map(float, values), step, *(float(group[key]) for key in further)]
+
+
+class AdamLike(CompiledOptimizer):
+    """For the optimizers that PyTorch does not have."""
+
+    _counts_steps = True
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        """`arguments` are the `locals()` of a subclass's constructor: Adam's,
+        `max_grad_norm`, and further numbers that cannot be negative."""
+        defaults = {
+            k: v for k, v in arguments.items() if k not in ("self", "__class__")
+        }
+        params, betas = defaults.pop("params"), defaults.pop("betas")
+        limit = defaults.pop("max_grad_norm")
+        for name, value in defaults.items():
+            if not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
+                raise Error(f"{name}={value!r} must be a number, and not negative")
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise Error(f"betas={betas!r} must be two numbers from 0 to under 1")
+        for least, most in (("min_coeff", "max_coeff"), ("factor_min", "factor_max")):
+            if defaults.get(least, 0) > defaults.get(most, 0):
+                raise Error(
+                    f"{least}={defaults[least]} is above {most}={defaults[most]}"
+                )
+        super().__init__(params, defaults | {"betas": betas}, max_grad_norm=limit)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # The groups may be another optimizer's, such as AdamW's.
+        for group in self.param_groups:
+            group.update(self.defaults | group)
+
+
+class Lamb(AdamLike):
+    """Adam whose step is scaled, for each parameter, by the norm of the weights over
+    that of the step. That ratio is held between `min_coeff` and `max_coeff`."""
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        bias_correction: bool = True,
+        min_coeff: float = 0.01,
+        max_coeff: float = 10.0,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(locals())
+
+    def _get_rule(self, group: Group) -> Rule:
+        return Rule("lamb", (), MOMENTS, 9, alone=True)
+
+    def _list_settings(self, group: Group, age: int) -> list[float]:
+        step = age + 1 if group["bias_correction"] else UNCORRECTED
+        return [*list_adam_settings(group, step, "min_coeff", "max_coeff"), 0]

@@ -11,19 +11,115 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import torch
 
+from dsx.capture.ir import Type
+from dsx.capture.update_builder import UpdateBuilder
 from dsx.distributed.ranks import Ranks
 from dsx.distributed.topology import count_host_ranks
 from dsx.native import devices, memory
+from dsx.native.compiler import compile_module
 from dsx.native.program import Axis
 from dsx.options import Options
-from dsx.planning import probes
-from dsx.planning.probes import Probe
 
 # Those of the H100's preset. A thread of the host cannot measure them.
 _GPU_OVERLAPS = {"host_link": 0.8, "network": 0.9}
+
+
+class Probe(NamedTuple):
+    """A small compiled program, whose time tells what a device achieves."""
+
+    run: Callable[[], None]
+    amount: float
+    """The FLOPs, bytes or ops of one run."""
+    thinness: float = 0.0
+    """See OpCost.h."""
+
+
+def _load(
+    b: UpdateBuilder, device: torch.device, copies: int = 1
+) -> Callable[[], None]:
+    """A run calls the function once for each of `copies` sets of tensors, so that
+    caches hold as little as in a model."""
+    text, options = b.mlir(), Options(target=devices.find_target(device)).to_json()
+    function = compile_module(text, options, device).functions["update"]
+    sets = [
+        [
+            memory.allocate(shape, binding.dtype, device).fill_(0.01)
+            for binding, shape in zip(
+                function.bindings, function.shapes(()), strict=True
+            )
+        ]
+        for _ in range(copies)
+    ]
+
+    def run() -> None:
+        for tensors in sets:
+            function.executable.run("update", (), tensors, (), 0, None)
+
+    return run
+
+
+def _probe_layer(
+    rows: int, width: int, copies: int, dtype: torch.dtype, device: torch.device
+) -> Probe:
+    """The three matmuls of a square linear layer."""
+    b, batch, square = (
+        UpdateBuilder(),
+        Type(dtype, (rows, width)),
+        Type(dtype, (width, width)),
+    )
+    x, dy, weight = map(b.input, (batch, batch, square))
+    b.output(
+        b.one("matmul", [x, b.transpose(weight, (1, 0))], batch),
+        b.one("matmul", [dy, weight], batch),
+        b.one("matmul", [b.transpose(dy, (1, 0)), x], square),
+    )
+    run = _load(b, device, copies)
+    return Probe(run, 6 * rows * width**2 * copies, 1 / rows + 2 / width)
+
+
+def _probe_attention(
+    rows: int, length: int, dtype: torch.dtype, device: torch.device
+) -> Probe:
+    """Causal attention and its backward."""
+    heads, width = 8, 64 if device == devices.CPU else 128
+    b, each = UpdateBuilder(), Type(dtype, (rows, heads, length, width))
+    *three, dy = map(b.input, [each] * 4)
+    sums, settings = (
+        Type(torch.float32, each.shape[:3]),
+        {"scale": 0.125, "causal": True},
+    )
+    results = b.emit("attention", three, [each, sums], settings)
+    b.output(*b.emit("attention_grad", [dy, *results, *three], [each] * 3, settings))
+    run = _load(b, device)
+    return Probe(run, 7 * rows * heads * length**2 * width, 1 / length)
+
+
+def _probe_memory(elements: int, device: torch.device) -> Probe:
+    b, vector = UpdateBuilder(), Type(torch.float32, (elements,))
+    b.output(b.input(vector) + b.input(vector))
+    return Probe(_load(b, device), 12 * elements)
+
+
+def _repeat(probe: Probe, times: int) -> Probe:
+    def run() -> None:
+        for _ in range(times):
+            probe.run()
+
+    return Probe(run, times * probe.amount, probe.thinness)
+
+
+def _probe_overhead(device: torch.device) -> Probe:
+    """A chain of matmuls and kernels that have next to nothing to do."""
+    b, pairs, small = UpdateBuilder(), 128, Type(torch.float32, (8, 8))
+    x, weight = b.input(small), b.input(small)
+    for _ in range(pairs):
+        x = b.unary("tanh", b.one("matmul", [x, weight], small))
+    b.output(x)
+    return Probe(_load(b, device), 2 * pairs)
 
 
 class _Stopwatch:
@@ -71,16 +167,16 @@ def _measure_device(watch: _Stopwatch, device: torch.device) -> Iterator[str]:
     cache = _find_cache_bytes()
     types = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
     found = {
-        name: probes.probe_layer(side, side, 1, dtype, device)
+        name: _probe_layer(side, side, 1, dtype, device)
         for name, dtype in types.items()
     }
     found |= {
-        "thin": probes.probe_layer(side // 8, side // 2, 16, usual, device),
-        "long": probes.probe_attention(1, side, usual, device),
-        "short": probes.probe_attention(16, side // 8, usual, device),
-        "memory": probes.probe_memory(1 << (24 if on_cpu else 26), device),
-        "cache": probes.repeat(probes.probe_memory(cache // 24, device), 64),
-        "ops": probes.probe_overhead(device),
+        "thin": _probe_layer(side // 8, side // 2, 16, usual, device),
+        "long": _probe_attention(1, side, usual, device),
+        "short": _probe_attention(16, side // 8, usual, device),
+        "memory": _probe_memory(1 << (24 if on_cpu else 26), device),
+        "cache": _repeat(_probe_memory(cache // 24, device), 64),
+        "ops": _probe_overhead(device),
     }
     times = watch.time({name: probe.run for name, probe in found.items()})
     wide = "fp32" if on_cpu else "bf16"
@@ -102,7 +198,7 @@ def _measure_overlap(
     watch: _Stopwatch, send: Callable[[], None], seconds: float
 ) -> float:
     """The share of a transfer's time that computation beside it does not lose."""
-    layer = probes.probe_layer(256, 512, 1, torch.float32, devices.CPU).run
+    layer = _probe_layer(256, 512, 1, torch.float32, devices.CPU).run
     count = round(1.5 * seconds / watch.time({"": layer})[""]) + 1
 
     def compute() -> None:

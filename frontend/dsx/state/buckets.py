@@ -17,8 +17,7 @@ from dsx.state.aliases import Home
 from dsx.state.gradients import BucketGradients, MemberGradient
 from dsx.state.lazy import LazyTensor, replace_tensor
 from dsx.state.loss_scale import LossScale
-from dsx.state.pieces import Piece
-from dsx.state.sharded import Place, ShardedTensor
+from dsx.state.sharded import Keeper, Piece, Place, ShardedTensor
 
 _members: weakref.WeakValueDictionary[int, "Member"] = weakref.WeakValueDictionary()
 
@@ -73,13 +72,13 @@ class Member:
         self.gradient = MemberGradient(self)
         _members[id(parameter)] = self
 
-    def show(self, flat: torch.Tensor) -> torch.Tensor:
+    def show(self, flat: torch.Tensor, keeper: Keeper | None = None) -> torch.Tensor:
         """This parameter's part of a tensor that lies as the rank's slice does."""
         piece = flat[self.own].detach()
         if self.place is None:
             # Through `.data`, so that it counts its versions apart from `flat`.
             return piece.view(self.shape).data
-        return ShardedTensor(piece, self.place)
+        return ShardedTensor(piece, self.place, keeper)
 
     def allocate_state(self, dtype: torch.dtype) -> torch.Tensor:
         """Zeros that are shaped and sharded as the parameter is."""
@@ -124,10 +123,7 @@ class Member:
         self._become(self._show_weights())
 
     def _show_weights(self) -> torch.Tensor:
-        shown = self.show(self.bucket.own)
-        if isinstance(shown, ShardedTensor):
-            shown.keeper = self
-        return shown
+        return self.show(self.bucket.own, keeper=self)
 
     def _read_in(self, lazy: LazyTensor) -> None:
         contents = lazy.contents
@@ -273,7 +269,7 @@ class Bucket:
         self._make_weights()
         # The members that have a home on this rank, or if they are sharded on any.
         self.aliased: dict[Member, None] = {}
-        # The gathered weights in 16 bits, if they are kept.
+        # The all-gathered weights in 16 bits, if they are kept.
         self.copy: torch.Tensor | None = None
         if layout.copy_dtype is not None and self.shard.is_held:
             self.copy = self._make_zeros(

@@ -1,13 +1,14 @@
 """Runs ops on sharded tensors: those that work element by element need no peer."""
 
 import functools
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from dsx.state import reductions
+from dsx.distributed.ranks import Ranks
 from dsx.state.sharded import (
     Keeper,
     Place,
@@ -35,6 +36,115 @@ _UNTAGGED = {
 _FUSED_STEPS = {"_fused_adagrad", "_fused_adam", "_fused_adamw", "_fused_sgd"}
 _ALIASES = {aten.detach.default, aten.alias.default}
 _RESHAPES = {aten.view.default, aten.expand.default}
+
+
+def _gather(tensor: ShardedTensor, part: torch.Tensor, what: str) -> torch.Tensor:
+    place = tensor.place
+    return place.ranks.gather(part, f"the {what} of {place.name}", place.axis)
+
+
+def _check_whole(tensor: ShardedTensor, dim: Sequence[int] | None) -> None:
+    if dim and len(dim) < tensor.dim():
+        refuse("a reduction along some dimensions", tensor.place)
+
+
+def _keep(result: torch.Tensor, tensor: torch.Tensor, keepdim: bool) -> torch.Tensor:
+    return result.reshape([1] * tensor.dim()) if keepdim else result
+
+
+def _norm_piece(piece: torch.Tensor, order: float, dtype: Any) -> torch.Tensor:
+    if piece.numel() == 0:
+        piece = piece.new_full([1], math.inf if order < 0 else 0)
+    norm: torch.Tensor = torch.linalg.vector_norm(piece, order, dtype=dtype)
+    return norm
+
+
+def _norms(
+    tensors: Sequence[torch.Tensor], order: float = 2, dtype: Any = None
+) -> list[torch.Tensor]:
+    """One collective serves all the tensors that the same ranks share."""
+    norms = []
+    groups: dict[tuple[Ranks, int], list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        if isinstance(tensor, ShardedTensor):
+            groups.setdefault((tensor.place.ranks, tensor.place.axis), []).append(index)
+            norms.append(_norm_piece(tensor.counted_piece, order, dtype))
+        else:
+            norms.append(torch.linalg.vector_norm(tensor, order, dtype=dtype))
+    for (ranks, axis), indices in groups.items():
+        own = torch.stack([norms[index] for index in indices]).double()
+        parts = ranks.gather(own, f"the norms of {len(indices)} tensors", axis)
+        # The "norm" of order 0 is a count.
+        totals = torch.linalg.vector_norm(parts, order or 1, dim=0)
+        for index, total in zip(indices, totals, strict=True):
+            norms[index].copy_(total)
+    return norms
+
+
+def _norm(
+    tensor: ShardedTensor,
+    order: float = 2,
+    dim: Sequence[int] | None = None,
+    keepdim: bool = False,
+    dtype: Any = None,
+) -> torch.Tensor:
+    _check_whole(tensor, dim)
+    return _keep(_norms([tensor], order, dtype)[0], tensor, keepdim)
+
+
+def _sum(
+    tensor: ShardedTensor,
+    dim: Sequence[int] | None = None,
+    keepdim: bool = False,
+    dtype: Any = None,
+) -> torch.Tensor:
+    _check_whole(tensor, dim)
+    parts = _gather(tensor, tensor.counted_piece.sum(dtype=dtype), "sum")
+    return _keep(parts.sum(dtype=parts.dtype), tensor, keepdim)
+
+
+def _mean(tensor: ShardedTensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return _sum(tensor, *args, **kwargs) / tensor.numel()
+
+
+def _select(reduce: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., Any]:
+    """The rule for max, min, any or all, in which an empty piece has no say."""
+
+    def rule(
+        tensor: ShardedTensor, dim: Sequence[int] | None = None, keepdim: bool = False
+    ) -> torch.Tensor:
+        _check_whole(tensor, dim)
+        piece = tensor.counted_piece
+        part = reduce(piece if piece.numel() else piece.new_zeros(1))
+        present = part.new_tensor(piece.numel() > 0)
+        parts = _gather(tensor, torch.stack([part, present]), reduce.__name__)
+        return _keep(reduce(parts[parts[:, 1] != 0, 0]), tensor, keepdim)
+
+    return rule
+
+
+def _equal(left: torch.Tensor, right: torch.Tensor) -> bool:
+    return left.shape == right.shape and bool(left.eq(right).all())
+
+
+# Each rank reduces its piece, then all combine the parts in the same order and so get
+# the same bits.
+_REDUCTIONS: dict[Any, Callable[..., Any]] = {
+    aten._foreach_norm.Scalar: _norms,
+    aten.linalg_vector_norm.default: _norm,
+    aten.sum.default: _sum,
+    aten.sum.dim_IntList: _sum,
+    aten.mean.default: _mean,
+    aten.mean.dim: _mean,
+    aten.max.default: _select(torch.max),
+    aten.amax.default: _select(torch.max),
+    aten.min.default: _select(torch.min),
+    aten.amin.default: _select(torch.min),
+    aten.any.default: _select(torch.any),
+    aten.all.default: _select(torch.all),
+    aten.equal.default: _equal,
+    aten._local_scalar_dense.default: lambda tensor: tensor.full_tensor().item(),
+}
 
 
 @functools.cache
@@ -147,8 +257,8 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if op is aten.new_empty_strided.default and same_shape:
             piece = torch.empty_like(first.piece, dtype=kwargs.get("dtype"))
             return ShardedTensor(piece, first.place)
-    if op in reductions.RULES:
-        return reductions.RULES[op](*args, **kwargs)
+    if op in _REDUCTIONS:
+        return _REDUCTIONS[op](*args, **kwargs)
     if op.namespace == "aten" and _is_elementwise(op._opname):
         run = _run_on_pieces if isinstance(first, list) else _run_on_piece
         return run(op, args, kwargs)

@@ -4,16 +4,70 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import torch
+from torch.utils._pytree import tree_leaves
 
+from dsx.errors import Error
 from dsx.native import memory
 from dsx.native.store import release_pages
-from dsx.state.deferred import DeferredGradient, refuse_deferred
 from dsx.state.loss_scale import LossScale, mark_overflow
-from dsx.state.sharded import get_held
+from dsx.state.sharded import WrapperTensor, allow_foreach, get_held
+
+aten = torch.ops.aten
+
+
+def _refuse_deferred(name: str) -> NoReturn:
+    raise Error(
+        f"the gradient of `{name}` was held back by dsx.no_sync and has not been "
+        "reduced. Run the last backward outside no_sync before you read gradients "
+        "or step, or call zero_grad() to discard them"
+    )
+
+
+class DeferredGradient(WrapperTensor):
+    """What stands in `.grad` while a gradient is held back by `dsx.no_sync`.
+
+    It makes a read raise, where the gradient would otherwise look complete, and it
+    shows whether `zero_grad` has been called since.
+    """
+
+    owner: str
+    on_zero: Callable[[], None]
+
+    def __new__(
+        cls, like: torch.Tensor, owner: str, on_zero: Callable[[], None]
+    ) -> DeferredGradient:
+        self = torch.Tensor._make_wrapper_subclass(
+            cls, like.shape, dtype=like.dtype, device=like.device
+        )
+        self.owner, self.on_zero = owner, on_zero
+        return self
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"DeferredGradient({self.owner}, shape={list(self.shape)})"
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if op is aten._foreach_zero_.default:
+            for tensor in args[0]:
+                tensor.zero_()
+            return None
+        first = next(t for t in tree_leaves([args, kwargs]) if isinstance(t, cls))
+        if op is aten.detach.default:
+            return cls(first, first.owner, first.on_zero)
+        if op is not aten.zero_.default:
+            _refuse_deferred(first.owner)
+        first.on_zero()
+        return first
+
+
+# So that a list with one of these gets the error above, not one about foreach.
+allow_foreach(DeferredGradient)
 
 
 class MemberGradient:
@@ -99,7 +153,7 @@ class MemberGradient:
         if found is self._shown and self._is_in_bucket():
             return True
         if isinstance(found, DeferredGradient):
-            refuse_deferred(self.member.name)
+            _refuse_deferred(self.member.name)
         self._all.spare_kept([self])
         with torch.no_grad():
             self._parameter.grad = self._get().copy_(found.to_dense())

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from dsx.errors import Error
 from dsx.state import boxes
 from dsx.state.fingerprints import take_fingerprint
-from dsx.state.sharded import ShardedTensor, writing
+from dsx.state.sharded import ShardedTensor, WrapperTensor, writing
 
 aten = torch.ops.aten
 
@@ -32,12 +32,10 @@ class Contents:
     fingerprint: int | None = None
 
 
-class LazyTensor(torch.Tensor):
+class LazyTensor(WrapperTensor):
     """Any op on it makes the whole, and from then on it stands for that."""
 
     contents: Contents
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(
         cls,
@@ -51,9 +49,6 @@ class LazyTensor(torch.Tensor):
         )
         self.contents = contents
         return self
-
-    def __init__(self, *args: Any) -> None:
-        pass
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

@@ -1,11 +1,16 @@
 """Keeps `.grad` and the buckets in step while backwards write gradients."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import torch
 
-from dsx.native.program import Function
+from dsx.distributed.ranks import Ranks
+from dsx.native import memory
+from dsx.native.program import Function, Program
+from dsx.state.buckets import Member
 from dsx.state.parameters import Parameters
+from dsx.state.sharded import ShardedTensor
 
 
 class Ledger:
@@ -87,3 +92,71 @@ class Ledger:
             keeps = self._parameters.keeps_deferred or bucket.layout.accumulated
             if not (held_back or keeps):
                 bucket.gradients.release_deferred()
+
+
+@dataclasses.dataclass
+class GradientRequest:
+    """The parameters among the `inputs` of a `backward()` or an `autograd.grad()`."""
+
+    members: set[Member]
+    # Into `.grad`. Otherwise into `gradients`, which are whole.
+    accumulates: bool
+    gradients: dict[Member, torch.Tensor] = dataclasses.field(default_factory=dict)
+
+    def list_names(self, ranks: Ranks) -> set[str]:
+        return {each.name for each in self.members if each.bucket.ranks is ranks}
+
+    def add(self, member: Member, gradient: torch.Tensor) -> None:
+        if member not in self.members:
+            return
+        if not self.accumulates:
+            whole = (
+                gradient.full_tensor()
+                if isinstance(gradient, ShardedTensor)
+                else gradient.clone()
+            )
+            before = self.gradients.get(member)
+            self.gradients[member] = whole if before is None else whole.add_(before)
+        elif member.parameter.grad is None:
+            member.parameter.grad = gradient.clone()
+        else:
+            member.parameter.grad.add_(gradient)
+
+
+class ScratchLedger(Ledger):
+    """For a backward whose gradients go to memory of their own, and leave `.grad`
+    alone. At its close, `request` is shown each that the backward has reached."""
+
+    def __init__(
+        self, parameters: Parameters, program: Program, request: GradientRequest
+    ) -> None:
+        self._request = request
+        super().__init__(parameters, program.backwards, program.reductions, False)
+
+    def _prepare(self, number: int) -> None:
+        bucket = self._buckets[number]
+        if number in self._deferrable:
+            layout, deferred = bucket.layout, None
+            if layout.accumulated:
+                device = bucket.ranks.device
+                deferred = memory.allocate(
+                    [layout.elements], layout.dtype, device
+                ).zero_()
+            self.facts["HAS_DEFERRED", number] = layout.accumulated
+            self.tensors["DEFERRED", number] = deferred
+        self.facts["HAS_GRADIENTS", number] = False
+        self.tensors["GRADIENTS", number] = bucket.allocate_state()
+
+    def close(self) -> None:
+        for number in sorted(self._written):
+            bucket = self._buckets[number]
+            # Ranks of other stages have empty pieces.
+            flat = (
+                self.tensors["GRADIENTS", number]
+                if bucket.shard.is_held
+                else bucket.own
+            )
+            assert flat is not None
+            for member in bucket.members:
+                if member.name in self.names:
+                    self._request.add(member, member.show(flat))

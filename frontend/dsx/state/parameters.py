@@ -1,7 +1,7 @@
 """All of a model's parameters: made equal on all ranks, then laid out in buckets."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,6 @@ from dsx.native.store import Store
 from dsx.state.buckets import Bucket, find_member
 from dsx.state.lazy import LazyTensor
 from dsx.state.loss_scale import LossScale
-from dsx.state.names import list_tensors
 from dsx.state.sharded import ShardedTensor
 
 Slot = tuple[torch.nn.Module, str, torch.nn.Parameter]
@@ -26,6 +25,19 @@ _CHANGE_EARLIER = (
     "Change the model before dsx.compile, or copy values in, as load_state_dict does "
     "without assign=True"
 )
+
+
+def list_tensors(model: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """Each parameter and buffer, once."""
+    return [*model.named_parameters(), *model.named_buffers()]
+
+
+def list_state(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """As `state_dict` does, but without its hooks, which may copy or reshape."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        for key, tensor in [*module._parameters.items(), *module._buffers.items()]:
+            if tensor is not None and key not in module._non_persistent_buffers_set:
+                yield f"{path}.{key}" if path else key, tensor
 
 
 def list_modules(model: torch.nn.Module) -> list[torch.nn.Module]:

@@ -11,8 +11,8 @@ from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 from dsx.state import owners
 from dsx.state.buckets import find_member
-from dsx.state.deferred import DeferredGradient
 from dsx.state.fingerprints import take_fingerprint
+from dsx.state.gradients import DeferredGradient
 from dsx.state.lazy import LazyTensor
 from dsx.state.parameters import check_no_hooks
 from dsx.state.sharded import ShardedTensor

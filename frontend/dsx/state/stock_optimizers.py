@@ -12,7 +12,7 @@ from dsx.native.store import is_offloaded, release_pages
 from dsx.state import step_hooks
 from dsx.state.buckets import Member, find_member
 from dsx.state.loss_scale import downstream
-from dsx.state.sharded import ShardedTensor
+from dsx.state.sharded import ShardedTensor, get_held
 from dsx.state.step_hooks import Turn
 
 # For each optimizer that is skipping a step, the parameters and their gradients.
@@ -46,7 +46,7 @@ def _offload_state(state: dict[str, Any], member: Member) -> None:
     for key, value in state.items():
         if key == "step" or not torch.is_tensor(value) or value.shape != member.shape:
             continue
-        piece = value.piece if isinstance(value, ShardedTensor) else value
+        piece = get_held(value)
         if piece.numel() > 0 and not is_offloaded(piece):
             state[key] = member.allocate_state(value.dtype).copy_(value)
     release_pages()
@@ -79,7 +79,7 @@ def _hide_overflow(optimizer: Optimizer) -> None:
     pairs = [(p, p.grad) for p in parameters if p.grad is not None]
     if not pairs:
         return
-    pieces = (g.piece if isinstance(g, ShardedTensor) else g for _, g in pairs)
+    pieces = (get_held(gradient) for _, gradient in pairs)
     sums = torch.stack([piece.detach().sum().abs().double() for piece in pieces]).sum()
     if buckets:
         sums = buckets[0].ranks.gather(sums, "the overflow check")

@@ -1,9 +1,10 @@
 """A configuration from a dict, a file or base64 text, with today's names for keys."""
 
 import base64
+import contextlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -61,14 +62,12 @@ def _parse(data: bytes) -> Any:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise Error(f"line {line} is not UTF-8; save the file as that") from None
-    except hjson.HjsonDecodeError as error:
+    except (hjson.HjsonDecodeError, OverflowError) as error:
         raise Error(f"it is neither JSON nor Hjson: {error}") from None
     except IndexError:
         raise Error("it ends in the middle of a comment or a value") from None
     except RecursionError:
         raise Error(f"it {_TOO_DEEP}") from None
-    except OverflowError as error:
-        raise Error(f"it is neither JSON nor Hjson: {error}") from None
 
 
 def _load(source: str | os.PathLike[str]) -> Any:
@@ -136,6 +135,14 @@ def describe(source: Source) -> str:
     return name if len(name) < 200 or os.path.exists(name) else f"{name[:40]}..."
 
 
+@contextlib.contextmanager
+def naming(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise Error(f"{describe(source)}: {error}") from None
+
+
 def read(source: Source) -> dict[str, Any]:
     """A new dict of what `source` holds, with legacy keys renamed. Values are as
     they were written, "auto" among them."""
@@ -144,10 +151,8 @@ def read(source: Source) -> dict[str, Any]:
             "a DeepSpeed configuration is a dict, a path or base64 text, not "
             f"{type(source).__name__}"
         )
-    try:
+    with naming(source):
         config = _copy(source if isinstance(source, Mapping) else _load(source))
         if not isinstance(config, dict):
             raise Error("it is not an object of keys and values; put those in braces")
         return _modernize(config)
-    except Error as error:
-        raise Error(f"{describe(source)}: {error}") from None

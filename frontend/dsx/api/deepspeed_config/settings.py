@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
@@ -11,14 +11,27 @@ from dsx.api.deepspeed_config.checks import Checked
 from dsx.api.deepspeed_config.keys import KEYS
 from dsx.api.deepspeed_config.monitors import Monitors
 from dsx.api.deepspeed_config.optimizers import choose_optimizer
-from dsx.api.deepspeed_config.reader import Source, describe, read
+from dsx.api.deepspeed_config.reader import Source, describe, naming, read
 from dsx.api.deepspeed_config.recipes import Recipe
 from dsx.api.deepspeed_config.schedules import choose_scheduler
 from dsx.api.deepspeed_config.strategy import choose_options
+from dsx.api.deepspeed_config.values import NUMBER
 from dsx.errors import Error
 
 _BATCH, _MICRO = "train_batch_size", "train_micro_batch_size_per_gpu"
 _ACCUMULATION = "gradient_accumulation_steps"
+
+# The keys that only a loop can honour, and the value that asks for nothing.
+_OF_THE_LOOP = {
+    "optimizer": None,
+    "scheduler": None,
+    "gradient_clipping": 0,
+    "gradient_accumulation_steps": 1,
+}
+_UNNEEDED = dict.fromkeys(
+    (_BATCH, _MICRO, "steps_per_print", "dataloader_drop_last"),
+    "with dsx.compile, the script has its own loader and loop",
+)
 
 
 class BatchSizes(NamedTuple):
@@ -44,10 +57,6 @@ class Settings:
     steps_per_print: int | None
     drop_last: bool | None
     data_ranks: int | None
-
-    def make_optimizer(self, params: Any) -> Optimizer | None:
-        """The file's optimizer, which does not clip, or None."""
-        return None if self.optimizer is None else self.optimizer.make(params)
 
     def make_scheduler(self, optimizer: Optimizer) -> Any:
         """The file's scheduler, or None."""
@@ -76,14 +85,6 @@ class Settings:
                 f"them, or leave `{_BATCH}` out"
             )
         return BatchSizes(micro * steps * ranks, micro, steps)
-
-
-@contextlib.contextmanager
-def _naming(source: Source) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        raise Error(f"{describe(source)}: {error}") from None
 
 
 def _settle(checked: Checked) -> Settings:
@@ -115,7 +116,7 @@ def interpret(
         unneeded: top-level keys that the caller will not use, each with the reason.
     """
     config, checked = read(source), Checked(auto)
-    with _naming(source):
+    with naming(source):
         for key, reason in (unneeded or {}).items():
             if config.pop(key, None) is not None:
                 checked.leave_out(key, reason)
@@ -140,3 +141,41 @@ def merge_options(settings: Settings, keywords: Mapping[str, Any]) -> dict[str, 
                 f"{name}={value!r}; keep one"
             )
     return dict(keywords) | settings.options
+
+
+def _read_number(value: Any) -> Any:
+    with contextlib.suppress(ValueError, TypeError, OverflowError):
+        return NUMBER.parse(value)
+    return value
+
+
+def _refuse(source: Source, keys: list[str]) -> Error:
+    return Error(
+        f"{describe(source)} has {', '.join(f'`{key}`' for key in keys)}, which "
+        "dsx.compile cannot honour, as it leaves the loop to the script. Use "
+        "dsx.initialize(model=model, config=...), or remove those keys"
+    )
+
+
+def interpret_for_compile(source: Source) -> Settings:
+    """For `dsx.compile`, which leaves the loop to the script."""
+    config = read(source)
+    asking = [
+        key
+        for key, neutral in _OF_THE_LOOP.items()
+        if _read_number(config.get(key)) not in (None, neutral, {})
+    ]
+    if asking:
+        raise _refuse(source, asking)
+    settings = interpret(source, unneeded=_UNNEEDED)
+    if settings.monitors:
+        raise _refuse(source, list(settings.monitors.blocks))
+    return settings
+
+
+def check_no_accumulation(source: Source, data_ranks: int) -> None:
+    """The two batch sizes together may ask for it too."""
+    config = read(source)
+    batch, micro = (_read_number(config.get(key)) for key in (_BATCH, _MICRO))
+    if type(batch) is type(micro) is float and batch > micro * data_ranks:
+        raise _refuse(source, [_BATCH, _MICRO])

@@ -19,8 +19,8 @@ from dsx.capture import randomness
 from dsx.capture.breaks.quarantine import Quarantine
 from dsx.capture.breaks.site import Site
 from dsx.capture.degrees import Basis
-from dsx.capture.fakes import find_order
 from dsx.capture.inference import Inference
+from dsx.capture.log import find_order
 from dsx.capture.observer import Observer
 from dsx.capture.request import Request
 from dsx.capture.structure import Outline

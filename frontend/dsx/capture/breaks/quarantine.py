@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from dsx.capture.modes import DispatchMode
 from dsx.capture.recorder import COLLECTIVES
-from dsx.capture.watch import Opaque, Place, Series, Watch
+from dsx.capture.watch import Opaque, Place, Series, Watch, items_of
 from dsx.native.memory import find_storage
 
 
@@ -25,7 +25,7 @@ def _list_tensors(value: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
-class _Undo(TorchDispatchMode):
+class _Undo(DispatchMode):
     """Notes the memory from before that ops touch, and keeps what they overwrite."""
 
     supports_higher_order_operators = True
@@ -36,10 +36,6 @@ class _Undo(TorchDispatchMode):
         self.written: set[int] = set()
         self.steps: list[Callable[[], Any]] = []
         self._made: set[int] = set()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def keep(self, tensor: Tensor) -> None:
         values = tensor.detach().clone()
@@ -128,7 +124,8 @@ class Quarantine:
             with _silence(), watch.installed():
                 known = {*watch.tables, *watch.series}
                 for variable, value in contextvars.copy_context().items():
-                    watch.reach_if_possible(value, variable.name)
+                    with contextlib.suppress(Opaque):
+                        watch.reach(value, variable.name)
                 context = {*watch.tables, *watch.series} - known
                 with undo:
                     yield
@@ -150,5 +147,5 @@ class Quarantine:
         self._drawn += watch.list_changed_states()
         for series in watch.series.values():
             if not series.is_unchanged():
-                self.series.append((series, series.list_items()))
+                self.series.append((series, items_of(series.live)))
                 self.changed_context |= id(series.live) in context

@@ -13,7 +13,6 @@ from dsx.capture import ir
 
 class Reach:
     def __init__(self, module: ir.Module) -> None:
-        (step,) = (each for each in module.functions if each.name == "step")
         self._cotangents: dict[int, int] = {}
         self._gradients: dict[str, int] = {}
         # By the index of an eager op: the sources of each of its cotangents, and
@@ -22,7 +21,7 @@ class Reach:
         self.leaving: dict[int, list[int]] = {}
         sources: dict[ir.Value, int] = {}
         count = 0
-        for op in step.ops:
+        for op in module.get_step().ops:
             flowing = [sources.get(operand, 0) for operand in op.operands]
             merged = 0
             for bits in flowing[: 1 if op.name == "reached" else None]:

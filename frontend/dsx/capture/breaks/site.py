@@ -2,22 +2,125 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from dsx.capture.breaks.edits import EditLog, list_containers
 from dsx.capture.breaks.policy import Break
-from dsx.capture.breaks.slots import Slots
 from dsx.capture.modes import Modes
-from dsx.capture.structure import Constant, Outline, flatten, unflatten
-from dsx.capture.watch import Place
+from dsx.capture.recorder import Recorder
+from dsx.capture.structure import (
+    Constant,
+    Container,
+    Outline,
+    flatten,
+    list_fields,
+    unflatten,
+)
+from dsx.capture.watch import MISSING, Place
 from dsx.errors import Error
 from dsx.native.memory import find_storage
+
+Edits = dict[tuple[int, str, Any], Any]
+"""New values, by the number of the container, the kind of member and its key."""
+
+
+class Slots:
+    """The distinct parameters of `module`, and each place of it that holds one.
+    Other tensors can take those places for a while."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.parameters = list(module.parameters())
+        numbers = {id(p): number for number, p in enumerate(self.parameters)}
+        self._places = [
+            (owner._parameters, key, numbers[id(parameter)])
+            for owner in module.modules()
+            for key, parameter in owner._parameters.items()
+            if parameter is not None
+        ]
+
+    def dress(self, weights: Sequence[Tensor]) -> None:
+        """Models mark their parameters with attributes, and ask if they are ones."""
+        for weight, parameter in zip(weights, self.parameters, strict=True):
+            for key, value in vars(parameter).items():
+                if isinstance(value, (int, float, str)):
+                    vars(weight)[key] = value
+            vars(weight)["_is_param"] = True
+
+    @contextlib.contextmanager
+    def filled(self, weights: Sequence[Tensor]) -> Iterator[None]:
+        before = [table[key] for table, key, _ in self._places]
+        for table, key, number in self._places:
+            table[key] = weights[number]  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            for (table, key, _), parameter in zip(self._places, before, strict=True):
+                table[key] = parameter
+
+
+def list_containers(outline: Outline, value: Any) -> Iterator[Any]:
+    """In an order that is the same for all values of one outline."""
+    if not isinstance(outline, Container):
+        return
+    yield value
+    for key, item in outline.items.items():
+        member = dict.get(value, key) if isinstance(value, dict) else value[key]
+        yield from list_containers(item, member)
+    for name, attribute in outline.attributes.items():
+        yield from list_containers(attribute, list_fields(value)[name])
+
+
+def _list_members(containers: list[Any]) -> Edits:
+    members: Edits = {}
+    for number, container in enumerate(containers):
+        if isinstance(container, list):
+            members[number, "list", None] = list(container)
+        elif isinstance(container, dict):
+            members.update({(number, "item", k): v for k, v in dict.items(container)})
+        for name, value in list_fields(container).items():
+            members[number, "attribute", name] = value
+    return members
+
+
+class _EditLog:
+    """The changes that a call makes to containers among its arguments, as a cache."""
+
+    def __init__(self, containers: list[Any]) -> None:
+        self._containers = containers
+        self._before = _list_members(containers)
+
+    def list_edits(self) -> Edits:
+        now, edits = _list_members(self._containers), {}
+        for key in self._before | now:
+            old, new = self._before.get(key, MISSING), now.get(key, MISSING)
+            if key[1] == "list":
+                same = list(map(id, old)) == list(map(id, new))
+            else:
+                same = old is new
+            if not same:
+                edits[key] = new
+        return edits
+
+
+def apply_edits(containers: list[Any], edits: Edits) -> None:
+    for (number, kind, key), value in edits.items():
+        container = containers[number]
+        if kind == "list":
+            container[:] = value
+        elif kind == "item" and value is MISSING:
+            del container[key]
+        elif kind == "item":
+            container[key] = value
+        elif value is MISSING:
+            object.__delattr__(container, key)
+        else:
+            object.__setattr__(container, key, value)
 
 
 class Operand(NamedTuple):
@@ -41,6 +144,12 @@ class Outcome(NamedTuple):
 def find_dtype(number: Any) -> torch.dtype:
     """That of the scalar as which a number travels."""
     return torch.float64 if isinstance(number, float | torch.SymFloat) else torch.int64
+
+
+def carries_gradient(value: Any) -> bool:
+    leaves: list[tuple[str, Any]] = []
+    flatten(value, "", leaves)
+    return any(getattr(leaf, "grad_fn", None) is not None for _, leaf in leaves)
 
 
 def _copy_in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
@@ -76,6 +185,29 @@ class Site:
     def copy(self, **changes: Any) -> Site:
         return dataclasses.replace(self, **changes)
 
+    def find_places(self, writes: Iterable[tuple[Place, Any]]) -> bool:
+        """Among a probe's `writes`. Later calls return what those places hold."""
+        self.places = [place for place, value in writes if carries_gradient(value)]
+        return bool(self.places)
+
+    def record_backward(
+        self,
+        recorder: Recorder,
+        operands: Sequence[Tensor],
+        grads: Sequence[Tensor | None],
+        needs: Sequence[bool],
+    ) -> dict[int, Tensor]:
+        """The gradients by the index in `operands`, which start with the weights."""
+        self.arriving = [i for i, grad in enumerate(grads) if grad is not None]
+        self.wanted = [i for i, wants in enumerate(needs) if wants]
+        if not self.arriving:
+            return {}
+        results = {i: recorder.dense_like(operands[i]) for i in self.wanted}
+        weights = operands[: len(self.slots.parameters)]
+        args = [self, weights, [grads[index] for index in self.arriving]]
+        recorder.emit("dsx.eager_grad", args, list(results.values()))
+        return results
+
     def __call__(self, *operands: Any) -> tuple[Tensor, ...]:
         """For a call that has turned eager, whose Python has had stand-ins for
         these."""
@@ -106,7 +238,7 @@ class Site:
                     for given, operand in zip(operands, self.operands, strict=True)
                 ]
             given = unflatten(self.arguments, (values[i] for i in self.leaves))
-            log = EditLog(list(list_containers(self.arguments, given)))
+            log = _EditLog(list(list_containers(self.arguments, given)))
             versions = {
                 i: v._version for i, v in enumerate(values) if torch.is_tensor(v)
             }

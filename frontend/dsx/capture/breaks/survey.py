@@ -1,25 +1,64 @@
-"""Decides, from probes, the outline and the types of an eager module's results."""
-
-from __future__ import annotations
+"""Decides, from probes, the outline and the types of an eager module's results, and
+writes the sizes that they saw as expressions in the sizes of the arguments."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
 
 from dsx.capture.breaks.prober import FILLS, Blank, Prober, Sample, Seen
-from dsx.capture.breaks.shape_fit import Values, evaluate, fit
 from dsx.capture.breaks.site import Site, find_dtype
 from dsx.capture.signals import UnfitError
 from dsx.capture.sizes import Sizes
-from dsx.capture.structure import flatten
 from dsx.capture.watch import Opaque
 
 SHAPES_VARY = "returns shapes that depend on values"
 WEIGHTS_CHANGE = "changes a parameter in place"
 OUTLINE_VARIES = "returns Python values that depend on tensors or on chance"
+
+Values = Mapping[sympy.Symbol, int]
+
+
+def evaluate(size: Any, values: Values) -> Any:
+    """A symbolic number, or a plain one, at these values of the symbols."""
+    if isinstance(size, (int, float)):
+        return size
+    return size.node.pytype(size.node.expr.xreplace(values))
+
+
+def _list_bases(sizes: Sequence[Any]) -> Iterator[Any]:
+    for count in (1, 2, 3):
+        for factors in itertools.combinations_with_replacement(sizes, count):
+            base = factors[0]
+            for factor in factors[1:]:
+                base = base * factor
+            yield base
+    yield from (a + b for a, b in itertools.combinations(sizes, 2))
+
+
+def _list_forms(base: Any, at: int, wanted: int) -> Iterator[Any]:
+    """Functions of `base` that may give `wanted` where it is `at`."""
+    if at > 0 and wanted > 0 and wanted % at == 0:
+        yield base * (wanted // at)
+    yield base + (wanted - at)
+    if 0 < wanted < at:
+        for divisor in sorted({at // wanted, -(-at // wanted)} - {1}):
+            yield base // divisor
+            yield (base + (divisor - 1)) // divisor
+
+
+def fit(sizes: Sequence[Any], points: Sequence[tuple[Values, int]]) -> Any:
+    """An expression in `sizes` that has the size of each point there, or None."""
+    first, wanted = points[0]
+    if all(size == wanted for _, size in points):
+        return wanted
+    for base in _list_bases(sizes):
+        for form in _list_forms(base, evaluate(base, first), wanted):
+            if all(evaluate(form, values) == size for values, size in points):
+                return form
+    return None
 
 
 def _list_types(sample: Sample) -> list[Any]:
@@ -28,12 +67,6 @@ def _list_types(sample: Sample) -> list[Any]:
 
 def _agree(a: Sample, b: Sample) -> bool:
     return a.outline == b.outline and _list_types(a) == _list_types(b)
-
-
-def carries_gradient(value: Any) -> bool:
-    leaves: list[tuple[str, Any]] = []
-    flatten(value, "", leaves)
-    return any(getattr(leaf, "grad_fn", None) is not None for _, leaf in leaves)
 
 
 class Survey:
@@ -98,15 +131,13 @@ class Survey:
                 continue
         return None
 
-    def run(self, is_static: bool) -> list[Seen]:
-        """Fills the site in. The shapes of the result are symbolic."""
+    def run(self, is_static: bool) -> tuple[Site, list[Seen]]:
+        """The site with what the probes saw, and results whose shapes are symbolic."""
         site = self._site
         samples = self._vary_data()
         if self._prober.has_changed_weights():
             raise UnfitError(site.path, WEIGHTS_CHANGE)
-        writes = self._prober.quarantine.writes.values()
-        site.places = [place for place, value in writes if carries_gradient(value)]
-        if site.places:
+        if site.find_places(self._prober.quarantine.writes.values()):
             samples = self._vary_data()
         (fill, first), *_ = samples.items()
         for sample in samples.values():
@@ -123,7 +154,6 @@ class Survey:
                 points[symbol] = point
             else:
                 self.freeze([symbol])
-        site.outline = first.outline
         results = []
         for number, seen in enumerate(first.tensors):
             shape = [
@@ -144,9 +174,10 @@ class Survey:
                     shape=tuple(shape), requires_grad=takes, needs_weight=needs_weight
                 )
             )
-        site.shapes = [seen.shape for seen in first.tensors]
-        site.is_static = all(self._sizes.replace(s).is_number for s in self._hints)
-        return results
+        shapes = [seen.shape for seen in first.tensors]
+        is_static = all(self._sizes.replace(s).is_number for s in self._hints)
+        site = site.copy(outline=first.outline, shapes=shapes, is_static=is_static)
+        return site, results
 
     def _fit(self, size: int, points: dict[sympy.Symbol, tuple[Values, int]]) -> Any:
         bases = [x for x in self._bases.values() if not x.node.expr.is_number]

@@ -1,7 +1,5 @@
 """Lowers a finished trace from ATen ops to the dialect."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from torch import Tensor

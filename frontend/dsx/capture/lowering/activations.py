@@ -1,16 +1,13 @@
 """Rules for activation functions, softmax and dropout, and for their backwards."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 
 import torch
 
 from dsx.capture.ir import Type, Value
-from dsx.capture.lowering.builder import Builder, require
+from dsx.capture.lowering.builder import Builder, require, rule
 from dsx.capture.lowering.elementwise import wide
-from dsx.capture.lowering.rules import rule
 
 _GELU_SCALE = math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715

@@ -1,20 +1,28 @@
-"""Builds the dialect's ops and infers their types."""
+"""What lowering rules are written with: their table, and the builder that makes the
+dialect's ops and infers their types."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import sympy
 import torch
+from torch._ops import OpOverload
 
 from dsx.capture import ir
 from dsx.capture.ir import Shape, Size, Type, Value
 from dsx.capture.locations import Location
+from dsx.capture.monkeypatch import assigned
 from dsx.capture.signals import NeedsStaticError
 
 COMPARISONS = ("eq", "ne", "lt", "le")
+
+Rule = Callable[..., Any]
+_Rule = TypeVar("_Rule", bound=Rule)
+RULES: dict[str, Rule] = {}
 
 
 class NoRuleError(Exception):
@@ -47,10 +55,13 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 class Builder:
     def __init__(self) -> None:
         self.ops: list[ir.Op] = []
-        self.location: Location | None = None
+        self._location: Location | None = None
         # What a rule knows about a value, for the rules of the ops that use it.
         self.notes: dict[Value, Any] = {}
         self._streams = itertools.count()
+
+    def at(self, location: Location | None) -> contextlib.AbstractContextManager[None]:
+        return assigned(self, "_location", location)
 
     def emit(
         self,
@@ -66,7 +77,7 @@ class Builder:
             if value is not None and value is not False
         }
         present = [operand for operand in operands if operand is not None]
-        op = ir.Op(name, present, given, self.location, target)
+        op = ir.Op(name, present, given, self._location, target)
         op.results = [Value(self, op, type) for type in types]
         self.ops.append(op)
         return op.results
@@ -196,3 +207,32 @@ class Builder:
 
     def mean(self, x: Value, dims: Sequence[int]) -> Value:
         return self.sum(x, dims) / ir.product(x.shape[dim] for dim in dims)
+
+
+def rule(*names: str) -> Callable[[_Rule], _Rule]:
+    """Registers for `name.overload`, or for all overloads of `name`.
+
+    Our own PyTorch ops go by `dsx::name`, and the recorder's steps by `dsx.name`.
+
+    A rule takes the builder, the type of the op's first result and all the arguments
+    of the op's schema. It returns the results, which are then cast to their dtypes.
+    It serves the op's in-place form too. If it raises `NoRuleError`, or its results
+    have other shapes than the trace found, the op goes to `dsx.aten`.
+    """
+
+    def register(function: _Rule) -> _Rule:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def find_rule(op: OpOverload) -> Rule | None:
+    if op.namespace == "dsx":
+        return RULES.get(op.name())
+    if op.namespace != "aten" or any(a.is_out for a in op._schema.arguments):
+        return None
+    name, overload = op.__name__.split(".")
+    names = [name] if name.endswith("__") else [name, name.removesuffix("_")]
+    keys = [key for name in names for key in (f"{name}.{overload}", name)]
+    return next((RULES[key] for key in keys if key in RULES), None)

@@ -1,7 +1,5 @@
 """Rules for the ops that make tensors: constants, ranges, triangles and noise."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 
@@ -9,8 +7,7 @@ import torch
 
 from dsx.capture import ir
 from dsx.capture.ir import Type, Value
-from dsx.capture.lowering.builder import Builder, require, with_size
-from dsx.capture.lowering.rules import rule
+from dsx.capture.lowering.builder import Builder, require, rule, with_size
 
 
 def _forms(name: str) -> list[str]:

@@ -1,7 +1,5 @@
 """Rules for arithmetic, comparisons and choices, with type promotion made explicit."""
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any
@@ -10,8 +8,7 @@ import sympy
 import torch
 
 from dsx.capture.ir import Type, Value
-from dsx.capture.lowering.builder import Builder, compute_dtype, require
-from dsx.capture.lowering.rules import rule
+from dsx.capture.lowering.builder import Builder, compute_dtype, require, rule
 
 
 def common_dtype(lhs: Any, rhs: Any) -> torch.dtype:

@@ -149,7 +149,8 @@ class FoldingBuilder(Builder):
         require(broadcast_shape(x.shape, shape) == shape)
         if x in self.affine and x.shape != shape:
             return self.make(self.affine[x], shape, x.dtype)
-        return super().broadcast(x.op.operands[0] if _is_broadcast(x) else x, shape)
+        source = x.op.operands[0] if x.op.name == "broadcast" else x
+        return super().broadcast(source, shape)
 
     def slice(self, x: Value, dim: int, start: Size, length: Size) -> Value:
         if (form := self.affine.get(x)) is None:
@@ -171,7 +172,3 @@ class FoldingBuilder(Builder):
                 return joined
             start += piece.shape[dim]
         return self.make(whole, joined.shape, joined.dtype)
-
-
-def _is_broadcast(x: Value) -> bool:
-    return x.op.name == "broadcast"

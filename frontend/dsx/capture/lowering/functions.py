@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch._ops import OpOverload
 
 from dsx.capture import ir
 from dsx.capture.breaks.site import Site
 from dsx.capture.ir import Type, Value
-from dsx.capture.lowering.builder import NoRuleError, require
-from dsx.capture.lowering.fallback import call_aten
+from dsx.capture.lowering.builder import (
+    RULES,
+    Builder,
+    NoRuleError,
+    Rule,
+    find_rule,
+    require,
+)
+from dsx.capture.lowering.elementwise import common_dtype
 from dsx.capture.lowering.folding import FoldingBuilder
-from dsx.capture.lowering.rules import RULES, Rule, find_rule
 from dsx.capture.lowering.views import scatter
 from dsx.capture.printer import print_function
 from dsx.capture.recorder import Node, Ref, map_nested
@@ -29,6 +36,39 @@ _ROOTS = {
     *("cotangent", "gradient", "input_grad"),
 }
 _COPIES = (aten.alias.default, aten.detach.default, aten.clone.default)
+
+_ENUMERATORS = {
+    torch.strided: 0,
+    torch.contiguous_format: 0,
+    torch.preserve_format: 1,
+    torch.channels_last: 2,
+    torch.channels_last_3d: 3,
+}
+# Values have no strides and no lazy conjugation.
+_SUBSTITUTES = {
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
+    aten._conj.default: aten.conj_physical.default,
+    aten._neg_view.default: aten.neg.default,
+}
+
+# These are pointwise, but PyTorch does not tag them so.
+_UNTAGGED = {
+    aten._prelu_kernel,
+    aten._prelu_kernel_backward,
+    aten.complex,
+    aten.elu_backward,
+    aten.floor_divide,
+    aten.hardshrink_backward,
+    aten.hardsigmoid_backward,
+    aten.hardswish,
+    aten.hardswish_backward,
+    aten.hardtanh_backward,
+    aten.leaky_relu_backward,
+    aten.polar,
+    aten.softplus_backward,
+    aten.softshrink_backward,
+}
 
 
 class Blocks:
@@ -80,15 +120,15 @@ class Lowering:
 
     def run(self, nodes: list[Node]) -> list[ir.Op]:
         for node in nodes:
-            self._b.location = node.location
             updates = [ref for refs in node.updates.values() for ref in refs]
             refs = [ref for ref in (*node.results, *updates) if ref is not None]
             args = map_nested(self._argument, node.args)
             try:
-                if isinstance(node.op, str):
-                    values = self._step(node.op, args, [*map(self._type, refs)])
-                else:
-                    values = self._aten(node, node.op, args)
+                with self._b.at(node.location):
+                    if isinstance(node.op, str):
+                        values = self._step(node.op, args, [*map(self._type, refs)])
+                    else:
+                        values = self._aten(node, node.op, args)
             except NoRuleError as error:
                 message = f"the shapes of {node.op} agree only for some sizes"
                 raise NeedsStaticError(_at(node) + message) from error
@@ -136,7 +176,7 @@ class Lowering:
             if isinstance(args[position], Value) and args[position].type != type:
                 # An `out` argument that the op has resized.
                 args[position] = self._b.constant(0, type.dtype, type.shape)
-        return call_aten(self._b, op, args, returns + updates, node.updates)
+        return _call_aten(self._b, op, args, returns + updates, node.updates)
 
     def _step(self, op: str, args: list[Any], types: list[Type]) -> list[Value]:
         emit, name = self._b.emit, op.removeprefix("dsx.")
@@ -220,9 +260,89 @@ class Lowering:
             integer.dtype = torch.int64
         indices = self._view(of_positions, positions, result)
         args = [b.reshape(base, flat.shape), [indices], new, False]
-        (updated,) = call_aten(b, aten.index_put.default, args, [flat])
+        (updated,) = _call_aten(b, aten.index_put.default, args, [flat])
         return b.reshape(updated, base.shape)
 
 
 def _at(node: Node) -> str:
     return node.location.quote() if node.location else ""
+
+
+def _broadcasts(source: ir.Shape, target: ir.Shape) -> bool:
+    pairs = zip(source[::-1], target[::-1], strict=False)
+    return len(source) <= len(target) and all(a in (1, b) for a, b in pairs)
+
+
+def _is_elementwise(
+    op: OpOverload, operands: Sequence[Value], results: Sequence[Type]
+) -> bool:
+    return (
+        (torch.Tag.pointwise in op.tags or op.overloadpacket in _UNTAGGED)
+        and len({type.shape for type in results}) == 1
+        and all(_broadcasts(x.shape, results[0].shape) for x in operands)
+    )
+
+
+def _call_aten(
+    b: Builder,
+    op: OpOverload,
+    args: Sequence[Any],
+    results: Sequence[Type | None],
+    written: Collection[int] = (),
+) -> list[Value]:
+    """Hands an op to libtorch's dispatcher as `dsx.aten`. `results` covers the returns
+    and then the written tensors; None is left out."""
+    op = _SUBSTITUTES.get(op, op)
+    operands: list[Value] = []
+    writes: list[int] = []
+
+    def encode(value: Any, position: int) -> Any:
+        if isinstance(value, Value):
+            if position in written:
+                writes.append(len(operands))
+            operands.append(value)
+            return ir.Operand(len(operands) - 1)
+        if isinstance(value, (list, tuple)):
+            return [encode(item, position) for item in value]
+        return _encode_constant(value, op)
+
+    encoded = []
+    for position, (value, argument) in enumerate(
+        zip(args, op._schema.arguments, strict=True)
+    ):
+        is_number = isinstance(value, (int, float, sympy.Expr))
+        if is_number and isinstance(argument.type, torch.TensorType):
+            tensor = next((x for x in args if isinstance(x, Value)), value)
+            dtype = common_dtype(tensor, value)
+            # The op promotes it, and the dialect has no complex constants.
+            value = b.constant(value, dtype.to_real() if dtype.is_complex else dtype)
+        encoded.append(encode(value, position))
+    picks = [index for index, type in enumerate(results) if type is not None]
+    effects = torch.Tag.nondeterministic_seeded in op.tags or not picks
+    types = [type for type in results if type is not None]
+    attributes = {
+        "op": op.name(),
+        "args": encoded,
+        "writes": ir.integers(writes) if writes else None,
+        "picks": None if picks == list(range(len(picks))) else ir.integers(picks),
+        "effects": effects,
+        "elementwise": not (effects or writes) and _is_elementwise(op, operands, types),
+    }
+    return b.emit("aten", operands, types, attributes)
+
+
+def _encode_constant(value: Any, op: OpOverload) -> Any:
+    if isinstance(value, sympy.Expr):
+        if not value.is_integer:
+            raise NeedsStaticError(f"{op} takes a float that depends on a size")
+        return ir.SizeAttribute(value)
+    if isinstance(value, torch.device):
+        return "device"
+    if value is None or isinstance(value, (int, float, str, torch.dtype)):
+        return value
+    if isinstance(value, (torch.layout, torch.memory_format)) and value in _ENUMERATORS:
+        return _ENUMERATORS[value]
+    raise UntraceableError(
+        f"{op} is given a {type(value).__name__}, which a graph cannot hold; "
+        "pass tensors and real numbers only"
+    )

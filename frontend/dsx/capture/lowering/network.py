@@ -1,7 +1,5 @@
 """Rules for matmuls, embeddings, attention, experts and cross-entropy."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any, NamedTuple
 
@@ -10,9 +8,8 @@ import torch
 from dsx.capture import ir
 from dsx.capture.ir import Size, Type, Value
 from dsx.capture.lowering.activations import LogSoftmax
-from dsx.capture.lowering.builder import Builder, broadcast_shape, require
+from dsx.capture.lowering.builder import Builder, broadcast_shape, require, rule
 from dsx.capture.lowering.elementwise import wide
-from dsx.capture.lowering.rules import rule
 
 _NONE, _MEAN = 0, 1
 

@@ -1,7 +1,5 @@
 """Rules for sums, means and extremes, and for the normalisations built on them."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -10,9 +8,8 @@ import torch
 
 from dsx.capture import ir
 from dsx.capture.ir import Shape, Type, Value
-from dsx.capture.lowering.builder import Builder, compute_dtype, require
+from dsx.capture.lowering.builder import Builder, compute_dtype, require, rule
 from dsx.capture.lowering.elementwise import wide
-from dsx.capture.lowering.rules import rule
 
 
 def _dims(x: Value, dims: Any) -> list[int]:

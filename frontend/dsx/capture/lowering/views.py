@@ -1,7 +1,5 @@
 """Rules for the ops that rearrange elements, and for writes through views."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -10,9 +8,8 @@ import torch
 
 from dsx.capture import ir
 from dsx.capture.ir import Shape, Size, Type, Value
-from dsx.capture.lowering.builder import Builder, require, with_size
+from dsx.capture.lowering.builder import Builder, require, rule, with_size
 from dsx.capture.lowering.folding import ZERO, Affine, FoldingBuilder
-from dsx.capture.lowering.rules import rule
 
 _RESHAPES = ("view.default", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")
 

@@ -23,8 +23,7 @@ from dsx.native.devices import CPU
 from dsx.state import boxes
 from dsx.state.meta import recorder
 from dsx.state.meta.history import Replay, Step, View
-from dsx.state.names import list_tensors
-from dsx.state.parameters import copy_from_first_rank
+from dsx.state.parameters import copy_from_first_rank, list_tensors
 
 _REMEDY = (
     "import dsx first and set it within `with torch.device('meta'):`, or build it off "

@@ -18,9 +18,9 @@ from dsx.native.memory import find_storage
 from dsx.options import Options
 from dsx.state.aliases import find_span, overlap
 from dsx.state.lazy import Contents, LazyTensor, Source, replace_tensor
-from dsx.state.meta import files, transformers_names
+from dsx.state.meta import files
 from dsx.state.meta.initializers import Initializers
-from dsx.state.names import list_state, list_tensors
+from dsx.state.parameters import list_state, list_tensors
 from dsx.units import list_names
 
 
@@ -75,7 +75,7 @@ def _match_files(model: torch.nn.Module, paths: files.Paths) -> dict[int, LazyTe
     # As from_pretrained does, a head may be new.
     required = ""
     if _is_transformers(model):
-        found = transformers_names.rename(found, model, own)
+        found = files.rename_for_transformers(found, model, own)
         prefix = str(model.base_model_prefix)
         required = f"{prefix}." if hasattr(model, prefix) else ""
     matches: dict[int, LazyTensor] = {}

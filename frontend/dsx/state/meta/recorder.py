@@ -20,9 +20,9 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from dsx.capture.modes import DispatchMode
 from dsx.native.devices import CPU
 from dsx.state.meta.history import History, Step, View, find_history
 
@@ -163,12 +163,7 @@ def _run(op: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return results
 
 
-class _Recorder(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """That would import it."""
-        return False
-
+class _Recorder(DispatchMode):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
