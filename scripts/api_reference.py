@@ -42,4 +42,7 @@ for name in NAMES:
     for part in name.split("."):
         value = getattr(value, part)
     print(f"\n## dsx.{name}\n\n```text\ndsx.{name}{format_signature(value)}\n```\n")
-    print(format_docstring(value.__doc__))
+    text, has_options, _ = value.__doc__.partition("Options:")
+    print(
+        format_docstring(text) + "\nSee [the options](options.md)." * bool(has_options)
+    )

@@ -1,4 +1,6 @@
-"""Adds --full, and gives the run a compile cache of its own."""
+"""Adds --full, gives the run a compile cache of its own, and lets CI skip nothing."""
+
+import os
 
 import pytest
 
@@ -13,6 +15,17 @@ def pytest_collection_modifyitems(config, items):
     long = [item for item in items if item.get_closest_marker("full")]
     config.hook.pytest_deselected(items=long)
     items[:] = [item for item in items if item not in long]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = (
+            "failed",
+            f"CI may not skip: {report.longrepr}",
+        )
+    return report
 
 
 @pytest.fixture(scope="session", autouse=True)

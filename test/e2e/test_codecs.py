@@ -12,25 +12,32 @@ import dsx
 import lossy
 from dsx.model.engine import get_engine
 from dsx.native.compiler import compile_module
-from dsx.native.update_modules import format_element, write_module
 from eager import count_ranks, get_rank
 from kernel_checks import SIMULATOR
 from launch import launch
 from splitting import naming
 
-NAMES = {torch.float8_e4m3fn: "f8E4M3FN", torch.float8_e5m2: "f8E5M2"}
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+NAMES = {
+    torch.float8_e4m3fn: "f8E4M3FN",
+    torch.float8_e5m2: "f8E5M2",
+    torch.float32: "f32",
+    torch.float64: "f64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+}
 SHAPES = [(37, 11), (0, 3), (1000,), (5,), (300, 3)]
 
 
 def cast(values, dtype, target):
-    source, result = (NAMES.get(t) or format_element(t) for t in (values.dtype, dtype))
-    lines = [
-        f"%x = dsx.input {{index = 0}} : {source}[s0]",
-        f"%y = dsx.cast %x : ({source}[s0]) -> {result}[s0]",
-        f"dsx.output %y {{index = 0}} : {result}[s0]",
-    ]
+    source, result = (NAMES[t] for t in (values.dtype, dtype))
+    text = f"""module attributes {{dsx.format = 1}} {{ dsx.func @update {{
+      %x = dsx.input {{index = 0}} : {source}[s0]
+      %y = dsx.cast %x : ({source}[s0]) -> {result}[s0]
+      dsx.output %y {{index = 0}} : {result}[s0]
+    }} }}"""
     options = json.dumps({"dp": 1, "target": target})
-    function = compile_module(write_module(lines, ()), options).functions["update"]
+    function = compile_module(text, options).functions["update"]
     output = torch.empty_like(values, dtype=dtype)
     bound = [values if b.role == "INPUT" else output for b in function.bindings]
     function.executable.run("update", [len(values)], bound, [], 0, None)
@@ -38,7 +45,7 @@ def cast(values, dtype, target):
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda:simulated"])
-@pytest.mark.parametrize("fp8", NAMES)
+@pytest.mark.parametrize("fp8", FP8)
 def test_casts_of_every_16_bit_number(fp8, target):
     ctypes.CDLL(SIMULATOR, ctypes.RTLD_GLOBAL)
     largest = torch.finfo(fp8).max

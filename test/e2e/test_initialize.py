@@ -10,7 +10,6 @@ import re
 import runpy
 import subprocess
 import sys
-import time
 import warnings
 from unittest import mock
 
@@ -220,19 +219,19 @@ def check_metrics():
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     assert dsx.metrics(model).keys() == {"step", "memory_bytes", "peak_memory_bytes"}
     ids = torch.zeros(3, 5, dtype=torch.int64)
-    for _ in range(3):
-        with torch.no_grad():
-            model(ids)
-        time.sleep(0.01)
-        start, sent = time.perf_counter(), dsx.explain(model).bytes_sent
-        for _ in range(2):
-            model(ids).sum().backward()
-        time.sleep(0.02)
-        optimizer.step()
-        seconds = time.perf_counter() - start
+    with mock.patch("time.perf_counter", return_value=0.0) as clock:
+        for _ in range(3):
+            with torch.no_grad():
+                model(ids)
+            clock.return_value += 1
+            sent = dsx.explain(model).bytes_sent
+            for _ in range(2):
+                model(ids).sum().backward()
+            clock.return_value += 2
+            optimizer.step()
     found = dsx.metrics(model)
     assert found["step"] == 3
-    assert 0.02 < found["step_time"] < seconds
+    assert found["step_time"] == 2
     assert found["samples_per_second"] * found["step_time"] == pytest.approx(6)
     assert found["tokens_per_second"] * found["step_time"] == pytest.approx(30)
     assert found["bytes_sent"] == dsx.explain(model).bytes_sent - sent > 0

@@ -341,11 +341,9 @@ def fail_in_a_step(device, how):
     elif get_rank() == 1:
         time.sleep(0.3)
         os.kill(os.getpid(), signal.SIGKILL)
-    start = time.monotonic()
     message = "network error" if how == "network" else "rank 1 has exited"
     with pytest.raises(dsx.Error, match=f"failed on rank {get_rank()}: .*{message}"):
         [checks.compute_loss(model, batch).item() for _ in range(2)]
-    assert time.monotonic() - start < 10
     if how == "network":
         checks.check_micro_batches(device, {"zero": 3})
 

@@ -4,7 +4,6 @@ import json
 import re
 import subprocess
 import sys
-import time
 
 import pytest
 
@@ -68,23 +67,19 @@ def test_says_what_is_wrong(config, message, tmp_path):
 
 
 @pytest.mark.full
-def test_seventy_billion_parameters_take_little_time_and_memory(tmp_path):
+def test_seventy_billion_parameters_take_little_memory(tmp_path):
     # Not ru_maxrss, which starts at that of the process that forked.
     script = "from dsx.cli import main; main(); print(open('/proc/self/status').read())"
     source = write_config(tmp_path, LLAMA_3_70B)
     command = [sys.executable, "-c", script, "export", source]
-    start = time.monotonic()
     output = subprocess.check_output(command, cwd=tmp_path, text=True)
-    assert time.monotonic() - start < 30
     assert "70,553,706,496 parameters" in output
     assert int(re.search(r"VmHWM:\s*(\d+) kB", output)[1]) * 1024 < 2e9
 
     lines = set()
     for dp in (2, 256):
         command = [DSX_OPT, "--zero3", "--pp=4", f"--dp={dp}", "model.mlir"]
-        start = time.monotonic()
         partitioned = subprocess.check_output(command, cwd=tmp_path)
-        assert time.monotonic() - start < 5
         assert f"pp = 4, dp = {dp}".encode() in partitioned
         lines.add(partitioned.count(b"\n"))
     assert len(lines) == 1

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
@@ -20,6 +22,23 @@ def test_links_lead_to_files_and_headings():
             if not target.exists() or (anchor and anchor not in list_anchors(target)):
                 broken.append(f"{page.name}: {file}#{anchor}")
     assert not broken
+
+
+@pytest.mark.parametrize(
+    ("term", "page"),
+    [
+        ("all-gather", "training"),
+        ("reduce-scatter", "training"),
+        ("HSDP", "training"),
+        ("pipeline bubble", "pipeline"),
+        ("MFU", "planning"),
+        ("activation checkpointing", "memory"),
+        ("context parallelism", "splitting"),
+        ("GQA", "splitting"),
+    ],
+)
+def test_a_search_for_a_term_of_the_field_finds_its_page(term, page):
+    assert term.lower() in (ROOT / f"docs/{page}.md").read_text().lower()
 
 
 def test_troubleshooting_quotes_real_messages():

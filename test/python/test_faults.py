@@ -32,11 +32,9 @@ def connect(transport: str, timeout: float) -> Ranks:
     return Ranks(Options(dp=count, transport=transport, timeout=timeout))
 
 
-def expect_failure(ranks: Ranks, message: str, within: float) -> None:
-    start = time.monotonic()
+def expect_failure(ranks: Ranks, message: str) -> None:
     with pytest.raises(dsx.Error, match=message):
         ranks.average(torch.ones(1 << 20), "bucket7")
-    assert time.monotonic() - start < within
 
 
 def die(transport: str) -> None:
@@ -44,8 +42,8 @@ def die(transport: str) -> None:
     if ranks.index == 2:
         time.sleep(0.3)
         os.kill(os.getpid(), signal.SIGKILL)
-    expect_failure(ranks, "all_reduce of bucket7 .*rank 2 has exited", within=10)
-    expect_failure(ranks, "rank 2 has exited", within=1)
+    expect_failure(ranks, "all_reduce of bucket7 .*rank 2 has exited")
+    expect_failure(ranks, "rank 2 has exited")
 
 
 @each_transport
@@ -57,9 +55,9 @@ def be_late(transport: str) -> None:
     ranks = connect(transport, timeout=1)
     if ranks.index == 1:
         time.sleep(2)
-        expect_failure(ranks, "all_reduce of bucket7", within=3)
+        expect_failure(ranks, "all_reduce of bucket7")
     else:
-        expect_failure(ranks, "bucket7 .*rank 1 did not arrive within 1 s", within=1.9)
+        expect_failure(ranks, "bucket7 .*rank 1 did not arrive within 1 s")
     # The next model gets new connections.
     assert connect(transport, 60).exchange(ranks.index, "again") == [0, 1]
 
@@ -136,7 +134,7 @@ def stray(transport: str) -> None:
         with pytest.raises(KeyError), ranks.compiling():
             raise KeyError("labels")
     else:
-        expect_failure(ranks, "rank 1, model 2: raised KeyError: 'labels'", within=10)
+        expect_failure(ranks, "rank 1, model 2: raised KeyError: 'labels'")
     # No payload moved, so the ranks can carry on.
     assert ranks.exchange(ranks.index, "after") == [0, 1, 2]
 

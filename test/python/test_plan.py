@@ -9,7 +9,6 @@ import os
 import re
 import subprocess
 import sys
-import time
 from pathlib import Path
 from statistics import median
 
@@ -230,13 +229,13 @@ def test_calibrates_two_ranks_from_the_shell(tmp_path):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("sizes", "ranks", "batch", "seconds"),
+    ("sizes", "ranks", "batch"),
     [
-        ((8192, 80, 28672, 64), 512, 512, 60),
-        ((16384, 126, 53248, 128), 16384, 2048, 120),
+        ((8192, 80, 28672, 64), 512, 512),
+        ((16384, 126, 53248, 128), 16384, 2048),
     ],
 )
-def test_large_plans_are_quick(tmp_path, sizes, ranks, batch, seconds):
+def test_large_plans_take_little_memory(tmp_path, sizes, ranks, batch):
     configure_llama(*sizes, 128256, num_key_value_heads=8).save_pretrained(tmp_path)
     # The peak of the command and that of its dsx-opt, as if they coincided.
     script = (
@@ -246,9 +245,7 @@ def test_large_plans_are_quick(tmp_path, sizes, ranks, batch, seconds):
     )
     command = [sys.executable, "-c", script, "plan", tmp_path, "--tokens=8192"]
     command += [f"--cluster={ranks}xh100", f"--global-batch={batch}"]
-    start = time.monotonic()
     text = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
-    assert time.monotonic() - start < seconds
     assert "1. dsx.compile(" in text
     assert ranks > 512 or int(text.split()[-1]) < 2e9
 

@@ -15,7 +15,7 @@ from dsx.distributed.ranks import Ranks
 from dsx.native.program import Axis, BucketLayout
 from dsx.native.store import Store
 from dsx.options import Options
-from dsx.state import stock_optimizers
+from dsx.state import step_hooks
 from dsx.state.buckets import Bucket
 from dsx.state.sharded import ShardedTensor
 from launch import launch
@@ -37,7 +37,7 @@ def make_model() -> torch.nn.ParameterDict:
 def shard(model: torch.nn.Module) -> list[Bucket]:
     ranks = Ranks(Options(dp=3, timeout=30))
     ranks.arrange([Axis("dp", 3)])
-    stock_optimizers.watch()
+    step_hooks.install()
     with torch.no_grad():
         store = Store(ranks.device, None)
         return [

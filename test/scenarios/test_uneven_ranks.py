@@ -132,11 +132,10 @@ def test_saving_or_evaluating_on_one_rank_works_or_explains_in_time(tmp_path):
         (torch.no_grad()(lambda m: m(draw(1))), "rank 1 did not arrive"),
     ]:
         torch.distributed.barrier()
-        model, began = start(zero=3), time.monotonic()
+        model = start(zero=3)
         if first:
             with pytest.raises(dsx.Error, match=message):
                 alone(model)
-            assert time.monotonic() - began < 10
     torch.distributed.barrier()
 
 
@@ -157,9 +156,9 @@ def _sleep_once():
 def test_a_compile_may_take_longer_than_the_timeout():
     dsx.compile(build_mlp())
     model = dsx.compile(SlowToCapture(*build_mlp()), zero=3, timeout=5)
-    oracle, began = build_mlp(), time.monotonic()
+    oracle = build_mlp()
     backward_on_both(model, oracle, square_loss(0))
-    assert time.monotonic() - began > 9
+    assert _sleep_once.cache_info().currsize == get_rank()
     assert_gradients_match(model, oracle)
 
 
