@@ -3,7 +3,7 @@
 // each piece is copied to the start of a block with room for the largest, and
 // what follows it there is sent but never read.
 
-#include "codegen/ActivationWriter.h"
+#include "codegen/Emitter.h"
 
 using namespace mlir;
 
@@ -50,9 +50,7 @@ SplitAttr getSplit(Operation *op, StringRef name) {
   return op->getAttrOfType<SplitAttr>(name);
 }
 
-} // namespace
-
-void ActivationWriter::startGatheringRows(AllGatherOp op) {
+void startGatheringRows(Emitter &emitter, AllGatherOp op) {
   SplitAttr split = op.getFromAttr();
   Strided whole = emitter.place(op), own = viewOwnRows(whole, split);
   Strided input = emitter.viewOf(op.getInput());
@@ -64,14 +62,14 @@ void ActivationWriter::startGatheringRows(AllGatherOp op) {
       .set_by_rows(true);
 }
 
-void ActivationWriter::startScatteringRows(ReduceScatterOp op) {
+void startScatteringRows(Emitter &emitter, ReduceScatterOp op) {
   Strided whole = viewAsRows(emitter.dense(op.getInput()), op.getToAttr());
   emitter.start(op, Collective::REDUCE_SCATTER, whole, emitter.place(op))
       .set_by_rows(true);
 }
 
-void ActivationWriter::startResharding(Operation *op, SplitAttr from,
-                                       SplitAttr to) {
+void startResharding(Emitter &emitter, Operation *op, SplitAttr from,
+                     SplitAttr to) {
   Strided input = emitter.viewOf(op->getOperand(0));
   Shape room = input.sizes;
   for (SplitAttr split : {from, to})
@@ -98,7 +96,7 @@ void ActivationWriter::startResharding(Operation *op, SplitAttr from,
                 blocks, output);
 }
 
-void ActivationWriter::finishResharding(WaitOp wait, SplitAttr from) {
+void finishResharding(Emitter &emitter, WaitOp wait, SplitAttr from) {
   emitter.wait(wait);
   Strided blocks = emitter.viewOf(wait.getToken());
   if (!from) {
@@ -112,7 +110,9 @@ void ActivationWriter::finishResharding(WaitOp wait, SplitAttr from) {
       emitter.copy(piece, whole);
 }
 
-bool ActivationWriter::write(Operation *op) {
+} // namespace
+
+bool writeActivationCollective(Emitter &emitter, Operation *op) {
   auto wait = dyn_cast<WaitOp>(op);
   Operation *start = wait ? wait.getToken().getDefiningOp() : op;
   if (!start->hasTrait<trait::Collective>())
@@ -121,12 +121,13 @@ bool ActivationWriter::write(Operation *op) {
   if (!from != !to && emitter.placement.movesRows(
                           from ? from : to, typeOf(start->getOperand(0)))) {
     if (!wait)
-      from ? startGatheringRows(cast<AllGatherOp>(op))
-           : startScatteringRows(cast<ReduceScatterOp>(op));
+      from ? startGatheringRows(emitter, cast<AllGatherOp>(op))
+           : startScatteringRows(emitter, cast<ReduceScatterOp>(op));
     return !wait;
   }
   if (from || to) {
-    wait ? finishResharding(wait, from) : startResharding(op, from, to);
+    wait ? finishResharding(emitter, wait, from)
+         : startResharding(emitter, op, from, to);
     return true;
   }
   if (!isa<AllToAllOp, SendNextOp>(op))

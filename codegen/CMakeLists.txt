@@ -8,7 +8,6 @@ dsx_compiler_library(dsx_codegen
   Listing.cpp
   Placement.cpp
   ProgramWriter.cpp
-  ScheduleWriter.cpp
   Staging.cpp
   Strided.cpp
   Tables.cpp
@@ -18,12 +17,10 @@ dsx_compiler_library(dsx_codegen
   kernel/LaneValues.cpp
   kernel/LoopNest.cpp
   kernel/Lowering.cpp
-  kernel/Rounds.cpp
   gpu/GpuKernel.cpp
   gpu/PtxCompiler.cpp
   gpu/Simulation.cpp
   gpu/Teams.cpp
   host/HostCompiler.cpp
-  host/HostKernel.cpp
-  host/HostLinker.cpp)
+  host/HostKernel.cpp)
 target_link_libraries(dsx_codegen PUBLIC dsx_dialect dsx_program)

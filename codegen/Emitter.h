@@ -47,4 +47,8 @@ struct Emitter {
   llvm::DenseMap<mlir::Value, int32_t> started;
 };
 
+/// Returns whether `op` starts or awaits a collective that moves pieces of a
+/// step's tensors, and so is written.
+bool writeActivationCollective(Emitter &emitter, mlir::Operation *op);
+
 } // namespace dsx

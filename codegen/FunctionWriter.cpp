@@ -3,7 +3,6 @@
 
 #include "codegen/FunctionWriter.h"
 
-#include "codegen/ActivationWriter.h"
 #include "codegen/BucketWriter.h"
 #include "codegen/KernelLibrary.h"
 
@@ -20,8 +19,7 @@ using proto::Condition;
 class FunctionWriter : BucketWriter {
 public:
   FunctionWriter(FuncOp source, ProgramParts &parts, proto::Function &function)
-      : BucketWriter(source, parts, function), source(source),
-        activations(*this) {}
+      : BucketWriter(source, parts, function), source(source) {}
 
   LogicalResult run() {
     function.set_name(source.getSymName().str());
@@ -59,7 +57,7 @@ private:
     if (auto among = op->getAttrOfType<DenseI64ArrayAttr>("among");
         among && !parts.groups.contains(llvm::to_vector(among.asArrayRef())))
       return op->emitOpError("must be among the holders of a bucket");
-    if (activations.write(op))
+    if (writeActivationCollective(*this, op))
       return success();
     return llvm::TypeSwitch<Operation *, LogicalResult>(op)
         .Case([&](AtenOp aten) {
@@ -335,7 +333,6 @@ private:
   }
 
   FuncOp source;
-  ActivationWriter activations;
 };
 
 } // namespace

@@ -2,12 +2,8 @@
 
 #include "codegen/KernelLibrary.h"
 
-#include "codegen/gpu/GpuKernel.h"
-#include "codegen/gpu/PtxCompiler.h"
-#include "codegen/gpu/Simulation.h"
-#include "codegen/host/HostCompiler.h"
-#include "codegen/host/HostKernel.h"
-#include "codegen/host/HostLinker.h"
+#include "codegen/gpu/GpuTarget.h"
+#include "codegen/host/HostTarget.h"
 #include "codegen/kernel/Digest.h"
 
 using namespace mlir;

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "codegen/CodegenOptions.h"
+#include "codegen/ProgramWriter.h"
 #include "codegen/Strided.h"
 #include "codegen/kernel/KernelFunction.h"
 #include "runtime/program/Program.pb.h"

@@ -3,6 +3,7 @@
 #include "codegen/Listing.h"
 
 #include "dialect/Size.h"
+#include "runtime/program/MemoryUsage.h"
 #include "runtime/program/ModuleUsage.h"
 #include "runtime/program/Names.h"
 #include "runtime/program/Units.h"
@@ -121,19 +122,25 @@ void printCollective(const SizedProgram &sized, const proto::Function &function,
       << "), over " << program.interface().mesh(collective.axis()).name();
 }
 
-void printSchedules(const proto::Interface &interface, llvm::raw_ostream &out) {
+void printSchedules(const proto::Program &program,
+                    std::span<const int64_t> symbols, llvm::raw_ostream &out) {
+  const proto::Interface &interface = program.interface();
   if (interface.schedules().empty())
     return;
   out << "\nPipeline, as simulated. F is a forward, B a backward and W weight "
          "gradients,\nsmall in a rank's second stage; a dot is idle time.\n";
   for (auto [rank, schedule] : llvm::enumerate(interface.schedules()))
     out << llvm::formatv("  rank {0,2} {1}\n", rank, schedule.timeline());
+  bool accumulates = llvm::any_of(
+      interface.schedules(0).steps(),
+      [](const proto::Schedule::Step &step) { return step.micro_batch() > 0; });
+  std::vector<MemoryUsage> usages =
+      countMemoryUsage(program, symbols, accumulates);
   for (auto [rank, schedule] : llvm::enumerate(interface.schedules()))
-    out << llvm::formatv(
-        "  rank {0,2} idle {1,2}%, peak {2}, {3}\n", rank,
-        schedule.idle_percent(),
-        formatBytes(static_cast<double>(schedule.peak_bytes())),
-        schedule.stages());
+    out << llvm::formatv("  rank {0,2} idle {1,2}%, peak {2}, {3}\n", rank,
+                         schedule.idle_percent(),
+                         formatBytes(static_cast<double>(usages[rank].total())),
+                         schedule.stages());
 }
 
 void printUsage(const SizedProgram &sized, std::span<const int64_t> symbols,
@@ -160,7 +167,7 @@ void printReport(const proto::Program &program,
   out << (program.interface().mesh().empty()
               ? " one rank\n"
               : " with one program for all ranks\n");
-  printSchedules(program.interface(), out);
+  printSchedules(program, symbols, out);
   printUsage(sized, symbols, out);
   for (const proto::Function &function : program.functions()) {
     for (bool communicates : {false, true}) {

@@ -1,7 +1,7 @@
 // Positions here are those of the instructions before any move is added. A move
 // at a position comes just before that instruction.
 
-#include "codegen/Staging.h"
+#include "codegen/Assembler.h"
 
 #include "llvm/ADT/MapVector.h"
 

@@ -57,25 +57,21 @@ struct Moves : mlir::OpTrait::TraitBase<Op, Moves> {};
 template <typename Op>
 struct Collective : mlir::OpTrait::TraitBase<Op, Collective> {};
 
-template <typename Op>
-struct SameElements : mlir::OpTrait::TraitBase<Op, SameElements> {
+template <typename Op, template <typename> class Trait, Elements Allowed>
+struct ElementsBase : mlir::OpTrait::TraitBase<Op, Trait> {
   static mlir::LogicalResult verifyRegionTrait(mlir::Operation *op) {
-    return verifyElements(op, Elements::Any);
+    return verifyElements(op, Allowed);
   }
 };
 
 template <typename Op>
-struct FloatElements : mlir::OpTrait::TraitBase<Op, FloatElements> {
-  static mlir::LogicalResult verifyRegionTrait(mlir::Operation *op) {
-    return verifyElements(op, Elements::Float);
-  }
-};
+struct SameElements : ElementsBase<Op, SameElements, Elements::Any> {};
 
 template <typename Op>
-struct IntegerElements : mlir::OpTrait::TraitBase<Op, IntegerElements> {
-  static mlir::LogicalResult verifyRegionTrait(mlir::Operation *op) {
-    return verifyElements(op, Elements::Integer);
-  }
+struct FloatElements : ElementsBase<Op, FloatElements, Elements::Float> {};
+
+template <typename Op>
+struct IntegerElements : ElementsBase<Op, IntegerElements, Elements::Integer> {
 };
 
 template <typename Op>
@@ -90,7 +86,7 @@ struct Comparison : mlir::OpTrait::TraitBase<Op, Comparison> {
 class FusionOp;
 
 /// One of the steps of a dsx.schedule.
-struct TableEntry {
+struct ScheduleEntry {
   enum class Action : uint8_t { Compute, Send, Receive };
 
   /// The stage that the work's message goes to.
@@ -187,5 +183,8 @@ inline constexpr llvm::StringLiteral recomputedName = "recomputed";
 
 /// A location as "model.norm (modeling_llama.py:41)".
 std::string describe(mlir::Location location);
+
+/// Reads what Size::str writes, within the limits of dialect/Limits.h.
+mlir::ParseResult parseSize(mlir::AsmParser &parser, Size &size);
 
 } // namespace dsx

@@ -18,7 +18,7 @@ PipelineOp findPipeline(Operation *op) {
 }
 
 LogicalResult PipelineOp::verify() {
-  constexpr int64_t mostStages = 1 << 13, largestEstimate = int64_t{1} << 50;
+  constexpr int64_t mostStages = 1 << 13, longestTime = int64_t{1} << 50;
   if (findPipeline(*this) != *this)
     return emitOpError("is the module's second");
   int64_t stages = getNumStages();
@@ -26,38 +26,31 @@ LogicalResult PipelineOp::verify() {
       llvm::any_of(getRanks(),
                    [&](int64_t rank) { return rank < 0 || rank >= stages; }))
     return emitOpError("needs a rank and a start for each stage");
-  for (auto [estimates, count] : {std::pair(getNanoseconds(), 4 * stages),
-                                  {getSavedBytes(), stages},
-                                  {getOtherBytes(), getNumRanks()}})
-    if (estimates ? std::ssize(*estimates) != count ||
-                        llvm::any_of(*estimates,
-                                     [](int64_t estimate) {
-                                       return estimate < 0 ||
-                                              estimate > largestEstimate;
-                                     })
-                  : getFixed())
-      return emitOpError("needs 4 times and a size for each stage, and a size "
-                         "for each rank");
+  auto isWrong = [](int64_t time) { return time < 0 || time > longestTime; };
+  std::optional<ArrayRef<int64_t>> times = getNanoseconds();
+  if (times ? std::ssize(*times) != 4 * stages || llvm::any_of(*times, isWrong)
+            : getFixed())
+    return emitOpError("needs 4 times for each stage");
   return success();
 }
 
-std::string TableEntry::str() const {
+std::string ScheduleEntry::str() const {
   std::string text = action == Action::Compute ? ""
                      : action == Action::Send  ? ">"
                                                : "<";
   return text + work + std::to_string(stage) + "." + std::to_string(microBatch);
 }
 
-std::optional<std::vector<TableEntry>> ScheduleOp::parseSteps() {
+std::optional<std::vector<ScheduleEntry>> ScheduleOp::parseSteps() {
   SmallVector<StringRef> words;
   llvm::SplitString(getSteps(), words);
-  std::vector<TableEntry> entries;
+  std::vector<ScheduleEntry> entries;
   for (StringRef word : words) {
-    TableEntry &entry = entries.emplace_back();
+    ScheduleEntry &entry = entries.emplace_back();
     if (word.consume_front(">"))
-      entry.action = TableEntry::Action::Send;
+      entry.action = ScheduleEntry::Action::Send;
     else if (word.consume_front("<"))
-      entry.action = TableEntry::Action::Receive;
+      entry.action = ScheduleEntry::Action::Receive;
     if (word.empty() || !StringRef("FBW").contains(word.front()))
       return std::nullopt;
     entry.work = word.front();
@@ -74,11 +67,11 @@ LogicalResult ScheduleOp::verify() {
   if (!pipeline || !pipeline->isBeforeInBlock(*this) ||
       getRankAttr().getInt() >= pipeline.getNumRanks())
     return emitOpError("must follow a dsx.pipeline that has its rank");
-  std::optional<std::vector<TableEntry>> entries = parseSteps();
+  std::optional<std::vector<ScheduleEntry>> entries = parseSteps();
   if (!entries)
     return emitOpError("needs steps such as \"<F0.3 F1.3 B1.3 >B1.3\"");
-  for (const TableEntry &entry : *entries) {
-    bool computes = entry.action == TableEntry::Action::Compute;
+  for (const ScheduleEntry &entry : *entries) {
+    bool computes = entry.action == ScheduleEntry::Action::Compute;
     int64_t reached = computes ? entry.stage : entry.getNextStage();
     if (entry.stage >= pipeline.getNumStages() || reached < 0 ||
         reached >= pipeline.getNumStages())

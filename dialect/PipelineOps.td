@@ -16,11 +16,9 @@ def PipelineOp : Dsx_PlanOp<"pipeline"> {
     `@forward2`, `@backward2` and `@weight_grad2`. `@reduce1` is what rank 1 runs
     after its last micro-batch.
 
-    The rest are estimates, from which a schedule for any count of micro-batches
-    can be made: four `nanoseconds` for each stage (forward, backward, weight
-    gradients, its message), the `saved_bytes` of one micro-batch in each stage,
-    and the `other_bytes` of each rank. A `fixed` pipeline comes from an earlier
-    compile, and passes keep all of this.
+    A schedule for any count of micro-batches can be made from the four estimated
+    `nanoseconds` of each stage: forward, backward, weight gradients, its message.
+    A `fixed` pipeline comes from an earlier compile, and passes keep all of this.
 
     ```mlir
     dsx.pipeline {ranks = array<i64: 0, 1>, schedule = "1f1b",
@@ -30,8 +28,6 @@ def PipelineOp : Dsx_PlanOp<"pipeline"> {
   let arguments = (ins StrAttr:$schedule, DenseI64ArrayAttr:$ranks,
                        StrArrayAttr:$starts,
                        OptionalAttr<DenseI64ArrayAttr>:$nanoseconds,
-                       OptionalAttr<DenseI64ArrayAttr>:$saved_bytes,
-                       OptionalAttr<DenseI64ArrayAttr>:$other_bytes,
                        UnitAttr:$fixed);
   let extraClassDeclaration = [{
     int64_t getNumStages() { return std::ssize(getRanks()); }
@@ -47,15 +43,15 @@ def ScheduleOp : Dsx_PlanOp<"schedule"> {
     `<` to receive it. The other attributes are what the simulator found.
 
     ```mlir
-    dsx.schedule {idle_percent = 50, peak_bytes = 4096, rank = 1,
+    dsx.schedule {idle_percent = 50, rank = 1,
                   steps = "<F0.0 F1.0 B1.0 >B1.0", timeline = "..F0B0--...."}
     ```
   }];
   let arguments = (ins Dsx_Index:$rank, StrAttr:$steps, StrAttr:$timeline,
-                       Dsx_Index:$idle_percent, I64Attr:$peak_bytes);
+                       Dsx_Index:$idle_percent);
   let extraClassDeclaration = [{
     /// Nothing if `steps` cannot be read.
-    std::optional<std::vector<TableEntry>> parseSteps();
+    std::optional<std::vector<ScheduleEntry>> parseSteps();
   }];
 }
 

@@ -1,8 +1,7 @@
 // The grammar of sizes, and their attribute.
 
-#include "dialect/SizeSyntax.h"
-
 #include "dialect/Limits.h"
+#include "dialect/Ops.h"
 
 #include "llvm/ADT/StringSwitch.h"
 

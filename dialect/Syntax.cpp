@@ -2,7 +2,6 @@
 
 #include "dialect/Limits.h"
 #include "dialect/Ops.h"
-#include "dialect/SizeSyntax.h"
 
 #include "mlir/IR/Builders.h"
 #include "mlir/IR/DialectImplementation.h"

@@ -2,7 +2,7 @@
 
 Python_add_library(dsx_binding MODULE WITH_SOABI
   binding/CallKeys.cpp binding/Calls.cpp
-  binding/Module.cpp binding/Profiling.cpp)
+  binding/Module.cpp)
 target_link_libraries(dsx_binding PRIVATE
   dsx_cpu dsx_options ${DSX_TORCH_DIR}/lib/libtorch_python.so)
 target_link_options(dsx_binding PRIVATE LINKER:--exclude-libs,ALL)

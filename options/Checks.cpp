@@ -3,7 +3,6 @@
 #include "options/Checks.h"
 
 #include "options/Fields.h"
-#include "options/Limits.h"
 #include "runtime/program/Error.h"
 #include "runtime/program/Target.h"
 #include "runtime/program/Units.h"

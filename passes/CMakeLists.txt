@@ -1,18 +1,12 @@
 # Schedules of pipelines, which need no MLIR.
 add_library(dsx_schedules STATIC
-  pipeline/Schedule.cpp pipeline/Schedules.cpp pipeline/Simulator.cpp)
+  pipeline/Schedule.cpp pipeline/Simulator.cpp)
 
 dsx_compiler_library(dsx_passes
   Pipeline.cpp
-  RecordedOptions.cpp
-  analysis/Contents.cpp
   analysis/Costs.cpp
-  analysis/Footprint.cpp
   analysis/GradientFlow.cpp
   analysis/Liveness.cpp
-  analysis/MaskStructure.cpp
-  analysis/MinCut.cpp
-  analysis/SumTerms.cpp
   simplify/InlineBlocks.cpp
   simplify/RecognizeAttention.cpp
   simplify/SetPrecision.cpp
@@ -23,7 +17,6 @@ dsx_compiler_library(dsx_passes
   sharding/Partition.cpp
   sharding/Pieces.cpp
   sharding/Propagation.cpp
-  sharding/RingAttention.cpp
   sharding/Rules.cpp
   sharding/SequenceParallel.cpp
   sharding/Sequences.cpp
@@ -67,9 +60,7 @@ dsx_compiler_library(dsx_passes
   lower/Fuse.cpp
   lower/RefineShapes.cpp
   lower/CompressedOptimizers.cpp
-  lower/Update.cpp
   verify/Buckets.cpp
-  verify/Terms.cpp
   verify/Verify.cpp
   verify/VerifyPipeline.cpp)
 target_link_libraries(dsx_passes PUBLIC dsx_dialect dsx_options dsx_schedules)

@@ -345,8 +345,8 @@ def ScheduleStages : Dsx_Pass<"dsx-schedule-stages"> {
   let summary = "Writes each rank's schedule for a count of micro-batches";
   let description = [{
     Records estimates in the `dsx.pipeline`, unless it is `fixed`. Those are all
-    that a schedule is made from, so a module of just that op gives the schedule for
-    another count. The simulator adds each rank's idle share and peak memory.
+    that a schedule is made from, so a module of just that op gives the schedule
+    for another count. The simulator adds each rank's pipeline bubble.
   }];
   let options = [MicroBatches, Rates, Hints];
 }

@@ -1,6 +1,4 @@
-// Changes the job in one way at a time, until its leanest layouts fit.
-
-#include "planner/Advice.h"
+// Changes the job in one way at a time, until its leanest configurations fit.
 
 #include "planner/Candidates.h"
 #include "runtime/program/Error.h"

@@ -4,8 +4,7 @@
 #include "planner/Candidates.h"
 
 #include "options/Checks.h"
-#include "options/Limits.h"
-#include "passes/pipeline/Schedules.h"
+#include "passes/pipeline/Schedule.h"
 #include "runtime/program/Error.h"
 
 #include "llvm/Support/MathExtras.h"
@@ -188,7 +187,7 @@ void Candidates::push(const ParallelConfig &config) {
   Sketch sketch =
       sketcher.draw(config, profiles.get(job, config.split,
                                          config.recomputeLevel, config.rows));
-  // Of layouts that are as fast, the leaner comes first.
+  // Of configurations that are as fast, the leaner comes first.
   constexpr double tieBreak = 0.002;
   double share = sketch.getMemory() / static_cast<double>(job.budget);
   queue.push({sketch.seconds * (1 + tieBreak * std::min(share, 1.0)), pushed++,

@@ -1,24 +1,53 @@
-// Enumerates the layouts of a job that seem to fit, the fastest first.
+// Enumerates the configurations of a job that seem to fit, the fastest first.
 
 #pragma once
 
-#include "planner/Sketch.h"
+#include "planner/Profiles.h"
 
 #include <queue>
 #include <set>
 
 namespace dsx {
 
+/// A rough forecast of a configuration, from a profile, in about a microsecond.
+/// It only decides which configurations are worth compiling.
+struct Sketch {
+  double getMemory() const { return state + activations; }
+
+  double seconds = 0;
+  /// In bytes. No recompute level lowers the first.
+  double state = 0, activations = 0;
+};
+
+class Sketcher {
+public:
+  explicit Sketcher(const Job &job) : job(job) {}
+
+  Sketch draw(const ParallelConfig &config, const Profile &profile);
+
+private:
+  /// Of a pipeline whose stages are equal, in units of a rank's time for one
+  /// micro-batch and of the whole model's activation buffers for one.
+  struct Filling {
+    double idle = 0, held = 1;
+  };
+
+  Filling fill(const ParallelConfig &config);
+
+  const Job &job;
+  std::map<std::tuple<ScheduleKind, int, int64_t>, Filling> fillings;
+};
+
 struct Candidate {
   ParallelConfig config;
   Sketch sketch;
 };
 
-/// A splitting is profiled, and a layout tried with more recompute level, only
-/// when all that could be faster has been handed out.
+/// A splitting is profiled, and a configuration tried with more recomputation,
+/// only when all that could be faster has been handed out.
 class Candidates {
 public:
-  /// `recompute levels` go from the fastest to the leanest.
+  /// `recomputeLevels` go from the fastest to the leanest.
   Candidates(const Job &job, Profiles &profiles,
              std::vector<RecomputeLevel> recomputeLevels);
 
@@ -32,12 +61,12 @@ public:
   /// strictly.
   void refuse(const Candidate &candidate, double bytes);
 
-  /// A sketch's memory counts by this much. Under 1, layouts that may just fit
-  /// get their chance.
+  /// A sketch's memory counts by this much. Under 1, configurations that may
+  /// just fit get their chance.
   double optimism = 1;
   /// Of all that have been sketched, fitting or not.
   std::optional<Candidate> leanest;
-  /// Why the first layout that was passed over is not possible.
+  /// Why the first configuration that was passed over is not possible.
   std::string problem;
 
 private:
@@ -50,7 +79,7 @@ private:
     double seconds;
     size_t number;
     ParallelConfig config;
-    /// Without one, the node stands for all layouts of its splitting.
+    /// Without one, the node stands for all configurations of its splitting.
     std::optional<Sketch> sketch;
   };
 
@@ -73,8 +102,13 @@ private:
   std::vector<Node> spares;
   size_t pushed = 0;
   std::set<Splitting> seen;
-  /// How far sketches fell short of the real memory, for each kind of layout.
+  /// How far sketches fell short of the real memory, for each kind of
+  /// configuration.
   std::map<std::tuple<bool, ScheduleKind, RecomputeLevel>, double> margins;
 };
+
+/// For a job that does not fit: changes of which each should be enough, as
+/// phrases such as "128 ranks". They rest on sketches.
+std::vector<std::string> advise(const Job &job, Profiles &profiles);
 
 } // namespace dsx

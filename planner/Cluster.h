@@ -80,4 +80,8 @@ struct Cluster {
   int64_t streams = 1;
 };
 
+/// `spec` is a preset in the folder `presets` or a YAML file, after an optional
+/// count of ranks: "64xh100", "ours.yaml". Throws dsx::Error.
+Cluster readCluster(const std::string &spec, const std::string &presets);
+
 } // namespace dsx

@@ -1,9 +1,8 @@
 // A file is flattened to settings with dotted keys, which replace those of its
 // base and are then read with their units.
 
-#include "planner/ClusterFile.h"
-
 #include "options/Checks.h"
+#include "planner/Cluster.h"
 #include "runtime/program/Error.h"
 #include "runtime/program/InputFile.h"
 #include "runtime/program/Target.h"

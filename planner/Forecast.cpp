@@ -3,7 +3,7 @@
 
 #include "planner/Forecast.h"
 
-#include "passes/pipeline/Schedules.h"
+#include "passes/pipeline/Schedule.h"
 #include "runtime/program/Error.h"
 #include "runtime/program/Sizes.h"
 
@@ -129,7 +129,7 @@ private:
           {getSeconds(forward, steady) + up.taken,
            getSeconds(backward, steady) + down.taken,
            getSeconds(concat("weight_grad", stage), steady),
-           std::max(up.seconds, down.seconds), 0,
+           std::max(up.seconds, down.seconds),
            getSeconds(forward, first) - getSeconds(forward, steady)});
       result.places[rank].spent.traffic[interface.mesh(0).name()] +=
           microBatches * (up.bytesSent + down.bytesSent);

@@ -1,7 +1,7 @@
 // A rank has three clocks: for its computation, for its collectives, which run
 // one after the other, and for moves to and from offloaded memory.
 
-#include "planner/FunctionTime.h"
+#include "planner/Forecast.h"
 
 namespace dsx {
 namespace {

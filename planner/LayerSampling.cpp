@@ -1,9 +1,8 @@
 // A call that goes hands on the results of the second call of its block, and
 // its backward those of the last call's, which runs first.
 
-#include "planner/LayerSampling.h"
-
 #include "passes/analysis/Liveness.h"
+#include "planner/Model.h"
 
 #include "llvm/ADT/MapVector.h"
 

@@ -1,4 +1,5 @@
-// The phases up to the precision are the same for all layouts, and run once.
+// The phases up to the precision are the same for all configurations, and run
+// once.
 
 #include "planner/Model.h"
 

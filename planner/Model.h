@@ -2,13 +2,31 @@
 
 #pragma once
 
-#include "planner/LayerSampling.h"
+#include "dialect/Ops.h"
 #include "runtime/program/Options.pb.h"
 #include "runtime/program/Program.pb.h"
 
 #include "mlir/IR/Diagnostics.h"
 
+#include <map>
+
 namespace dsx {
+
+/// How many of the whole model's modules each one of a sampled model stands
+/// for.
+struct Copies {
+  /// For a module or a parameter, inside a block or not.
+  double count(llvm::StringRef path) const;
+
+  /// By the path of a block's instance.
+  std::map<std::string, double, std::less<>> blocks;
+};
+
+/// Makes a model of many equal layers small, so that it compiles in a moment.
+/// Keeps the first and the last call of each block, a typical one between them,
+/// and the parameters that those use. The module is then good for costs, and
+/// for nothing else.
+Copies sampleLayers(mlir::ModuleOp module);
 
 /// While one lives, its context's errors are thrown as dsx::Error by the member
 /// that caused them.
@@ -16,7 +34,8 @@ class Model {
 public:
   enum class Extent : uint8_t { Whole, Sampled };
 
-  /// See Request for the last two. This dumps the phases that layouts share.
+  /// See Request for the last two. This dumps the phases that configurations
+  /// share.
   Model(mlir::ModuleOp module, const proto::Options &options, bool lossOnly,
         const std::string &dumpDir);
 

@@ -3,7 +3,7 @@
 #include "planner/ParallelConfig.h"
 
 #include "passes/memory/MemoryPlan.h"
-#include "passes/memory/RecomputePolicy.h"
+#include "passes/memory/Recompute.h"
 #include "runtime/program/Error.h"
 #include "runtime/program/Units.h"
 

@@ -62,9 +62,9 @@ int64_t roundBudget(int64_t bytes);
 /// Those that the job's options allow, from the fastest to the leanest.
 std::vector<RecomputeLevel> listRecomputeLevels(const Job &job);
 
-/// The options that compile `layout`, which have yet to be checked. With
-/// `pinned`, a budget is met by the layout's own recompute level and not by a
-/// search.
+/// The options that compile `config`, which have yet to be checked. With
+/// `pinned`, a budget is met by the configuration's own recompute level and not
+/// by a search.
 proto::Options makeOptions(const Job &job, const ParallelConfig &config,
                            bool pinned);
 

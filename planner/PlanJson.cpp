@@ -1,7 +1,6 @@
 // Seconds and bytes throughout.
 
-#include "planner/PlanJson.h"
-
+#include "planner/Planner.h"
 #include "runtime/program/ArenaPlanner.h"
 #include "runtime/program/Json.h"
 #include "runtime/program/ModuleUsage.h"

@@ -4,7 +4,6 @@
 #include "planner/Planner.h"
 
 #include "options/Checks.h"
-#include "planner/Advice.h"
 #include "planner/Candidates.h"
 #include "planner/Outline.h"
 #include "runtime/program/Error.h"
@@ -118,8 +117,7 @@ Prediction judge(const Job &job, const Model &model,
   return prediction;
 }
 
-[[noreturn]] void failWithoutParallelConfig(const Job &job,
-                                            const std::string &why) {
+[[noreturn]] void failWithoutConfig(const Job &job, const std::string &why) {
   if (!why.empty())
     fail(why);
   fail("no layout of ", job.cluster.ranks, " ranks shares out a global batch ",
@@ -152,8 +150,7 @@ public:
       tryLeanest(candidates.leanest->config);
     if (predictions.empty() && !outgrown &&
         (!candidates.leanest || !failure.empty()))
-      failWithoutParallelConfig(job,
-                                failure.empty() ? candidates.problem : failure);
+      failWithoutConfig(job, failure.empty() ? candidates.problem : failure);
     llvm::sort(predictions, [](const Prediction &lhs, const Prediction &rhs) {
       return lhs.forecast.seconds < rhs.forecast.seconds;
     });
@@ -280,7 +277,7 @@ Prediction judgeGiven(const Job &job, Profiles &profiles) {
   if (prediction)
     return std::move(*prediction);
   if (!candidates.leanest)
-    failWithoutParallelConfig(job, candidates.problem);
+    failWithoutConfig(job, candidates.problem);
   return judgeExactly(candidates.leanest->config);
 }
 

@@ -1,4 +1,5 @@
-// Finds the fastest layouts of a model on a cluster, or judges a given one.
+// Finds the fastest configurations of a model on a cluster, or judges a given
+// one.
 
 #pragma once
 
@@ -6,6 +7,7 @@
 #include "planner/ParallelConfig.h"
 
 #include "mlir/IR/BuiltinOps.h"
+#include "llvm/Support/raw_ostream.h"
 
 #include <memory>
 
@@ -24,11 +26,11 @@ struct Request {
   int64_t rows = 0;
   /// A model with a loss keeps just that output, as in dsx.forward_backward.
   bool lossOnly = false;
-  /// Where to write the first layout's IR after each phase, if anywhere.
+  /// Where to write the first configuration's IR after each phase, if anywhere.
   std::string dumpDir = {};
 };
 
-/// A layout that has been compiled whole, and what its program will do.
+/// A configuration that has been compiled whole, and what its program will do.
 struct Prediction {
   ParallelConfig config;
   proto::Options options;
@@ -46,7 +48,7 @@ struct Plans {
   int64_t tokens = 0;
   /// Of a step on one device, with nothing recomputed.
   double flops = 0;
-  /// The fastest first. All fit the budget, unless the layout was given.
+  /// The fastest first. All fit the budget, unless the configuration was given.
   std::vector<Prediction> predictions;
   /// What would fit, if nothing does.
   std::vector<std::string> advice;
@@ -55,7 +57,16 @@ struct Plans {
 /// Throws dsx::Error.
 Plans plan(mlir::ModuleOp module, const Request &request);
 
-/// Why there is no layout, and what would fit.
+/// Why there is no configuration, and what would fit.
 std::string describeShortage(const Plans &plans);
+
+// Plans as JSON, which `dsx plan` and `dsx.explain` present.
+
+/// docs/planning.md lists the keys. Those under "details" describe the first
+/// configuration for the page, and may change with any version.
+void printPlans(const Plans &plans, llvm::raw_ostream &out);
+
+/// Its name, target and counts of ranks.
+void printCluster(const Cluster &cluster, llvm::raw_ostream &out);
 
 } // namespace dsx

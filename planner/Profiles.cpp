@@ -3,7 +3,7 @@
 
 #include "planner/Profiles.h"
 
-#include "planner/FunctionTime.h"
+#include "planner/Forecast.h"
 #include "planner/Outline.h"
 #include "runtime/program/Error.h"
 #include "runtime/program/ModuleUsage.h"

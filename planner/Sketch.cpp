@@ -1,10 +1,9 @@
 // Divides a profile evenly among the stages, and adds what ZeRO holds and
 // sends.
 
-#include "planner/Sketch.h"
-
-#include "options/Limits.h"
-#include "passes/pipeline/Schedules.h"
+#include "options/Checks.h"
+#include "passes/pipeline/Schedule.h"
+#include "planner/Candidates.h"
 #include "planner/Forecast.h"
 
 namespace dsx {
@@ -81,11 +80,11 @@ Sketcher::Filling Sketcher::fill(const ParallelConfig &config) {
         simulateWorkAlone(makeSchedule(config.schedule, config.pp,
                                        static_cast<int>(count), costs),
                           costs);
-    const RankUsage &fullest =
-        *std::ranges::max_element(simulation.ranks, {}, &RankUsage::peakBytes);
+    const RankUsage &fullest = *std::ranges::max_element(
+        simulation.ranks, {}, &RankUsage::mostInFlight);
     entry->second = {(simulation.duration / fullest.busy - 1) *
                          static_cast<double>(count),
-                     static_cast<double>(fullest.peakBytes) / stages};
+                     static_cast<double>(fullest.mostInFlight) / stages};
   }
   Filling filling = entry->second;
   if (config.schedule == ScheduleKind::GPipe)

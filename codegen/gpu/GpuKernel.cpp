@@ -10,8 +10,7 @@
 // A reduction with few items would leave most of the GPU idle. It is cut into
 // parts, whose sums a second kernel combines.
 
-#include "codegen/gpu/GpuKernel.h"
-
+#include "codegen/gpu/GpuTarget.h"
 #include "codegen/gpu/Teams.h"
 #include "codegen/kernel/LaneValues.h"
 

@@ -1,7 +1,6 @@
 // From the gpu dialect through NVVM and LLVM IR to PTX.
 
-#include "codegen/gpu/PtxCompiler.h"
-
+#include "codegen/gpu/GpuTarget.h"
 #include "codegen/kernel/Lowering.h"
 
 #include "mlir/Conversion/GPUToNVVM/GPUToNVVMPass.h"

@@ -1,6 +1,6 @@
 // Replaces what only a GPU can do with calls, and leaves the rest as it is.
 
-#include "codegen/gpu/Simulation.h"
+#include "codegen/gpu/GpuTarget.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"

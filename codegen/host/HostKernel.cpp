@@ -5,8 +5,7 @@
 //   - if the last loop is reduced, it is one row, and lanes combine at the end;
 //   - otherwise it is one vector of columns, swept down the reduced loops.
 
-#include "codegen/host/HostKernel.h"
-
+#include "codegen/host/HostTarget.h"
 #include "codegen/kernel/LaneValues.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"

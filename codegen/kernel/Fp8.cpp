@@ -1,8 +1,8 @@
 // A normal number only moves its bits and changes its exponent's bias. The
-// subnormal ones are multiples of one unit, which an f32 sum or matmul finds.
+// subnormal ones are multiples of one unit, which an f32 sum or product finds.
 // No f32 here is subnormal, since processors are slow with those.
 
-#include "codegen/kernel/Fp8.h"
+#include "codegen/kernel/LaneOps.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 

@@ -2,8 +2,6 @@
 
 #include "codegen/kernel/LaneOps.h"
 
-#include "codegen/kernel/Fp8.h"
-
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"

@@ -4,7 +4,7 @@
 
 #include "codegen/kernel/KernelFunction.h"
 #include "codegen/kernel/LaneOps.h"
-#include "codegen/kernel/Rounds.h"
+#include "codegen/kernel/LoopNest.h"
 
 namespace dsx {
 

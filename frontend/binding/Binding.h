@@ -25,4 +25,6 @@ struct TorchExecutable : Executable {
 /// Only in builds with the CUDA back end.
 void bindCuda(pybind11::module_ &module);
 
+void bindCalls(pybind11::module_ &module);
+
 } // namespace dsx

@@ -1,5 +1,7 @@
-#include "frontend/binding/Calls.h"
+// What runs for each call of PyTorch that a model's Python makes, while those
+// are the calls of a log.
 
+#include "frontend/binding/Binding.h"
 #include "frontend/binding/CallKeys.h"
 
 #include <torch/csrc/autograd/python_variable.h>

@@ -1,12 +1,9 @@
 // Exposes the runtime to Python as dsx._runtime.
 
 #include "frontend/binding/Binding.h"
-#include "frontend/binding/Calls.h"
-#include "frontend/binding/Profiling.h"
 #include "options/Checks.h"
 #include "options/Effects.h"
 #include "options/Fields.h"
-#include "options/Limits.h"
 #include "runtime/cpu/Arena.h"
 #include "runtime/cpu/CpuBackend.h"
 #include "runtime/cpu/MappedTensor.h"
@@ -19,6 +16,7 @@
 #include "runtime/program/Json.h"
 #include "runtime/program/MemoryUsage.h"
 #include "runtime/program/ModuleUsage.h"
+#include "runtime/program/Names.h"
 #include "runtime/program/Sizes.h"
 #include "runtime/program/Units.h"
 #include "runtime/transport/GlooLink.h"
@@ -26,6 +24,7 @@
 #include "runtime/transport/SharedLink.h"
 
 #include <ATen/ops/from_blob.h>
+#include <ATen/record_function.h>
 #include <pybind11/functional.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/headeronly/version.h>
@@ -35,6 +34,27 @@ using namespace dsx;
 using namespace py::literals;
 
 namespace {
+
+/// Runs a function. While a profiler is on, that is a range "dsx::forward" and
+/// so on, with a range "module: action" inside it for each instruction. The
+/// ranges are those of torch.profiler.record_function, so the profiler also
+/// links them to the kernels that they start on a GPU.
+Outcome runProfiled(Executable &executable, const std::string &name,
+                    Call &call) {
+  at::RecordFunction whole(at::RecordScope::USER_SCOPE);
+  if (!whole.isActive())
+    return executable.run(name, call);
+  whole.before("dsx::" + name);
+  const proto::Function &function = executable.getFunction(name);
+  call.observe = [&](const proto::Instruction &instruction) {
+    auto range =
+        std::make_shared<at::RecordFunction>(at::RecordScope::USER_SCOPE);
+    range->before(nameModule(instruction.module()) + ": " +
+                  describeAction(function, instruction));
+    return range;
+  };
+  return executable.run(name, call);
+}
 
 using Excuse = std::function<bool(int)>;
 using Symbols = std::vector<int64_t>;
@@ -76,7 +96,7 @@ void runCollective(Mesh &mesh, const std::string &kindName, int axis,
     fail("the tensors of ", label, " do not fit ", ranks, " ranks");
   mesh.run(axis,
            {kind, to.type, inPlace ? nullptr : from.data, to.data, whole,
-            concat(getCollectiveName(kind), " of ", label)},
+            concat(nameCollective(kind), " of ", label)},
            blocking);
 }
 

@@ -1,4 +1,4 @@
-// Propagates the absence of gradients.
+// Propagates gradients and their absence, and takes their sums apart.
 
 #include "passes/analysis/GradientFlow.h"
 
@@ -53,6 +53,75 @@ void dropAbsentGradients(FuncOp function, DenseSet<Value> absent) {
   for (Operation *op : llvm::reverse(dropped))
     op->erase();
   eraseDeadOps(function);
+}
+
+/// Sweeps until nothing changes, since messages go both ways through the
+/// stages.
+Contents::Contents(ModuleOp module) {
+  for (bool changed = true; std::exchange(changed, false);)
+    module.walk([&](Operation *op) { changed |= visit(op); });
+}
+
+bool Contents::visit(Operation *op) {
+  Content content = isa<UnpackOp>(op) ? Content::Activation : Content::Given;
+  if (bringsGradient(*op))
+    content = Content::Gradient;
+  for (Value operand : op->getOperands())
+    content = std::max(content, of(operand));
+  bool learnt = false;
+  if (isa<SendOp, ReceiveOp, SaveOp, SavedOp>(op)) {
+    int64_t stage = isa<SendOp, ReceiveOp>(op)
+                        ? -1
+                        : op->getParentOfType<FuncOp>().getNumber().value_or(0);
+    Content &known = ports[{stage, op->getAttr("index")}];
+    learnt = content > known;
+    content = known = std::max(content, known);
+  }
+  for (Value result : op->getResults()) {
+    auto token = dyn_cast<TokenType>(result.getType());
+    auto type =
+        token ? token.getPayload() : dyn_cast<TensorType>(result.getType());
+    if (type && isa<FloatType>(type.getElementType()))
+      contents[result] = content;
+  }
+  return learnt;
+}
+
+/// Finds all the terms first, since undoing an addition changes who uses what.
+SmallVector<SumTerm> takeTerms(OpOperand &use) {
+  SmallVector<SumTerm> terms;
+  SmallVector<Operation *> sums;
+  SmallVector<Value> pending{use.get()};
+  while (!pending.empty()) {
+    Value value = pending.pop_back_val();
+    Operation *op = value.getDefiningOp();
+    // These take what they add to as an optional third operand.
+    bool accumulates = isa<MatmulOp, EmbeddingGradOp>(op);
+    ValueRange parts = op->getOperands().drop_front(accumulates ? 2 : 0);
+    bool isSum = value.hasOneUse() && (accumulates || isa<AddOp>(op)) &&
+                 !parts.empty() && llvm::all_of(parts, [&](Value part) {
+                   return shapeOf(part) == shapeOf(value);
+                 });
+    if (isSum) {
+      sums.push_back(op);
+      llvm::append_range(pending, parts);
+    }
+    if (!isSum || accumulates)
+      terms.push_back({value, value.hasOneUse()});
+  }
+
+  use.set(terms.front().value);
+  for (Operation *op : sums) {
+    if (isa<AddOp>(op))
+      op->erase();
+    else
+      op->eraseOperand(2);
+  }
+  llvm::sort(terms, [](const SumTerm &lhs, const SumTerm &rhs) {
+    return lhs.value.getDefiningOp()->isBeforeInBlock(
+        rhs.value.getDefiningOp());
+  });
+  return terms;
 }
 
 } // namespace dsx

@@ -18,8 +18,4 @@ int64_t estimate(Size size, llvm::ArrayRef<int64_t> hints);
 /// The bytes of a tensor.
 int64_t estimateBytes(TensorType type, llvm::ArrayRef<int64_t> hints = {});
 
-/// The most bytes that the function's own values take at one time, not counting
-/// inputs, state and saved values. Fusion only lowers it.
-int64_t estimatePeakBytes(FuncOp function, llvm::ArrayRef<int64_t> hints);
-
 } // namespace dsx

@@ -2,7 +2,7 @@
 
 #include "passes/Passes.h"
 #include "passes/Remarks.h"
-#include "passes/analysis/Contents.h"
+#include "passes/analysis/GradientFlow.h"
 #include "passes/analysis/WeightGathers.h"
 
 using namespace mlir;

@@ -2,8 +2,6 @@
 // collectives. All the maths is done on blocks, so that it fuses with the
 // codec.
 
-#include "passes/lower/CompressedOptimizers.h"
-
 #include "passes/compress/Codec.h"
 #include "passes/lower/Update.h"
 

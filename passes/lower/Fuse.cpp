@@ -163,7 +163,7 @@ private:
 
   /// Moves `consumer` up into the last group that feeds it, if it needs nothing
   /// from in between and no more memory is then held. So the gradients of both
-  /// factors of a matmul come from one kernel, though matmuls part them.
+  /// factors of a product come from one kernel, though matmuls part them.
   void hoist(Group &consumer) {
     Group *producer = nullptr;
     for (Group *from : listProducers(consumer))

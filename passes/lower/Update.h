@@ -77,4 +77,9 @@ private:
   mlir::Operation *op;
 };
 
+// The ops of the algorithms that do not average gradients.
+
+llvm::SmallVector<mlir::Value> expand(Builder &builder, FrozenStepOp op);
+llvm::SmallVector<mlir::Value> expand(Builder &builder, AverageOp op);
+
 } // namespace dsx

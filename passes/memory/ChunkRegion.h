@@ -16,7 +16,7 @@ struct ChunkRegion {
   llvm::SmallVector<mlir::Operation *> followers;
 };
 
-/// The sharding to run `op` on chunks in which `port` lies as `split`, if there
+/// The sharding that runs `op` on chunks with `port` lying as `split`, if there
 /// is one.
 std::optional<OpSharding> findChunkedOpSharding(mlir::Operation *op,
                                                 size_t port, SplitAttr split);

@@ -4,8 +4,8 @@
 #include "passes/memory/MemoryPlan.h"
 
 #include "options/Effects.h"
-#include "passes/analysis/Footprint.h"
-#include "passes/memory/RecomputePolicy.h"
+#include "passes/analysis/Liveness.h"
+#include "passes/memory/Recompute.h"
 #include "runtime/program/Units.h"
 
 using namespace mlir;
@@ -20,6 +20,27 @@ std::string formatNeed(int64_t bytes) {
 
 const MemoryUsage &findLargest(const std::vector<MemoryUsage> &usages) {
   return *std::ranges::max_element(usages, {}, &MemoryUsage::total);
+}
+
+/// The ranks of a pipeline that hold a bucket, or just rank 0 without one.
+SmallVector<int64_t> listHolders(BucketOp bucket) {
+  return bucket.getStages() ? bucket.getHolders() : SmallVector<int64_t>{0};
+}
+
+/// What it adds to the state for a bucket to be `resident`.
+int64_t countResidentBytes(BucketOp bucket) {
+  // The rank's own slice lies in the whole, unless that is a 16-bit copy.
+  int64_t bytes = estimateBytes(bucket.getGatheredType());
+  if (bucket.getGatheredType() == bucket.getWholeType())
+    bytes -= estimateBytes(bucket.getType());
+  return bytes;
+}
+
+/// The same for `accumulated`.
+int64_t countAccumulatedBytes(BucketOp bucket, SymbolTable &symbols) {
+  return bucket.needsReduction() && bucket.isTrained(symbols)
+             ? estimateBytes(bucket.getWholeType())
+             : 0;
 }
 
 class Planner {
@@ -164,12 +185,12 @@ private:
   void spendRest(const MemoryPlan &plan, ArrayRef<BucketOp> optional) {
     std::vector<MemoryUsage> ranks = usages;
     auto afford = [&](BucketOp bucket, int64_t bytes) {
-      SmallVector<int64_t> bearers = listBearers(bucket);
-      if (llvm::any_of(bearers, [&](int64_t rank) {
+      SmallVector<int64_t> holders = listHolders(bucket);
+      if (llvm::any_of(holders, [&](int64_t rank) {
             return ranks[rank].total() + bytes > budget;
           }))
         return false;
-      for (int64_t rank : bearers)
+      for (int64_t rank : holders)
         ranks[rank].state += bytes;
       return true;
     };

@@ -1,11 +1,30 @@
 // Moves part of a function into a later one, which gets what it needs by saving
-// it or by computing it again.
+// it or by recomputation.
 
 #pragma once
 
-#include "passes/memory/RecomputePolicy.h"
+#include "dialect/Ops.h"
 
 namespace dsx {
+
+/// The options of dsx-split-phases.
+struct RecomputeOptions {
+  static constexpr int64_t free = 255, full = 256, everything = 257;
+
+  int64_t level = 0;
+  bool checkpoints = false;
+  std::string rates = {};
+  llvm::SmallVector<int64_t> hints;
+};
+
+/// The bytes that must go unsaved for an op to be worth running again. An op
+/// without a price never is.
+using Prices = llvm::DenseMap<mlir::Operation *, int64_t>;
+
+/// Says which ops of `step` that are not `later` may be recomputed.
+Prices priceRecomputation(FuncOp step,
+                          const llvm::DenseSet<mlir::Operation *> &later,
+                          const RecomputeOptions &options);
 
 /// Moves `later`, which holds all the users of its ops, to a new function of
 /// `kind` after `source`. Saved values are numbered from `firstSlot`. Ops that

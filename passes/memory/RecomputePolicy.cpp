@@ -1,12 +1,11 @@
 // Which ops get a price does not depend on sizes, since ranks' sizes differ and
 // their collectives must not. Only the prices do.
 
-#include "passes/memory/RecomputePolicy.h"
-
 #include "passes/analysis/Costs.h"
 #include "passes/analysis/Liveness.h"
 #include "passes/analysis/WeightGathers.h"
 #include "passes/memory/Checkpoints.h"
+#include "passes/memory/Recompute.h"
 
 #include <cmath>
 

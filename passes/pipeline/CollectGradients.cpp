@@ -3,7 +3,7 @@
 
 #include "dialect/Builder.h"
 #include "passes/Passes.h"
-#include "passes/analysis/SumTerms.h"
+#include "passes/analysis/GradientFlow.h"
 
 using namespace mlir;
 

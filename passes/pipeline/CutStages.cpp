@@ -2,10 +2,9 @@
 
 #include "dialect/Builder.h"
 #include "passes/Passes.h"
-#include "passes/analysis/SumTerms.h"
-#include "passes/pipeline/PlaceBackward.h"
-#include "passes/pipeline/PlaceForward.h"
-#include "passes/pipeline/Schedules.h"
+#include "passes/analysis/GradientFlow.h"
+#include "passes/pipeline/Schedule.h"
+#include "passes/pipeline/StepGraph.h"
 
 #include "mlir/IR/IRMapping.h"
 
@@ -203,7 +202,7 @@ struct CutStagesPass : impl::CutStagesBase<CutStagesPass> {
     if (!earlier)
       PipelineOp::create(builder, builder.getUnknownLoc(), schedule.getValue(),
                          rankOfStage, listStarts(&getContext(), graph, staging),
-                         nullptr, nullptr, nullptr, /*fixed=*/false);
+                         /*nanoseconds=*/nullptr, /*fixed=*/false);
     else
       earlier->moveBefore(&module.getBody()->front());
     for (ParameterOp parameter : module.getOps<ParameterOp>())

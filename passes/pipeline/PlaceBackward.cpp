@@ -2,7 +2,7 @@
 // choice that lets gradients flow only towards the first stage is correct; this
 // one sends little.
 
-#include "passes/pipeline/PlaceBackward.h"
+#include "passes/pipeline/StepGraph.h"
 
 using namespace mlir;
 

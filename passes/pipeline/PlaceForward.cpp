@@ -2,7 +2,7 @@
 // the first op after it. Between two matmuls that use weights, the position
 // that sends least is a candidate; dynamic programming picks among those.
 
-#include "passes/pipeline/PlaceForward.h"
+#include "passes/pipeline/StepGraph.h"
 
 #include "llvm/Support/Error.h"
 

@@ -6,6 +6,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -63,5 +64,78 @@ struct Schedule {
   std::optional<Work::Kind> backward;
   std::vector<std::vector<Step>> steps;
 };
+
+// The simulator plays a schedule through on all ranks, to prove that it ends
+// and to see what it costs. As with NCCL, a send lasts until its receive is
+// under way, messages carry no names, and a rank's messages go in the order
+// they were started.
+
+/// For one micro-batch. Times are in any one unit.
+struct StageCosts {
+  double forward = 1;
+  double inputGrad = 1;
+  double weightGrad = 1;
+  /// Of a message that the stage sends.
+  double send = 0;
+  /// What the forward of the first micro-batch takes besides.
+  double firstForward = 0;
+};
+
+struct Span {
+  double begin;
+  double end;
+};
+
+struct RankUsage {
+  double busy = 0;
+  /// From the start of its first work to the end of its last.
+  Span active{};
+  /// The most micro-batches at once, counted for each of its stages, between
+  /// their forward and the gradients of their weights.
+  int64_t mostInFlight = 0;
+};
+
+struct Simulation {
+  /// Why the schedule is refused. If it is, the rest means nothing.
+  std::optional<std::string> error;
+  double duration = 0;
+  std::map<Work, Span> spans;
+  std::vector<RankUsage> ranks;
+};
+
+/// `costs` has an entry for each stage. Whether a schedule is refused does not
+/// depend on them.
+Simulation simulate(const Schedule &schedule,
+                    const std::vector<StageCosts> &costs);
+
+/// The same as if every result were at once on all ranks. Messages are ignored.
+Simulation simulateWorkAlone(const Schedule &schedule,
+                             const std::vector<StageCosts> &costs);
+
+/// Why the schedule is refused, if it is, where a rank can do nothing else
+/// while a message is under way. A GPU need not run two of NCCL's kernels at
+/// once, and a schedule that passes this ends whatever overlaps.
+std::optional<std::string> findFault(const Schedule &schedule);
+
+/// A line for each rank, `width` columns long. Work is a letter (F, B or W, and
+/// small on a rank's second stage) and the number of its micro-batch.
+std::vector<std::string> drawTimeline(const Schedule &schedule,
+                                      const Simulation &simulation, int width);
+
+// The kinds of schedule.
+
+int countStages(ScheduleKind kind, int ranks);
+
+/// The rank of each stage.
+std::vector<int> placeStages(ScheduleKind kind, int ranks);
+
+/// Whether weight gradients are work of their own.
+bool splitsBackward(ScheduleKind kind);
+
+/// For any positive numbers of ranks and of micro-batches. `costs`, one for
+/// each stage, decide only where receives are started: the schedule cannot
+/// deadlock if they are wrong. Without `trains` it has forwards alone.
+Schedule makeSchedule(ScheduleKind kind, int ranks, int microBatches,
+                      const std::vector<StageCosts> &costs, bool trains = true);
 
 } // namespace dsx

@@ -20,29 +20,29 @@ int chooseMicroBatches(PipelineOp pipeline, int64_t asked) {
   return static_cast<int>(asked > 0 ? asked : 2 * pipeline.getNumRanks());
 }
 
-// Step::Kind and TableEntry::Action list the same in the same order.
+// Step::Kind and ScheduleEntry::Action list the same in the same order.
 
 std::string printSteps(ArrayRef<Step> steps) {
   std::string text;
   for (const auto &[kind, work] : steps)
     text += (text.empty() ? "" : " ") +
-            TableEntry{static_cast<TableEntry::Action>(kind),
-                       "FBBW"[static_cast<int>(work.kind)],
-                       static_cast<uint16_t>(work.stage),
-                       static_cast<uint16_t>(work.microBatch)}
+            ScheduleEntry{static_cast<ScheduleEntry::Action>(kind),
+                          "FBBW"[static_cast<int>(work.kind)],
+                          static_cast<uint16_t>(work.stage),
+                          static_cast<uint16_t>(work.microBatch)}
                 .str();
   return text;
 }
 
-Schedule readTable(PipelineOp pipeline, ScheduleKind kind) {
+Schedule readSchedule(PipelineOp pipeline, ScheduleKind kind) {
   using enum Work::Kind;
   Schedule schedule;
   schedule.rankOfStage = placeStages(kind, pipeline.getNumRanks());
   schedule.steps.resize(pipeline.getNumRanks());
   Work::Kind backward = splitsBackward(kind) ? InputGrad : Backward;
   for (ScheduleOp row : pipeline->getBlock()->getOps<ScheduleOp>()) {
-    for (TableEntry entry :
-         row.parseSteps().value_or(std::vector<TableEntry>())) {
+    for (ScheduleEntry entry :
+         row.parseSteps().value_or(std::vector<ScheduleEntry>())) {
       Work work{entry.work == 'F'   ? Forward
                 : entry.work == 'B' ? backward
                                     : WeightGrad,

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "dialect/Ops.h"
-#include "passes/pipeline/Schedules.h"
+#include "passes/pipeline/Schedule.h"
 
 namespace dsx {
 
@@ -18,6 +18,6 @@ int chooseMicroBatches(PipelineOp pipeline, int64_t asked);
 std::string printSteps(llvm::ArrayRef<Step> steps);
 
 /// The schedule that the module's dsx.schedule ops hold.
-Schedule readTable(PipelineOp pipeline, ScheduleKind kind);
+Schedule readSchedule(PipelineOp pipeline, ScheduleKind kind);
 
 } // namespace dsx

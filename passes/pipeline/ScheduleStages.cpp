@@ -2,7 +2,6 @@
 
 #include "passes/Passes.h"
 #include "passes/analysis/Costs.h"
-#include "passes/analysis/Footprint.h"
 #include "passes/pipeline/ScheduleOps.h"
 
 #include "mlir/IR/Builders.h"
@@ -39,22 +38,15 @@ void estimate(PipelineOp pipeline, const std::string &rates,
     }
     own[timedKinds.size()] = std::max(own[timedKinds.size()], sending);
   }
-  SmallVector<int64_t> saved = estimateSavedBytes(pipeline, hints);
-  SmallVector<int64_t> others = estimateOtherBytes(pipeline, hints);
   pipeline.setNanoseconds(ArrayRef(times));
-  pipeline.setSavedBytes(ArrayRef(saved));
-  pipeline.setOtherBytes(ArrayRef(others));
 }
 
 std::vector<StageCosts> readCosts(PipelineOp pipeline) {
   std::vector<StageCosts> costs;
-  for (auto [stage, saved] :
-       llvm::enumerate(pipeline.getSavedBytesAttr().asArrayRef())) {
-    auto time = [&](size_t index) {
-      return static_cast<double>(
-          pipeline.getNanosecondsAttr()[timesPerStage * stage + index]);
-    };
-    costs.push_back({time(0), time(1), time(2), time(3), saved});
+  for (ArrayRef<int64_t> times = pipeline.getNanosecondsAttr(); !times.empty();
+       times = times.drop_front(timesPerStage)) {
+    auto time = [&](size_t index) { return static_cast<double>(times[index]); };
+    costs.push_back({time(0), time(1), time(2), time(3)});
   }
   return costs;
 }
@@ -98,8 +90,7 @@ struct ScheduleStagesPass : impl::ScheduleStagesBase<ScheduleStagesPass> {
           simulation.duration > 0 ? 1 - usage.busy / simulation.duration : 0;
       ScheduleOp::create(builder, pipeline.getLoc(), rank,
                          printSteps(schedule.steps[rank]), rows[rank],
-                         std::lround(100 * idle),
-                         usage.peakBytes + pipeline.getOtherBytesAttr()[rank]);
+                         std::lround(100 * idle));
     }
   }
 };

@@ -1,8 +1,7 @@
 // Each rank has two cursors in its schedule, one for work and one for messages.
 // Nothing competes, so the cursors may be advanced in any order.
 
-#include "passes/pipeline/Simulator.h"
-
+#include "passes/pipeline/Schedule.h"
 #include "runtime/program/Error.h"
 
 #include <algorithm>
@@ -97,7 +96,7 @@ private:
     size_t nextMessage = 0;
     double messageClock = 0;
     std::map<Work, double> arrivals;
-    int64_t bytes = 0;
+    int64_t inFlight = 0;
 
     const Message *findHead() const {
       return nextMessage < messages.size() ? &messages[nextMessage] : nullptr;
@@ -153,10 +152,10 @@ private:
                     rank.workClock};
     usage.busy += getDuration(work, own);
     if (work.kind == Work::Kind::Forward)
-      rank.bytes += own.savedBytes;
-    usage.peakBytes = std::max(usage.peakBytes, rank.bytes);
+      ++rank.inFlight;
+    usage.mostInFlight = std::max(usage.mostInFlight, rank.inFlight);
     if (work == schedule.listWork(work.stage, work.microBatch).back())
-      rank.bytes -= own.savedBytes;
+      --rank.inFlight;
     return true;
   }
 
@@ -218,15 +217,6 @@ private:
 };
 
 } // namespace
-
-double Simulation::getIdleShare() const {
-  double busy = 0;
-  for (const RankUsage &rank : ranks)
-    busy += rank.busy;
-  return duration > 0
-             ? 1 - busy / (duration * static_cast<double>(ranks.size()))
-             : 0;
-}
 
 Simulation simulate(const Schedule &schedule,
                     const std::vector<StageCosts> &costs) {

@@ -1,4 +1,4 @@
-// A joint step as the cut into stages sees it.
+// A joint step as the cut into stages sees it, and the placement of its ops.
 //
 // Some ops float: each stage that needs one computes it for itself. These are
 // views, cheap ops on weights alone, what is quicker to compute from the inputs
@@ -63,5 +63,22 @@ struct Staging {
   /// In rising order.
   llvm::DenseMap<mlir::Attribute, Stages> holders;
 };
+
+/// Gives each placed op of the forward one of `staging.count` stages. If
+/// `staging` has holders they are kept, and otherwise chosen. `cutAt` may name
+/// the module that each stage after the first starts with.
+mlir::LogicalResult placeForward(mlir::ModuleOp module, const StepGraph &graph,
+                                 const CostModel &costs,
+                                 llvm::ArrayRef<std::string> cutAt,
+                                 Staging &staging);
+
+/// The path of the module that an op of the forward comes from.
+llvm::StringRef getModulePath(mlir::Operation *op);
+
+/// Puts each op of the backward in the stage of its forward, given those and
+/// all holders. No op of the backward then needs a gradient from an earlier
+/// stage, and each dsx.gradient is with a holder.
+void placeBackward(const StepGraph &graph, const CostModel &costs,
+                   Staging &staging);
 
 } // namespace dsx

@@ -219,15 +219,13 @@ struct ExpertParallelPass : impl::ExpertParallelBase<ExpertParallelPass> {
   using Base::Base;
 
   void runOnOperation() override {
-    auto step = getOperation().lookupSymbol<FuncOp>("step");
-    if (step && ranks > 1 && failed(split(getOperation(), step)))
+    if (failed(splitStep(getOperation(), expertAxis, ranks,
+                         std::bind_front(&ExpertParallelPass::split, this))))
       signalPassFailure();
   }
 
-  LogicalResult split(ModuleOp module, FuncOp step) {
-    MeshAxis axis{StringAttr::get(&getContext(), expertAxis), ranks};
-    if (failed(prepareToSplit(step, axis)))
-      return failure();
+  LogicalResult split(FuncOp step, MeshAxis axis) {
+    ModuleOp module = getOperation();
     SmallVector<Layer, 0> layers;
     for (RouteOp route : step.getOps<RouteOp>())
       layers.emplace_back(route, axis, std::ssize(layers));

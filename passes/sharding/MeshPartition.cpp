@@ -214,7 +214,12 @@ void indexRandomNumbers(FuncOp step) {
 
 } // namespace
 
-LogicalResult prepareToSplit(FuncOp step, MeshAxis axis) {
+LogicalResult splitStep(ModuleOp module, StringRef axisName, int64_t ranks,
+                        function_ref<LogicalResult(FuncOp, MeshAxis)> split) {
+  auto step = module.lookupSymbol<FuncOp>("step");
+  if (!step || ranks <= 1)
+    return success();
+  MeshAxis axis{StringAttr::get(module.getContext(), axisName), ranks};
   if (getMesh(step).getAxisSize(axis.name))
     return step.emitOpError("is already split along ") << axis.name;
   for (Operation &op : *step.getBody()) {
@@ -231,7 +236,7 @@ LogicalResult prepareToSplit(FuncOp step, MeshAxis axis) {
   }
   if (sharesBatch(axis.name))
     indexRandomNumbers(step);
-  return success();
+  return split(step, axis);
 }
 
 void seedPins(FuncOp step, MeshAxis axis, Propagation &plan) {

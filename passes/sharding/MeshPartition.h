@@ -6,10 +6,13 @@
 
 namespace dsx {
 
-/// Fails unless `step` can be split along `axis`. If its ranks share a batch,
-/// random numbers become hashes of their index, so that any piece of them can
-/// be computed.
-mlir::LogicalResult prepareToSplit(FuncOp step, MeshAxis axis);
+/// Runs `split` on the module's `@step`, if there is one and the axis has
+/// several ranks. Fails unless the step can be split along it. If its ranks
+/// share a batch, random numbers first become hashes of their index, so that
+/// any piece of them can be computed.
+mlir::LogicalResult
+splitStep(mlir::ModuleOp module, llvm::StringRef axisName, int64_t ranks,
+          llvm::function_ref<mlir::LogicalResult(FuncOp, MeshAxis)> split);
 
 /// Propagates what dsx.pin asks for along `axis`.
 void seedPins(FuncOp step, MeshAxis axis, Propagation &plan);
@@ -27,5 +30,19 @@ ParameterSplits declareSplits(mlir::ModuleOp module, llvm::StringRef axis,
 
 /// Adds the axis to the mesh, and rewrites `step` as `plan` says.
 void partitionOverMesh(FuncOp step, MeshAxis axis, Propagation &plan);
+
+// The sequence dimension of a step is found by its attention.
+
+/// The matmuls of attention that the model writes out itself, as batched
+/// matmuls of two activations in the forward.
+llvm::SmallVector<MatmulOp> listScoreMatmuls(FuncOp step,
+                                             const Propagation &plan);
+
+/// The weight that `value` is a view or a cast of, or null.
+WeightOp findWeight(mlir::Value value);
+
+/// Splits all that has a sequence dimension. A `ring` gives each rank an early
+/// and a late stretch, so that causal attention is as much work for all.
+void splitSequences(FuncOp step, MeshAxis axis, bool ring, Propagation &plan);
 
 } // namespace dsx

@@ -15,7 +15,7 @@ OpSharding makeWholeOpSharding(Operation *op) {
       SmallVector<TensorSharding>(op->getNumOperands() + op->getNumResults())};
 }
 
-bool Partition::isComputedOnMemoryUsage(Operation *op) const {
+bool Partition::isComputedOnDemand(Operation *op) const {
   return rearranges(op) || (plan.floats(op) && !isa<InputOp>(op));
 }
 
@@ -65,7 +65,7 @@ SmallVector<Partition::Parts> Partition::compute(Operation *op,
 
 Partition::Parts Partition::derive(OpResult value, TensorSharding wanted) {
   Operation *op = value.getOwner();
-  if (!isComputedOnMemoryUsage(op)) {
+  if (!isComputedOnDemand(op)) {
     // A whole tensor that is at hand gives any piece for free.
     auto source = llvm::find_if(
         known[value], [](const auto &entry) { return entry.first.isWhole(); });
@@ -133,7 +133,7 @@ void Partition::run() {
   for (Operation *op : old) {
     builder.setInsertionPoint(op);
     builder.setLoc(op->getLoc());
-    if (!isComputedOnMemoryUsage(op))
+    if (!isComputedOnDemand(op))
       rewrite(op);
   }
   for (Operation *op : llvm::reverse(old))

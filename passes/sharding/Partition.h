@@ -23,7 +23,7 @@ protected:
             llvm::ArrayRef<Size> places)
       : function(function), plan(plan), places(places), builder(function) {}
 
-  /// The placings differ.
+  /// The shardings differ.
   virtual Parts convert(const Parts &parts, TensorSharding from,
                         TensorSharding to) = 0;
   /// Sees each new value that stands for one of the function's.
@@ -44,7 +44,7 @@ protected:
   Builder builder;
 
 private:
-  bool isComputedOnMemoryUsage(mlir::Operation *op) const;
+  bool isComputedOnDemand(mlir::Operation *op) const;
   /// The parts of each result.
   llvm::SmallVector<Parts> compute(mlir::Operation *op,
                                    const OpSharding &sharding);

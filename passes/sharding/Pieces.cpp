@@ -3,8 +3,6 @@
 
 #include "passes/sharding/Pieces.h"
 
-#include "passes/sharding/Vocabulary.h"
-
 using namespace mlir;
 
 namespace dsx {

@@ -15,7 +15,7 @@ mlir::Value cutPiece(Builder &builder, mlir::Value whole, SplitAttr split,
 mlir::Value padPiece(Builder &builder, mlir::Value piece, SplitAttr split,
                      Size place);
 
-/// A dsx.reshard. Two whole placings ask for the first rank's tensor.
+/// A dsx.reshard. Two whole shardings ask for the first rank's tensor.
 mlir::Value reshard(Builder &builder, mlir::Value input, mlir::StringAttr axis,
                     TensorSharding from, TensorSharding to);
 
@@ -34,5 +34,16 @@ void shiftOrigin(mlir::Operation *attention, size_t first,
 llvm::SmallVector<mlir::Value> localize(Builder &builder, mlir::Operation *op,
                                         const OpSharding &sharding,
                                         mlir::ValueRange operands, Size place);
+
+// Embeddings and cross-entropy on a rank's piece of the vocabulary.
+
+bool splitsVocabulary(mlir::Operation *op, const OpSharding &sharding);
+
+/// As `localize`, for such an op.
+llvm::SmallVector<mlir::Value> localizeVocabulary(Builder &builder,
+                                                  mlir::Operation *op,
+                                                  const OpSharding &sharding,
+                                                  mlir::ValueRange operands,
+                                                  Size place);
 
 } // namespace dsx

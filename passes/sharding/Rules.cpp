@@ -365,7 +365,7 @@ bool keepsTerms(Operation *op, function_ref<bool(Value)> isTerm) {
     return isTerm(first);
   if (isa<CastOp>(op))
     return isa<FloatType>(elementOf(first));
-  // A matmul that broadcasts would leave more to add up.
+  // A product that broadcasts would leave more to add up.
   Value term = isTerm(first) ? first : op->getOperands().back();
   return count == 1 && shapeOf(term) == shapeOf(op->getResult(0)) &&
          (isa<MulOp>(op) || (isa<DivOp>(op) && term == first));

@@ -3,7 +3,6 @@
 #include "passes/Passes.h"
 #include "passes/Remarks.h"
 #include "passes/sharding/MeshPartition.h"
-#include "passes/sharding/Sequences.h"
 
 using namespace mlir;
 
@@ -18,15 +17,13 @@ struct SequenceParallelPass : impl::SequenceParallelBase<SequenceParallelPass> {
   using Base::Base;
 
   void runOnOperation() override {
-    auto step = getOperation().lookupSymbol<FuncOp>("step");
-    if (step && ranks > 1 && failed(split(getOperation(), step)))
+    if (failed(splitStep(getOperation(), sequenceAxis, ranks,
+                         std::bind_front(&SequenceParallelPass::split, this))))
       signalPassFailure();
   }
 
-  LogicalResult split(ModuleOp module, FuncOp step) {
-    MeshAxis axis{StringAttr::get(&getContext(), sequenceAxis), ranks};
-    if (failed(prepareToSplit(step, axis)))
-      return failure();
+  LogicalResult split(FuncOp step, MeshAxis axis) {
+    ModuleOp module = getOperation();
     Propagation plan(step, /*splitsWeights=*/false);
     seedPins(step, axis, plan);
     splitSequences(step, axis, ring, plan);

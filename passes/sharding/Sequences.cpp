@@ -1,6 +1,6 @@
 // Attention names the dimension, and propagation finds it everywhere else.
 
-#include "passes/sharding/Sequences.h"
+#include "passes/sharding/MeshPartition.h"
 
 using namespace mlir;
 

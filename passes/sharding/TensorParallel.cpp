@@ -6,7 +6,6 @@
 #include "passes/Remarks.h"
 #include "passes/sharding/MeshPartition.h"
 #include "passes/sharding/Partition.h"
-#include "passes/sharding/Sequences.h"
 
 #include "llvm/ADT/SetVector.h"
 
@@ -159,15 +158,13 @@ struct TensorParallelPass : impl::TensorParallelBase<TensorParallelPass> {
   using Base::Base;
 
   void runOnOperation() override {
-    auto step = getOperation().lookupSymbol<FuncOp>("step");
-    if (step && ranks > 1 && failed(split(getOperation(), step)))
+    if (failed(splitStep(getOperation(), tensorAxis, ranks,
+                         std::bind_front(&TensorParallelPass::split, this))))
       signalPassFailure();
   }
 
-  LogicalResult split(ModuleOp module, FuncOp step) {
-    MeshAxis axis{StringAttr::get(&getContext(), tensorAxis), ranks};
-    if (failed(prepareToSplit(step, axis)))
-      return failure();
+  LogicalResult split(FuncOp step, MeshAxis axis) {
+    ModuleOp module = getOperation();
     Propagation plan(step, /*splitsWeights=*/true);
     seedPins(step, axis, plan);
     Seeding seeding(step, axis, plan);

@@ -1,9 +1,8 @@
 // A rank answers for its own words and gives zeros for the others. The loss
 // exchanges three numbers for each row, never the logits.
 
-#include "passes/sharding/Vocabulary.h"
-
 #include "passes/lower/ExpandLosses.h"
+#include "passes/sharding/Pieces.h"
 
 using namespace mlir;
 

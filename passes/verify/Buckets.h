@@ -1,4 +1,4 @@
-// The way of weights out of their buckets, and of gradients into them.
+// Checks how weights leave their buckets, and how gradients enter them.
 
 #pragma once
 

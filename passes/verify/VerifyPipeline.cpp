@@ -75,11 +75,12 @@ LogicalResult verifyBuckets(ModuleOp module) {
   return success();
 }
 
-LogicalResult verifyTable(PipelineOp pipeline) {
+LogicalResult verifySchedule(PipelineOp pipeline) {
   std::optional<ScheduleKind> kind = getScheduleKind(pipeline);
   if (!kind)
     return failure();
-  if (std::optional<std::string> fault = findFault(readTable(pipeline, *kind)))
+  if (std::optional<std::string> fault =
+          findFault(readSchedule(pipeline, *kind)))
     return pipeline.emitError(*fault);
   return success();
 }
@@ -89,7 +90,7 @@ struct VerifyPipelinePass : impl::VerifyPipelineBase<VerifyPipelinePass> {
     ModuleOp module = getOperation();
     if (PipelineOp pipeline = findPipeline(module))
       if (failed(verifyMessages(module)) || failed(verifyBuckets(module)) ||
-          failed(verifyTable(pipeline)))
+          failed(verifySchedule(pipeline)))
         signalPassFailure();
     markAllAnalysesPreserved();
   }

@@ -2,7 +2,7 @@
 // them.
 
 #include "dialect/Builder.h"
-#include "options/Limits.h"
+#include "options/Checks.h"
 #include "passes/Passes.h"
 
 #include "llvm/ADT/MapVector.h"

@@ -1,13 +1,11 @@
-// What the CPU does in a way of its own.
+// The parts of a back end that are the CPU's own: its kernels, arena and moves.
 
 #include "runtime/cpu/CpuBackend.h"
 
 #include "runtime/cpu/Arena.h"
-#include "runtime/cpu/HostAttention.h"
+#include "runtime/cpu/HostActions.h"
 #include "runtime/cpu/HostCode.h"
-#include "runtime/cpu/HostMatmul.h"
 #include "runtime/cpu/OffloadFile.h"
-#include "runtime/cpu/Widening.h"
 #include "runtime/libtorch/TorchBackend.h"
 
 #include <future>
@@ -32,20 +30,7 @@ private:
     return code.prepare(launch);
   }
 
-  void multiply(Matmul matmul) override {
-    at::ScalarType type = matmul.output.scalar_type();
-    if (getMatmulType(type) == type)
-      return computeOnHost(std::move(matmul));
-    lendWideMatrices(
-        {matmul.lhs, matmul.rhs, matmul.output}, [&](at::TensorList wide) {
-          const at::Tensor &sum = wide[2];
-          computeOnHost({wide[0].copy_(matmul.lhs), wide[1].copy_(matmul.rhs),
-                         matmul.addend.defined() ? sum.copy_(matmul.addend)
-                                                 : at::Tensor(),
-                         sum});
-          matmul.output.copy_(sum);
-        });
-  }
+  void multiply(Matmul matmul) override { multiplyOnHost(std::move(matmul)); }
 
   void attend(const Attention &attention) override {
     runHostAttention(attention);

@@ -1,8 +1,6 @@
 // Calls libtorch's flash kernels part by part, which bounds their temporaries.
 
-#include "runtime/cpu/HostAttention.h"
-
-#include "runtime/cpu/Widening.h"
+#include "runtime/cpu/HostActions.h"
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>

@@ -3,9 +3,13 @@
 // of almost 1 MB for each shape, and batches come in many. So the side that
 // counts tokens is cut into pieces of a few lengths.
 
-#include "runtime/cpu/HostMatmul.h"
+#include "runtime/cpu/Arena.h"
+#include "runtime/cpu/HostActions.h"
+#include "runtime/cpu/HostCode.h"
+#include "runtime/program/ArenaPlanner.h"
 
 #include <ATen/Context.h>
+#include <ATen/ops/from_blob.h>
 
 #include <bit>
 #include <mutex>
@@ -93,6 +97,59 @@ void computeOnHost(Matmul matmul) {
                  adds || (!byRows && start > 0) ? sum : at::Tensor(), sum};
     whole ? computePiece(std::move(piece)) : piece.compute();
   }
+}
+
+at::ScalarType getMatmulType(at::ScalarType type) {
+  static const bool kNoBFloat16 =
+      lacksHostFeature("avx512bf16") || lacksHostFeature("bf16");
+  static const bool kNoHalf =
+      lacksHostFeature("avx512fp16") || lacksHostFeature("fullfp16");
+  bool emulated =
+      (type == at::kBFloat16 && kNoBFloat16) || (type == at::kHalf && kNoHalf);
+  return emulated ? at::kFloat : type;
+}
+
+static int64_t countWideBytes(const at::Tensor &tensor) {
+  int64_t bytes = tensor.numel() * int64_t{sizeof(float)};
+  return (bytes + kArenaAlignment - 1) / kArenaAlignment * kArenaAlignment;
+}
+
+/// Calls `body` with an uninitialised f32 matrix, or batch of them, for each of
+/// `like`: of its shape, and transposed if it is. They lie in an arena of their
+/// own.
+static void lendWideMatrices(at::TensorList like,
+                             const std::function<void(at::TensorList)> &body) {
+  // Never destroyed, as the shared arena is not.
+  static auto *scratch = new Arena;
+  int64_t bytes = kArenaAlignment;
+  for (const at::Tensor &tensor : like)
+    bytes += countWideBytes(tensor);
+  scratch->lend(bytes, [&](std::byte *next) {
+    std::vector<at::Tensor> wide;
+    for (const at::Tensor &tensor : like) {
+      bool transposed = tensor.stride(-2) == 1 && tensor.stride(-1) > 1;
+      at::Tensor rows = transposed ? tensor.mT() : tensor;
+      rows = at::from_blob(next, rows.sizes(), at::kFloat);
+      wide.push_back(transposed ? rows.mT() : rows);
+      next += countWideBytes(tensor);
+    }
+    body(wide);
+  });
+}
+
+void multiplyOnHost(Matmul matmul) {
+  at::ScalarType type = matmul.output.scalar_type();
+  if (getMatmulType(type) == type)
+    return computeOnHost(std::move(matmul));
+  lendWideMatrices(
+      {matmul.lhs, matmul.rhs, matmul.output}, [&](at::TensorList wide) {
+        const at::Tensor &sum = wide[2];
+        computeOnHost(
+            {wide[0].copy_(matmul.lhs), wide[1].copy_(matmul.rhs),
+             matmul.addend.defined() ? sum.copy_(matmul.addend) : at::Tensor(),
+             sum});
+        matmul.output.copy_(sum);
+      });
 }
 
 } // namespace dsx

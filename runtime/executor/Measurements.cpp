@@ -37,12 +37,12 @@ const PlannedView &Measurements::planView(int index) {
 std::optional<std::byte *> Measurements::findMemory(int index) {
   const proto::Buffer &buffer = function.buffers(index);
   int binding = buffer.binding();
-  bool isActivationBuffer =
+  bool isMeasuredBinding =
       buffer.has_binding() && function.bindings(binding).measured();
-  if (!isActivationBuffer && !plan.measuredBuffers.contains(index))
+  if (!isMeasuredBinding && !plan.measuredBuffers.contains(index))
     return std::nullopt;
   int64_t bytes = Extents(function, getSizes()).getBufferBytes(index);
-  if (!isActivationBuffer) {
+  if (!isMeasuredBinding) {
     if (!temporaries.contains(index))
       temporaries[index] = backend.allocate(bytes);
     return temporaries[index].get();

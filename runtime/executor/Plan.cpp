@@ -5,6 +5,7 @@
 #include "runtime/executor/Exchange.h"
 #include "runtime/program/ArenaPlanner.h"
 #include "runtime/program/Error.h"
+#include "runtime/program/Names.h"
 #include "runtime/program/Sizes.h"
 #include "runtime/program/Validation.h"
 #include "runtime/transport/Mesh.h"
@@ -99,8 +100,8 @@ private:
     int64_t ranks = program.interface().mesh(collective.axis()).ranks();
     bool gathers = collective.kind() == proto::Collective::ALL_GATHER;
     bool scatters = collective.kind() == proto::Collective::REDUCE_SCATTER;
-    std::string label = concat(getCollectiveName(collective.kind()), " of ",
-                               collective.label());
+    std::string label =
+        concat(nameCollective(collective.kind()), " of ", collective.label());
 
     const PlannedView &output = plan.views[instruction.outputs(0)];
     if (isExchange(collective.kind())) {

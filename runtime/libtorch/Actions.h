@@ -33,4 +33,13 @@ void runEmbeddingGrad(const TensorTask &task);
 TensorAction prepareDispatch(const proto::Dispatch &dispatch,
                              MatmulType getMatmulType);
 
+// Sorting rows by expert, and matmuls of the sorted rows.
+
+/// The elements of a tensor of counts, on the host. Throws dsx::Error unless
+/// they are i64s, none of them negative.
+std::vector<int64_t> readCounts(const at::Tensor &counts);
+
+void runExperts(const TensorTask &task,
+                const std::function<void(Matmul)> &multiply);
+
 } // namespace dsx

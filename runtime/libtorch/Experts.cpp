@@ -1,7 +1,6 @@
 // Counts are read on the host, and each expert's matmul is a call of its own.
 
-#include "runtime/libtorch/Experts.h"
-
+#include "runtime/libtorch/Actions.h"
 #include "runtime/program/Error.h"
 #include "runtime/program/Sizes.h"
 

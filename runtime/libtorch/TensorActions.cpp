@@ -1,4 +1,4 @@
-// Copies, matrix matmuls and embeddings, written straight to their outputs.
+// Copies, matmuls and embeddings, written straight to their outputs.
 
 #include "runtime/libtorch/Actions.h"
 
@@ -67,7 +67,7 @@ Matmul readMatmul(const TensorTask &task) {
         addend.sizes() == output.sizes() &&
         addend.strides() == output.strides())
       addend = output;
-    // cuBLAS adds a vector as it writes the matmul, but first copies a matrix.
+    // cuBLAS adds a vector as it writes the product, but first copies a matrix.
     else if (rank == 2 && addend.sizes() == output.sizes() &&
              addend.stride(0) == 0 && addend.size(0) > 0)
       addend = addend[0];

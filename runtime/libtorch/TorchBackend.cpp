@@ -2,11 +2,10 @@
 
 #include "runtime/libtorch/TorchBackend.h"
 
-#include "runtime/libtorch/Experts.h"
+#include "runtime/libtorch/Actions.h"
 #include "runtime/program/Error.h"
 
 #include <ATen/ops/empty.h>
-
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
@@ -46,7 +45,7 @@ TorchBackend::prepareOnTensors(const proto::Instruction &instruction) {
       runExperts(task, [this](Matmul matmul) { multiply(std::move(matmul)); });
     };
   case proto::Instruction::kDispatch:
-    return prepareDispatch(instruction.dispatch(), productType);
+    return prepareDispatch(instruction.dispatch(), matmulType);
   default:
     fail("there is no action for this instruction");
   }

@@ -17,8 +17,8 @@ public:
   void enter(int64_t bytes, const std::function<void(std::byte *)> &body) final;
 
 protected:
-  TorchBackend(c10::Device device, MatmulType productType)
-      : device(device), productType(productType) {}
+  TorchBackend(c10::Device device, MatmulType matmulType)
+      : device(device), matmulType(matmulType) {}
 
   virtual Action prepareLaunch(const proto::Launch &launch) = 0;
   virtual void multiply(Matmul matmul) = 0;
@@ -31,7 +31,7 @@ private:
   TensorAction prepareOnTensors(const proto::Instruction &instruction);
 
   c10::Device device;
-  MatmulType productType;
+  MatmulType matmulType;
   std::vector<at::Tensor> literals;
 };
 

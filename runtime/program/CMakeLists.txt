@@ -25,7 +25,7 @@ foreach(name Options Program)
 endforeach()
 
 add_library(dsx_program STATIC
-  ${generated} ArenaPlanner.cpp Checksum.cpp MemoryUsage.cpp OpCost.cpp
+  ${generated} ArenaPlanner.cpp MemoryUsage.cpp OpCost.cpp
   ElementBytes.cpp InputFile.cpp Json.cpp Names.cpp ProgramFile.cpp Sizes.cpp
   Target.cpp Units.cpp ModuleUsage.cpp Validation.cpp)
 # The generated files use the same static names.

@@ -138,14 +138,13 @@ private:
         spans.try_emplace(step.micro_batch(), position, 0)
             .first->second.second = position;
     }
-    int64_t most = 0;
-    for (const auto &[batch, span] : spans)
-      most = std::max<int64_t>(
-          most, std::ranges::count_if(spans, [&](const auto &other) {
-            return other.second.first <= span.first &&
-                   span.first <= other.second.second;
-          }));
-    return most;
+    std::vector<int64_t> held(steps.size() + 1);
+    for (const auto &[batch, span] : spans) {
+      ++held[span.first];
+      --held[span.second + 1];
+    }
+    std::partial_sum(held.begin(), held.end(), held.begin());
+    return std::ranges::max(held);
   }
 
   void countBindings(bool accumulates) {

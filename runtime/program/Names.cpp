@@ -15,14 +15,17 @@ static std::string toLower(std::string name) {
   return name;
 }
 
+std::string nameCollective(proto::Collective::Kind kind) {
+  return toLower(proto::Collective::Kind_Name(kind));
+}
+
 std::string nameAction(const proto::Instruction &instruction) {
   if (instruction.has_launch())
     return instruction.launch().symbol();
   if (instruction.has_dispatch())
     return instruction.dispatch().op();
   if (instruction.has_collective())
-    return toLower(
-        proto::Collective::Kind_Name(instruction.collective().kind()));
+    return nameCollective(instruction.collective().kind());
   if (instruction.has_experts())
     return toLower(proto::Experts::Kind_Name(instruction.experts().kind()));
   if (instruction.has_wait())

@@ -8,6 +8,9 @@
 
 namespace dsx {
 
+/// Such as "all_gather".
+std::string nameCollective(proto::Collective::Kind kind);
+
 /// One word, such as "matmul", "all_gather" or a kernel's symbol.
 std::string nameAction(const proto::Instruction &instruction);
 

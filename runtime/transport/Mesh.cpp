@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 
 namespace dsx {
 namespace {
@@ -44,13 +43,6 @@ std::string describeMismatch(const std::vector<Header> &headers,
 
 } // namespace
 
-std::string getCollectiveName(proto::Collective::Kind kind) {
-  std::string name = proto::Collective::Kind_Name(kind);
-  for (char &letter : name)
-    letter = static_cast<char>(std::tolower(letter));
-  return name;
-}
-
 uint64_t hashTransfer(const Transfer &transfer, int axis, uint64_t before) {
   std::array<int64_t, 4> facts{transfer.kind, transfer.type, transfer.elements,
                                axis};
@@ -73,7 +65,7 @@ Transport &Mesh::getAxis(int axis) const {
     return *hosts;
   if (axis == kWorld)
     return *world;
-  if (axis < 0 || axis >= getAxisCount())
+  if (axis < 0 || axis >= std::ssize(axes))
     fail("there is no mesh axis ", axis, ": the mesh has ", axes.size());
   if (!axes[axis])
     fail("this rank has no part in mesh axis ", axis);

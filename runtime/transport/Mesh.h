@@ -11,9 +11,6 @@
 
 namespace dsx {
 
-/// Such as "all_gather".
-std::string getCollectiveName(proto::Collective::Kind kind);
-
 /// Folds what all ranks must agree on about `transfer` into a hash.
 uint64_t hashTransfer(const Transfer &transfer, int axis, uint64_t before);
 
@@ -48,7 +45,6 @@ public:
   void setAxes(std::vector<std::shared_ptr<Transport>> transports) {
     axes = std::move(transports);
   }
-  int getAxisCount() const { return static_cast<int>(axes.size()); }
   Transport &getAxis(int axis) const;
 
   /// Returns once all ranks have made the same call. If they differ it throws

@@ -1,7 +1,7 @@
 // Pipeline schedules have their published idle times and memory, and never
 // deadlock; schedules that would are refused.
 
-#include "passes/pipeline/Schedules.h"
+#include "passes/pipeline/Schedule.h"
 
 #include <gmock/gmock.h>
 
@@ -39,14 +39,24 @@ void forFullPipelines(const std::function<void(int ranks, int count)> &body) {
     }
 }
 
+/// Idle over busy time, of all ranks together.
+double findBubble(const Simulation &simulation) {
+  double busy = 0, idle = 0;
+  for (const RankUsage &rank : simulation.ranks) {
+    busy += rank.busy;
+    idle += simulation.duration - rank.busy;
+  }
+  return idle / busy;
+}
+
 int64_t findPeak(const Simulation &simulation) {
-  return std::ranges::max(simulation.ranks, {}, &RankUsage::peakBytes)
-      .peakBytes;
+  return std::ranges::max(simulation.ranks, {}, &RankUsage::mostInFlight)
+      .mostInFlight;
 }
 
 } // namespace
 
-TEST(Schedule, IdleOverBusyTimeIsThePublishedOne) {
+TEST(Schedule, TheBubbleIsThePublishedOne) {
   forFullPipelines([](int ranks, int count) {
     double bubble = (ranks - 1.0) / count;
     // ZB-H1 idles for F + B - W where the others do for F + B + W.
@@ -54,8 +64,8 @@ TEST(Schedule, IdleOverBusyTimeIsThePublishedOne) {
                                   {OneFOneB, bubble},
                                   {Interleaved, bubble / 2},
                                   {ZeroBubble, bubble / 3}}) {
-      double idle = Case(kind, ranks, count).run().getIdleShare();
-      EXPECT_NEAR(idle / (1 - idle), expected, 1e-9) << static_cast<int>(kind);
+      EXPECT_NEAR(findBubble(Case(kind, ranks, count).run()), expected, 1e-9)
+          << static_cast<int>(kind);
     }
   });
 }
@@ -78,7 +88,7 @@ TEST(Schedule, OnlyGPipeHoldsMoreAsMicroBatchesGrow) {
     EXPECT_EQ(findPeak(Case(Interleaved, ranks, count).run()), 3 * ranks - 1);
     Simulation steady = Case(OneFOneB, ranks, count).run();
     for (int rank = 0; rank < ranks; ++rank)
-      EXPECT_EQ(steady.ranks[rank].peakBytes, ranks - rank);
+      EXPECT_EQ(steady.ranks[rank].mostInFlight, ranks - rank);
   });
 }
 
@@ -111,7 +121,7 @@ TEST(Schedule, SendsTakeTime) {
   EXPECT_EQ(Case(OneFOneB, 3, 1, {.send = 0.5}).run().duration, 9 + 2);
 }
 
-TEST(Simulator, RefusesATableWithTwoSendsSwapped) {
+TEST(Simulator, RefusesAScheduleWithTwoSendsSwapped) {
   auto isSend = [](const Step &step) { return step.kind == Step::Kind::Send; };
   for (ScheduleKind kind : kKinds) {
     Case swapped(kind, 3, 6);

@@ -3,7 +3,7 @@
 
 #include "runtime/cpu/Arena.h"
 #include "runtime/cpu/CpuBackend.h"
-#include "runtime/cpu/HostMatmul.h"
+#include "runtime/cpu/HostActions.h"
 #include "test/runtime/Devices.h"
 
 #include <ATen/Parallel.h>

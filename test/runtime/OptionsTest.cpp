@@ -3,7 +3,6 @@
 
 #include "options/Checks.h"
 #include "options/Fields.h"
-#include "options/Limits.h"
 #include "options/ScheduleKind.h"
 #include "runtime/program/Sizes.h"
 #include "runtime/program/Units.h"

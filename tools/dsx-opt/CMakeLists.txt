@@ -1,5 +1,5 @@
 add_executable(dsx-opt
-  DsxOpt.cpp Emit.cpp Flags.cpp Planning.cpp UnusedLlvm.cpp)
+  DsxOpt.cpp Flags.cpp Planning.cpp UnusedLlvm.cpp)
 target_link_libraries(dsx-opt PRIVATE
   dsx_planner dsx_passes dsx_codegen dsx_dialect dsx_options dsx_program
   dsx_mlir_libraries)

@@ -1,14 +1,17 @@
 // dsx-opt: mlir-opt with the dsx dialect, whose default is the whole pipeline.
 
-#include "codegen/host/HostCompiler.h"
+#include "codegen/Listing.h"
+#include "codegen/ProgramWriter.h"
+#include "codegen/gpu/GpuTarget.h"
+#include "codegen/host/HostTarget.h"
+#include "codegen/kernel/Lowering.h"
 #include "dialect/Limits.h"
 #include "dialect/Types.h"
 #include "planner/Outline.h"
 #include "runtime/program/Error.h"
 #include "runtime/program/InputFile.h"
-#include "tools/dsx-opt/Emit.h"
+#include "runtime/program/ProgramFile.h"
 #include "tools/dsx-opt/Flags.h"
-#include "tools/dsx-opt/Planning.h"
 
 #include "mlir/Bytecode/BytecodeReader.h"
 #include "mlir/Pass/Pass.h"
@@ -18,14 +21,16 @@
 #include "llvm/Support/InitLLVM.h"
 #include "llvm/Support/MemoryBuffer.h"
 
+using namespace dsx;
 using namespace mlir;
 
 namespace {
 
 namespace cl = llvm::cl;
 
-using dsx::fail;
-using dsx::Output;
+/// The first two are IR, the last is the planner's, and the others need
+/// codegen.
+enum class Output : uint8_t { Ir, Fused, Listing, Report, Ptx, Program, Plan };
 
 cl::OptionCategory category("dsx output");
 cl::opt<Output> emit(
@@ -49,19 +54,71 @@ cl::opt<std::string> libdevice(
 cl::opt<bool> hostId("host-id", cl::cat(category),
                      cl::desc("Print the host that kernels are compiled for"));
 
+/// Writes the module's program to `out`, whole or as the text that `output`
+/// names, and leaves the module empty. A report is for the sizes `hints`. As a
+/// pass, codegen shares mlir-opt's diagnostics and timing.
+class EmitPass : public PassWrapper<EmitPass, OperationPass<ModuleOp>> {
+public:
+  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(EmitPass)
+
+  EmitPass(llvm::raw_ostream &out, Output output, CodegenOptions options,
+           ArrayRef<int64_t> hints)
+      : out(out), output(output), options(std::move(options)), hints(hints) {}
+
+  StringRef getName() const override { return "Emit"; }
+
+  void getDependentDialects(DialectRegistry &registry) const override {
+    registerKernelDialects(registry);
+    if (options.target.kind != Target::Kind::Cpu)
+      registerGpuDialects(registry);
+  }
+
+  void runOnOperation() override {
+    std::optional<proto::Program> program =
+        writeProgram(getOperation(), options);
+    if (!program)
+      return signalPassFailure();
+    if (output == Output::Listing)
+      printListing(*program, out);
+    else if (output == Output::Report)
+      report(*program);
+    else if (output == Output::Ptx)
+      out << program->ptx();
+    else
+      out << encodeProgram(*program);
+    // mlir-opt goes on to verify and print the module, which nobody reads.
+    getOperation().getBody()->clear();
+  }
+
+private:
+  void report(const proto::Program &program) {
+    try {
+      printReport(program, completeSymbols(program, hints), out);
+    } catch (const dsx::Error &error) {
+      emitError(getOperation().getLoc(), error.what());
+      signalPassFailure();
+    }
+  }
+
+  llvm::raw_ostream &out;
+  Output output;
+  CodegenOptions options;
+  std::vector<int64_t> hints;
+};
+
 /// Null after an error that it has printed.
 std::unique_ptr<llvm::MemoryBuffer> readModel(const std::string &path) {
   auto input = llvm::MemoryBuffer::getMemBufferCopy(
-      dsx::readInputFile(path, {dsx::limits::fileBytes,
-                                "a model's file holds no weights, so write it "
-                                "with dsx.export, or compile it in parts"}),
+      readInputFile(path, {limits::fileBytes,
+                           "a model's file holds no weights, so write it "
+                           "with dsx.export, or compile it in parts"}),
       path == "-" ? "<stdin>" : path);
   // MLIR's reader of bytecode trusts its input, and no limit can be checked.
   if (isBytecode(*input))
     fail(input->getBufferIdentifier().str(),
          " is MLIR bytecode, which dsx does not read; pass the text that "
          "dsx.export writes");
-  if (auto excess = dsx::limits::findExcess(input->getBuffer())) {
+  if (auto excess = limits::findExcess(input->getBuffer())) {
     llvm::errs() << input->getBufferIdentifier() << ":" << *excess << "\n";
     return nullptr;
   }
@@ -71,14 +128,14 @@ std::unique_ptr<llvm::MemoryBuffer> readModel(const std::string &path) {
 /// Nothing after an error that MLIR has printed.
 std::optional<std::string> compile(std::unique_ptr<llvm::MemoryBuffer> input,
                                    DialectRegistry &registry,
-                                   const dsx::proto::Options &options,
+                                   const proto::Options &options,
                                    bool wantsPipeline) {
-  dsx::Target target = dsx::parseTarget(options).value_or(dsx::Target());
-  if (emit == Output::Ptx && target.kind != dsx::Target::Kind::Cuda)
+  Target target = parseTarget(options).value_or(Target());
+  if (emit == Output::Ptx && target.kind != Target::Kind::Cuda)
     fail("--emit=ptx needs a GPU to compile for, as in --target cuda:sm_90");
-  dsx::PipelineOptions pipeline{options, dsx::makeMeasure(target),
-                                emit == Output::Ir ? "overlap" : "fuse",
-                                dsx::getDumpDir()};
+  PipelineOptions pipeline{options, makeMeasure(target),
+                           emit == Output::Ir ? "overlap" : "fuse",
+                           getDumpDir()};
   std::string result;
   llvm::raw_string_ostream out(result);
 
@@ -93,11 +150,11 @@ std::optional<std::string> compile(std::unique_ptr<llvm::MemoryBuffer> input,
       return failure();
     // Passes named by their flags run alone, unless a dsx flag asks for more.
     if (wantsPipeline || (manager.empty() && !verifyOnly))
-      dsx::buildPipeline(manager, pipeline);
+      buildPipeline(manager, pipeline);
     if (generates)
-      manager.addPass(dsx::createEmitPass(out, emit,
-                                          {target, kernelCache, libdevice},
-                                          dsx::getBatchSizes(options)));
+      manager.addPass(std::make_unique<EmitPass>(
+          out, emit, CodegenOptions{target, kernelCache, libdevice},
+          getBatchSizes(options)));
     return success();
   });
   if (failed(MlirOptMain(generates ? llvm::nulls() : out, std::move(input),
@@ -109,26 +166,25 @@ std::optional<std::string> compile(std::unique_ptr<llvm::MemoryBuffer> input,
 std::optional<std::string> produce(const std::string &inputPath,
                                    DialectRegistry &registry) {
   if (hostId)
-    return dsx::getHostId() + "\n";
-  if (std::optional<std::string> cluster = dsx::showCluster())
+    return getHostId() + "\n";
+  if (std::optional<std::string> cluster = showCluster())
     return cluster;
-  dsx::proto::Options options = dsx::readOptionFlags();
-  bool plans = dsx::wantsPlanner(emit == Output::Plan);
+  proto::Options options = readOptionFlags();
+  bool plans = wantsPlanner(emit == Output::Plan);
   if (!plans) {
-    dsx::completeOptions(options);
-    dsx::completeRates(options);
+    completeOptions(options);
+    completeRates(options);
   }
-  bool wantsPipeline =
-      plans || dsx::hasOptionFlags() || emit.getNumOccurrences();
+  bool wantsPipeline = plans || hasOptionFlags() || emit.getNumOccurrences();
   if (verifyOnly && wantsPipeline)
     fail("--verify-only compiles nothing, so it takes no other dsx flag");
   std::unique_ptr<llvm::MemoryBuffer> input = readModel(inputPath);
   if (!input)
     return std::nullopt;
   if (emit == Output::Plan)
-    return dsx::writePlans(*input, registry, options, dsx::getDumpDir());
+    return writePlans(*input, registry, options, getDumpDir());
   if (plans)
-    options = dsx::chooseOptions(*input, registry, options);
+    options = chooseOptions(*input, registry, options);
   return compile(std::move(input), registry, options, wantsPipeline);
 }
 
@@ -152,12 +208,12 @@ int main(int argc, char **argv) {
                         "it with the input file.\n");
   cl::SetVersionPrinter(
       [](llvm::raw_ostream &out) { out << "dsx-opt " DSX_VERSION "\n"; });
-  dsx::registerPasses();
-  dsx::registerOptionFlags();
+  registerPasses();
+  registerOptionFlags();
   DialectRegistry registry;
-  registry.insert<dsx::DsxDialect>();
+  registry.insert<DsxDialect>();
   // Messages name the source line and the types; a dump of the op adds noise.
-  registry.addExtension(+[](MLIRContext *context, dsx::DsxDialect *) {
+  registry.addExtension(+[](MLIRContext *context, DsxDialect *) {
     context->printOpOnDiagnostic(false);
   });
 

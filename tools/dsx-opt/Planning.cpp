@@ -1,11 +1,10 @@
 // The planner works on a copy of the input in a context of its own.
 
-#include "tools/dsx-opt/Planning.h"
-
 #include "options/Effects.h"
-#include "planner/ClusterFile.h"
-#include "planner/PlanJson.h"
+#include "planner/Cluster.h"
+#include "planner/Planner.h"
 #include "runtime/program/Error.h"
+#include "tools/dsx-opt/Flags.h"
 
 #include "mlir/Parser/Parser.h"
 #include "llvm/Support/CommandLine.h"

@@ -167,25 +167,25 @@ dsx.pipeline {schedule = "1f1b", ranks = array<i64: 0, 1>, starts = ["a"]}
 
 // -----
 
-// expected-error @+1 {{needs 4 times and a size for each stage}}
+// expected-error @+1 {{needs 4 times for each stage}}
 dsx.pipeline {fixed, schedule = "1f1b", ranks = array<i64: 0, 1>, starts = ["a", "b"]}
 
 // -----
 
 // expected-error @+1 {{must follow a dsx.pipeline that has its rank}}
-dsx.schedule {rank = 0, idle_percent = 0, peak_bytes = 0, timeline = "", steps = "F0.0"}
+dsx.schedule {rank = 0, idle_percent = 0, timeline = "", steps = "F0.0"}
 
 // -----
 
 dsx.pipeline {schedule = "1f1b", ranks = array<i64: 0, 1>, starts = ["a", "b"]}
 // expected-error @+1 {{needs steps such as}}
-dsx.schedule {rank = 0, idle_percent = 0, peak_bytes = 0, timeline = "", steps = "F0"}
+dsx.schedule {rank = 0, idle_percent = 0, timeline = "", steps = "F0"}
 
 // -----
 
 dsx.pipeline {schedule = "1f1b", ranks = array<i64: 0, 1>, starts = ["a", "b"]}
 // expected-error @+1 {{has no stage for >F1.0}}
-dsx.schedule {rank = 1, idle_percent = 0, peak_bytes = 0, timeline = "", steps = ">F1.0"}
+dsx.schedule {rank = 1, idle_percent = 0, timeline = "", steps = ">F1.0"}
 
 // -----
 

@@ -1,10 +1,10 @@
 // RUN: dsx-opt --dsx-verify-pipeline --split-input-file --verify-diagnostics %s
 
-// A sound table.
+// A sound schedule.
 dsx.pipeline {schedule = "1f1b", ranks = array<i64: 0, 1>, starts = ["a", "b"]}
-dsx.schedule {rank = 0, idle_percent = 0, peak_bytes = 0, timeline = "",
+dsx.schedule {rank = 0, idle_percent = 0, timeline = "",
               steps = "F0.0 >F0.0 F0.1 >F0.1 <B1.0 B0.0 <B1.1 B0.1"}
-dsx.schedule {rank = 1, idle_percent = 0, peak_bytes = 0, timeline = "",
+dsx.schedule {rank = 1, idle_percent = 0, timeline = "",
               steps = "<F0.0 F1.0 <F0.1 B1.0 >B1.0 F1.1 B1.1 >B1.1"}
 
 // -----
@@ -12,9 +12,9 @@ dsx.schedule {rank = 1, idle_percent = 0, peak_bytes = 0, timeline = "",
 // The same with two sends swapped.
 // expected-error @+1 {{rank 0 would send the forward of stage 0 on micro-batch 1 where rank 1 expects}}
 dsx.pipeline {schedule = "1f1b", ranks = array<i64: 0, 1>, starts = ["a", "b"]}
-dsx.schedule {rank = 0, idle_percent = 0, peak_bytes = 0, timeline = "",
+dsx.schedule {rank = 0, idle_percent = 0, timeline = "",
               steps = "F0.0 F0.1 >F0.1 >F0.0 <B1.0 B0.0 <B1.1 B0.1"}
-dsx.schedule {rank = 1, idle_percent = 0, peak_bytes = 0, timeline = "",
+dsx.schedule {rank = 1, idle_percent = 0, timeline = "",
               steps = "<F0.0 F1.0 <F0.1 B1.0 >B1.0 F1.1 B1.1 >B1.1"}
 
 // -----
@@ -22,9 +22,9 @@ dsx.schedule {rank = 1, idle_percent = 0, peak_bytes = 0, timeline = "",
 // Both ranks send at once, which ends only if sends do not block.
 // expected-error @+1 {{the schedule deadlocks}}
 dsx.pipeline {schedule = "1f1b", ranks = array<i64: 0, 1>, starts = ["a", "b"]}
-dsx.schedule {rank = 0, idle_percent = 0, peak_bytes = 0, timeline = "",
+dsx.schedule {rank = 0, idle_percent = 0, timeline = "",
               steps = "F0.0 >F0.0 F0.1 >F0.1 <B1.0 B0.0 <B1.1 B0.1"}
-dsx.schedule {rank = 1, idle_percent = 0, peak_bytes = 0, timeline = "",
+dsx.schedule {rank = 1, idle_percent = 0, timeline = "",
               steps = "<F0.0 F1.0 B1.0 >B1.0 <F0.1 F1.1 B1.1 >B1.1"}
 
 // -----

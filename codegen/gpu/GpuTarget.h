@@ -1,12 +1,17 @@
-// Compiles GPU kernels to PTX, which needs no GPU.
+// Maps fusions onto a GPU's blocks and threads, and compiles them to PTX, which
+// needs no GPU. Tests can also run them on the host as they are mapped.
 
 #pragma once
 
 #include "codegen/kernel/KernelFunction.h"
+#include "codegen/kernel/LoopNest.h"
 
 #include "llvm/Support/Error.h"
 
 namespace dsx {
+
+/// One kernel, or two that run in turn and share their scratch memory.
+std::vector<Kernel> buildGpuKernels(FusionOp fusion, const LoopNest &nest);
 
 /// The dialects that GPU kernels need beyond the host's, and their
 /// translations.
@@ -18,5 +23,9 @@ void registerGpuDialects(mlir::DialectRegistry &registry);
 llvm::Expected<std::string> compileToPtx(llvm::ArrayRef<Kernel *> kernels,
                                          llvm::StringRef chip,
                                          llvm::StringRef libdevice);
+
+/// Makes `kernel` a host kernel whose work items are its blocks. The ops of the
+/// gpu dialect become calls that test/gpu/Simulator.cpp answers.
+void prepareForSimulation(Kernel &kernel);
 
 } // namespace dsx
