@@ -4,9 +4,11 @@ add_library(dsx_schedules STATIC
 
 dsx_compiler_library(dsx_passes
   Pipeline.cpp
+  RecordedOptions.cpp
   analysis/Costs.cpp
   analysis/GradientFlow.cpp
   analysis/Liveness.cpp
+  analysis/MinCut.cpp
   simplify/InlineBlocks.cpp
   simplify/RecognizeAttention.cpp
   simplify/SetPrecision.cpp

@@ -9,17 +9,17 @@ import pytest
 import torch
 
 import dsx
+from dsx.native import runtime
 from dsx.state.sharded import ShardedTensor
 
-_NEEDED = r"needs at least ([\d.]+)MiB"
+_NEEDED = r"needs at least ([\d.]+ \w+):"
 
 
 def find_least_budget(model, run, **options):
     """In bytes, as the refusal of a smaller one gives it to the neediest rank."""
     with pytest.raises(dsx.Error, match=_NEEDED) as refusal:
         run(dsx.compile(copy.deepcopy(model), memory_budget=1, **options))
-    mebibytes = float(re.search(_NEEDED, str(refusal.value))[1])
-    return agree_on_most(int(mebibytes * 2**20) + 1)
+    return agree_on_most(runtime.parse_bytes(re.search(_NEEDED, str(refusal.value))[1]))
 
 
 def agree_on_most(count):

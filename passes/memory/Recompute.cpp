@@ -6,120 +6,14 @@
 #include "dialect/Builder.h"
 #include "passes/analysis/Costs.h"
 #include "passes/analysis/Liveness.h"
+#include "passes/analysis/MinCut.h"
 
 #include "mlir/IR/IRMapping.h"
-
-#include <algorithm>
-#include <limits>
-#include <vector>
 
 using namespace mlir;
 
 namespace dsx {
 namespace {
-
-/// Finds a minimum cut by Dinic's algorithm, without recursion: paths are as
-/// long as a model is deep.
-class FlowNetwork {
-public:
-  static constexpr size_t source = 0, sink = 1;
-  static constexpr int64_t unlimited = std::numeric_limits<int64_t>::max() / 2;
-
-  size_t addNode();
-  void addEdge(size_t from, size_t to, int64_t capacity);
-
-  /// For each node, whether it is on the sink's side of the minimum cut that
-  /// lies nearest the sink. Some cut must be finite.
-  std::vector<bool> findSinkSide();
-
-private:
-  /// Edges come in pairs: `index ^ 1` is the reverse of `index`.
-  struct Edge {
-    size_t to;
-    int64_t room;
-  };
-
-  /// Each node's distance from the sink over edges with room, or -1.
-  std::vector<int> measureDistances() const;
-  /// Fills all shortest paths from the source to the sink.
-  void pushFlow(const std::vector<int> &distances);
-
-  std::vector<Edge> edges;
-  std::vector<std::vector<size_t>> outgoing{2};
-};
-
-size_t FlowNetwork::addNode() {
-  outgoing.emplace_back();
-  return outgoing.size() - 1;
-}
-
-void FlowNetwork::addEdge(size_t from, size_t to, int64_t capacity) {
-  outgoing[from].push_back(edges.size());
-  edges.push_back({to, capacity});
-  outgoing[to].push_back(edges.size());
-  edges.push_back({from, 0});
-}
-
-std::vector<int> FlowNetwork::measureDistances() const {
-  std::vector<int> distances(outgoing.size(), -1);
-  distances[sink] = 0;
-  std::vector<size_t> queue{sink};
-  for (size_t head = 0; head < queue.size(); ++head) {
-    size_t node = queue[head];
-    for (size_t index : outgoing[node]) {
-      size_t from = edges[index].to;
-      if (edges[index ^ 1].room == 0 || distances[from] >= 0)
-        continue;
-      distances[from] = distances[node] + 1;
-      queue.push_back(from);
-    }
-  }
-  return distances;
-}
-
-void FlowNetwork::pushFlow(const std::vector<int> &distances) {
-  // For each node, the first of its edges that is not known to be a dead end.
-  std::vector<size_t> next(outgoing.size(), 0);
-  std::vector<size_t> path;
-  while (true) {
-    size_t node = path.empty() ? source : edges[path.back()].to;
-    if (node == sink) {
-      int64_t flow = unlimited;
-      for (size_t index : path)
-        flow = std::min(flow, edges[index].room);
-      for (size_t index : path) {
-        edges[index].room -= flow;
-        edges[index ^ 1].room += flow;
-      }
-      path.clear();
-    } else if (next[node] < outgoing[node].size()) {
-      size_t index = outgoing[node][next[node]];
-      if (edges[index].room > 0 &&
-          distances[edges[index].to] == distances[node] - 1)
-        path.push_back(index);
-      else
-        ++next[node];
-    } else if (path.empty()) {
-      return;
-    } else {
-      ++next[edges[path.back() ^ 1].to];
-      path.pop_back();
-    }
-  }
-}
-
-std::vector<bool> FlowNetwork::findSinkSide() {
-  std::vector<int> distances = measureDistances();
-  while (distances[source] >= 0) {
-    pushFlow(distances);
-    distances = measureDistances();
-  }
-  std::vector<bool> sinkSide;
-  sinkSide.reserve(distances.size());
-  for (int distance : distances)
-    sinkSide.push_back(distance >= 0);
-  return sinkSide;
-}
 
 /// The values of the forward to save, in order. Each value is an edge as wide
 /// as its bytes, on paths from what cannot be recomputed to the backward. An op

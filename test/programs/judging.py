@@ -5,12 +5,13 @@ import traceback
 from typing import NamedTuple
 
 import dsx
+from dsx.native import runtime
 from launch import launch
 from programs.layers import Attention
 from programs.network import MODEL_SETTINGS, fill
 from programs.training import TIMEOUT, train
 
-_LEAST_BUDGET = re.compile(r"needs at least ([\d.]+)MiB")
+_LEAST_BUDGET = re.compile(r"needs at least ([\d.]+ \w+):")
 
 
 class Outcome(NamedTuple):
@@ -88,8 +89,10 @@ def _launch(cases):
 
 def _raise_budget(case, outcome):
     """The case with the budget that its refusal asks for, if that is any more."""
-    asked = [float(each) for each in _LEAST_BUDGET.findall(outcome.detail)]
-    least = int(max(asked, default=0) * 2**20) + 1
+    asked = [
+        runtime.parse_bytes(each) for each in _LEAST_BUDGET.findall(outcome.detail)
+    ]
+    least = max(asked, default=1)
     if least > case["options"].get("memory_budget", least):
         return {**case, "options": {**case["options"], "memory_budget": least}}
     return None

@@ -18,7 +18,7 @@
 // STAGES:      Pipeline, as simulated
 // STAGES:      rank 0 F{{.*}}B{{.*}}W
 // STAGES-NEXT: rank 1 ...{{.*}}F{{.*}}B{{.*}}W
-// STAGES-NEXT: rank 0 idle {{[0-9]+}}%, peak {{.*}} MiB, stage 0 from first
+// STAGES-NEXT: rank 0 idle {{[0-9]+}}%, peak {{.*}}iB, stage 0 from first
 // STAGES:      Modules, on a rank that holds them, for one micro-batch of s0=32:
 // STAGES-NEXT: module parameters FLOPs state saved
 // STAGES-NEXT: first 16.38 k 2.097 M 128 KiB
