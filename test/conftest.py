@@ -31,5 +31,8 @@ def pytest_runtest_makereport():
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("DSX_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        # The workers of pytest-xdist have their folders side by side, and share it.
+        own = tmp_path_factory.getbasetemp()
+        run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+        patch.setenv("DSX_CACHE_DIR", str(run / "cache"))
         yield

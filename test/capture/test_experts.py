@@ -63,6 +63,7 @@ def test_one_graph_serves_all_shapes(name, padded, verify):
     verify(inference)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [

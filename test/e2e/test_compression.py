@@ -201,6 +201,7 @@ def copy_in_host():
     assert list_axes(model, "backward") == {"dp%2"}
 
 
+@pytest.mark.full
 def test_a_host_copy_keeps_the_backward_gathers_inside_hosts():
     launch(4, copy_in_host)
 

@@ -46,6 +46,7 @@ def read_losses(run):
     return float(found[1]), float(found[2])
 
 
+@pytest.mark.full
 def test_finetune_trains_from_scratch_without_a_hub(tmp_path):
     (tmp_path / "text.txt").write_text("the quick brown fox. " * 99, encoding="utf-16")
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
@@ -142,6 +143,7 @@ def test_the_resuming_example_survives_a_kill_and_a_change_of_size(tmp_path):
     assert read_steps(output) == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.full
 def test_the_hook_example_learns(tmp_path):
     run = run_script(EXAMPLES / "top_k.py", tmp_path)
     assert run.returncode == 0, run.stderr

@@ -63,6 +63,7 @@ def _simulate_sweeps(dtype):
     return simulate(Function(sweep_every_way))
 
 
+@pytest.mark.full
 @settings(max_examples=8, deadline=None, derandomize=True, database=None)
 @given(
     shape=st.tuples(st.integers(2, 4), st.integers(2, 9), st.integers(2, 300)),
@@ -98,6 +99,7 @@ class Reductions(torch.nn.Module):
         return x.softmax(-1), x.amax(0), x.sum(0), (x > 1).any(0), (x > 0).sum()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("width", [37, 136, 1032])
 def test_rows_and_columns(simulator, width, dtype):

@@ -263,6 +263,7 @@ def train_large_eagerly(folder, layers):
 
 
 @full
+@pytest.mark.alone
 def test_tinyllama_trains_in_two_gigabytes(tmp_path):
     """It needs 22 GB of disk, and the oracle 19 GB of memory."""
     results = launch(2, train_large, tmp_path, 22, timeout=1500, fork=False)

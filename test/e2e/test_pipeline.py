@@ -110,6 +110,7 @@ def test_matches_eager(name, schedule, ranks, pp, zero):
     train_and_compare(name, ranks, pp=pp, schedule=schedule, zero=zero)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "schedule"),
     [("gpt2", "1f1b"), pytest.param("t5", "zb", marks=pytest.mark.full)],
@@ -187,6 +188,7 @@ def measure_steps(choices):
     return results
 
 
+@pytest.mark.full
 def test_the_budget_decides_how_often_zero_communicates():
     budgets = [{}, {"memory_budget": "1GiB"}, {"memory_budget": "3.0MiB"}]
     choices = [{"zero": 3, **budget} for budget in budgets]
@@ -219,6 +221,7 @@ def measure_growth(schedule):
     return (peaks[-1] - peaks[-2]) / frame
 
 
+@pytest.mark.full
 def test_peak_memory_under_1f1b_does_not_grow_with_the_micro_batches():
     assert max(launch(2, measure_growth, "1f1b")) < 0.5
     assert min(launch(2, measure_growth, "gpipe")) > 11

@@ -97,6 +97,7 @@ def train_tangles(seeds):
             raise
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "seeds",
     [

@@ -84,6 +84,7 @@ def hold_gradients_back(options):
     assert_gradients_match(model, oracle)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("ranks", "options"), [(2, {}), (4, {"zero": 2})])
 def test_no_sync_and_accumulation(ranks, options):
     launch(ranks, hold_gradients_back, options)
@@ -150,6 +151,7 @@ def drop_out(options):
         return {name: p.grad for name, p in model.named_parameters()}
 
 
+@pytest.mark.full
 def test_dropout_draws_what_it_does_unsplit():
     (expected,) = launch(1, drop_out, {})
     assert_tensors_match(launch(3, drop_out, {"pp": 3, "schedule": "zbv"})[2], expected)
@@ -167,6 +169,7 @@ def train_in_16_bits(options):
     return losses
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("precision", "zero"), [("bf16", 3), ("fp16", 1)])
 def test_mixed_precision(precision, zero):
     (expected,) = launch(1, train_in_16_bits, {})

@@ -95,6 +95,7 @@ def take_steps(choices):
     return results
 
 
+@pytest.mark.full
 def test_gathers_move_16_bits_and_change_nothing():
     choices = [{"zero": z} for z in (0, 1, 3)] + [{"zero": 3, "memory_budget": "1GiB"}]
     weights, counts = zip(*launch(2, take_steps, choices)[0], strict=True)

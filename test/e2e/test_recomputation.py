@@ -201,6 +201,7 @@ def plan_apart():
     return dsx.explain(model).recomputed_flops
 
 
+@full
 def test_ranks_with_different_plans_agree_on_collectives():
     short, long = launch(2, plan_apart)
     assert short == 0 < long

@@ -60,6 +60,7 @@ def test_the_gan_matches_eager():
     compare("gan.py", ["generator", "critic"])
 
 
+@full
 @pytest.mark.parametrize("pp", [pytest.param(1, marks=full), 2])
 def test_dpo_with_a_frozen_reference_matches_eager(pp):
     (weights, _), _ = compare("dpo.py", ["policy", "reference"], f"--pp={pp}")

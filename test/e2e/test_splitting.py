@@ -55,6 +55,7 @@ def test_seven_heads_match_eager(name, mode, ranks):
     launch(ranks, train_each, [(name, MODES[mode](ranks), {"heads": 7})])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "heads", "groups", "mode"),
     mark(
@@ -185,6 +186,7 @@ def count_forward_collectives(folder, layers, *flags):
     return re.findall(rf"dsx\.({kinds}) ", forward)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
@@ -213,6 +215,7 @@ def measure(choices):
     return sizes
 
 
+@pytest.mark.full
 def test_a_rank_holds_its_share():
     (((weights, activations),),) = launch(1, measure, [{}])
     choices = [mode(2) for mode in MODES.values()]

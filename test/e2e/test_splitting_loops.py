@@ -69,6 +69,7 @@ def use_outputs(options):
         torch.testing.assert_close(model(**batch).logits.clone(), other(**batch).logits)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "options", [SPLITS[0], pytest.param(SPLITS[1], marks=pytest.mark.full), SPLITS[2]]
 )

@@ -153,6 +153,7 @@ def measure_a_step(choices):
     return results
 
 
+@pytest.mark.full
 def test_zero3_frees_gathered_weights_unless_the_budget_has_room():
     budgets = [{}, {"memory_budget": "1GiB"}, {"memory_budget": "5.1MiB"}]
     choices = [{"zero": 3, **budget} for budget in budgets] + [{"zero": 2}]

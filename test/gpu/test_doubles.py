@@ -185,6 +185,7 @@ def test_offloading_to_pinned_memory_matches_eager():
     assert "host's memory: optimizer, parameters, activations" in report
 
 
+@pytest.mark.full
 def test_each_mesh_axis_has_a_communicator():
     options = {"zero": 3, "shard_size": 2}
     report = on_doubles(4, checks.check_training, "decoder", options)[0]
@@ -221,11 +222,13 @@ def test_a_pipeline_with_zero3(schedule):
     on_doubles(4, checks.check_micro_batches, options)
 
 
+@pytest.mark.full
 def test_the_plain_loop_in_a_pipeline_with_tied_weights():
     report = on_doubles(3, checks.check_training, "gpt2", {"pp": 3})[0]
     assert "Transport of pp: nccl" in report
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("split", [{"zero": 3}, {"pp": 2, "schedule": "zb"}])
 def test_the_host_never_waits_within_a_step(split):
     options = {**split, "precision": "fp16"}
@@ -366,6 +369,7 @@ model(torch.ones(2, 8, device=device)).sum().backward()
 """
 
 
+@pytest.mark.full
 def test_ranks_exit_cleanly_with_work_queued():
     ranks = launch_script(2, _UNFINISHED_SCRIPT, PYTHONPATH=os.pathsep.join(sys.path))
     assert [rank.returncode for rank in ranks] == [0, 0]

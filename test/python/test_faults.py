@@ -199,6 +199,7 @@ for model in models:
 """
 
 
+@pytest.mark.full
 def test_the_survivor_exits_cleanly() -> None:
     ranks = launch_script(2, _RAISING_SCRIPT)
     assert [rank.returncode for rank in ranks] == [0, 1]
