@@ -104,9 +104,10 @@ int64_t estimateTime(FuncOp step, const CostModel &costs, bool halved) {
     if (!op.hasTrait<trait::Moves>())
       continue;
     computing += costs.getSendOverhead();
-    travelling += std::min(costs.getSendTime(op.getOperand(0)),
-                           costs.getSendTime(op.getResult(0))) -
-                  costs.getSendOverhead();
+    // An all-gather or a reduce-scatter moves all pieces but the rank's own.
+    auto [piece, whole] = std::minmax({costs.getSendTime(op.getOperand(0)),
+                                       costs.getSendTime(op.getResult(0))});
+    travelling += std::max(whole - piece, piece - costs.getSendOverhead());
   }
   return halved ? std::max(computing, travelling) : computing + travelling;
 }
