@@ -182,7 +182,7 @@ def _ask_for_level(level: int) -> dict[str, Any]:
 
 @functools.cache
 def _find_selective_level() -> int:
-    """torchtitan computes every second product of a layer again: those of the keys, of
+    """torchtitan recomputes every second matmul of a layer: those of the keys, of
     attention's output and of one side of the MLP. This level recomputes as much."""
     row = next(iter(TABLES.values()))[0]
     wanted = 2 * 32 * 4096 * (1024 + 4096 + 14336) * (row.rows or 1) * row.length

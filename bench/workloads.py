@@ -34,7 +34,7 @@ class Workload:
         return {"input_ids": tokens, "labels": tokens}
 
     def count_matmul_flops(self, model: Any, ranks: int) -> int:
-        """Of one rank's step: two for each weight and token, in three products."""
+        """Of one rank's step: two for each weight and token, in three matmuls."""
         tokens = self.rows * self.length // (ranks if self.shares_batch else 1)
         weights = sum(
             module.weight.numel()

@@ -2,6 +2,7 @@
 
 #include "planner/ParallelConfig.h"
 
+#include "options/Effects.h"
 #include "passes/memory/MemoryPlan.h"
 #include "passes/memory/Recompute.h"
 #include "runtime/program/Error.h"
@@ -24,7 +25,7 @@ void setMemory(const Job &job, const ParallelConfig &config, bool pinned,
   if (pinned && options.has_memory_budget() && options.memory_plan().empty())
     for (int64_t entry :
          {config.recomputeLevel.level, config.recomputeLevel.chunkRows,
-          int64_t{job.offloads("activations")}})
+          int64_t{offloads(job.given, "activations")}})
       options.add_memory_plan(entry);
 }
 
@@ -32,7 +33,6 @@ void setMemory(const Job &job, const ParallelConfig &config, bool pinned,
 void setLinks(const Cluster &cluster, const ParallelConfig &config,
               proto::Options &options) {
   constexpr double worthHiding = 0.25;
-  options.set_target(cluster.target);
   *options.mutable_rates() = cluster.getRates();
   if (cluster.hostRanks > 1 && cluster.hostRanks < cluster.ranks)
     options.set_host_ranks(static_cast<int32_t>(cluster.hostRanks));
@@ -48,11 +48,6 @@ void setLinks(const Cluster &cluster, const ParallelConfig &config,
 }
 
 } // namespace
-
-bool Job::offloads(std::string_view part) const {
-  return (cluster.isGpu() || given.has_offload_dir()) &&
-         std::ranges::count(given.offload(), part) > 0;
-}
 
 std::vector<int64_t> Job::getSymbols(int64_t count) const {
   std::vector<int64_t> values = symbols;

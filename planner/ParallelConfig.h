@@ -13,11 +13,9 @@ namespace dsx {
 struct Job {
   /// The values of the symbols for a micro-batch of so many rows.
   std::vector<int64_t> getSymbols(int64_t rows) const;
-  /// Whether "optimizer", "parameters" or "activations" leave the device.
-  bool offloads(std::string_view part) const;
 
   Cluster cluster;
-  /// All that is set here is kept.
+  /// All that is set here is kept. Its target is the cluster's.
   proto::Options given;
   /// The bytes that a rank may use.
   int64_t budget = 0;

@@ -71,6 +71,7 @@ Job makeJob(const Request &request, const Model &model) {
   Job job;
   job.cluster = request.cluster;
   proto::Options &given = job.given = request.options;
+  given.set_target(job.cluster.target);
   job.budget = parseByteSize(given.memory_budget())
                    .value_or(roundBudget(job.cluster.memory));
   job.microBatches = given.microbatches();

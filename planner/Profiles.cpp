@@ -15,6 +15,7 @@ namespace {
 /// Of a job's options, those that change what a layer computes.
 proto::Options keepForLayers(const proto::Options &given) {
   proto::Options kept;
+  kept.set_target(given.target());
   if (given.has_precision())
     kept.set_precision(given.precision());
   if (given.has_cotangents())

@@ -2,6 +2,7 @@
 // sends.
 
 #include "options/Checks.h"
+#include "options/Effects.h"
 #include "passes/pipeline/Schedule.h"
 #include "planner/Candidates.h"
 #include "planner/Forecast.h"
@@ -47,10 +48,10 @@ void addParameterCost(const Job &job, const ParallelConfig &config,
   parameters.reduce += time(Collective::REDUCE_SCATTER, sharers, trained);
   parameters.reduce += time(Collective::ALL_REDUCE, replicas, trained / slices);
 
-  bool parksState = job.offloads("optimizer");
+  bool parksState = offloads(job.given, "optimizer");
   parameters.update += timeUpdate(cluster, trained / slices, parksState);
   bool hasCopy = sent < stored && shards > 1;
-  if (!job.offloads("parameters"))
+  if (!offloads(job.given, "parameters"))
     parameters.bytes += config.zero == 3 ? stored / slices
                         : hasCopy ? sent + (parksState ? 0 : stored / slices)
                                   : stored;
@@ -132,7 +133,7 @@ Sketch Sketcher::draw(const ParallelConfig &config, const Profile &profile) {
   // Weight gradients that wait keep gradients of about half the activation
   // buffer's size.
   constexpr double withGradients = 1.5;
-  double saved = job.offloads("activations") ? 0 : profile.saved;
+  double saved = offloads(job.given, "activations") ? 0 : profile.saved;
   if (config.pp > 1)
     saved = (saved + stages * profile.handed) *
             (splitsBackward(config.schedule) ? withGradients : 1);

@@ -1,6 +1,7 @@
 """`auto=True` trains as one device does, and predictions are those of the real run."""
 
 import copy
+import itertools
 import warnings
 
 import pytest
@@ -87,6 +88,18 @@ def suit_a_compressing_optimizer(fast, slow):
     assert "dsx.compile(model, ...)" in str(dsx.explain(model))
 
 
+def cut_stages_by_the_cluster_without_auto(fast, slow):
+    """Over the slow link, the narrow tensor travels."""
+    for cluster, first_layer in ((fast, 1), (slow, 3)):
+        torch.manual_seed(0)
+        widths = itertools.pairwise((256, 256, 256, 2, 2))
+        layers = torch.nn.Sequential(*(torch.nn.Linear(*each) for each in widths))
+        model, oracle = compile_beside_eager(layers, pp=2, cluster=cluster)
+        backward_on_both(model, oracle, lambda each, r: each(torch.ones(64, 256)).sum())
+        assert_gradients_match(model, oracle)
+        assert f"stage 1 from {first_layer};" in str(dsx.explain(model))
+
+
 def run_choices(fast, slow):
     for case in (
         choose_for_a_slow_link,
@@ -94,6 +107,7 @@ def run_choices(fast, slow):
         shard_to_meet_a_budget,
         calibrate_and_keep_given_options,
         suit_a_compressing_optimizer,
+        cut_stages_by_the_cluster_without_auto,
     ):
         case(fast, slow)
 

@@ -240,6 +240,9 @@ def test_a_divisor_that_may_be_the_batch_is_refused():
     ]:
         with pytest.raises(dsx.Error, match=f"divides a sum by {cause}.*as a number"):
             _check(*compile_beside_eager(Tagger(loss)), 0, 2, 9, items=[0, 0, 0])
+    model = Tagger(lambda m, z, y, notes: z.sum() / len(notes["names"]))
+    with pytest.raises(dsx.Error, match="divides a sum by the length of a list"):
+        _check(*compile_beside_eager(model), 0, 2, 9, notes={"names": [0, 0, 0]})
     model = Tagger(lambda m, z, y, length: z.sum() / length + z.square().mean())
     _check(*compile_beside_eager(model), 0, 2, 9, length=4)
 
@@ -269,7 +272,14 @@ def test_a_list_that_may_hold_samples_or_views():
     for loss in (each, largest):
         with pytest.raises(dsx.Error, match="list holds samples or views"):
             check(loss, samples, [samples[:2], samples[2:]])
+
+    # The two remedies.
     check(each, views, [tuple(v[:2] for v in views), tuple(v[2:] for v in views)])
+    model, oracle = compile_beside_eager(Listed(each))
+    for part in (samples[:2], samples[2:]):
+        model(part).backward()
+    oracle(samples).backward()
+    assert_gradients_match(model, oracle)
 
 
 def test_eager_micro_batches_whose_effects_cannot_be_rehearsed(tmp_path):
@@ -357,6 +367,15 @@ def test_terms_over_ranks_and_stages():
     check_layouts(lambda: Tagger(_in_place, reads=True), [{"zero": 3}], check)
     check_layouts(lambda: Tagger(_with_an_optional_term), [{"zero": 3}], check)
     check_layouts(lambda: Tagger(_carries), [{"pp": 2}], _check_turns)
+
+
+@on_ranks(2)
+def test_a_rank_that_is_compiled_beside_an_eager_peer_is_refused():
+    warnings.simplefilter("ignore")
+    model = dsx.compile(Tagger(_in_place), zero=3)
+    model.reads = dsx.data_shard(model)[0] == 1
+    with pytest.raises(dsx.Error, match=r"(?s)out of step.*take the same branches"):
+        dsx.forward_backward(model, _cut(_draw(), 0, 2, 5, 9))
 
 
 class Head(nn.Linear):

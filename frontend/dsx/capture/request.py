@@ -74,6 +74,10 @@ class Request:
     def rows(self) -> int:
         return next((len(t) for t in self.tensors.values() if t.dim() > 0), 1)
 
+    def find_lists(self) -> Iterator[list[Any]]:
+        """The outermost among the arguments."""
+        return _find_lists(self.parts[1])
+
     def list_items(self) -> list[list[set[str]]]:
         """For each list among the arguments, the names of the tensors in each item.
         Empty unless the first tensor is in a list, which may then hold the samples."""
@@ -83,7 +87,7 @@ class Request:
                 {names[id(x)] for x in list_leaves(item) if id(x) in names}
                 for item in each
             ]
-            for each in _find_lists(self.parts[1])
+            for each in self.find_lists()
         ]
         lists = [each for each in lists if any(each)]
         first = next((n for n, t in self.tensors.items() if t.dim() > 0), None)

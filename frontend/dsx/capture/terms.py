@@ -153,21 +153,16 @@ def _divides_by_size(degrees: Degrees, position: int) -> bool:
 
 def _divides_by_list(step: Step, request: Request) -> bool:
     """By the length of one among the arguments, whose items may be the rows."""
-    lists = (
-        x
-        for x in (*request.args, *request.kwargs.values(), request.target)
-        if type(x) is list
-    )
     is_division = "div" in step.name and "len(" in step.location.quote()
-    return is_division and step.args[-1] in map(len, lists)
+    return is_division and step.args[-1] in map(len, request.find_lists())
 
 
 def _list_arguments(log: Log, position: int) -> set[str | None]:
     """The names of those on which the step at `position` depends."""
-    roots: set[int] = set()
-    for step in reversed(log.steps[: position + 1]):
+    roots = {log.values[number].root for number in log.steps[position].reads}
+    for step in reversed(log.steps[:position]):
         results = (log.values[number].root for number in (*step.made, *step.writes))
-        if not roots or not roots.isdisjoint(results):
+        if not roots.isdisjoint(results):
             roots.update(log.values[number].root for number in step.reads)
     return {
         log.values[n].name for n in roots if log.values[n].source is Source.ARGUMENT
@@ -193,9 +188,8 @@ def find_terms(
         elif _divides_by_list(log.steps[term.position], request):
             term.doubt = _DIVISOR.format("the length of a list")
     if lists := request.list_items():
-        for term in terms:
+        for term in (t for t in terms if not t.is_sum and t.position >= 0):
             names = _list_arguments(log, term.position)
-            used = (sum(bool(item & names) for item in each) for each in lists)
-            if not term.is_sum and 1 in used:
+            if any(sum(bool(item & names) for item in each) == 1 for each in lists):
                 term.doubt = f"is of one item in a list, {SAMPLES_OR_VIEWS}"
     return Terms(loss, len(log.steps), root, terms)

@@ -143,8 +143,10 @@ def _find_best(engine: Engine, step: _Step, has_data: bool) -> tuple[Json, str]:
 
 def _take_rates(engine: Engine) -> None:
     """Has the passes judge costs by the cluster, as rank 0 reads it."""
-    with engine.ranks.sharing_errors(), open_cluster(engine, None) as cluster:
-        own = planner_client.read_cluster(cluster)["rates"]
+    own = None
+    if engine.ranks.index == 0:
+        with engine.ranks.sharing_errors(), open_cluster(engine, None) as cluster:
+            own = planner_client.read_cluster(cluster)["rates"]
     engine.builder.amend(rates=engine.ranks.exchange(own, "the rates")[0])
 
 

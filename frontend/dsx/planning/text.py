@@ -39,7 +39,10 @@ def _list_parts(parts: Mapping[str, float], write: Callable[[float], str]) -> st
 
 
 def describe_time(layout: Json) -> str:
-    shares = {k: round(v / layout["step_time"], 2) for k, v in layout["time"].items()}
+    shares = {
+        key.replace("products", "matmuls"): round(seconds / layout["step_time"], 2)
+        for key, seconds in layout["time"].items()
+    }
     return _list_parts(shares, "{:.0%}".format)
 
 

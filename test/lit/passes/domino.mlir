@@ -3,7 +3,7 @@
 // Where the link is a thousand times as fast, there is nothing to hide.
 // RUN: dsx-opt --dsx-domino='hints=4096 rates="link { bandwidth: 2e12 }"' %s | FileCheck %s --check-prefix=SMALL --implicit-check-not=halves
 
-// Each half has its own product and its own collective.
+// Each half has its own matmul and its own collective.
 // LARGE:     dsx.remarks = ["the batch runs in two halves
 // LARGE-DAG: %[[X0:.*]] = dsx.slice {{.*}}start = #dsx.size<0>}
 // LARGE-DAG: %[[X1:.*]] = dsx.slice {{.*}}start = #dsx.size<floordiv(s0 + 1, 2)>}
