@@ -182,6 +182,8 @@ def pass_things_in_other_ways(folder):
 
     model = dsx.compile(build(), zero=3)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    # Others' optimizers may have this attribute, and need the Trainer's clipping still.
+    optimizer.max_grad_norm = stock.args.max_grad_norm
     check(make_trainer(model, folder, None, optimizers=(optimizer, None)))
     check(make_trainer(None, folder, {"zero": 3}, model_init=lambda: build()))
     with torch.device("meta"):

@@ -136,7 +136,7 @@ class DeepSpeedEngine(_Getters):
             return limit
         optimizer: Any = self.optimizer
         if (own := optimizer.max_grad_norm) is None:
-            optimizer.max_grad_norm = limit or None
+            optimizer.clip_to(limit or None)
             return limit
         if asked is not None and own != (asked or math.inf):
             raise Error(

@@ -19,6 +19,10 @@ from dsx.model.engine import Engine
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     engine: Engine
 
+    def attach(self, engine: Engine) -> None:
+        """The Trainer may build its model anew for each trial."""
+        self.engine = engine
+
     @property
     def num_processes(self) -> int:
         return self.engine.ranks.data_count

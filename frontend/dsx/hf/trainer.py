@@ -23,6 +23,7 @@ from dsx.hf.accelerator import Accelerator
 from dsx.hf.deepspeed_file import DeepSpeedFile
 from dsx.model.accumulation import run_micro_batches
 from dsx.model.engine import Engine, find_engine, get_engine
+from dsx.optim.base import CompiledOptimizer
 from dsx.state.meta.materialization import has_meta
 
 _COMPILED = {torch.optim.AdamW: optim.AdamW, torch.optim.SGD: optim.SGD}
@@ -62,7 +63,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if model is not None:
             self._compile(model)
         super().__init__(model, self.args, *others, **keywords)
-        self.accelerator.engine = self._engine
+        self.accelerator.attach(self._engine)
         if self._file is not None:
             if self.optimizer or self.optimizer_cls_and_kwargs:
                 self._file.report_replaced("optimizer")
@@ -107,7 +108,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def call_model_init(self, trial: Any = None) -> torch.nn.Module:
         model = super().call_model_init(trial)
         self._compile(model)
-        self.accelerator.engine = get_engine(model, "hf.Trainer")
+        self.accelerator.attach(get_engine(model, "hf.Trainer"))
         return model
 
     def _move_model_to_device(self, model: Any, device: torch.device) -> None:
@@ -163,7 +164,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return super().create_scheduler(num_training_steps, optimizer)
 
     def _clips_in_its_step(self) -> bool:
-        return getattr(self.optimizer, "max_grad_norm", None) == _get_limit(self.args)
+        is_compiled = isinstance(self.optimizer, CompiledOptimizer)
+        return is_compiled and self.optimizer.max_grad_norm == _get_limit(self.args)
 
     def _are_gradients_watched(self) -> bool:
         """Whether the script's code runs between the clipping and `zero_grad`."""
@@ -182,7 +184,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _clip_grad_norm(self, model: Any) -> Any:
         # The step would leave `.grad` unclipped, and clip what a callback made of it.
         if self._clips_in_its_step() and self._are_gradients_watched():
-            self.optimizer.max_grad_norm = None
+            self.optimizer.clip_to(None)
         return None if self._clips_in_its_step() else super()._clip_grad_norm(model)
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:

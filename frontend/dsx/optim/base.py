@@ -57,13 +57,6 @@ class CompiledOptimizer(torch.optim.Optimizer):
     def __init__(
         self, params: Any, *args: Any, max_grad_norm: float | None = None, **kwargs: Any
     ) -> None:
-        if max_grad_norm is not None and not (
-            isinstance(max_grad_norm, numbers.Real) and max_grad_norm > 0
-        ):
-            raise Error(
-                f"max_grad_norm={max_grad_norm!r} must be positive; "
-                "leave it out for no clipping"
-            )
         for name in ("capturable", "differentiable"):
             if kwargs.get(name):
                 raise Error(f"dsx.optim has no {name}=True; use torch.optim for that")
@@ -71,9 +64,17 @@ class CompiledOptimizer(torch.optim.Optimizer):
         kwargs.pop("foreach", None)
         kwargs.pop("fused", None)
         super().__init__(params, *args, **kwargs)
-        self.max_grad_norm = max_grad_norm
+        self.clip_to(max_grad_norm)
         self.grad_norm: torch.Tensor | None = None
         self._forget_plan()
+
+    def clip_to(self, limit: float | None) -> None:
+        if limit is not None and not (isinstance(limit, numbers.Real) and limit > 0):
+            raise Error(
+                f"max_grad_norm={limit!r} must be positive; "
+                "leave it out for no clipping"
+            )
+        self.max_grad_norm = limit
 
     def _get_rule(self, group: Group) -> Rule:
         raise NotImplementedError

@@ -185,6 +185,9 @@ class Site:
     def copy(self, **changes: Any) -> Site:
         return dataclasses.replace(self, **changes)
 
+    def note_time(self, seconds: float) -> None:
+        self.seconds = seconds
+
     def find_places(self, writes: Iterable[tuple[Place, Any]]) -> bool:
         """Among a probe's `writes`. Later calls return what those places hold."""
         self.places = [place for place, value in writes if carries_gradient(value)]

@@ -222,7 +222,7 @@ class EagerRun:
         tape.put_aside()
         if site.arriving:
             self._tapes[index] = tape
-        site.seconds = time.perf_counter() - start
+        site.note_time(time.perf_counter() - start)
 
     def _run_backward(
         self, index: int, inputs: list[Tensor], outputs: list[Tensor]
