@@ -2,9 +2,10 @@
 parallelism, and prints a table for each workload.
 
 The first round runs every variant of each peer. Later rounds repeat dsx and each
-peer's fastest variant in turn. On wide-tp, wide-sp and moe-ep, the systems stay alive
-together and take single steps in turn. On gpt2-link and wide-link, each rank has a
-network namespace, and 1 Gbit/s to the other. Run nothing else meanwhile.
+peer's fastest variant in turn. On wide-tp, wide-sp, wide-masked and moe-ep, the
+systems stay alive together and take single steps in turn. On gpt2-link and
+wide-link, each rank has a network namespace, and 1 Gbit/s to the other. Run nothing
+else meanwhile.
 """
 
 import argparse

@@ -52,6 +52,19 @@ def _compare(model: torch.nn.Module, oracle: torch.nn.Module) -> str | None:
     return None
 
 
+def _find_gathered_share(
+    model: torch.nn.Module, options: dict[str, int], report: str
+) -> float:
+    """The most of the weights that a graph break gathers at once, or that ZeRO-3 has
+    left whole."""
+    units = re.findall(r"\((\d+)%\) are gathered as a unit", report)
+    sizes = [(p.numel(), hasattr(p, "full_tensor")) for p in model.parameters()]
+    whole = sum(n for n, is_sharded in sizes if not is_sharded) / sum(
+        n for n, _ in sizes
+    )
+    return max([whole * ("zero" in options), *(int(each) / 100 for each in units)])
+
+
 def _train(task: str, family: str, options: dict[str, int]) -> Result:
     """Two steps of SGD, with other lengths at each step and on each data rank."""
     oracle = tiny_models.build(task, family)
@@ -77,12 +90,14 @@ def _train(task: str, family: str, options: dict[str, int]) -> Result:
     if wrong:
         return {"outcome": "wrong", "note": wrong}
     report = dsx.explain(model)
-    kinds = re.findall(r"graph break: (.*) \((\w+)\)\n +reason: (.*)", str(report))
+    kinds = re.findall(r"graph break: (.*) \((\w+)\).*\n +reason: (.*)", str(report))
     return {
         "outcome": "breaks" if report.graph_breaks else "whole",
         "modules": sorted({kind for _, kind, _ in kinds}),
         "note": kinds[0][2] if kinds else "",
         "compiles": report.compiles,
+        "compiled": report.compiled_share,
+        "gathered": _find_gathered_share(model, options, str(report)),
     }
 
 
@@ -193,6 +208,12 @@ def write_table(results: dict[str, dict[str, Result]], path: Path) -> None:
     for title, outcomes in rows.items():
         cells = [str(sum(count[each] for each in outcomes)) for count in counts]
         lines.append(f"| {title} | {' | '.join(cells)} |")
+    shares = [
+        max(each.get(name, {}).get("gathered", 0) for each in results.values())
+        for name in STRATEGIES
+    ]
+    cells = [f"{share:.0%}" for share in shares]
+    lines.append(f"| Most weights whole for a graph break | {' | '.join(cells)} |")
     lines += ["", f"| Family {head}", rule]
     for key, own in results.items():
         task, family = key.split()
@@ -209,6 +230,7 @@ def main() -> None:
         "families", nargs="*", help="run these anew; by default, all that are missing"
     )
     parser.add_argument("--strategy", action="append", choices=list(STRATEGIES))
+    parser.add_argument("--task", help="only its families, as for ImageTextToText")
     parser.add_argument("--results", type=Path, required=True)
     parser.add_argument("--table", type=Path, help="a Markdown file to update")
     given = parser.parse_args()
@@ -223,6 +245,8 @@ def main() -> None:
     )
     results = json.loads(given.results.read_text()) if given.results.exists() else {}
     for task, family in tiny_models.list_families():
+        if given.task not in (None, task):
+            continue
         own = results.setdefault(f"{task} {family}", {})
         names = given.strategy or list(STRATEGIES)
         if given.families:

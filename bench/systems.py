@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.functional import cross_entropy
 
 Step = Callable[[dict[str, torch.Tensor]], torch.Tensor]
 LEARNING_RATE = 3e-4
@@ -111,6 +113,29 @@ def start_deepspeed(model: nn.Module, compiled: bool, **config: Any) -> Step:
 
 
 # Each takes the model, and whether to use torch.compile.
+def _index_hidden(model: Any, input_ids: torch.Tensor, labels: torch.Tensor) -> Any:
+    """Only the positions that have a target go through the head."""
+    hidden = model.model(input_ids=input_ids).last_hidden_state[:, :-1]
+    targets = labels[:, 1:]
+    chosen = targets != -100
+    loss = cross_entropy(model.lm_head(hidden[chosen]), targets[chosen])
+    return SimpleNamespace(loss=loss)
+
+
+def _index_logits(model: Any, input_ids: torch.Tensor, labels: torch.Tensor) -> Any:
+    logits = model.lm_head(model.model(input_ids=input_ids).last_hidden_state)[:, :-1]
+    targets = labels[:, 1:]
+    chosen = targets != -100
+    return SimpleNamespace(loss=cross_entropy(logits[chosen], targets[chosen]))
+
+
+def _with_forward(
+    forward: Callable[..., Any], system: str, model: nn.Module, compiled: bool
+) -> Step:
+    model.__class__ = type(type(model).__name__, (type(model),), {"forward": forward})
+    return SYSTEMS[system](model, compiled)
+
+
 SYSTEMS: dict[str, Callable[[nn.Module, bool], Step]] = {
     "dsx": partial(start_dsx, zero=3),
     "dsx-gloo": partial(start_dsx, zero=3, transport="gloo"),
@@ -130,4 +155,10 @@ SYSTEMS: dict[str, Callable[[nn.Module, bool], Step]] = {
     "ddp": _ddp,
     "fsdp2": _fsdp2,
     "deepspeed": partial(start_deepspeed, zero_optimization={"stage": 3}),
+}
+# With a boolean index in the outermost forward.
+SYSTEMS |= {
+    f"{system}-{name}": partial(_with_forward, forward, system)
+    for system in ("dsx", "fsdp2")
+    for name, forward in (("hidden", _index_hidden), ("logits", _index_logits))
 }

@@ -41,6 +41,9 @@ CONTESTS = {
         ("torch-tp", "torch-tp-vocabulary", "torch-tp-vocabulary-sequence"),
         turns=16,
     ),
+    "wide-masked": Contest(
+        ("dsx", "dsx-hidden", "dsx-logits"), ("fsdp2-hidden", "fsdp2-logits"), turns=16
+    ),
     "wide-sp": Contest(
         ("dsx-ulysses", "dsx-ring", "dsx-ulysses-gloo"), ("deepspeed-ulysses",), turns=9
     ),
@@ -156,6 +159,8 @@ def _report(workload: str, final: list[Variant], beaten: list[Variant]) -> bool:
     ours = [each for each in valid if each.system in CONTESTS[workload].ours]
     for mine in ours:
         print(f"- {mine.name}'s first step: {mine.runs[0]['first_step']:.1f} s")
+    for mine in ours[1:] if workload == "wide-masked" else ():
+        print(f"- {_describe_ratio(mine, ours[0])}")
     for peer in (each for each in valid if each not in ours):
         for mine in ours:
             print(f"- {_describe_ratio(peer, mine)}")

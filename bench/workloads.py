@@ -82,6 +82,7 @@ def _gpt2(transformers: Any) -> Any:
 _WIDE = _llama(512, 1408, 8, 8, 8192)
 WORKLOADS = {
     "wide": Workload(_WIDE, rows=2, length=256),
+    "wide-masked": Workload(_WIDE, rows=2, length=256),
     "wide-pp": Workload(_WIDE, rows=8, length=256, shares_batch=True),
     "wide-tp": Workload(_WIDE, rows=2, length=256, shares_batch=True),
     "wide-sp": Workload(_WIDE, rows=1, length=2048, shares_batch=True),

@@ -30,6 +30,21 @@ std::string printLayout(BucketOp bucket) {
   return printFixed<BucketOp>(copy);
 }
 
+/// Without names and turns, so that it is the same for blocks that are alike.
+std::string printDeclaration(BucketOp bucket) {
+  BucketOp copy = bucket.clone();
+  mlir::Builder builder(bucket.getContext());
+  SmallVector<Attribute> members;
+  for (size_t index = 0; index < bucket.getMembers().size(); ++index)
+    members.push_back(FlatSymbolRefAttr::get(
+        builder.getStringAttr("member" + std::to_string(index))));
+  copy.setSymName("bucket");
+  copy.setMembersAttr(builder.getArrayAttr(members));
+  copy.removeTurnsAttr();
+  copy.setType(bucket.getWholeType());
+  return printFixed<BucketOp>(copy);
+}
+
 void writeSplit(SplitAttr source, const proto::Interface &interface,
                 proto::Bucket::Split &split) {
   split.set_axis(findAxis(interface, source.getAxis()).value_or(0));
@@ -56,6 +71,7 @@ void writeBucket(BucketOp source, SymbolTable &symbols,
     bucket.set_axis(findAxis(interface, axis).value_or(0));
   for (int64_t rank : source.getHolders())
     bucket.add_holders(static_cast<int32_t>(rank));
+  bucket.set_declaration(printDeclaration(source));
   bucket.set_accumulated(source.getAccumulated());
   bucket.set_trained(source.isTrained(symbols));
   bool weights = source.getWeightsOffloaded(),

@@ -7,7 +7,8 @@ def ParameterOp : Dsx_BareOp<"parameter", [
   let summary = "Declares a parameter under its `state_dict` name";
   let description = [{
     In a pipeline, `stages` lists those that hold it. With `splits`, a rank holds
-    and computes with only its piece.
+    and computes with only its piece. Parameters of different `unit`s share no
+    bucket, since different programs will use them.
 
     ```mlir
     dsx.parameter @lm_head.weight : f32[64, 16]
@@ -15,7 +16,7 @@ def ParameterOp : Dsx_BareOp<"parameter", [
     ```
   }];
   let arguments = (ins SymbolNameAttr:$sym_name, TypeAttrOf<Dsx_Tensor>:$type,
-                       UnitAttr:$frozen,
+                       UnitAttr:$frozen, OptionalAttr<I64Attr>:$unit,
                        OptionalAttr<DenseI64ArrayAttr>:$stages,
                        OptionalAttr<Dsx_Splits>:$splits);
   let hasVerifier = 1;

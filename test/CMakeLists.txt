@@ -17,6 +17,7 @@ if(DSX_BUILD_RUNTIME)
     runtime/ArenaPlannerTest.cpp runtime/AttentionTest.cpp
     runtime/ExchangeTest.cpp runtime/ExecutableTest.cpp runtime/ExpertsTest.cpp
     runtime/MappedTensorTest.cpp runtime/MeasurementsTest.cpp
+    runtime/MeshTest.cpp
     runtime/OffloadTest.cpp runtime/OptionsTest.cpp
     runtime/ProgramBuilder.cpp runtime/ProgramFileTest.cpp
     runtime/ScheduleExecutorTest.cpp runtime/TransportTest.cpp)

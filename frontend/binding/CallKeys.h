@@ -25,6 +25,10 @@ public:
 
   /// Gives a tensor the next number. A stand-in needs no description.
   int add(PyObject *tensor, std::string description = {});
+  /// One that has yet to appear, and must outlive the call.
+  void addArgument(PyObject *tensor, int index) {
+    argumentIndices[tensor] = index;
+  }
   /// The number of a tensor, or -1.
   int find(PyObject *tensor) const;
   /// Forgets the tensors after the first `count`.

@@ -252,6 +252,10 @@ void dsx::bindCalls(py::module_ &module) {
            [](Follower &self, py::handle tensor) {
              return self.keys.find(tensor.ptr());
            })
+      .def("add_argument",
+           [](Follower &self, py::handle tensor, int index) {
+             self.keys.addArgument(tensor.ptr(), index);
+           })
       .def("follow", &Follower::follow)
       .def("make_interceptor", makeInterceptor)
       .def("list_live", &Follower::listLive)

@@ -68,10 +68,7 @@ void translateErrors(std::exception_ptr thrown) {
     // A message may quote damaged bytes, or be cut inside a character.
     py::object text =
         py::bytes(error.what()).attr("decode")("utf-8", "replace");
-    const char *kind = dynamic_cast<const CollectiveMismatch *>(&error)
-                           ? "CollectiveMismatchError"
-                           : "Error";
-    py::set_error(py::module_::import("dsx.errors").attr(kind), text);
+    py::set_error(py::module_::import("dsx.errors").attr("Error"), text);
   }
 }
 
@@ -189,6 +186,15 @@ void bindTransports(py::module_ &module) {
       .def_static("staged", makeStagedTransport)
       .def_property_readonly("broken", &Transport::isBroken);
 
+  py::class_<Handshake>(module, "Handshake")
+      .def_readonly("model", &Handshake::model)
+      .def_readonly("hash", &Handshake::hash)
+      .def_readonly("terms", &Handshake::terms);
+  py::enum_<Ruling>(module, "Ruling")
+      .value("GRANTED", Ruling::Granted)
+      .value("WAITS", Ruling::Waits)
+      .value("REFUSED", Ruling::Refused);
+
   py::class_<Mesh>(module, "Mesh")
       .def(py::init(
           [](std::shared_ptr<Transport> world, int model, double timeout) {
@@ -200,7 +206,13 @@ void bindTransports(py::module_ &module) {
       .def("wait", &Mesh::wait, WithoutGil())
       .def("abort", &Mesh::abort, WithoutGil())
       .def("set_axes", &Mesh::setAxes)
+      .def("set_mediator", &Mesh::setMediator)
+      .def(
+          "set_timeout",
+          [](Mesh &self, double timeout) { self.setTimeout(Seconds(timeout)); })
       .def("agree", &Mesh::agree, WithoutGil())
+      .def("propose", &Mesh::propose, WithoutGil())
+      .def("report_failure", &Mesh::reportFailure, WithoutGil())
       .def("collective", runCollective, WithoutGil())
       .def_property_readonly("bytes_sent", &Mesh::getBytesSent);
 }
@@ -342,6 +354,11 @@ void bindExecutable(py::module_ &module) {
            [](TorchExecutable &self, const Symbols &symbols) {
              return countRecomputedFlops(self.getProgram(), symbols);
            })
+      .def("forward_flops",
+           [](TorchExecutable &self, const Symbols &symbols) {
+             return countForwardFlops(self.getProgram(), symbols);
+           })
+      .def("signature", &TorchExecutable::getSignature)
       .def("usage",
            [](TorchExecutable &self, const Symbols &symbols) {
              return tabulateModuleUsage({self.getProgram(), symbols});

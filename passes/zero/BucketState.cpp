@@ -58,8 +58,13 @@ DenseSet<ParameterOp> chooseWhole(SmallVector<ParameterOp> parameters) {
   DenseSet<ParameterOp> whole;
   for (ParameterOp parameter : parameters) {
     room -= roundUp(countElements(parameter), alignment);
-    if (room < 0 || countElements(parameter) > largest)
+    if (room < 0 || countElements(parameter) > largest) {
+      // Units that are alike get buckets that are, and so can share a program.
+      for (ParameterOp other : parameters)
+        if (other.getUnit() && countElements(other) == countElements(parameter))
+          whole.erase(other);
       break;
+    }
     whole.insert(parameter);
   }
   return whole;
@@ -106,15 +111,15 @@ void declareBuckets(ModuleOp module, const BucketStateOptions &options) {
 
   std::vector<Draft> drafts;
   // The draft that is being filled for each element type, frozen, whole, set of
-  // stages and set of split axes.
-  DenseMap<std::tuple<Type, int, int, Attribute>, size_t> filling;
+  // stages, unit and set of split axes.
+  DenseMap<std::tuple<Type, int, int, Attribute, Attribute>, size_t> filling;
   for (ParameterOp parameter : parameters) {
     TensorType type = parameter.getType();
     bool whole = small.contains(parameter);
     int64_t elements = roundUp(countElements(parameter), alignment);
     auto [current, first] = filling.try_emplace(
         {parameter.getOwnType().withShape({}), parameter.getFrozen(), whole,
-         parameter.getStagesAttr()});
+         parameter.getStagesAttr(), parameter.getUnitAttr()});
     if (first || drafts[current->second].elements + elements >
                      bucketBytes / type.getElementBytes()) {
       current->second = drafts.size();

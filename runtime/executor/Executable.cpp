@@ -24,6 +24,27 @@ constexpr size_t kPlansPerFunction = 64;
 }
 
 /// One call of one function.
+/// Nothing if no collective that ranks compare is active.
+static std::optional<uint64_t> hashCollectives(
+    const proto::Function &function, const Plan &plan,
+    const std::function<bool(const proto::Instruction &)> &isActive) {
+  std::optional<uint64_t> hash;
+  for (auto [index, transfer] : plan.transfers) {
+    const proto::Instruction &instruction = function.instructions(index);
+    proto::Collective::Check check = instruction.collective().check();
+    if (check == proto::Collective::LABEL)
+      transfer.elements = 0;
+    if (isActive(instruction) && check != proto::Collective::NOTHING)
+      hash = hashTransfer(transfer, instruction.collective().axis(),
+                          hash.value_or(kEmptyChecksum));
+  }
+  // Ranks that set different gradients would step different parameters.
+  if (hash)
+    for (const std::string &name : function.gradients())
+      *hash += checksum(name);
+  return hash;
+}
+
 class Executable::Run {
 public:
   Run(Executable &owner, Loaded &loaded,
@@ -53,28 +74,10 @@ public:
     }
   }
 
-  /// Nothing if no collective that ranks compare runs in this call.
-  std::optional<uint64_t> hashCollectives() const {
-    std::optional<uint64_t> hash;
-    for (auto [index, transfer] : plan.transfers) {
-      const proto::Instruction &instruction = function.instructions(index);
-      proto::Collective::Check check = instruction.collective().check();
-      if (check == proto::Collective::LABEL)
-        transfer.elements = 0;
-      if (isActive(instruction) && check != proto::Collective::NOTHING)
-        hash = hashTransfer(transfer, instruction.collective().axis(),
-                            hash.value_or(kEmptyChecksum));
-    }
-    // Ranks that set different gradients would step different parameters.
-    if (hash)
-      for (const std::string &name : function.gradients())
-        *hash += checksum(name);
-    return hash;
-  }
-
   void execute(std::byte *memory) {
     arena = memory;
-    std::optional<uint64_t> hash = hashCollectives();
+    std::optional<uint64_t> hash =
+        hashCollectives(function, plan, std::bind_front(&Run::isActive, this));
     if (hash && function.has_pipeline_rank())
       call.mesh->agreeWithPeers(function.name(), *hash);
     else if (hash)
@@ -350,6 +353,16 @@ void Executable::setRank(int index) {
   rank = index;
   for (auto &[name, loaded] : functions)
     loaded.plans.clear();
+}
+
+uint64_t Executable::getSignature(const std::vector<int64_t> &symbols) {
+  uint64_t signature = 0;
+  for (const proto::Function &function : program.functions())
+    if (auto hash =
+            hashCollectives(function, *getPlan(function.name(), symbols),
+                            [](const proto::Instruction &) { return true; }))
+      signature += checksum(function.name(), *hash);
+  return signature;
 }
 
 Outcome Executable::run(const std::string &name, const Call &call) {

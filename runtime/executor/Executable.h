@@ -73,6 +73,9 @@ public:
   std::shared_ptr<const Plan> getPlan(const std::string &name,
                                       const std::vector<int64_t> &symbols);
 
+  /// Data ranks can run two programs side by side if this is the same for both.
+  uint64_t getSignature(const std::vector<int64_t> &symbols);
+
   /// If the call has collectives and fails, so does the peers' call.
   Outcome run(const std::string &name, const Call &call);
 

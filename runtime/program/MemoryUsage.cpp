@@ -236,4 +236,15 @@ double countRecomputedFlops(const proto::Program &program,
   return flops;
 }
 
+double countForwardFlops(const proto::Program &program,
+                         std::span<const int64_t> symbols) {
+  SizedProgram sized(program, symbols);
+  double flops = 0;
+  for (const proto::Function &function : program.functions())
+    if (function.name().starts_with("forward"))
+      for (const proto::Instruction &instruction : function.instructions())
+        flops += sized.countOpCost(function, instruction).flops;
+  return flops;
+}
+
 } // namespace dsx

@@ -59,4 +59,9 @@ std::vector<MemoryUsage> countMemoryUsage(const proto::Program &program,
 double countRecomputedFlops(const proto::Program &program,
                             std::span<const int64_t> symbols);
 
+/// Of the matmuls and attention in the forwards of all stages, on one rank
+/// each.
+double countForwardFlops(const proto::Program &program,
+                         std::span<const int64_t> symbols);
+
 } // namespace dsx

@@ -11,34 +11,26 @@
 namespace dsx {
 namespace {
 
-/// What a rank is about to do. Its size is fixed, so ranks can exchange it
-/// whatever they disagree on.
-struct Header {
-  uint64_t hash;
-  int64_t model;
-  std::array<char, 496> activity;
-
-  bool operator==(const Header &) const = default;
-};
-
-std::string describeMismatch(const std::vector<Header> &headers,
+std::string describeMismatch(const std::vector<Handshake> &all,
                              const Transport &among) {
   std::string message = "the ranks are out of step:";
-  for (auto it = headers.begin(); it != headers.end(); ++it) {
-    if (std::find(headers.begin(), it, *it) != it)
+  for (auto it = all.begin(); it != all.end(); ++it) {
+    auto isSame = [&](const Handshake &other) { return it->matches(other); };
+    if (std::any_of(all.begin(), it, isSame))
       continue;
-    auto others = std::count(it + 1, headers.end(), *it);
-    message += concat("\n  rank ",
-                      among.getMember(static_cast<int>(it - headers.begin())),
-                      others ? concat(" and ", others, " more") : "",
-                      ", model ", it->model, ": ", it->activity.data());
-    if (std::count_if(headers.begin(), headers.end(), [&](const Header &other) {
+    auto others = std::count_if(it + 1, all.end(), isSame);
+    message +=
+        concat("\n  rank ", among.getMember(static_cast<int>(it - all.begin())),
+               others ? concat(" and ", others, " more") : "",
+               it->model ? concat(", model ", it->model) : "", ": ",
+               it->activity.data());
+    if (std::ranges::any_of(all, [&](const Handshake &other) {
           return other.activity == it->activity && other.hash != it->hash;
         }))
       message += concat(" (collectives ", std::hex, it->hash, ")");
   }
-  return message + "\nAll ranks must make the same calls in the same order, on "
-                   "the same number of batches, and take the same branches.";
+  return message + "\nAll ranks must make the same backwards, optimizer steps "
+                   "and writes, on the same number of batches.";
 }
 
 } // namespace
@@ -73,42 +65,70 @@ Transport &Mesh::getAxis(int axis) const {
 }
 
 void Mesh::agree(std::string_view activity, uint64_t hash) {
-  shakeHands(hosts.get(), activity, hash);
+  shakeHands(hosts.get(), Handshake::Kind::Demand, activity, hash);
 }
 
 void Mesh::agreeWithPeers(std::string_view activity, uint64_t hash) {
-  shakeHands(peers.get(), activity, hash);
+  shakeHands(peers.get(), Handshake::Kind::Demand, activity, hash);
 }
 
-void Mesh::shakeHands(Transport *among, std::string_view activity,
-                      uint64_t hash) {
+std::optional<std::vector<Handshake::Terms>>
+Mesh::propose(std::string_view activity, uint64_t hash,
+              Handshake::Terms terms) {
+  std::vector<Handshake::Terms> all;
+  for (const Handshake &each : shakeHands(
+           hosts.get(), Handshake::Kind::Proposal, activity, hash, terms))
+    all.push_back(each.terms);
+  return all.empty() ? std::nullopt : std::optional(std::move(all));
+}
+
+void Mesh::reportFailure(std::string_view reason) {
+  shakeHands(hosts.get(), Handshake::Kind::Failure, reason, 0);
+}
+
+template <typename Value>
+std::vector<Value> Mesh::gather(Transport &among, const Value &own,
+                                std::string_view label) {
+  std::vector<Value> all(among.getRanks(), own);
+  Transfer exchange{proto::Collective::ALL_GATHER,
+                    proto::U8,
+                    nullptr,
+                    reinterpret_cast<std::byte *>(all.data()),
+                    static_cast<int64_t>(all.size() * sizeof(Value)),
+                    std::string(label)};
+  guard([&] { among.wait(among.start(std::move(exchange)), timeout); });
+  return all;
+}
+
+std::vector<Handshake> Mesh::shakeHands(Transport *among, Handshake::Kind kind,
+                                        std::string_view activity,
+                                        uint64_t hash, Handshake::Terms terms) {
   guard([&] {
     world->reportLateFailure();
     for (const auto &axis : axes)
       if (axis)
         axis->reportLateFailure();
   });
-  if (!among)
-    return;
-  std::vector<Header> headers(among->getRanks());
-  Header &own = headers[among->getRank()];
-  own.hash = hash;
-  own.model = model;
+  Handshake own{kind, hash, model, terms, {}};
   activity.copy(own.activity.data(), own.activity.size() - 1);
-  Transfer exchange{proto::Collective::ALL_GATHER,
-                    proto::U8,
-                    nullptr,
-                    reinterpret_cast<std::byte *>(headers.data()),
-                    static_cast<int64_t>(headers.size() * sizeof(Header)),
-                    std::string(activity)};
-  guard([&] { among->wait(among->start(std::move(exchange)), timeout); });
-  if (std::ranges::count(headers, own) == std::ssize(headers))
-    return;
-  if (std::ranges::all_of(headers, [&](const Header &other) {
-        return other.model == own.model && other.activity == own.activity;
-      }))
-    throw CollectiveMismatch(describeMismatch(headers, *among));
-  fail(describeMismatch(headers, *among));
+  if (!among)
+    return {own};
+  Poll poll = [&](int64_t answer) { return gather(*among, answer, "a poll"); };
+  while (true) {
+    std::vector<Handshake> all = gather(*among, own, activity);
+    if (std::ranges::all_of(all, std::bind_front(&Handshake::matches, own)))
+      return all;
+    auto has = [&](Handshake::Kind wanted) {
+      return std::ranges::count(all, wanted, &Handshake::kind) > 0;
+    };
+    bool mediates = mediator && has(Handshake::Kind::Proposal) &&
+                    !has(Handshake::Kind::Failure);
+    Ruling ruling = mediates ? mediator(all, poll) : Ruling::Refused;
+    if (ruling == Ruling::Granted)
+      return {};
+    if (ruling == Ruling::Refused)
+      fail(describeMismatch(all, *among));
+  }
 }
 
 Transport::Ticket Mesh::start(int axis, Transfer transfer) {

@@ -181,7 +181,7 @@ def _note_gradient(self, x):
     [
         (lambda m, x: x if x.sum() > 0 else -x, r"effects.py:\d+: `.*`: Python reads"),
         (lambda m, x: x * x.max().item(), r"effects.py:\d+: .*torch.where"),
-        (lambda m, x: x[x > 0], r"effects.py:\d+: .*depends on a tensor's values"),
+        (lambda m, x: x[x * m.weight[0] > 0], r"effects.py:\d+: .*depends on a tensor"),
         (lambda m, x: x.numpy(), r"effects.py:\d+: .*numpy"),
         (lambda m, x: torch.manual_seed(0), "the state of PyTorch's generator"),
         (lambda m, x: x.as_strided((2, 2), (1, 1)), "lies in memory"),

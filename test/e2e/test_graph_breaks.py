@@ -1,5 +1,6 @@
 """What cannot be captured runs eagerly, and trains as one eager process does."""
 
+import re
 import warnings
 
 import pytest
@@ -252,35 +253,24 @@ class Stops(Net):
 def _check_whole(options):
     inners = (nn.Tanh, nn.Tanh, nn.Tanh, breaking.Remembers)
     model, oracle = _compile(lambda: Stops(*(kind() for kind in inners)), **options)
-    with pytest.warns(UserWarning, match="runs all of Stops eagerly.*tokens.0, 0."):
-        _train(model, oracle)
+    _train(model, oracle)
     model.eval()
     oracle.eval()
-    with warnings.catch_warnings(action="ignore"):
-        _accumulate(model, oracle)
-    assert "graph break: the whole model (Stops)" in str(dsx.explain(model))
+    _accumulate(model, oracle)
+    report = str(dsx.explain(model))
+    assert re.search(r"the model's own forward \(Stops\).*\n.*tokens.0, 0.", report)
 
 
 @pytest.mark.parametrize(
     "options",
     [
         {"zero": 3},
-        *(pytest.param(o, marks=pytest.mark.full) for o in ({}, {"pp": 2})),
+        *(pytest.param(o, marks=pytest.mark.full) for o in ({}, {"pp": 2}, {"tp": 2})),
     ],
     ids=str,
 )
 def test_a_model_that_breaks_in_its_own_forward(options):
     launch(2, _check_whole, options)
-
-
-def _check_whole_refusal():
-    model = dsx.compile(Stops(*(nn.Tanh() for _ in range(4))), tp=2)
-    with pytest.raises(dsx.Error, match=r"(?s)whole model.*tokens.*nothing to split"):
-        model(**make_batch(0))
-
-
-def test_a_model_that_runs_eagerly_cannot_be_split():
-    launch(2, _check_whole_refusal)
 
 
 class Fails(Odd):
@@ -342,8 +332,7 @@ class Clamps(Odd):
 
 def _check_edits():
     model, oracle = _compile(lambda: Net(Clamps()), zero=3)
-    with pytest.warns(UserWarning, match="runs all of Net eagerly"):
-        _train(model, oracle)
+    _train(model, oracle)
     assert "changes the parameter `layers.0.inner.a.weight` in place" in str(
         dsx.explain(model)
     )
@@ -452,7 +441,7 @@ def test_breaks_in_mixed_precision(precision):
 
 class Head(nn.Linear):
     def forward(self, x, labels):
-        chosen = labels >= 0
+        chosen = (labels >= 0) & x.isfinite().all(-1)
         return nn.functional.cross_entropy(super().forward(x[chosen]), labels[chosen])
 
 
@@ -469,8 +458,7 @@ def _check_eager_loss():
     model, oracle = _compile(Sparing, zero=2)
     _train(model, oracle, steps=1)
     assert _list_breaks(model) == ["head"]
-    with pytest.warns(UserWarning, match="runs all of Sparing eagerly"):
-        _accumulate(model, oracle)
+    _accumulate(model, oracle)
 
 
 def test_micro_batches_are_weighed_by_targets_when_the_loss_is_eager():

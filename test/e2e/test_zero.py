@@ -143,7 +143,7 @@ def measure_a_step(choices):
         assert_weights_match(model, oracle)
         report = dsx.explain(model)
         size = sum(parameter.nbytes for parameter in oracle.parameters())
-        (graph,) = get_engine(model, "explain").cache.graphs
+        (graph,) = get_engine(model, "explain").entries.root.cache.graphs
         arena = max(
             function.executable.arena_bytes(name, graph.last_symbols)
             for name, function in graph.program.functions.items()

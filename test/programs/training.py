@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import tempfile
-import warnings
 import weakref
 
 import torch
@@ -12,7 +11,6 @@ import torch.distributed as dist
 from torch.nn.utils import get_total_norm
 
 import dsx
-from dsx.capture.whole_graph import WholeGraph
 from dsx.model.engine import get_engine
 from eager import (
     assert_tensors_match,
@@ -228,18 +226,13 @@ def train(case):
     torch.manual_seed(case["seed"])
     network = Network(case["model"], case["blocks"])
     options = {"timeout": TIMEOUT, **case["options"]}
-    # The call that meets it runs eagerly as a whole.
-    skipped = dict(enumerate(case["blocks"])).get(case["steps"][0].get("skips_block"))
-    meets_break_late = skipped is not None and skipped["kind"] == "break"
-    # What runs eagerly for no cause would match the oracle, and prove nothing.
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-        action = "ignore" if meets_break_late else "error"
-        warnings.filterwarnings(action, "dsx runs all of")
+    with tempfile.TemporaryDirectory() as folder:
         if options.get("offload_dir"):
             options["offload_dir"] = folder
         model, oracle = compile_beside_eager(network, **options)
         _take_steps(case, model, oracle)
-    graphs = get_engine(model, "").cache.list_captured()
-    assert not any(isinstance(g, WholeGraph) and g.cause.is_lasting for g in graphs)
+    # What runs eagerly for no cause would match the oracle, and prove nothing.
+    eager = get_engine(model, "").entries.root.eager
+    assert eager is None or not eager.cause.is_lasting
     if all(block["kind"] != "break" for block in case["blocks"]):
         assert dsx.explain(model).graph_breaks == 0, str(dsx.explain(model))

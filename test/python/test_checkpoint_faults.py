@@ -151,13 +151,12 @@ def test_ranks_that_stray_are_told_so(tmp_path):
 
 
 def save_alone_beside_a_barrier(path):
-    start()
-    model, _ = start(timeout=1)
+    model, _ = start()
     if get_rank() == 0:
-        with pytest.raises(dsx.Error, match=r"all ranks must call.*did not arrive"):
+        with pytest.raises(dsx.Error, match=r"(?s)all ranks must call.*rank 1: waits"):
             dsx.save(path, model)
     torch.distributed.barrier()
 
 
-def test_a_save_on_one_rank_ends_after_the_timeout(tmp_path):
+def test_a_save_on_one_rank_is_refused(tmp_path):
     launch(2, save_alone_beside_a_barrier, tmp_path)

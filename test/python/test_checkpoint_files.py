@@ -22,7 +22,7 @@ from dsx.checkpoint import values, writer
 from dsx.native.program import Split
 from dsx.state import boxes
 from dsx.state.lazy import LazyTensor
-from dsx.state.sharded import Piece, Place
+from dsx.state.places import Piece, Place
 
 FORMAT_1 = Path(__file__).parents[1] / "formats" / "checkpoint-1"
 seeded = settings(derandomize=True, deadline=None, database=None)

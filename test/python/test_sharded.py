@@ -1,7 +1,6 @@
 """Sharded parameters answer as whole ones do, or raise. No compiler is involved."""
 
 import copy
-import io
 import math
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +16,7 @@ from dsx.native.store import Store
 from dsx.options import Options
 from dsx.state import step_hooks
 from dsx.state.buckets import Bucket
-from dsx.state.sharded import ShardedTensor
+from dsx.state.sharded import get_whole
 from launch import launch
 
 # On three ranks, pieces are whole, cut in the middle of a row, and empty.
@@ -46,7 +45,7 @@ def shard(model: torch.nn.Module) -> list[Bucket]:
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor
+    return get_whole(tensor)
 
 
 def check_optimizers() -> None:
@@ -103,6 +102,15 @@ def check_answers() -> None:
         lambda p: whole(p.double() * torch.full(p.shape[-1:], 3)),
         lambda p: whole(copy.deepcopy(p)),
         lambda p: torch.equal(p, p + 1),
+        lambda p: whole(p.reshape(-1)[1:]),
+        lambda p: p.reshape(1, -1) @ p.reshape(-1, 1),
+        lambda p: p.sum(0),
+        lambda p: p + torch.ones(2, *p.shape),
+        lambda p: whole(p * p.sum()),
+        lambda p: torch.empty(p.shape).copy_(p),
+        lambda p: torch.tensor(p.tolist()),
+        lambda p: torch.tensor(p.detach().numpy()),
+        lambda p: torch.cat([p.reshape(-1), p.flatten().flip(0)]),
     ]
     for mode in (torch.no_grad, torch.inference_mode):
         for name in SHAPES:
@@ -110,6 +118,8 @@ def check_answers() -> None:
                 with mode():
                     assert_close(ask(model[name]), ask(plain[name]))
     assert model["c"].item() == plain["c"].item()
+
+    assert_close(model["a"] * model["c"], plain["a"] * plain["c"])
 
     for either in (model, plain):
         (either["a"].norm() + either["a"].pow(2).sum()).backward()
@@ -122,31 +132,73 @@ def check_answers() -> None:
         assert_close(whole(model[name]), plain[name] + 1)
 
 
+def check_writes() -> None:
+    model, plain = make_model(), make_model()
+    shard(model)
+    kept = []
+    for either in (model, plain):
+        a, d = either["a"], either["d"]
+        with torch.no_grad():
+            a[1:3, 0] = 7
+            a.t()[2].mul_(a[:, 1])
+            a.index_add_(0, torch.tensor([4]), torch.ones(1, 3))
+            d.triu_()
+        # As an average of weights is swapped in for an evaluation, and out again.
+        before, other = a.data, a.data * 2
+        a.data = other
+        other.add_(1)
+        kept.append(whole(a).clone())
+        a.data = before
+        values = torch.ones(2, 2)
+        d.data, d_before = values, d.data
+        d.data.mul_(3)
+        kept += [values, whole(d_before)]
+    assert_close(kept[:3], kept[3:])
+    assert_close([whole(p) for p in model.values()], list(plain.values()))
+
+    torch.manual_seed(torch.distributed.get_rank())
+    model["a"].detach().normal_()
+    torch.manual_seed(0)
+    assert_close(whole(model["a"]), torch.empty(5, 3).normal_())
+
+
+def check_ranks_own_operands() -> None:
+    """A piece must not be computed with one rank's operand and read by another."""
+    model, plain = make_model(), make_model()
+    shard(model)
+    rank = torch.distributed.get_rank()
+    with torch.no_grad():
+        for own in (rank + 1, torch.tensor(rank + 1.0), torch.full((5, 3), rank + 1.0)):
+            assert_close((model["a"] * own).sum(), (plain["a"] * own).sum())
+        with pytest.raises(dsx.Error, match="never had"):
+            model["a"].clone().add_(own).sum()
+    torch.distributed.barrier()
+
+
 def check_refusals() -> None:
     model = make_model()
     shard(model)
     a = model["a"]
     if torch.distributed.get_rank() == 0:
         assert "shape=[5, 3]" in repr(a)
-    uses: list[Callable[[], Any]] = [
-        lambda: a @ torch.ones(3),
-        lambda: a[0],
-        lambda: a.view(-1),
-        lambda: a.sum(0),
-        lambda: a.detach().normal_(),
-        lambda: a.tolist(),
-        lambda: a.detach().numpy(),
-        lambda: a + torch.ones(2, 5, 3),
-        lambda: a * model["c"],
-        lambda: torch.empty(5, 3).copy_(a),
-        lambda: torch.save(model.state_dict(), io.BytesIO()),
-        lambda: model.half(),
-    ]
-    for use in uses:
-        with pytest.raises(dsx.Error, match=r"`a`.*dsx\.gathered"):
+    for use in (a.data_ptr, a.untyped_storage, a.detach().t_):
+        with pytest.raises(dsx.Error, match=r"`a`.*full_tensor.*dsx\.gathered"):
             use()
+    with pytest.raises(dsx.Error, match="cannot be moved, cast"):
+        model.half()
+    with pytest.raises(ValueError, match="read-only"):
+        a.detach().numpy()[0] = 1
 
 
-@pytest.mark.parametrize("check", [check_optimizers, check_answers, check_refusals])
+@pytest.mark.parametrize(
+    "check",
+    [
+        check_optimizers,
+        check_answers,
+        check_writes,
+        check_ranks_own_operands,
+        check_refusals,
+    ],
+)
 def test_on_three_ranks(check: Callable[[], None]) -> None:
     launch(3, check)

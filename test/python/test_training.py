@@ -212,16 +212,9 @@ def check_gathered(model: Net, oracle: Net) -> None:
 def check_refusals(model: Net, oracle: Net) -> None:
     model(**make_batch(0))["loss"].backward()
     loss = model(**make_batch(0))["loss"]
-    with pytest.raises(dsx.Error, match="create_graph"):
-        torch.autograd.backward(loss, create_graph=True)
     torch.optim.SGD(model.parameters(), lr=0.1, fused=True).step()
     with pytest.raises(dsx.Error, match="changed between a forward and its backward"):
         loss.backward()
-    with (
-        model.first.weight.register_hook(print),
-        pytest.raises(dsx.Error, match="hook"),
-    ):
-        model(**make_batch(0))
     model.head.bias = nn.Parameter(torch.zeros(5))
     with pytest.raises(dsx.Error, match="was replaced"):
         model(**make_batch(0))

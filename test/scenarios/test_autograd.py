@@ -95,19 +95,30 @@ def test_a_parameter_that_is_not_reached_is_an_error_or_none():
     assert all(p.grad is None for p in model.parameters())
 
 
-def test_an_output_that_the_loss_passes_through_is_refused_or_right():
+def test_an_output_that_the_loss_passes_through():
     model, oracle = dsx.compile(Heads()), Heads()
     x, target = draw(0).view(2, 2, WIDTH), draw(1).view(2, 2, WIDTH)
+
+    def both(out):
+        return out["loss"] + out["scores"].sum()
+
     for ask in (
         lambda out: (out["scores"].retain_grad(), out["loss"].backward()),
-        lambda out: (out["scores"].register_hook(torch.neg), out["loss"].backward()),
+        lambda out: (out["scores"].retain_grad(), both(out).backward()),
+        lambda out: (out["scores"].register_hook(torch.neg), both(out).backward()),
         lambda out: out["loss"].backward(inputs=[out["scores"]]),
-        lambda out: torch.autograd.grad(
-            out["loss"] + out["scores"].sum(), out["scores"]
-        ),
+        lambda out: torch.autograd.grad(both(out), out["scores"]),
     ):
-        with pytest.raises(dsx.Error, match=r"scores.*, but .*loss.* was computed"):
-            ask(model(x, target))
+        found = []
+        for either in (model, oracle):
+            outputs = either(x, target)
+            result, scores = ask(outputs), outputs["scores"]
+            gradient = scores.grad if scores.retains_grad else None
+            found.append(
+                [gradient, result[0] if result and torch.is_tensor(result[0]) else None]
+            )
+        assert_close(*found)
+        assert_gradients_match(model, oracle)
 
     found = []
     for either in (model, oracle):
@@ -127,8 +138,91 @@ def test_an_output_that_the_loss_passes_through_is_refused_or_right():
     assert_gradients_match(model, oracle)
 
 
-def test_a_hook_that_a_parameter_gets_after_the_forward_is_not_skipped():
-    model = dsx.compile(build_mlp())
-    loss = model(draw(0)).sum()
-    with model[0].bias.register_hook(torch.neg), pytest.raises(dsx.Error, match="hook"):
-        loss.backward()
+def check_hooks(model, oracle):
+    """A hook sees the mean over the ranks of all that a backward gives, once."""
+    own, ranks = dsx.data_shard(model)
+    seen = {model: [], oracle: []}
+    for either in (model, oracle):
+        either[0].weight.register_hook(lambda g: g.clamp(-0.01, 0.01))
+        either[2].weight.register_hook(lambda g, log=seen[either]: log.append(g.norm()))
+        either[2].bias.register_post_accumulate_grad_hook(
+            lambda p, log=seen[either]: log.append(p.grad.sum())
+        )
+
+    def compute_loss(either, step, rank):
+        penalty = (1 + rank) * either[0].weight.sin().sum() / 100
+        return square_loss(step)(either, rank) + either(draw(rank)).mean() + penalty
+
+    for step in range(2):
+        loss = compute_loss(model, step, own)
+        with (
+            model[0].bias.register_hook(torch.neg),
+            oracle[0].bias.register_hook(torch.neg),
+        ):
+            loss.backward()
+            (
+                sum(compute_loss(oracle, step, r) for r in range(ranks)) / ranks
+            ).backward()
+        assert_gradients_match(model, oracle)
+    assert_close(sorted(seen[model]), sorted(seen[oracle]))
+    assert len(seen[model]) == 4
+
+
+@on_ranks(2)
+def test_hooks_on_parameters():
+    check_layouts(build_mlp, [{}, {"zero": 3}, {"pp": 2}], check_hooks)
+
+
+@on_ranks(2)
+def test_a_hook_that_logs_on_one_rank_while_gradients_accumulate():
+    def check(model, oracle):
+        logs = [], []
+        if dsx.data_shard(model)[0] == 0:
+            for either, log in zip((model, oracle), logs, strict=True):
+                either[0].weight.register_hook(
+                    lambda g, log=log: log.append(g.tolist())
+                )
+        for step in range(2):
+            square_loss(step)(model, dsx.data_shard(model)[0]).backward()
+            (sum(square_loss(step)(oracle, rank) for rank in range(2)) / 2).backward()
+        assert_gradients_match(model, oracle)
+        assert_close(*logs)
+
+    check_layouts(build_mlp, [{"zero": 3}], check)
+
+
+def penalize_slope(model, rank):
+    x = draw(rank).requires_grad_()
+    score = model(model(x))
+    (slope,) = torch.autograd.grad(score.sum(), x, create_graph=True)
+    return score.mean() + (slope.norm(dim=1) - 1).square().mean()
+
+
+@on_ranks(2)
+def test_create_graph():
+    def check(model, oracle):
+        own, ranks = dsx.data_shard(model)
+        backward_on_both(model, oracle, penalize_slope)
+        assert_gradients_match(model, oracle)
+        mean = sum(square_loss(1)(oracle, rank) for rank in range(ranks)) / ranks
+        for either, loss in ((model, square_loss(1)(model, own)), (oracle, mean)):
+            found = torch.autograd.grad(
+                loss, list(either.parameters()), create_graph=True
+            )
+            sum(each.square().sum() for each in found).backward()
+        assert_gradients_match(model, oracle)
+
+    check_layouts(build_mlp, [{}, {"zero": 3}, {"tp": 2}], check)
+
+
+def test_create_graph_through_dropout_is_refused_with_a_remedy():
+    model = dsx.compile(build_mlp().append(nn.Dropout(0.5)))
+    oracle = build_mlp().append(nn.Dropout(0.5))
+    with pytest.raises(dsx.Error, match=r"create_graph.*random.*dsx\.gathered"):
+        penalize_slope(model, 0)
+    torch.manual_seed(1)
+    with dsx.gathered(model):
+        penalize_slope(model, 0).backward()
+    torch.manual_seed(1)
+    penalize_slope(oracle, 0).backward()
+    assert_gradients_match(model, oracle)

@@ -370,12 +370,16 @@ def test_terms_over_ranks_and_stages():
 
 
 @on_ranks(2)
-def test_a_rank_that_is_compiled_beside_an_eager_peer_is_refused():
-    warnings.simplefilter("ignore")
-    model = dsx.compile(Tagger(_in_place), zero=3)
-    model.reads = dsx.data_shard(model)[0] == 1
-    with pytest.raises(dsx.Error, match=r"(?s)out of step.*take the same branches"):
-        dsx.forward_backward(model, _cut(_draw(), 0, 2, 5, 9))
+def test_a_rank_that_is_compiled_beside_an_eager_peer():
+    def check(model, oracle):
+        index = dsx.data_shard(model)[0]
+        model.reads = index == 1
+        for _ in range(2):
+            model.zero_grad()
+            oracle.zero_grad()
+            _check(model, oracle, *[(0, 2, 5, 6), (6, 9)][index])
+
+    check_layouts(lambda: Tagger(_in_place), [{}, {"zero": 3}], check)
 
 
 class Head(nn.Linear):

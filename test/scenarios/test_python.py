@@ -451,7 +451,8 @@ def test_copies_do_not_run_the_original():
     for other in (copy.copy(model), copy.deepcopy(model)):
         other.gain = 3
         torch.testing.assert_close(other(draw(0)), expected)
-    assert dsx.explain(model).compiles == 1
+    # The second is that of `first`, which the shallow copy shares.
+    assert dsx.explain(model).compiles == 2
 
 
 def test_a_compiled_model_may_call_another():

@@ -147,7 +147,7 @@ def test_a_scheduler_advances_once_a_step_on_any_number_of_ranks(ranks):
 
 
 @on_ranks(2)
-def test_optimizers_of_matrices_get_whole_ones_or_are_refused():
+def test_optimizers_of_matrices_get_whole_ones():
     def step_on_matrices(model, kind):
         matrices = [p for p in model.parameters() if p.ndim == 2]
         assert [p.shape for p in matrices] == [(WIDTH, WIDTH)] * 2
@@ -157,10 +157,6 @@ def test_optimizers_of_matrices_get_whole_ones_or_are_refused():
         for zero in (0, 3):
             model, oracle = dsx.compile(build_mlp(), zero=zero), build_mlp()
             backward_on_both(model, oracle, square_loss(0))
-            if zero:
-                with pytest.raises(dsx.Error, match=r"0\.weight.*sharded"):
-                    step_on_matrices(model, kind)
-                continue
             # Muon iterates in bf16, which would magnify the gradients' rounding.
             assert_gradients_match(model, oracle)
             for own, plain in zip(model.parameters(), oracle.parameters(), strict=True):

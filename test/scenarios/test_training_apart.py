@@ -65,19 +65,26 @@ class Penalized(nn.Sequential):
 
 @on_ranks(2)
 def test_a_gradient_for_a_parameter_that_has_since_been_sharded_is_not_lost():
-    model, x = dsx.compile(build_mlp(), zero=3), draw(get_rank())
-    loss = model[0](x).abs().mean() + model(x).square().mean()
-    with pytest.raises(dsx.Error, match="Compute that part of the loss in the model's"):
-        loss.backward()
+    def compute_loss(model, rank):
+        return model[0](draw(rank)).abs().mean() + model(draw(rank)).square().mean()
+
+    model, oracle = compile_beside_eager(build_mlp(), zero=3)
+    backward_on_both(model, oracle, compute_loss)
+    assert_gradients_match(model, oracle)
+    x = draw(get_rank())
     for device in ("cpu", "meta"):
         with torch.device(device):
             model = build_mlp()
         dsx.compile(model, zero=3)
         loss = sum(p.square().sum() for p in model.parameters()) + model(x).sum()
-        with pytest.raises(dsx.Error, match="Compute that part of the loss"):
+        with pytest.raises(dsx.Error, match="compute that part of the loss"):
             torch.autograd.grad(loss, list(model.parameters()))
-        with pytest.raises(dsx.Error, match="Compute that part of the loss"):
-            loss.backward()
+        with dsx.gathered(model):
+            oracle = copy.deepcopy(model)
+        loss.backward()
+        decay = sum(p.square().sum() for p in oracle.parameters())
+        (decay + (oracle(draw(0)) + oracle(draw(1))).sum() / 2).backward()
+        assert_gradients_match(model, oracle)
 
     # A frozen weight still serves the backward that has saved it.
     found = []

@@ -108,37 +108,6 @@ def test_generation_between_steps_may_stop_at_another_length_on_each_rank():
     check_layouts(build_llama, [{"zero": 3}, {"pp": 2}, {"tp": 2}], check)
 
 
-@on_ranks(2)
-def test_saving_or_evaluating_on_one_rank_works_or_explains_in_time(tmp_path):
-    def start(zero):
-        model = dsx.compile(build_mlp(), zero=zero, timeout=1)
-        with torch.no_grad():
-            model(draw(0))
-        return model
-
-    # The first connection absorbs the ranks' different start-up times.
-    dsx.compile(build_mlp())
-    first = get_rank() == 0
-    model = start(zero=0)
-    if first:
-        with torch.no_grad():
-            torch.testing.assert_close(model(draw(1)), build_mlp()(draw(1)))
-        torch.save(model.state_dict(), tmp_path / "whole")
-        saved = torch.load(tmp_path / "whole")
-        torch.testing.assert_close(saved, build_mlp().state_dict())
-    for alone, message in [
-        (lambda m: torch.save(m.state_dict(), tmp_path / "shard"), r"dsx\.gathered"),
-        (lambda m: dsx.save(tmp_path / "run", m), "all ranks must call"),
-        (torch.no_grad()(lambda m: m(draw(1))), "rank 1 did not arrive"),
-    ]:
-        torch.distributed.barrier()
-        model = start(zero=3)
-        if first:
-            with pytest.raises(dsx.Error, match=message):
-                alone(model)
-    torch.distributed.barrier()
-
-
 class SlowToCapture(nn.Sequential):
     def forward(self, x):
         if get_rank() == 1:

@@ -12,13 +12,13 @@ from dsx.distributed.connections import count_ranks, has_spare_cores, start_dist
 from dsx.distributed.ranks import Ranks
 from dsx.distributed.topology import survey
 from dsx.errors import Error
-from dsx.model import autograd_requests, divergence, entry, outside_gradients
+from dsx.model import autograd_requests, children, divergence, entry
 from dsx.model.engine import Engine, find_engine, get_engine
 from dsx.native.store import open_file
 from dsx.options import Options, parse_options
 from dsx.options.keywords import KEYWORDS
 from dsx.planning import auto
-from dsx.state import origins, step_hooks
+from dsx.state import origins, saving, step_hooks
 from dsx.state.buckets import agree_on_aliases
 from dsx.state.int8 import hold_frozen_in_int8
 from dsx.state.meta import materialization
@@ -104,14 +104,15 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
     engine.startup.after_layout(lambda: agree_on_aliases(model, ranks))
     for parameter in model.parameters():
         origins.note(parameter)
+    children.attach(engine)
     try:
         auto.attach(engine, options.get("example"))
     except Error:
         entry.uninstall(engine)
         raise
     metrics.attach(engine)
-    entry.wrap_generate(engine)
-    outside_gradients.attach(engine)
+    entry.wrap_methods(engine)
+    saving.open_files_late()
     divergence.attach(engine)
     autograd_requests.watch()
     return model

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from dsx.capture.breaks.site import Site
-from dsx.capture.whole_graph import WholeGraph
+from dsx.api import breaks
 from dsx.errors import Error
 from dsx.execution.compiled_graph import CompiledGraph
 from dsx.model.engine import Engine, get_engine
@@ -32,7 +31,8 @@ class Report:
     """A snapshot. Print it for the whole story."""
 
     compiles: int
-    """Graphs captured. A further backward of one graph counts in `variants`."""
+    """Graphs compiled, of the model and of modules that run by themselves. Blocks that
+    share a program count once, and a further backward of one graph in `variants`."""
     variants: int
     graph_breaks: int
     """The modules that run in eager PyTorch."""
@@ -62,6 +62,8 @@ class Report:
     details: tuple[str, ...] = ()
     replayed: int = 0
     """The instructions that have run in CUDA graphs."""
+    compiled_share: float = 1.0
+    """Of the FLOPs of the matmuls, convolutions and attention in all forwards."""
 
     def __repr__(self) -> str:
         return "\n".join(self.details)
@@ -75,14 +77,14 @@ def _count_bytes(
 
 
 def _describe_plan(engine: Engine, report: Report) -> Iterator[str]:
-    options, graph = engine.options, engine.last.graph
-    if graph is None:
+    options, graph, program = engine.options, engine.last.graph, engine.last.program
+    if program is None:
         return
-    roles = {role for bucket in graph.program.buckets for role in bucket.offloaded}
+    roles = {role for bucket in program.buckets for role in bucket.offloaded}
     parts = {
         "optimizer": "GRADIENTS" in roles,
         "parameters": "WEIGHT_COPY" in roles,
-        "activations": any(f.offloads_activations for f in graph.program.forwards),
+        "activations": any(f.offloads_activations for f in program.forwards),
     }
     if chosen := ", ".join(name for name, offloaded in parts.items() if offloaded):
         place = options.offload_dir or "the host's memory"
@@ -91,7 +93,7 @@ def _describe_plan(engine: Engine, report: Report) -> Iterator[str]:
         yield "Offloaded: nothing, as the CPU's memory is the host's; give offload_dir"
     if report.recomputed_flops:
         yield f"Recomputed in a backward: {report.recomputed_flops:.3g} FLOPs"
-    if engine.budget is not None:
+    if engine.budget is not None and graph is not None:
         usage = graph.count_memory(graph.batch._replace(sizes=graph.last_symbols))
         terms = ", ".join(f"{k} {format_bytes(v)}" for k, v in usage._asdict().items())
         limit = format_bytes(engine.budget.limit)
@@ -116,7 +118,7 @@ def _describe_function(
 def _describe_graph(graph: CompiledGraph, place: int) -> Iterator[str]:
     symbols = graph.last_symbols
     sizes = ", ".join(f"s{i}={size}" for i, size in enumerate(symbols))
-    entry = "forward_backward" if graph.loss_only else "the model"
+    entry = "forward_backward" if graph.loss_only else graph.seat.describe()
     yield f"Graph of {entry}" + (f", last run with {sizes}" if sizes else "")
     yield "  Modules, on a rank that holds them, for one call"
     yield from (f"    {line}" for line in graph.program.executable.usage(symbols))
@@ -132,34 +134,6 @@ def _describe_graph(graph: CompiledGraph, place: int) -> Iterator[str]:
                 yield from _describe_function(name, function, program, symbols)
     for remark in dict.fromkeys([*graph.captured.remarks, *graph.program.remarks]):
         yield f"  remark: {remark}"
-
-
-def _find_breaks(engine: Engine) -> dict[str, Site | WholeGraph]:
-    """By path, as the most recently used graph has them."""
-    found: dict[str, Site | WholeGraph] = {}
-    for graph in engine.cache.graphs:
-        if isinstance(graph.captured, WholeGraph):
-            found.setdefault("", graph.captured)
-        for site in graph.captured.sites:
-            found.setdefault(site.path, site)
-    return found
-
-
-def _describe_breaks(engine: Engine) -> Iterator[str]:
-    everything = max(sum(p.numel() for p in engine.model.parameters()), 1)
-    for path, found in _find_breaks(engine).items():
-        kind = type(engine.model.get_submodule(path)).__name__
-        yield f"  graph break: {f'`{path}`' if path else 'the whole model'} ({kind})"
-        yield f"    reason: {found.cause.reason}"
-        if found.cause.widening:
-            yield f"    no smaller, because {found.cause.widening}"
-        weights = found.slots.parameters
-        size = format_bytes(sum(p.numel() * p.element_size() for p in weights))
-        share = sum(p.numel() for p in weights) / everything
-        cost = f"{size} of weights ({share:.0%}) are gathered as a unit"
-        if found.seconds is not None:
-            cost += f"; its last forward took {1000 * found.seconds:.3g} ms"
-        yield f"    cost: {cost}"
 
 
 def _describe(engine: Engine, report: Report) -> Iterator[str]:
@@ -209,15 +183,26 @@ def _describe(engine: Engine, report: Report) -> Iterator[str]:
         f"Compiles: {report.compiles}, further backward variants: {report.variants}, "
         f"graph breaks: {report.graph_breaks}"
     )
-    yield from _describe_breaks(engine)
+    yield from breaks.describe(engine)
     for term in engine.last.loss_terms:
         _, file, line, *_ = term.location
         source = f" at {Path(file).name}:{line}" if file else ""
         yield f"  term of the loss{source}: {term.describe()}"
-    for reason in engine.cache.recompile_reasons:
-        yield f"  compiled again: {reason}"
-    for graph in engine.cache.graphs:
+    for entry in engine.entries:
+        module = f" ({entry.seat.describe()})" if entry.seat.path else ""
+        for reason in entry.cache.recompile_reasons:
+            yield f"  compiled again{module}: {reason}"
+    for graph in _list_graphs(engine):
         yield from _describe_graph(graph, ranks.pipeline_index)
+
+
+def _list_graphs(engine: Engine) -> list[CompiledGraph]:
+    """Of those that share a program, the first."""
+    graphs: dict[object, CompiledGraph] = {}
+    for entry in engine.entries:
+        for graph in entry.cache.graphs:
+            graphs.setdefault(graph.program.executable, graph)
+    return list(graphs.values())
 
 
 def _describe_times(report: Report, plans: Json | None) -> Iterator[str]:
@@ -259,7 +244,7 @@ def explain(
     """
     engine = get_engine(model, "explain")
     plans = _predict(engine, profile, cluster, html)
-    if profile is not None and engine.last.graph is None:
+    if profile is not None and engine.last.program is None:
         raise Error("the model has not run, so the profile cannot be of it")
     buckets = engine.parameters.buckets if engine.parameters else []
     weights = [held for bucket in buckets for held in (bucket.weights, bucket.copy)]
@@ -267,12 +252,14 @@ def explain(
     scale = engine.parameters.loss_scale if engine.parameters else None
     pools = engine.context.activations.values() if engine.context else []
     gradients, flops = [bucket.gradients.reduced for bucket in buckets], 0
-    if (last := engine.last.graph) is not None:
-        flops = round(last.program.executable.recomputed_flops(last.last_symbols))
+    if (program := engine.last.program) is not None:
+        flops = round(program.executable.recomputed_flops(engine.last.symbols))
+    graphs = _list_graphs(engine)
     report = Report(
-        compiles=engine.cache.compiles,
-        variants=sum(len(graph.variants) - 1 for graph in engine.cache.graphs),
-        graph_breaks=len(_find_breaks(engine)),
+        compiles=engine.entries.root.cache.compiles + engine.builder.child_compiles,
+        variants=sum(len(graph.variants) - 1 for graph in graphs),
+        graph_breaks=len(breaks.find(engine)),
+        compiled_share=breaks.find_compiled_share(engine),
         bytes_sent=engine.ranks.mesh.bytes_sent if engine.ranks.mesh else 0,
         weight_bytes=_count_bytes(weights)
         if weights
@@ -287,7 +274,7 @@ def explain(
         skipped_steps=scale.skipped if scale else 0,
         options=(auto.get_plan(engine) or {}).get("options", {}),
         module_times=comparison.compare(engine, profile, plans),
-        replayed=sum(graph.count_replayed() for graph in engine.cache.graphs),
+        replayed=sum(graph.count_replayed() for graph in graphs),
     )
     if plans is not None:
         place = plans["details"]["places"][engine.ranks.pipeline_index]

@@ -66,6 +66,24 @@ class Recording(NamedTuple):
     survey: Callable[[Step, list[Meta], Callable[[Expression], Any]], Inferred]
 
 
+class Transcript(NamedTuple):
+    """The steps of a call, with its own sizes and numbers but none of its tensors."""
+
+    log: Log
+    latest: dict[int, Step]
+    fit: Fit | None
+    device: str
+
+    def list_ops(self) -> list[Step]:
+        steps = (self.latest.get(at, step) for at, step in enumerate(self.log.steps))
+        return [step for step in steps if step.kind is Kind.OP]
+
+    def read_size(self, leaf: Expression) -> Any:
+        if self.fit is None:
+            return self.log.read_size(leaf)
+        return self.fit.answer(leaf[1])[leaf[2]]
+
+
 class Calls:
     """`fits` are the graphs that it may follow."""
 
@@ -88,7 +106,7 @@ class Calls:
         self.fit: Fit | None = None
         # Why it has stopped following.
         self.reason: str | None = None
-        self._fits = fits
+        self._fits, self._indices = fits, indices
         # By id: the arguments, and while it records the parameters and buffers too.
         self._names = {id(t): (Source.ARGUMENT, n) for n, t in arguments.items()}
         self._recording = recording
@@ -122,13 +140,31 @@ class Calls:
                 return True
         return False
 
+    def add_argument(self, name: str, arguments: dict[str, Tensor]) -> None:
+        """One of `arguments` that the call has just made. Graphs are fitted anew."""
+        tensor = arguments[name]
+        self._names[id(tensor)] = Source.ARGUMENT, name
+        self.follower.add_argument(
+            tensor, self._indices.setdefault(name, len(self._indices))
+        )
+        found = {fit.graph: fit.graph.fit(arguments) for fit in self._fits}
+        self._fits = [fit for fit in found.values() if isinstance(fit, Fit)]
+        if self.fit is None:
+            return
+        if isinstance(own := found[self.fit.graph], Fit):
+            self._follow(own)
+        elif not self.choose(lambda graph: isinstance(found[graph], Fit)):
+            self.stop_following()
+            self.reason = own
+
     def get_step(self, position: int) -> Step:
         return self._latest.get(position) or self.log.steps[position]
 
+    def transcribe(self) -> Transcript:
+        return Transcript(self.log, self._latest, self.fit, self.device)
+
     def read_size(self, leaf: Expression) -> Any:
-        if self.fit is None:
-            return self.log.read_size(leaf)
-        return self.fit.answer(leaf[1])[leaf[2]]
+        return self.transcribe().read_size(leaf)
 
     def forget_unused(self) -> None:
         """The tensors of a call that has not become a step."""

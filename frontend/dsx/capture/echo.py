@@ -17,6 +17,10 @@ class Echo:
         # The most messages that one run has given.
         self._given = 0
 
+    def finishing(self) -> contextlib.AbstractContextManager[None]:
+        """For the last run."""
+        return self.listening() if self._given else contextlib.nullcontext()
+
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         thread, count = threading.get_ident(), 0

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from dsx.capture.calls import Calls
-from dsx.capture.evaluation import abandon, become, run_step, settle
+from dsx.capture.evaluation import abandon, become, materialize, run_step, settle
 from dsx.capture.graph import Fit
 from dsx.capture.inference import outside_modes
 from dsx.capture.log import Kind, Log, Source, Symbolic, find_strides
 from dsx.capture.loss_weights import Weighted
+from dsx.capture.modes import restoring_modes
 from dsx.capture.request import Request
 from dsx.capture.signals import UntraceableError
 from dsx.capture.structure import flatten, is_cache
@@ -234,6 +235,21 @@ class Call:
             self.restore()
         self._is_finished = True
         calls.follower.release()
+
+    def run_eagerly(self) -> Tensor | None:
+        """In the graph's place. The result is the loss, if that is asked for."""
+        calls, loss = self.calls, self.graph.call.ending.loss
+        with restoring_modes(calls.device):
+            real = materialize(calls, [] if loss is None else [loss])
+        if self.restore is not None:
+            self.restore()
+        self._is_finished = True
+        calls.follower.release()
+        return None if loss is None else real[loss]
+
+    @property
+    def can_be_taken_back(self) -> bool:
+        return self.watch is not None and self.watch.opaque is None
 
     def take_back(self) -> None:
         """Undoes what its Python did, as far as that is possible."""

@@ -1,14 +1,15 @@
 """Runs a log's steps on real tensors, and turns stand-ins into their results."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsx.capture.calls import Calls
+from dsx.capture.calls import Calls, Transcript
 from dsx.capture.inference import outside_modes
 from dsx.capture.log import Kind, Source, Step, name_function
+from dsx.capture.modes import restoring_modes
 from dsx.errors import Error
 
 _NEEDS_NO_SHAPE = ("type_as", "to", "new_")
@@ -49,7 +50,7 @@ def abandon(stand_ins: Iterable[Tensor], why: str) -> None:
 
 
 def run_step(
-    calls: Calls, step: Step, tensor: Callable[[int], Tensor]
+    calls: Calls | Transcript, step: Step, tensor: Callable[[int], Tensor]
 ) -> dict[int, Tensor]:
     """The tensors that it makes, to which nothing else refers."""
     args, kwargs = step.fill(tensor, calls.read_size)
@@ -126,16 +127,14 @@ def settle(calls: Calls, why: str) -> None:
     abandon((calls.values[number] for number in live if number not in real), why)
 
 
-def materialize(
-    calls: Calls, weights: dict[int, Tensor], kept: Collection[int]
-) -> dict[int, Tensor]:
-    """Runs the whole log, with `weights` for the parameters of those ids. The result
-    has the tensors that are `kept`, and all that something still refers to."""
+def materialize(calls: Calls, kept: Collection[int]) -> dict[int, Tensor]:
+    """Runs the whole log. The result has the tensors that are `kept`, and all that
+    something still refers to."""
     steps = [calls.get_step(position) for position in range(calls.position)]
     steps = [step for step in steps if step.kind in (Kind.OP, Kind.EAGER)]
     live = {*calls.follower.list_live(), *kept}
     real = {
-        number: weights.get(id(tensor), tensor)
+        number: tensor
         for number, tensor in enumerate(calls.values)
         if calls.log.values[number].source is not Source.COMPUTED
     }
@@ -153,3 +152,18 @@ def materialize(
             if last_steps[number] is step and number not in live:
                 del real[number]
     return real
+
+
+def run_again(
+    transcript: Transcript, given: dict[int, Tensor], wanted: Sequence[int]
+) -> list[Tensor]:
+    """The `wanted` tensors of a call that is over, from those that it was `given`."""
+    real, steps = dict(given), transcript.list_ops()
+    last_steps = {number: step for step in steps for number in step.reads}
+    with restoring_modes(transcript.device):
+        for step in steps:
+            real.update(run_step(transcript, step, real.__getitem__))
+            for number in step.reads:
+                if last_steps[number] is step and number not in wanted:
+                    del real[number]
+    return [real[number] for number in wanted]

@@ -103,6 +103,21 @@ class Graph:
     def reach(self) -> Reach:
         return Reach(self.module)
 
+    @functools.cached_property
+    def may_hold_terms(self) -> bool:
+        """Whether a result may be a term of a loss, or a count that one divides by."""
+        log = self.call.log
+        return any(
+            len(log.values[number].meta.shape) < 2
+            or not log.values[number].meta.dtype.is_floating_point
+            or log.find_sources([number], len(log.steps)) is not None
+            for number in self.call.ending.live
+        )
+
+    def count_used(self) -> int:
+        """Of the parameters."""
+        return len({op.target for op in self.list_weights()})
+
     def count_arguments(self) -> int:
         """How many of a call's inputs the caller passed. The model holds the rest."""
         return len(self.call.arguments)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dsx.capture import ir
 from dsx.capture.modes import find_default_device
+from dsx.capture.request import SELECTION
 from dsx.capture.trace import Trace
 
 
@@ -33,14 +34,16 @@ class Guards:
         ]
         self._conditions = sizes.conditions(_symbolic_sizes(module))
         self._variables = sizes.variables
+        self._hints = list(map(sizes.get_hint, sizes.variables))
         self._holds = sizes.evaluator(self._conditions)
         self._symbols = [sizes.variables.index(symbol) for symbol in symbols]
 
         expressions: dict[Any, int] = {}
 
         def number(size: Any) -> int:
+            # As it was then: a later guard may put a selection's size in its place.
             is_plain = isinstance(size, int | float)
-            expression = sympy.Integer(int(size)) if is_plain else size.node.expr
+            expression = sympy.Integer(int(size)) if is_plain else size.node._expr
             return expressions.setdefault(expression, len(expressions))
 
         self.answers = {at: [*map(number, each)] for at, each in trace.answers.items()}
@@ -50,7 +53,8 @@ class Guards:
     def check(
         self, arguments: Mapping[str, Tensor]
     ) -> tuple[list[int], list[Any]] | str:
-        """The symbols and the sizes, or else why the graph is wrong for the call."""
+        """The symbols and the sizes, or else why the graph is wrong for the call. What
+        depends on selections that are yet to be made is not checked, and not right."""
         if (grad := torch.is_grad_enabled()) != self._takes_gradients:
             return f"gradient mode is {grad}, not {not grad}"
         if (device := find_default_device()) != self._default_device:
@@ -59,6 +63,8 @@ class Guards:
         labels: dict[int, str] = {}
         for name, dims in zip(self._names, self._dimensions, strict=True):
             if (tensor := arguments.get(name)) is None:
+                if name.startswith(SELECTION):
+                    continue
                 return f"the call has no tensor of its own for `{name}`"
             if tensor.dim() != len(dims):
                 return f"`{name}` has {tensor.dim()} dimensions, not {len(dims)}"
@@ -69,17 +75,21 @@ class Guards:
                     labels.setdefault(variable, f"{name}.shape[{dim}]")
                 if size != expected:
                     return f"dimension {dim} of `{name}` is {size}, not {expected}"
-        variables = [values[index] for index in range(len(values))]
+        variables = [values.get(index, hint) for index, hint in enumerate(self._hints)]
         try:
             holds = self._holds(*variables)
         except ZeroDivisionError:
             return "a size that the graph divides by is 0"
+        if len(values) < len(variables):
+            known = {self._variables[index] for index in values}
+            pairs = zip(holds, self._conditions, strict=True)
+            holds = [each or not known >= of.free_symbols for each, of in pairs]
         if all(holds):
             symbols = [variables[index] for index in self._symbols]
             return symbols, self._sizes(*variables)
         text = str(self._conditions[holds.index(False)])
-        for index, variable in enumerate(self._variables):
-            text = re.sub(rf"\b{variable}\b", labels[index], text)
+        for index, label in labels.items():
+            text = re.sub(rf"\b{self._variables[index]}\b", label, text)
         return f"the graph assumes {text}"
 
 

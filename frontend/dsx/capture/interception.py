@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any, NoReturn
@@ -15,18 +16,26 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from dsx.capture import randomness, reads
+from dsx.capture import randomness, reads, selections
 from dsx.capture.calls import Calls, OwnFaultError
 from dsx.capture.constructors import Constructors
 from dsx.capture.eager_modules import EagerModules
 from dsx.capture.evaluation import Unavailable
+from dsx.capture.locations import locate
 from dsx.capture.log import SIZE_QUERIES, freeze, name_function
 from dsx.capture.modes import find_default_device
 from dsx.capture.observer import Observer, needs_copy
 from dsx.capture.patches import Tripwire, WatchedGenerator, get_apply
 from dsx.capture.purity import describe_callable
 from dsx.capture.recorder import refuse_collective
-from dsx.capture.signals import READS_DATA, EscapedError, Stop, UntraceableError
+from dsx.capture.signals import (
+    READS_DATA,
+    EscapedError,
+    NeedsMemoryError,
+    Stop,
+    UntraceableError,
+    WholeModelError,
+)
 from dsx.capture.structure import list_leaves, map_leaves
 from dsx.capture.tracked import Tracked, untrack
 from dsx.capture.watch import Watch
@@ -96,6 +105,11 @@ def _describe_backward(function: Any) -> Any:
     return found and describe_callable((found._backward_fn, found._setup_context_fn))
 
 
+def _has_sparse_gradient(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    is_sparse = name in ("embedding", "embedding_bag") and kwargs.get("sparse")
+    return bool(is_sparse and torch.is_grad_enabled() and args[1].requires_grad)
+
+
 class Interceptor(TorchFunctionMode):
     """`on_break` is given what no graph can hold, and whether the Python could go on
     eagerly from there. It calls `turn_eager` or `halt`."""
@@ -148,10 +162,10 @@ class Interceptor(TorchFunctionMode):
         self.stop = stop
         raise Stop
 
-    def break_here(self, why: str) -> None:
+    def break_here(self, why: str, kind: type[Exception] = UntraceableError) -> None:
         """Returns if the rest of the call is to run eagerly."""
         if self.observer is None:
-            self._on_break(UntraceableError(why), True)
+            self._on_break(kind(why), True)
 
     def watch_generators(self) -> None:
         self._generators = randomness.read_python_states()
@@ -246,7 +260,12 @@ class Interceptor(TorchFunctionMode):
         if name in _KNOWN_IF_REAL and not calls.is_stand_in(first):
             return func(*args, **kwargs)
         if name in _NEED_MEMORY:
-            raise UntraceableError(f"`{name}` needs a tensor's memory")
+            raise NeedsMemoryError(f"`{name}` needs a tensor's memory")
+        if _has_sparse_gradient(name, args, kwargs):
+            raise WholeModelError(
+                "the embedding has a sparse gradient, and those of a graph are dense; "
+                "drop sparse=True unless the optimizer needs it"
+            )
         if func in _device._device_constructors() and kwargs.get("device") is None:
             default = find_default_device()
             kwargs = kwargs if default is None else kwargs | {"device": default}
@@ -280,7 +299,11 @@ class Interceptor(TorchFunctionMode):
         if name.endswith("=") or name in (*_AUTOGRAD_EDITS, "retain_grad", "backward"):
             return self._edit_tensor(func, name, args, kwargs)
         args, kwargs = map_leaves(_as_plain_data, (args, kwargs))
-        result = calls.call(func, args, kwargs, extra=extra)
+        result = selections.NOT_SELECTED
+        if name in selections.NAMES and extra is None:
+            result = self._reader.selections.call(func, name, args, kwargs)
+        if result is selections.NOT_SELECTED:
+            result = calls.call(func, args, kwargs, extra=extra)
         self._modules.check_writes(calls)
         if name in SIZE_QUERIES and reads.asks_for_exact_int():
             calls.log.steps[calls.position - 1].is_plain = True
@@ -312,6 +335,15 @@ class Interceptor(TorchFunctionMode):
         hook = describe_callable(value)
         return calls.call(func, (tensor, value), {}, compared=[tensor], extra=hook)
 
+    def check(self, condition: Tensor) -> None:
+        """As `torch._check_tensor_all` does, but when the graph runs."""
+        _, file, line, *_ = locate("")
+        place = f"{os.path.basename(file)}:{line}: `torch._check`"
+        torch._assert_async(condition.all(), f"{place} has failed")
+
+    def takes_tensor_for_bool(self) -> bool:
+        return self._reader.take_pending_check()
+
     def freeze(self, size: Tracked) -> None:
         """The Python turns a size into a plain number."""
         if self.observer is not None:
@@ -333,7 +365,7 @@ class Interceptor(TorchFunctionMode):
 
     def call_eager_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         def call_now(*args: Any, **kwargs: Any) -> Any:
-            # The model's parameters are whole by now, and no log has its calls.
+            # No log has its calls.
             return nn.Module.__call__(module, *args, **kwargs)
 
         return self._attempt(

@@ -149,6 +149,7 @@ class Parameter(NamedTuple):
     name: str
     type: Type
     frozen: bool
+    unit: int | None = None
 
 
 @dataclass

@@ -15,7 +15,11 @@ CAPTURE = os.path.dirname(__file__) + os.sep
 # They wrap some of PyTorch's functions.
 WRAPPERS = tuple(
     os.path.join(os.path.dirname(CAPTURE[:-1]), name)
-    for name in ("model/autograd_requests.py", "state/meta/recorder.py")
+    for name in (
+        "model/autograd_requests.py",
+        "state/meta/recorder.py",
+        "distributed/waiting.py",
+    )
 )
 # Where the model's Python is called.
 _ENTRY = CAPTURE + "request.py"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
@@ -82,6 +82,25 @@ def without_listeners() -> Iterator[None]:
         _disable_current_modes(),
         temporarily_clear_interpreter_stack(),
     ):
+        yield
+
+
+def _is_own(modes: list[Any]) -> bool:
+    return bool(modes) and type(modes[-1]).__module__.startswith("dsx.")
+
+
+@contextlib.contextmanager
+def without_own_modes(dispatch: bool = False) -> Iterator[None]:
+    """Those under which an eager parent runs: function modes, or dispatch modes."""
+    home: Any = torch.utils._python_dispatch if dispatch else torch.overrides
+    find = (
+        _get_current_dispatch_mode_stack
+        if dispatch
+        else _get_current_function_mode_stack
+    )
+    with contextlib.ExitStack() as stack:
+        while _is_own(find()):
+            stack.enter_context(home._pop_mode_temporarily())
         yield
 
 

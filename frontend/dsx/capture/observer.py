@@ -4,6 +4,7 @@ are."""
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ from dsx.capture.log import (
 )
 from dsx.capture.modes import Modes
 from dsx.capture.request import Request
-from dsx.capture.structure import list_leaves, map_leaves
+from dsx.capture.structure import list_leaves
 from dsx.capture.terms import Terms, find_terms
 from dsx.capture.tracked import Expression, Owner, track
 
@@ -79,20 +80,15 @@ class Observer(TorchFunctionMode):
         )
         self._parameters = {id(parameter) for parameter in model.parameters()}
         self._arguments = {id(tensor): name for name, tensor in request.tensors.items()}
-        self._weights: dict[int, Tensor] = {}
         self._log = Log()
         self._numbers = WeakIdKeyDictionary()
         self._kept: dict[int, Tensor] = {}
         # The tensors that were there before the call, but for the model's parameters.
         self.held: list[Tensor] = []
 
-    def take_over(
-        self, weights: dict[int, Tensor], log: Log, tensors: dict[int, Tensor]
-    ) -> None:
-        """From a call that began on stand-ins. Its Python may still hold parameters, in
-        whose places `weights` are to be used."""
-        self._weights, self._log = weights, log
-        self._parameters |= set(map(id, weights.values()))
+    def take_over(self, log: Log, tensors: dict[int, Tensor]) -> None:
+        """From a call that began on stand-ins."""
+        self._log = log
         if self._request.loss_only:
             self.held = [
                 t for n, t in tensors.items() if log.values[n].source is Source.HELD
@@ -110,12 +106,6 @@ class Observer(TorchFunctionMode):
         return self.call(func, args, kwargs or {})
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._weights and any(
-            id(x) in self._weights for x in list_leaves((args, kwargs))
-        ):
-            args, kwargs = map_leaves(
-                lambda x: self._weights.get(id(x), x), (args, kwargs)
-            )
         if not self._request.loss_only:
             return function(*args, **kwargs)
         with torch._C.DisableTorchFunction():
@@ -204,6 +194,16 @@ class Observer(TorchFunctionMode):
         ):
             step.function = None
         return result
+
+    def note_call(self, given: Sequence[Tensor], made: Sequence[Tensor]) -> None:
+        """Of a compiled module, whose results are no terms or counts."""
+        position, values = len(self._log.steps), self._log.values
+        step = self._start_step(None, given, {})
+        count = len(values)
+        step.result = make_template(
+            tuple(made), lambda t: self._number(t, position), self._owner
+        )
+        step.kind, step.made = Kind.EAGER, tuple(range(count, len(values)))
 
     def note_length(self, size: Any) -> None:
         """A size has been turned into a plain number."""

@@ -44,6 +44,8 @@ class Listener(Protocol):
     def apply(self, function: Any, args: Any, kwargs: Any, is_alias: bool) -> Any: ...
     def dispatch(self, op: Any, args: Any, kwargs: Any) -> Any: ...
     def break_here(self, why: str) -> None: ...
+    def check(self, condition: Tensor) -> None: ...
+    def takes_tensor_for_bool(self) -> bool: ...
 
 
 class Tripwire(DispatchMode):
@@ -182,12 +184,30 @@ def _patch_threads(listener: Listener, is_active: Any) -> Iterator[Any]:
         yield patched(owner, name, breaking(getattr(owner, name)))
 
 
+def _patch_checks(listener: Listener, is_active: Any) -> Iterator[Any]:
+    check_all, check = torch._check_tensor_all_with, torch._check_with
+
+    def check_all_later(kind: Any, cond: Any, message: Any = None) -> None:
+        if is_active() and torch.is_tensor(cond) and cond.dtype == torch.bool:
+            return listener.check(cond)
+        return check_all(kind, cond, message)
+
+    def check_later(kind: Any, cond: Any, message: Any) -> None:
+        if is_active() and listener.takes_tensor_for_bool() and torch.is_tensor(cond):
+            return listener.check(cond)
+        return check(kind, cond, message)
+
+    yield patched(torch, "_check_tensor_all_with", check_all_later)
+    yield patched(torch, "_check_with", check_later)
+
+
 def install_patches(listener: Listener, stack: contextlib.ExitStack) -> None:
     is_active = _find_activity(listener)
     patches = [
         *_patch_functions(listener, is_active),
         *_patch_generators(listener, is_active),
         *_patch_threads(listener, is_active),
+        *_patch_checks(listener, is_active),
         whole_experts(),
     ]
     # transformers asks this before it takes a shortcut that reads a tensor's values.

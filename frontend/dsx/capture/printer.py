@@ -198,8 +198,9 @@ def print_module(module: ir.Module) -> tuple[str, str]:
     axes = ", ".join(f"{name} = {size}" for name, size in module.mesh)
     mesh = f", dsx.mesh = #dsx.mesh<{axes}>" if axes else ""
     head = [f"module attributes {{dsx.format = 1 : i64{mesh}}} {{"]
-    for name, type, frozen in module.parameters:
-        flag = " {frozen}" if frozen else ""
+    for name, type, frozen, unit in module.parameters:
+        marks = ["frozen"] * frozen + [f"unit = {unit}"] * (unit is not None)
+        flag = f" {{{', '.join(marks)}}}" if marks else ""
         head.append(f"  dsx.parameter {symbol(name)}{flag} : {_type(type)}")
     printer = _Printer()
     body = [line for f in module.functions for line in printer.function(f)]

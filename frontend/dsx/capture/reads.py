@@ -13,6 +13,7 @@ import itertools
 import linecache
 import math
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -27,9 +28,12 @@ from dsx.capture.evaluation import compute
 from dsx.capture.inertness import is_installed
 from dsx.capture.locations import CAPTURE, TORCH, WRAPPERS, walk_model
 from dsx.capture.log import Source, Use
+from dsx.capture.request import Request
+from dsx.capture.selections import Selections
 from dsx.capture.structure import list_leaves, map_leaves
 
 _WRAPPERS = (CAPTURE, *WRAPPERS, TORCH + "overrides.py", TORCH + "_tensor.py")
+_LAYERS = os.path.join(TORCH, "nn", "modules")
 _LEVELS = {"debug", "info", "warn", "warning", "error", "critical", "log"}
 _TESTS: dict[str, Callable[..., Tensor]] = {
     "__bool__": lambda x: x.reshape(()) != 0,
@@ -66,6 +70,25 @@ def _is_logging(statement: ast.stmt) -> bool:
         return name == "print"
     is_logger = owner == "warnings" or "logg" in owner.lower() or owner.endswith("log")
     return is_logger and name.removesuffix("_once") in _LEVELS
+
+
+def _is_plain_check(statement: ast.stmt | None) -> bool:
+    """Whether it is a `torch._check` whose condition holds for tensors as it does for
+    numbers, and whose other arguments read nothing unless it fails."""
+    call = statement.value if isinstance(statement, ast.Expr) else None
+    if not isinstance(call, ast.Call) or not call.args:
+        return False
+    if not re.fullmatch(r"torch\._check(_value|_index|_type)?", ast.unparse(call.func)):
+        return False
+    condition, *others = *call.args, *(each.value for each in call.keywords)
+    for node in ast.walk(condition):
+        is_call = isinstance(node, ast.Call) and not isinstance(
+            node.func, ast.Attribute
+        )
+        is_chain = isinstance(node, ast.Compare) and len(node.ops) > 1
+        if is_call or is_chain or isinstance(node, ast.BoolOp | ast.Not | ast.IfExp):
+            return False
+    return all(isinstance(each, ast.Lambda | ast.Constant) for each in others)
 
 
 @functools.lru_cache(maxsize=16)
@@ -241,6 +264,9 @@ class _Reading(NamedTuple):
     only_logs: bool
     # The outcome with which it logs nothing.
     quiet: bool
+    is_check: bool
+    # Whether one of PyTorch's layers reads, to choose among two ways to one result.
+    is_hint: bool
 
 
 _readings: dict[tuple[CodeType, int, bool], _Reading] = {}
@@ -257,6 +283,8 @@ def _understand(frame: FrameType, is_test: bool) -> _Reading:
             None if only_logs else _find_demand(frame, branch),
             only_logs,
             only_logs and _skip_logging(frame, statement, branch),
+            _is_plain_check(statement),
+            is_test and file.startswith(_LAYERS),
         )
     return _readings[key]
 
@@ -264,8 +292,13 @@ def _understand(frame: FrameType, is_test: bool) -> _Reading:
 class Reader:
     """For one call. With `leaves_out_logging`, that is no reason for a break."""
 
-    def __init__(self, calls: Calls, leaves_out_logging: bool) -> None:
+    def __init__(
+        self, calls: Calls, request: Request, leaves_out_logging: bool
+    ) -> None:
         self._calls = calls
+        self.selections = Selections(calls, request)
+        # Whether a `torch._check` is about to be given a tensor in the place of a bool.
+        self._has_pending_check = False
         self._leaves_out_logging = leaves_out_logging
         # The real tensors that the call has made from Python's data, by their ids.
         self._literals: dict[int, Tensor] = {}
@@ -274,22 +307,28 @@ class Reader:
     def note_literal(self, tensor: Tensor) -> None:
         self._literals[id(tensor)] = tensor
 
+    def take_pending_check(self) -> bool:
+        had, self._has_pending_check = self._has_pending_check, False
+        return had
+
     def fold(
         self, function: Any, name: str, args: Any, kwargs: Any, working: Any
     ) -> Any:
         """The answer to a read, or else `UNFOLDED`. Its own calls of PyTorch become
         steps, but for those in the context that `working` gives."""
         reading = _understand(frame := _find_reader(), name in _TESTS)
-        if reading.demand is not None and _may_be_caught(frame):
-            reading = reading._replace(demand=None)
+        if (reading.demand is not None or reading.is_check) and _may_be_caught(frame):
+            reading = reading._replace(demand=None, is_check=False)
         del frame
         with working():
-            answer = self._read(function, args, kwargs, reading.only_logs)
+            is_harmless = reading.is_hint or name in ("__format__", "__repr__")
+            answer = self._read(function, args, kwargs, reading.only_logs, is_harmless)
             if answer is UNFOLDED and name in ("__bool__", "item"):
                 answer = self._fold_draw(args[0])
         if answer is not UNFOLDED:
             return answer
-        if reading.demand is not None and name == "item":
+        if (reading.demand is not None or reading.is_check) and name == "item":
+            self._has_pending_check = reading.is_check
             # The condition is then computed on the tensor, and read in its turn.
             return args[0].detach().reshape(())
         if reading.demand is not None and name in _TESTS:
@@ -301,9 +340,11 @@ class Reader:
             return self._leave_out(name, reading)
         return UNFOLDED
 
-    def _read(self, function: Any, args: Any, kwargs: Any, only_logs: bool) -> Any:
-        """Ranks may then take different branches, and so need different graphs, unless
-        the value is a literal's or no more than logging depends on it."""
+    def _read(
+        self, function: Any, args: Any, kwargs: Any, only_logs: bool, is_harmless: bool
+    ) -> Any:
+        """Each value might need a graph of its own, unless it is a literal's, or no
+        more than logging depends on it, or it `is_harmless`."""
         calls, log = self._calls, self._calls.log
         tensors = [x for x in list_leaves((args, kwargs)) if isinstance(x, Tensor)]
         numbers = [n for n in map(calls.follower.find, tensors) if n >= 0]
@@ -314,6 +355,7 @@ class Reader:
         real += [calls.values[number] for number in sources]
         for tensor in real:
             is_shown = only_logs and calls.is_argument(tensor) and not tensor.is_meta
+            is_shown |= is_harmless and self.selections.can_read(tensor)
             if not is_shown and id(tensor) not in self._literals:
                 return UNFOLDED
         known = compute(calls, numbers, calls.position)

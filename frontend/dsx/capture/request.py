@@ -13,6 +13,7 @@ from dsx.errors import Error
 
 # The Hugging Face loss's denominator differs at every step.
 COUNT = "num_items_in_batch"
+SELECTION = "selection "
 
 
 def _find_loss(output: Any) -> Any:
@@ -44,6 +45,7 @@ class Request:
         loss_fn: Callable[[Any, Any], Tensor] | None = None,
         target: Any = None,
         is_weighted: bool = True,
+        reads_values: bool = True,
     ) -> None:
         if type(kwargs.get(COUNT)) is int:
             devices = (
@@ -56,6 +58,11 @@ class Request:
         # Whether the loss's terms are to be weighted, each by its own rule.
         self.is_weighted = loss_only and is_weighted
         self.echo = Echo()
+        # By name, those of `tensors` that the call itself has made, and whether each
+        # grows with the batch. See `selections`.
+        self.selections: dict[str, bool] = {}
+        # If not, the graph has to hold for any values, without the Python.
+        self.reads_values = reads_values
         leaves: list[tuple[str, Tensor]] = []
         try:
             for name, part in (
@@ -69,6 +76,15 @@ class Request:
         # One that is passed twice has its first name.
         distinct = {id(tensor): name for name, tensor in reversed(leaves)}
         self.tensors = {n: t for n, t in leaves if distinct[id(t)] == n}
+
+    def add_selection(self, indices: Tensor, grows: bool) -> str:
+        name = f"{SELECTION}{len(self.selections)}"
+        self.tensors[name], self.selections[name] = indices, grows
+        return name
+
+    def drop_selections(self) -> None:
+        while self.selections:
+            del self.tensors[self.selections.popitem()[0]]
 
     @property
     def rows(self) -> int:

@@ -1,8 +1,8 @@
 """One run of a model's Python, on stand-ins for the tensors that it computes.
 
 It ends in a graph that is to do the arithmetic. Or the Python does what no graph can
-hold: then the calls so far are made for real, and the rest of it runs eagerly. It is
-stopped and run again only if all that it has done can be taken back.
+hold: then it is stopped, to be run again, if all that it has done can be taken back.
+Otherwise the calls so far are made for real, and the rest of it runs eagerly.
 """
 
 import contextlib
@@ -32,6 +32,7 @@ from dsx.capture.patches import install_patches, patch_modules
 from dsx.capture.reads import Reader
 from dsx.capture.request import Request
 from dsx.capture.signals import (
+    NeedsMemoryError,
     Stop,
     UnfitError,
     UntraceableError,
@@ -61,9 +62,11 @@ class Host(NamedTuple):
     deferring: Context = contextlib.nullcontext
     # Around what takes long.
     recording: Context = contextlib.nullcontext
-    # Given the `Break`: around the rest of a call that turns eager. It gives whole
-    # weights by the ids of the parameters. Without it the session is only a rehearsal.
+    # Given the `Break` and the `Observer`: around the rest of a call that turns eager.
+    # Without it the session is only a rehearsal.
     eager: Context | None = None
+    # Before that, it is shown a graph of the call so far, if one can be traced.
+    note_beginning: Callable[[Fit], None] | None = None
 
 
 @dataclass
@@ -81,13 +84,14 @@ class EagerResult(NamedTuple):
     """That of a call that has run eagerly."""
 
     output: Any
-    observer: Observer
+    # If it was for a loss.
+    observer: Observer | None
 
 
-def break_running_call(why: str) -> None:
+def break_running_call(why: str, kind: type[Exception] = UntraceableError) -> None:
     """If a model's Python is running on stand-ins in this thread, no longer."""
     if (interceptor := getattr(_active, "interceptor", None)) is not None:
-        interceptor.break_here(why)
+        interceptor.break_here(why, kind)
 
 
 class Attempt(NamedTuple):
@@ -129,7 +133,7 @@ class Session:
             Owner(),
             Recording(memory.inference, self._start_recording, self._modules.survey),
         )
-        self._reader = Reader(self._calls, fullgraph)
+        self._reader = Reader(self._calls, request, fullgraph)
         self._interceptor = Interceptor(
             self._calls,
             self._modules,
@@ -226,7 +230,7 @@ class Session:
                 raise Stop from None
             self._is_running = False
             if runtime.no_data_message in str(error):
-                refusal = UntraceableError(
+                refusal = NeedsMemoryError(
                     "code outside PyTorch reads a tensor's memory"
                 )
                 attribute(refusal, self._calls.scopes.find_path(error))
@@ -302,14 +306,13 @@ class Session:
                 found = breaks.widen(error.path, error.why)
             else:
                 is_whole = isinstance(error, WholeModelError)
-                found = breaks.add("" if is_whole else find_path(error), reason)
+                cause = Break(reason, needs_memory=type(error) is NeedsMemoryError)
+                found = breaks.add("" if is_whole else find_path(error), cause)
             is_resumable &= not torch._C._are_functorch_transforms_active()
-            # Eager modules that were left for later might not do as their probes did.
-            goes_on = is_resumable and breaks.whole and not self._modules.has_calls
             obstacle = (
                 self._watch.opaque if self._watch else "it began as an earlier one"
             )
-            if self._attempt.host.eager is None or (obstacle is None and not goes_on):
+            if self._attempt.host.eager is None or obstacle is None:
                 halt(Stop())
             if not is_resumable:
                 remedy = "repeat it, and it will run that eagerly"
@@ -324,11 +327,22 @@ class Session:
                 found = found._replace(widening=why, is_lasting=False)
             self._turn_eager(found, kept)
 
+    def _show_beginning(self) -> None:
+        calls, request = self._calls, self._attempt.request
+        if (note := self._attempt.host.note_beginning) is None:
+            return
+        ending = Ending(None, calls.follower.list_live(), wants_cache=True)
+        with contextlib.suppress(Exception), outside_modes(calls.device):
+            self._modes.apply(calls.device)
+            finished = plan_ending(calls, request, self._attempt.device, ending, None)
+            note(build_graph(finished, request.tensors, History(), ()))
+
     def _turn_eager(self, cause: Break, kept: Sequence[int]) -> None:
         calls, request = self._calls, self._attempt.request
         assert self._attempt.host.eager is not None
         self._patches.close()
         self._deferred.close()
+        self._show_beginning()
         observer = Observer(
             self._attempt.model, request, calls.owner, self._attempt.memory.inference
         )
@@ -340,9 +354,9 @@ class Session:
             torch.inference_mode(self._is_inference),
         ):
             self._modes.apply(calls.device)
-            weights = self._eager.enter_context(self._attempt.host.eager(cause))
+            self._eager.enter_context(self._attempt.host.eager(cause, observer))
             self._modules.find_assigned()
-            real = materialize(calls, weights, kept)
+            real = materialize(calls, kept)
             self._modules.restore()
-            observer.take_over(weights, calls.log, real)
+            observer.take_over(calls.log, real)
         calls.follower.release()

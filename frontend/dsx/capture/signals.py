@@ -20,7 +20,11 @@ class UntraceableError(Exception):
 
 
 class WholeModelError(UntraceableError):
-    """No eager module could hold it either."""
+    """No eager module could hold it either, so all modules around it run eagerly."""
+
+
+class NeedsMemoryError(UntraceableError):
+    """Code outside PyTorch reads a tensor, which it could not if that is sharded."""
 
 
 class EscapedError(UntraceableError):

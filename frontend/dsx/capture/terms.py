@@ -108,10 +108,14 @@ class _Search:
             if value.source is Source.ARGUMENT
             and value.first_meta.shape
             and value.name != COUNT
+            and request.selections.get(value.name or "", True)
         }
         rows = request.rows
         self._with_rows = [
-            n for n, shape in self._shapes.items() if rows and shape[0] % rows == 0
+            number
+            for number, shape in self._shapes.items()
+            if (rows and shape[0] % rows == 0)
+            or log.values[number].name in request.selections
         ]
 
     def _double(

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,20 +11,35 @@ from torch import nn
 from dsx.capture.breaks.policy import Break, Breaks
 from dsx.capture.ending import Call
 from dsx.capture.graph import Fit, Graph
-from dsx.capture.modes import find_listener, without_listeners
+from dsx.capture.modes import find_listener
 from dsx.capture.observer import Observer
 from dsx.capture.request import Request
 from dsx.capture.session import Attempt, EagerResult, Host, Memory, Session
 from dsx.capture.trace import find_device
 from dsx.capture.tracked import Owner
-from dsx.capture.whole_graph import WholeGraph
 from dsx.errors import Error
 
 
-class Tracer:
-    """Without `fullgraph`, a module that cannot be traced runs eagerly."""
+def _describe_call(model: nn.Module, request: Request) -> Any:
+    """Loosely, since any call can run eagerly. Others get their own capture."""
+    given = (*enumerate(request.args), *request.kwargs.items())
+    kinds = frozenset((key, torch.is_tensor(x), x is None) for key, x in given)
+    return kinds, model.training, torch.is_grad_enabled(), request.loss_only
 
-    def __init__(self, model: nn.Module, fullgraph: bool = True) -> None:
+
+class Tracer:
+    """Without `fullgraph`, a module that cannot be traced runs eagerly. `Breaks`
+    explains `is_too_large`."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        fullgraph: bool = True,
+        is_too_large: Callable[[nn.Module], bool] = lambda module: False,
+    ) -> None:
+        self._is_too_large = is_too_large
+        # The calls in which the model's own forward runs eagerly, and why.
+        self._eager_calls: dict[Any, Break] = {}
         self._model = model
         self._fullgraph = fullgraph
         self._memory = Memory()
@@ -34,7 +48,7 @@ class Tracer:
 
     def _get_breaks(self, loss_only: bool) -> Breaks:
         key = torch.is_grad_enabled(), self._model.training, loss_only
-        return self._breaks.setdefault(key, Breaks(self._model))
+        return self._breaks.setdefault(key, Breaks(self._model, self._is_too_large))
 
     def learn(self, path: str, why: str, may_be_sizes: bool) -> None:
         """Later calls give that eager module static sizes, or else break around it."""
@@ -48,41 +62,34 @@ class Tracer:
 
     def call(
         self, request: Request, graphs: Iterable[Graph], host: Host
-    ) -> tuple[Any, Call] | EagerResult:
+    ) -> tuple[Any, Call] | EagerResult | Break:
         """The output, whose tensors are stand-ins until the call has been finished. Its
-        graph is one of `graphs` if any is right."""
+        graph is one of `graphs` if any is right. After a `Break`, nothing has happened,
+        and the model's own forward has to run eagerly."""
+        request.drop_selections()
         if (listener := find_listener()) is not None:
             why = f"it is called under {listener}, which has to see each op"
             if self._fullgraph:
                 raise Error(f"cannot capture {type(self._model).__name__}: {why}")
-            return self._run_whole(request, Break(why, is_lasting=False), host)
+            return Break(why, is_lasting=False)
+        if self._eager_calls and (
+            known := self._eager_calls.get(_describe_call(self._model, request))
+        ):
+            return known
         fits: list[Fit] = []
-        reason, whole = None, None
+        reason = None
         for graph in graphs:
-            if isinstance(graph, WholeGraph):
-                if whole is None and graph.cause.is_lasting and graph.is_for(request):
-                    whole = graph.cause
-            elif graph.call.loss_only == request.loss_only:
+            if graph.call.loss_only == request.loss_only:
                 if isinstance(fit := graph.fit(request.tensors), str):
                     reason = reason or fit
                 else:
                     fits.append(fit)
-        # One that runs the whole model eagerly would fit calls that others do.
-        found = whole if whole and not fits else self._try(request, fits, host, reason)
-        if isinstance(found, Break):
-            return self._run_whole(request, found, host)
-        return found
+        return self._try(request, fits, host, reason)
 
-    def _run_whole(self, request: Request, cause: Break, host: Host) -> EagerResult:
-        assert host.eager is not None
-        with contextlib.ExitStack() as unheard:
-            unheard.enter_context(without_listeners())
-            with host.eager(cause):
-                unheard.close()
-                try:
-                    return self.run_eagerly(request)
-                finally:
-                    unheard.enter_context(without_listeners())
+    def remember(self, request: Request, cause: Break) -> None:
+        """Calls like this one, which has run eagerly and well, need no capture."""
+        if cause.is_lasting:
+            self._eager_calls[_describe_call(self._model, request)] = cause
 
     def _try(
         self, request: Request, fits: Sequence[Fit], host: Host, reason: str | None
@@ -103,22 +110,13 @@ class Tracer:
         while (whole := breaks.take_whole()) is None:
             if (found := Session(attempt).run()) is not None:
                 return found
+            request.drop_selections()
         return whole
 
-    def run_eagerly(self, request: Request) -> EagerResult:
-        """With whatever weights the model has."""
-        owner = Owner()
-        observer = Observer(self._model, request, owner, self._memory.inference)
-        if not request.loss_only:
-            return EagerResult(request.run(), observer)
-        owner.listen(observer.note_length)
-        try:
-            with observer:
-                return EagerResult(request.run(), observer)
-        finally:
-            owner.listen(None)
+    def observe(self, request: Request, owner: Owner) -> Observer:
+        return Observer(self._model, request, owner, self._memory.inference)
 
-    def rehearse(self, request: Request) -> Fit:
+    def rehearse(self, request: Request) -> Fit | Break:
         """A graph for the call, which is then taken back."""
         try:
             found = self._try(request, (), Host(), None)
@@ -130,11 +128,12 @@ class Tracer:
                 f"{error}; check that this call works without dsx"
             ) from error
         if isinstance(found, Break):
-            return Fit(WholeGraph(self._model, request, found), [], [])
+            return found
         assert not isinstance(found, EagerResult)
         call = found[1]
         del found
         call.take_back()
+        request.drop_selections()
         return call.fit
 
 
@@ -149,5 +148,9 @@ def capture(
         k: v.detach().requires_grad_(v.requires_grad) if torch.is_tensor(v) else v
         for k, v in batch.items()
     }
-    request = Request(forward, (), distinct, loss_only, is_weighted=False)
-    return Tracer(model).rehearse(request).graph
+    request = Request(
+        forward, (), distinct, loss_only, is_weighted=False, reads_values=False
+    )
+    fit = Tracer(model).rehearse(request)
+    assert isinstance(fit, Fit)
+    return fit.graph

@@ -19,7 +19,7 @@ from dsx.model.whole_parameters import gathered, made_whole
 from dsx.state import int8
 from dsx.state.lazy import LazyTensor
 from dsx.state.parameters import list_state
-from dsx.state.sharded import NeedsWholeError, ShardedTensor
+from dsx.state.sharded import NeedsWholeError, ShardedTensor, ShardedView
 from dsx.units import list_names
 
 Result = TypeVar("Result")
@@ -53,7 +53,7 @@ def _name_extra_state(states: Mapping[str, Any]) -> dict[str, Any]:
 def _identify(value: Any) -> Hashable:
     """Equal for a tensor and what `detach` makes of it."""
     if isinstance(value, ShardedTensor):
-        return id(value.piece)
+        return id(value.holding)
     if isinstance(value, LazyTensor):
         return id(value.contents)
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
@@ -69,7 +69,7 @@ def _compare(model: Module) -> dict[str, Any]:
     added, renamed = {}, {}
     for key, value in state.items():
         if (identity := _identify(value)) not in names:
-            added[key] = value
+            added[key] = value.full_tensor() if type(value) is ShardedView else value
         elif own.get(key) != identity:
             renamed[key] = names[identity]
     return {

@@ -152,7 +152,7 @@ def _settle(optimizer: Optimizer, *_: Any) -> None:
                 if not isinstance(stored, LazyTensor):
                     continue
                 state[key] = (
-                    member.allocate_state(stored.dtype)
+                    member.allocate_state(stored.dtype, str(key))
                     if member
                     else stored.make_empty()
                 )

@@ -26,7 +26,8 @@ from dsx.native.devices import CPU
 from dsx.native.store import release_pages
 from dsx.state import boxes
 from dsx.state.lazy import LazyTensor
-from dsx.state.sharded import Place, ShardedTensor
+from dsx.state.places import Place
+from dsx.state.sharded import ShardedTensor
 
 # A reader needs this much memory beside what it fills.
 MOST_BOX_BYTES = 16 << 20

@@ -10,26 +10,10 @@ import torch
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 from dsx.native import memory
-from dsx.units import list_names
 
 # Of a larger tensor, this many elements at even distances are compared.
 _MOST_ELEMENTS = 1 << 16
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-
-
-def name_branch(ranks: Ranks, gradients: Iterable[str]) -> str:
-    """Sentences to end an error with, on the branch that only some ranks have taken;
-    none if all compute the same `gradients`. All ranks call this."""
-    lists = ranks.exchange(sorted(gradients), "the parameters that a call reaches")
-    reached = set[str]().union(*lists)
-    for rank, names in enumerate(lists):
-        if skipped := reached.difference(names):
-            return (
-                f" Rank {rank} skips the branch with {list_names(skipped)}, which "
-                "other ranks take. Give it a stand-in input, and multiply that "
-                "branch's result by zero"
-            )
-    return ""
 
 
 def digest(value: object) -> int:
@@ -72,12 +56,11 @@ class Agreement:
         activity: str,
         outline: object,
         tensors: Iterable[torch.Tensor],
-        gradients: Collection[str] = (),
         seeds: Sequence[int] = (),
         split: Collection[int] = (),
     ) -> Agreed:
         """Raises on all ranks unless those that share a batch have the same `outline`
-        and `tensors`, and all compute the same `gradients`.
+        and `tensors`.
 
         Values that are on a GPU are compared there, and a later call raises."""
         ranks = self._ranks
@@ -90,7 +73,6 @@ class Agreement:
         own = [
             digest(outline),
             int(_checksum(on_host)) if on_host else 0,
-            digest(sorted(gradients)),
             int(max(self._mismatches.take_arrived(), default=0)),
             digest(sorted(split)),
             *(seed - 2**63 for seed in seeds),
@@ -102,22 +84,16 @@ class Agreement:
                     [0, place], data
                 ]
                 self._refuse(f"ranks {pair[0]} and {pair[1]}", what, f"in {activity}")
-        if rows[..., 3].any():
+        if rows[..., 2].any():
             self._refuse("some ranks", "values", "in an earlier call")
-        if (rows[..., 2] != rows[0, 0, 2]).any():
-            raise Error(
-                f"in {activity}, the ranks would compute gradients for different "
-                "parameters. All must take the same branches of the model."
-                + name_branch(ranks, gradients)
-            )
         if ranks.device.type != "cpu":
             nothing = torch.zeros((), dtype=torch.int64, device=ranks.device)
             own_sum = _checksum(on_device) if on_device else nothing
             sums = self._by_batch(ranks.gather(own_sum, f"the checksums of {activity}"))
             self._mismatches.post((sums != sums[0]).any())
-        if (rows[..., 4] != rows[0, 0, 4]).any():
+        if (rows[..., 3] != rows[0, 0, 3]).any():
             split = set[int]().union(*ranks.exchange(list(split), "the split outputs"))
-        firsts = rows[0, ranks.data_index, 5:].tolist()
+        firsts = rows[0, ranks.data_index, 4:].tolist()
         return Agreed([seed + 2**63 for seed in firsts], split)
 
     def _by_batch(self, rows: torch.Tensor) -> torch.Tensor:

@@ -20,6 +20,7 @@ from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
 from dsx.distributed import launchers, restarts, shutdown
+from dsx.distributed.negotiation import Negotiator
 from dsx.errors import Error
 from dsx.native import devices, runtime, watchdog
 
@@ -114,6 +115,7 @@ class Switchboard:
         self._connections: dict[tuple[object, ...], Connection] = {}
         self._lanes: dict[tuple[torch.device, str], runtime.Lane] = {}
         self._models = 0
+        self.negotiator = Negotiator()
         # With the store, when a wait has run out: the timeout of the latest model.
         self._patience = timeout
 

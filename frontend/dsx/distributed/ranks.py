@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from dsx.distributed import connections
+from dsx.distributed import connections, shutdown, waiting
+from dsx.distributed.negotiation import Negotiator, Proposal
 from dsx.errors import Error
 from dsx.native import devices, runtime
 from dsx.native.memory import view_bytes
@@ -36,13 +37,39 @@ class Ranks:
         self.replica = WORLD
         self.mesh: runtime.Mesh | None = None
         self.transports: dict[str, str] = {}
+        self.negotiator, self.model = Negotiator(), 0
+        # That of the last steps, which a peer may read after this rank has dropped it.
+        self.kept_states: dict[int, Any] = {}
         if self.count > 1:
             connections.start_distributed(options.timeout)
-            self._board = connections.get_switchboard(options.timeout)
-            self.index = self._board.rank
+            board = connections.get_switchboard(options.timeout)
+            self._board, self.negotiator, self.index = (
+                board,
+                board.negotiator,
+                board.rank,
+            )
             hosts = self._connect("all ranks", range(self.count))
-            self._model = self._board.number_model()
-            self.mesh = runtime.Mesh(hosts, self._model, options.timeout)
+            self.model = board.number_model()
+            self.mesh = runtime.Mesh(hosts, self.model, options.timeout)
+            self.negotiator.attach(self.mesh, self.index)
+            self.negotiator.add_model(self.model, self)
+            self._job = runtime.Mesh(hosts, 0, options.timeout)
+            self.negotiator.attach(self._job, self.index)
+            waiting.open_room(self.negotiator, hosts, options.timeout)
+            shutdown.register()
+
+    def propose(self, proposal: Proposal) -> list[int] | None:
+        """See `Negotiator.propose`."""
+        if self.mesh is None:
+            return [proposal.detail]
+        return self.negotiator.propose(self.mesh, proposal)
+
+    def propose_for_all_models(self, proposal: Proposal) -> None:
+        """Peers may make it for another model."""
+        self.negotiator.propose(self._job, proposal)
+
+    def keep_state(self, owner: object, state: Any) -> None:
+        self.kept_states[id(owner)] = state
 
     def divide(self, options: Options) -> None:
         """Gives the ranks their parts, which may change until `arrange`."""
@@ -75,6 +102,11 @@ class Ranks:
         return self.index // self.team_count % self.data_count
 
     @property
+    def splits_compute(self) -> bool:
+        """Whether a rank needs others for more than its weights."""
+        return self.batch_sharers > 1 or self._options.ep > 1
+
+    @property
     def averages_weights(self) -> bool:
         """Data ranks then keep their own gradients."""
         return bool(self._options.averaging != "gradients")
@@ -105,9 +137,7 @@ class Ranks:
             connection = self._board.connect(
                 range(self.count), options.transport, options.timeout, lane="aside"
             )
-            aside.mesh = runtime.Mesh(
-                connection.transport, self._model, options.timeout
-            )
+            aside.mesh = runtime.Mesh(connection.transport, self.model, options.timeout)
         return aside
 
     def use_device(self, device: torch.device) -> None:
@@ -203,10 +233,11 @@ class Ranks:
         try:
             yield
         except Exception as error:
-            # No peer that carries on has this header, so each raises and shows it.
-            if self.mesh is not None:
+            # Once, though blocks lie within each other.
+            if self.mesh is not None and not vars(error).get("_dsx_is_shared"):
+                vars(error)["_dsx_is_shared"] = True
                 with contextlib.suppress(Error):
-                    self.mesh.agree(f"raised {type(error).__name__}: {error}", 0)
+                    self.mesh.report_failure(f"raised {type(error).__name__}: {error}")
             raise
 
     @contextlib.contextmanager
@@ -276,8 +307,12 @@ class Ranks:
 
     def average(self, tensor: torch.Tensor, label: str) -> torch.Tensor:
         mean = (tensor / self.count).contiguous()
-        self._communicate("ALL_REDUCE", WORLD, None, mean, label)
+        self.add_up(mean, label)
         return mean
+
+    def add_up(self, tensor: torch.Tensor, label: str) -> None:
+        """An all-reduce of a contiguous tensor, in place."""
+        self._communicate("ALL_REDUCE", WORLD, None, tensor, label)
 
     def broadcast(
         self, tensor: torch.Tensor, label: str, blocking: bool = True

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
+from dsx.distributed import waiting
 from dsx.native import runtime, watchdog
 
 # Seconds. After these the process exits with whatever is left.
@@ -19,18 +20,18 @@ _owns_group = False
 
 def add_transport(transport: "runtime.NcclTransport") -> None:
     _transports.append(transport)
-    _register()
+    register()
 
 
 def add_default_group() -> None:
     """For one that dsx has started. The script's own is the script's to end."""
     global _owns_group
     _owns_group = True
-    _register()
+    register()
 
 
 @functools.cache
-def _register() -> None:
+def register() -> None:
     atexit.register(_leave)
 
 
@@ -43,6 +44,7 @@ def _leave() -> None:
     has_group = _owns_group and dist.is_initialized()
     # Python sets this when it reports an exception that nothing has caught.
     if (error := getattr(sys, "last_value", None)) is None:
+        waiting.wait_to_exit()
         # A script may end while its GPU still has collectives that peers wait for.
         for transport in reversed(_transports):
             transport.close()

@@ -1,13 +1,13 @@
 """The node of autograd that stands for a call of a compiled graph."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-from dsx.capture import Graph
-from dsx.capture.whole_graph import WholeGraph
+from dsx.capture import Call
 from dsx.errors import Error
+from dsx.execution.eager_backward import EagerBackward
 from dsx.execution.invocation import Invocation, Tensors
 from dsx.execution.outputs import get_plain
 from dsx.native.memory import get_version
@@ -16,15 +16,16 @@ from dsx.native.program import Function
 _FROM_FORWARD = ("INPUT", "OUTPUT", "ACTIVATIONS", "MESSAGE")
 
 
-def call(invocation: Invocation, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def call(invocation: Invocation, made: Call) -> list[torch.Tensor]:
     """The graph's outputs, on which `backward()` works where it should."""
+    inputs = made.inputs
     if not (torch.is_grad_enabled() and any(invocation.graph.captured.differentiable)):
         return invocation.list_outputs(invocation.run_forward(inputs))
     invocation.note_weights()
     # A new one each time: autograd then orders the stream that calls backward()
     # after the one that is current now, on which the gradients are written.
     anchor = torch.empty(0, device=invocation.device, requires_grad=True)
-    return list(CompiledCall.apply(invocation, anchor, *inputs))
+    return list(CompiledCall.apply(EagerBackward(invocation, made), anchor, *inputs))
 
 
 def is_compiled_call(node: Any) -> bool:
@@ -37,8 +38,9 @@ class CompiledCall(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, invocation: Invocation, anchor: torch.Tensor, *inputs: torch.Tensor
+        ctx: Any, fallback: EagerBackward, anchor: torch.Tensor, *inputs: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
+        invocation = fallback.invocation
         tensors = invocation.run_forward(inputs)
         outputs = invocation.list_outputs(tensors)
         differentiable = invocation.graph.captured.differentiable
@@ -46,9 +48,10 @@ class CompiledCall(torch.autograd.Function):
             *(out for out, can in zip(outputs, differentiable, strict=True) if not can)
         )
         ctx.set_materialize_grads(False)
-        ctx.invocation = invocation
-        # Set for the time of a backward that names parameters.
-        ctx.request = None
+        ctx.invocation, ctx.fallback = invocation, fallback
+        # Set for the time of a backward that names parameters, or that has to stop at
+        # outputs from which others were computed.
+        ctx.request, ctx.taps = None, {}
         ctx.devices = [tensor.device for tensor in inputs]
         read = {
             ("ACTIVATIONS", number) for role, number in tensors if role == "ACTIVATIONS"
@@ -71,11 +74,6 @@ class CompiledCall(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[Any, ...]:
-        if torch.is_grad_enabled():
-            raise Error(
-                "a compiled backward cannot be differentiated again; drop "
-                "create_graph=True, or do this on a model that is not compiled"
-            )
         invocation: Invocation = ctx.invocation
         tensors: Tensors = dict(zip(ctx.saved_keys, ctx.saved_tensors, strict=True))
         arrived = {i: get_plain(c) for i, c in enumerate(cotangents) if c is not None}
@@ -85,43 +83,33 @@ class CompiledCall(torch.autograd.Function):
                 "or is_grads_batched=True"
             )
         keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
-        if invocation.eager is not None:
-            invocation.eager.start_backward(arrived, keeps_graph)
-            arrived = _fill_cotangents(
-                invocation.graph.captured, arrived, invocation.device
-            )
-        program = invocation.find_variant(tuple(arrived)) if arrived else None
-        for function in program.backwards if program else ():
-            tensors.update(_take_spares(ctx.spares, function))
+        # autograd.grad() for an input asks for no parameter's gradient.
+        anchor, _ = ctx.next_functions[0]
+        wanted = ctx.request or torch._C._will_engine_execute_node(anchor)
+        program, need = None, "create_graph=True" if torch.is_grad_enabled() else None
+        if ctx.taps:
+            need = "the gradient of an output from which another was computed"
+        if arrived and need is None:
+            program = invocation.find_variant(tuple(arrived))
+            if program.backwards and not invocation.meet_for_backward(program):
+                need = "a backward that differs from the other ranks'"
+        if arrived and need is not None:
+            gradients = ctx.fallback.run(need, arrived, wanted, ctx.taps)
+        else:
+            for function in program.backwards if program else ():
+                tensors.update(_take_spares(ctx.spares, function))
+            if invocation.eager is not None:
+                invocation.eager.start_backward(arrived, keeps_graph)
+            if program and program.backwards:
+                invocation.run_backward(program, tensors, arrived, wanted)
+            gradients = [
+                tensors.get(("INPUT_GRAD", i)) for i in range(len(ctx.devices))
+            ]
         if not keeps_graph:
             ctx.spares.clear()
-        if program and program.backwards:
-            # autograd.grad() for an input asks for no parameter's gradient.
-            anchor, _ = ctx.next_functions[0]
-            wanted = ctx.request or torch._C._will_engine_execute_node(anchor)
-            invocation.run_backward(program, tensors, arrived, wanted)
-        gradients = (
-            None
-            if (grad := tensors.get(("INPUT_GRAD", i))) is None
-            else grad.to(device)
-            for i, device in enumerate(ctx.devices)
-        )
-        return None, None, *gradients
-
-
-def _fill_cotangents(
-    graph: Graph, arrived: dict[int, torch.Tensor], device: torch.device
-) -> dict[int, torch.Tensor]:
-    """Ranks that run a whole model eagerly may each have used other weights."""
-    if not isinstance(graph, WholeGraph):
-        return arrived
-    return {
-        number: arrived[number].to_dense()
-        if number in arrived
-        else torch.zeros(parameter.shape, dtype=parameter.dtype, device=device)
-        for number, parameter in enumerate(graph.slots.parameters)
-        if graph.differentiable[number]
-    }
+            ctx.fallback.release()
+        pairs = zip(gradients, ctx.devices, strict=True)
+        return None, None, *(x if x is None else x.to(device) for x, device in pairs)
 
 
 def _take_spares(

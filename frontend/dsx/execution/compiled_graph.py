@@ -1,11 +1,12 @@
 """A captured graph and the programs that it has been compiled to."""
 
+import collections
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from dsx.capture import Graph, ir
-from dsx.capture.whole_graph import WholeGraph
+from dsx.capture.joined_graph import JoinedGraph
 from dsx.distributed.agreement import digest
 from dsx.distributed.ranks import Ranks
 from dsx.native.program import MemoryUsage, Program
@@ -70,19 +71,30 @@ class Batch(NamedTuple):
     plan: tuple[int, ...] = ()
 
 
-Compile = Callable[[Graph, Batch, Sequence[int], str, bool], Program]
+Compile = Callable[[Batch, Sequence[int], str, bool], Program]
 """Given the outputs that get cotangents, a name for dumps, and whether gradients stay
 each rank's own."""
 
 
-def expect_cotangents(captured: Graph) -> tuple[int, ...]:
+def expect_cotangents(captured: Graph | JoinedGraph) -> tuple[int, ...]:
     """Where a model returns a loss, that is nearly always all that is used."""
     possible = [i for i, can in enumerate(captured.differentiable) if can]
     outputs = (op for op in captured.module.get_step().ops if op.name == "output")
     ranks = {op.attributes["index"]: op.operands[0].rank for op in outputs}
     scalars = [i for i in possible if ranks[i] == 0]
-    is_whole = isinstance(captured, WholeGraph)
-    return tuple(scalars if scalars and not is_whole else possible)
+    is_loss = scalars and isinstance(captured, Graph)
+    return tuple(scalars if is_loss else possible)
+
+
+class Seat(NamedTuple):
+    """A module's place in the model. Its descendants have the numbers up to `last`."""
+
+    path: str = ""
+    number: int = 0
+    last: int = 2**62
+
+    def describe(self) -> str:
+        return f"`{self.path}`" if self.path else "the model"
 
 
 class CompiledGraph:
@@ -90,16 +102,17 @@ class CompiledGraph:
     that stay local. All follow one memory plan, which is made for `batch`."""
 
     def __init__(
-        self, compile: Compile, captured: Graph, loss_only: bool, batch: Batch
+        self, compile: Compile, captured: Graph, seat: Seat, batch: Batch
     ) -> None:
         self._compile = compile
-        self.captured = captured
-        self.loss_only = loss_only
+        self.captured, self.seat = captured, seat
         self.batch = batch
         self.last_symbols: tuple[int, ...] = ()
+        # How often its program has run, and how often eager PyTorch in its place.
+        self.runs = collections.Counter[bool]()
         expected = expect_cotangents(captured)
         self.expects_all_cotangents = len(expected) == sum(captured.differentiable)
-        self.program = compile(captured, batch, expected, "graph", False)
+        self.program = compile(batch, expected, "graph", False)
         self.variants = {(expected, False): self.program}
         self.written_inputs = [
             binding.number
@@ -116,6 +129,10 @@ class CompiledGraph:
         # The same graph, planned for the batches that have outgrown the budget.
         self.tighter: list[CompiledGraph] = []
 
+    @property
+    def loss_only(self) -> bool:
+        return self.captured.call.loss_only
+
     @functools.cached_property
     def digest(self) -> int:
         return digest(self.captured.mlir())
@@ -130,9 +147,7 @@ class CompiledGraph:
         if (cotangents, local) not in self.variants:
             batch = self.batch._replace(plan=self.program.memory_plan)
             with ranks.compiling():
-                program = self._compile(
-                    self.captured, batch, cotangents, "backward", local
-                )
+                program = self._compile(batch, cotangents, "backward", local)
             self.variants[cotangents, local] = program
         return self.variants[cotangents, local]
 
@@ -150,3 +165,6 @@ class CompiledGraph:
 
     def note_call(self, symbols: tuple[int, ...]) -> None:
         self.last_symbols = symbols
+
+    def note_run(self, is_compiled: bool) -> None:
+        self.runs[is_compiled] += 1

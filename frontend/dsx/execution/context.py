@@ -2,11 +2,13 @@
 
 import collections
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from dsx.capture.monkeypatch import assigned
 from dsx.distributed.agreement import Agreement
+from dsx.distributed.negotiation import situation
 from dsx.distributed.ranks import Ranks
 from dsx.execution.comm_hook import CommHook
 from dsx.native.memory import ActivationPool
@@ -14,7 +16,20 @@ from dsx.native.program import Program
 from dsx.options import Options
 from dsx.state import owners
 from dsx.state.averaging import Averager
+from dsx.state.backward_pass import TrainedModel
+from dsx.state.holdings import release_borrowed
 from dsx.state.parameters import Parameters
+
+
+@contextlib.contextmanager
+def eager_forward() -> Iterator[None]:
+    is_outermost = not situation.is_in_forward
+    try:
+        with assigned(situation, "is_in_forward", True):
+            yield
+    finally:
+        if is_outermost:
+            release_borrowed()
 
 
 class Scope:
@@ -24,8 +39,11 @@ class Scope:
         # Whether backwards keep their gradients unreduced, as under `dsx.no_sync`.
         self.is_deferring = False
         self._gathered_blocks = 0
-        # Whether the model's Python is.
+        # Whether a module's Python is, on stand-ins, or its program. The modules that
+        # it calls are then a part of it.
         self.is_running = False
+        # That of the script.
+        self.thread = threading.current_thread()
 
     def deferring(self, defers: bool = True) -> contextlib.AbstractContextManager[None]:
         return assigned(self, "is_deferring", defers or self.is_deferring)
@@ -43,8 +61,20 @@ class Scope:
         finally:
             self._gathered_blocks -= 1
 
-    def running(self) -> contextlib.AbstractContextManager[None]:
-        return assigned(self, "is_running", True)
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        before = self.is_running, situation.is_apart
+        self.is_running = situation.is_apart = True
+        try:
+            yield
+        finally:
+            self.is_running, situation.is_apart = before
+
+    @contextlib.contextmanager
+    def running_eagerly(self) -> Iterator[None]:
+        """For eager PyTorch in the place of a program."""
+        with self.running(), eager_forward():
+            yield
 
 
 class Callbacks(NamedTuple):
@@ -68,13 +98,16 @@ class Context:
         program: Program,
         parameters: Parameters,
         scope: Scope,
+        trained: TrainedModel,
         callbacks: Callbacks,
     ) -> None:
+        self.trained = trained
         self.ranks, self.parameters, self.scope = ranks, parameters, scope
         self._callbacks = callbacks
         self.agreement = Agreement(ranks)
-        # By the binding's number: those of different stages differ in size.
-        self.activations = collections.defaultdict[int, ActivationPool](ActivationPool)
+        # By the module's class and the binding's number, as those differ in size.
+        self.activations: dict[tuple[type, int], ActivationPool]
+        self.activations = collections.defaultdict(ActivationPool)
         self.comm_hook: CommHook | None = None
         self.averager: Averager | None = None
         if options.comm_hook is not None:

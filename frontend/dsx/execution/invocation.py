@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from dsx.capture.whole_graph import WholeGraph
-from dsx.distributed.agreement import name_branch
-from dsx.errors import CollectiveMismatchError, Error
+from dsx.distributed.negotiation import Proposal, Wish
+from dsx.errors import Error
 from dsx.execution.compiled_graph import CompiledGraph
 from dsx.execution.context import Context
 from dsx.execution.eager.callbacks import EagerRun
@@ -18,11 +17,18 @@ from dsx.execution.outputs import Contents, SplitOutput, get_plain
 from dsx.native import memory
 from dsx.native.program import Function, Program
 from dsx.native.store import release_pages
+from dsx.state.holdings import has_edits
 from dsx.state.ledger import GradientRequest, Ledger, ScratchLedger
 from dsx.state.loss_scale import downstream, mark_overflow
+from dsx.state.parameters import Parameters
+from dsx.state.sharded import get_whole, is_edited
 
 Tensors = dict[tuple[str, int], torch.Tensor | None]
 """Tensors by the role and the number of their binding."""
+
+
+def is_evaluating(module: torch.nn.Module) -> bool:
+    return not (module.training and torch.is_grad_enabled())
 
 
 class Invocation:
@@ -32,29 +38,76 @@ class Invocation:
         self, context: Context, graph: CompiledGraph, symbols: Sequence[int]
     ) -> None:
         self.context = context
-        self._parameters = context.parameters
-        self.device = context.ranks.device
         self.symbols = tuple(symbols)
         graph.note_call(self.symbols)
         self.seed = 0
         # The outputs that some rank has in pieces, and so all must read or none.
         self.split: Collection[int] = ()
         self._gathers_at_once = False
-        self._trains = torch.is_grad_enabled()
+        # Its place among the forwards that all ranks have made, if it is one.
+        self.turn: int | None = None
         # The sizes that its functions have found so far.
         self._measured: Sequence[int] = ()
-        self._versions: list[int] = []
+        self._versions: dict[int, int] = {}
         self.graph = graph
         # Of its last forward, if the graph has breaks.
         self.eager: EagerRun | None = None
 
     @property
-    def is_alone(self) -> bool:
-        """Whether this rank evaluates without its peers."""
-        if self._trains or self.context.ranks.batch_sharers > 1:
+    def _parameters(self) -> Parameters:
+        return self.context.parameters
+
+    @property
+    def device(self) -> torch.device:
+        return self.context.ranks.device
+
+    def _needs_peers(self) -> bool:
+        graph, ranks = self.graph, self.context.ranks
+        if ranks.count == 1 or ranks.splits_compute:
+            return ranks.count > 1
+        # Not for the forward's sake, but it is too late for some to learn at the
+        # backward that they differ. A script may evaluate alone without no_grad.
+        if any(graph.captured.differentiable) and (
+            graph.captured.sites
+            or (
+                graph.captured.call.model.training
+                and not self.context.scope.is_deferring
+            )
+        ):
+            return True
+        buckets, forward = self._parameters.buckets, graph.program.functions["forward"]
+        numbers = forward.numbers("WEIGHTS") + forward.numbers("WEIGHT_COPY")
+        return any(buckets[number].needs_peers for number in numbers)
+
+    def sign(self, program: Program) -> int:
+        return program.get_signature(self.symbols) + bool(self.graph.captured.sites)
+
+    def meet(self) -> bool:
+        """Whether the forward's program can run. If the peers are not about to run one
+        that goes with it, eager PyTorch has to do."""
+        graph = self.graph
+        if has_edits() and any(map(is_edited, graph.captured.call.parameters.values())):
             return False
-        forward = self.graph.program.functions["forward"]
-        return not forward.executable.collectives(forward.name, self.symbols)
+        return not self._needs_peers() or self.propose(self.sign(graph.program))
+
+    def propose(self, signature: int, activity: str = "runs") -> bool:
+        ranks, seat = self.context.ranks, self.graph.seat
+        evaluates = is_evaluating(self.graph.captured.call.model)
+        activity = f"{'evaluates' if evaluates else activity} {seat.describe()}"
+        terms = signature, seat.number, seat.last, evaluates
+        if ranks.propose(Proposal(Wish.FORWARD, activity, *terms)) is None:
+            return False
+        self.turn = ranks.negotiator.count_forwards()
+        return True
+
+    def meet_for_backward(self, program: Program) -> bool:
+        if self.turn is None and self.context.scope.is_deferring:
+            return True
+        seat = self.graph.seat
+        activity = f"runs the backward of {seat.describe()}"
+        terms = self.sign(program), seat.number, self.turn or 0
+        proposal = Proposal(Wish.BACKWARD, activity, *terms)
+        return self.context.ranks.propose(proposal) is not None
 
     def _call_back(
         self,
@@ -63,16 +116,18 @@ class Invocation:
         inputs: list[torch.Tensor],
         outputs: list[torch.Tensor],
     ) -> None:
-        if kind == "BUCKET":
-            assert self.context.comm_hook is not None
-            self.context.comm_hook(index, inputs, outputs)
-        else:
-            assert self.eager is not None
-            self.eager.call_back(kind, index, inputs, outputs)
+        with self.context.scope.running():
+            if kind == "BUCKET":
+                assert self.context.comm_hook is not None
+                number = self.graph.program.bucket_numbers[index]
+                self.context.comm_hook(number, inputs, outputs)
+            else:
+                assert self.eager is not None
+                self.eager.call_back(kind, index, inputs, outputs)
 
     def adapt(self, tensor: torch.Tensor) -> torch.Tensor:
         """`tensor` as a program takes it."""
-        plain = get_plain(tensor).resolve_conj().resolve_neg()
+        plain = get_whole(get_plain(tensor)).resolve_conj().resolve_neg()
         return memory.move(plain, self.device).contiguous()
 
     def allocate(self, function: Function, role: str, number: int) -> torch.Tensor:
@@ -83,9 +138,8 @@ class Invocation:
             store = self._parameters.store if function.offloads_activations else None
             # A disk may be full.
             with self.context.ranks.aborting_on_error():
-                return self.context.activations[number].take(
-                    shape[0], self.device, store
-                )
+                key = type(self.graph.captured.call.model), number
+                return self.context.activations[key].take(shape[0], self.device, store)
         return memory.allocate(shape, function.bindings[position].dtype, self.device)
 
     def run(
@@ -126,22 +180,16 @@ class Invocation:
         mesh = self.context.ranks.mesh
         if self._parameters.store.is_on_disk:
             release_pages()
-        try:
-            self._measured, saved = function.executable.run(
-                function.name,
-                self.symbols,
-                bound,
-                conditions,
-                self.seed,
-                mesh,
-                self._measured,
-                self._call_back,
-            )
-        except CollectiveMismatchError as error:
-            # A pipeline's handshakes are within a stage.
-            ranks, gradients = self.context.ranks, self.graph.program.gradients
-            branch = name_branch(ranks, gradients) if ranks.pipeline_count == 1 else ""
-            raise Error(f"{error}{branch}") from None
+        self._measured, saved = function.executable.run(
+            function.name,
+            self.symbols,
+            bound,
+            conditions,
+            self.seed,
+            mesh,
+            self._measured,
+            self._call_back,
+        )
         for position, tensor in saved.items():
             tensors["ACTIVATIONS", function.bindings[position].number] = tensor
         for kind, number in function.conditions:
@@ -152,7 +200,8 @@ class Invocation:
 
     def note_weights(self) -> None:
         """Its backward must find them as they are now."""
-        self._versions = [bucket.get_version() for bucket in self._parameters.buckets]
+        buckets, numbers = self._parameters.buckets, self.graph.program.bucket_numbers
+        self._versions = {number: buckets[number].get_version() for number in numbers}
 
     def find_variant(self, cotangents: tuple[int, ...]) -> Program:
         local = self.context.keeps_gradients_local()
@@ -203,16 +252,15 @@ class Invocation:
         return self.adapt(cotangent) if cut is None else self._apply(cut, cotangent)
 
     def draw_seed(self) -> int:
-        draws = any(f.random for f in self.graph.program.functions.values())
-        return self.draw_any_seed() if draws else 0
-
-    def draw_any_seed(self) -> int:
         """Follows torch.manual_seed, and differs from one data rank to the next."""
+        if not any(f.random for f in self.graph.program.functions.values()):
+            return 0
         drawn = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
         return (drawn + self.context.ranks.data_index * 0x9E3779B97F4A7C15) % 2**64
 
     def run_forward(self, inputs: Sequence[torch.Tensor]) -> Tensors:
         tensors: Tensors = {("INPUT", i): self.adapt(x) for i, x in enumerate(inputs)}
+        self.graph.note_run(is_compiled=True)
         with start_eager_runs([self], [inputs]):
             if self.context.ranks.batch_sharers > 1:
                 agree_on_forwards("a forward", [self], [inputs])
@@ -233,8 +281,9 @@ class Invocation:
                 inputs[number].detach().copy_(written)
             torch.autograd.graph.increment_version(inputs[number])
 
-    def _check_weights(self, function: Function) -> None:
-        for number in function.numbers("WEIGHTS") + function.numbers("WEIGHT_COPY"):
+    def check_weights(self, functions: Sequence[Function]) -> None:
+        roles = ("WEIGHTS", "WEIGHT_COPY")
+        for number in {n for f in functions for role in roles for n in f.numbers(role)}:
             bucket = self._parameters.buckets[number]
             if bucket.get_version() != self._versions[number]:
                 raise Error(
@@ -249,10 +298,18 @@ class Invocation:
         reaches_inputs = any(f.numbers("INPUT_GRAD") for f in program.backwards)
         downstream.note_backward(scale, reaches_inputs)
 
+    def _note_backward(self, programs: Sequence[Program], trains_all: bool) -> None:
+        buckets = self._parameters.buckets
+        numbers = {number for each in programs for number in each.bucket_numbers}
+        self.context.note_backward(trains_all)
+        self.context.trained.note_backward(
+            member.parameter for n in sorted(numbers) for member in buckets[n].members
+        )
+
     def open_ledger(self, programs: Sequence[Program]) -> Ledger:
         backwards = [function for each in programs for function in each.backwards]
         reductions, deferring = programs[0].reductions, self.context.scope.is_deferring
-        self.context.note_backward(trains_all=True)
+        self._note_backward(programs, trains_all=True)
         return Ledger(self._parameters, backwards, reductions, deferring)
 
     def _choose_ledger(
@@ -263,7 +320,7 @@ class Invocation:
         if wanted.accumulates:
             if program.gradients <= wanted.list_names(self.context.ranks):
                 return self.open_ledger([program])
-            self.context.note_backward(trains_all=False)
+            self._note_backward([program], trains_all=False)
         return ScratchLedger(self._parameters, program, wanted)
 
     def run_backward(
@@ -274,22 +331,18 @@ class Invocation:
         wanted: bool | GradientRequest,
     ) -> None:
         """Parameters' gradients that are not `wanted` are computed and dropped."""
-        self._parameters.check_no_hooks()
-        for function in program.backwards:
-            self._check_weights(function)
+        self.check_weights(program.backwards)
         self.start_backward(program, tensors)
         if not wanted:
-            for number, bucket in enumerate(self._parameters.buckets):
-                if not bucket.layout.accumulated:
+            for number in program.bucket_numbers:
+                if not self._parameters.buckets[number].layout.accumulated:
                     tensors["DEFERRED", number] = None
         ledger = self._choose_ledger(program, wanted)
         if self.context.ranks.batch_sharers > 1:
             self.context.agreement.check(
                 "a backward",
                 (self.graph.digest, self.symbols, list(cotangents)),
-                # Eager kernels need not give each rank the same bits.
-                () if type(self.graph.captured) is WholeGraph else cotangents.values(),
-                ledger.names if ledger else (),
+                cotangents.values(),
             )
         for number, cotangent in cotangents.items():
             tensors["COTANGENT", number] = self.adapt_cotangent(number, cotangent)
@@ -329,14 +382,15 @@ def start_eager_runs(
     if not runs:
         return contextlib.nullcontext()
     first = invocations[0]
-    return settling_forwards(first.context.ranks, runs, held, written, first.is_alone)
+    return settling_forwards(
+        first.context.ranks, runs, held, written, first.turn is None
+    )
 
 
 def agree_on_forwards(
     activity: str,
     invocations: Sequence[Invocation],
     inputs: Sequence[Sequence[torch.Tensor]],
-    gradients: frozenset[str] = frozenset(),
 ) -> None:
     """Also gives the invocations their seeds: ranks may draw parts of one mask."""
     outline = [(each.graph.digest, each.symbols) for each in invocations]
@@ -350,7 +404,7 @@ def agree_on_forwards(
     seeds = [each.draw_seed() for each in invocations]
     split = {number for each in invocations for number in each.graph.gatherers}
     agreed = invocations[0].context.agreement.check(
-        activity, (outline, distinct), arguments, gradients, seeds, split
+        activity, (outline, distinct), arguments, seeds, split
     )
     for each, seed in zip(invocations, agreed.seeds, strict=True):
         each.seed, each.split = seed, agreed.split

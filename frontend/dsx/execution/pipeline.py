@@ -135,9 +135,14 @@ class Pipeline:
 
     def run_step(
         self, calls: Sequence[Prepared], cotangents: Sequence[torch.Tensor]
-    ) -> torch.Tensor:
+    ) -> torch.Tensor | None:
         """The loss of each call. With gradients on, the backward of each loss runs
-        from its cotangent."""
+        from its cotangent. None if other pipelines have programs that do not go with
+        these, and then nothing has run."""
+        own = [call.invocation for call in calls]
+        signature = hash(frozenset(each.sign(each.graph.program) for each in own))
+        if not own[0].propose(signature, "pipelines"):
+            return None
         trains = torch.is_grad_enabled()
         adapted: dict[int, torch.Tensor] = {}
         with self._ranks.sharing_errors():
@@ -150,12 +155,9 @@ class Pipeline:
         programs = list(dict.fromkeys(batch.program for batch in batches))
         inputs = [call.call.inputs for call in calls]
         invocations = [batch.invocation for batch in batches]
-        gradients = frozenset[str]().union(*(each.gradients for each in programs))
         with torch.no_grad():
             with start_eager_runs(invocations, inputs):
-                agree_on_forwards(
-                    "dsx.forward_backward", invocations, inputs, gradients
-                )
+                agree_on_forwards("dsx.forward_backward", invocations, inputs)
                 ledger = invocations[0].open_ledger(programs) if trains else None
                 self._run_schedule("all", batches, ledger)
                 self._spread(batches, of_backwards=False)
@@ -177,6 +179,7 @@ def _start_batch(
     """Micro-batches share `adapted`, and so see each other's writes to buffers."""
     invocation = copy.copy(call.invocation)
     graph = invocation.graph
+    graph.note_run(is_compiled=True)
     tensors: Tensors = {}
     for number, tensor in enumerate(call.call.inputs):
         if id(tensor) not in adapted:

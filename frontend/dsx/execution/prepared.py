@@ -1,7 +1,8 @@
 """A call of a compiled model whose Python has run, and whose program is ready to."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,8 +23,26 @@ class Prepared:
 
     def run(self) -> Any:
         """After a `MisfitError`, the call is to be taken back and made again."""
+        return self.run_program() if self.meet() else self.run_eagerly()
+
+    def meet(self) -> bool:
+        with self._abandoning():
+            return self.invocation.meet()
+
+    def run_program(self) -> Any:
+        with self._abandoning():
+            return self.finish(autograd_node.call(self.invocation, self.call))
+
+    def run_eagerly(self) -> Any:
+        self.invocation.graph.note_run(is_compiled=False)
+        with self._abandoning(), self.invocation.context.scope.running_eagerly():
+            loss = self.call.run_eagerly()
+        return loss if self.call.request.loss_only else self.output
+
+    @contextlib.contextmanager
+    def _abandoning(self) -> Iterator[None]:
         try:
-            return self.finish(autograd_node.call(self.invocation, self.call.inputs))
+            yield
         except MisfitError:
             raise
         except BaseException:
@@ -36,7 +55,7 @@ class Prepared:
         self.call.finish(placed)
         return placed[0] if self.call.request.loss_only else self.output
 
-    def take_back(self, misfit: MisfitError) -> None:
+    def take_back(self, misfit: MisfitError | None = None) -> None:
         watch = self.call.watch
         if watch is not None and watch.opaque is not None:
             self.call.abandon()

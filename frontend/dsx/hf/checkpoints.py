@@ -1,19 +1,15 @@
 """The Trainer's checkpoints: transformers' files, with one of dsx in a subfolder."""
 
-import contextlib
 import json
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from dsx.checkpoint import coordination, draft
 from dsx.checkpoint.folder import MANIFEST
 from dsx.errors import Error
 from dsx.model.engine import Engine
-from dsx.model.whole_parameters import gathered_on_host
+from dsx.model.whole_parameters import gathered_on_host, list_saved
 
 SUBFOLDER = "dsx"
 
@@ -22,29 +18,9 @@ _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _STATE = "trainer_state.json"
 
 
-def has_adapters(model: torch.nn.Module) -> bool:
-    return bool(getattr(model, "peft_config", None))
-
-
-def _list_saved(model: Any) -> list[torch.nn.Parameter]:
-    """What `save_pretrained` may write. peft leaves out the frozen base, but for the
-    embeddings of a vocabulary that has grown."""
-    if not has_adapters(model):
-        return list(model.parameters())
-    saved = [
-        parameter
-        for name, parameter in model.named_parameters()
-        if parameter.requires_grad or model.peft_config.keys() & name.split(".")
-    ]
-    for getter in ("get_input_embeddings", "get_output_embeddings"):
-        with contextlib.suppress(AttributeError, NotImplementedError):
-            saved += getattr(model, getter)().parameters()
-    return saved
-
-
 def write_whole(engine: Engine, write: Callable[[], None]) -> None:
     """Calls `write` while rank 0 holds the weights, and waits for that rank."""
-    with gathered_on_host(engine, _list_saved(engine.model)):
+    with gathered_on_host(engine, list_saved(engine.model)):
         coordination.run_step(engine.ranks, "Trainer.save_model", write, slow=True)
 
 

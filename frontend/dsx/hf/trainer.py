@@ -23,6 +23,7 @@ from dsx.hf.accelerator import Accelerator
 from dsx.hf.deepspeed_file import DeepSpeedFile
 from dsx.model.accumulation import run_micro_batches
 from dsx.model.engine import Engine, find_engine, get_engine
+from dsx.model.whole_parameters import has_adapters
 from dsx.optim.base import CompiledOptimizer
 from dsx.state.meta.materialization import has_meta
 
@@ -273,7 +274,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self.model,
             self.optimizer,
             {"scheduler": self.lr_scheduler.state_dict()},
-            frozen=not checkpoints.has_adapters(self.model),
+            frozen=not has_adapters(self.model),
         )
 
     def _save_rng_state(self, output_dir: str) -> None:

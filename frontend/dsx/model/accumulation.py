@@ -21,9 +21,12 @@ from dsx.distributed.agreement import digest
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 from dsx.execution.eager.status_sync import MisfitError
+from dsx.execution.invocation import is_evaluating
+from dsx.model.calls import ModuleCall
 from dsx.model.engine import Engine
 from dsx.model.entry import find_forward
 from dsx.model.micro_batches import MicroBatch, make_idle, rehearse_counts
+from dsx.state.backward_pass import backward_pass
 from dsx.state.buckets import find_member
 
 LossFunction = Callable[[Any, Any], Tensor]
@@ -144,10 +147,11 @@ class _Step:
     def _start_next(self) -> None:
         engine, started = self._engine, self._started
         if len(started) >= len(self._requests):
-            started.append(make_idle(engine, started[len(self._requests) - 1]))
+            started.append(make_idle(started[len(self._requests) - 1]))
             return
         request = self._requests[len(started)]
-        started.append(MicroBatch(engine.prepare(request, self._catch_up), request))
+        call = ModuleCall(engine, engine.entries.root, request, True, self._catch_up)
+        started.append(MicroBatch(call.prepare(), request))
 
     def _has_eager(self) -> bool:
         return any(batch.is_eager for batch in self._started)
@@ -198,6 +202,9 @@ class _Step:
         # All ranks that share a batch have counted it.
         self._count, self._rows = max(counts), sum(rows) / ranks.batch_sharers
         self._is_uneven, is_alike = min(counts) < self._count, len(set(digests)) == 1
+        if any(eager) and not all(eager):
+            evaluates = is_evaluating(self._engine.model)
+            ranks.negotiator.note_divergence(ranks.model, 0, evaluates)
         self._totals = self._count_all(any(eager), is_alike)
         return others
 
@@ -241,7 +248,7 @@ class _Step:
         return batch
 
     def _take_back(self, first: int, error: MisfitError) -> None:
-        self._engine.cache.learn(error.misfits)
+        self._engine.entries.root.cache.learn(error.misfits)
         while len(self._started) > first:
             self._started.pop().take_back(error)
 
@@ -275,14 +282,13 @@ class _Step:
                         "step, which dsx will compile with a wider graph break"
                     ) from None
                 continue
-            return _add_up(losses, weights)
+            return None if losses is None else _add_up(losses, weights)
         return None
 
     def _run_in_turn(self) -> Tensor:
         """With gradients on, each backward runs before the next forward."""
         engine, number = self._engine, 0
-        assert engine.parameters is not None
-        losses, weights = torch.empty(0), self._totals.values.new_empty(self._count)
+        losses, weights = torch.empty(0), self._totals.values.new_zeros(self._count)
         while number < self._count:
             batch = self._get(number)
             try:
@@ -290,11 +296,17 @@ class _Step:
             except MisfitError as error:
                 self._take_back(number, error)
                 continue
-            losses = losses if number else loss.new_empty(self._count)
+            if loss is None:
+                number += 1
+                continue
+            losses = losses if number else loss.new_zeros(self._count)
             losses[number], weights[number] = loss.detach(), batch.weight
             number += 1
             if torch.is_grad_enabled():
-                more = engine.parameters.keeps_deferred and number < self._count
+                keeps = (
+                    engine.parameters is not None and engine.parameters.keeps_deferred
+                )
+                more = keeps and number < self._count
                 with engine.scope.deferring(more):
                     loss.backward((batch.weight * self._ranks.data_count).to(loss))
             del loss
@@ -302,8 +314,11 @@ class _Step:
 
     def run(self) -> Tensor:
         """The loss over all ranks."""
-        own = self._run_pipelined()
-        own = self._run_in_turn() if own is None else own
+        trains = torch.is_grad_enabled()
+        with backward_pass() if trains else contextlib.nullcontext():
+            self._engine.trained.note_backward()
+            own = self._run_pipelined()
+            own = self._run_in_turn() if own is None else own
         self._engine.end_step(self._started[0].terms)
         whole = self._ranks.gather(own.double() / self._ranks.batch_sharers, "the loss")
         return whole.sum().to(own.dtype)
@@ -332,7 +347,7 @@ def run_micro_batches(
         items = _read_items(micro_batches, loss_fn)
     if isinstance(loss_fn, torch.nn.Module):
         _share_parameters(engine.ranks, list(loss_fn.parameters()))
-    with engine.buffers.around_forward(with_peers=True):
+    with engine.calling(with_peers=True):
         forward = find_forward(engine).original
         requests = [
             engine.make_request(forward, a, k, True, is_weighted=factor is None, **loss)

@@ -5,27 +5,68 @@ So `inputs=`, `autograd.grad`, hooks and `retain_grad` are seen to here, in wrap
 PyTorch's own entry points.
 """
 
+import contextlib
+import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from dsx.capture.monkeypatch import assigned
 from dsx.errors import Error
 from dsx.execution.autograd_node import is_compiled_call, list_edges
-from dsx.model import outside_gradients
-from dsx.state.buckets import Member, find_member
+from dsx.state.backward_pass import apply_hooks, backward_pass, postpone_hooks
+from dsx.state.buckets import find_member
+from dsx.state.eager_parameters import EagerParameter, find_eager
+from dsx.state.holdings import release_borrowed
 from dsx.state.ledger import GradientRequest
+from dsx.state.sharded import get_whole
 from dsx.state.stand_ins import StandIn, find_stand_in
 
 Target = Tensor | GradientEdge
 
-# By a compiled call's node: outputs, each with whether it is still observed.
-_observed: weakref.WeakKeyDictionary[Any, list[tuple[int, Callable[[], bool]]]]
-_observed = weakref.WeakKeyDictionary()
+
+@dataclasses.dataclass
+class _Observer:
+    """Of the gradient of a compiled call's output: a hook, or else `retain_grad`."""
+
+    number: int
+    hook: Callable[[Tensor], Any] | None
+    # Gives the output, or for a hook whether that is still registered.
+    find: Callable[[], Any]
+    # Whether a tap has taken it over, for this backward.
+    is_tapped: bool = False
+
+
+# By the call's node.
+_observers: weakref.WeakKeyDictionary[Any, list[_Observer]]
+_observers = weakref.WeakKeyDictionary()
+
+
+class _Tap:
+    """Serves those who ask for the gradient of an output that has a part inside the
+    call. It is a hook on that output when the call runs again in eager PyTorch."""
+
+    def __init__(self, observers: Sequence[_Observer], retained: list[Tensor]) -> None:
+        self.gradient: Tensor | None = None
+        self._hooks = [each.hook for each in observers if each.hook]
+        retained = [*retained, *(each.find() for each in observers if not each.hook)]
+        self._retained = [
+            (x, x.grad.clone() if x.retains_grad and x.grad is not None else None)
+            for x in retained
+        ]
+
+    def __call__(self, gradient: Tensor) -> Tensor:
+        for hook in self._hooks:
+            gradient = gradient if (changed := hook(gradient)) is None else changed
+        for output, before in self._retained:
+            output.grad = gradient.clone() if before is None else before + gradient
+        self.gradient = gradient
+        return gradient
 
 
 def _find_edge(target: Target) -> tuple[Any, int]:
@@ -38,7 +79,12 @@ def _find_edge(target: Target) -> tuple[Any, int]:
 def _check_leaf(node: Any, wanted: Collection[int]) -> None:
     """Raises if autograd would not see that the node's gradient belongs to one of the
     `wanted` parameters."""
-    outside_gradients.check_reached(node, wanted)
+    eager = node.metadata.get(EagerParameter)
+    if eager and id(eager.parameter) in wanted and node.variable is not eager.parameter:
+        raise Error(
+            f"`inputs` has `{eager.name}`, which the loss used before the model's "
+            "first call moved it into its bucket; compute that part of the loss again"
+        )
     name, parameter = node.metadata.get(StandIn, ("", None))
     if id(parameter) in wanted:
         raise Error(
@@ -60,25 +106,33 @@ def _find_calls(
     return calls
 
 
-def _check_outputs(calls: dict[Any, set[int]], inputs: Sequence[Target]) -> None:
-    """Raises if the gradient of an output is wanted, and has a part inside the call."""
-    wanted = [(*_find_edge(target), "`inputs`") for target in inputs]
-    for node in calls:
-        live = (number for number, is_live in _observed.get(node, ()) if is_live())
-        wanted += [(node, number, "a hook or retain_grad()") for number in live]
-    for node, number, asker in wanted:
-        if node not in calls:
-            continue
-        flow = node.invocation.graph.output_flow
-        for other in sorted(calls[node]):
-            if flow.passes_through(other, number):
-                raise Error(
-                    f"{asker} asks for the gradient of the model's output "
-                    f"{flow.names[number]}, but {flow.names[other]} was computed from "
-                    "that inside the model, where the compiled backward does not stop. "
-                    "Compute it outside, from the returned tensor; for a loss, that "
-                    "usually means not passing labels"
-                )
+@contextlib.contextmanager
+def _tapping(
+    calls: dict[Any, set[int]], inputs: Sequence[Target], accumulates: bool
+) -> Iterator[None]:
+    """For the outputs whose gradient is wanted, and has a part inside their call."""
+    tapped: list[_Observer] = []
+    try:
+        for node, reached in calls.items():
+            flow = node.invocation.graph.output_flow
+            observers = [o for o in _observers.get(node, ()) if o.find() is not None]
+            asked = [(_find_edge(x)[1], x) for x in inputs if _find_edge(x)[0] is node]
+            for number in {*(o.number for o in observers), *(n for n, _ in asked)}:
+                if any(flow.passes_through(other, number) for other in reached):
+                    own = [each for each in observers if each.number == number]
+                    named = [
+                        x for n, x in asked if n == number and isinstance(x, Tensor)
+                    ]
+                    node.taps[number] = _Tap(own, named if accumulates else [])
+                    tapped += own
+        for each in tapped:
+            each.is_tapped = True
+        yield
+    finally:
+        for each in tapped:
+            each.is_tapped = False
+        for node in calls:
+            node.taps = {}
 
 
 def _find_parameter(target: Target) -> Tensor | None:
@@ -87,26 +141,22 @@ def _find_parameter(target: Target) -> Tensor | None:
     return target if isinstance(target, torch.nn.Parameter) else None
 
 
-def _average_copies(parameters: Sequence[Tensor | None], found: Any) -> Any:
-    """The gradients `found`, with those of the copies in `dsx.gathered` averaged."""
-    stand_ins = (None if each is None else find_stand_in(each) for each in parameters)
-    return tuple(
-        stand_in.average(gradient) if stand_in and gradient is not None else gradient
-        for stand_in, gradient in zip(stand_ins, found, strict=False)
-    )
-
-
-def _combine(member: Member, outside: Tensor | None, request: GradientRequest) -> Any:
-    """What `autograd.grad` returns for a parameter."""
-    inside = request.gradients.get(member)
-    if outside is not None and member.bucket.ranks.count > 1:
-        ranks = member.bucket.ranks
-        outside = outside_gradients.average(
-            ranks, member.name, member.parameter, outside
-        )
-    if inside is None or outside is None:
-        return outside if inside is None else inside
-    return inside + outside
+def _complete(target: Target, found: Tensor | None, request: GradientRequest) -> Any:
+    """What `autograd.grad` returns, given what autograd itself has found."""
+    node, number = _find_edge(target)
+    if is_compiled_call(node) and number in node.taps:
+        return node.taps[number].gradient
+    if (parameter := _find_parameter(target)) is None:
+        return found
+    if stand_in := find_stand_in(parameter):
+        return found if found is None else stand_in.average(found)
+    if (eager := find_eager(parameter)) is None:
+        return found
+    own = [x for x in (found, request.unreduced.get(id(parameter))) if x is not None]
+    parts = [eager.average(get_whole(functools.reduce(torch.add, own)))] if own else []
+    if (member := find_member(parameter)) in request.gradients:
+        parts.append(request.gradients[member])
+    return apply_hooks(parameter, functools.reduce(torch.add, parts)) if parts else None
 
 
 def _run_backward(
@@ -123,37 +173,37 @@ def _run_backward(
     start = functools.partial(
         run, roots, cotangents, keep_graph, create_graph, **others
     )
-    parameters = list(map(_find_parameter, inputs))
-    members = [None if each is None else find_member(each) for each in parameters]
-    wanted = {id(each) for each in parameters if each is not None}
+    parameters = [p for p in map(_find_parameter, inputs) if p is not None]
     has_outputs = any(is_compiled_call(_find_edge(each)[0]) for each in inputs)
-    calls = _find_calls(roots, wanted) if _observed or has_outputs or wanted else {}
-    _check_outputs(calls, inputs)
-    request = GradientRequest(set(filter(None, members)), accumulate_grad)
-    nodes = [
-        node for node in calls if request.list_names(node.invocation.context.ranks)
-    ]
-    if not nodes:
-        found = start(inputs, allow_unreachable, accumulate_grad=accumulate_grad)
-        return found if accumulate_grad else _average_copies(parameters, found)
-
-    # The anchors make autograd run these calls, though it sees no way to `inputs`.
-    anchors = tuple(node.next_functions[0][0].variable for node in nodes)
-    try:
+    wanted = set(map(id, parameters))
+    calls = _find_calls(roots, wanted) if _observers or has_outputs or wanted else {}
+    members = set(filter(None, map(find_member, parameters)))
+    request = GradientRequest(members, accumulate_grad)
+    with contextlib.ExitStack() as stack:
+        if accumulate_grad:
+            stack.enter_context(backward_pass())
+        elif parameters:
+            postpone_hooks()
+        stack.callback(release_borrowed)
+        stack.enter_context(_tapping(calls, inputs, accumulate_grad))
+        nodes = [
+            node
+            for node in (calls if inputs else ())
+            if node.taps or request.list_names(node.invocation.context.ranks)
+        ]
+        # The anchors make autograd run these calls, though it sees no way to `inputs`.
+        anchors = tuple(node.next_functions[0][0].variable for node in nodes)
         for node in nodes:
-            node.request = request
-        found = start((*inputs, *anchors), True, accumulate_grad=accumulate_grad)
-    finally:
-        for node in nodes:
-            node.request = None
-    if accumulate_grad:
-        return found
-    results = tuple(
-        gradient if member is None else _combine(member, gradient, request)
-        for member, gradient in zip(
-            members, _average_copies(parameters, found), strict=True
-        )
-    )
+            stack.enter_context(assigned(node, "request", request))
+        lenient = allow_unreachable or bool(nodes)
+        found = start((*inputs, *anchors), lenient, accumulate_grad=accumulate_grad)
+        if accumulate_grad or not (nodes or parameters):
+            return found
+        with torch.set_grad_enabled(create_graph):
+            results = tuple(
+                _complete(target, gradient, request)
+                for target, gradient in zip(inputs, found, strict=False)
+            )
     for index, result in enumerate(results):
         if result is None and not allow_unreachable:
             raise RuntimeError(
@@ -177,7 +227,8 @@ def watch() -> None:
         plain_retain_grad(self)
         node, number = _find_edge(self)
         if is_compiled_call(node):
-            _observed.setdefault(node, []).append((number, lambda: True))
+            observer = _Observer(number, None, weakref.ref(self))
+            _observers.setdefault(node, []).append(observer)
 
     @functools.wraps(plain_register_hook)
     def register_hook(self: Tensor, hook: Callable[[Tensor], Any]) -> Any:
@@ -187,12 +238,13 @@ def watch() -> None:
 
         # Autograd calls the hooks of all of a node's outputs, reached or not.
         def run_if_reached(gradient: Tensor | None) -> Any:
-            return None if gradient is None else hook(gradient)
+            return None if gradient is None or observer.is_tapped else hook(gradient)
 
         handle = plain_register_hook(self, run_if_reached)
-        _observed.setdefault(node, []).append(
-            (number, lambda: handle.id in (handle.hooks_dict_ref() or ()))
+        observer = _Observer(
+            number, hook, lambda: (handle.hooks_dict_ref() or {}).get(handle.id)
         )
+        _observers.setdefault(node, []).append(observer)
         return handle
 
     Tensor.retain_grad = retain_grad  # type: ignore[assignment,method-assign]

@@ -43,7 +43,7 @@ class Budget:
                     f"with ep at zero=3 no rank can plan anew alone; {advice}"
                 )
             try:
-                return self._builder.build_for(graph.captured, graph.loss_only, batch)
+                return self._builder.build_for(graph.captured, batch)
             except Error as error:
                 raise Error(
                     f"for a batch of sizes {list(batch.sizes)}: {error}. {advice}"

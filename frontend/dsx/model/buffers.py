@@ -6,7 +6,7 @@ forward also leaves the ranks a copy of rank 0's buffers, which an evaluation ta
 
 import contextlib
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -134,9 +134,12 @@ class BufferSync:
         self._trains_in_eval_mode = not self._is_training
 
     @contextlib.contextmanager
-    def around_forward(self, with_peers: bool = False) -> Iterator[None]:
+    def around_forward(
+        self, meet: Callable[[], bool], with_peers: bool
+    ) -> Iterator[None]:
         """The block runs the model's Python and its program, for one call or for all
-        micro-batches of a step. `with_peers` says that all ranks must make it."""
+        micro-batches of a step. `with_peers` says that all ranks must make it, and
+        `meet` finds out whether they do."""
         ranks, follows = self._ranks, self._follows
         everything = list_modules(self._model) if ranks.count > 1 else []
         if not (modules := _list_holders(everything)):
@@ -144,7 +147,8 @@ class BufferSync:
             return
         self._is_training = any(module.training for module in everything)
         trains = torch.is_grad_enabled() and not self._scope.is_gathered
-        together = with_peers or self._needs_peers(trains)
+        needs_peers = self._needs_peers(trains)
+        together = with_peers or (needs_peers and meet())
         shares_stages = together and ranks.pipeline_count > 1
         with torch.inference_mode():
             if follows and together:
@@ -156,7 +160,7 @@ class BufferSync:
             present = _list_buffers(modules) if shares_stages else {}
             before = {name: buffer.clone() for name, buffer in present.items()}
         # In eval mode a script may just have left out no_grad, or may be training.
-        is_unclear = trains and not together
+        is_unclear = trains and not (together or needs_peers)
         held = _list_buffers(modules) if is_unclear else {}
         stamps = _stamp(held)
         yield
@@ -178,13 +182,7 @@ class BufferSync:
             return True
         if trains and (self._is_training or self._trains_in_eval_mode):
             return True
-        return any(
-            bucket.shard.axes
-            and (
-                bucket.stale or not (bucket.layout.resident or bucket.copy is not None)
-            )
-            for bucket in self._parameters.buckets
-        )
+        return any(bucket.needs_peers for bucket in self._parameters.buckets)
 
     def _agree(self, buffers: Buffers, is_wanted: bool = True) -> list[_Pack]:
         """Those that all ranks have in one shape, if any rank wants them and they may

@@ -1,18 +1,25 @@
 """Compiles a model's graphs to programs, all under one layout of its parameters."""
 
+import functools
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dsx.capture import Graph
-from dsx.capture.whole_graph import WholeGraph
+from dsx.capture.joined_graph import JoinedGraph
+from dsx.capture.printer import symbol
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
-from dsx.execution.compiled_graph import Batch, CompiledGraph
+from dsx.execution.compiled_graph import Batch, CompiledGraph, Seat, expect_cotangents
 from dsx.native.compiler import Compiler
 from dsx.native.cuda_graphs import replay_as_graphs
-from dsx.native.program import Program
+from dsx.native.program import Placement, Program
 from dsx.options import Options
+from dsx.state.buckets import Bucket, Member
+
+# More than the numbers of what one program carries from call to call.
+_CARRIED = 1 << 20
 
 
 class Builder:
@@ -23,6 +30,11 @@ class Builder:
         self._chosen = ""
         self._size_hints: Sequence[int] = ()
         self._layout = ""
+        # The program that has fixed that, and those that blocks of one class share.
+        self._first: Program | None = None
+        self._shared: dict[tuple[str, str], Program] = {}
+        # Those of the modules that run by themselves.
+        self.child_compiles = 0
         ranks.divide(options)
 
     def adopt(self, options: Options, chosen: str) -> None:
@@ -48,26 +60,32 @@ class Builder:
 
     def _compile(
         self,
-        captured: Graph,
+        text: str,
+        hints: Sequence[int],
         batch: Batch,
         cotangents: Sequence[int],
         why: str,
         local: bool,
+        is_shared: bool = False,
     ) -> Program:
         ranks = self._ranks
         options = self.options.replace(
             local_gradients=local,
-            size_hints=self._size_hints,
+            size_hints=hints,
             cotangents={"indices": cotangents} if cotangents else None,
             batch_sizes=batch.sizes,
             microbatches=batch.micro_batches,
             memory_plan=batch.plan,
         ).to_json()
-        text = captured.mlir(self._layout)
+        if is_shared and (text, options) in self._shared:
+            return self._shared[text, options]
         program = self._compiler.compile(text, options, ranks.device, why)
         program.executable.set_rank(ranks.index)
         if self.options.cuda_graphs:
             replay_as_graphs(program, ranks.device)
+        if is_shared:
+            self._shared[text, options] = program
+            self.child_compiles += why == "graph"
         return program
 
     def compile_update(self, text: str) -> Program:
@@ -75,55 +93,121 @@ class Builder:
         with self._ranks.compiling():
             return self._compiler.compile(text, options, self._ranks.device, "update")
 
-    def build_for(
-        self, captured: Graph, loss_only: bool, batch: Batch
-    ) -> CompiledGraph:
-        return CompiledGraph(self._compile, captured, loss_only, batch)
+    def build_for(self, captured: Graph, batch: Batch) -> CompiledGraph:
+        text = captured.mlir(self._layout)
+        compile = functools.partial(self._compile, text, self._size_hints)
+        return CompiledGraph(compile, captured, Seat(), batch)
+
+    def _choose_batch(self, symbols: Sequence[int], count: int) -> Batch:
+        is_shared = self.options.to_native().shares_memory_plan()
+        return self.describe_batch(self._size_hints if is_shared else symbols, count)
 
     def build(
-        self, captured: Graph, loss_only: bool, symbols: Sequence[int], count: int
+        self, captured: Graph, symbols: Sequence[int], count: int
     ) -> CompiledGraph:
         """For a step of `count` micro-batches."""
-        is_shared = self.options.to_native().shares_memory_plan()
-        sizes = self._size_hints if is_shared else symbols
+        return self.build_for(captured, self._choose_batch(symbols, count))
+
+    def build_child(
+        self,
+        captured: Graph,
+        symbols: Sequence[int],
+        seat: Seat,
+        members: Mapping[str, Member],
+        buckets: Sequence[Bucket],
+    ) -> CompiledGraph:
+        """For a module that runs by itself, under the first program's memory plan.
+
+        It is shown only the buckets that it uses, under its own names for `members`.
+        So blocks that are alike give one text, and share a program.
+        """
+        assert self._first is not None
+        used = {members[op.target or ""].bucket for op in captured.list_weights()}
+        # The groups of stages that share a bucket are part of the mesh.
+        numbers = [
+            number
+            for number, bucket in enumerate(buckets)
+            if bucket in used or len(bucket.layout.holders) > 1
+        ]
+        known = {each: name for name, each in members.items()}
+        names: dict[str, Member] = {}
+        layout = self._first.pipeline
+        for index, bucket in enumerate(buckets[number] for number in numbers):
+            own = [known.get(m, f"~{index}.{n}") for n, m in enumerate(bucket.members)]
+            names |= dict(zip(own, bucket.members, strict=True))
+            layout += _declare(bucket.layout.declaration, index, own)
+        parameters = {name: member.parameter for name, member in names.items()}
+        captured.rename(parameters, {name: name for name in members})
+        placement = Placement(
+            numbers, {n: m.name for n, m in names.items()}, seat.number * _CARRIED
+        )
+        # Ranks may first meet it at different sizes, and must arrive at one program.
+        sizes = () if self.options.to_native().shares_size_hints() else tuple(symbols)
+        text = captured.mlir(layout)
+
+        shared = functools.partial(self._compile, text, sizes, is_shared=True)
+
+        batch = Batch(sizes, 1, self._first.memory_plan)
+        return CompiledGraph(
+            lambda *how: shared(*how).place(placement), captured, seat, batch
+        )
+
+    def _compile_first(
+        self, captured: Graph | JoinedGraph, symbols: Sequence[int], count: int
+    ) -> tuple[Program, CompiledGraph | None]:
+        if isinstance(captured, Graph):
+            graph = self.build(captured, symbols, count)
+            return graph.program, graph
+        text, batch = captured.mlir(self._layout), self._choose_batch(symbols, count)
+        cotangents = expect_cotangents(captured)
         try:
-            return self.build_for(
-                captured, loss_only, self.describe_batch(sizes, count)
+            program = self._compile(
+                text, self._size_hints, batch, cotangents, "graph", False
             )
         except Error as error:
-            if not isinstance(captured, WholeGraph):
-                raise
             raise Error(
-                f"the whole model has to run eagerly ({captured.cause.reason}), and "
-                f"then: {error}"
+                "the model's own forward runs eagerly, and for the modules that it "
+                f"was seen to call: {error}"
             ) from None
+        return program, None
 
     def build_first(
-        self, captured: Graph, loss_only: bool, symbols: Sequence[int], count: int
-    ) -> CompiledGraph:
+        self, captured: Graph | JoinedGraph, symbols: Sequence[int], count: int
+    ) -> tuple[Program, CompiledGraph | None]:
         """Fixes the layout. Ranks with different first batches may have chosen
-        different ones, and then agree."""
+        different ones, and then agree. A joined graph has only a program."""
         ranks, own = self._ranks, list(symbols)
         self._size_hints = tuple(own)
         with ranks.compiling():
-            graph = self.build(captured, loss_only, own, count)
-        program = graph.program
+            program, graph = self._compile_first(captured, own, count)
         # The least state leaves room for all, and the largest batch needs most.
         merit = [0, 0]
         if program.memory_plan:
-            merit = [graph.count_memory(graph.batch).state, -math.prod(own)]
+            batch = self._choose_batch(own, count)
+            usages = program.memory_usage(batch.sizes, batch.micro_batches > 1)
+            merit = [max(usages, key=sum).state, -math.prod(own)]
         offers = ranks.exchange(
-            [merit, program.layout, own], "the layout of parameters"
+            [merit[0], -captured.count_used(), merit[1], program.layout, own],
+            "the layout of parameters",
         )
-        _, self._layout, hints = min(offers)
+        *_, self._layout, hints = min(offers)
         # Sizes decide what ranks send, so all must judge by the same.
         self._size_hints = (
             hints if self.options.to_native().shares_size_hints() else own
         )
         if self._layout != program.layout or self._size_hints != own:
             with ranks.compiling():
-                graph = self.build(captured, loss_only, own, count)
+                program, graph = self._compile_first(captured, own, count)
         # Or a rank that has failed just now would be awaited until the timeout.
         ranks.exchange(None, "the agreed layout")
-        ranks.arrange(graph.program.mesh, graph.program.is_replicated)
-        return graph
+        ranks.arrange(program.mesh, program.is_replicated)
+        self._first = program
+        return program, graph
+
+
+def _declare(declaration: str, number: int, members: Sequence[str]) -> str:
+    return re.sub(
+        r"@(?:bucket|member(\d+))",
+        lambda found: symbol(members[int(found[1])] if found[1] else f"bucket{number}"),
+        declaration,
+    )

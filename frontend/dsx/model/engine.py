@@ -1,35 +1,36 @@
-"""Takes a call of a compiled model from its Python to a program that is ready."""
+"""The parts of a compiled model, and the layout that its first call fixes."""
 
 import contextlib
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from dsx.capture import EagerResult, Fit, Host, Request
-from dsx.capture.breaks.policy import Break
+from dsx.capture import Graph, Request
+from dsx.capture.joined_graph import JoinedGraph
+from dsx.capture.modes import without_own_modes
 from dsx.capture.terms import Term
-from dsx.capture.whole_graph import WholeGraph
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 from dsx.execution.compiled_graph import CompiledGraph
 from dsx.execution.context import Callbacks, Context, Scope
-from dsx.execution.eager.status_sync import MisfitError
 from dsx.execution.invocation import Invocation
 from dsx.execution.outputs import gather_outputs
 from dsx.execution.pipeline import Pipeline, PipelinedInvocation
-from dsx.execution.prepared import Prepared
-from dsx.execution.whole_model import holding_weights
 from dsx.model.budget import Budget
 from dsx.model.buffers import BufferSync
 from dsx.model.builder import Builder
-from dsx.model.graph_cache import GraphCache
+from dsx.model.eager_parents import EagerParents
+from dsx.model.entries import Entries
 from dsx.model.startup import Startup
 from dsx.native import devices, runtime
+from dsx.native.program import Program
 from dsx.options import Options
-from dsx.state.parameters import Parameters, check_no_hooks
+from dsx.state.backward_pass import TrainedModel
+from dsx.state.parameters import Parameters
 from dsx.state.precision import Precision
 
 _engines: weakref.WeakValueDictionary[int, "Engine"] = weakref.WeakValueDictionary()
@@ -37,6 +38,10 @@ _engines: weakref.WeakValueDictionary[int, "Engine"] = weakref.WeakValueDictiona
 
 @dataclasses.dataclass
 class LastCall:
+    # That of the model, or if its forward runs eagerly the one that fixed the layout.
+    captured: Graph | JoinedGraph | None = None
+    program: Program | None = None
+    symbols: Sequence[int] = ()
     graph: CompiledGraph | None = None
     rows: int = 0
     # These are of the last `dsx.forward_backward`.
@@ -72,12 +77,16 @@ class Engine:
         offload_file: runtime.OffloadFile | None,
     ) -> None:
         self.model, self.ranks = model, ranks
-        self.scope = Scope()
+        scope = self.scope = Scope()
         self.builder = Builder(options, ranks)
         self.startup = Startup(model, ranks, self.builder, offload_file)
-        self.cache = GraphCache(model, options.fullgraph)
+        self.entries = Entries(model, options.fullgraph)
         self.buffers = BufferSync(model, ranks, self.scope, options.broadcast_buffers)
         self.precision = Precision(model, options.precision)
+        self.trained = TrainedModel(
+            model, ranks, lambda: scope.is_deferring, self._note_eager_backward
+        )
+        self.parents = EagerParents(ranks, scope, self.precision, self.trained)
         self.listeners = Listeners([], [])
         self.last = LastCall()
         self._layout: _Layout | None = None
@@ -122,6 +131,30 @@ class Engine:
     def end_step(self, terms: Sequence[Term]) -> None:
         self.last.loss_terms = terms
 
+    def _note_eager_backward(self) -> None:
+        if self.context is not None:
+            self.context.note_backward(trains_all=True)
+
+    @contextlib.contextmanager
+    def calling(self, with_peers: bool = False) -> Iterator[bool]:
+        """Around a call of the model, or all micro-batches of a step. `with_peers` says
+        that all ranks must make it. It gives False if the layout is yet to be fixed,
+        and cannot be, since this rank is alone."""
+        meet = functools.cache(lambda: self.parents.meet(self.model))
+        is_first = self._layout is None and not self.scope.is_gathered
+        if is_first or (self.ranks.batch_sharers > 1 and not self.scope.is_gathered):
+            meet()
+        with self.buffers.around_forward(meet, with_peers):
+            yield not is_first or with_peers or meet()
+
+    def begin_call(self, arguments: Any) -> None:
+        if self.parameters is not None:
+            self.parameters.check()
+        else:
+            self.startup.begin_call(arguments)
+            self.entries.number_modules()
+            self.trained.watch()
+
     def make_request(
         self,
         forward: Callable[..., Any],
@@ -131,140 +164,56 @@ class Engine:
         **loss: Any,
     ) -> Request:
         """`loss` is the request's `loss_fn`, `target` and `is_weighted`."""
-        if self.parameters is not None:
-            self.parameters.check()
-        else:
-            self.startup.begin_call((args, kwargs))
+        self.begin_call((args, kwargs))
         for listen in self.listeners.calls:
             listen(args, kwargs)
         given = gather_outputs((args, kwargs, loss))
         args, kwargs, loss = self.precision.widen_inputs(given)
         return Request(forward, args, kwargs, loss_only, **loss)
 
-    def run(self, request: Request) -> Any:
-        while not isinstance(prepared := self.prepare(request), EagerResult):
-            try:
-                return prepared.run()
-            except MisfitError as error:
-                self.cache.learn(error.misfits)
-                prepared.take_back(error)
-        return prepared.output
-
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """For the model's Python."""
-        with self.scope.running(), self.precision.without_autocast(self.ranks.device):
-            yield
-
-    def prepare(
-        self, request: Request, before_eager: Callable[[], None] = lambda: None
-    ) -> Prepared | EagerResult:
-        """Runs the model's Python, and finds or compiles the program for it."""
-
-        def turn_eager(cause: Break) -> Any:
-            before_eager()
-            return self.running_eagerly(request, cause)
-
-        host = Host(self.ranks.sharing_errors, self.ranks.excused, turn_eager)
-        with self.running():
-            found = self.cache.tracer.call(request, self.cache.list_captured(), host)
-            if isinstance(found, EagerResult):
-                return found
-            output, call = found
-            try:
-                graph = self._admit(call.fit, request, call.reason)
-                return Prepared(
-                    self.invoke(graph, call.symbols, request.rows), call, output
-                )
-            except BaseException:
-                call.abandon()
-                raise
-
-    def running_eagerly(
-        self, request: Request, cause: Break | None
-    ) -> contextlib.AbstractContextManager[dict[int, torch.Tensor]]:
-        """See `holding_weights`. Without a `cause`, an earlier call has had one."""
-        whole = self.cache.find_whole(request)
-        if whole is None:
-            assert cause is not None
-            with self.ranks.compiling():
-                whole = WholeGraph(self.model, request, cause)
-        elif cause is not None:
-            whole.note_cause(cause)
-        graph = self._admit(Fit(whole, [], []), request, None)
-        return holding_weights(
-            self.invoke(graph, [], request.rows),
-            request,
-            lambda: self.cache.withdraw(lambda each: each is whole),
-        )
-
-    def rehearse_training(self, request: Request) -> Fit:
-        """A graph for the call with gradients on, which is only planned for."""
+        """For a module's Python, on stand-ins."""
         with (
-            self.ranks.compiling(),
-            self.running(),
-            torch.inference_mode(False),
-            torch.enable_grad(),
+            self.scope.running(),
+            self.precision.without_autocast(self.ranks.device),
+            without_own_modes(dispatch=True),
         ):
-            return self.cache.tracer.rehearse(request)
+            yield
 
     def invoke(
         self, graph: CompiledGraph, symbols: Sequence[int], rows: int
     ) -> Invocation:
         assert self._layout is not None
         context, pipeline = self._layout.context, self.pipeline
-        if self.budget is not None:
-            count = self.last.micro_batches if graph.loss_only else 1
-            graph = self.budget.fit(graph, self.builder.describe_batch(symbols, count))
-        self.last.graph, self.last.rows = graph, rows
+        if graph.seat.number == 0:
+            if self.budget is not None:
+                count = self.last.micro_batches if graph.loss_only else 1
+                batch = self.builder.describe_batch(symbols, count)
+                graph = self.budget.fit(graph, batch)
+            last = self.last
+            last.graph, last.captured, last.program = (
+                graph,
+                graph.captured,
+                graph.program,
+            )
+            last.symbols, last.rows = symbols, rows
         if pipeline is not None:
             return PipelinedInvocation(context, graph, symbols, pipeline)
         return Invocation(context, graph, symbols)
 
-    def _admit(self, fit: Fit, request: Request, reason: str | None) -> CompiledGraph:
-        """Compiles a graph that is new, for `reason`."""
-        if (graph := self.cache.use(fit.graph)) is not None:
-            return graph
-        loss_only = request.loss_only
-        count = self.last.micro_batches if loss_only else 1
-        if self.parameters is None:
-            symbols = self._plan(fit, request).symbols
-            with self.ranks.compiling():
-                # Sharding a parameter would lose its hooks.
-                for name, parameter in self.model.named_parameters():
-                    check_no_hooks(name, parameter)
-            graph = self.builder.build_first(fit.graph, loss_only, symbols, count)
-            self._lay_out(graph)
-        else:
-            with self.ranks.compiling():
-                self.parameters.name_as_laid_out(fit.graph)
-                graph = self.builder.build(fit.graph, loss_only, fit.symbols, count)
-        self.cache.add(graph, reason)
-        return graph
-
-    def _plan(self, fit: Fit, request: Request) -> Fit:
-        """Has `auto` choose the options. The result has the sizes planned for."""
-        if (planner := self.startup.planner) is None:
-            return fit
-        largest, self.last.largest = self.last.largest or request, None
-        if isinstance(larger := fit.graph.fit(largest.tensors), Fit):
-            fit, request = larger, largest
-        planned = fit
-        if isinstance(fit.graph, WholeGraph):
-            with (
-                self.ranks.compiling(),
-                torch.inference_mode(False),
-                torch.enable_grad(),
-            ):
-                planned = Fit(WholeGraph(self.model, request, fit.graph.cause), [], [])
-        elif not torch.is_grad_enabled():
-            planned = self.rehearse_training(request)
-        planner(planned, request.rows, request.loss_only)
-        self.startup.plan_with(None)
-        return fit
-
-    def _lay_out(self, graph: CompiledGraph) -> None:
-        ranks, builder, program = self.ranks, self.builder, graph.program
+    def lay_out(
+        self,
+        captured: Graph | JoinedGraph,
+        symbols: Sequence[int],
+        count: int,
+        rows: int,
+    ) -> CompiledGraph | None:
+        """All ranks call this once. The result is that of a graph that can run."""
+        ranks, builder, last = self.ranks, self.builder, self.last
+        program, graph = builder.build_first(captured, symbols, count)
+        last.captured, last.program = captured, program
+        last.symbols, last.rows = symbols, rows
         parameters = self.startup.take_parameters(program)
         callbacks = Callbacks(
             builder.compile_update,
@@ -272,7 +221,13 @@ class Engine:
             self.buffers.note_backward,
         )
         context = Context(
-            ranks, self.options, program, parameters, self.scope, callbacks
+            ranks,
+            self.options,
+            program,
+            parameters,
+            self.scope,
+            self.trained,
+            callbacks,
         )
         limit = runtime.parse_bytes(str(self.options.memory_budget))
         release = self.release_working_memory
@@ -282,7 +237,13 @@ class Engine:
             Budget(limit, builder, ranks, release) if limit else None,
         )
         self.buffers.note_layout(parameters)
+        self.trained.watch()
         self.startup.finish()
+        return graph
+
+    def take_largest(self) -> Request | None:
+        largest, self.last.largest = self.last.largest, None
+        return largest
 
 
 def find_engine(model: torch.nn.Module) -> Engine | None:

@@ -1,19 +1,26 @@
 """The ways into a compiled model: its `forward`, whatever takes that one's place later,
-its `generate`, and no copy of the model."""
+its `generate` and `save_pretrained`, and no copy of the model."""
 
+import copy
 import functools
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from torch import nn
 
 from dsx.capture.session import break_running_call
-from dsx.model.engine import Engine
-from dsx.model.whole_parameters import made_whole
+from dsx.model.calls import ModuleCall
+from dsx.model.engine import Engine, get_engine
+from dsx.model.whole_parameters import gathered_on_host, list_saved, made_whole
+from dsx.state import copies
+from dsx.state.sharded import ShardedTensor, get_whole
 
 _CALL = "_compiled_call_impl"
+_OWN_METHODS = (_CALL, "__getstate__", "__deepcopy__")
+_GATHERING = ("generate", "save_pretrained")
 
 
 class CompiledForward:
@@ -33,14 +40,16 @@ class CompiledForward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         engine = self._engine
         # A later `forward` passes its call on, or the model calls itself.
-        if engine.scope.is_running:
+        if engine.scope.is_running or engine.entries.root in engine.parents.stack:
             return self.original(*args, **kwargs)
         break_running_call("the forward calls another compiled model")
-        with engine.buffers.around_forward():
-            if engine.scope.is_gathered:
+        with engine.calling() as can_compile:
+            if engine.scope.is_gathered or not can_compile:
                 args, kwargs = engine.precision.widen_inputs((args, kwargs))
-                return self.original(*args, **kwargs)
-            return engine.run(engine.make_request(self.original, args, kwargs))
+                with engine.scope.running() if not can_compile else nullcontext():
+                    return self.original(*args, **kwargs)
+            request = engine.make_request(self.original, args, kwargs)
+            return ModuleCall(engine, engine.entries.root, request, True).run()
 
     def __reduce__(self) -> Any:
         """A copy of the model is not compiled, and does not run this one."""
@@ -60,8 +69,8 @@ def _get_state(model: nn.Module) -> Any:
     state = type(model).__getstate__(model)
     if not isinstance(state, dict):
         return state
-    state = {k: v for k, v in state.items() if k not in (_CALL, "__getstate__")}
-    for name in ("forward", "generate"):
+    state = {k: v for k, v in state.items() if k not in _OWN_METHODS}
+    for name in ("forward", *_GATHERING):
         if type(state.get(name)).__module__.startswith("dsx."):
             own = vars(ours := state.pop(name)).get("own", ours.__wrapped__)
             is_method = getattr(own, "__func__", None) is getattr(
@@ -71,6 +80,17 @@ def _get_state(model: nn.Module) -> Any:
     return state
 
 
+def _copy(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    ours = vars(model).pop("__deepcopy__")
+    try:
+        made = copy.deepcopy(model, memo)
+    finally:
+        vars(model)["__deepcopy__"] = ours
+    if not get_engine(model, "compile").scope.is_gathered:
+        copies.note_copy(made)
+    return made
+
+
 def install(engine: Engine) -> None:
     def call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if model is engine.model:
@@ -78,36 +98,44 @@ def install(engine: Engine) -> None:
         return model._call_impl(*args, **kwargs)
 
     find_forward(engine)
-    for name, function in ((_CALL, call), ("__getstate__", _get_state)):
+    for name, function in zip(_OWN_METHODS, (call, _get_state, _copy), strict=True):
         vars(engine.model)[name] = types.MethodType(function, engine.model)
 
 
 def uninstall(engine: Engine) -> None:
     """Leaves a model that has not been called as it was before dsx.compile."""
     engine.forget()
+    engine.entries.seats.clear()
     state, own = vars(engine.model), find_forward(engine).own
-    del state["forward"], state[_CALL], state["__getstate__"]
+    for name in ("forward", *_OWN_METHODS):
+        del state[name]
     if own is not None:
         engine.model.forward = own
 
 
-class GatheringGenerate:
-    """Takes the place of a model's `generate`, with its signature, and runs it eagerly.
+class Gathering:
+    """Takes the place of a method of the model, with its signature, and runs it on a
+    plain model with whole weights. A rank may call it alone."""
 
-    It reaches past `forward` into submodules, grows a cache, and stops at another
-    length on each rank. So the weights are gathered once, and no rank waits between
-    tokens.
-    """
-
-    def __init__(self, engine: Engine, original: Callable[..., Any]) -> None:
+    def __init__(self, engine: Engine, name: str, original: Callable[..., Any]) -> None:
         functools.update_wrapper(self, original)
-        self._engine = engine
-        self._original = original
+        self._engine, self._name, self._original = engine, name, original
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._engine.scope.is_gathered:
+        engine = self._engine
+        if engine.scope.is_gathered:
             return self._original(*args, **kwargs)
-        with made_whole(self._engine):
+        # It reaches past `forward` into submodules, grows a cache, and stops at another
+        # length on each rank. So no rank is to wait for another between tokens.
+        if self._name == "generate":
+            with made_whole(engine):
+                return self._original(*args, **kwargs)
+        # safetensors reads the tensors' memory, and transformers compares addresses.
+        if (given := kwargs.get("state_dict")) is not None:
+            kwargs["state_dict"] = _bring_to_host(given)
+        saved = list_saved(engine.model) if given is None else ()
+        wanted = (each for each in saved if isinstance(each, ShardedTensor))
+        with gathered_on_host(engine, wanted, engine.ranks.index):
             return self._original(*args, **kwargs)
 
     def __reduce__(self) -> Any:
@@ -115,8 +143,18 @@ class GatheringGenerate:
         return self._original.__reduce__()
 
 
-def wrap_generate(engine: Engine) -> None:
-    model: Any = engine.model
-    # A wrapper may lend it from the model inside, and a submodule may have the name.
-    if inspect.ismethod(original := getattr(model, "generate", None)):
-        model.generate = GatheringGenerate(engine, original)
+def _bring_to_host(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Tied tensors stay tied."""
+    sharded = {x.holding: x for x in state.values() if isinstance(x, ShardedTensor)}
+    wholes = {key: tensor.full_tensor().cpu() for key, tensor in sharded.items()}
+    return {
+        name: wholes[x.holding] if isinstance(x, ShardedTensor) else get_whole(x)
+        for name, x in state.items()
+    }
+
+
+def wrap_methods(engine: Engine) -> None:
+    for name in _GATHERING:
+        # A wrapper may lend it from the model inside, or a submodule have the name.
+        if inspect.ismethod(original := getattr(engine.model, name, None)):
+            setattr(engine.model, name, Gathering(engine, name, original))

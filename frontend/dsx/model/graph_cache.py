@@ -1,12 +1,9 @@
-"""A model's compiled graphs, the tracer that finds them, and why each was needed."""
+"""A module's compiled graphs, the tracer that finds them, and why each was needed."""
 
 import warnings
 from collections.abc import Callable, Sequence
 
-import torch
-
-from dsx.capture import Graph, Request, Tracer
-from dsx.capture.whole_graph import WholeGraph
+from dsx.capture import Graph, Tracer
 from dsx.execution.compiled_graph import CompiledGraph
 from dsx.execution.eager.callbacks import Misfit
 
@@ -14,9 +11,10 @@ MAX_GRAPHS = 64
 
 
 class GraphCache:
-    def __init__(self, model: torch.nn.Module, fullgraph: bool) -> None:
-        self._name = type(model).__name__
-        self.tracer = Tracer(model, fullgraph)
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
+        # Those that were captured before the layout was fixed, and are not compiled.
+        self._waiting: list[Graph] = []
         # The most recently used comes first.
         self.graphs: list[CompiledGraph] = []
         self.compiles = 0
@@ -25,11 +23,11 @@ class GraphCache:
         self._withdrawal: str | None = None
 
     def list_captured(self) -> list[Graph]:
-        return [graph.captured for graph in self.graphs]
+        return [*(graph.captured for graph in self.graphs), *self._waiting]
 
-    def find_whole(self, request: Request) -> WholeGraph | None:
-        wholes = (each for each in self.list_captured() if isinstance(each, WholeGraph))
-        return next((each for each in wholes if each.is_for(request)), None)
+    def keep(self, captured: Graph) -> None:
+        if captured not in self._waiting:
+            self._waiting = [captured, *self._waiting[: MAX_GRAPHS - 1]]
 
     def use(self, captured: Graph) -> CompiledGraph | None:
         """None if it has yet to be compiled."""
@@ -46,17 +44,7 @@ class GraphCache:
             way = "dsx.forward_backward" if graph.loss_only else "the model itself"
             self.recompile_reasons.append(reason or f"the first call of {way}")
             del self.recompile_reasons[:-MAX_GRAPHS]
-        if isinstance(graph.captured, WholeGraph):
-            warnings.warn(
-                f"dsx runs all of {self._name} eagerly, with all its "
-                f"weights gathered: {graph.captured.cause.reason}. Move that code into "
-                "a small module whose results have fixed shapes; dsx.explain says more",
-                stacklevel=2,
-            )
-        else:
-            self.withdraw(
-                lambda g: isinstance(g, WholeGraph) and not g.cause.is_lasting
-            )
+        self._waiting = [each for each in self._waiting if each is not graph.captured]
         self.compiles += 1
         self.graphs.insert(0, graph)
         if len(self.graphs) > MAX_GRAPHS:
@@ -70,6 +58,7 @@ class GraphCache:
 
     def withdraw(self, is_meant: Callable[[Graph], bool]) -> None:
         self.graphs = [each for each in self.graphs if not is_meant(each.captured)]
+        self._waiting = [each for each in self._waiting if not is_meant(each)]
 
     def learn(self, misfits: Sequence[Misfit]) -> None:
         """Later captures give these modules static sizes, or else break around them."""

@@ -2,22 +2,19 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dsx.capture import EagerResult, Request
-from dsx.capture.breaks.quarantine import Quarantine
+from dsx.capture.breaks.policy import Break
 from dsx.capture.loss_weights import Counts, Totals, Weighting
 from dsx.capture.terms import Term
 from dsx.capture.watch import Opaque
-from dsx.capture.whole_graph import WholeGraph, holding
 from dsx.errors import Error
 from dsx.execution.autograd_node import list_edges
 from dsx.execution.eager.status_sync import MisfitError
 from dsx.execution.prepared import Prepared
-from dsx.execution.whole_model import gather_weights
 from dsx.model.engine import Engine
 from dsx.state.buckets import find_member
 
@@ -44,6 +41,7 @@ class MicroBatch:
         self._weighting: Weighting | None = None
         self._weights: Sequence[Tensor] = ()
         if isinstance(started, EagerResult):
+            assert started.observer is not None
             self._loss, self._held = started.output, started.observer.held
             if request.is_weighted:
                 terms = started.observer.find_terms(started.output)
@@ -109,7 +107,11 @@ class MicroBatch:
             )
         self._loss = prepared.run()
 
-    def run(self) -> Tensor:
+    def run(self) -> Tensor | None:
+        """None if it is idle, and its peers have no use for it."""
+        if self.is_idle:
+            is_needed = self._prepared is not None and self._prepared.meet()
+            return self.get_prepared().run_program() if is_needed else None
         loss = self.get_prepared().run() if self._loss is None else self._loss
         self._loss = self._weighting = None
         return loss
@@ -129,58 +131,26 @@ class MicroBatch:
             self._prepared.call.abandon()
 
 
-class _Unused(torch.autograd.Function):
-    """A loss whose backward reaches the weights' all-gather, but none of the
-    weights."""
-
-    @staticmethod
-    def forward(ctx: Any, *weights: Tensor) -> Tensor:
-        ctx.count = len(weights)
-        return torch.zeros((), device=weights[0].device)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[None, ...]:
-        return (None,) * ctx.count
-
-
-def make_idle(engine: Engine, last: MicroBatch) -> MicroBatch:
-    """One that takes part in the collectives that `last` did, and has no effect."""
+def make_idle(last: MicroBatch) -> MicroBatch:
+    """One that has no effect, and keeps its peers company in the program of `last`."""
     idle = copy.copy(last)
     idle.is_idle, idle.counts, idle._loss = True, {}, None
-    if last.is_eager:
-        with engine.running_eagerly(last.request, None) as weights:
-            idle._loss = _Unused.apply(*weights.values())
     return idle
-
-
-def _on_all_ranks(engine: Engine, holds: bool) -> bool:
-    own = torch.tensor(holds, dtype=torch.uint8, device="cpu")
-    return bool(engine.ranks.gather(own, "the rehearsal").all())
 
 
 def rehearse_counts(engine: Engine, requests: Sequence[Request]) -> list[Counts] | None:
     """The counts in the losses of micro-batches that are to run eagerly, from forwards
     that are then taken back. None if on some rank they could not be."""
-    graph = engine.last.graph
-    assert graph is not None
-    is_eager = isinstance(graph.captured, WholeGraph)
-    if not _on_all_ranks(engine, is_eager):
-        return None
-    assert isinstance(graph.captured, WholeGraph)
-    invocation, counts = engine.invoke(graph, [], engine.last.rows), []
-    with torch.no_grad():
-        weights = gather_weights(invocation)
-        code, given = ([request.parts[i] for request in requests] for i in (0, 1))
-        try:
-            with (
-                holding(graph.captured.slots, weights),
-                Quarantine(engine.model, engine.ranks.device).entered(code, given),
-                engine.running(),
-            ):
-                for request in requests:
-                    loss, observer = engine.cache.tracer.run_eagerly(request)
-                    counts.append(Weighting(observer.find_terms(loss), observer).counts)
-        # The call itself will raise, on all ranks.
-        except (Exception, Opaque):
-            counts.clear()
-    return counts if _on_all_ranks(engine, len(counts) == len(requests)) else None
+    root, counts = engine.entries.root, []
+    cause = Break("its counts are needed early", is_lasting=False)
+    try:
+        with engine.parents.rehearsing(engine.model, list(requests)):
+            for request in requests:
+                loss, observer = engine.parents.run(root, request, cause)
+                assert observer is not None
+                counts.append(Weighting(observer.find_terms(loss), observer).counts)
+    # The call itself will raise, on all ranks.
+    except (Exception, Opaque):
+        counts.clear()
+    own = torch.tensor(len(counts) == len(requests), dtype=torch.uint8, device="cpu")
+    return counts if engine.ranks.gather(own, "the rehearsal").all() else None

@@ -1,13 +1,14 @@
 """From `dsx.compile` to a model's first call, which moves its parameters to buckets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dsx.capture import Fit
+from dsx.capture import Graph
+from dsx.capture.joined_graph import JoinedGraph, Part
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 from dsx.model.builder import Builder
@@ -17,8 +18,9 @@ from dsx.native.store import Store
 from dsx.state.meta.materialization import settle_buffers
 from dsx.state.parameters import Parameters, copy_from_first_rank, find_device
 
-Planner = Callable[[Fit, int, bool], None]
-"""Chooses the options, given a graph, its rows, and whether only its loss is wanted."""
+Planner = Callable[[Graph | JoinedGraph, Sequence[int], int, bool], None]
+"""Chooses the options, given a graph, its sizes and rows, and whether only its loss
+is wanted."""
 
 
 class Startup:
@@ -36,11 +38,20 @@ class Startup:
         # Why the first call left only some of the parameters in their buckets.
         self._failure: str | None = None
         self._waiting: list[Callable[[], None]] = []
+        # The calls of submodules so far, by their graphs.
+        self.parts: dict[Graph, Part] = {}
         # Not by name: an adapter's wrapper renames the layer inside it.
         self._shared = WeakIdKeyDictionary(dict.fromkeys(model.parameters()))
 
     def after_layout(self, action: Callable[[], None]) -> None:
         self._waiting.append(action)
+
+    def note_part(self, part: Part) -> None:
+        self.parts.setdefault(part.fit.graph, part)
+
+    def take_parts(self) -> JoinedGraph:
+        parts, self.parts = self.parts, {}
+        return JoinedGraph(self._model, list(parts.values()))
 
     def plan_with(self, planner: Planner | None) -> None:
         self.planner = planner
@@ -84,6 +95,7 @@ class Startup:
         return parameters
 
     def finish(self) -> None:
+        self.parts = {}
         # This may read an optimizer's state.
         with self._ranks.compiling():
             while self._waiting:

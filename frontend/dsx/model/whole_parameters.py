@@ -22,10 +22,11 @@ from dsx.native import memory
 from dsx.state import step_hooks
 from dsx.state.buckets import follow_views
 from dsx.state.buffer_edits import BufferEdits
+from dsx.state.eager_parameters import overwrite
 from dsx.state.lazy import LazyTensor
-from dsx.state.parameters import Slot, check_no_hooks, list_slots
+from dsx.state.parameters import Slot, list_slots
 from dsx.state.sharded import ShardedTensor
-from dsx.state.stand_ins import StandIn, copy_whole, set_gradient
+from dsx.state.stand_ins import StandIn, check_no_hooks, copy_whole, set_gradient
 from dsx.state.step_hooks import Turn
 
 # The stand-ins of blocks that have ended, by their ids.
@@ -203,7 +204,7 @@ class _Block:
         """After an exception, when the other ranks may be anywhere."""
         for stand_in in self.stand_ins.values():
             if stand_in.is_edited():
-                stand_in.parameter.copy_(stand_in.tensor)
+                overwrite(stand_in.parameter, stand_in.tensor)
             if stand_in.is_gradient_edited():
                 set_gradient(stand_in.parameter, stand_in.tensor.grad)
 
@@ -304,18 +305,38 @@ def gathered(
             ranks.broadcast(buffer, name)
 
 
+def has_adapters(model: torch.nn.Module) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
+def list_saved(model: Any) -> list[torch.nn.Parameter]:
+    """What `save_pretrained` may write. peft leaves out the frozen base, but for the
+    embeddings of a vocabulary that has grown."""
+    if not has_adapters(model):
+        return list(model.parameters())
+    saved = [
+        parameter
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad or model.peft_config.keys() & name.split(".")
+    ]
+    for getter in ("get_input_embeddings", "get_output_embeddings"):
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            saved += getattr(model, getter)().parameters()
+    return saved
+
+
 @contextlib.contextmanager
 def gathered_on_host(
-    engine: Engine, parameters: Iterable[torch.nn.Parameter]
+    engine: Engine, parameters: Iterable[torch.nn.Parameter], holder: int = 0
 ) -> Iterator[None]:
-    """For saving: rank 0 has just these parameters whole, in the host's memory, so
-    that they need not fit its GPU together. All ranks must enter."""
+    """For saving: the `holder` has just these parameters whole, in the host's memory,
+    so that they need not fit its GPU together."""
     stand_ins = {}
     follow_views(engine.model.parameters())
     with torch.inference_mode(False), torch.no_grad():
         for key, parameter in {id(each): each for each in parameters}.items():
             whole = copy_whole(parameter)
-            if engine.ranks.index == 0:
+            if engine.ranks.index == holder:
                 stand_ins[key] = torch.nn.Parameter(
                     whole.cpu(), parameter.requires_grad
                 )
@@ -326,7 +347,7 @@ def gathered_on_host(
 @contextlib.contextmanager
 def made_whole(engine: Engine) -> Iterator[None]:
     """For reading: as `gathered`, but a parameter that is whole is not copied, and
-    edits are not looked for. So one rank may enter alone if none is sharded."""
+    edits are not looked for. So one rank may enter alone."""
     follow_views(engine.model.parameters())
     with contextlib.ExitStack() as stack:
         with torch.inference_mode(False), torch.no_grad():

@@ -1,9 +1,11 @@
 """A loaded program.dsx, as much of it as Python needs to call its functions."""
 
+import copy
 import dataclasses
 import functools
 import json
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -87,6 +89,38 @@ class BucketLayout:
     splits: Mapping[str, tuple[Split, ...]] = dataclasses.field(default_factory=dict)
     trained: bool = True
     offloaded: tuple[str, ...] = ()
+    declaration: str = ""
+
+
+_OF_BUCKETS = ("WEIGHTS", "WEIGHT_COPY", "GRADIENTS", "DEFERRED")
+
+
+class Placement(NamedTuple):
+    """For a program that was compiled with only some of the model's buckets."""
+
+    # The model's number for each of the program's, and name for each parameter.
+    buckets: Sequence[int]
+    names: Mapping[str, str]
+    # Added to the numbers of what it carries from call to call.
+    carried: int
+
+    def translate(self, head: dict[str, Any]) -> dict[str, Any]:
+        def number(role: str, index: int) -> int:
+            if role in _OF_BUCKETS:
+                return self.buckets[index]
+            return index + self.carried * (role == "CARRIED")
+
+        return head | {
+            "gradients": [self.names[name] for name in head["gradients"]],
+            "bindings": [
+                each | {"index": number(each["role"], each["index"])}
+                for each in head["bindings"]
+            ],
+            "conditions": [
+                each | {"bucket": self.buckets[each["bucket"]]}
+                for each in head["conditions"]
+            ],
+        }
 
 
 class Function:
@@ -138,9 +172,8 @@ class Program:
         executable = self.executable = devices.load(file, device)
         outline = json.loads(executable.describe())
         interface = outline["interface"]
-        self.functions = {
-            head["name"]: Function(executable, head) for head in outline["functions"]
-        }
+        self._signature: int | None
+        self._heads = outline["functions"]
         self.mesh = [Axis(**axis) for axis in interface["mesh"]]
         self.is_replicated: bool = interface["replicated"]
         self.pipeline: str = interface["pipeline"]
@@ -172,9 +205,35 @@ class Program:
                 },
                 bucket["trained"],
                 tuple(bucket["offloaded"]),
+                bucket["declaration"],
             )
             for bucket in interface["buckets"]
         ]
+        self._set_functions(self._heads, range(len(self.buckets)))
+
+    def get_signature(self, symbols: Sequence[int]) -> int:
+        """Data ranks can run two programs side by side if this is the same for both."""
+        if self._signature is None:
+            own = self.executable.signature(symbols)
+            trained = zlib.crc32(str(sorted(self.gradients)).encode())
+            self._signature = hash((own, trained, *self.bucket_numbers))
+        return self._signature
+
+    def place(self, placement: Placement) -> "Program":
+        """The same code, for other buckets."""
+        placed = copy.copy(self)
+        placed._set_functions(map(placement.translate, self._heads), placement.buckets)
+        return placed
+
+    def _set_functions(
+        self, heads: Iterable[dict[str, Any]], buckets: Sequence[int]
+    ) -> None:
+        self.functions = {
+            head["name"]: Function(self.executable, head) for head in heads
+        }
+        # The model's number for each of `buckets`.
+        self.bucket_numbers = buckets
+        self._signature = None
         self.forwards = self._select("forward")
         self.backwards = self._select("backward", "weight_grad")
         self.reductions = self._select("reduce")

@@ -132,7 +132,7 @@ class CompiledOptimizer(torch.optim.Optimizer):
             id(value) for state in self.state.values() for value in state.values()
         ]
         states += map(torch.Tensor.data_ptr, self._whole)
-        states += [id(tensor.piece) for tensor in self._sharded]
+        states += [id(tensor.holding) for tensor in self._sharded]
         modes = [self.max_grad_norm is None, not downstream.scales]
         return [roster, present, rules, states, modes]
 
@@ -168,7 +168,7 @@ class CompiledOptimizer(torch.optim.Optimizer):
             member = find_member(parameter)
             assert member is not None
             state = self.state[parameter]
-            before, state[key] = state.get(key), member.show(flat)
+            before, state[key] = state.get(key), member.show(flat, key)
             # Copying a piece onto itself costs nothing.
             if before is not None:
                 state[key].copy_(before)

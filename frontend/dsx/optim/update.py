@@ -14,8 +14,8 @@ from dsx.native.compiler import compile_module
 from dsx.native.program import Program
 from dsx.optim.segments import Cohort, Segment
 from dsx.options import Options
+from dsx.state.holdings import writing
 from dsx.state.loss_scale import LossScale, downstream
-from dsx.state.sharded import writing
 
 _SCALAR = Type(torch.float32, ())
 
@@ -185,7 +185,7 @@ class Update:
             for segment, size in zip(segments, self._symbols, strict=True)
             if segment.bucket and segment.is_tied and clips
         ]
-        self._whole = [p for s in segments if not s.axes for p in s.parameters]
+        self._stepped = [p for s in segments for p in s.parameters]
 
     def _find_scales(self) -> set[LossScale]:
         return downstream.find_scales(
@@ -218,7 +218,7 @@ class Update:
             self._launch()
         for bucket in self._buckets:
             bucket.touch()
-        torch.autograd.graph.increment_version(self._whole)
+        torch.autograd.graph.increment_version(self._stepped)
         if not self._skips:
             return True
         good = self.norm < math.inf

@@ -16,9 +16,11 @@ from typing import Any
 
 import torch
 
-from dsx.capture import Fit, Graph, Request
+from dsx.capture import Graph, Request
+from dsx.capture.joined_graph import JoinedGraph
 from dsx.errors import Error
 from dsx.execution.compiled_graph import expect_cotangents
+from dsx.model.calls import rehearse_training
 from dsx.model.engine import Engine
 from dsx.model.entry import find_forward
 from dsx.options.keywords import DEFAULTS
@@ -71,7 +73,7 @@ def open_cluster(engine: Engine, cluster: str | Path | None) -> Iterator[str]:
 class _Step:
     """What is planned for. `calls` is 0 for the plain loop."""
 
-    captured: Graph
+    captured: Graph | JoinedGraph
     symbols: Sequence[int]
     rows: int
     calls: int
@@ -178,15 +180,21 @@ def _choose(engine: Engine, step: _Step, has_data: bool) -> None:
         _take_rates(engine)
 
 
-def _choose_at_first_call(engine: Engine, fit: Fit, rows: int, loss_only: bool) -> None:
+def _choose_at_first_call(
+    engine: Engine,
+    graph: Graph | JoinedGraph,
+    own_sizes: Sequence[int],
+    rows: int,
+    loss_only: bool,
+) -> None:
     calls = engine.last.micro_batches if loss_only else 0
-    own = [rows, calls, list(fit.symbols)]
+    own = [rows, calls, list(own_sizes)]
     offers = engine.ranks.exchange(own, "the sizes of the first batch")
     rows, calls = (max(offer[index] for offer in offers) for index in (0, 1))
-    alike = (sizes for *_, sizes in offers if len(sizes) == len(fit.symbols))
+    alike = (sizes for *_, sizes in offers if len(sizes) == len(own_sizes))
     symbols = [max(sizes) for sizes in zip(*alike, strict=True)]
     whole = rows * max(calls, 1) * engine.ranks.data_count
-    _choose(engine, _Step(fit.graph, symbols, rows, calls, whole), has_data=True)
+    _choose(engine, _Step(graph, symbols, rows, calls, whole), has_data=True)
 
 
 def _choose_from_example(engine: Engine, example: Any) -> None:
@@ -202,9 +210,9 @@ def _choose_from_example(engine: Engine, example: Any) -> None:
     requests = (Request(forward, (), widen(dict(each)), is_list) for each in batches)
     largest = max(requests, key=lambda request: request.elements)
     engine.startup.find_device(largest.kwargs)
-    fit, rows = engine.rehearse_training(largest), largest.rows
+    (graph, symbols), rows = rehearse_training(engine, largest), largest.rows
     calls, whole = len(batches) * is_list, rows * len(batches)
-    _choose(engine, _Step(fit.graph, fit.symbols, rows, calls, whole), has_data=False)
+    _choose(engine, _Step(graph, symbols, rows, calls, whole), has_data=False)
 
 
 def attach(engine: Engine, example: Any) -> None:

@@ -28,23 +28,23 @@ class ModuleTime(NamedTuple):
 
 
 def _count_calls(engine: Engine) -> int:
-    assert engine.last.graph is not None
-    return engine.last.micro_batches if engine.last.graph.loss_only else 1
+    graph = engine.last.graph
+    return engine.last.micro_batches if graph and graph.loss_only else 1
 
 
 def predict(engine: Engine, cluster: str | Path | None, html: Path | None) -> Json:
     """The plan of a step like the last, as if all ranks had this one's batch."""
-    graph, ranks = engine.last.graph, engine.ranks
+    graph, ranks = engine.last.captured, engine.ranks
     if graph is None:
         raise Error("there is no step to predict yet; call the model first")
     message = engine.options.to_message()
-    message["size_hints"] = graph.last_symbols
-    message["cotangents"] = {"indices": expect_cotangents(graph.captured)}
+    message["size_hints"] = engine.last.symbols
+    message["cotangents"] = {"indices": expect_cotangents(graph)}
     message["microbatches"] = calls = _count_calls(engine)
     rows = max(engine.last.rows, 1)
     with open_cluster(engine, cluster) as name, tempfile.TemporaryDirectory() as folder:
         plans = planner_client.ask(
-            graph.captured.mlir(),
+            graph.mlir(),
             name,
             message,
             searches=False,

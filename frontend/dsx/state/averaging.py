@@ -14,7 +14,7 @@ from dsx.native import memory
 from dsx.native.program import Program
 from dsx.state import step_hooks
 from dsx.state.buckets import Bucket, find_member
-from dsx.state.sharded import writing
+from dsx.state.holdings import writing
 from dsx.state.step_hooks import Turn
 
 

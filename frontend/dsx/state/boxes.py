@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from dsx.state.sharded import Place
+from dsx.state.places import Place
 
 
 class Box(NamedTuple):

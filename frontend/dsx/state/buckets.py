@@ -6,18 +6,21 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dsx.distributed.negotiation import situation
 from dsx.distributed.ranks import WORLD, Ranks
 from dsx.errors import Error
 from dsx.native import memory
 from dsx.native.memory import find_storage
 from dsx.native.program import BucketLayout
 from dsx.native.store import Store
-from dsx.state import origins
+from dsx.state import origins, pointwise
 from dsx.state.aliases import Home
 from dsx.state.gradients import BucketGradients, MemberGradient
+from dsx.state.holdings import Holding
 from dsx.state.lazy import LazyTensor, replace_tensor
 from dsx.state.loss_scale import LossScale
-from dsx.state.sharded import Keeper, Piece, Place, ShardedTensor
+from dsx.state.places import Piece, Place
+from dsx.state.sharded import PartialTensor, ShardedTensor, get_whole
 
 _members: weakref.WeakValueDictionary[int, "Member"] = weakref.WeakValueDictionary()
 
@@ -60,32 +63,36 @@ class Member:
         self.name = name
         self.parameter = parameter
         self.shape = parameter.shape
-        self._part = Piece.find(
+        self.part = Piece.find(
             self.shape, bucket.layout.splits.get(name, ()), bucket.ranks
         )
         # Where it lies in the whole bucket, and in this rank's slice.
-        self.whole = slice(start, start + self._part.shape.numel())
+        self.whole = slice(start, start + self.part.shape.numel())
         self.own = bucket.clip(self.whole)
-        self.place = bucket.locate(name, self._part, self.whole)
+        self.place = bucket.locate(name, self.part, self.whole)
         self._address: tuple[Any, ...] = ()
         self.home: Home | None = None
         self.gradient = MemberGradient(self)
         _members[id(parameter)] = self
 
-    def show(self, flat: torch.Tensor, keeper: Keeper | None = None) -> torch.Tensor:
+    def show(self, flat: torch.Tensor, role: str) -> torch.Tensor:
         """This parameter's part of a tensor that lies as the rank's slice does."""
         piece = flat[self.own].detach()
         if self.place is None:
             # Through `.data`, so that it counts its versions apart from `flat`.
             return piece.view(self.shape).data
-        return ShardedTensor(piece, self.place, keeper)
+        return ShardedTensor(Holding.named(piece, self.place, role))
 
-    def allocate_state(self, dtype: torch.dtype) -> torch.Tensor:
+    def allocate_state(self, dtype: torch.dtype, role: str) -> torch.Tensor:
         """Zeros that are shaped and sharded as the parameter is."""
         piece = self.bucket.allocate_state(self.own.stop - self.own.start, dtype)
-        return (
-            ShardedTensor(piece, self.place) if self.place else piece.view(self.shape)
-        )
+        if self.place is None:
+            return piece.view(self.shape)
+        return ShardedTensor(Holding.named(piece, self.place, role))
+
+    def cut(self, whole: torch.Tensor) -> torch.Tensor:
+        """What this rank holds of a tensor of the parameter's shape."""
+        return whole if self.place is None else self.place.cut(whole)
 
     def note_address(self) -> None:
         """After the parameter, or its bucket's memory, has moved."""
@@ -109,21 +116,53 @@ class Member:
             self.stay_at(parameter)
         values = parameter.detach()
         if self.place is None:
-            copy = self.show(bucket.own).copy_(values)
+            copy = self._show_weights().copy_(values)
             if self.home is None:
                 parameter.data = copy
             self.note_address()
             return
         if bucket.layout.resident and bucket.shard.is_held:
-            bucket.weights[self.whole].view(self._part.shape).copy_(
-                self._part.cut(values)
+            bucket.weights[self.whole].view(self.part.shape).copy_(
+                self.part.cut(values)
             )
         else:
             bucket.own[self.own].copy_(self.place.cut(values))
         self._become(self._show_weights())
 
     def _show_weights(self) -> torch.Tensor:
-        return self.show(self.bucket.own, keeper=self)
+        weights = self.show(self.bucket.own, "weights")
+        if isinstance(weights, ShardedTensor):
+            weights.holding.become_state(weights.holding, keeper=self)
+        return weights
+
+    def assign(self, values: torch.Tensor) -> None:
+        """Whoever has kept the parameter's `.data` keeps the old values, and `values`
+        goes on sharing the new ones."""
+        parameter = self.parameter
+        assert isinstance(parameter, ShardedTensor)
+        old = parameter.holding
+        given = values.holding if isinstance(values, PartialTensor) else None
+        if given is not None and given is not old and given.is_state:
+            raise Error(
+                f"`{self.name}` cannot share the memory of `{given.place.name}`, as "
+                "both are sharded; assign a clone(), or tie them before dsx.compile"
+            )
+        values = values.detach()
+        if situation.is_in_forward:
+            old.note_edit(get_whole(values).clone())
+            return
+        is_alike = isinstance(values, ShardedTensor) and values.place == self.place
+        piece = given.piece if given and is_alike else self.cut(get_whole(values))
+        with pointwise.changing([old]):
+            new = given if given and is_alike else Holding(old.piece, old.place, 0)
+            new.become_state(old, keeper=self)
+            new.note_write(1)
+            old.leave_bucket()
+            new.piece.copy_(piece)
+            parameter.hold(new)
+            self.home = None
+        if given is None:
+            self.stay_at(values)
 
     def _read_in(self, lazy: LazyTensor) -> None:
         contents = lazy.contents
@@ -193,7 +232,7 @@ class Member:
                 return
             self.home = None
             if self.place is None:
-                parameter.data = self.show(bucket.own)
+                parameter.data = self._show_weights()
                 self.note_address()
                 del bucket.aliased[self]
 
@@ -208,13 +247,13 @@ class Member:
         bucket = self.bucket
         if self not in bucket.aliased:
             return
-        new = self.show(bucket.own)
+        new = self._show_weights()
         if isinstance(new, ShardedTensor):
             label = f"a write to {self.name}, which has views"
             if not any(bucket.ranks.exchange(self.home is not None, label)):
                 del bucket.aliased[self]
                 return
-            new = new.full_tensor()
+            new = new.place.gather(new.piece)
         if self.home is not None:
             self.home.write(new, before)
 
@@ -292,6 +331,12 @@ class Bucket:
     def offloads_state(self) -> bool:
         """The optimizer's state lies where the gradients do."""
         return "GRADIENTS" in self.layout.offloaded
+
+    @property
+    def needs_peers(self) -> bool:
+        """Whether a forward has to all-gather it."""
+        is_kept = self.layout.resident or self.copy is not None
+        return bool(self.shard.axes) and (self.stale or not is_kept)
 
     def _make_weights(self) -> None:
         layout = self.layout

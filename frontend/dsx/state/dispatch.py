@@ -1,271 +1,152 @@
-"""Runs ops on sharded tensors: those that work element by element need no peer."""
+"""Runs any op on sharded tensors: on the pieces if it can, or else on the wholes."""
 
 import functools
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from dsx.distributed.ranks import Ranks
+from dsx.distributed.negotiation import is_in_autograd, situation
+from dsx.state import copies, pointwise, reductions
+from dsx.state.holdings import Holding, writing
 from dsx.state.sharded import (
-    Keeper,
-    Place,
+    PartialTensor,
     ShardedTensor,
+    ShardedView,
     refuse,
     register_dispatch,
-    writing,
 )
 
 aten = torch.ops.aten
 
-# Elementwise, although PyTorch does not tag them so.
-_UNTAGGED = {
-    "_to_copy",
-    "clone",
-    "copy",
-    "empty_like",
-    "fill",
-    "full_like",
-    "masked_fill",
-    "ones_like",
-    "zero",
-    "zeros_like",
-}
-_FUSED_STEPS = {"_fused_adagrad", "_fused_adam", "_fused_adamw", "_fused_sgd"}
 _ALIASES = {aten.detach.default, aten.alias.default}
 _RESHAPES = {aten.view.default, aten.expand.default}
 
 
-def _gather(tensor: ShardedTensor, part: torch.Tensor, what: str) -> torch.Tensor:
-    place = tensor.place
-    return place.ranks.gather(part, f"the {what} of {place.name}", place.axis)
+def _is_in_model() -> bool:
+    """There, any tensor may come from the rank's own batch."""
+    return not situation.is_stepping and (situation.is_in_forward or is_in_autograd())
 
 
-def _check_whole(tensor: ShardedTensor, dim: Sequence[int] | None) -> None:
-    if dim and len(dim) < tensor.dim():
-        refuse("a reduction along some dimensions", tensor.place)
+def _take_step(op: Any, args: Any, kwargs: Any, index: int | None, x: Tensor) -> Any:
+    result = op(x, *args, **kwargs)
+    return result if index is None else result[index]
 
 
-def _keep(result: torch.Tensor, tensor: torch.Tensor, keepdim: bool) -> torch.Tensor:
-    return result.reshape([1] * tensor.dim()) if keepdim else result
+def _view(op: Any, first: PartialTensor, args: Any, kwargs: Any) -> Any:
+    steps = first.steps if isinstance(first, ShardedView) else ()
+    dtype = first.holding.piece.dtype
+    blank = first.pick(torch.empty(first.place.shape, dtype=dtype, device="meta"))
+    results = op(blank, *args, **kwargs)
+
+    def wrap(index: int | None, like: Tensor) -> ShardedView:
+        step = functools.partial(_take_step, op, args, kwargs, index)
+        return ShardedView(first.holding, (*steps, step), like)
+
+    # A view of an ordinary tensor is ordinary, even in inference mode.
+    with torch.inference_mode(first.is_inference()):
+        if isinstance(results, Tensor):
+            return wrap(None, results)
+        return [wrap(index, each) for index, each in enumerate(results)]
 
 
-def _norm_piece(piece: torch.Tensor, order: float, dtype: Any) -> torch.Tensor:
-    if piece.numel() == 0:
-        piece = piece.new_full([1], math.inf if order < 0 else 0)
-    norm: torch.Tensor = torch.linalg.vector_norm(piece, order, dtype=dtype)
-    return norm
+def _store(op: Any, holding: Holding, whole: Tensor, steps: int) -> None:
+    """Gives a tensor the values that an op has left in a copy of all of it."""
+    if situation.is_in_forward and holding.keeper is not None:
+        holding.note_edit(whole)
+        return
+    # Ranks that hold the same piece must draw the same.
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        holding.place.ranks.broadcast(whole, holding.place.name)
+    is_scripted = not _is_in_model()
+    with pointwise.changing([holding]) if is_scripted else writing([holding.keeper]):
+        holding.piece.copy_(holding.place.cut(whole))
+        holding.note_write(steps)
 
 
-def _norms(
-    tensors: Sequence[torch.Tensor], order: float = 2, dtype: Any = None
-) -> list[torch.Tensor]:
-    """One collective serves all the tensors that the same ranks share."""
-    norms = []
-    groups: dict[tuple[Ranks, int], list[int]] = {}
-    for index, tensor in enumerate(tensors):
-        if isinstance(tensor, ShardedTensor):
-            groups.setdefault((tensor.place.ranks, tensor.place.axis), []).append(index)
-            norms.append(_norm_piece(tensor.counted_piece, order, dtype))
-        else:
-            norms.append(torch.linalg.vector_norm(tensor, order, dtype=dtype))
-    for (ranks, axis), indices in groups.items():
-        own = torch.stack([norms[index] for index in indices]).double()
-        parts = ranks.gather(own, f"the norms of {len(indices)} tensors", axis)
-        # The "norm" of order 0 is a count.
-        totals = torch.linalg.vector_norm(parts, order or 1, dim=0)
-        for index, total in zip(indices, totals, strict=True):
-            norms[index].copy_(total)
-    return norms
+def _run_on_wholes(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    operands = pointwise.join(args, kwargs)
+    written = [x for key, x in operands.items() if key in pointwise.list_written(op)]
+    targets = [x for x in tree_leaves(written) if isinstance(x, PartialTensor)]
+    if targets and torch.Tag.inplace_view in op.tags:
+        refuse(str(op), targets[0].place)
+    wholes = {each: each.read() for each in dict.fromkeys(x.holding for x in targets)}
+    originals: dict[int, Tensor] = {}
+
+    def gather(tensor: PartialTensor) -> Tensor:
+        holding = tensor.holding
+        if holding not in wholes:
+            wholes[holding] = holding.borrow() if _is_in_model() else holding.read()
+        shown = tensor.pick(wholes[holding])
+        originals[id(shown)] = tensor
+        return shown
+
+    if not _is_in_model():
+        copies.note_operands(tree_leaves(args))
+    given, named = tree_map_only(PartialTensor, gather, (args, kwargs))
+    result = op(*given, **named)
+    for holding in dict.fromkeys(x.holding for x in targets):
+        leaves = pointwise.join(tree_leaves((given, named)), {})
+        _store(
+            op, holding, wholes[holding], pointwise.describe_step(op, leaves, holding)
+        )
+    if not targets:
+        return result
+    return tree_map_only(Tensor, lambda x: originals.get(id(x), x), result)
 
 
-def _norm(
-    tensor: ShardedTensor,
-    order: float = 2,
-    dim: Sequence[int] | None = None,
-    keepdim: bool = False,
-    dtype: Any = None,
-) -> torch.Tensor:
-    _check_whole(tensor, dim)
-    return _keep(_norms([tensor], order, dtype)[0], tensor, keepdim)
+def _run_row_by_row(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """An op on lists, so that few tensors are whole at a time."""
+    results: list[Tensor] = []
+    for row in pointwise.list_rows(op, args):
+        own = [[row[at]] if at in row else x for at, x in enumerate(args)]
+        results += _run_on_wholes(op, own, kwargs) or []
+    return results if op._schema.returns else None
 
 
-def _sum(
-    tensor: ShardedTensor,
-    dim: Sequence[int] | None = None,
-    keepdim: bool = False,
-    dtype: Any = None,
-) -> torch.Tensor:
-    _check_whole(tensor, dim)
-    parts = _gather(tensor, tensor.counted_piece.sum(dtype=dtype), "sum")
-    return _keep(parts.sum(dtype=parts.dtype), tensor, keepdim)
-
-
-def _mean(tensor: ShardedTensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    return _sum(tensor, *args, **kwargs) / tensor.numel()
-
-
-def _select(reduce: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., Any]:
-    """The rule for max, min, any or all, in which an empty piece has no say."""
-
-    def rule(
-        tensor: ShardedTensor, dim: Sequence[int] | None = None, keepdim: bool = False
-    ) -> torch.Tensor:
-        _check_whole(tensor, dim)
-        piece = tensor.counted_piece
-        part = reduce(piece if piece.numel() else piece.new_zeros(1))
-        present = part.new_tensor(piece.numel() > 0)
-        parts = _gather(tensor, torch.stack([part, present]), reduce.__name__)
-        return _keep(reduce(parts[parts[:, 1] != 0, 0]), tensor, keepdim)
-
-    return rule
-
-
-def _equal(left: torch.Tensor, right: torch.Tensor) -> bool:
-    return left.shape == right.shape and bool(left.eq(right).all())
-
-
-# Each rank reduces its piece, then all combine the parts in the same order and so get
-# the same bits.
-_REDUCTIONS: dict[Any, Callable[..., Any]] = {
-    aten._foreach_norm.Scalar: _norms,
-    aten.linalg_vector_norm.default: _norm,
-    aten.sum.default: _sum,
-    aten.sum.dim_IntList: _sum,
-    aten.mean.default: _mean,
-    aten.mean.dim: _mean,
-    aten.max.default: _select(torch.max),
-    aten.amax.default: _select(torch.max),
-    aten.min.default: _select(torch.min),
-    aten.amin.default: _select(torch.min),
-    aten.any.default: _select(torch.any),
-    aten.all.default: _select(torch.all),
-    aten.equal.default: _equal,
-    aten._local_scalar_dense.default: lambda tensor: tensor.full_tensor().item(),
-}
-
-
-@functools.cache
-def _is_elementwise(name: str) -> bool:
-    name = name.removesuffix("_")
-    if name.startswith("_foreach_"):
-        return _is_elementwise(name.removeprefix("_foreach_"))
-    if name in _UNTAGGED or name in _FUSED_STEPS:
-        return True
-    # max(x) is a reduction although max(x, y) is pointwise.
-    if name in ("max", "min") or not hasattr(aten, name):
-        return False
-    packet = getattr(aten, name)
-    tags = {tag for kind in packet.overloads() for tag in getattr(packet, kind).tags}
-    return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
-
-
-@functools.cache
-def _list_written(op: Any) -> frozenset[int | str]:
-    """The positions and the names of the arguments that `op` writes to."""
-    return frozenset(
-        key
-        for position, argument in enumerate(op._schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-        for key in (position, argument.name)
-    )
-
-
-def _find_place(values: Sequence[Any]) -> Place | None:
-    return next((v.place for v in values if isinstance(v, ShardedTensor)), None)
-
-
-def _list_keepers(values: Iterable[Any]) -> list[Keeper | None]:
-    return [value.keeper for value in values if isinstance(value, ShardedTensor)]
-
-
-def _to_piece(op: Any, value: Any, place: Place | None, written: bool) -> Any:
-    if place is None or not isinstance(value, torch.Tensor):
-        return value
-    if isinstance(value, ShardedTensor):
-        if value.place is not place and value.place != place:
-            refuse(f"{op} with `{value.place.name}`", place)
-        return value.piece
-    if written:
-        refuse(f"{op} into an ordinary tensor", place)
-    if value.dim() == 0:
-        return value
-    if torch._C._infer_size(value.shape, place.shape) != place.shape:
-        refuse(f"{op} with a tensor of shape {list(value.shape)}", place)
-    return place.cut(value)
-
-
-def _run_on_piece(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    place = _find_place([*args, *kwargs.values()])
-    assert place is not None
-    written = _list_written(op)
-    pieces = [_to_piece(op, v, place, i in written) for i, v in enumerate(args)]
-    named = {k: _to_piece(op, v, place, k in written) for k, v in kwargs.items()}
-    targets = (v for k, v in (*enumerate(args), *kwargs.items()) if k in written)
-    with writing(_list_keepers(targets)):
-        result = op(*pieces, **named)
-    if written:
-        return args[0] if 0 in written else kwargs["out"]
-    if not isinstance(result, torch.Tensor):
-        refuse(str(op), place)
-    return ShardedTensor(result, place)
-
-
-def _run_on_pieces(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """For an op on lists, whose items may be sharded in different ways or not."""
-    written = _list_written(op)
-    lists = {
-        position: items
-        for position, items in enumerate(args)
-        if isinstance(items, list)
-        and items
-        and op._schema.arguments[position].name != "state_steps"
-    }
-    places = [_find_place(items) for items in zip(*lists.values(), strict=True)]
-    pieces = list(args)
-    for position, items in lists.items():
-        pieces[position] = [
-            _to_piece(op, item, place, position in written)
-            for item, place in zip(items, places, strict=True)
-        ]
-    if stray := _find_place([*pieces, *kwargs.values()]):
-        refuse(str(op), stray)
-    targets = (item for k, items in lists.items() if k in written for item in items)
-    with writing(_list_keepers(targets)):
-        results = op(*pieces, **kwargs)
-    if results is None:
-        return None
-    return [
-        result if place is None else ShardedTensor(result, place)
-        for result, place in zip(results, places, strict=True)
-    ]
+def _run_locally(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Without gathering anything, or else NotImplemented."""
+    flat = (x for each in args for x in (each if type(each) is list else (each,)))
+    if any(type(x) is ShardedView for x in (*flat, *kwargs.values())):
+        return NotImplemented
+    if op is aten.new_empty_strided.default and list(args[1]) == [*args[0].shape]:
+        return torch.empty_like(args[0], dtype=kwargs.get("dtype"))
+    if op is aten.equal.default:
+        return args[0].shape == args[1].shape and bool(args[0].eq(args[1]).all())
+    if op is pointwise.UNSCALE or (
+        op.namespace == "aten" and pointwise.is_elementwise(op._opname)
+    ):
+        is_list = isinstance(args[0], list)
+        run = pointwise.run_on_pieces if is_list else pointwise.run_on_piece
+        return run(op, args, kwargs)
+    return reductions.reduce(op, args, kwargs)
 
 
 @register_dispatch
 def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     first = args[0] if args else None
-    if isinstance(first, ShardedTensor):
-        same_shape = (
-            len(args) > 1 and type(args[1]) is list and args[1] == [*first.shape]
-        )
-        if op in _ALIASES or (op in _RESHAPES and same_shape):
-            # A view of an ordinary tensor is ordinary, even in inference mode.
-            with torch.inference_mode(first.is_inference()):
-                return ShardedTensor(first.piece, first.place, first.keeper)
-        if op is aten.new_empty_strided.default and same_shape:
-            piece = torch.empty_like(first.piece, dtype=kwargs.get("dtype"))
-            return ShardedTensor(piece, first.place)
-    if op in _REDUCTIONS:
-        return _REDUCTIONS[op](*args, **kwargs)
-    if op.namespace == "aten" and _is_elementwise(op._opname):
-        run = _run_on_pieces if isinstance(first, list) else _run_on_piece
-        return run(op, args, kwargs)
+    if isinstance(first, ShardedTensor) and (
+        op in _ALIASES or (op in _RESHAPES and args[1] == [*first.shape])
+    ):
+        with torch.inference_mode(first.is_inference()):
+            return ShardedTensor(first.holding)
+    if not _is_in_model():
+        result = _run_locally(op, args, kwargs)
+        if result is not NotImplemented:
+            return result
     # Inference mode skips autograd, which is where composite ops come apart.
-    result = op.decompose(*args, **kwargs)
-    if result is NotImplemented:
-        place = _find_place(tree_leaves([args, kwargs]))
-        assert place is not None
-        refuse(str(op), place)
-    return result
+    if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+        return result
+    name = op._opname
+    if isinstance(first, PartialTensor):
+        if op.is_view:
+            return _view(op, first, args[1:], kwargs)
+        if name.startswith("new_") or name.endswith("_like"):
+            blank = first.holding.piece.new_empty((), dtype=first.dtype)
+            return op(blank.expand(first.shape), *args[1:], **kwargs)
+    has_scalars = any(isinstance(x, Tensor) and x.dim() for x in args)
+    if name.startswith("_foreach_") and not has_scalars:
+        return _run_row_by_row(op, args, kwargs)
+    return _run_on_wholes(op, args, kwargs)

@@ -14,7 +14,13 @@ from dsx.errors import Error
 from dsx.native import memory
 from dsx.native.store import release_pages
 from dsx.state.loss_scale import LossScale, mark_overflow
-from dsx.state.sharded import WrapperTensor, allow_foreach, get_held
+from dsx.state.sharded import (
+    ShardedTensor,
+    WrapperTensor,
+    allow_foreach,
+    get_held,
+    get_whole,
+)
 
 aten = torch.ops.aten
 
@@ -107,7 +113,9 @@ class MemberGradient:
     def _get(self) -> torch.Tensor:
         """The tensor for `.grad`. Making it anew at each step would be slow."""
         if self._shown is None:
-            self._shown = self.member.show(self._all.get())
+            self._shown = self.member.show(self._all.get(), "gradient")
+            if self.member.place is not None:
+                self._shown.holding.become_state(self._shown.holding)
             self.note_address()
             self._all.users += 1
         self._is_out = True
@@ -125,12 +133,12 @@ class MemberGradient:
         elif (
             sys.getrefcount(self._shown) > 2
             or self._shown._use_count() > 1
-            or (
-                self.member.place is not None and sys.getrefcount(self._shown.piece) > 2
-            )
+            or (self.member.place and sys.getrefcount(self._shown.holding) > 2)
         ):
-            held = get_held(self._shown)
-            held.data = held.clone()
+            if self.member.place is None:
+                self._shown.data = self._shown.clone()
+            else:
+                self._shown.holding.leave_bucket()
             self._drop()
         return True
 
@@ -142,7 +150,7 @@ class MemberGradient:
         new = self._all.get()
         new[self.member.own] = old[self.member.own]
         if self._shown is not None:
-            get_held(self._shown).data = get_held(self.member.show(new))
+            get_held(self._shown).data = get_held(self.member.show(new, "moved"))
             self.note_address()
 
     def claim(self) -> bool:
@@ -156,20 +164,72 @@ class MemberGradient:
             _refuse_deferred(self.member.name)
         self._all.spare_kept([self])
         with torch.no_grad():
-            self._parameter.grad = self._get().copy_(found.to_dense())
+            self._parameter.grad = self._get()
+            get_held(self._shown).copy_(self._cut(found))
         is_alike = type(found) is type(self._shown) and not found.is_sparse
+        is_alike = is_alike and getattr(found, "place", None) == self.member.place
         if is_alike and (
             sys.getrefcount(found) > 2 or memory.count_users(get_held(found)) > 1
         ):
             self._parameter.grad = self._assigned = found
         return True
 
+    def _cut(self, gradient: torch.Tensor) -> torch.Tensor:
+        if isinstance(gradient, ShardedTensor) and gradient.place == self.member.place:
+            return gradient.piece
+        piece: torch.Tensor = self.member.cut(get_whole(gradient).to_dense())
+        return piece
+
+    def add(self, piece: torch.Tensor) -> None:
+        """Adds this rank's part of a reduced gradient."""
+        if self.has_reduced():
+            get_held(self._get()).add_(piece)
+        else:
+            self._all.spare_kept([self])
+            get_held(self._get()).copy_(piece)
+        if self.is_deferred():
+            self._reduced_before = True
+        else:
+            self.show_reduced()
+
+    def take_reduced(self) -> torch.Tensor | None:
+        """Leaves none. The result is for `add`."""
+        if not self.has_reduced():
+            return None
+        piece = get_held(self._get()).clone()
+        if self.is_deferred():
+            self._reduced_before = False
+        else:
+            self._parameter.grad = None
+        return piece
+
+    def defer(self, gradient: torch.Tensor) -> None:
+        """Adds this rank's own, as a backward under `dsx.no_sync` does."""
+        if not self.is_deferred():
+            if not self._all.prepare_deferred(deferring=True):
+                assert self._all.deferred is not None
+                self._all.deferred.zero_()
+            self.show_deferred()
+        assert self._all.deferred is not None
+        self._all.deferred[self.member.whole].add_(gradient.to_dense().reshape(-1))
+
+    def take_deferred(self) -> torch.Tensor | None:
+        """This rank's term of what has been held back, in the parameter's shape."""
+        if not self.is_deferred():
+            return None
+        self._parameter.grad = self._get() if self._reduced_before else None
+        if (flat := self._all.deferred) is None:
+            return None
+        part = self.member.part
+        term: torch.Tensor = part.pad(flat[self.member.whole].view(part.shape))
+        return term
+
     @functools.cached_property
     def _marker(self) -> DeferredGradient:
         return DeferredGradient(self._parameter, self.member.name, self._zero)
 
     def _zero(self) -> None:
-        self._get().zero_()
+        get_held(self._get()).zero_()
         self.show_reduced()
 
     def is_deferred(self) -> bool:
@@ -185,7 +245,7 @@ class MemberGradient:
     def show_reduced(self) -> None:
         gradient = self._get()
         if self._assigned is not None:
-            self._assigned.detach().copy_(gradient)
+            get_held(self._assigned).detach().copy_(get_held(gradient))
             gradient = self._assigned
         self._parameter.grad = gradient
 

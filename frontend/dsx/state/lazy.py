@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_map_only
 from dsx.errors import Error
 from dsx.state import boxes
 from dsx.state.fingerprints import take_fingerprint
-from dsx.state.sharded import ShardedTensor, WrapperTensor, writing
+from dsx.state.holdings import writing
+from dsx.state.sharded import ShardedTensor, WrapperTensor
 
 aten = torch.ops.aten
 
@@ -34,6 +35,9 @@ class Contents:
 
 class LazyTensor(WrapperTensor):
     """Any op on it makes the whole, and from then on it stands for that."""
+
+    are_made_up = False
+    """For a rehearsal: ops get any values, which are not kept."""
 
     contents: Contents
 
@@ -59,7 +63,8 @@ class LazyTensor(WrapperTensor):
             if op in (aten.detach.default, aten.alias.default):
                 with torch.inference_mode(first.is_inference()):
                     return first.with_contents(first.contents)
-            if op is aten.copy_.default and first.contents.whole is None:
+            is_unread = first.contents.whole is None and not cls.are_made_up
+            if op is aten.copy_.default and is_unread:
                 if getattr(args[1], "contents", None) is not first.contents:
                     first.contents.whole = first.make_empty().copy_(args[1])
                 return first
@@ -81,6 +86,11 @@ class LazyTensor(WrapperTensor):
         return whole
 
     def get_whole(self) -> torch.Tensor:
+        if self.contents.whole is None and LazyTensor.are_made_up:
+            blank = self.make_empty()
+            return (
+                blank.normal_(std=0.02) if blank.is_floating_point() else blank.zero_()
+            )
         if self.contents.whole is None:
             self.contents.whole = self.read()
             self.contents.fingerprint = take_fingerprint(self.contents.whole)
@@ -94,7 +104,8 @@ class LazyTensor(WrapperTensor):
         if isinstance(target, LazyTensor) and target.contents.whole is None:
             target.contents.source = source
         elif isinstance(target, ShardedTensor):
-            with writing([target.keeper]):
+            with writing([target.holding.keeper]):
+                target.holding.note_write(0)
                 if own := boxes.list_boxes(target.piece, target.place):
                     source(own)
         else:

@@ -8,9 +8,9 @@ import torch
 from dsx.distributed.ranks import Ranks
 from dsx.native import memory
 from dsx.native.program import Function, Program
-from dsx.state.buckets import Member
+from dsx.state.buckets import Member, find_member
 from dsx.state.parameters import Parameters
-from dsx.state.sharded import ShardedTensor
+from dsx.state.sharded import get_held
 
 
 class Ledger:
@@ -102,6 +102,18 @@ class GradientRequest:
     # Into `.grad`. Otherwise into `gradients`, which are whole.
     accumulates: bool
     gradients: dict[Member, torch.Tensor] = dataclasses.field(default_factory=dict)
+    # Those that have come from eager PyTorch and are yet to be averaged, by the id of
+    # the parameter.
+    unreduced: dict[int, torch.Tensor] = dataclasses.field(default_factory=dict)
+
+    def wants(self, parameter: torch.Tensor) -> bool:
+        return find_member(parameter) in self.members
+
+    def add_unreduced(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+        before = self.unreduced.get(id(parameter))
+        self.unreduced[id(parameter)] = (
+            gradient if before is None else before + gradient
+        )
 
     def list_names(self, ranks: Ranks) -> set[str]:
         return {each.name for each in self.members if each.bucket.ranks is ranks}
@@ -110,17 +122,12 @@ class GradientRequest:
         if member not in self.members:
             return
         if not self.accumulates:
-            whole = (
-                gradient.full_tensor()
-                if isinstance(gradient, ShardedTensor)
-                else gradient.clone()
-            )
+            piece, place = get_held(gradient), member.place
+            whole = piece.clone() if place is None else place.gather(piece)
             before = self.gradients.get(member)
             self.gradients[member] = whole if before is None else whole.add_(before)
-        elif member.parameter.grad is None:
-            member.parameter.grad = gradient.clone()
         else:
-            member.parameter.grad.add_(gradient)
+            member.gradient.add(get_held(gradient))
 
 
 class ScratchLedger(Ledger):
@@ -159,4 +166,4 @@ class ScratchLedger(Ledger):
             assert flat is not None
             for member in bucket.members:
                 if member.name in self.names:
-                    self._request.add(member, member.show(flat))
+                    self._request.add(member, member.show(flat, "asked for"))

@@ -1,7 +1,7 @@
 """All of a model's parameters: made equal on all ranks, then laid out in buckets."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from dsx.errors import Error
 from dsx.native import devices, memory
 from dsx.native.program import Program
 from dsx.native.store import Store
-from dsx.state.buckets import Bucket, find_member
+from dsx.state.buckets import Bucket, Member, find_member
 from dsx.state.lazy import LazyTensor
 from dsx.state.loss_scale import LossScale
 from dsx.state.sharded import ShardedTensor
@@ -166,19 +166,29 @@ class Parameters:
     def list_carried(self) -> list[torch.Tensor]:
         return [tensor for tensor, _ in self.carried.values()]
 
-    def name_as_laid_out(self, graph: Graph) -> None:
-        """Buckets know parameters by the names that they had at the first call, and
-        the script may have moved, wrapped or removed modules since."""
-        known = {id(parameter): name for name, parameter in self._named.items()}
-        present = graph.call.model.named_parameters()
-        names = {name: known[id(p)] for name, p in present if id(p) in known}
+    def list_members(self, graph: Graph) -> dict[str, Member]:
+        """Those of the graph's module, by its names for them. The script may have
+        moved, wrapped or removed modules since the buckets were made."""
+        named = graph.call.model.named_parameters()
+        found = ((name, find_member(parameter)) for name, parameter in named)
+        own = set(self.buckets)
+        members = {name: m for name, m in found if m is not None and m.bucket in own}
         for op in graph.list_weights():
-            if op.target not in names:
+            if op.target not in members:
                 raise Error(
                     f"`{op.target}` was added or replaced after the model's first "
                     f"call. {_CHANGE_EARLIER}"
                 )
+        return members
+
+    def name_as_laid_out(self, graph: Graph) -> None:
+        names = {name: each.name for name, each in self.list_members(graph).items()}
         graph.rename(self._named, names)
+
+    def check_storage(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            for member in self.buckets[number].members:
+                member.check_storage()
 
     def check(self) -> None:
         """Raises if the buckets no longer stand for the model's parameters."""
@@ -190,17 +200,3 @@ class Parameters:
                 )
         for member in self._members:
             member.check_storage()
-        self.check_no_hooks()
-
-    def check_no_hooks(self) -> None:
-        for member in self._members:
-            check_no_hooks(member.name, member.parameter)
-
-
-def check_no_hooks(name: str, parameter: torch.Tensor) -> None:
-    if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
-        raise Error(
-            f"`{name}` has a gradient hook, which would never run: dsx writes "
-            "gradients straight into buckets. Remove the hook, and read or change "
-            "`.grad` after backward()"
-        )

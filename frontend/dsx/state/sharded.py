@@ -1,122 +1,21 @@
-"""The tensor class that has a parameter's full shape but holds one rank's piece.
+"""The tensor classes that have a parameter's full shape but hold one rank's piece.
 
-An op on it gives the whole tensor's result or raises; it never answers for the
-piece. `dispatch` has the ops.
+An op on one gives the whole tensor's result; it never answers for the piece. `dispatch`
+has the ops.
 """
 
-import contextlib
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NoReturn, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
-from dsx.distributed.ranks import Ranks
+from dsx.distributed.negotiation import Proposal, Wish
 from dsx.errors import Error
-from dsx.native.program import Split
-
-
-def _list_indices(split: Split, ranks: Ranks) -> torch.Tensor:
-    """Those of the split dimension that this rank has; see #dsx.split."""
-    place, count = ranks.locate(split.axis)
-    lengths = [n * each for n, each in zip(split.counts, split.granules, strict=True)]
-    rows = torch.arange(split.repeats * sum(lengths), device="cpu")
-    segments = rows.view(split.repeats, -1).split(lengths, dim=1)
-    own = []
-    for segment, n, each in zip(segments, split.counts, split.granules, strict=True):
-        share = -(-n // count) * each
-        own.append(segment[:, place * share : (place + 1) * share])
-    return torch.cat(own, dim=1).flatten()
-
-
-@dataclasses.dataclass(frozen=True)
-class Piece:
-    """What a rank computes with under tp or ep. Without splits, the whole tensor."""
-
-    whole: torch.Size
-    splits: Sequence[Split] = ()
-    indices: Sequence[torch.Tensor] = dataclasses.field(default=(), compare=False)
-
-    @classmethod
-    def find(cls, whole: torch.Size, splits: Sequence[Split], ranks: Ranks) -> "Piece":
-        return cls(whole, splits, [_list_indices(split, ranks) for split in splits])
-
-    @property
-    def shape(self) -> torch.Size:
-        shape = list(self.whole)
-        for split, indices in zip(self.splits, self.indices, strict=True):
-            shape[split.dim] = len(indices)
-        return torch.Size(shape)
-
-    def cut(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The piece of a tensor that broadcasts to the whole."""
-        tensor = tensor.expand(self.whole)
-        for split, indices in zip(self.splits, self.indices, strict=True):
-            tensor = tensor.index_select(split.dim, indices.to(tensor.device))
-        return tensor
-
-    def pad(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The whole, with this piece and zeros for the others."""
-        for split, indices in zip(self.splits, self.indices, strict=True):
-            shape = list(tensor.shape)
-            shape[split.dim] = self.whole[split.dim]
-            zeros = tensor.new_zeros(shape)
-            tensor = zeros.index_copy_(split.dim, indices.to(tensor.device), tensor)
-        return tensor
-
-
-@dataclasses.dataclass(frozen=True)
-class Place:
-    """Which elements this rank has: a stretch of the flattened tensor, or of its own
-    `part` of that. There may be none."""
-
-    name: str = dataclasses.field(compare=False)
-    shape: torch.Size
-    start: int
-    stop: int
-    # The ranks along this axis have the other pieces.
-    ranks: Ranks = dataclasses.field(compare=False)
-    axis: int
-    # With the length of a rank's slice, this fixes every other rank's piece too.
-    alignment: tuple[int, int]
-    # The places in a pipeline that have pieces, of which several may have the same.
-    holders: tuple[int, ...] = ()
-    # Whether this is the copy of the piece that counts towards the whole.
-    counts: bool = dataclasses.field(default=True, compare=False)
-    part: Piece | None = None
-
-    def is_shared_with(self, rank: int) -> bool:
-        """Whether that rank has a piece of the same copy of the tensor."""
-        return rank in self.ranks.list_members(self.axis)
-
-    def cut(self, whole: torch.Tensor) -> torch.Tensor:
-        """The piece of a tensor that broadcasts to the shape."""
-        own = self.part.cut(whole) if self.part else whole.expand(self.shape)
-        return own.reshape(-1)[self.start : self.stop]
-
-
-class Keeper(Protocol):
-    """What must hear of writes to a parameter's elements in its bucket."""
-
-    def start_write(self) -> torch.Tensor | None:
-        """The result is for `finish_write`."""
-
-    def finish_write(self, before: torch.Tensor | None) -> None: ...
-
-    def follow_ties(self) -> None: ...
-
-
-@contextlib.contextmanager
-def writing(keepers: Iterable[Keeper | None]) -> Iterator[None]:
-    """All ranks give the keepers of sharded parameters in the same order."""
-    started = {keeper: keeper.start_write() for keeper in keepers if keeper}
-    yield
-    for keeper, before in started.items():
-        keeper.finish_write(before)
-    for keeper in started:
-        keeper.follow_ties()
+from dsx.state.holdings import Holding
+from dsx.state.places import Place
 
 
 class NeedsWholeError(Error):
@@ -125,8 +24,9 @@ class NeedsWholeError(Error):
 
 def refuse(action: str, place: Place) -> NoReturn:
     raise NeedsWholeError(
-        f"{action} needs all of `{place.name}`, which is sharded over the ranks. "
-        "Have every rank enter `with dsx.gathered(model):` and do it there"
+        f"{action} needs the memory of all of `{place.name}`, which is sharded over "
+        "the ranks. To read it, use `tensor.full_tensor()`; to change it, have every "
+        "rank enter `with dsx.gathered(model):` and do it there"
     )
 
 
@@ -141,7 +41,14 @@ def register_dispatch(dispatch: Dispatch) -> Dispatch:
     return dispatch
 
 
-class WrapperTensor(torch.Tensor):
+def are_together(activity: str, holdings: Sequence[Holding]) -> bool:
+    """Whether all ranks are doing that with their pieces of these tensors."""
+    history = hash(tuple(each.history for each in holdings))
+    proposal = Proposal(Wish.COMBINE, activity, history, history)
+    return holdings[0].place.ranks.propose(proposal) is not None
+
+
+class WrapperTensor(Tensor):
     """One without memory: `__new__` makes it, and `__torch_dispatch__` has its ops."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -150,93 +57,54 @@ class WrapperTensor(torch.Tensor):
         pass
 
 
-class ShardedTensor(WrapperTensor):
-    """A sharded parameter, its gradient, or anything computed from them pointwise."""
+class PartialTensor(WrapperTensor):
+    """One of whose elements this rank has only some."""
 
-    piece: torch.Tensor
-    place: Place
-    # If the piece is a bucket's weights.
-    keeper: Keeper | None
-
-    def __new__(
-        cls,
-        piece: torch.Tensor,
-        place: Place,
-        keeper: Keeper | None = None,
-    ) -> "ShardedTensor":
-        self = torch.Tensor._make_wrapper_subclass(
-            cls, place.shape, dtype=piece.dtype, device=piece.device
-        )
-        self.piece, self.place, self.keeper = piece, place, keeper
-        return self
+    holding: Holding
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if not all(issubclass(kind, ShardedTensor) for kind in types):
+        if not all(issubclass(kind, PartialTensor) for kind in types):
             return NotImplemented
         return _dispatch(op, args, kwargs or {})
 
     @property
-    def counted_piece(self) -> torch.Tensor:
-        """Those of all ranks along the axis hold each element once."""
-        return self.piece if self.place.counts else self.piece[:0]
+    def place(self) -> Place:
+        return self.holding.place
 
-    def full_tensor(self) -> torch.Tensor:
-        """A copy of the whole tensor. All ranks must call this."""
-        place = self.place
-        whole = self.piece.new_zeros(place.part.shape if place.part else place.shape)
-        if place.counts:
-            whole.view(-1)[place.start : place.stop] = self.piece
-        if place.part:
-            whole = place.part.pad(whole)
-        place.ranks.merge(whole, place.name, place.axis)
+    def pick(self, whole: Tensor) -> Tensor:
+        """What it shows of the whole that it holds a piece of."""
         return whole
 
-    @property
-    def data(self) -> torch.Tensor:
-        return self.detach()
+    def full_tensor(self) -> Tensor:
+        """A copy of the whole tensor. One rank may call this alone."""
+        return self.pick(self.holding.read())
 
-    @data.setter
-    def data(self, value: torch.Tensor) -> None:
-        # Module.to() assigns the tensor to itself if it has nothing to convert.
-        if getattr(value, "piece", None) is self.piece:
-            return
-        if (
-            self.keeper
-            or not isinstance(value, ShardedTensor)
-            or value.place != self.place
-        ):
-            raise NeedsWholeError(
-                f"the storage of `{self.place.name}` cannot be replaced once it is "
-                "sharded. Move or cast the model before dsx.compile; to set values, "
-                "use copy_() or `with dsx.gathered(model):`"
-            )
-        vars(torch._C.TensorBase)["data"].__set__(self, value)
-        self.piece = value.piece
+    def _copy_as(self, values: Tensor) -> Tensor:
+        if isinstance(self, torch.nn.Parameter):
+            return torch.nn.Parameter(values, self.requires_grad)
+        return values.requires_grad_(self.requires_grad)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        place = self.place
-        return (
-            f"ShardedTensor({place.name}, shape={list(place.shape)}, {self.dtype}, "
-            f"elements {place.start} to {place.stop} on this rank)"
-        )
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedTensor":
-        copy = ShardedTensor(self.piece.clone(), self.place)
-        copy.__dict__["_is_param"] = isinstance(self, torch.nn.Parameter)
-        return copy.requires_grad_(self.requires_grad)  # type: ignore[return-value]
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self._copy_as(self.full_tensor().clone())
 
     # These reach for the elements without going through the dispatcher.
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        refuse("saving", self.place)
 
-    def tolist(self) -> NoReturn:
-        refuse("tolist()", self.place)
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """In the host's memory, since all of a model may not fit a GPU."""
+        values = self.full_tensor().cpu().contiguous()
+        return self._copy_as(values).__reduce_ex__(protocol)
 
-    def numpy(self, *, force: bool = False) -> NoReturn:
-        refuse("numpy()", self.place)
+    def tolist(self) -> Any:
+        return self.full_tensor().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """Read-only, since a write would be lost."""
+        array = self._copy_as(self.full_tensor()).numpy(force=force)
+        array.setflags(write=False)
+        return array
 
     def data_ptr(self) -> NoReturn:
         refuse("data_ptr()", self.place)
@@ -248,9 +116,134 @@ class ShardedTensor(WrapperTensor):
         refuse("DLPack", self.place)
 
 
-def get_held(tensor: torch.Tensor) -> torch.Tensor:
+class ShardedTensor(PartialTensor):
+    """A sharded parameter, its gradient, or anything computed from them pointwise."""
+
+    def __new__(cls, holding: Holding) -> "ShardedTensor":
+        piece = holding.piece
+        self = Tensor._make_wrapper_subclass(
+            cls, holding.place.shape, dtype=piece.dtype, device=piece.device
+        )
+        self.holding = holding
+        return self
+
+    @property
+    def piece(self) -> Tensor:
+        return self.holding.piece
+
+    @property
+    def counted_piece(self) -> Tensor:
+        """Those of all ranks along the axis hold each element once."""
+        return self.piece if self.place.counts else self.piece[:0]
+
+    def hold(self, holding: Holding) -> None:
+        self.holding = holding
+
+    @property
+    def data(self) -> Tensor:
+        """Unlike `detach()`, it counts its versions apart."""
+        with torch.inference_mode(self.is_inference()):
+            return ShardedTensor(self.holding)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        holding, place = self.holding, self.place
+        is_sharded = isinstance(value, ShardedTensor) and value.place == place
+        # Module.to() assigns the tensor to itself if it has nothing to convert.
+        if is_sharded and getattr(value, "holding", None) is holding:
+            return
+        is_alike = (value.dtype, value.device) == (self.dtype, self.device)
+        if value.shape != self.shape or (holding.keeper and not is_alike):
+            raise Error(
+                f"`{place.name}` cannot be moved, cast or resized once it is sharded; "
+                "do that before dsx.compile"
+            )
+        if holding.keeper:
+            holding.keeper.assign(value)
+            return
+        if not is_sharded:
+            value = torch.empty_like(
+                self, dtype=value.dtype, device=value.device
+            ).copy_(value.detach())
+        assert isinstance(value, ShardedTensor)
+        vars(torch._C.TensorBase)["data"].__set__(self, value)
+        self.holding = value.holding
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        place = self.place
+        return (
+            f"ShardedTensor({place.name}, shape={list(place.shape)}, {self.dtype}, "
+            f"elements {place.start} to {place.stop} on this rank)"
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        """Sharded too, unless this rank copies alone."""
+        if not are_together(f"copies `{self.place.name}`", [self.holding]):
+            return super().__deepcopy__(memo)
+        holding = self.holding
+        copy = Holding.derived(self.piece.clone(), self.place, holding.history, None)
+        tensor = ShardedTensor(copy).requires_grad_(self.requires_grad)
+        vars(tensor)["_is_param"] = isinstance(self, torch.nn.Parameter)
+        return tensor
+
+
+ViewStep = Callable[[Tensor], Tensor]
+
+
+class ShardedView(PartialTensor):
+    """A view of a sharded tensor. An op on it gathers that tensor, so autograd can
+    save a transposed weight without keeping it whole."""
+
+    steps: tuple[ViewStep, ...]
+
+    def __new__(
+        cls, holding: Holding, steps: tuple[ViewStep, ...], like: Tensor
+    ) -> "ShardedView":
+        self = Tensor._make_wrapper_subclass(
+            cls,
+            like.shape,
+            like.stride(),
+            like.storage_offset(),
+            dtype=like.dtype,
+            device=holding.piece.device,
+        )
+        self.holding, self.steps = holding, steps
+        return self
+
+    def pick(self, whole: Tensor) -> Tensor:
+        for step in self.steps:
+            whole = step(whole)
+        return whole
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self.full_tensor())
+
+
+def get_held(tensor: Tensor) -> Tensor:
     """The elements that this rank has."""
     return tensor.piece if isinstance(tensor, ShardedTensor) else tensor
+
+
+def is_edited(tensor: Tensor) -> bool:
+    """Whether a forward on this rank has changed it, and so its piece is behind."""
+    return isinstance(tensor, PartialTensor) and tensor.holding.edited is not None
+
+
+def get_whole(tensor: Tensor) -> Tensor:
+    """Its elements, outside autograd."""
+    return tensor.full_tensor() if isinstance(tensor, PartialTensor) else tensor
+
+
+class Gather(torch.autograd.Function):
+    """`get_whole`, inside autograd."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: PartialTensor) -> Tensor:
+        return tensor.full_tensor()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        return gradients[0]
 
 
 def allow_foreach(kind: Any) -> None:

@@ -2,7 +2,6 @@
 to the parameter, and it knows whether the script has edited it."""
 
 import weakref
-from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -11,10 +10,10 @@ from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 from dsx.state import owners
 from dsx.state.buckets import find_member
+from dsx.state.eager_parameters import Average, overwrite
 from dsx.state.fingerprints import take_fingerprint
 from dsx.state.gradients import DeferredGradient
 from dsx.state.lazy import LazyTensor
-from dsx.state.parameters import check_no_hooks
 from dsx.state.sharded import ShardedTensor
 
 # By the id of the tensor, for a block within a block.
@@ -25,6 +24,14 @@ _closed = WeakIdKeyDictionary()
 
 def find_stand_in(tensor: torch.Tensor) -> "StandIn | None":
     return _open.get(id(tensor)) or _closed.get(tensor)
+
+
+def check_no_hooks(name: str, parameter: torch.Tensor) -> None:
+    if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        raise Error(
+            f"`{name}` has a gradient hook, which dsx.gathered would pass over, as it "
+            "works on a copy. Register hooks, and run the model, outside that block"
+        )
 
 
 def copy_whole(tensor: torch.Tensor) -> torch.Tensor:
@@ -39,26 +46,20 @@ def set_gradient(parameter: torch.Tensor, gradient: torch.Tensor | None) -> None
     if gradient is None or current is None or isinstance(current, DeferredGradient):
         parameter.grad = gradient
     else:
-        current.copy_(gradient)
+        overwrite(current, gradient)
     if member := find_member(parameter):
         member.gradient.claim()
 
 
+def _count_writes(parameter: torch.Tensor) -> int:
+    """The version misses those through `.data`."""
+    if isinstance(parameter, ShardedTensor):
+        return parameter._version + parameter.holding.writes
+    return parameter._version
+
+
 def _get_kind(tensor: torch.Tensor) -> tuple[torch.dtype, torch.device]:
     return tensor.dtype, tensor.device
-
-
-class _Average(torch.autograd.Function):
-    """Over the ranks, for `create_graph=True` too."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, ranks: Ranks, label: str) -> Any:
-        ctx.place = ranks, label
-        return ranks.average(tensor, label)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        return _Average.apply(gradients[0], *ctx.place), None, None
 
 
 class StandIn:
@@ -96,7 +97,7 @@ class StandIn:
     def note_values(self) -> None:
         """Edits count from now on."""
         self._fingerprint = take_fingerprint(self._values)
-        self._version = self.parameter._version
+        self._version = _count_writes(self.parameter)
 
     def refresh(self, whole: torch.Tensor) -> None:
         """After an optimizer's step on the parameter."""
@@ -115,7 +116,7 @@ class StandIn:
         return not is_cast or take_fingerprint(values) != self._fingerprint
 
     def check_current(self) -> None:
-        if self.parameter._version != self._version:
+        if _count_writes(self.parameter) != self._version:
             raise Error(
                 f"`{self.name}` was changed inside dsx.gathered through a reference "
                 "from outside the block, and the module has a copy of it there; reach "
@@ -158,7 +159,7 @@ class StandIn:
         if ranks.averages_weights or owners.wants_local(id(self.parameter)):
             return gradient.to_dense().clone()
         label = f"the gradient of {self.name}"
-        mean: torch.Tensor = _Average.apply(gradient.to_dense(), ranks, label)
+        mean: torch.Tensor = Average.apply(gradient.to_dense(), ranks, label)
         return mean
 
     def _check_not_alone(self) -> None:
@@ -193,5 +194,7 @@ class StandIn:
         parameter = self.parameter
         if parameter.grad is None:
             set_gradient(parameter, gradient)
+        elif member := find_member(parameter):
+            member.gradient.add(member.cut(gradient))
         else:
             parameter.grad.add_(gradient)

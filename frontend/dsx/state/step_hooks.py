@@ -15,10 +15,12 @@ from torch.optim.optimizer import (
 
 class Turn(enum.IntEnum):
     REFUSE = enum.auto()
+    LAY_OUT = enum.auto()
     PREPARE_STATE = enum.auto()
     # With a closure, the ranks' gradients are compared after the step instead.
     COMPARE_GRADIENTS = enum.auto()
-    # With a closure, this comes once that has computed the gradients.
+    # With a closure, these two come once that has computed the gradients.
+    MEET = enum.auto()
     HIDE_OVERFLOW = enum.auto()
     WRITE_WEIGHTS = enum.auto()
     # The rest come after the step.
@@ -58,15 +60,16 @@ def _find_closure(args: Any, kwargs: Any) -> Any:
 
 
 def _before(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-    _run(optimizer, Turn.REFUSE, Turn.PREPARE_STATE)
+    _run(optimizer, Turn.REFUSE, Turn.LAY_OUT, Turn.PREPARE_STATE)
     if (closure := _find_closure(args, kwargs)) is None:
-        _run(optimizer, Turn.COMPARE_GRADIENTS, Turn.HIDE_OVERFLOW, Turn.WRITE_WEIGHTS)
+        _run(optimizer, Turn.COMPARE_GRADIENTS, Turn.MEET)
+        _run(optimizer, Turn.HIDE_OVERFLOW, Turn.WRITE_WEIGHTS)
         return None
     _run(optimizer, Turn.WRITE_WEIGHTS)
 
     def compute_and_check() -> Any:
         loss = closure()
-        _run(optimizer, Turn.HIDE_OVERFLOW)
+        _run(optimizer, Turn.MEET, Turn.HIDE_OVERFLOW)
         return loss
 
     if len(args) > 1:

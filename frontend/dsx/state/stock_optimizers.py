@@ -8,9 +8,12 @@ from torch.optim.optimizer import (
     Optimizer,
 )
 
+from dsx.distributed.ranks import Ranks
+from dsx.errors import Error
 from dsx.native.store import is_offloaded, release_pages
-from dsx.state import step_hooks
+from dsx.state import copies, step_hooks
 from dsx.state.buckets import Member, find_member
+from dsx.state.holdings import Holding
 from dsx.state.loss_scale import downstream
 from dsx.state.sharded import ShardedTensor, get_held
 from dsx.state.step_hooks import Turn
@@ -39,7 +42,8 @@ def _shard_state(optimizer: Optimizer) -> None:
                 and value.shape == place.shape
                 and key != "step"
             ):
-                state[key] = ShardedTensor(place.cut(value).clone(), place)
+                piece = place.cut(value).clone()
+                state[key] = ShardedTensor(Holding.named(piece, place, str(key)))
 
 
 def _offload_state(state: dict[str, Any], member: Member) -> None:
@@ -47,8 +51,15 @@ def _offload_state(state: dict[str, Any], member: Member) -> None:
         if key == "step" or not torch.is_tensor(value) or value.shape != member.shape:
             continue
         piece = get_held(value)
-        if piece.numel() > 0 and not is_offloaded(piece):
-            state[key] = member.allocate_state(value.dtype).copy_(value)
+        if piece.numel() == 0 or is_offloaded(piece):
+            continue
+        moved = member.bucket.allocate_state(piece.numel(), piece.dtype)
+        moved = moved.view(piece.shape).copy_(piece)
+        # Ranks with empty pieces leave theirs, so the history must stay.
+        if isinstance(value, ShardedTensor):
+            value.holding.rebind(moved)
+        else:
+            state[key] = moved
     release_pages()
 
 
@@ -95,3 +106,33 @@ def _hide_overflow(optimizer: Optimizer) -> None:
 def _show_gradients(optimizer: Optimizer) -> None:
     for parameter, gradient in _hidden.pop(optimizer, []):
         parameter.grad = gradient
+
+
+def _find_sharding_ranks(optimizer: Optimizer) -> Ranks | None:
+    stepped = (p for group in optimizer.param_groups for p in group["params"])
+    return next((p.place.ranks for p in stepped if isinstance(p, ShardedTensor)), None)
+
+
+@step_hooks.at(Turn.MEET)
+def _wait_for_readers(optimizer: Optimizer) -> None:
+    if (ranks := _find_sharding_ranks(optimizer)) is None:
+        return
+    for parameter in step_hooks.list_stepped(optimizer):
+        if not isinstance(parameter, ShardedTensor) or parameter.holding.keeper:
+            continue
+        if type(parameter.grad) is torch.Tensor:
+            raise Error(
+                f"`{parameter.place.name}` is a copy of a sharded parameter, and dsx "
+                "does not average its gradient. To train a copy, make it inside "
+                "`with dsx.gathered(model):`, and compile it"
+            )
+    copies.shard_averages()
+    assert ranks.mesh is not None
+    ranks.negotiator.start_step(ranks.mesh)
+
+
+@step_hooks.at(Turn.NOTE_WRITES)
+def _end_step(optimizer: Optimizer) -> None:
+    if (ranks := _find_sharding_ranks(optimizer)) is not None:
+        ranks.negotiator.end_step()
+        ranks.keep_state(optimizer, optimizer.state)

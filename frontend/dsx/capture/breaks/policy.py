@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from torch import nn
@@ -20,6 +20,8 @@ class Break(NamedTuple):
     widening: str = ""
     # Whether later calls are to have it too.
     is_lasting: bool = True
+    # Whether the code hands tensors to other code than PyTorch's.
+    needs_memory: bool = False
 
 
 def _ascend(path: str) -> Iterator[str]:
@@ -29,11 +31,15 @@ def _ascend(path: str) -> Iterator[str]:
 
 
 class Breaks:
-    """The eager modules of a model in one mode, by their paths."""
+    """The eager modules of a model in one mode, by their paths. A module for which
+    `is_too_large` holds is none, since its weights would be gathered all at once."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(
+        self, model: nn.Module, is_too_large: Callable[[nn.Module], bool]
+    ) -> None:
+        self._is_too_large = is_too_large
         self.eager: dict[str, Break] = {}
-        # Why the next call is to run eagerly as a whole.
+        # Why the model's own forward is to run eagerly in the next call.
         self.whole: Break | None = None
         # Their results' sizes are not the function of their arguments' that they
         # seemed.
@@ -52,9 +58,9 @@ class Breaks:
         whole, self.whole = self.whole, None
         return whole
 
-    def add(self, path: str, reason: str) -> Break:
+    def add(self, path: str, cause: Break) -> Break:
         """The trace failed in the module at `path`."""
-        return self._enclose(path, Break(reason))
+        return self._enclose(path, cause)
 
     def widen(self, path: str, why: str) -> Break:
         """The eager module at `path` cannot be an op of its own."""
@@ -68,6 +74,12 @@ class Breaks:
                 widening = f"`{outer}` {self._unfit[outer]}"
                 found = found._replace(widening=widening)
             elif outer not in self.eager and self._is_callable(outer):
+                if self._is_too_large(self._modules[outer]):
+                    widening = (
+                        f"`{outer}` has layers that can be compiled by themselves"
+                    )
+                    found = found._replace(widening=widening)
+                    break
                 self.eager[outer] = found
                 self._add_alike(outer)
                 return found

@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from dsx.capture.modes import DispatchMode
+from dsx.capture.monkeypatch import assigned
 from dsx.capture.recorder import COLLECTIVES
 from dsx.capture.watch import Opaque, Place, Series, Watch, items_of
+from dsx.distributed.negotiation import situation
 from dsx.native.memory import find_storage
 
 
@@ -121,7 +123,7 @@ class Quarantine:
         for buffer in self._module.buffers():
             undo.keep(buffer)
         try:
-            with _silence(), watch.installed():
+            with _silence(), assigned(situation, "is_apart", True), watch.installed():
                 known = {*watch.tables, *watch.series}
                 for variable, value in contextvars.copy_context().items():
                     with contextlib.suppress(Opaque):

@@ -34,12 +34,12 @@ class Slots:
     """The distinct parameters of `module`, and each place of it that holds one.
     Other tensors can take those places for a while."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.parameters = list(module.parameters())
+    def __init__(self, module: nn.Module, recurse: bool = True) -> None:
+        self.parameters = list(module.parameters(recurse))
         numbers = {id(p): number for number, p in enumerate(self.parameters)}
         self._places = [
             (owner._parameters, key, numbers[id(parameter)])
-            for owner in module.modules()
+            for owner in (module.modules() if recurse else [module])
             for key, parameter in owner._parameters.items()
             if parameter is not None
         ]
@@ -181,12 +181,13 @@ class Site:
     wanted: list[int] = field(default_factory=list)
     # Of its last forward on this rank.
     seconds: float | None = None
+    flops: float | None = None
 
     def copy(self, **changes: Any) -> Site:
         return dataclasses.replace(self, **changes)
 
-    def note_time(self, seconds: float) -> None:
-        self.seconds = seconds
+    def note_cost(self, seconds: float, flops: float) -> None:
+        self.seconds, self.flops = seconds, flops
 
     def find_places(self, writes: Iterable[tuple[Place, Any]]) -> bool:
         """Among a probe's `writes`. Later calls return what those places hold."""

@@ -6,6 +6,7 @@ wrong is noted, the program runs on with zeros, and `status_sync` then tells all
 
 import time
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_
 from dsx.capture import Graph
 from dsx.capture.breaks.site import Outcome, Site
 from dsx.capture.breaks.survey import OUTLINE_VARIES, SHAPES_VARY, WEIGHTS_CHANGE
+from dsx.capture.flops import FlopCounter
 from dsx.errors import Error
 from dsx.native.memory import find_storage
 
@@ -188,9 +190,6 @@ class EagerRun:
             for output in outputs:
                 output.zero_()
 
-    def fail(self, error: Exception) -> None:
-        self.failure = error
-
     def raise_failure(self) -> None:
         failure, self.failure = self.failure, None
         if failure is not None:
@@ -210,7 +209,8 @@ class EagerRun:
         with torch.inference_mode(False), torch.no_grad():
             tape = _Tape(site, inputs)
             before = summarize_bits(tape.weights)
-            outcome = tape.run_forward()
+            with FlopCounter() if site.flops is None else nullcontext() as counter:
+                outcome = tape.run_forward()
         self.misfit = _find_misfit(site, outcome, rooms)
         if not before.equal(summarize_bits(tape.weights)):
             self.misfit = Misfit(site.path, WEIGHTS_CHANGE)
@@ -222,7 +222,8 @@ class EagerRun:
         tape.put_aside()
         if site.arriving:
             self._tapes[index] = tape
-        site.note_time(time.perf_counter() - start)
+        flops = counter.flops if counter else site.flops or 0
+        site.note_cost(time.perf_counter() - start, flops)
 
     def _run_backward(
         self, index: int, inputs: list[Tensor], outputs: list[Tensor]
