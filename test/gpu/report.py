@@ -91,6 +91,7 @@ def list_checks(gpus, has_nccl):
         (1, checks.check_attention),
         (1, checks.check_long_attention),
         (2, checks.check_masked_ring),
+        (2, checks.check_eager_parent),
         (1, checks.check_dropout),
     ]
     if gpus and torch.cuda.get_device_capability() >= (8, 9):

@@ -121,6 +121,10 @@ def test_a_ring_with_a_dense_mask():
     on_doubles(2, checks.check_masked_ring)
 
 
+def test_an_eager_parent_with_ranks_that_differ():
+    on_doubles(2, checks.check_eager_parent)
+
+
 def _matrix():
     quick = {("llama", 3), ("resnet", 0)}
     for number, name in enumerate(models.MAIN):

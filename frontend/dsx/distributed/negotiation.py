@@ -118,13 +118,14 @@ class Negotiator:
 
     Attributes:
         epoch: counts the backwards and optimizer steps, alike on all ranks.
-        divergent: the model, the module and whether it evaluates, where ranks have
-            been found to need different programs.
     """
 
     def __init__(self) -> None:
         self.epoch = 0
-        self.divergent: set[tuple[int, int, bool]] = set()
+        # By the model and whether it evaluates: modules in which ranks have needed
+        # different programs, and those inside them that a peer has called by itself.
+        self._divergent = collections.defaultdict[tuple[int, bool], set[int]](set)
+        self._inner = collections.defaultdict[tuple[int, bool], set[int]](set)
         self._models = weakref.WeakValueDictionary[int, Any]()
         self._lock, self._process = threading.RLock(), os.getpid()
         self._forwards = 0
@@ -192,7 +193,14 @@ class Negotiator:
             ranks.kept_states.clear()
 
     def note_divergence(self, model: int, module: int, evaluates: bool) -> None:
-        self.divergent.add((model, module, evaluates))
+        self._divergent[model, evaluates].add(module)
+
+    def is_divergent(self, model: int, module: int, last: int, evaluates: bool) -> bool:
+        """For a module and its last descendant. One that a peer has not run as a whole
+        is not worth a compile."""
+        return module in self._divergent[model, evaluates] or any(
+            module < each <= last for each in self._inner[model, evaluates]
+        )
 
     def start_epoch(self) -> None:
         self.epoch += 1
@@ -276,11 +284,13 @@ class Negotiator:
             key=lambda each: (-each.topic[0], *each.topic[1:]),
         )
         self._overtaken[chosen.topic] = topics - {chosen.topic}
-        if chosen.wish == Wish.FORWARD and any(
-            each.topic[:3] == chosen.topic[:3]
-            and chosen.subject <= each.subject <= chosen.detail
-            and (each.subject, each.signature) != (chosen.subject, chosen.signature)
-            for each in offers
-        ):
-            self.note_divergence(chosen.model, chosen.subject, bool(chosen.topic[0]))
+        evaluates = bool(chosen.topic[0])
+        for each in offers if chosen.wish == Wish.FORWARD else ():
+            if (
+                each.topic[:3] == chosen.topic[:3]
+                and chosen.subject <= each.subject <= chosen.detail
+                and (each.subject, each.signature) != (chosen.subject, chosen.signature)
+            ):
+                self.note_divergence(chosen.model, chosen.subject, evaluates)
+                self._inner[chosen.model, evaluates].add(each.subject)
         return chosen

@@ -109,8 +109,10 @@ class ModuleCall:
         entry, ranks = self._entry, self._engine.ranks
         if self._repeats:
             return None
-        key = ranks.model, entry.seat.number, is_evaluating(entry.module)
-        if key in ranks.negotiator.divergent:
+        seat, evaluates = entry.seat, is_evaluating(entry.module)
+        if ranks.negotiator.is_divergent(
+            ranks.model, seat.number, seat.last, evaluates
+        ):
             return _DIVERGENT
         return entry.find_refusal(self._is_weighted)
 
