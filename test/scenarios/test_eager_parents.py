@@ -1,6 +1,8 @@
 """A module that cannot be traced runs eagerly, and those it calls stay compiled."""
 
+import copy
 import ctypes
+import re
 import weakref
 
 import pytest
@@ -10,6 +12,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import dsx
+import models
 from dsx.state.places import Place
 from eager import (
     assert_gradients_match,
@@ -246,3 +249,37 @@ def test_a_sparse_embedding_keeps_its_sparse_gradient():
         assert_weights_match(model, oracle)
 
     check_layouts(build, LAYOUTS[:2], check)
+
+
+class Picky(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = models.build("mixtral")
+
+    def forward(self, input_ids):
+        hidden = self.inner.model(input_ids, use_cache=False).last_hidden_state
+        chosen = hidden[hidden.isfinite().all(-1)]
+        return self.inner.lm_head(chosen).square().mean()
+
+
+@on_ranks(2)
+def test_sequences_and_experts_are_split_in_children_and_one_rank_reads_them():
+    def draw_tokens(seed):
+        return models.batch("mixtral", 2, 8, seed)["input_ids"]
+
+    for options, sign in (({"sp": 2}, "sp"), ({"ep": 2, "zero": 3}, "ep")):
+        model, oracle = compile_beside_eager(Picky(), **options)
+        backward_on_both(model, oracle, lambda m, rank: m(draw_tokens(rank)))
+        assert_gradients_match(model, oracle)
+        report = dsx.explain(model)
+        assert report.compiled_share > 0.9
+        assert re.search(rf"all.to.all.*{sign}", str(report)), str(report)
+        if get_rank() == 0:
+            with torch.no_grad():
+                torch.testing.assert_close(
+                    *(m(draw_tokens(5)) for m in (model, oracle))
+                )
+            torch.testing.assert_close(
+                copy.deepcopy(model.state_dict()), oracle.state_dict()
+            )
+        torch.distributed.barrier()
