@@ -276,7 +276,8 @@ def check_eager_parent(device):
         assert model.head.weight.full_tensor().cpu().equal(oracle.head.weight)
     assert_weights_match(model, oracle)
     report = dsx.explain(model)
-    assert report.graph_breaks == 1 and report.compiled_share > 0.5
+    assert report.graph_breaks == 1
+    assert report.compiled_share > 0.5
 
 
 def check_parking(device):
