@@ -243,6 +243,9 @@ class MemberGradient:
         self._parameter.grad = self._marker
 
     def show_reduced(self) -> None:
+        # No program has prepared the bucket of another stage.
+        if self._parameter.grad is None and not self.member.bucket.shard.is_held:
+            self.release()
         gradient = self._get()
         if self._assigned is not None:
             get_held(self._assigned).detach().copy_(get_held(gradient))
