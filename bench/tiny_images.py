@@ -21,7 +21,7 @@ Batch = dict[str, Any]
 class Form(NamedTuple):
     """An index into `_list_forms`, and the tokens for an image of each of `GRIDS`."""
 
-    index: int
+    number: int
     tokens: tuple[int, ...]
 
 
@@ -79,7 +79,7 @@ def add_images(model: Any, text: Batch, form: Form, seed: int) -> Batch:
     """One in each of the two rows."""
     generator = torch.Generator().manual_seed(seed)
     size = (seed + seed // 2) % len(GRIDS)
-    images = list(_list_forms(*GRIDS[size]))[form.index]
+    images = list(_list_forms(*GRIDS[size]))[form.number]
     extra = {
         name: torch.rand(x, generator=generator) if isinstance(x, tuple) else x
         for name, x in images.items()
@@ -140,7 +140,7 @@ def _count_tokens(model: Any, text: Batch, index: int, size: int) -> int:
 @torch.no_grad()
 def find_form(model: Any, text: Batch) -> Form:
     """Raises the model's errors if it takes none."""
-    errors = {}
+    errors: dict[str, None] = {}
     names = inspect.signature(model.forward).parameters.keys()
     for index, images in enumerate(_list_forms(*GRIDS[0])):
         if not images.keys() <= names:

@@ -21,6 +21,7 @@ uint64_t hashTransfer(const Transfer &transfer, int axis, uint64_t before);
 struct Handshake {
   /// A proposal is for something that the rank could also do without its peers,
   /// or with their help.
+  // NOLINTNEXTLINE(performance-enum-size): it is sent, so there is no padding.
   enum class Kind : int64_t { Demand, Proposal, Failure };
   /// These are for the mediator, and ranks may differ in them.
   using Terms = std::array<int64_t, 4>;

@@ -98,7 +98,8 @@ def install(engine: Engine) -> None:
         return model._call_impl(*args, **kwargs)
 
     find_forward(engine)
-    for name, function in zip(_OWN_METHODS, (call, _get_state, _copy), strict=True):
+    methods: list[Callable[..., Any]] = [call, _get_state, _copy]
+    for name, function in zip(_OWN_METHODS, methods, strict=True):
         vars(engine.model)[name] = types.MethodType(function, engine.model)
 
 
