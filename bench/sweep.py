@@ -24,6 +24,8 @@ import transformers
 
 import dsx
 import tiny_models
+import tiny_vision
+from tiny_models import Family
 
 RANKS = 2
 STRATEGIES = {"zero=3": {"zero": 3}, "tp=2": {"tp": 2}, "sp=2": {"sp": 2}}
@@ -65,16 +67,16 @@ def _find_gathered_share(
     return max([whole * ("zero" in options), *(int(each) / 100 for each in units)])
 
 
-def _train(task: str, family: str, options: dict[str, int]) -> Result:
+def _train(family: Family, options: dict[str, int]) -> Result:
     """Two steps of SGD, with other lengths at each step and on each data rank."""
-    oracle = tiny_models.build(task, family)
+    oracle = family.build()
     model = dsx.compile(copy.deepcopy(oracle), **options)
     own, count = dsx.data_shard(model)
     optimizers = [torch.optim.SGD(each.parameters(), 1e-3) for each in (model, oracle)]
     wrong = None
     for step, lengths in enumerate(LENGTHS):
         batches = [
-            tiny_models.make_batch(task, family, RANKS * step + rank, lengths[rank])
+            family.make_batch(RANKS * step + rank, lengths[rank])
             for rank in range(count)
         ]
         losses = [oracle(**copy.deepcopy(batch)).loss for batch in batches]
@@ -101,31 +103,31 @@ def _train(task: str, family: str, options: dict[str, int]) -> Result:
     }
 
 
-def _check_eager(task: str, family: str) -> str | None:
+def _check_eager(family: Family) -> str | None:
     """Why it cannot be the oracle, if it cannot."""
     try:
-        model = tiny_models.build(task, family)
+        model = family.build()
         for length in sum(LENGTHS, ()):
-            model(**tiny_models.make_batch(task, family, 0, length)).loss.backward()
+            model(**family.make_batch(0, length)).loss.backward()
     except Exception as error:
         return f"{type(error).__name__}: {' '.join(str(error).split())}"
     return None
 
 
-def _run_rank(rank: int, folder: str, task: str, family: str, names: list[str]) -> None:
+def _run_rank(rank: int, folder: str, family: Family, names: list[str]) -> None:
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(RANKS), GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     store = f"file://{folder}/store"
     dist.init_process_group("gloo", store, rank=rank, world_size=RANKS)
-    problem = _check_eager(task, family)
+    problem = _check_eager(family)
     for name in names:
         result: Result = {"outcome": "no oracle", "note": problem}
         start = time.perf_counter()
         if problem is None:
             try:
-                result = _train(task, family, STRATEGIES[name])
+                result = _train(family, STRATEGIES[name])
             except Exception as error:
                 outcome = "refused" if isinstance(error, dsx.Error) else "failed"
                 result = {
@@ -139,13 +141,13 @@ def _run_rank(rank: int, folder: str, task: str, family: str, names: list[str]) 
             return
 
 
-def run_family(task: str, family: str, names: list[str]) -> dict[str, Result]:
+def run_family(family: Family, names: list[str]) -> dict[str, Result]:
     """Of the ranks' results, the worse counts."""
     context, results = multiprocessing.get_context("forkserver"), dict[str, Result]()
     while left := [name for name in names if name not in results]:
         with tempfile.TemporaryDirectory() as folder:
             ranks = [
-                context.Process(target=_run_rank, args=(i, folder, task, family, left))
+                context.Process(target=_run_rank, args=(i, folder, family, left))
                 for i in range(RANKS)
             ]
             for process in ranks:
@@ -240,24 +242,25 @@ def main() -> None:
             "transformers.modeling_utils",
             "transformers.generation.utils",
             "dsx",
-            "tiny_models",
+            "tiny_vision",
         ]
     )
     results = json.loads(given.results.read_text()) if given.results.exists() else {}
-    for task, family in tiny_models.list_families():
-        if given.task not in (None, task):
+    for family in tiny_models.list_families() + tiny_vision.list_families():
+        if given.task not in (None, family.task):
             continue
-        own = results.setdefault(f"{task} {family}", {})
+        key = f"{family.task} {family.name}"
+        own = results.setdefault(key, {})
         names = given.strategy or list(STRATEGIES)
         if given.families:
-            names = names if family in given.families else []
+            names = names if family.name in given.families else []
         else:
             names = [name for name in names if name not in own]
-        for name, result in run_family(task, family, names).items():
+        for name, result in run_family(family, names).items():
             own[name] = result
             note = " ".join(result["note"].split())[:400]
             took = f"{result.get('seconds', PATIENCE)} s"
-            print(task, family, name, took, _describe_cell(result), note, flush=True)
+            print(key, name, took, _describe_cell(result), note, flush=True)
             given.results.write_text(json.dumps(results))
     if given.table:
         write_table(results, given.table)
