@@ -1,5 +1,6 @@
 """Trains a tiny model of each family in transformers on two ranks, against eager.
 
+    scripts/setup timm scipy
     python bench/sweep.py --results sweep.json --table docs/models.md
 
 Results are kept in the first file, so that a run can be stopped and continued.
@@ -79,9 +80,11 @@ def _train(family: Family, options: dict[str, int]) -> Result:
             family.make_batch(RANKS * step + rank, lengths[rank])
             for rank in range(count)
         ]
-        losses = [oracle(**copy.deepcopy(batch)).loss for batch in batches]
+        losses = [
+            family.compute_loss(oracle, copy.deepcopy(batch)) for batch in batches
+        ]
         torch.stack(losses).mean().backward()
-        loss = model(**batches[own]).loss
+        loss = family.compute_loss(model, batches[own])
         loss.backward()
         wrong = _compare(model, oracle) or wrong
         if not torch.allclose(loss, losses[own], rtol=1e-4, atol=1e-5):
@@ -108,7 +111,7 @@ def _check_eager(family: Family) -> str | None:
     try:
         model = family.build()
         for length in sum(LENGTHS, ()):
-            model(**family.make_batch(0, length)).loss.backward()
+            family.compute_loss(model, family.make_batch(0, length)).backward()
     except Exception as error:
         return f"{type(error).__name__}: {' '.join(str(error).split())}"
     return None

@@ -5,17 +5,20 @@ of the forms that images are passed in, with each number of placeholder tokens.
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 SIDE, PATCH, TOKEN = 16, 4, 48
+# How many tokens of a row come before its image.
+PLACE = 2
 _MOST_TOKENS = 150
 # Of patches, for the models that take any size.
 GRIDS = ((4, 4), (4, 8))
 Batch = dict[str, Any]
+Loss = Callable[[Batch], Tensor]
 
 
 class Form(NamedTuple):
@@ -52,12 +55,17 @@ def _list_forms(rows: int, columns: int) -> Iterator[Batch]:
         "pixel_values": (1, 3, PATCH, 2 * count * PATCH),
         "target_sizes": twice(rows, columns),
     }
-    yield {
-        "pixel_values": (2, 16, area),
-        "image_token_pooling": torch.arange(16).view(4, 4).repeat(2, 1),
-        "image_grids": twice(2, 2, 0, 0),
-        "image_num_crops": torch.tensor([1, 1]),
+    # Square crops side by side. A token pools four patches.
+    crops = count // 16
+    pooled = {
+        "pixel_values": (2 * crops, 16, area),
+        "image_token_pooling": torch.arange(count).view(-1, 4).repeat(2, 1),
+        "image_grids": twice(rows // 2, columns // 2, 0, 0),
+        "image_num_crops": torch.tensor([crops] * 2),
     }
+    yield pooled
+    in_frame = torch.cartesian_prod(*map(torch.arange, (1, rows, columns)))
+    yield {**pooled, "image_position_ids": in_frame.view(crops, 16, 3).repeat(2, 1, 1)}
     yield {"image_patches": (2, count, area)}
     yield {"flattened_patches": (2, count, area)}
     yield {"pixel_values": (2, 3, height, width), "image_sizes": twice(height, width)}
@@ -73,6 +81,7 @@ def _list_forms(rows: int, columns: int) -> Iterator[Batch]:
     yield {"pixel_values": (2, 1, *square), "pixel_attention_mask": twice(True)}
     for leading in ((2,), (2, 1), (2, 4)):
         yield {"pixel_values": (*leading, *square)}
+    yield {"pixel_values": (2 * count, 2, PATCH, PATCH, 3)}
 
 
 def add_images(model: Any, text: Batch, form: Form, seed: int) -> Batch:
@@ -93,7 +102,7 @@ def add_images(model: Any, text: Batch, form: Form, seed: int) -> Batch:
         rows = {"input_ids": [start, *[TOKEN] * count], "attention_mask": [1]}
         for name, values in batch.items():
             middle = torch.tensor(rows.get(name, [-100])).expand(2, count + 1)
-            batch[name] = torch.cat([values[:, :2], middle, values[:, 2:]], 1)
+            batch[name] = torch.cat([values[:, :PLACE], middle, values[:, PLACE:]], 1)
     ids = batch["input_ids"]
     kinds, ones = (ids == TOKEN).long(), torch.ones_like(ids)
     extra |= dict.fromkeys(
@@ -113,14 +122,14 @@ def add_images(model: Any, text: Batch, form: Form, seed: int) -> Batch:
     return batch | {name: x for name, x in extra.items() if name in names}
 
 
-def _count_tokens(model: Any, text: Batch, index: int, size: int) -> int:
+def _count_tokens(model: Any, text: Batch, loss: Loss, index: int, size: int) -> int:
     """The fewest with which the loss depends on the image."""
     last = odd = None
     for count in range(_MOST_TOKENS):
         form = Form(index, (count,) * len(GRIDS))
         try:
             losses = [
-                model(**add_images(model, text, form, seed)).loss
+                loss(add_images(model, text, form, seed))
                 for seed in (size, size + 4 * len(GRIDS))
             ]
         except Exception as error:
@@ -138,8 +147,9 @@ def _count_tokens(model: Any, text: Batch, index: int, size: int) -> int:
 
 
 @torch.no_grad()
-def find_form(model: Any, text: Batch) -> Form:
-    """Raises the model's errors if it takes none."""
+def find_form(model: Any, text: Batch, loss: Loss) -> Form:
+    """`model` is the module whose arguments name the images. Raises the errors of
+    `loss` if it takes no form."""
     errors: dict[str, None] = {}
     names = inspect.signature(model.forward).parameters.keys()
     for index, images in enumerate(_list_forms(*GRIDS[0])):
@@ -148,7 +158,7 @@ def find_form(model: Any, text: Batch) -> Form:
         try:
             sizes = range(len(GRIDS))
             return Form(
-                index, tuple(_count_tokens(model, text, index, n) for n in sizes)
+                index, tuple(_count_tokens(model, text, loss, index, n) for n in sizes)
             )
         except Exception as error:
             errors[" ".join(str(error).split())[:160]] = None

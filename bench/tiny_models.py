@@ -199,7 +199,7 @@ class Family:
             config.num_labels = CLASSES
         return config
 
-    def _construct(self) -> Any:
+    def construct(self) -> Any:
         config = self.configure()
         if self.name.startswith("musicgen"):
             name = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[self.name]
@@ -210,11 +210,11 @@ class Family:
     def build(self) -> nn.Module:
         """Seeded, in training mode, and with no parameter that is all zeros or ones."""
         with torch.device("meta"):
-            count = self._construct().num_parameters()
+            count = self.construct().num_parameters()
         if count > 20_000_000:
             raise ValueError(f"it still has {count} parameters")
         torch.manual_seed(0)
-        model: nn.Module = self._construct()
+        model: nn.Module = self.construct()
         with torch.no_grad():
             for parameter in model.parameters():
                 if parameter.is_floating_point():
@@ -257,6 +257,9 @@ class Family:
         if self.name == "git":
             batch["pixel_values"] = torch.randn(2, 3, 16, 16, generator=generator)
         return batch
+
+    def compute_loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        return model(**batch).loss
 
 
 def list_families() -> list[Family]:
