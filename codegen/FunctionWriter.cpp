@@ -328,8 +328,7 @@ private:
 
   void emit(MeasureOp op) {
     computeExperts(op, proto::Experts::MEASURE)
-        .set_measures(
-            static_cast<int32_t>(op.getType().findMeasured().value_or(0)));
+        .set_measures(static_cast<int32_t>(op.getIndex()));
   }
 
   FuncOp source;

@@ -50,11 +50,18 @@ def GroupedMatmulGradOp : Dsx_Op<"grouped_matmul_grad", [Pure, CountsFlops]> {
 }
 
 def MeasureOp : Dsx_Op<"measure", [Pure]> {
-  let summary = "The expert of each row that other ranks are about to send";
+  let summary = "Indices whose number depends on values";
   let description = [{
-    `counts` is `i64[ranks, e]`. The result repeats each column's index as often
+    `counts` is `i64[rows, e]`. The result repeats each column's index as often
     as its entry says, row after row. Its length defines a `measured` size.
+
+    For one row of zeros and ones, those are the positions that a mask selects.
+    For a row from each rank, they are the experts of the rows about to arrive.
   }];
   let arguments = (ins Dsx_Tensor:$counts);
   let results = (outs Dsx_Tensor:$result);
+  let extraClassDeclaration = [{
+    /// That of its measured size.
+    int64_t getIndex() { return getType().findMeasured().value_or(0); }
+  }];
 }

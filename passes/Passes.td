@@ -523,9 +523,10 @@ def Verify : Dsx_Pass<"dsx-verify"> {
     not reduced exactly once, a collective along a wrong axis or not awaited
     exactly once, and gradients that are not scaled and accumulated exactly
     once. It follows weights and gradients to their buckets, and refuses weights
-    that are read before their refresh or gathered out of their `turns`. All
-    data ranks run the same functions, and wait only for what they started, so
-    their collectives cannot deadlock.
+    that are read before their refresh or gathered out of their `turns`, and a
+    size that is used before it is measured. All data ranks run the same
+    functions, and wait only for what they started, so their collectives cannot
+    deadlock.
   }];
 }
 

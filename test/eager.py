@@ -121,3 +121,17 @@ def clipped_step_on_both(model, oracle, optimizer, reference, max_norm):
     found = norm if stock else optimizer.grad_norm
     assert abs(float(found) - float(expected)) <= 1e-4 * float(expected)
     assert_weights_match(model, oracle)
+
+
+def train_on_both(model, oracle, compute_loss, steps=3, **settings):
+    """Steps of SGD on `compute_loss(model, rank, step)`, with all that must match."""
+    optimizers = [
+        torch.optim.SGD(m.parameters(), 0.1, **settings) for m in (model, oracle)
+    ]
+    for step in range(steps):
+        backward_on_both(model, oracle, lambda m, r, s=step: compute_loss(m, r, s))
+        assert_gradients_match(model, oracle)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_weights_match(model, oracle)

@@ -189,8 +189,12 @@ bool CallKeys::writeOther(PyObject *value, int depth) {
     put(key, 'j', PyComplex_RealAsDouble(value), PyComplex_ImagAsDouble(value));
     return true;
   }
-  if (!THPVariable_Check(value))
-    return false;
+  if (!THPVariable_Check(value)) {
+    // A process group or a reduction, which the log keeps alive.
+    std::string_view type = Py_TYPE(value)->tp_name;
+    put(key, 'c', addressOf(value));
+    return type.ends_with(".ProcessGroup") || type.ends_with("RedOpType");
+  }
   const at::Tensor &tensor = THPVariable_Unpack(value);
   return tensor.layout() == at::kStrided && !tensor.is_nested() &&
          writeTensor(add(value, describe(value)));

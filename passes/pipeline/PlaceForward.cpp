@@ -222,8 +222,22 @@ private:
       }
     }
     std::partial_sum(sendTimes.begin(), sendTimes.end(), sendTimes.begin());
+    chargeOutputs(costs);
     longest = static_cast<double>(times.back() + 1 +
                                   2 * *llvm::max_element(sendTimes));
+  }
+
+  /// Nothing crosses between the children of an eager parent in the graph that
+  /// joins them, but their outputs go to all stages.
+  void chargeOutputs(const CostModel &costs) {
+    std::vector<int64_t> leaving(sendTimes.size());
+    for (Operation *op : graph.forward)
+      if (auto output = dyn_cast<OutputOp>(op); output && !ops.empty())
+        leaving[positions[op] + 1] += costs.getSendTime(output.getValue()) *
+                                      (graph.isTrained(output.getValue()) ? 2 : 1);
+    for (size_t cut = 1; cut < ops.size(); ++cut)
+      if (sendTimes[cut] == 0)
+        sendTimes[cut] = leaving[cut];
   }
 
   /// Of cuts that send as much, the one between the largest modules is best.

@@ -227,8 +227,11 @@ struct ExpertParallelPass : impl::ExpertParallelBase<ExpertParallelPass> {
   LogicalResult split(FuncOp step, MeshAxis axis) {
     ModuleOp module = getOperation();
     SmallVector<Layer, 0> layers;
+    int64_t measured = 0;
+    for (MeasureOp own : step.getOps<MeasureOp>())
+      measured = std::max(measured, own.getIndex() + 1);
     for (RouteOp route : step.getOps<RouteOp>())
-      layers.emplace_back(route, axis, std::ssize(layers));
+      layers.emplace_back(route, axis, measured++);
     if (layers.empty() && !hasFixedLayout(module))
       return emitError(UnknownLoc::get(&getContext()))
              << "ep=" << axis.size

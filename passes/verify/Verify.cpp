@@ -299,6 +299,30 @@ LogicalResult verifyHandovers(ModuleOp module) {
   return success();
 }
 
+std::optional<int64_t> findMeasured(Operation *op) {
+  for (Type type : op->getResultTypes())
+    if (auto tensor = dyn_cast<TensorType>(type))
+      if (std::optional<int64_t> index = tensor.findMeasured())
+        return index;
+  auto size = op->getAttrOfType<SizeAttr>("value");
+  return size ? size.getValue().findMeasured() : std::nullopt;
+}
+
+/// No operand need tie an op to the `dsx.measure` of its size.
+LogicalResult verifyMeasured(ModuleOp module) {
+  DenseSet<int64_t> known;
+  WalkResult walked = module.walk([&](Operation *op) -> WalkResult {
+    if (auto measure = dyn_cast<MeasureOp>(op))
+      known.insert(measure.getIndex());
+    std::optional<int64_t> index = findMeasured(op);
+    if (index && !known.contains(*index))
+      return op->emitOpError()
+             << "comes before the size " << *index << " is measured";
+    return WalkResult::advance();
+  });
+  return failure(walked.wasInterrupted());
+}
+
 struct VerifyPass : impl::VerifyBase<VerifyPass> {
   void runOnOperation() override {
     MeshAttr mesh = getMesh(getOperation());
@@ -312,7 +336,8 @@ struct VerifyPass : impl::VerifyBase<VerifyPass> {
           failed(verifyAssignments(function)))
         signalPassFailure();
     }
-    if (failed(verifyHandovers(getOperation())))
+    if (failed(verifyHandovers(getOperation())) ||
+        failed(verifyMeasured(getOperation())))
       signalPassFailure();
     markAllAnalysesPreserved();
   }

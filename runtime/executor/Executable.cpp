@@ -226,6 +226,14 @@ private:
            room);
   }
 
+  Transfer findTransfer(const proto::Instruction &instruction, int index) const {
+    if (!plan.measuredViews[instruction.outputs(0)])
+      return plan.transfers.at(index);
+    return planTransfer(owner.program, instruction.collective(),
+                        inputs.empty() ? nullptr : inputs[0].view,
+                        *outputs[0].view);
+  }
+
   Transport::Ticket start(const proto::Collective &collective,
                           Transfer transfer) {
     int axis = collective.axis();
@@ -256,7 +264,7 @@ private:
     locate(instruction.outputs(), outputs);
     if (instruction.has_collective()) {
       tickets[index] =
-          start(instruction.collective(), plan.transfers.at(index));
+          start(instruction.collective(), findTransfer(instruction, index));
     } else if (instruction.has_move()) {
       moves[index] =
           backend.startMove(outputs[0].data, inputs[0].data,

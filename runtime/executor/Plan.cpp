@@ -35,6 +35,19 @@ bool overlap(const PlannedView &lhs, const PlannedView &rhs) {
          std::max(lhs.begin, rhs.begin) < std::min(lhs.end, rhs.end);
 }
 
+Transfer planByRows(proto::Collective::Kind kind, const PlannedView &whole,
+                    const PlannedView &output, const std::string &label) {
+  if (!isContiguous(whole) || !isContiguous(output) ||
+      (kind == proto::Collective::REDUCE_SCATTER && overlap(whole, output)))
+    fail("the tensors of the ", label, " must be contiguous and apart");
+  Transfer transfer{kind, output.type, nullptr, nullptr, whole.elements, label};
+  if (whole.elements != 0) {
+    transfer.rows = whole.sizes[0];
+    transfer.granule = whole.sizes[2];
+  }
+  return transfer;
+}
+
 class Planner {
 public:
   Planner(const proto::Program &program, const proto::Function &function,
@@ -50,10 +63,14 @@ public:
     for (int index = 0; index < function.views_size(); ++index)
       plan.views.push_back(extents.planView(index));
     for (int index = 0; index < function.instructions_size(); ++index)
-      if (function.instructions(index).has_collective())
-        plan.transfers[index] = planTransfer(function.instructions(index));
-      else if (function.instructions(index).has_move())
-        checkMove(function.instructions(index));
+      if (const proto::Instruction &each = function.instructions(index);
+          each.has_collective())
+        plan.transfers[index] = planTransfer(
+            program, each.collective(),
+            each.inputs().empty() ? nullptr : &plan.views[each.inputs(0)],
+            plan.views[each.outputs(0)]);
+      else if (each.has_move())
+        checkMove(each);
     for (const Hazard &hazard : findHazards(function))
       if (overlap(plan.views[hazard.view], plan.views[hazard.collectiveView]))
         reportRace(function, hazard);
@@ -95,70 +112,43 @@ private:
       fail("the tensors of a move must be contiguous and of one size");
   }
 
-  Transfer planTransfer(const proto::Instruction &instruction) const {
-    const proto::Collective &collective = instruction.collective();
-    int64_t ranks = program.interface().mesh(collective.axis()).ranks();
-    bool gathers = collective.kind() == proto::Collective::ALL_GATHER;
-    bool scatters = collective.kind() == proto::Collective::REDUCE_SCATTER;
-    std::string label =
-        concat(nameCollective(collective.kind()), " of ", collective.label());
-
-    const PlannedView &output = plan.views[instruction.outputs(0)];
-    if (isExchange(collective.kind())) {
-      const PlannedView &input = plan.views[instruction.inputs(0)];
-      if (!isContiguous(input) || !isContiguous(output) ||
-          overlap(input, output))
-        fail("the tensors of the ", label, " must be contiguous and apart");
-      return {collective.kind(),
-              output.type,
-              nullptr,
-              nullptr,
-              std::max(input.elements, output.elements),
-              label};
-    }
-    if (collective.by_rows())
-      return planByRows(instruction, label);
-    int64_t whole = multiplySizes(output.elements, scatters ? ranks : 1);
-    if (!isContiguous(output) || (gathers && whole % ranks != 0))
-      fail("the output of the ", label, " is not contiguous or does not split");
-    for (int index : instruction.inputs()) {
-      const PlannedView &input = plan.views[index];
-      int64_t expected = gathers ? whole / ranks : whole;
-      if (!isContiguous(input) || input.elements != expected)
-        fail("the input of the ", label, " must be ", expected,
-             " contiguous elements; it has ", input.elements);
-      if (overlap(input, output) &&
-          (input.begin != output.begin || input.end != output.end))
-        fail("the input and the output of the ", label, " overlap");
-    }
-    return {collective.kind(), output.type, nullptr, nullptr, whole, label};
-  }
-
-  Transfer planByRows(const proto::Instruction &instruction,
-                      const std::string &label) const {
-    const proto::Collective &collective = instruction.collective();
-    bool scatters = collective.kind() == proto::Collective::REDUCE_SCATTER;
-    const PlannedView &output = plan.views[instruction.outputs(0)];
-    const PlannedView &whole =
-        scatters ? plan.views[instruction.inputs(0)] : output;
-    if (!isContiguous(whole) || !isContiguous(output) ||
-        (scatters && overlap(whole, output)))
-      fail("the tensors of the ", label, " must be contiguous and apart");
-    Transfer transfer{collective.kind(), output.type,    nullptr,
-                      nullptr,           whole.elements, label};
-    if (whole.elements != 0) {
-      transfer.rows = whole.sizes[0];
-      transfer.granule = whole.sizes[2];
-    }
-    return transfer;
-  }
-
   const proto::Program &program;
   const proto::Function &function;
   Plan plan;
 };
 
 } // namespace
+
+Transfer planTransfer(const proto::Program &program,
+                      const proto::Collective &collective,
+                      const PlannedView *input, const PlannedView &output) {
+  int64_t ranks = program.interface().mesh(collective.axis()).ranks();
+  proto::Collective::Kind kind = collective.kind();
+  bool gathers = kind == proto::Collective::ALL_GATHER;
+  bool scatters = kind == proto::Collective::REDUCE_SCATTER;
+  std::string label = concat(nameCollective(kind), " of ", collective.label());
+
+  const PlannedView &source = input ? *input : output;
+  if (isExchange(kind)) {
+    if (!isContiguous(source) || !isContiguous(output) || overlap(source, output))
+      fail("the tensors of the ", label, " must be contiguous and apart");
+    int64_t elements = std::max(source.elements, output.elements);
+    return {kind, output.type, nullptr, nullptr, elements, label};
+  }
+  if (collective.by_rows())
+    return planByRows(kind, scatters ? source : output, output, label);
+  int64_t whole = multiplySizes(output.elements, scatters ? ranks : 1);
+  if (!isContiguous(output) || (gathers && whole % ranks != 0))
+    fail("the output of the ", label, " is not contiguous or does not split");
+  int64_t expected = gathers ? whole / ranks : whole;
+  if (input && (!isContiguous(source) || source.elements != expected))
+    fail("the input of the ", label, " must be ", expected,
+         " contiguous elements; it has ", source.elements);
+  if (overlap(source, output) &&
+      (source.begin != output.begin || source.end != output.end))
+    fail("the input and the output of the ", label, " overlap");
+  return {kind, output.type, nullptr, nullptr, whole, label};
+}
 
 int64_t Extents::getSize(int index) const {
   if (values[index] < 0)

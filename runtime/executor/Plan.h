@@ -66,6 +66,11 @@ struct Plan {
   std::map<int, int> measuredBuffers;
 };
 
+/// Without its addresses. `input` is null for a collective in place.
+Transfer planTransfer(const proto::Program &program,
+                      const proto::Collective &collective,
+                      const PlannedView *input, const PlannedView &output);
+
 /// Plans a function of a valid program. Throws dsx::Error if, at these sizes, a
 /// view leaves its buffer or an instruction races with a collective.
 Plan makePlan(const proto::Program &program, const proto::Function &function,

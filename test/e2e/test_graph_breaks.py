@@ -18,6 +18,7 @@ from eager import (
     backward_on_both,
     compile_beside_eager,
     get_rank,
+    train_on_both,
 )
 from launch import launch
 
@@ -27,22 +28,11 @@ RARER = "Remembers Branch Item BackwardReads Draws InPlace Checkpointed Strided"
 
 def _train(model, oracle, steps=2):
     """Each step and rank has its own length. Decay shows a gradient of zeros."""
-    both = [
-        torch.optim.SGD(m.parameters(), 0.1, weight_decay=0.1) for m in (model, oracle)
-    ]
-    for step in range(steps):
-        backward_on_both(
-            model,
-            oracle,
-            lambda m, rank, step=step: m(
-                **make_batch(2 * step + rank, 2, 4 + step + rank)
-            ),
-        )
-        assert_gradients_match(model, oracle)
-        for optimizer in both:
-            optimizer.step()
-            optimizer.zero_grad()
-    assert_weights_match(model, oracle)
+
+    def compute_loss(model, rank, step):
+        return model(**make_batch(2 * step + rank, 2, 4 + step + rank))
+
+    train_on_both(model, oracle, compute_loss, steps, weight_decay=0.1)
 
 
 def _accumulate(model, oracle):

@@ -21,8 +21,9 @@ from eager import (
     compile_beside_eager,
     forward_backward_on_both,
     get_rank,
+    train_on_both,
 )
-from ranked import WIDTH, build_mlp, check_layouts, draw, on_ranks, step_all
+from ranked import WIDTH, build_mlp, check_layouts, draw, on_ranks
 
 LAYOUTS = [{}, {"zero": 3}, {"tp": 2}, {"pp": 2}]
 
@@ -43,22 +44,19 @@ class Stack(nn.Module):
 
     def forward(self, x):
         x = self.encode(x @ self.mixer.T)
-        return self.head(x[x[:, 0] >= x[:, 0].median()])
+        return self.head(x[(x[:, 0] >= x[:, 0].median()).tolist()])
 
 
 def train(model, oracle, call=lambda model, x: model(x), steps=3):
-    optimizers = [
-        torch.optim.SGD(m.parameters(), 0.1, momentum=0.5) for m in (model, oracle)
-    ]
-    for step in range(steps):
-        backward_on_both(
-            model,
-            oracle,
-            lambda m, r, s=step: call(m, draw(s, r, rows=6 + s)).square().mean(),
-        )
-        assert_gradients_match(model, oracle)
-        step_all(*optimizers)
-    assert_weights_match(model, oracle)
+    def compute_loss(model, rank, step):
+        return call(model, draw(step, rank, rows=6 + step)).square().mean()
+
+    train_on_both(model, oracle, compute_loss, steps, momentum=0.5)
+
+
+def call_and_read(layer, x):
+    """A loop with this cannot be captured."""
+    return layer(x) if x.sum() != 0 else x
 
 
 @on_ranks(2)
@@ -71,12 +69,12 @@ def test_children_are_compiled_and_blocks_share_a_program():
         assert report.graph_breaks == 1
         assert "the model's own forward (Stack)" in str(report)
         # Under pp, each stage has a program for the blocks.
-        assert report.compiles <= 3
+        assert report.compiles <= (4 if "pp" in options else 2)
         held = report.weight_bytes / sum(p.nbytes for p in oracle.parameters())
         assert held == 1 if options == {} else held < 0.7
 
     for options in LAYOUTS:
-        check_layouts(Stack, [options], check)
+        check_layouts(lambda: Stack(call=call_and_read), [options], check)
 
 
 @on_ranks(2)
@@ -98,7 +96,8 @@ def test_methods_and_weights_that_the_script_uses():
 @on_ranks(2)
 def test_eager_ops_keep_few_weights_whole():
     def apply_by_hand(layer, x):
-        return functional.linear(x, layer[0].weight).tanh() @ layer[2].weight
+        x = call_and_read(torch.tanh, functional.linear(x, layer[0].weight))
+        return x @ layer[2].weight
 
     def gather(place, piece):
         wholes.append(weakref.ref((whole := plain(place, piece)).untyped_storage()))
@@ -258,7 +257,7 @@ class Picky(nn.Module):
 
     def forward(self, input_ids):
         hidden = self.inner.model(input_ids, use_cache=False).last_hidden_state
-        chosen = hidden[hidden.isfinite().all(-1)]
+        chosen = hidden[: int(hidden.isfinite().all(-1).sum())]
         return self.inner.lm_head(chosen).square().mean()
 
 

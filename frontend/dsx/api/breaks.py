@@ -96,6 +96,15 @@ def describe(engine: Engine) -> Iterator[str]:
             f"  {alone / total:.1%} have run eagerly in {', '.join(names[:3])}{more}, "
             "as not all ranks made those calls"
         )
+    if (child := engine.waves.child) is not None:
+        yield (
+            f"  {engine.waves.pipelined} of the last {engine.last.micro_batches} "
+            f"micro-batches have overlapped in the stages of {child.describe()}"
+        )
+    for entry in engine.entries:
+        if entry.is_loop and (cause := entry.find_refusal(is_weighted=True)):
+            yield f"  the layers of {entry.seat.describe()} run by themselves"
+            yield f"    reason: {cause.reason}"
     for path, each in find(engine).items():
         name = f"`{path}`" if path else "the model's own forward"
         share = f"{each.flops / total:.1%} of the FLOPs"

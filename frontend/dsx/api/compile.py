@@ -12,7 +12,7 @@ from dsx.distributed.connections import count_ranks, has_spare_cores, start_dist
 from dsx.distributed.ranks import Ranks
 from dsx.distributed.topology import survey
 from dsx.errors import Error
-from dsx.model import autograd_requests, children, divergence, entry
+from dsx.model import autograd_requests, children, divergence, entry, loops
 from dsx.model.engine import Engine, find_engine, get_engine
 from dsx.native.store import open_file
 from dsx.options import Options, parse_options
@@ -105,6 +105,7 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
     for parameter in model.parameters():
         origins.note(parameter)
     children.attach(engine)
+    loops.watch()
     try:
         auto.attach(engine, options.get("example"))
     except Error:

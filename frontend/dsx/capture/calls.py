@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dsx.capture import unknown_lengths
 from dsx.capture.graph import Fit, Graph
 from dsx.capture.inference import Inference, Inferred, find_own_fault
 from dsx.capture.log import (
@@ -36,7 +37,13 @@ from dsx.capture.modes import Modes
 from dsx.capture.monkeypatch import assigned
 from dsx.capture.numbers import mask_numbers
 from dsx.capture.scopes import Scopes
-from dsx.capture.signals import KNOWN, EscapedError, UntraceableError, WholeModelError
+from dsx.capture.signals import (
+    KNOWN,
+    NEEDS_LENGTH,
+    EscapedError,
+    UntraceableError,
+    WholeModelError,
+)
 from dsx.capture.structure import list_leaves, map_leaves
 from dsx.capture.trace import Ending
 from dsx.capture.tracked import Expression, Owner, Size, track
@@ -64,6 +71,7 @@ class Recording(NamedTuple):
     on_start: Callable[[], None]
     # Gives the results of the step of an eager module.
     survey: Callable[[Step, list[Meta], Callable[[Expression], Any]], Inferred]
+    loss_only: bool
 
 
 class Transcript(NamedTuple):
@@ -109,7 +117,7 @@ class Calls:
         self._fits, self._indices = fits, indices
         # By id: the arguments, and while it records the parameters and buffers too.
         self._names = {id(t): (Source.ARGUMENT, n) for n, t in arguments.items()}
-        self._recording = recording
+        self._recording, self.abilities = recording, recording.inference.abilities
         # The followed steps to which this call gave other numbers or functions.
         self._latest: dict[int, Step] = {}
         if fits:
@@ -341,7 +349,13 @@ class Calls:
         fresh = [self._describe(n) for n in step.reads if n >= before]
         log.values += sorted(fresh, key=lambda value: value.root)
         try:
-            inferred = self._infer(step)
+            unknown_lengths.check_eager_module(log, step)
+            inferred = self._infer(step, [log.values[n].meta for n in step.reads])
+            longer = unknown_lengths.infer_longer(
+                log, step, inferred, lambda metas: self._infer(step, metas, surplus=1)
+            )
+            if self._recording.loss_only:
+                unknown_lengths.check_terms(step, inferred, longer)
             if not is_known:
                 self._classify(step, inferred)
         except BaseException:
@@ -350,23 +364,24 @@ class Calls:
         if step.kind is Kind.SIZE:
             log.sizes[position] = tuple(list_leaves(inferred.result))
         elif step.kind is not Kind.CONSTANT:
-            self._add_results(step, inferred, position)
+            self._add_results(step, inferred, longer, position)
         step.count = len(log.values)
         log.steps.append(step)
 
-    def _infer(self, step: Step) -> Inferred:
-        metas = [self.log.values[number].meta for number in step.reads]
+    def _infer(self, step: Step, metas: list[Meta], surplus: int = 0) -> Inferred:
         if step.kind is Kind.EAGER:
             return self._recording.survey(step, metas, self.log.read_size)
         if step.name == "register_hook":
             return Inferred(None, metas, [0], [], False)
         try:
             return self._recording.inference.infer(
-                step, metas, self.log.read_size, self.device
+                step, metas, self.log.read_size, self.device, surplus
             )
         except KNOWN:
             raise
-        except Exception:
+        except Exception as error:
+            if unknown_lengths.is_measured(self.log, step.reads):
+                raise UntraceableError(NEEDS_LENGTH) from error
             fault = None
             with contextlib.suppress(Exception):
                 fault = find_own_fault(step, metas, self.log.read_size, self.device)
@@ -410,7 +425,9 @@ class Calls:
         else:
             raise UntraceableError(f"`{name}` needs a real tensor")
 
-    def _add_results(self, step: Step, inferred: Inferred, position: int) -> None:
+    def _add_results(
+        self, step: Step, inferred: Inferred, longer: list[Meta | None], position: int
+    ) -> None:
         values = self.log.values
         numbers = dict(enumerate(step.reads))
         pairs = step.pair(inferred.result) if list_uses(step.result) else ()
@@ -418,15 +435,17 @@ class Calls:
             if number == len(values):
                 viewed = numbers.get(inferred.roots[use.number])
                 root = number if viewed is None else values[viewed].root
-                meta = inferred.metas[use.number]
-                values.append(Value(meta, Source.COMPUTED, root, maker=position))
+                meta, other = inferred.metas[use.number], longer[use.number]
+                values.append(Value(meta, Source.COMPUTED, root, None, position, other))
                 numbers.setdefault(use.number, number)
             elif use.number >= len(step.reads):
                 # At the recorded sizes it was its argument, as for `contiguous`.
                 values[number].meta = inferred.metas[use.number]
+                values[number].longer = longer[use.number]
         step.writes = tuple(step.reads[index] for index in inferred.writes)
         for index, number in zip(inferred.writes, step.writes, strict=True):
             values[number].meta = meta = inferred.metas[index]
+            values[number].longer = longer[index]
             base = values[values[number].root]
             if meta.requires_grad and not base.meta.requires_grad:
                 base.meta = base.meta._replace(requires_grad=True, is_leaf=False)

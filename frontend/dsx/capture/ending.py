@@ -21,6 +21,7 @@ from dsx.capture.signals import UntraceableError
 from dsx.capture.structure import flatten, is_cache
 from dsx.capture.trace import Ending, Finished
 from dsx.capture.tracked import evaluate
+from dsx.capture.unknown_lengths import check_kept
 from dsx.capture.watch import Watch
 from dsx.errors import Error
 from dsx.native.memory import find_storage
@@ -87,6 +88,7 @@ def plan_ending(
 ) -> Finished:
     log, values = calls.log, calls.log.values
     uncomputed = [] if ending.wants_cache else _find_cached(calls, output)
+    check_kept(log, ending.live)
     names = _name_leaves(calls, output)
     live = [
         n
@@ -130,6 +132,7 @@ def plan_ending(
         device,
         log,
         listed,
+        calls.abilities,
         loss_only=ending.loss is not None,
         parameters={n: calls.values[n] for n in sources[Source.PARAMETER]},
         arguments=sorted(

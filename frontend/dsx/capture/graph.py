@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dsx.capture import ir
 from dsx.capture.breaks.reach import Reach
+from dsx.capture.collectives import list_collectives
 from dsx.capture.guards import Guards
 from dsx.capture.log import Kind, Step, Use
 from dsx.capture.lowering import declare, lower
@@ -49,6 +50,7 @@ class Graph:
         self.remarks = remarks
         # By the index of their ops.
         self.sites = trace.sites
+        self.collectives = list_collectives(self.module)
 
         self.call = call
         # With one more at the end, which equals no call's.

@@ -96,4 +96,5 @@ class Guards:
 def _symbolic_sizes(module: ir.Module) -> list[ir.Size]:
     ops = (op for function in module.functions for op in function.ops)
     sizes = (size for op in ops for value in op.results for size in value.shape)
-    return [size for size in dict.fromkeys(sizes) if not isinstance(size, int)]
+    symbolic = (size for size in dict.fromkeys(sizes) if not isinstance(size, int))
+    return [size for size in symbolic if not ir.is_measured(size)]

@@ -11,11 +11,12 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from dsx.capture import collectives
 from dsx.capture.log import Meta, Step, Use
 from dsx.capture.modes import restoring_modes
-from dsx.capture.recorder import Recorder, Recording
+from dsx.capture.recorder import Abilities, Recorder, Recording
 from dsx.capture.settings import recording
-from dsx.capture.signals import UntraceableError
+from dsx.capture.signals import NEEDS_LENGTH, UntraceableError
 from dsx.capture.sizes import Sizes
 from dsx.capture.structure import describe_leaves, map_leaves
 from dsx.capture.tracked import Expression
@@ -33,6 +34,8 @@ class Inferred(NamedTuple):
     roots: list[int]
     writes: list[int]
     is_random: bool
+    selects: bool = False
+    communicates: bool = False
 
 
 class _Computed(torch.autograd.Function):
@@ -61,9 +64,11 @@ def outside_modes(device: str) -> Iterator[None]:
 class Inference:
     """Remembers its answers, so a repeated layer costs no more than its Python."""
 
-    def __init__(self) -> None:
+    def __init__(self, abilities: Abilities) -> None:
+        self.abilities = abilities
         self._known: dict[Any, Inferred] = {}
         self._recorder: Recorder | None = None
+        self._surplus = 0
 
     def infer(
         self,
@@ -71,18 +76,29 @@ class Inference:
         metas: Sequence[Meta],
         size: Callable[[Expression], Any],
         device: str,
+        surplus: int = 0,
     ) -> Inferred:
-        """`metas` are those of the step's `reads`."""
+        """`metas` are those of the step's `reads`. A selection is made up to have all
+        of its mask's elements, and `surplus` more."""
         local = {number: Use(index) for index, number in enumerate(step.reads)}
         arguments = step.fill(local.__getitem__, size)
-        key = (step.function, step.modes, step.extra, *metas)
+        key = (step.function, step.modes, step.extra, surplus, *metas)
         key += describe_leaves(arguments)
         if key not in self._known:
             if len(self._known) >= _MOST_KEPT:
                 self._known.clear()
-            with outside_modes(device):
-                self._known[key] = self._run(step, arguments, metas, device)
+            self._surplus, record = surplus, Recording()
+            try:
+                with outside_modes(device):
+                    self._known[key] = self._run(step, arguments, metas, device, record)
+            except Exception as error:
+                if record.selections:
+                    raise UntraceableError(NEEDS_LENGTH) from error
+                raise
         return self._known[key]
+
+    def _measure(self, elements: int) -> int:
+        return max(elements, 2) + self._surplus
 
     def _make(self, recorder: Recorder, meta: Meta) -> Tensor:
         def make() -> Tensor:
@@ -95,12 +111,17 @@ class Inference:
             return _Computed.apply(anchor, make)
 
     def _run(
-        self, step: Step, arguments: Any, metas: Sequence[Meta], device: str
+        self,
+        step: Step,
+        arguments: Any,
+        metas: Sequence[Meta],
+        device: str,
+        record: Recording,
     ) -> Inferred:
         if self._recorder is None:
             mode = FakeTensorMode(shape_env=Sizes(), allow_fallback_kernels=False)
-            self._recorder = Recorder(mode, _refuse)
-        recorder, record = self._recorder, Recording()
+            self._recorder = Recorder(mode, _refuse, self.abilities, self._measure)
+        recorder = self._recorder
         with recording(recorder), recorder.into(record):
             tensors = [self._make(recorder, meta) for meta in metas]
             for tensor in tensors:
@@ -125,6 +146,8 @@ class Inference:
             [storages.index(storage) for storage in storages],
             writes,
             any(_is_random(node.op, node.args) for node in record.nodes),
+            bool(record.selections),
+            any(node.op is collectives.OP for node in record.nodes),
         )
 
 

@@ -17,6 +17,18 @@ Size = Any
 Shape = tuple[Size, ...]
 
 
+class Measured(sympy.Function):  # type: ignore[misc]
+    """Of an index and a typical value: a size that the program finds as it runs."""
+
+    is_integer = is_nonnegative = True
+    # Or sympy would take it for a number if the typical value is one.
+    is_number = False
+
+
+def is_measured(size: Size) -> bool:
+    return not isinstance(size, int) and size.has(Measured)
+
+
 @functools.lru_cache(maxsize=4096)
 def _expanded(size: sympy.Expr) -> Size:
     size = sympy.expand(size)

@@ -109,6 +109,8 @@ class Value:
     name: str | None = None
     # The position of the step that made it.
     maker: int = -1
+    # If its size is measured, `meta` is made up, and this has longer selections.
+    longer: Meta | None = None
     # Before anything changed it in place.
     first_meta: Meta = dataclasses.field(init=False)
 
@@ -145,6 +147,7 @@ class Step:
     reads: tuple[int, ...] = ()
     made: tuple[int, ...] = ()
     writes: tuple[int, ...] = ()
+    # Whether chance, or another rank, has a part in its results.
     is_random: bool = False
     # Whether it came from C++, and not through one of PyTorch's Python functions.
     is_dispatched: bool = False

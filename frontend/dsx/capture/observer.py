@@ -40,6 +40,7 @@ IN_PLACE = frozenset(
     for stem in ("add", "sub", "mul", "div")
     for name in (f"{stem}_", f"__i{stem}__", "__itruediv__", "true_divide_", "neg_")
 )
+_AUTOGRAD = {"register_hook", "retain_grad", "grad", "backward"}
 
 
 def needs_copy(function: Any, args: Any) -> bool:
@@ -85,10 +86,16 @@ class Observer(TorchFunctionMode):
         self._kept: dict[int, Tensor] = {}
         # The tensors that were there before the call, but for the model's parameters.
         self.held: list[Tensor] = []
+        # Whether the call has asked more of autograd than to record it.
+        self.uses_autograd = False
 
     def take_over(self, log: Log, tensors: dict[int, Tensor]) -> None:
         """From a call that began on stand-ins."""
         self._log = log
+        self.uses_autograd = any(step.name in _AUTOGRAD for step in log.steps)
+        for number, tensor in tensors.items():
+            if (value := log.values[number]).longer:
+                value.meta = value.first_meta = Meta.of(tensor)
         if self._request.loss_only:
             self.held = [
                 t for n, t in tensors.items() if log.values[n].source is Source.HELD
@@ -151,6 +158,7 @@ class Observer(TorchFunctionMode):
         name, log = name_function(function), self._log
         position = len(log.steps)
         leaves = list_leaves(result)
+        self.uses_autograd |= name in _AUTOGRAD
         if (name in SIZE_QUERIES or name in READS) and all(
             type(x) in (int, float) for x in leaves
         ):

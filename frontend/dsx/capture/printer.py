@@ -41,6 +41,7 @@ _SIZE_FUNCTIONS = {
     sympy.Mod: "mod",
     sympy.Max: "max",
     sympy.Min: "min",
+    ir.Measured: "measured",
 }
 
 

@@ -92,7 +92,7 @@ def _is_plain_check(statement: ast.stmt | None) -> bool:
 
 
 @functools.lru_cache(maxsize=16)
-def _list_statements(source: str) -> list[ast.stmt]:
+def list_statements(source: str) -> list[ast.stmt]:
     """The outer ones come first."""
     try:
         return [n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.stmt)]
@@ -104,7 +104,7 @@ def _list_around(frame: FrameType) -> list[ast.stmt]:
     source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
     return [
         each
-        for each in _list_statements(source)
+        for each in list_statements(source)
         if each.lineno <= frame.f_lineno <= (each.end_lineno or 0)
     ]
 
@@ -184,7 +184,7 @@ def _catches(code: CodeType, line: int) -> bool:
             getattr(each, "handlers", None)
             or any("suppress" in ast.unparse(x) for x in getattr(each, "items", ()))
         )
-        for each in _list_statements(source)
+        for each in list_statements(source)
     )
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.utils._mode_utils import no_dispatch
 
+from dsx.capture import measured
 from dsx.capture.locations import Location
 from dsx.capture.modes import DispatchMode
 from dsx.capture.monkeypatch import assigned
@@ -54,6 +55,14 @@ _BOUNDARIES = {
         "gradient",
     )
 }
+
+
+class Abilities(NamedTuple):
+    """What a graph may hold. A pipeline could not be cut where a size is measured, and
+    a script's collective is meant for ranks that each have a batch of their own."""
+
+    measures: bool = True
+    communicates: bool = False
 
 
 class Ref:
@@ -107,6 +116,8 @@ class Recording:
         self.block = block
         self.nodes: list[Node] = []
         self.slots: dict[int, Slot] = {}
+        # The positions that each mask has selected. See `measured`.
+        self.selections: dict[Hashable, torch.Tensor] = {}
 
     def define(self, tensor: torch.Tensor) -> Ref:
         value = Ref(tensor)
@@ -191,19 +202,24 @@ def _is_same_layout(tensor: torch.Tensor, shape: Any, strides: Any, start: Any) 
 def refuse_collective(op: Any) -> None:
     if op.namespace in COLLECTIVES:
         raise WholeModelError(
-            "ranks communicate here, which a graph cannot hold; do that outside the "
-            "forward"
+            "ranks communicate here, and a graph holds only blocking collectives over "
+            "all ranks, if none share a batch; do that outside the forward"
         )
 
 
 class Recorder(DispatchMode):
-    """Appends to `recording`. `adopt` gives the stand-in of any other tensor."""
+    """Appends to `recording`. `adopt` gives the stand-in of any other tensor, and
+    `measure` the length of a selection from that many elements."""
 
     def __init__(
-        self, fake_mode: FakeTensorMode, adopt: Callable[[torch.Tensor], torch.Tensor]
+        self,
+        fake_mode: FakeTensorMode,
+        adopt: Callable[[torch.Tensor], torch.Tensor],
+        abilities: Abilities,
+        measure: Callable[[Any], Any],
     ) -> None:
         super().__init__()
-        self.fake_mode = fake_mode
+        self.fake_mode, self.abilities, self.measure = fake_mode, abilities, measure
         self.recording = Recording()
         self.location: Location | None = None
         self._in_backward = False
@@ -328,6 +344,10 @@ class Recorder(DispatchMode):
         parameters = _parameters(func)
         given = [*args, *(kwargs.get(n, d) for n, d, _ in parameters[len(args) :])]
         given = map_nested(self._own, given)
+        if func in measured.OPS and self.abilities.measures:
+            result = measured.rewrite(self, func, given)
+            if result is not measured.NOT_MEASURED:
+                return result
         _guard_sizes(func, given)
         count = sum(not a.kwarg_only for a in func._schema.arguments)
         named = {

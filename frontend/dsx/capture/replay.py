@@ -18,6 +18,7 @@ from dsx.capture.signals import NeedsStaticError, Unshareable, attribute
 from dsx.capture.structure import list_leaves
 from dsx.capture.templates import Template
 from dsx.capture.tracked import Expression
+from dsx.capture.unknown_lengths import is_measured
 
 Tensors = dict[int, Tensor]
 
@@ -172,6 +173,8 @@ class Replay:
         )
         if not traced:
             return
+        if is_measured(self._log, given):
+            raise Unshareable(block.kind, "it is given a selection")
         if key not in self._templates:
             self._templates[key] = self._trace_block(
                 block, positions, given, inputs, kept

@@ -46,11 +46,13 @@ class Selections:
             return self._index(function, args)
         if name == "masked_select":
             mask = args[1] if args[1:] else kwargs["mask"]
-            if not (_is_mask(mask) and self._find_sources(mask) is not None):
+            if not _is_mask(mask):
                 return NOT_SELECTED
             values, _ = self._calls.call(torch.broadcast_tensors, (args[0], mask), {})
-            mask = self._calls.call(Tensor.expand_as, (mask, values), {})
-            return self._index(Tensor.__getitem__, (values, mask))
+            pair = values, self._calls.call(Tensor.expand_as, (mask, values), {})
+            if (result := self._index(Tensor.__getitem__, pair)) is NOT_SELECTED:
+                return self._calls.call(Tensor.__getitem__, pair, {})
+            return result
         if len(args) > 1 or (name == "where" and kwargs):
             return NOT_SELECTED
         if (found := self._evaluate(args[0])) is None:

@@ -8,7 +8,7 @@ Otherwise the calls so far are made for real, and the rest of it runs eagerly.
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from dsx.capture.graph import Fit, build_graph
 from dsx.capture.inference import Inference, outside_modes
 from dsx.capture.interception import Interceptor
 from dsx.capture.locations import locate
+from dsx.capture.log import Kind
 from dsx.capture.loss_weights import Weighted, weigh_stand_ins
 from dsx.capture.modes import Modes
 from dsx.capture.numbers import NumberHistory
@@ -45,6 +46,7 @@ from dsx.capture.signals import (
 from dsx.capture.sizes import History
 from dsx.capture.trace import Ending
 from dsx.capture.tracked import Owner
+from dsx.capture.unknown_lengths import list_unmeasured
 from dsx.capture.watch import ReadState, Watch
 from dsx.errors import Error
 from dsx.native import runtime
@@ -73,9 +75,9 @@ class Host(NamedTuple):
 class Memory:
     """What a model's sessions keep from one to the next."""
 
+    inference: Inference
     shapes: History = field(default_factory=History)
     numbers: NumberHistory = field(default_factory=NumberHistory)
-    inference: Inference = field(default_factory=Inference)
     # A number for each name that an argument has had.
     indices: dict[str, int] = field(default_factory=dict)
 
@@ -111,7 +113,7 @@ class Attempt(NamedTuple):
 
 
 class Session:
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, attempt: Attempt, can_undo: bool = True) -> None:
         self._attempt = attempt
         model, device, request, fits, memory, breaks, fullgraph, *_ = attempt
         self._modes = Modes.current(device.type)
@@ -120,7 +122,7 @@ class Session:
         # Undoing is needed only where a break is found, or an eager module misfits.
         # A graph of another mode may have breaks that this one has yet to find.
         may_break = paths or not fits or any(fit.graph.has_breaks for fit in fits)
-        self._watch = Watch(model, *request.parts) if may_break else None
+        self._watch = Watch(model, *request.parts) if may_break and can_undo else None
         self._modules = EagerModules(
             model, device, breaks, paths, request.loss_only, self._watch
         )
@@ -131,7 +133,12 @@ class Session:
             memory.indices,
             fits,
             Owner(),
-            Recording(memory.inference, self._start_recording, self._modules.survey),
+            Recording(
+                memory.inference,
+                self._start_recording,
+                self._modules.survey,
+                request.loss_only,
+            ),
         )
         self._reader = Reader(self._calls, request, fullgraph)
         self._interceptor = Interceptor(
@@ -148,9 +155,8 @@ class Session:
         self._deferred = contextlib.ExitStack()
         self._eager = contextlib.ExitStack()
 
-    def run(self) -> tuple[Any, Call] | EagerResult | None:
-        """The output and its call, which has yet to run. None if it has been undone,
-        and is to be tried again with the new breaks."""
+    @contextlib.contextmanager
+    def _activated(self) -> Iterator[None]:
         outer = getattr(_active, "interceptor", None)
         _active.interceptor = self._interceptor
         self._calls.owner.listen(self._interceptor.freeze)
@@ -159,17 +165,42 @@ class Session:
                 self._deferred.enter_context(self._attempt.host.deferring())
                 # What is still referred to must not depend on when the collector runs.
                 self._deferred.enter_context(without_collector())
-                with contextlib.suppress(Stop):
-                    return self._run()
-                self._give_up(undoes=True)
-                if isinstance(self._interceptor.stop, Error):
-                    raise self._interceptor.stop
-                return None
+                yield
         finally:
             _active.interceptor = outer
             self._calls.owner.listen(None)
             # Or cycles would keep the batch until the collector runs.
             vars(self).clear()
+
+    def run(self) -> tuple[Any, Call] | EagerResult | None:
+        """The output and its call, which has yet to run. None if it has been undone,
+        and is to be tried again with the new breaks."""
+        with self._activated():
+            with contextlib.suppress(Stop):
+                return self._run()
+            self._give_up(undoes=True)
+            if isinstance(self._interceptor.stop, Error):
+                raise self._interceptor.stop
+            return None
+
+    @contextlib.contextmanager
+    def enclosing(self) -> Iterator[list[Call]]:
+        """Around Python that is no call of its own, and so cannot be run again. The
+        list then has the call, unless that has run eagerly or has nothing to run."""
+        made: list[Call] = []
+        with self._activated():
+            interceptor = self._interceptor
+            try:
+                with self._intercepting():
+                    yield made
+                    self._check_python()
+                steps = self._calls.log.steps[: self._calls.position]
+                if any(step.kind is Kind.OP for step in steps):
+                    found = self._finish(None, None)
+                    made += [] if isinstance(found, EagerResult) else found[1:]
+            except Stop:
+                self._give_up(undoes=False)
+                raise interceptor.stop or Stop from None
 
     def _give_up(self, undoes: bool) -> None:
         self._calls.owner.listen(None)
@@ -179,15 +210,22 @@ class Session:
         settle(self._calls, FAILED)
 
     def _run(self) -> tuple[Any, Call] | EagerResult:
-        interceptor = self._interceptor
         output, weighted = self._run_python()
+        if weighted is None:
+            return self._finish(output, None)
+        # So that the loss counts as kept only if the model keeps it.
+        loss = self._calls.follower.find(output)
+        del output
+        return self._finish(None, weighted, loss)
+
+    def _finish(
+        self, output: Any, weighted: Weighted | None, loss: int | None = None
+    ) -> tuple[Any, Call] | EagerResult:
+        interceptor = self._interceptor
         self._is_running = False
         self._calls.scopes.stack.clear()
         if interceptor.observer is not None:
             return EagerResult(output, interceptor.observer)
-        # So that the loss counts as kept only if the model keeps it.
-        loss = self._calls.follower.find(output) if weighted else None
-        output = None if weighted else output
         try:
             with interceptor.working():
                 return output, self._conclude(output, loss, weighted)
@@ -201,24 +239,33 @@ class Session:
             observer.get_tensor(weighted.terms.loss) if weighted else output, observer
         )
 
+    @contextlib.contextmanager
+    def _intercepting(self) -> Iterator[None]:
+        interceptor = self._interceptor
+        with self._patches, interceptor.installed():
+            if not self._attempt.fits:
+                self._calls.stop_following()
+            elif self._modules.paths:
+                self._patches.enter_context(
+                    patch_modules(interceptor, self._modules.paths)
+                )
+            if self._watch is not None:
+                self._patches.enter_context(self._attempt.request.echo.listening())
+                self._patches.enter_context(self._watch.installed())
+            install_patches(interceptor, self._patches)
+            yield
+
+    def _check_python(self) -> None:
+        if self._interceptor.stop is not None:
+            raise Stop
+        self._interceptor.check_generators()
+
     def _run_python(self) -> tuple[Any, Weighted | None]:
         interceptor, request = self._interceptor, self._attempt.request
         try:
-            with self._patches, interceptor.installed():
-                if not self._attempt.fits:
-                    self._calls.stop_following()
-                elif self._modules.paths:
-                    self._patches.enter_context(
-                        patch_modules(interceptor, self._modules.paths)
-                    )
-                if self._watch is not None:
-                    self._patches.enter_context(request.echo.listening())
-                    self._patches.enter_context(self._watch.installed())
-                install_patches(interceptor, self._patches)
+            with self._intercepting():
                 output = request.run()
-                if interceptor.stop is not None:
-                    raise Stop
-                interceptor.check_generators()
+                self._check_python()
                 if not request.loss_only or interceptor.observer is not None:
                     return output, None
                 inference, working = self._attempt.memory.inference, interceptor.working
@@ -331,7 +378,8 @@ class Session:
         calls, request = self._calls, self._attempt.request
         if (note := self._attempt.host.note_beginning) is None:
             return
-        ending = Ending(None, calls.follower.list_live(), wants_cache=True)
+        live = list_unmeasured(calls.log, calls.follower.list_live())
+        ending = Ending(None, live, wants_cache=True)
         with contextlib.suppress(Exception), outside_modes(calls.device):
             self._modes.apply(calls.device)
             finished = plan_ending(calls, request, self._attempt.device, ending, None)

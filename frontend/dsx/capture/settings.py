@@ -9,6 +9,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
 
 from dsx.capture.attention import whole_attention
+from dsx.capture.collectives import whole_collectives
 from dsx.capture.monkeypatch import assigned
 from dsx.capture.recorder import Recorder
 from dsx.native.memory import without_collector
@@ -50,6 +51,9 @@ def recording(recorder: Recorder) -> Iterator[None]:
             assigned(logging.getLogger(fake_tensor.__name__), "disabled", True),
             enable_python_dispatcher(),
             whole_attention(recorder),
+            whole_collectives()
+            if recorder.abilities.communicates
+            else contextlib.nullcontext(),
             recorder.fake_mode,
             recorder,
         ):

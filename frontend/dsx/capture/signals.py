@@ -9,6 +9,10 @@ READS_DATA = (
     "Python reads a tensor's values, which a graph does not know; "
     "use `torch.where` in place of a branch, or move this out of the forward"
 )
+NEEDS_LENGTH = (
+    "this needs the length of a selection whose mask only the graph computes; "
+    "keep the shape and mask with `torch.where`"
+)
 NESTED_BACKWARD = (
     "the model differentiates through its parameters by itself; "
     "to compute again in the backward, use `torch.utils.checkpoint`"

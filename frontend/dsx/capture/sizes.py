@@ -19,6 +19,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from dsx.capture import ir
 from dsx.capture.locations import TORCH
 from dsx.capture.monkeypatch import patched
+from dsx.capture.signals import NEEDS_LENGTH, UntraceableError
 
 # PyTorch treats a size of 1 apart, and code often takes one off a length.
 _ORDINARY_SIZE = 7
@@ -144,10 +145,12 @@ class Sizes(ShapeEnv):
         self._decisions: dict[sympy.Basic, None] = {}
         self._dimensions: dict[Hashable, Any] = {}
         self._integers: dict[sympy.Symbol, tuple[Any, int]] = {}
-        self._names: dict[sympy.Symbol, sympy.Symbol] = {}
+        self._names: dict[sympy.Symbol, sympy.Expr] = {}
         self._settled: dict[sympy.Basic, sympy.Basic] = {}
         self._finals: dict[sympy.Basic, ir.Size] = {}
         self.variables: list[sympy.Symbol] = []
+        # The lengths of selections, and those of their masks.
+        self._measured: dict[sympy.Symbol, Any] = {}
 
     def _get_stack_summary(
         self, is_debug: bool = False, framework_loc: str | None = None
@@ -189,6 +192,13 @@ class Sizes(ShapeEnv):
             self._dimensions[dimension.key] = integer
         return self._dimensions[dimension.key]
 
+    def measure(self, elements: Any) -> Any:
+        """A size of which nothing is known, and nothing may be assumed."""
+        size = self.create_unbacked_symint()
+        self.constrain_symbol_range(size.node.expr, 0, sys.maxsize - 1)
+        self._measured[size.node.expr] = elements
+        return size
+
     def get_integer(self, variable: sympy.Symbol) -> Any:
         return self._integers[variable][0]
 
@@ -209,7 +219,14 @@ class Sizes(ShapeEnv):
             for free in sorted(self.replace(variable).free_symbols, key=str):
                 name = sympy.Symbol(f"s{len(self._names)}", **free.assumptions0)
                 self._names.setdefault(free, name)
-        return list(self._names)
+        symbols = list(self._names)
+        if any(self.deferred_runtime_asserts.values()):
+            raise UntraceableError(NEEDS_LENGTH)
+        for index, (symbol, elements) in enumerate(self._measured.items()):
+            if self.replace(symbol) != symbol:
+                raise UntraceableError(NEEDS_LENGTH)
+            self._names[symbol] = ir.Measured(index, self.final(elements))
+        return symbols
 
     def final(self, value: Any) -> Any:
         """A number or size of the finished trace, in the graph's symbols."""

@@ -17,7 +17,7 @@ from dsx.capture.breaks.survey import Survey
 from dsx.capture.log import Kind, Log, Meta, Source, Step, find_order, find_strides
 from dsx.capture.modes import restoring_modes
 from dsx.capture.numbers import find_number_dtype
-from dsx.capture.recorder import Recorder
+from dsx.capture.recorder import Abilities, Recorder
 from dsx.capture.replay import Replay
 from dsx.capture.settings import recording
 from dsx.capture.signals import Unshareable, UntraceableError
@@ -30,9 +30,9 @@ from dsx.capture.watch import ReadState
 class _Fakes:
     """The fake tensors of a trace, for those that were there before the call."""
 
-    def __init__(self, model: nn.Module, sizes: Sizes) -> None:
+    def __init__(self, model: nn.Module, sizes: Sizes, abilities: Abilities) -> None:
         fake_mode = FakeTensorMode(shape_env=sizes, allow_fallback_kernels=False)
-        self.recorder = Recorder(fake_mode, self._refuse)
+        self.recorder = Recorder(fake_mode, self._refuse, abilities, sizes.measure)
         self.main = self.recorder.recording
         self.inputs: list[Tensor] = []
         self.weights: dict[str, Tensor] = {}
@@ -132,6 +132,7 @@ class Finished:
     log: Log
     # Those that the Python has left for others to read, with any names in its result.
     outputs: list[tuple[int, str]]
+    abilities: Abilities
     # Only the first output is differentiated.
     loss_only: bool = False
     parameters: dict[int, Tensor] = field(default_factory=dict)
@@ -175,7 +176,7 @@ class Trace:
     def __init__(self, call: Finished, static: Collection[str]) -> None:
         self.call = call
         self.sizes = Sizes()
-        self.fakes = _Fakes(call.model, self.sizes)
+        self.fakes = _Fakes(call.model, self.sizes, call.abilities)
         self.recorder = self.fakes.recorder
         self._static = static
         self.sites: list[Site] = []

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from torch import nn
 from dsx.capture.breaks.policy import Break, Breaks
 from dsx.capture.ending import Call
 from dsx.capture.graph import Fit, Graph
+from dsx.capture.inference import Inference
 from dsx.capture.modes import find_listener
 from dsx.capture.observer import Observer
+from dsx.capture.recorder import Abilities
 from dsx.capture.request import Request
 from dsx.capture.session import Attempt, EagerResult, Host, Memory, Session
 from dsx.capture.trace import find_device
@@ -36,13 +39,14 @@ class Tracer:
         model: nn.Module,
         fullgraph: bool = True,
         is_too_large: Callable[[nn.Module], bool] = lambda module: False,
+        abilities: Abilities | None = None,
     ) -> None:
         self._is_too_large = is_too_large
         # The calls in which the model's own forward runs eagerly, and why.
         self._eager_calls: dict[Any, Break] = {}
         self._model = model
         self._fullgraph = fullgraph
-        self._memory = Memory()
+        self._memory = Memory(Inference(abilities or Abilities()))
         # By mode: one rank may evaluate alone, and learn what others do not.
         self._breaks: dict[tuple[bool, ...], Breaks] = {}
 
@@ -76,6 +80,26 @@ class Tracer:
             known := self._eager_calls.get(_describe_call(self._model, request))
         ):
             return known
+        return self._try(self._plan(request, graphs, host))
+
+    def enclosing(
+        self, request: Request, graphs: Iterable[Graph], host: Host
+    ) -> contextlib.AbstractContextManager[list[Call]]:
+        """See `Session.enclosing`. The code has no eager modules."""
+        breaks = Breaks(self._model, self._is_too_large)
+        attempt = self._plan(request, graphs, host)._replace(breaks=breaks)
+        return Session(attempt, can_undo=False).enclosing()
+
+    def is_eager(self, request: Request) -> bool:
+        """Whether it is known that the model's own forward cannot be captured."""
+        return _describe_call(self._model, request) in self._eager_calls
+
+    def remember(self, request: Request, cause: Break) -> None:
+        """Calls like this one, which has run eagerly and well, need no capture."""
+        if cause.is_lasting:
+            self._eager_calls[_describe_call(self._model, request)] = cause
+
+    def _plan(self, request: Request, graphs: Iterable[Graph], host: Host) -> Attempt:
         fits: list[Fit] = []
         reason = None
         for graph in graphs:
@@ -84,33 +108,23 @@ class Tracer:
                     reason = reason or fit
                 else:
                     fits.append(fit)
-        return self._try(request, fits, host, reason)
-
-    def remember(self, request: Request, cause: Break) -> None:
-        """Calls like this one, which has run eagerly and well, need no capture."""
-        if cause.is_lasting:
-            self._eager_calls[_describe_call(self._model, request)] = cause
-
-    def _try(
-        self, request: Request, fits: Sequence[Fit], host: Host, reason: str | None
-    ) -> tuple[Any, Call] | EagerResult | Break:
-        breaks = self._get_breaks(request.loss_only)
-        device = find_device(self._model, list(request.tensors.values()))
-        attempt = Attempt(
+        return Attempt(
             self._model,
-            device,
+            find_device(self._model, list(request.tensors.values())),
             request,
             fits,
             self._memory,
-            breaks,
+            self._get_breaks(request.loss_only),
             self._fullgraph,
             host,
             reason,
         )
-        while (whole := breaks.take_whole()) is None:
+
+    def _try(self, attempt: Attempt) -> tuple[Any, Call] | EagerResult | Break:
+        while (whole := attempt.breaks.take_whole()) is None:
             if (found := Session(attempt).run()) is not None:
                 return found
-            request.drop_selections()
+            attempt.request.drop_selections()
         return whole
 
     def observe(self, request: Request, owner: Owner) -> Observer:
@@ -119,7 +133,7 @@ class Tracer:
     def rehearse(self, request: Request) -> Fit | Break:
         """A graph for the call, which is then taken back."""
         try:
-            found = self._try(request, (), Host(), None)
+            found = self._try(self._plan(request, (), Host()))
         except Error:
             raise
         except Exception as error:

@@ -41,6 +41,8 @@ class Wish(enum.IntEnum):
     # To give all ranks what a forward has made of a parameter.
     PUBLISH = enum.auto()
     END_BACKWARD = enum.auto()
+    # To all-gather an output of which each rank has a piece.
+    GATHER = enum.auto()
 
 
 class Flag(enum.IntFlag):
@@ -253,7 +255,8 @@ class Negotiator:
             return [each for each in offers if each.wish in wishes]
 
         can_reduce = all(each.flags & Flag.TAKES_GRADIENTS for each in offers)
-        if found := select(Wish.COMBINE, Wish.READ, *[Wish.REDUCE] * can_reduce):
+        reads = Wish.COMBINE, Wish.READ, Wish.GATHER
+        if found := select(*reads, *[Wish.REDUCE] * can_reduce):
             counts = collections.Counter(each.topic for each in found)
             return min(found, key=lambda each: counts[each.topic])
         if found := select(Wish.FORWARD, Wish.CALL):

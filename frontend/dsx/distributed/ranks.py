@@ -4,7 +4,7 @@ import contextlib
 import copy
 import json
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +40,8 @@ class Ranks:
         self.negotiator, self.model = Negotiator(), 0
         # That of the last steps, which a peer may read after this rank has dropped it.
         self.kept_states: dict[int, Any] = {}
+        # The script's way to average the gradient of a parameter, given its name.
+        self.hook: Callable[[torch.Tensor, str], torch.Tensor] | None = None
         if self.count > 1:
             connections.start_distributed(options.timeout)
             board = connections.get_switchboard(options.timeout)
@@ -67,6 +69,9 @@ class Ranks:
     def propose_for_all_models(self, proposal: Proposal) -> None:
         """Peers may make it for another model."""
         self.negotiator.propose(self._job, proposal)
+
+    def use_hook(self, hook: Callable[[torch.Tensor, str], torch.Tensor]) -> None:
+        self.hook = hook
 
     def keep_state(self, owner: object, state: Any) -> None:
         self.kept_states[id(owner)] = state

@@ -14,7 +14,7 @@ from dsx.native import runtime
 
 # The methods of a process group behind torch.distributed's functions, under the names
 # that any release of PyTorch has for them.
-_COLLECTIVES = (
+COLLECTIVES = (
     *("barrier", "broadcast", "allreduce", "reduce", "gather", "gather_single"),
     *("scatter", "allgather", "_allgather_base", "all_gather_single"),
     *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"),
@@ -79,7 +79,7 @@ def wait_to_exit() -> None:
 
 @functools.cache
 def _install() -> None:
-    for name in _COLLECTIVES:
+    for name in COLLECTIVES:
         if hasattr(dist.ProcessGroup, name):
             setattr(dist.ProcessGroup, name, _wrap(getattr(dist.ProcessGroup, name)))
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from dsx.capture.monkeypatch import assigned
+from dsx.distributed.negotiation import situation
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 from dsx.native.program import BucketLayout
@@ -48,6 +50,7 @@ class CommHook:
         # Gloo's threads end only with the last reference to their group. One that
         # frees a tensor while Python exits aborts the process.
         self._group = None if group is None else weakref.ref(group)
+        self._indices: dict[str, int] = {}
         self._started: dict[int, tuple[torch.Tensor, Any]] = {}
 
     def __call__(
@@ -61,6 +64,14 @@ class CommHook:
         group = self._get_group()
         bucket = GradientBucket(tensor.clone(), index, self._names[index], group)
         self._started[index] = bucket.gradients, self._hook(bucket)
+
+    def average(self, gradient: torch.Tensor, name: str) -> torch.Tensor:
+        """One that eager PyTorch has computed, as a bucket of its own."""
+        index = self._indices.setdefault(name, len(self._names) + len(self._indices))
+        bucket = GradientBucket(gradient.flatten(), index, (name,), self._get_group())
+        # All ranks are here, and none is to be served meanwhile.
+        with assigned(situation, "is_apart", True):
+            return self._finish(bucket.gradients, self._hook(bucket)).view_as(gradient)
 
     def _get_group(self) -> dist.ProcessGroup | None:
         if self._group is None:

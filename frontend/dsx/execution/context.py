@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -73,7 +74,7 @@ class Scope:
     @contextlib.contextmanager
     def running_eagerly(self) -> Iterator[None]:
         """For eager PyTorch in the place of a program."""
-        with self.running(), eager_forward():
+        with assigned(self, "is_running", True), eager_forward():
             yield
 
 
@@ -104,7 +105,7 @@ class Context:
         self.trained = trained
         self.ranks, self.parameters, self.scope = ranks, parameters, scope
         self._callbacks = callbacks
-        self.agreement = Agreement(ranks)
+        self.agreement, self.serials = Agreement(ranks), itertools.count()
         # By the module's class and the binding's number, as those differ in size.
         self.activations: dict[tuple[type, int], ActivationPool]
         self.activations = collections.defaultdict(ActivationPool)
@@ -112,6 +113,7 @@ class Context:
         self.averager: Averager | None = None
         if options.comm_hook is not None:
             self.comm_hook = CommHook(options.comm_hook, program.buckets, ranks)
+            ranks.use_hook(self.comm_hook.average)
         if options.averaging != "gradients" and ranks.data_count > 1:
             in_pairs = options.averaging == "shift_one"
             self.averager = Averager(

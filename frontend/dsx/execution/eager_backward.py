@@ -44,6 +44,8 @@ class EagerBackward:
         graph = self.invocation.graph.captured
         if graph.sites:
             return f"`{graph.sites[0].path}` runs eagerly in it, and would run twice"
+        if graph.collectives:
+            return "it communicated with other ranks"
         if any(step.is_random for step in graph.call.log.steps):
             return "it drew random numbers, as dropout does"
         if any(get_version(x) != version for x, version in self._inputs):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from dsx.distributed.agreement import digest
 from dsx.distributed.negotiation import Proposal, Wish
 from dsx.errors import Error
 from dsx.execution.compiled_graph import CompiledGraph
@@ -43,6 +44,8 @@ class Invocation:
         self.seed = 0
         # The outputs that some rank has in pieces, and so all must read or none.
         self.split: Collection[int] = ()
+        # Tells its outputs from those of other calls, alike on all ranks.
+        self.serial = 0
         self._gathers_at_once = False
         # Its place among the forwards that all ranks have made, if it is one.
         self.turn: int | None = None
@@ -63,7 +66,7 @@ class Invocation:
 
     def _needs_peers(self) -> bool:
         graph, ranks = self.graph, self.context.ranks
-        if ranks.count == 1 or ranks.splits_compute:
+        if ranks.count == 1 or ranks.splits_compute or graph.captured.collectives:
             return ranks.count > 1
         # Not for the forward's sake, but it is too late for some to learn at the
         # backward that they differ. A script may evaluate alone without no_grad.
@@ -80,7 +83,9 @@ class Invocation:
         return any(buckets[number].needs_peers for number in numbers)
 
     def sign(self, program: Program) -> int:
-        return program.get_signature(self.symbols) + bool(self.graph.captured.sites)
+        captured = self.graph.captured
+        own = digest(captured.collectives) if captured.collectives else 0
+        return program.get_signature(self.symbols) + bool(captured.sites) + own
 
     def meet(self) -> bool:
         """Whether the forward's program can run. If the peers are not about to run one
@@ -223,21 +228,14 @@ class Invocation:
         shape = output.shape
         if function := self.graph.gatherers.get(number):
             shape = function.shapes(self.symbols)[function.positions["OUTPUT", 0]]
-        gather = functools.partial(self._gather, number, function)
+        # The backward may read the piece, and the caller edit the result.
+        gather = functools.partial(self._apply, function) if function else torch.clone
         if self._gathers_at_once:
             return gather(output)
-        return SplitOutput(shape, output, Contents(output, gather))
-
-    def _gather(
-        self, number: int, function: Function | None, piece: torch.Tensor
-    ) -> torch.Tensor:
-        mesh = self.context.ranks.mesh
-        assert mesh is not None
-        mesh.agree(
-            f"reads the model's output {number}, of which each rank has a piece", 0
+        key = digest((self.serial, number))
+        return SplitOutput(
+            shape, output, Contents(output, gather, self.context.ranks, key)
         )
-        # The backward may read `piece`, and the caller edit the result.
-        return self._apply(function, piece) if function else piece.clone()
 
     def _apply(self, function: Function, tensor: torch.Tensor) -> torch.Tensor:
         tensors: Tensors = {("INPUT", 0): self.adapt(tensor)}
@@ -338,6 +336,13 @@ class Invocation:
                 if not self._parameters.buckets[number].layout.accumulated:
                     tensors["DEFERRED", number] = None
         ledger = self._choose_ledger(program, wanted)
+        self.bind_cotangents(tensors, cotangents)
+        self._run_backwards(program, tensors, ledger)
+        mark_overflows(tensors)
+
+    def bind_cotangents(
+        self, tensors: Tensors, cotangents: Mapping[int, torch.Tensor]
+    ) -> None:
         if self.context.ranks.batch_sharers > 1:
             self.context.agreement.check(
                 "a backward",
@@ -346,12 +351,6 @@ class Invocation:
             )
         for number, cotangent in cotangents.items():
             tensors["COTANGENT", number] = self.adapt_cotangent(number, cotangent)
-        self._run_backwards(program, tensors, ledger)
-        for (role, _), gradient in (
-            tensors.items() if ("LOSS_SCALE", 0) in tensors else ()
-        ):
-            if role == "INPUT_GRAD" and gradient is not None:
-                mark_overflow(gradient)
 
     def _run_backwards(
         self, program: Program, tensors: Tensors, ledger: Ledger | None
@@ -360,6 +359,13 @@ class Invocation:
         settle_backwards(self.context.ranks, list_eager_runs([self]), ledger)
         if ledger is not None:
             ledger.close()
+
+
+def mark_overflows(tensors: Tensors) -> None:
+    """In the gradients of the inputs, after a backward under a loss scale."""
+    for (role, _), gradient in tensors.items() if ("LOSS_SCALE", 0) in tensors else ():
+        if role == "INPUT_GRAD" and gradient is not None:
+            mark_overflow(gradient)
 
 
 def list_eager_runs(invocations: Sequence[Invocation]) -> list[EagerRun]:
@@ -408,3 +414,4 @@ def agree_on_forwards(
     )
     for each, seed in zip(invocations, agreed.seeds, strict=True):
         each.seed, each.split = seed, agreed.split
+        each.serial = next(each.context.serials)

@@ -3,12 +3,16 @@
 A model that returns its loss returns its logits too, and few loops look at them.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dsx.capture.modes import without_listeners
+from dsx.distributed.negotiation import UNAVAILABLE, Proposal, Service, Wish, services
+from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 from dsx.state.sharded import WrapperTensor
 
@@ -16,21 +20,47 @@ Gather = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Contents:
-    """Shared by an output and its detached aliases."""
+    """Shared by an output and its detached aliases. All ranks give it one `key`."""
 
-    def __init__(self, piece: torch.Tensor, gather: Gather) -> None:
+    def __init__(
+        self, piece: torch.Tensor, gather: Gather, ranks: Ranks, key: int
+    ) -> None:
         self._tensor = piece
         self._gather: Gather | None = gather
+        self._ranks, self._key = ranks, key
+        _by_key[id(ranks), key] = self
 
     def get_whole(self) -> torch.Tensor:
-        if self._gather is not None:
-            with torch.inference_mode(self._tensor.is_inference()):
-                self._tensor, self._gather = self._gather(self._tensor), None
+        ranks, activity = self._ranks, "reads an output of which each rank has a piece"
+        proposal = Proposal(Wish.GATHER, activity, self._key, self._key)
+        if (
+            self._gather is not None
+            and ranks.negotiator.request(ranks, proposal, self, None) is UNAVAILABLE
+        ):
+            raise Error(
+                "this output is split over the ranks, and another no longer has its "
+                "piece; keep what the model returns in a variable on all ranks"
+            )
         return self._tensor
+
+    def _serve(self, own: None) -> None:
+        assert self._gather is not None
+        with (
+            without_listeners(),
+            torch.inference_mode(self._tensor.is_inference()),
+            torch.no_grad(),
+        ):
+            self._tensor, self._gather = self._gather(self._tensor), None
+
+
+_by_key = weakref.WeakValueDictionary[tuple[int, int], Contents]()
+services[Wish.GATHER] = Service(
+    lambda ranks, key: _by_key.get((id(ranks), key)), Contents._serve
+)
 
 
 class SplitOutput(WrapperTensor):
-    """Any op on it gives ordinary tensors. All ranks must make the first."""
+    """Any op on it gives ordinary tensors."""
 
     made = False
     """Whether the process has made any, so that others need not look for them."""
@@ -71,7 +101,7 @@ class SplitOutput(WrapperTensor):
         return get_plain(self).detach().requires_grad_(self.requires_grad)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        # One rank may print alone.
+        # A debugger may show it at any time.
         return f"SplitOutput(shape={list(self.shape)}, {self.dtype})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -4,7 +4,7 @@ import collections
 import copy
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from dsx.execution.invocation import (
     Tensors,
     agree_on_forwards,
     list_eager_runs,
+    mark_overflows,
     start_eager_runs,
 )
 from dsx.execution.prepared import Prepared
@@ -133,6 +134,47 @@ class Pipeline:
         self._run_schedule("backwards", [batch], ledger)
         self._finish_backwards([batch], ledger)
 
+    def run_forwards(
+        self,
+        invocations: Sequence[Invocation],
+        inputs: Sequence[Sequence[torch.Tensor]],
+    ) -> list[MicroBatch]:
+        """Of graphs without effects. All ranks get the outputs."""
+        batches = [
+            MicroBatch(
+                each,
+                each.graph.program,
+                {("INPUT", number): each.adapt(x) for number, x in enumerate(given)},
+            )
+            for each, given in zip(invocations, inputs, strict=True)
+        ]
+        agree_on_forwards("the forwards of micro-batches", invocations, inputs)
+        self._run_schedule("forwards", batches)
+        self._spread(batches, of_backwards=False)
+        return batches
+
+    def run_backwards(
+        self,
+        batches: Sequence[MicroBatch],
+        cotangents: Sequence[Mapping[int, torch.Tensor]],
+    ) -> None:
+        """After `run_forwards`. All ranks get the gradients of the inputs."""
+        batches = [
+            batch._replace(program=batch.invocation.find_variant(tuple(given)))
+            for batch, given in zip(batches, cotangents, strict=True)
+        ]
+        for (invocation, program, tensors), given in zip(
+            batches, cotangents, strict=True
+        ):
+            invocation.start_backward(program, tensors)
+            invocation.bind_cotangents(tensors, given)
+        programs = list(dict.fromkeys(batch.program for batch in batches))
+        ledger = batches[0].invocation.open_ledger(programs)
+        self._run_schedule("backwards", batches, ledger)
+        self._finish_backwards(batches, ledger)
+        for batch in batches:
+            mark_overflows(batch.tensors)
+
     def run_step(
         self, calls: Sequence[Prepared], cotangents: Sequence[torch.Tensor]
     ) -> torch.Tensor | None:
@@ -165,7 +207,7 @@ class Pipeline:
                 batch.invocation.write_back(given, batch.tensors)
             if trains:
                 self._finish_backwards(batches, ledger)
-        _pass_gradients_on(batches, inputs)
+        pass_gradients_on(batches, inputs)
         losses = [
             call.finish(batch.invocation.list_outputs(batch.tensors))
             for call, batch in zip(calls, batches, strict=True)
@@ -205,7 +247,7 @@ def _start_batch(
     return MicroBatch(invocation, program, tensors)
 
 
-def _pass_gradients_on(
+def pass_gradients_on(
     batches: Sequence[MicroBatch], inputs: Sequence[Sequence[torch.Tensor]]
 ) -> None:
     """To whatever computed the inputs."""

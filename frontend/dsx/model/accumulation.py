@@ -26,6 +26,7 @@ from dsx.model.calls import ModuleCall
 from dsx.model.engine import Engine
 from dsx.model.entry import find_forward
 from dsx.model.micro_batches import MicroBatch, make_idle, rehearse_counts
+from dsx.model.waves import Waves
 from dsx.state.backward_pass import backward_pass
 from dsx.state.buckets import find_member
 
@@ -143,6 +144,7 @@ class _Step:
         # A rank that runs out keeps its peers company, at no weight.
         self._count = len(requests)
         self._is_uneven = False
+        self.waves = Waves(engine, requests)
 
     def _start_next(self) -> None:
         engine, started = self._engine, self._started
@@ -151,7 +153,9 @@ class _Step:
             return
         request = self._requests[len(started)]
         call = ModuleCall(engine, engine.entries.root, request, True, self._catch_up)
-        started.append(MicroBatch(call.prepare(), request))
+        result = self.waves.run(len(started)) if self.waves.is_on else call.prepare()
+        self.waves.note(result)
+        started.append(MicroBatch(result, request))
 
     def _has_eager(self) -> bool:
         return any(batch.is_eager for batch in self._started)
@@ -211,7 +215,9 @@ class _Step:
     def _list_later_counts(self) -> list[Counts]:
         """Those of the micro-batches after one that has run eagerly."""
         rest = self._requests[len(self._started) :]
-        if torch.is_grad_enabled():
+        if self.waves.counts is not None:
+            return self.waves.counts[len(self._started) :]
+        if torch.is_grad_enabled() and not self.waves.is_on:
             rehearsed = rehearse_counts(self._engine, rest)
             if rehearsed is not None:
                 return rehearsed
@@ -302,14 +308,14 @@ class _Step:
             losses = losses if number else loss.new_zeros(self._count)
             losses[number], weights[number] = loss.detach(), batch.weight
             number += 1
+            keeps = engine.parameters is not None and engine.parameters.keeps_deferred
             if torch.is_grad_enabled():
-                keeps = (
-                    engine.parameters is not None and engine.parameters.keeps_deferred
-                )
-                more = keeps and number < self._count
-                with engine.scope.deferring(more):
-                    loss.backward((batch.weight * self._ranks.data_count).to(loss))
+                seed = (batch.weight * self._ranks.data_count).to(loss)
+                shares = self.waves.shares_graph(number - 1, loss)
+                with engine.scope.deferring(keeps and number < self._count):
+                    loss.backward(seed, retain_graph=shares)
             del loss
+            self.waves.finish(number - 1, keeps)
         return _add_up(losses, weights)
 
     def run(self) -> Tensor:
@@ -356,7 +362,7 @@ def run_micro_batches(
         engine.begin_step(requests)
         step = _Step(engine, requests, factor)
         try:
-            with _averaging(engine.ranks, step.start()):
+            with step.waves.running(), _averaging(engine.ranks, step.start()):
                 return step.run()
         except BaseException:
             step.abandon()

@@ -17,14 +17,14 @@ from dsx.distributed.negotiation import is_in_autograd, situation
 from dsx.errors import Error
 from dsx.execution.compiled_graph import CompiledGraph
 from dsx.execution.eager.status_sync import MisfitError
-from dsx.execution.invocation import is_evaluating
+from dsx.execution.invocation import Invocation, is_evaluating
 from dsx.execution.prepared import Prepared
 from dsx.model.engine import Engine
 from dsx.model.entries import Entry
 from dsx.state.lazy import LazyTensor
 
 _DIVERGENT = Break("ranks have called different modules in it, at the same time")
-_HOLDS_TERMS = (
+HOLDS_TERMS = (
     "a result of it may be a term of the loss, or a count, which "
     "dsx.forward_backward must see in order to weigh it"
 )
@@ -65,10 +65,18 @@ class ModuleCall:
     def _can_run(self, prepared: Prepared) -> bool:
         graph = prepared.invocation.graph
         # A rehearsal could not take back what the program writes, or calls.
-        has_effects = graph.written_inputs or graph.captured.sites
+        has_effects = (
+            graph.written_inputs or graph.captured.sites or graph.captured.collectives
+        )
         if self._repeats or (self._engine.parents.is_rehearsing and has_effects):
             return False
         return prepared.meet()
+
+    def _run_program(self, prepared: Prepared) -> Any:
+        pipeliner = self._engine.parents.pipeliner
+        # It gives PyTorch's ops memory that they must not keep.
+        with without_own_modes(dispatch=True):
+            return prepared.run_program() if pipeliner is None else pipeliner(prepared)
 
     def run(self) -> Any:
         while not isinstance(prepared := self.prepare(), EagerResult):
@@ -76,9 +84,7 @@ class ModuleCall:
                 made = prepared.call.list_pending()
                 try:
                     if self._can_run(prepared):
-                        # It gives PyTorch's ops memory that they must not keep.
-                        with without_own_modes(dispatch=True):
-                            output = prepared.run_program()
+                        output = self._run_program(prepared)
                     elif self._find_refusal() and prepared.call.can_be_taken_back:
                         del made
                         prepared.take_back()
@@ -152,11 +158,8 @@ class ModuleCall:
         host = Host(ranks.sharing_errors, ranks.excused, turn_eager, note)
         if engine.parents.is_rehearsing:
             host = Host(eager=turn_eager, note_beginning=note)
-        graphs = entry.cache.list_captured()
-        if self._is_weighted:
-            graphs = [graph for graph in graphs if not graph.may_hold_terms]
         with engine.running():
-            found = entry.cache.tracer.call(request, graphs, host)
+            found = entry.cache.tracer.call(request, self._list_graphs(), host)
             if isinstance(found, EagerResult | Break):
                 return found
             output, call = found
@@ -164,33 +167,47 @@ class ModuleCall:
             if self._is_weighted and call.graph.may_hold_terms:
                 del output
                 return self._refuse_terms(call)
-            try:
-                if (graph := self._admit(call)) is not None:
-                    invocation = engine.invoke(graph, call.symbols, request.rows)
-                    return Prepared(invocation, call, output)
-            except BaseException:
-                call.abandon()
-                raise
-        self._note_stand_in()
-        made = call.list_pending()
-        with engine.scope.running_eagerly():
-            call.run_eagerly()
-        self._show_observer(made)
+            if (invocation := self._invoke(call)) is not None:
+                return Prepared(invocation, call, output)
+        self._stand_in(call)
         return EagerResult(output, None)
 
+    def _list_graphs(self) -> list[Graph]:
+        graphs = self._entry.cache.list_captured()
+        return [g for g in graphs if not (self._is_weighted and g.may_hold_terms)]
+
+    def _invoke(self, call: Call) -> Invocation | None:
+        """None if there is no program for it."""
+        try:
+            graph = self._admit(call)
+            return graph and self._engine.invoke(
+                graph, call.symbols, self._request.rows
+            )
+        except BaseException:
+            call.abandon()
+            raise
+
+    def _stand_in(self, call: Call) -> None:
+        self._note_stand_in()
+        made = call.list_pending()
+        with self._engine.scope.running_eagerly():
+            call.run_eagerly()
+        self._show_observer(made)
+
     def _note_part(self, fit: Fit) -> None:
-        self._engine.startup.note_part(Part(self._entry.seat.path, fit))
+        path = "" if self._entry.is_loop else self._entry.seat.path
+        self._engine.startup.note_part(Part(path, fit))
 
     def _refuse_terms(self, call: Call) -> Break:
-        self._entry.refuse(_HOLDS_TERMS, only_weighted=True)
+        self._entry.refuse(HOLDS_TERMS, only_weighted=True)
         if not call.can_be_taken_back:
             call.abandon()
             raise Error(
                 f"dsx cannot take back this call of {self._entry.seat.describe()}, and "
-                f"{_HOLDS_TERMS}; repeat the step, and it will run eagerly"
+                f"{HOLDS_TERMS}; repeat the step, and it will run eagerly"
             )
         call.take_back()
-        return Break(_HOLDS_TERMS, is_lasting=False)
+        return Break(HOLDS_TERMS, is_lasting=False)
 
     def _count_micro_batches(self) -> int:
         return self._engine.last.micro_batches if self._request.loss_only else 1
@@ -235,9 +252,10 @@ class ModuleCall:
             except Error as error:
                 reason = f"it cannot be compiled by itself: {error}"
         entry.refuse(reason)
-        warnings.warn(
-            f"dsx runs {entry.seat.describe()} eagerly, as {reason}", stacklevel=1
-        )
+        if not entry.is_loop:
+            warnings.warn(
+                f"dsx runs {entry.seat.describe()} eagerly, as {reason}", stacklevel=1
+            )
         return None
 
     def _run_as_parent(self, cause: Break) -> EagerResult:

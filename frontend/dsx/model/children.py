@@ -27,25 +27,29 @@ from dsx.state.step_hooks import Turn
 _owners: dict[int, weakref.ref[Engine]] = {}
 
 
+def find_owner(module: Any) -> Engine | None:
+    """That of a module whose call would now be one of its own."""
+    if (owner := _owners.get(id(module))) is None or (engine := owner()) is None:
+        return None
+    if engine.scope.is_running or engine.scope.is_gathered:
+        return None
+    return engine if id(module) in engine.entries.seats else None
+
+
 class _Interception:
     """Takes the place of the class attribute by which `Module.compile` redirects calls.
     So modules have no state of ours, which a copy or a pickle could take along."""
 
     def __get__(self, module: Any, kind: type | None = None) -> Any:
-        if (owner := _owners.get(id(module))) is None or (engine := owner()) is None:
-            return None
-        if engine.scope.is_running or engine.scope.is_gathered:
-            return None
-        if id(module) not in engine.entries.seats:
-            return None
-        return functools.partial(_call, engine, module)
+        engine = find_owner(module)
+        return engine and functools.partial(_call, engine, module)
 
 
 def _is_most(engine: Engine, count: int) -> bool:
     return 2 * count > count_parameters(engine.model)
 
 
-def _stays_eager(engine: Engine, module: nn.Module) -> bool:
+def stays_eager(engine: Engine, module: nn.Module) -> bool:
     is_foreign = threading.current_thread() is not engine.scope.thread
     if (
         (is_foreign and not is_in_autograd())
@@ -62,7 +66,7 @@ def _stays_eager(engine: Engine, module: nn.Module) -> bool:
 
 
 def _call(engine: Engine, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if _stays_eager(engine, module):
+    if stays_eager(engine, module):
         with eager_forward():
             return module._call_impl(*args, **kwargs)
     why = "the forward calls a module of another compiled model"
@@ -75,7 +79,8 @@ def _call(engine: Engine, module: nn.Module, /, *args: Any, **kwargs: Any) -> An
         if lays_out:
             engine.begin_call((args, kwargs))
     args, kwargs = engine.precision.widen_inputs(gather_outputs((args, kwargs)))
-    request = Request(module._call_impl, args, kwargs)
+    is_part = bool(engine.parents.stack)
+    request = Request(module._call_impl, args, kwargs, is_part=is_part)
     return ModuleCall(engine, engine.entries.get(module), request, lays_out).run()
 
 

@@ -3,8 +3,10 @@ their programs. Its ops gather the sharded parameters that they meet, one at a t
 
 import contextlib
 import time
+import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +20,7 @@ from dsx.capture.breaks.site import Slots
 from dsx.capture.flops import FlopCounter
 from dsx.capture.monkeypatch import assigned
 from dsx.capture.observer import Observer
+from dsx.capture.signals import Stop
 from dsx.capture.tracked import Owner
 from dsx.capture.watch import Opaque
 from dsx.distributed.agreement import digest
@@ -26,12 +29,31 @@ from dsx.distributed.ranks import Ranks
 from dsx.execution.context import Scope, eager_forward
 from dsx.execution.eager.callbacks import summarize_bits
 from dsx.execution.invocation import is_evaluating
+from dsx.execution.prepared import Prepared
 from dsx.model.entries import EagerRecord, Entry
 from dsx.state.backward_pass import TrainedModel
 from dsx.state.holdings import take_fresh_edits
 from dsx.state.lazy import LazyTensor
 from dsx.state.precision import Precision
 from dsx.state.sharded import Gather, ShardedTensor
+
+
+def _drop(saved: Any) -> None:
+    return None
+
+
+@contextlib.contextmanager
+def saving_as_usual() -> Iterator[None]:
+    """For a capture in a rehearsal, whose graph is to serve the call itself too."""
+    autograd, count = torch._C._autograd, 0
+    while (autograd._top_saved_tensors_default_hooks(True) or [None])[0] is _drop:
+        autograd._pop_saved_tensors_default_hooks()
+        count += 1
+    try:
+        yield
+    finally:
+        for _ in range(count):
+            autograd._push_saved_tensors_default_hooks(_drop, _drop)
 
 
 class EagerParents:
@@ -41,6 +63,7 @@ class EagerParents:
         stack: those that are running, from the outermost.
         observer: while the terms of a loss are being looked for.
         is_weighing: the same, but also in a rehearsal.
+        pipeliner: runs the programs of the modules that they call, if it is set.
     """
 
     def __init__(
@@ -53,6 +76,32 @@ class EagerParents:
         self.is_weighing = self.is_rehearsing = False
         # That which the ranks who share this one's batch have for the present call.
         self._seed: int | None = None
+        self.pipeliner: Callable[[Prepared], Any] | None = None
+        self._loops = weakref.WeakSet[Generator[nn.Module, None, None]]()
+        self._failure: BaseException | None = None
+
+    def note_loop(
+        self, loop: Generator[nn.Module, None, None]
+    ) -> Generator[nn.Module, None, None]:
+        self._loops.add(loop)
+        return loop
+
+    def fail_later(self, error: BaseException) -> None:
+        """As the innermost parent ends."""
+        if self.stack:
+            self._failure = self._failure or error
+
+    @contextlib.contextmanager
+    def _ending_loops(self) -> Iterator[None]:
+        with assigned(self, "_loops", loops := weakref.WeakSet[Any]()):
+            try:
+                yield
+            finally:
+                for loop in list(loops):
+                    loop.close()
+                failure, self._failure = self._failure, None
+                if failure is not None:
+                    raise failure
 
     def meet(self, model: nn.Module) -> bool:
         """Whether all ranks are starting a call of the model."""
@@ -69,7 +118,7 @@ class EagerParents:
     @contextlib.contextmanager
     def _drawing_alike(self) -> Iterator[None]:
         """Each of the ranks that share a batch computes all that is eager."""
-        if self._seed is None or self.stack or self.is_rehearsing:
+        if self._seed is None or self.stack:
             yield
             return
         device = self._ranks.device
@@ -176,6 +225,7 @@ class EagerParents:
                 owner.listen(observer.note_length)
                 stack.callback(owner.listen, None)
                 stack.enter_context(observer)
+            stack.enter_context(self._ending_loops())
             output = request.run()
         # Only now: it may have been a bad call that could not be traced.
         entry.cache.tracer.remember(request, cause)
@@ -188,7 +238,8 @@ class EagerParents:
         code, given = ([request.parts[i] for request in requests] for i in (0, 1))
         with (
             assigned(self, "is_rehearsing", True),
-            torch.autograd.graph.saved_tensors_hooks(lambda x: None, lambda x: x),
+            assigned(self, "_seed", self._seed),
+            torch.autograd.graph.saved_tensors_hooks(_drop, _drop),
             Quarantine(model, self._ranks.device).entered(code, given),
         ):
             yield
@@ -198,14 +249,17 @@ class EagerParents:
     ) -> bool:
         """Runs a call before the layout is fixed, so that the modules that it calls are
         captured. No weight is read from a file. Returns whether it came to its end."""
-        try:
-            with (
-                self._ranks.excused(),
-                assigned(LazyTensor, "are_made_up", True),
-                self.rehearsing(model, [request]),
-            ):
-                self.run(entry, request, cause)
-        # The call itself will raise, if the fault is the script's.
-        except (Exception, Opaque):
-            return False
-        return True
+        while True:
+            try:
+                with (
+                    self._ranks.excused(),
+                    assigned(LazyTensor, "are_made_up", True),
+                    self.rehearsing(model, [request]),
+                ):
+                    self.run(entry, request, cause)
+                return True
+            except Stop:  # A loop has been found to need its layers apart.
+                continue
+            # The call itself will raise, if the fault is the script's.
+            except (Exception, Opaque):
+                return False

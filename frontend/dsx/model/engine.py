@@ -15,7 +15,7 @@ from dsx.capture.modes import without_own_modes
 from dsx.capture.terms import Term
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
-from dsx.execution.compiled_graph import CompiledGraph
+from dsx.execution.compiled_graph import CompiledGraph, Seat
 from dsx.execution.context import Callbacks, Context, Scope
 from dsx.execution.invocation import Invocation
 from dsx.execution.outputs import gather_outputs
@@ -23,7 +23,7 @@ from dsx.execution.pipeline import Pipeline, PipelinedInvocation
 from dsx.model.budget import Budget
 from dsx.model.buffers import BufferSync
 from dsx.model.builder import Builder
-from dsx.model.eager_parents import EagerParents
+from dsx.model.eager_parents import EagerParents, saving_as_usual
 from dsx.model.entries import Entries
 from dsx.model.startup import Startup
 from dsx.native import devices, runtime
@@ -49,6 +49,18 @@ class LastCall:
     loss_terms: Sequence[Term] = ()
     # What `auto` plans for, if that is the first call.
     largest: Request | None = None
+
+
+@dataclasses.dataclass
+class WavePlan:
+    """What steps under `pp` have shown of an eager forward. See `waves`."""
+
+    # The largest child that spans several stages, and the number of its parameters.
+    child: Seat | None = None
+    weight: int = 0
+    is_off: bool = False
+    # The micro-batches of the last step that have gone through it in waves.
+    pipelined: int = 0
 
 
 @dataclasses.dataclass
@@ -80,7 +92,7 @@ class Engine:
         scope = self.scope = Scope()
         self.builder = Builder(options, ranks)
         self.startup = Startup(model, ranks, self.builder, offload_file)
-        self.entries = Entries(model, options.fullgraph)
+        self.entries = Entries(model, options)
         self.buffers = BufferSync(model, ranks, self.scope, options.broadcast_buffers)
         self.precision = Precision(model, options.precision)
         self.trained = TrainedModel(
@@ -88,7 +100,7 @@ class Engine:
         )
         self.parents = EagerParents(ranks, scope, self.precision, self.trained)
         self.listeners = Listeners([], [])
-        self.last = LastCall()
+        self.last, self.waves = LastCall(), WavePlan()
         self._layout: _Layout | None = None
         _engines[id(model)] = self
 
@@ -178,6 +190,7 @@ class Engine:
             self.scope.running(),
             self.precision.without_autocast(self.ranks.device),
             without_own_modes(dispatch=True),
+            saving_as_usual(),
         ):
             yield
 

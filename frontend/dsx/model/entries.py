@@ -2,18 +2,24 @@
 each submodule with parameters, when an eager parent or the script calls it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
+from types import CodeType
 
 from torch import nn
 
 from dsx.capture import Tracer
 from dsx.capture.blocks import find_blocks
 from dsx.capture.breaks.policy import Break
+from dsx.capture.recorder import Abilities
 from dsx.execution.compiled_graph import Seat
 from dsx.model.graph_cache import GraphCache
+from dsx.options import Options
 
 # A submodule that has been compiled this often runs eagerly from then on.
 _MOST_COMPILES = 12
+# The layers of such a loop run by themselves.
+_MOST_LOOP_COMPILES = 6
 
 
 @dataclasses.dataclass
@@ -27,9 +33,21 @@ class EagerRecord:
     seconds: float = 0
 
 
+def _is_list(module: nn.Module) -> bool:
+    return (
+        isinstance(module, nn.ModuleList) and type(module).forward is nn.Module.forward
+    )
+
+
 class Entry:
+    """That of a list of layers stands for the loops over it. Its graphs are those of
+    the whole model, any of whose parameters a loop may use."""
+
     def __init__(self, module: nn.Module, seat: Seat, tracer: Tracer) -> None:
         self.module, self.seat = module, seat
+        self.is_loop = _is_list(module)
+        # The places in the code whose loops a rehearsal has captured.
+        self.loops: set[tuple[CodeType, int]] = set()
         self.cache = GraphCache(tracer)
         self.eager: EagerRecord | None = None
         # Why it is not to be compiled: at all, and when a loss's terms are weighted.
@@ -42,9 +60,10 @@ class Entry:
         self._refusals[only_weighted] = Break(reason)
 
     def find_refusal(self, is_weighted: bool) -> Break | None:
-        if self.seat.number and self.cache.compiles >= _MOST_COMPILES:
+        most = _MOST_LOOP_COMPILES if self.is_loop else _MOST_COMPILES
+        if self.seat.number and self.cache.compiles >= most:
             last = self.cache.recompile_reasons[-1]
-            return Break(f"it has been compiled {_MOST_COMPILES} times; lastly, {last}")
+            return Break(f"it has been compiled {most} times; lastly, {last}")
         return self._refusals.get(False) or self._refusals.get(is_weighted)
 
     def note_eager(self, cause: Break) -> EagerRecord:
@@ -87,10 +106,16 @@ def _judge_sizes(model: nn.Module) -> Callable[[nn.Module], bool]:
 
 
 class Entries:
-    def __init__(self, model: nn.Module, fullgraph: bool) -> None:
-        self._is_too_large = _judge_sizes(model)
-        self.root = Entry(model, Seat(), Tracer(model, fullgraph, self._is_too_large))
+    def __init__(self, model: nn.Module, options: Options) -> None:
+        is_whole = options.pp == 1 and not options.auto
+        self._make_tracer = functools.partial(
+            Tracer,
+            is_too_large=_judge_sizes(model),
+            abilities=Abilities(is_whole, is_whole and options.tp * options.sp == 1),
+        )
+        self.root = Entry(model, Seat(), self._make_tracer(model, options.fullgraph))
         self.seats: dict[int, tuple[nn.Module, Seat]] = {}
+        self._by_path: dict[str, nn.Module] = {}
         self._children: dict[int, Entry] = {}
         self._listener: Callable[[], None] = lambda: None
 
@@ -110,6 +135,7 @@ class Entries:
             while last + 1 < len(named) and named[last + 1][0].startswith(f"{path}."):
                 last += 1
             self.seats[id(module)] = module, Seat(path, number, last)
+        self._by_path = {seat.path: module for module, seat in self.seats.values()}
         self._children = {
             key: entry
             for key, entry in self._children.items()
@@ -119,9 +145,19 @@ class Entries:
 
     def get(self, module: nn.Module) -> Entry:
         if id(module) not in self._children:
-            tracer = Tracer(module, False, self._is_too_large)
+            tracer = self._make_tracer(
+                self.root.module if _is_list(module) else module, False
+            )
             self._children[id(module)] = Entry(*self.seats[id(module)], tracer)
         return self._children[id(module)]
+
+    def find_list(self, layer: nn.Module) -> Entry | None:
+        """That of the `ModuleList` which has it."""
+        if id(layer) not in self.seats:
+            return None
+        path = self.seats[id(layer)][1].path.rpartition(".")[0]
+        owner = self._by_path.get(path)
+        return self.get(owner) if owner is not None and _is_list(owner) else None
 
     def __iter__(self) -> Iterator[Entry]:
         """The root, and those that have been called."""

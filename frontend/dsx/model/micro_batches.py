@@ -1,7 +1,7 @@
 """One micro-batch of `dsx.forward_backward`, from its Python to its weighted loss."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from dsx.capture import EagerResult, Request
 from dsx.capture.breaks.policy import Break
 from dsx.capture.loss_weights import Counts, Totals, Weighting
+from dsx.capture.signals import Stop
 from dsx.capture.terms import Term
 from dsx.capture.watch import Opaque
 from dsx.errors import Error
@@ -138,19 +139,27 @@ def make_idle(last: MicroBatch) -> MicroBatch:
     return idle
 
 
-def rehearse_counts(engine: Engine, requests: Sequence[Request]) -> list[Counts] | None:
+def rehearse_counts(
+    engine: Engine,
+    requests: Sequence[Request],
+    run: Callable[[int], EagerResult] | None = None,
+) -> list[Counts] | None:
     """The counts in the losses of micro-batches that are to run eagerly, from forwards
-    that are then taken back. None if on some rank they could not be."""
-    root, counts = engine.entries.root, []
+    that are then taken back. None if on some rank they could not be. `run` makes the
+    forward of a micro-batch in another way."""
+    root, counts = engine.entries.root, list[Counts]()
     cause = Break("its counts are needed early", is_lasting=False)
     try:
         with engine.parents.rehearsing(engine.model, list(requests)):
-            for request in requests:
-                loss, observer = engine.parents.run(root, request, cause)
+            for number, request in enumerate(requests):
+                loss, observer = (
+                    run(number) if run else engine.parents.run(root, request, cause)
+                )
                 assert observer is not None
-                counts.append(Weighting(observer.find_terms(loss), observer).counts)
+                terms = observer.find_terms(loss) if request.is_weighted else None
+                counts.append(Weighting(terms, observer).counts if terms else {})
     # The call itself will raise, on all ranks.
-    except (Exception, Opaque):
+    except (Exception, Opaque, Stop):
         counts.clear()
     own = torch.tensor(len(counts) == len(requests), dtype=torch.uint8, device="cpu")
     return counts if engine.ranks.gather(own, "the rehearsal").all() else None

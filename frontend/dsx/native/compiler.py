@@ -35,7 +35,8 @@ def run_compiler(*arguments: str, folder: str | None = None) -> str:
             f"keep its input\n{result.stderr}".strip()
         )
     if result.returncode != 0:
-        raise Error(result.stderr.strip())
+        # A fault of the options has no place in the model.
+        raise Error(result.stderr.strip().replace("<unknown>:0: error: ", ""))
     return result.stdout
 
 

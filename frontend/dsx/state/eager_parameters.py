@@ -156,35 +156,35 @@ class EagerParameter:
 
     @_unobserved()
     def _add_mean(self, gradient: Tensor | None) -> None:
-        parameter, ranks, member = (
-            self.parameter,
-            self.ranks,
-            find_member(self.parameter),
-        )
+        parameter, member = self.parameter, find_member(self.parameter)
+        # For a rank that only serves its peers.
         self._on_gradient(self)
-        held_back = member.gradient.take_deferred() if member else None
-        sharers, data_ranks = ranks.batch_sharers, ranks.data_count
-        if is_local := self._stays_local:
-            sharers = data_ranks = 1
-        # The ranks that share a batch each have all of its eager gradient.
         if gradient is None:
-            mean = torch.zeros(
+            own = torch.zeros(
                 parameter.shape, dtype=parameter.dtype, device=parameter.device
             )
         else:
-            mean = (gradient.to_dense() / (sharers * data_ranks)).contiguous()
-        if held_back is not None:
-            mean.add_(held_back, alpha=1 / data_ranks)
-        if gradient is not None:
             self._sparse_dims = gradient.sparse_dim() if gradient.is_sparse else 0
-        if not is_local:
-            ranks.add_up(mean, f"the gradient of {self.name}")
+            own = gradient.to_dense().clone(memory_format=torch.contiguous_format)
+        if member and (held_back := member.gradient.take_deferred()) is not None:
+            # Ranks that share a batch each have a part of that, and all of their own.
+            own.add_(
+                held_back, alpha=1 if self._stays_local else self.ranks.batch_sharers
+            )
+        mean = own if self._stays_local else self._all_reduce(own)
         before = parameter.grad
         if self._sparse_dims and (before is None or before.is_sparse):
             mean = mean.to_sparse(self._sparse_dims)
             parameter.grad = mean if before is None else before + mean
         else:
             self.add(member.cut(mean) if member else mean)
+
+    def _all_reduce(self, own: Tensor) -> Tensor:
+        """Not a reduce-scatter, since a bucket's shards do not divide each member."""
+        ranks = self.ranks
+        if ranks.hook is None or ranks.batch_sharers > 1:
+            ranks.add_up(own.div_(ranks.count), f"the gradient of {self.name}")
+        return own if ranks.hook is None else ranks.hook(own, self.name)
 
     def add(self, piece: Tensor) -> None:
         """Adds this rank's part of a reduced gradient to `.grad`."""

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
+from dsx.capture.session import break_running_call
+from dsx.capture.signals import NeedsMemoryError
 from dsx.distributed.negotiation import Proposal, Wish
 from dsx.errors import Error
 from dsx.state.holdings import Holding
@@ -23,6 +25,7 @@ class NeedsWholeError(Error):
 
 
 def refuse(action: str, place: Place) -> NoReturn:
+    break_running_call(f"{action} needs a tensor's memory", NeedsMemoryError)
     raise NeedsWholeError(
         f"{action} needs the memory of all of `{place.name}`, which is sharded over "
         "the ranks. To read it, use `tensor.full_tensor()`; to change it, have every "

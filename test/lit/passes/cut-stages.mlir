@@ -4,6 +4,7 @@
 // RUN: dsx-opt --dsx-cut-stages=ranks=3 %t/skip.mlir | FileCheck %s --check-prefix=SKIP
 // RUN: dsx-opt --dsx-cut-stages=cut-at=last %t/tied.mlir | FileCheck %s --check-prefix=TIED
 // RUN: dsx-opt --dsx-cut-stages %t/shared.mlir | FileCheck %s --check-prefix=SHARED
+// RUN: dsx-opt --dsx-cut-stages %t/joined.mlir | FileCheck %s --check-prefix=JOINED
 // RUN: dsx-opt --dsx-cut-stages=cut-at=last %t/eager.mlir | FileCheck %s --check-prefix=EAGER
 // RUN: not dsx-opt --dsx-cut-stages=schedule=zbv %t/chain.mlir 2>&1 | FileCheck %s --check-prefix=MANY
 // RUN: not dsx-opt --dsx-cut-stages=cut-at=tail %t/chain.mlir 2>&1 | FileCheck %s --check-prefix=UNKNOWN
@@ -136,4 +137,24 @@ dsx.func @step {
       : (i1[], f32[]) -> f32[8, 8]
   %dw = dsx.matmul %x, %dh : f32[8, 8]
   dsx.gradient @w %dw : f32[8, 8]
+}
+
+//--- joined.mlir
+// A cut between the children of an eager parent is not free, so the work is
+// shared evenly.
+// JOINED: dsx.func @step0
+// JOINED-COUNT-2: dsx.matmul
+// JOINED: dsx.func @step1
+// JOINED-COUNT-2: dsx.matmul
+dsx.parameter @w : f32[8, 8]
+dsx.func @step {
+  %x = dsx.input {index = 0} : f32[8, 8]
+  %z = dsx.input {index = 1} : f32[8, 8]
+  %w = dsx.weight @w : f32[8, 8]
+  %g = dsx.matmul %x, %w : f32[8, 8]
+  %h = dsx.matmul %g, %w : f32[8, 8]
+  %y = dsx.matmul %h, %w : f32[8, 8]
+  dsx.output %y {index = 0} : f32[8, 8]
+  %last = dsx.matmul %z, %w : f32[8, 8]
+  dsx.output %last {index = 1} : f32[8, 8]
 }

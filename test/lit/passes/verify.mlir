@@ -191,3 +191,15 @@ module {
     %w = dsx.unpack @w %a {offset = 0} : (f32[16]) -> f32[16]
   }
 }
+
+// -----
+
+// Nothing but its place keeps an op from running before its size is known.
+module {
+  dsx.func @forward {
+    %mask = dsx.input {index = 0} : i64[1, 8]
+    // expected-error @+1 {{comes before the size 0 is measured}}
+    %ones = dsx.constant {value = 1.0} : f32[measured(0, 8)]
+    %positions = dsx.measure %mask : (i64[1, 8]) -> i64[measured(0, 8)]
+  }
+}

@@ -22,6 +22,7 @@ from dsx.capture.degrees import Basis
 from dsx.capture.inference import Inference
 from dsx.capture.log import find_order
 from dsx.capture.observer import Observer
+from dsx.capture.recorder import Abilities
 from dsx.capture.request import Request
 from dsx.capture.structure import Outline
 from dsx.capture.tracked import Owner
@@ -127,7 +128,7 @@ class Prober:
             operands = self._make_operands(blanks, fill)
             request = Request(site.call, operands, {}, loss_only=True)
             owner = Owner()
-            observer = Observer(site.module, request, owner, Inference())
+            observer = Observer(site.module, request, owner, Inference(Abilities()))
             owner.listen(observer.note_length)
             with (
                 self.quarantine.entered(),
