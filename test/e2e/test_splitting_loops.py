@@ -253,9 +253,6 @@ def go_wrong():
     with pytest.raises(dsx.Error, match="different batches in a forward"):
         model(**models.batch("llama", 2, 5, seed=get_rank()))
     batch = models.batch("llama", 2, 5)
-    output = model(**batch)
-    with pytest.raises(dsx.Error, match="of which each rank has a piece"):
-        output.logits.sum() if get_rank() == 0 else output.loss.backward()
     batch["input_ids"][0, 0] = models.VOCABULARY
     with pytest.raises(dsx.Error, match="index 61 is out of range"):
         model(**batch)

@@ -282,3 +282,15 @@ def test_sequences_and_experts_are_split_in_children_and_one_rank_reads_them():
                 copy.deepcopy(model.state_dict()), oracle.state_dict()
             )
         torch.distributed.barrier()
+
+
+@on_ranks(2)
+def test_a_comm_hook_averages_eager_gradients_too():
+    def add_up(bucket):
+        torch.distributed.all_reduce(bucket.gradients)
+
+    model, oracle = compile_beside_eager(Stack(), comm_hook=add_up)
+    model(draw(get_rank())).sum().backward()
+    for rank in range(2):
+        oracle(draw(rank)).sum().backward()
+    assert_gradients_match(model, oracle)

@@ -10,7 +10,14 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import dsx
-from eager import assert_weights_match, backward_on_both, get_rank
+import models
+from eager import (
+    assert_gradients_match,
+    assert_weights_match,
+    backward_on_both,
+    compile_beside_eager,
+    get_rank,
+)
 from launch import launch, launch_script
 from ranked import build_mlp, check_layouts, draw, on_ranks, square_loss, step_all
 
@@ -163,3 +170,24 @@ def test_peers_serve_while_they_wait_to_exit(tmp_path):
     results = launch_script(2, _SAVES_AT_EXIT, FOLDER=str(tmp_path))
     assert [each.returncode for each in results] == [0, 0]
     subprocess.run([sys.executable, "-c", _OPENS, tmp_path], check=True)
+
+
+@on_ranks(2)
+def test_one_rank_reads_an_output_that_is_in_pieces():
+    batch = models.batch("llama", 2, 6)
+    for options in ({"tp": 2}, {"sp": 2}):
+        model, oracle = compile_beside_eager(models.build("llama"), **options)
+        output, wanted = model(**batch), oracle(**batch)
+        if get_rank() == 0:
+            torch.testing.assert_close(output.logits.mean(1), wanted.logits.mean(1))
+        for each in (output, wanted):
+            each.loss.backward()
+        assert_gradients_match(model, oracle)
+        torch.testing.assert_close(output.logits + 0, wanted.logits)
+
+        output = model(**batch)
+        if get_rank() == 0:
+            with pytest.raises(dsx.Error, match="keep what the model returns"):
+                output.logits.sum()
+        del output
+        torch.distributed.barrier()

@@ -47,6 +47,9 @@ LOSSES = {
         .square()
         .mean()
     ),
+    "of a slice": lambda m, z, y: cross_entropy(
+        z[:, 1:-1][y[:, 2:] >= 0], y[:, 2:][y[:, 2:] >= 0]
+    ),
     "checks": check,
 }
 
@@ -120,6 +123,16 @@ def test_a_failed_check_and_a_mask_of_another_shape_raise():
     model(**batch)
     with pytest.raises(IndexError, match="shape of the mask"):
         model(batch["x"], batch["y"][:, :3])
+
+
+def test_positions_beyond_what_they_index_raise():
+    def loss(model, z, y):
+        return z[:, :3][torch.where(y == 4)].sum()
+
+    model, batch = dsx.compile(Selecting(loss), fullgraph=True), draw(0)
+    batch["y"].zero_()[0, 2:4] = 4
+    with pytest.raises(dsx.Error, match="out of range"):
+        model(**batch)
 
 
 def test_a_transformer_decoder_sees_whether_its_mask_is_causal():

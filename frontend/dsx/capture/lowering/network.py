@@ -97,12 +97,6 @@ for _name in ("dispatch", "combine", "grouped_matmul", "grouped_matmul_grad"):
     rule(f"dsx::{_name}")(functools.partial(_on_routed_rows, _name))
 
 
-@rule("dsx.nonzero")
-def _nonzero(b: Builder, out: Type, mask: Value) -> Value:
-    counts = b.cast(b.cast(mask, torch.bool), torch.int64)
-    return b.one("measure", [b.reshape(counts, (1, ir.product(mask.shape)))], out)
-
-
 @rule("dsx.reached")
 def _reached(b: Builder, out: Type, value: Value, cotangents: list[Value]) -> Value:
     return b.emit("reached", [value, *cotangents], [value.type])[0]

@@ -10,6 +10,7 @@ from dsx.capture import ir
 from dsx.capture.ir import Shape, Size, Type, Value
 from dsx.capture.lowering.builder import Builder, require, rule, with_size
 from dsx.capture.lowering.folding import ZERO, Affine, FoldingBuilder
+from dsx.capture.lowering.selections import pad_rows, take_rows, takes_rows
 
 _RESHAPES = ("view.default", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")
 
@@ -113,7 +114,9 @@ def _slice_grad(
 ) -> Value:
     dim, step, length = dim % grad.rank, rest[1], grad.shape[dim]
     if step == 1:
-        return _pad(b, grad, dim, start, out.shape[dim] - start - length, 0)
+        return pad_rows(b, out, grad, dim, start) or _pad(
+            b, grad, dim, start, out.shape[dim] - start - length, 0
+        )
     runs = _in_steps(out.shape, dim, start, step)
     run, column = divmod(start, step)
     grad = b.reshape(grad, with_size(with_size(runs, dim, length), dim + 1, 1))
@@ -150,6 +153,8 @@ def _index(
     b: FoldingBuilder, out: Type, x: Value, indices: list[Value | None]
 ) -> Value:
     """Looks up positions that are themselves ranges, as masks are built."""
+    if takes_rows(x, indices):
+        return take_rows(b, out, x, [each for each in indices if each])
     require(len(indices) == x.rank)
     require(all(i is not None and i.dtype == torch.int64 for i in indices))
     require(all(index in b.affine for index in indices))
