@@ -114,7 +114,7 @@ def test_breaks_under_a_strategy(ranks, options):
 
 class Selects(nn.Module):
     def forward(self, x):
-        return x[x > 0]
+        return x[x > 0][1:]
 
 
 class Pools(Odd):
@@ -431,7 +431,7 @@ def test_breaks_in_mixed_precision(precision):
 
 class Head(nn.Linear):
     def forward(self, x, labels):
-        chosen = (labels >= 0) & x.isfinite().all(-1)
+        chosen = (labels >= 0) & bool(x.isfinite().all())
         return nn.functional.cross_entropy(super().forward(x[chosen]), labels[chosen])
 
 

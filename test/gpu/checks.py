@@ -251,35 +251,6 @@ def check_dropout_in_graphs(device):
     assert dsx.explain(plain).replayed == 0 < dsx.explain(replaying).replayed
 
 
-class Choosy(Decoder):
-    """It branches on its activations, and only long batches reach its last block."""
-
-    def forward(self, input_ids, labels):
-        length = input_ids.shape[1]
-        angles = torch.arange(length, device=input_ids.device)[:, None] * self.rates
-        x = self.embedding(input_ids)
-        for block in self.blocks[: 1 + (length > 5)]:
-            x = block(x, angles)
-        chosen = (labels > 9) & x.isfinite().all(-1)
-        return nn.functional.cross_entropy(self.head(x[chosen]), labels[chosen])
-
-
-def check_eager_parent(device):
-    """The ranks take different branches in the second step, and one reads alone."""
-    oracle = Choosy()
-    model = compile_on(device, oracle, zero=3)
-    for lengths in ((6, 7), (5, 7)):
-        batches = [make_batch(2, length, length) for length in lengths]
-        backward_on_both(model, oracle, lambda m, r, b=batches: compute_loss(m, b[r]))
-        assert_gradients_match(model, oracle)
-    if dsx.data_shard(model)[0] == 0:
-        assert model.head.weight.full_tensor().cpu().equal(oracle.head.weight)
-    assert_weights_match(model, oracle)
-    report = dsx.explain(model)
-    assert report.graph_breaks == 1
-    assert report.compiled_share > 0.5
-
-
 def check_parking(device):
     oracle = Decoder()
     model, batch = compile_on(device, oracle, recompute="full"), make_batch(2, 6, 0)

@@ -15,6 +15,7 @@ import warnings
 import torch
 
 import checks
+import eager_checks
 import timing
 from eager import get_rank
 from launch import launch
@@ -91,11 +92,13 @@ def list_checks(gpus, has_nccl):
         (1, checks.check_attention),
         (1, checks.check_long_attention),
         (2, checks.check_masked_ring),
-        (2, checks.check_eager_parent),
+        *((2, check) for check in eager_checks.ON_DOUBLES),
         (1, checks.check_dropout),
     ]
     if gpus and torch.cuda.get_device_capability() >= (8, 9):
         jobs.append((1, checks.check_fp8_matmul))
+    if has_nccl or not gpus:
+        jobs.append((2, eager_checks.check_own_collective))
     if has_nccl:
         jobs.append((2, checks.check_abort))
     if gpus:

@@ -18,6 +18,7 @@ import torch
 
 import checks
 import dsx
+import eager_checks
 import models
 from decoder import Decoder, make_batch
 from dsx.native import cuda_graphs, devices, runtime
@@ -121,8 +122,9 @@ def test_a_ring_with_a_dense_mask():
     on_doubles(2, checks.check_masked_ring)
 
 
-def test_an_eager_parent_with_ranks_that_differ():
-    on_doubles(2, checks.check_eager_parent)
+@pytest.mark.parametrize("check", eager_checks.ON_DOUBLES)
+def test_beside_eager_code(check):
+    on_doubles(2, check)
 
 
 def _matrix():
