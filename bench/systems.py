@@ -113,11 +113,16 @@ def start_deepspeed(model: nn.Module, compiled: bool, **config: Any) -> Step:
 
 
 # Each takes the model, and whether to use torch.compile.
-def _index_hidden(model: Any, input_ids: torch.Tensor, labels: torch.Tensor) -> Any:
+def _index_hidden(
+    model: Any,
+    input_ids: torch.Tensor,
+    labels: torch.Tensor,
+    is_usable: Callable[[torch.Tensor], Any] = lambda hidden: True,
+) -> Any:
     """Only the positions that have a target go through the head."""
     hidden = model.model(input_ids=input_ids).last_hidden_state[:, :-1]
     targets = labels[:, 1:]
-    chosen = targets != -100
+    chosen = (targets != -100) & is_usable(hidden)
     loss = cross_entropy(model.lm_head(hidden[chosen]), targets[chosen])
     return SimpleNamespace(loss=loss)
 
@@ -156,9 +161,15 @@ SYSTEMS: dict[str, Callable[[nn.Module, bool], Step]] = {
     "fsdp2": _fsdp2,
     "deepspeed": partial(start_deepspeed, zero_optimization={"stage": 3}),
 }
-# With a boolean index in the outermost forward.
+# With a boolean index in the outermost forward. The last is a graph break.
+_INDEXING: dict[str, Callable[..., Any]] = {
+    "hidden": _index_hidden,
+    "logits": _index_logits,
+    "activations": partial(_index_hidden, is_usable=lambda x: x[..., 0] < 1e9),
+    "item": partial(_index_hidden, is_usable=lambda x: x.max().item() < 1e9),
+}
 SYSTEMS |= {
     f"{system}-{name}": partial(_with_forward, forward, system)
     for system in ("dsx", "fsdp2")
-    for name, forward in (("hidden", _index_hidden), ("logits", _index_logits))
+    for name, forward in _INDEXING.items()
 }

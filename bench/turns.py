@@ -42,7 +42,9 @@ CONTESTS = {
         turns=16,
     ),
     "wide-masked": Contest(
-        ("dsx", "dsx-hidden", "dsx-logits"), ("fsdp2-hidden", "fsdp2-logits"), turns=16
+        ("dsx", "dsx-hidden", "dsx-logits", "dsx-activations", "dsx-item"),
+        ("fsdp2-hidden", "fsdp2-logits"),
+        turns=16,
     ),
     "wide-sp": Contest(
         ("dsx-ulysses", "dsx-ring", "dsx-ulysses-gloo"), ("deepspeed-ulysses",), turns=9

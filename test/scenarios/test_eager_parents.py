@@ -294,3 +294,22 @@ def test_a_comm_hook_averages_eager_gradients_too():
     for rank in range(2):
         oracle(draw(rank)).sum().backward()
     assert_gradients_match(model, oracle)
+
+
+class Continuing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = models.build("llama")
+        self.inner.config.use_cache = True
+
+    def forward(self, input_ids):
+        first = self.inner.model(input_ids)
+        keys = first.past_key_values.layers[0].keys
+        return keys.square().mean() * first.last_hidden_state.max().item()
+
+
+def test_a_parent_reads_a_cache_that_it_has_not_asked_for():
+    model, oracle = compile_beside_eager(Continuing())
+    tokens = models.batch("llama", 2, 8)["input_ids"]
+    backward_on_both(model, oracle, lambda each, _: each(tokens))
+    assert_gradients_match(model, oracle)

@@ -30,7 +30,7 @@ FAILED = (
     "this tensor was left behind by a call of the model that failed; reset what holds "
     "it"
 )
-_NO_CACHE = (
+NO_CACHE = (
     "this key/value cache was not computed, since the call took gradients and did not "
     "ask for one; pass use_cache=True"
 )
@@ -195,6 +195,9 @@ class Call:
         live = () if self._is_finished else self.graph.call.ending.live
         return [self.calls.values[number] for number in live]
 
+    def list_uncomputed(self) -> list[Tensor]:
+        return [self.calls.values[number] for number in self.graph.call.uncomputed]
+
     def has_effects(self) -> bool:
         """Whether a tensor that outlives the call still waits for the graph."""
         return bool(
@@ -233,7 +236,7 @@ class Call:
                     )
                     for number, view in made.items():
                         become(calls.values[number], view)
-        abandon((calls.values[number] for number in finished.uncomputed), _NO_CACHE)
+        abandon(self.list_uncomputed(), NO_CACHE)
         if self.restore is not None:
             self.restore()
         self._is_finished = True

@@ -46,7 +46,7 @@ class Request:
         target: Any = None,
         is_weighted: bool = True,
         reads_values: bool = True,
-        is_part: bool = False,
+        is_cache_read: bool = False,
     ) -> None:
         if type(kwargs.get(COUNT)) is int:
             devices = (
@@ -64,8 +64,8 @@ class Request:
         self.selections: dict[str, bool] = {}
         # If not, the graph has to hold for any values, without the Python.
         self.reads_values = reads_values
-        # Whether an eager parent makes it, and may read all that it leaves.
-        self._is_part = is_part
+        # By an eager parent.
+        self._is_cache_read = is_cache_read
         leaves: list[tuple[str, Tensor]] = []
         try:
             for name, part in (
@@ -132,7 +132,7 @@ class Request:
         fills one by default, which few who train ever read."""
         given = (*self.args, *self.kwargs.values())
         is_asked = self.kwargs.get("use_cache") or any(map(is_cache, given))
-        return bool(is_asked) or self._is_part or not torch.is_grad_enabled()
+        return bool(is_asked) or self._is_cache_read or not torch.is_grad_enabled()
 
     def run(self) -> Any:
         output = self.forward(*self.args, **self.kwargs)

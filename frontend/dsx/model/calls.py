@@ -9,6 +9,8 @@ import torch
 
 from dsx.capture import Call, EagerResult, Fit, Graph, Host, Request
 from dsx.capture.breaks.policy import Break
+from dsx.capture.ending import NO_CACHE
+from dsx.capture.evaluation import abandon
 from dsx.capture.joined_graph import JoinedGraph, Part
 from dsx.capture.modes import find_listener, without_own_modes
 from dsx.capture.monkeypatch import assigned
@@ -189,9 +191,12 @@ class ModuleCall:
 
     def _stand_in(self, call: Call) -> None:
         self._note_stand_in()
-        made = call.list_pending()
+        made, cached = call.list_pending(), call.list_uncomputed()
         with self._engine.scope.running_eagerly():
             call.run_eagerly()
+        # So that it shows whether a parent reads what the program would leave out.
+        if self._engine.parents.is_rehearsing:
+            abandon(cached, NO_CACHE)
         self._show_observer(made)
 
     def _note_part(self, fit: Fit) -> None:

@@ -79,8 +79,8 @@ def _call(engine: Engine, module: nn.Module, /, *args: Any, **kwargs: Any) -> An
         if lays_out:
             engine.begin_call((args, kwargs))
     args, kwargs = engine.precision.widen_inputs(gather_outputs((args, kwargs)))
-    is_part = bool(engine.parents.stack)
-    request = Request(module._call_impl, args, kwargs, is_part=is_part)
+    is_read = engine.parents.reads_caches
+    request = Request(module._call_impl, args, kwargs, is_cache_read=is_read)
     return ModuleCall(engine, engine.entries.get(module), request, lays_out).run()
 
 

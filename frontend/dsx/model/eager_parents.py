@@ -17,6 +17,7 @@ from dsx.capture.blocks import find_blocks
 from dsx.capture.breaks.policy import Break
 from dsx.capture.breaks.quarantine import Quarantine
 from dsx.capture.breaks.site import Slots
+from dsx.capture.ending import NO_CACHE
 from dsx.capture.flops import FlopCounter
 from dsx.capture.monkeypatch import assigned
 from dsx.capture.observer import Observer
@@ -63,6 +64,7 @@ class EagerParents:
         stack: those that are running, from the outermost.
         observer: while the terms of a loss are being looked for.
         is_weighing: the same, but also in a rehearsal.
+        reads_caches: whether they use a key/value cache that a child fills unasked.
         pipeliner: runs the programs of the modules that they call, if it is set.
     """
 
@@ -73,7 +75,7 @@ class EagerParents:
         self._precision, self._trained = precision, trained
         self.stack: list[Entry] = []
         self.observer: Observer | None = None
-        self.is_weighing = self.is_rehearsing = False
+        self.is_weighing = self.is_rehearsing = self.reads_caches = False
         # That which the ranks who share this one's batch have for the present call.
         self._seed: int | None = None
         self.pipeliner: Callable[[Prepared], Any] | None = None
@@ -261,5 +263,7 @@ class EagerParents:
             except Stop:  # A loop has been found to need its layers apart.
                 continue
             # The call itself will raise, if the fault is the script's.
-            except (Exception, Opaque):
-                return False
+            except (Exception, Opaque) as error:
+                if self.reads_caches or str(error) != NO_CACHE:
+                    return False
+                self.reads_caches = True

@@ -76,7 +76,7 @@ def _is_whole(entry: Entry) -> bool:
 
 class _Loop(ModuleCall):
     def __init__(self, engine: Engine, entry: Entry, frame: FrameType) -> None:
-        request = Request(lambda: None, (), _list_variables(frame), is_part=True)
+        request = Request(lambda: None, (), _list_variables(frame))
         super().__init__(engine, entry, request, lays_out=False)
         self._place: Place = frame.f_code, frame.f_lineno
 
