@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import dsx
 from eager import (
     assert_gradients_match,
+    backward_on_both,
     compile_beside_eager,
     forward_backward_on_both,
     get_rank,
@@ -249,3 +250,16 @@ def test_dropout_before_the_layers_is_drawn_alike_in_a_rehearsal():
         dsx.forward_backward(model, [draw(0)] * 6, classify)
     assert_overlapped(model, 6, 6)
     assert len(set(model.log)) > 6
+
+
+def test_a_memory_budget_holds_for_a_loop():
+    def count_saved(**options):
+        plain = Reading()
+        plain.layers.extend(build_mlp(seed) for seed in range(12))
+        model, oracle = compile_beside_eager(plain, **options)
+        tokens = torch.arange(8192).view(8, -1) % CLASSES
+        backward_on_both(model, oracle, lambda each, _: each(tokens).square().mean())
+        assert_gradients_match(model, oracle)
+        return dsx.explain(model).activation_bytes
+
+    assert count_saved(memory_budget="14MiB") < 8 << 20 < 14 << 20 < count_saved()

@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -191,3 +192,15 @@ def test_one_rank_reads_an_output_that_is_in_pieces():
                 output.logits.sum()
         del output
         torch.distributed.barrier()
+
+
+@on_ranks(2)
+def test_a_reader_whose_peer_does_not_answer_raises(tmp_path):
+    model, done = dsx.compile(build_mlp(), zero=3, timeout=3), tmp_path / "done"
+    model(draw(0)).sum().backward()
+    if get_rank() == 0:
+        with pytest.raises(dsx.Error, match="rank 1"):
+            model[0].weight.norm().item()
+        done.touch()
+    while not done.exists():
+        time.sleep(0.1)

@@ -115,6 +115,15 @@ class _Offer(NamedTuple):
         return self.flags & Flag.EVALUATES, self.wish, self.model, self.subject
 
 
+@dataclasses.dataclass
+class _Divergence:
+    """The modules in which ranks have needed different programs, and those inside them
+    that a peer has called by itself."""
+
+    modules: set[int] = dataclasses.field(default_factory=set)
+    inner: set[int] = dataclasses.field(default_factory=set)
+
+
 class Negotiator:
     """That of all models of a job.
 
@@ -124,10 +133,10 @@ class Negotiator:
 
     def __init__(self) -> None:
         self.epoch = 0
-        # By the model and whether it evaluates: modules in which ranks have needed
-        # different programs, and those inside them that a peer has called by itself.
-        self._divergent = collections.defaultdict[tuple[int, bool], set[int]](set)
-        self._inner = collections.defaultdict[tuple[int, bool], set[int]](set)
+        # By the model and whether it evaluates.
+        self._divergences = collections.defaultdict[tuple[int, bool], _Divergence](
+            _Divergence
+        )
         self._models = weakref.WeakValueDictionary[int, Any]()
         self._lock, self._process = threading.RLock(), os.getpid()
         self._forwards = 0
@@ -195,14 +204,13 @@ class Negotiator:
             ranks.kept_states.clear()
 
     def note_divergence(self, model: int, module: int, evaluates: bool) -> None:
-        self._divergent[model, evaluates].add(module)
+        self._divergences[model, evaluates].modules.add(module)
 
     def is_divergent(self, model: int, module: int, last: int, evaluates: bool) -> bool:
         """For a module and its last descendant. One that a peer has not run as a whole
         is not worth a compile."""
-        return module in self._divergent[model, evaluates] or any(
-            module < each <= last for each in self._inner[model, evaluates]
-        )
+        known = self._divergences[model, evaluates]
+        return module in known.modules or any(module < x <= last for x in known.inner)
 
     def start_epoch(self) -> None:
         self.epoch += 1
@@ -295,5 +303,5 @@ class Negotiator:
                 and (each.subject, each.signature) != (chosen.subject, chosen.signature)
             ):
                 self.note_divergence(chosen.model, chosen.subject, evaluates)
-                self._inner[chosen.model, evaluates].add(each.subject)
+                self._divergences[chosen.model, evaluates].inner.add(each.subject)
         return chosen

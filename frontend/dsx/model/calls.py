@@ -181,10 +181,9 @@ class ModuleCall:
     def _invoke(self, call: Call) -> Invocation | None:
         """None if there is no program for it."""
         try:
-            graph = self._admit(call)
-            return graph and self._engine.invoke(
-                graph, call.symbols, self._request.rows
-            )
+            if (graph := self._admit(call)) is None:
+                return None
+            return self._engine.invoke(graph, call.symbols, self._request.rows)
         except BaseException:
             call.abandon()
             raise

@@ -39,7 +39,7 @@ from dsx.state.precision import Precision
 from dsx.state.sharded import Gather, ShardedTensor
 
 
-def _drop(saved: Any) -> None:
+def _drop(saved: Any) -> Any:
     return None
 
 

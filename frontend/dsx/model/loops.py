@@ -135,10 +135,9 @@ class _Loop(ModuleCall):
                 self._check_terms(call := calls.pop())
                 invocation = self._invoke(call)
             entry.loops.add(self._place)
-            prepared = invocation and Prepared(invocation, call, None)
-            made = call.list_pending()
-            if prepared is None:
+            if invocation is None:
                 return self._stand_in(call)
+            prepared, made = Prepared(invocation, call, None), call.list_pending()
             if self._can_run(prepared):
                 self._run_program(prepared)
             else:
@@ -188,7 +187,7 @@ def _is_safe(
 def _find_layers(layers: Iterator[nn.Module], frame: FrameType) -> Iterator[nn.Module]:
     members = list(layers)
     engine = find_owner(members[0]) if members[1:] else None
-    entry = engine and engine.entries.find_list(members[0])
+    entry = engine.entries.find_list(members[0]) if engine else None
     if (
         engine is not None
         and entry is not None
@@ -212,4 +211,4 @@ def watch() -> None:
             return plain(layers)
         return _find_layers(plain(layers), sys._getframe(1))
 
-    nn.ModuleList.__iter__ = iterate  # type: ignore[assignment,method-assign]
+    nn.ModuleList.__iter__ = iterate  # type: ignore[method-assign]
