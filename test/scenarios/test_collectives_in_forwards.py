@@ -54,6 +54,12 @@ def move_around(model, z):
     return (z * (first + 2 * swapped) + everyones.mean(0)).square().mean()
 
 
+def gather_at_first(model, z):
+    parts = None if dist.get_rank() else [torch.empty_like(z) for _ in range(2)]
+    dist.gather(z.detach(), parts, dst=0)
+    return (z * sum(parts or [1])).square().mean()
+
+
 def overlap(model, z):
     total = z.detach().clone()
     dist.all_reduce(total, async_op=True).wait()
@@ -67,6 +73,7 @@ LOSSES = {
     "PyTorch's all-reduce": lambda m, z: differentiable.all_reduce(z).square().mean(),
     "a buffer": keep_a_center,
     "others": move_around,
+    "a gather": gather_at_first,
 }
 
 
@@ -114,8 +121,11 @@ def test_those_that_a_graph_cannot_hold_run_eagerly():
 
 @on_ranks(2)
 def test_a_rank_whose_forward_turns_eager_meets_one_whose_does_not():
-    def loss(model, z):
-        is_odd = get_rank() == 1 and z.shape[0] > 4
-        return gather_constants(model, z * z.detach().max().item() if is_odd else z)
+    for rows in (0, 4):
 
-    train(*compile_beside_eager(Communicating(loss), zero=3))
+        def loss(model, z, rows=rows):
+            is_odd = get_rank() == 1 and z.shape[0] > rows
+            scale = z.detach().max().item() if is_odd else 1
+            return gather_constants(model, z * scale)
+
+        train(*compile_beside_eager(Communicating(loss), zero=3))

@@ -36,6 +36,12 @@ def weigh_each(model, x, first):
     return x
 
 
+def zip_lists(model, x, first):
+    for layer, other in zip(model.layers[:2], model.layers[2:], strict=True):
+        x = x + other(layer(x))
+    return x
+
+
 def leave_early(model, x, first):
     for number, layer in enumerate(model.layers):
         x = x + layer(x)
@@ -68,6 +74,7 @@ class Reading(nn.Module):
         self.gates, self.norm = nn.Parameter(torch.rand(4)), nn.LayerNorm(WIDTH)
         self.head = nn.Linear(WIDTH, CLASSES, bias=False)
         self.head.weight = self.embedding.weight
+        self.register_buffer("center", torch.ones(()))
         self.loop, self.after, self.calls, self.log = loop, after, 0, []
 
     def forward(self, tokens):
@@ -101,7 +108,9 @@ def train(model, oracle, steps=4):
     train_on_both(model, oracle, compute_loss, steps)
 
 
-@pytest.mark.parametrize("loop", [add_each, weigh_each, leave_early, take_some])
+@pytest.mark.parametrize(
+    "loop", [add_each, weigh_each, zip_lists, leave_early, take_some]
+)
 def test_a_loop_is_one_graph(loop):
     model, oracle = compile_beside_eager(Reading(loop))
     train(model, oracle)
@@ -169,9 +178,48 @@ def step_pipelined(model, oracle, step, count):
         assert_gradients_match(model, oracle)
 
 
+class Penalizing(Reading):
+    """From its third step on, its layers add terms to its loss."""
+
+    def forward(self, tokens, labels):
+        x = self.embedding(tokens) * (tokens.sum().item() > 0)
+        penalty = torch.zeros(())
+        for layer in self.layers:
+            x = x + layer(x)
+            if self.calls == 2:
+                penalty += x.square().sum() / x.shape[0] / 100
+            if self.calls == 3 and x.sum() != 0:
+                penalty += x.abs().sum() / 1000
+        return classify(self.head(x), labels) + penalty
+
+
+@pytest.mark.parametrize("surprise", [2, 3])
+def test_terms_that_a_loop_adds_later_are_weighted(surprise):
+    model, oracle = compile_beside_eager(Penalizing())
+    tokens, labels = (torch.cat(x) for x in zip(draw(0), draw(3), strict=True))
+    for model.calls in (0, 1, surprise, surprise):
+        oracle.calls = model.calls
+        parts = zip(tokens.split([1, 5]), labels.split([1, 5]), strict=True)
+        dsx.forward_backward(model, [{"tokens": t, "labels": y} for t, y in parts])
+        oracle(tokens, labels).backward()
+        assert_gradients_match(model, oracle)
+
+
+def test_a_rehearsal_leaves_a_saved_buffer_usable():
+    def average(model, x, first):
+        model.center.lerp_(x.detach().abs().mean(), 0.5)
+        return add_each(model, x / model.center, first)
+
+    step_pipelined(*compile_beside_eager(Reading(average)), step=0, count=3)
+
+
 def assert_overlapped(model, some, count):
     line = f"{some} of the last {count} micro-batches have overlapped"
     assert line in (report := str(dsx.explain(model))), report
+
+
+def clip_output(module, args, output):
+    output.register_hook(lambda gradient: gradient.clamp(-1e-9, 1e-9))
 
 
 def edit_and_skip(model, x, first):
@@ -225,10 +273,23 @@ def test_a_rehearsal_that_does_not_hold_is_dropped():
             next(model.counter)
         return x
 
+    def average(model, x, first):
+        model.center.data.lerp_(x.detach().abs().mean(), 0.5)
+        return add_each(model, x / model.center, first)
+
+    def shrink(model, x, first):
+        model.gates.data.mul_(0.9)
+        return add_each(model, x * model.gates.sum(), first)
+
+    clipped = Reading(after=edit_and_skip)
+    clipped.embedding.register_forward_hook(clip_output)
     for plain, overlapped in (
         (Reading(depend_on_the_last), 2),
         (Reading(after=clip), 0),
-        (Reading(after=write), 6),
+        (Reading(after=write), 0),
+        (Reading(average, edit_and_skip), 0),
+        (clipped, 0),
+        (Reading(shrink), 0),
     ):
         with naming(overlapped):
             model, oracle = compile_beside_eager(plain, pp=2)

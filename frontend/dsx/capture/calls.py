@@ -71,7 +71,7 @@ class Recording(NamedTuple):
     on_start: Callable[[], None]
     # Gives the results of the step of an eager module.
     survey: Callable[[Step, list[Meta], Callable[[Expression], Any]], Inferred]
-    loss_only: bool
+    keeps_terms: bool
 
 
 class Transcript(NamedTuple):
@@ -354,7 +354,7 @@ class Calls:
             longer = unknown_lengths.infer_longer(
                 log, step, inferred, lambda metas: self._infer(step, metas, surplus=1)
             )
-            if self._recording.loss_only:
+            if self._recording.keeps_terms:
                 unknown_lengths.check_terms(step, inferred, longer)
             if not is_known:
                 self._classify(step, inferred)
@@ -399,6 +399,7 @@ class Calls:
         if (
             has_tensors
             or inferred.writes
+            or inferred.communicates
             or name in _CHECKS
             or step.kind is Kind.EAGER
             or name == "requires_grad="

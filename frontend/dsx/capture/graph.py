@@ -108,7 +108,9 @@ class Graph:
     @functools.cached_property
     def may_hold_terms(self) -> bool:
         """Whether a result may be a term of a loss, or a count that one divides by."""
-        log = self.call.log
+        log, count = self.call.log, self.count_arguments()
+        if self.call.replaced or any(index < count for index in self.inputs.assigned):
+            return True
         return any(
             len(log.values[number].meta.shape) < 2
             or not log.values[number].meta.dtype.is_floating_point

@@ -3,6 +3,7 @@ are."""
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +24,8 @@ from dsx.capture.log import (
     Meta,
     Source,
     Step,
+    Symbolic,
+    Use,
     Value,
     freeze,
     list_uses,
@@ -31,7 +34,7 @@ from dsx.capture.log import (
 )
 from dsx.capture.modes import Modes
 from dsx.capture.request import Request
-from dsx.capture.structure import list_leaves
+from dsx.capture.structure import list_leaves, map_leaves
 from dsx.capture.terms import Terms, find_terms
 from dsx.capture.tracked import Expression, Owner, track
 
@@ -67,6 +70,21 @@ def list_kept(log: Log) -> list[int]:
     return [*(n for n, value in enumerate(log.values) if _is_small(value)), *targets]
 
 
+def _set_lengths(log: Log, tensors: dict[int, Tensor]) -> None:
+    """Those of selections, in the place of made-up ones."""
+    for number, tensor in tensors.items():
+        if (value := log.values[number]).longer:
+            value.meta = value.first_meta = Meta.of(tensor)
+
+
+def _shift(expression: Expression, start: int) -> Expression:
+    if not isinstance(expression, tuple):
+        return expression
+    if expression[0] in ("size", "value"):
+        return expression[0], expression[1] + start, *expression[2:]
+    return expression[0], *(_shift(each, start) for each in expression[1:])
+
+
 class Observer(TorchFunctionMode):
     """It keeps a log only if the request is for a loss."""
 
@@ -93,9 +111,7 @@ class Observer(TorchFunctionMode):
         """From a call that began on stand-ins."""
         self._log = log
         self.uses_autograd = any(step.name in _AUTOGRAD for step in log.steps)
-        for number, tensor in tensors.items():
-            if (value := log.values[number]).longer:
-                value.meta = value.first_meta = Meta.of(tensor)
+        _set_lengths(log, tensors)
         if self._request.loss_only:
             self.held = [
                 t for n, t in tensors.items() if log.values[n].source is Source.HELD
@@ -106,6 +122,36 @@ class Observer(TorchFunctionMode):
                 for number in list_kept(log)
                 if number in tensors
             }
+
+    def absorb(self, log: Log, tensors: dict[int, Tensor]) -> None:
+        """The same for a child's call, whose steps follow those so far."""
+        _set_lengths(log, tensors)
+        own, start, numbers = self._log, len(self._log.steps), list[int]()
+        for number, value in enumerate(log.values):
+            if value.source is not Source.COMPUTED:
+                numbers.append(self._number(tensors[number]))
+                continue
+            numbers.append(len(own.values))
+            own.values.append(moved := copy.copy(value))
+            moved.root, moved.maker = numbers[value.root], start + value.maker
+        self._numbers.update({x: numbers[n] for n, x in tensors.items()})
+        self._kept |= {numbers[n]: tensors[n] for n in list_kept(log) if n in tensors}
+
+        def move(leaf: Any) -> Any:
+            if type(leaf) is Symbolic:
+                return Symbolic(_shift(leaf.expression, start))
+            return Use(numbers[leaf.number]) if type(leaf) is Use else leaf
+
+        for step in log.steps:
+            changes = {
+                name: map_leaves(move, getattr(step, name))
+                for name in ("args", "kwargs", "result")
+            }
+            for name in ("reads", "made", "writes"):
+                changes[name] = tuple(numbers[n] for n in getattr(step, name))
+            own.steps.append(step.copy(**changes))
+            self.uses_autograd |= step.name in _AUTOGRAD
+        own.sizes |= {start + at: sizes for at, sizes in log.sizes.items()}
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None

@@ -20,7 +20,7 @@ from dsx.capture.calls import Calls, Recording
 from dsx.capture.eager_modules import EagerModules
 from dsx.capture.ending import FAILED, Call, plan_ending
 from dsx.capture.evaluation import materialize, settle
-from dsx.capture.graph import Fit, build_graph
+from dsx.capture.graph import Fit, Graph, build_graph
 from dsx.capture.inference import Inference, outside_modes
 from dsx.capture.interception import Interceptor
 from dsx.capture.locations import locate
@@ -33,6 +33,7 @@ from dsx.capture.patches import install_patches, patch_modules
 from dsx.capture.reads import Reader
 from dsx.capture.request import Request
 from dsx.capture.signals import (
+    DeclinedError,
     NeedsMemoryError,
     Stop,
     UnfitError,
@@ -58,7 +59,7 @@ _active = threading.local()
 
 
 class Host(NamedTuple):
-    """What a session needs of those who run the graphs. All three give contexts."""
+    """What a session needs of those who run the graphs. A `Context` gives one."""
 
     # Around the Python, for as long as it runs on stand-ins.
     deferring: Context = contextlib.nullcontext
@@ -69,6 +70,10 @@ class Host(NamedTuple):
     eager: Context | None = None
     # Before that, it is shown a graph of the call so far, if one can be traced.
     note_beginning: Callable[[Fit], None] | None = None
+    # That of an eager parent, which is to see the ops of a call that turns eager.
+    observer: Observer | None = None
+    # Gives a reason, if the call is to run eagerly although it has that graph.
+    decline: Callable[[Graph], str | None] = lambda graph: None
 
 
 @dataclass
@@ -119,6 +124,7 @@ class Session:
         self._modes = Modes.current(device.type)
         self._is_inference = torch.is_inference_mode_enabled()
         paths = breaks.list_modules()
+        self._keeps_terms = request.loss_only or attempt.host.observer is not None
         # Undoing is needed only where a break is found, or an eager module misfits.
         # A graph of another mode may have breaks that this one has yet to find.
         may_break = paths or not fits or any(fit.graph.has_breaks for fit in fits)
@@ -137,7 +143,7 @@ class Session:
                 memory.inference,
                 self._start_recording,
                 self._modules.survey,
-                request.loss_only,
+                self._keeps_terms,
             ),
         )
         self._reader = Reader(self._calls, request, fullgraph)
@@ -146,7 +152,7 @@ class Session:
             self._modules,
             self._reader,
             self._watch,
-            request.loss_only,
+            self._keeps_terms,
             self._break,
         )
         self._is_running = True
@@ -315,6 +321,8 @@ class Session:
             static, remarks = self._attempt.breaks.static, self._reader.remarks
             fit = build_graph(finished, request.tensors, memory.shapes, static)
             fit.graph.remarks.extend(remarks)
+        if (why := self._attempt.host.decline(fit.graph)) is not None:
+            raise DeclinedError(why)
         return Call(
             fit,
             calls,
@@ -353,7 +361,11 @@ class Session:
                 found = breaks.widen(error.path, error.why)
             else:
                 is_whole = isinstance(error, WholeModelError)
-                cause = Break(reason, needs_memory=type(error) is NeedsMemoryError)
+                cause = Break(
+                    reason,
+                    is_lasting=type(error) is not DeclinedError,
+                    needs_memory=type(error) is NeedsMemoryError,
+                )
                 found = breaks.add("" if is_whole else find_path(error), cause)
             is_resumable &= not torch._C._are_functorch_transforms_active()
             obstacle = (
@@ -391,11 +403,12 @@ class Session:
         self._patches.close()
         self._deferred.close()
         self._show_beginning()
-        observer = Observer(
+        outer = self._attempt.host.observer
+        observer = outer or Observer(
             self._attempt.model, request, calls.owner, self._attempt.memory.inference
         )
         self._interceptor.turn_eager(observer)
-        kept = [*kept, *(list_kept(calls.log) if request.loss_only else ())]
+        kept = [*kept, *(list_kept(calls.log) if self._keeps_terms else ())]
         with (
             outside_modes(calls.device),
             torch._C._ForceDispatchKeyGuard(*self._interceptor.keys),
@@ -406,5 +419,5 @@ class Session:
             self._modules.find_assigned()
             real = materialize(calls, kept)
             self._modules.restore()
-            observer.take_over(calls.log, real)
+            (observer.absorb if outer else observer.take_over)(calls.log, real)
         calls.follower.release()

@@ -27,6 +27,14 @@ class WholeModelError(UntraceableError):
     """No eager module could hold it either, so all modules around it run eagerly."""
 
 
+class DeclinedError(WholeModelError):
+    """The graph is right, but may not run in this call."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(why)
+        attribute(self, "")
+
+
 class NeedsMemoryError(UntraceableError):
     """Code outside PyTorch reads a tensor, which it could not if that is sharded."""
 

@@ -154,7 +154,6 @@ class _Step:
         request = self._requests[len(started)]
         call = ModuleCall(engine, engine.entries.root, request, True, self._catch_up)
         result = self.waves.run(len(started)) if self.waves.is_on else call.prepare()
-        self.waves.note(result)
         started.append(MicroBatch(result, request))
 
     def _has_eager(self) -> bool:
@@ -217,7 +216,7 @@ class _Step:
         rest = self._requests[len(self._started) :]
         if self.waves.counts is not None:
             return self.waves.counts[len(self._started) :]
-        if torch.is_grad_enabled() and not self.waves.is_on:
+        if torch.is_grad_enabled():
             rehearsed = rehearse_counts(self._engine, rest)
             if rehearsed is not None:
                 return rehearsed
@@ -311,7 +310,7 @@ class _Step:
             keeps = engine.parameters is not None and engine.parameters.keeps_deferred
             if torch.is_grad_enabled():
                 seed = (batch.weight * self._ranks.data_count).to(loss)
-                shares = self.waves.shares_graph(number - 1, loss)
+                shares = bool(self.waves.list_shared(number - 1, loss))
                 with engine.scope.deferring(keeps and number < self._count):
                     loss.backward(seed, retain_graph=shares)
             del loss

@@ -9,13 +9,15 @@ import torch
 
 from dsx.capture import Call, EagerResult, Fit, Graph, Host, Request
 from dsx.capture.breaks.policy import Break
+from dsx.capture.breaks.quarantine import note_made
 from dsx.capture.ending import NO_CACHE
 from dsx.capture.evaluation import abandon
 from dsx.capture.joined_graph import JoinedGraph, Part
 from dsx.capture.modes import find_listener, without_own_modes
 from dsx.capture.monkeypatch import assigned
 from dsx.capture.observer import Observer
-from dsx.distributed.negotiation import is_in_autograd, situation
+from dsx.capture.signals import Stop
+from dsx.distributed.negotiation import Proposal, Wish, is_in_autograd, situation
 from dsx.errors import Error
 from dsx.execution.compiled_graph import CompiledGraph
 from dsx.execution.eager.status_sync import MisfitError
@@ -26,7 +28,7 @@ from dsx.model.entries import Entry
 from dsx.state.lazy import LazyTensor
 
 _DIVERGENT = Break("ranks have called different modules in it, at the same time")
-HOLDS_TERMS = (
+_HOLDS_TERMS = (
     "a result of it may be a term of the loss, or a count, which "
     "dsx.forward_backward must see in order to weigh it"
 )
@@ -99,7 +101,7 @@ class ModuleCall:
                     self._entry.cache.learn(error.misfits)
                     prepared.take_back(error)
                     continue
-                self._show_observer(made)
+                self._show_results(made)
             return output
         return prepared.output
 
@@ -129,22 +131,19 @@ class ModuleCall:
         if is_first_run and _is_checkpointed():
             self._entry.note_stand_in()
 
-    def _show_observer(self, made: Sequence[torch.Tensor]) -> None:
+    def _show_results(self, made: Sequence[torch.Tensor]) -> None:
+        note_made(made, self._request.tensors.values())
         if not self._is_root and (observer := self._engine.parents.observer):
             observer.note_call(list(self._request.tensors.values()), made)
 
     def _capture(self) -> Prepared | EagerResult | Break:
         engine, entry, request = self._engine, self._entry, self._request
-        ranks, was_apart = engine.ranks, situation.is_apart
+        was_apart = situation.is_apart
 
         @contextlib.contextmanager
         def turn_eager(cause: Break, observer: Observer) -> Iterator[None]:
-            if self._is_weighted:
-                entry.refuse(cause.reason, only_weighted=True)
-                raise Error(
-                    f"{cause.reason}. dsx cannot take back this call of "
-                    f"{entry.seat.describe()}; repeat the step, and it will run eagerly"
-                )
+            if self._is_weighted and engine.parents.is_rehearsing:
+                raise Stop
             self._before_eager()
             if self._lays_out and is_lazy(engine.model):
                 self._lay_out_parts()
@@ -157,22 +156,36 @@ class ModuleCall:
             entry.cache.tracer.remember(request, cause)
 
         note = self._note_part if engine.context is None else None
-        host = Host(ranks.sharing_errors, ranks.excused, turn_eager, note)
-        if engine.parents.is_rehearsing:
-            host = Host(eager=turn_eager, note_beginning=note)
+        host = self._make_host(turn_eager)._replace(note_beginning=note)
         with engine.running():
             found = entry.cache.tracer.call(request, self._list_graphs(), host)
             if isinstance(found, EagerResult | Break):
                 return found
             output, call = found
             del found
-            if self._is_weighted and call.graph.may_hold_terms:
-                del output
-                return self._refuse_terms(call)
             if (invocation := self._invoke(call)) is not None:
                 return Prepared(invocation, call, output)
         self._stand_in(call)
         return EagerResult(output, None)
+
+    def _make_host(self, turn_eager: Any) -> Host:
+        parents, ranks = self._engine.parents, self._engine.ranks
+        observer = parents.observer if self._is_weighted else None
+        host = Host(eager=turn_eager, observer=observer, decline=self._decline)
+        if parents.is_rehearsing:
+            return host
+        return host._replace(deferring=ranks.sharing_errors, recording=ranks.excused)
+
+    def _decline(self, graph: Graph) -> str | None:
+        if self._is_weighted and graph.may_hold_terms:
+            self._entry.refuse(_HOLDS_TERMS, only_weighted=True)
+            return _HOLDS_TERMS
+        # A peer that has no graph makes its collectives before it fixes the layout.
+        is_first = self._lays_out and not self._engine.parents.is_rehearsing
+        proposal = Proposal(Wish.CALL, "has captured a first call with collectives")
+        if is_first and graph.collectives and not self._engine.ranks.propose(proposal):
+            return "another rank makes the model's collectives eagerly"
+        return None
 
     def _list_graphs(self) -> list[Graph]:
         graphs = self._entry.cache.list_captured()
@@ -196,22 +209,11 @@ class ModuleCall:
         # So that it shows whether a parent reads what the program would leave out.
         if self._engine.parents.is_rehearsing:
             abandon(cached, NO_CACHE)
-        self._show_observer(made)
+        self._show_results(made)
 
     def _note_part(self, fit: Fit) -> None:
         path = "" if self._entry.is_loop else self._entry.seat.path
         self._engine.startup.note_part(Part(path, fit))
-
-    def _refuse_terms(self, call: Call) -> Break:
-        self._entry.refuse(HOLDS_TERMS, only_weighted=True)
-        if not call.can_be_taken_back:
-            call.abandon()
-            raise Error(
-                f"dsx cannot take back this call of {self._entry.seat.describe()}, and "
-                f"{HOLDS_TERMS}; repeat the step, and it will run eagerly"
-            )
-        call.take_back()
-        return Break(HOLDS_TERMS, is_lasting=False)
 
     def _count_micro_batches(self) -> int:
         return self._engine.last.micro_batches if self._request.loss_only else 1

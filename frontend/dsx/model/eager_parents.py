@@ -234,17 +234,20 @@ class EagerParents:
         return EagerResult(output, observer)
 
     @contextlib.contextmanager
-    def rehearsing(self, model: nn.Module, requests: list[Request]) -> Iterator[None]:
+    def rehearsing(
+        self, model: nn.Module, requests: list[Request]
+    ) -> Iterator[Quarantine]:
         """All that the block does is taken back, and nothing is saved for a backward.
         It is stopped, with `Opaque`, before what could not be taken back."""
         code, given = ([request.parts[i] for request in requests] for i in (0, 1))
+        quarantine = Quarantine(model, self._ranks.device)
         with (
             assigned(self, "is_rehearsing", True),
             assigned(self, "_seed", self._seed),
             torch.autograd.graph.saved_tensors_hooks(_drop, _drop),
-            Quarantine(model, self._ranks.device).entered(code, given),
+            quarantine.entered(code, given),
         ):
-            yield
+            yield quarantine
 
     def rehearse(
         self, model: nn.Module, entry: Entry, request: Request, cause: Break

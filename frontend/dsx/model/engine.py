@@ -58,7 +58,8 @@ class WavePlan:
     # The largest child that spans several stages, and the number of its parameters.
     child: Seat | None = None
     weight: int = 0
-    is_off: bool = False
+    # The steps for which there are to be none.
+    rest: int = 0
     # The micro-batches of the last step that have gone through it in waves.
     pipelined: int = 0
 

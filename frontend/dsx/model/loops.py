@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
-from dsx.capture import Call, Host, Request
+from dsx.capture import Request
 from dsx.capture.breaks.policy import Break
 from dsx.capture.modes import without_own_modes
 from dsx.capture.monkeypatch import assigned
@@ -31,7 +31,7 @@ from dsx.distributed.negotiation import situation
 from dsx.errors import Error
 from dsx.execution.context import eager_forward
 from dsx.execution.prepared import Prepared
-from dsx.model.calls import HOLDS_TERMS, ModuleCall
+from dsx.model.calls import ModuleCall
 from dsx.model.children import find_owner, stays_eager
 from dsx.model.engine import Engine
 from dsx.model.entries import Entry
@@ -88,43 +88,30 @@ class _Loop(ModuleCall):
         )
         return is_wide and self._find_refusal() is None
 
-    def _fail(self, reason: str, only_weighted: bool = False) -> None:
-        """It returns if the rest of the loop can run eagerly."""
-        self._entry.refuse(reason, only_weighted)
+    @contextlib.contextmanager
+    def _turn_eager(self, was_apart: bool, cause: Break, _: Observer) -> Iterator[None]:
+        """For the rest of the loop."""
+        self._entry.refuse(cause.reason, only_weighted=self._is_weighted)
         if self._engine.parents.is_rehearsing:
             raise Stop
-        if self._is_weighted:
-            raise Error(
-                f"{reason}. dsx cannot take back this loop over "
-                f"{self._entry.seat.describe()}; repeat the step, and its layers will "
-                "run by themselves"
-            )
-
-    def _make_host(self) -> Host:
-        engine, was_apart = self._engine, situation.is_apart
-
-        @contextlib.contextmanager
-        def turn_eager(cause: Break, observer: Observer) -> Iterator[None]:
-            self._fail(cause.reason)
-            with (
-                assigned(situation, "is_apart", was_apart),
-                assigned(engine.scope, "is_running", False),
-                eager_forward(),
-            ):
-                yield
-
-        if engine.parents.is_rehearsing:
-            return Host(eager=turn_eager)
-        return Host(recording=engine.ranks.excused, eager=turn_eager)
+        with (
+            assigned(situation, "is_apart", was_apart),
+            assigned(self._engine.scope, "is_running", False),
+            eager_forward(),
+        ):
+            yield
 
     @contextlib.contextmanager
     def enclosing(self) -> Iterator[None]:
         engine, entry = self._engine, self._entry
+        host = self._make_host(functools.partial(self._turn_eager, situation.is_apart))
+        # An error in the loop leaves it early, and is then the parent's to share.
+        host = host._replace(deferring=contextlib.nullcontext)
         with without_own_modes():
             with engine.running():
                 try:
                     with entry.cache.tracer.enclosing(
-                        self._request, self._list_graphs(), self._make_host()
+                        self._request, self._list_graphs(), host
                     ) as calls:
                         yield
                 except Error as error:
@@ -132,8 +119,7 @@ class _Loop(ModuleCall):
                     raise Stop if engine.parents.is_rehearsing else error from None
                 if not calls:
                     return
-                self._check_terms(call := calls.pop())
-                invocation = self._invoke(call)
+                invocation = self._invoke(call := calls.pop())
             entry.loops.add(self._place)
             if invocation is None:
                 return self._stand_in(call)
@@ -143,14 +129,7 @@ class _Loop(ModuleCall):
             else:
                 self._note_stand_in()
                 prepared.run_eagerly()
-            self._show_observer(made)
-
-    def _check_terms(self, call: Call) -> None:
-        if call.graph.may_hold_terms:
-            self._entry.refuse(HOLDS_TERMS, only_weighted=True)
-            if self._is_weighted:
-                call.abandon()
-                self._fail(HOLDS_TERMS, only_weighted=True)
+            self._show_results(made)
 
 
 def _iterate(
@@ -158,6 +137,9 @@ def _iterate(
 ) -> Generator[nn.Module, None, None]:
     """Python closes it as the loop is left early, and then drops what it raises."""
     is_left = False
+    # As for the second list of a `zip`.
+    if engine.scope.is_running:
+        return (yield from layers)
     try:
         with loop.enclosing():
             try:

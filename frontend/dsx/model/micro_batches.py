@@ -146,11 +146,12 @@ def rehearse_counts(
 ) -> list[Counts] | None:
     """The counts in the losses of micro-batches that are to run eagerly, from forwards
     that are then taken back. None if on some rank they could not be. `run` makes the
-    forward of a micro-batch in another way."""
+    forward of a micro-batch in another way, for which none may change a tensor in place
+    that was there before."""
     root, counts = engine.entries.root, list[Counts]()
     cause = Break("its counts are needed early", is_lasting=False)
     try:
-        with engine.parents.rehearsing(engine.model, list(requests)):
+        with engine.parents.rehearsing(engine.model, list(requests)) as quarantine:
             for number, request in enumerate(requests):
                 loss, observer = (
                     run(number) if run else engine.parents.run(root, request, cause)
@@ -158,6 +159,8 @@ def rehearse_counts(
                 assert observer is not None
                 terms = observer.find_terms(loss) if request.is_weighted else None
                 counts.append(Weighting(terms, observer).counts if terms else {})
+        if run and quarantine.written:
+            counts.clear()
     # The call itself will raise, on all ranks.
     except (Exception, Opaque, Stop):
         counts.clear()

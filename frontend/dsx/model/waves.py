@@ -17,15 +17,13 @@ from torch import Tensor
 
 from dsx.capture import EagerResult, Request
 from dsx.capture.breaks.policy import Break
-from dsx.capture.inertness import is_installed
 from dsx.capture.loss_weights import Counts
 from dsx.capture.modes import without_listeners
 from dsx.capture.monkeypatch import assigned
 from dsx.capture.signals import Stop
 from dsx.capture.watch import Opaque
 from dsx.distributed.negotiation import Proposal, Wish
-from dsx.errors import Error
-from dsx.execution.autograd_node import list_edges
+from dsx.execution.autograd_node import is_compiled_call, list_edges
 from dsx.execution.compiled_graph import CompiledGraph
 from dsx.execution.invocation import Invocation
 from dsx.execution.pipeline import MicroBatch, pass_gradients_on
@@ -36,6 +34,8 @@ from dsx.model.micro_batches import rehearse_counts
 # The micro-batches of a wave, for each rank of the pipeline. The bubble is then under a
 # third of the time, and the saved activations twice those of 1F1B's first stage.
 _DEPTH = 2
+# The steps until the next try, after a rehearsal has shown that they cannot be had.
+_REST = 100
 _CAUSE = Break("another micro-batch of the step cannot be captured", is_lasting=False)
 
 
@@ -89,12 +89,14 @@ def _list_nodes(tensors: Sequence[Tensor]) -> set[Any]:
     return {node for node, _ in edges if node and not hasattr(node, "variable")}
 
 
-def _is_users(node: Any) -> bool:
-    """Whether its backward may be other than linear."""
+def _is_linear(node: Any) -> bool:
+    """Whether two gradients in turn are sure to give what their sum would."""
+    if is_compiled_call(node):
+        steps = node.invocation.graph.captured.call.log.steps
+        # Hooks, custom functions and eager modules have that.
+        return all(step.extra is None for step in steps)
     function = getattr(node, "_forward_cls", None)
-    if function is None or function.__module__.startswith("dsx."):
-        return False
-    return not is_installed(function.backward.__code__.co_filename)
+    return function is None or function.__module__.startswith("dsx.")
 
 
 def _weigh(graph: CompiledGraph) -> int:
@@ -130,34 +132,29 @@ class Waves:
         plan.pipelined = 0
         pipeliner = self._run_program if self._ranks.pipeline_count > 1 else None
         with assigned(engine.parents, "pipeliner", pipeliner):
-            if plan.child and len(self._requests) and not engine.options.memory_budget:
+            plan.rest = max(plan.rest - 1, 0)
+            if plan.child and not (plan.rest or engine.options.memory_budget):
                 self._start()
             yield
 
     def _start(self) -> None:
         engine, plan = self._engine, self._engine.waves
         is_eager = any(map(engine.entries.root.cache.tracer.is_eager, self._requests))
-        own = torch.tensor([is_eager, plan.is_off, len(self._requests)], device="cpu")
-        eager, off, counts = self._ranks.gather(own, "the waves").T.tolist()
-        if any(off) or not any(eager) or min(counts) < max(2, *counts):
+        own = torch.tensor([is_eager, len(self._requests)], device="cpu")
+        eager, counts = self._ranks.gather(own, "the waves").T.tolist()
+        if not any(eager) or min(counts) < max(2, *counts):
             return
         self.is_on = True
         self.counts = rehearse_counts(engine, self._requests, self.run)
-        if len(self._requests) > self._length:
+        self.is_on = self.counts is not None
+        if len(self._requests) > self._length or not self.is_on:
             self._drop()
-        if any(self._ranks.exchange(plan.is_off, "the rehearsal of the waves")):
-            self.is_on = False
-            self._drop()
+        if not self.is_on:
+            plan.rest = _REST
 
     def _drop(self) -> None:
         self._ahead.clear()
         self._waves.clear()
-
-    def note(self, result: Prepared | EagerResult) -> None:
-        """A hook, or a backward within the forward, would miss what is postponed."""
-        observer = result.observer if isinstance(result, EagerResult) else None
-        if observer is not None and observer.uses_autograd:
-            self._engine.waves.is_off = True
 
     def run(self, number: int) -> EagerResult:
         """The Python of a micro-batch."""
@@ -171,12 +168,13 @@ class Waves:
             result = engine.parents.run(
                 engine.entries.root, self._requests[number], _CAUSE
             )
-        self.note(result)
-        if engine.waves.is_off and not engine.parents.is_rehearsing and self._ahead:
-            raise Error(
-                "the forward has set a hook on a tensor, or run a backward, which it "
-                "did not before. Call zero_grad() and repeat the step"
-            )
+        assert result.observer is not None
+        # A hook, or a backward within the forward, would miss what is postponed.
+        if engine.parents.is_rehearsing and (
+            result.observer.uses_autograd
+            or not all(map(_is_linear, self.list_shared(number, result.output)))
+        ):
+            raise Stop
         return result
 
     def _run_ahead(self, numbers: range) -> None:
@@ -216,7 +214,7 @@ class Waves:
         inputs = prepared.call.inputs
         if self._is_looking:
             prepared.call.abandon()
-            if not _weigh(graph) or any(map(_is_users, _list_nodes(inputs))):
+            if not _weigh(graph):
                 raise Stop
             raise _Reached(prepared.invocation, [x.detach().clone() for x in inputs])
         number, self._current = self._current, None
@@ -227,18 +225,17 @@ class Waves:
         numbers = self._ranks.gather(own, "whether a rehearsal has held")
         if ahead is None or own < 0 or (numbers != own).any():
             return prepared.run_program()
+        ahead.sources = inputs
         if not self._engine.parents.is_rehearsing:
             graph.note_run(is_compiled=True)
-            ahead.sources = inputs
             plan.pipelined += 1
         anchor = torch.empty(0, device=self._ranks.device, requires_grad=True)
         return prepared.finish(_Postponed.apply(ahead, anchor))
 
-    def shares_graph(self, number: int, loss: Tensor) -> bool:
-        """Whether the backward of the loss and that of the child's inputs meet."""
+    def list_shared(self, number: int, loss: Tensor) -> set[Any]:
+        """The nodes of autograd that the loss reaches, and later the child's inputs."""
         sources = self._ahead[number].sources if number in self._ahead else ()
-        behind = _list_nodes(sources)
-        return bool(behind) and not behind.isdisjoint(_list_nodes([loss]))
+        return (behind := _list_nodes(sources)) and behind & _list_nodes([loss])
 
     def finish(self, number: int, defers: bool) -> None:
         """After the backward of a micro-batch's loss. With `defers`, gradients are held

@@ -8,7 +8,7 @@ that it needs. If its peers have none, it reads what its own was computed from.
 import collections
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -141,6 +141,19 @@ class Holding:
         else:
             _edited.add(self)
             _fresh_edits[self] = None
+
+    def bookmark_edit(self) -> Callable[[], None]:
+        """The result takes back those that forwards make from now on."""
+        with without_listeners():
+            before = None if self.edited is None else self.edited.clone()
+        was_fresh = self in _fresh_edits
+
+        def go_back() -> None:
+            self.note_edit(before)
+            if not was_fresh:
+                _fresh_edits.pop(self, None)
+
+        return go_back
 
     def become_state(self, like: "Holding", keeper: Keeper | None = None) -> None:
         """Takes the memory and the history of `like`, which may be itself."""

@@ -8,11 +8,12 @@ import functools
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
 from dsx.capture.modes import DispatchMode
@@ -20,7 +21,7 @@ from dsx.capture.monkeypatch import assigned
 from dsx.capture.recorder import COLLECTIVES
 from dsx.capture.watch import Opaque, Place, Series, Watch, items_of
 from dsx.distributed.negotiation import situation
-from dsx.native.memory import find_storage
+from dsx.native.memory import find_storage, get_version
 
 
 def _list_tensors(value: Any) -> list[Tensor]:
@@ -37,15 +38,21 @@ class _Undo(DispatchMode):
         self.touched: set[int] = set()
         self.written: set[int] = set()
         self.steps: list[Callable[[], Any]] = []
-        self._made: set[int] = set()
+        self.made: set[int] = set()
 
     def keep(self, tensor: Tensor) -> None:
-        values = tensor.detach().clone()
+        # A forward's edit of a sharded tensor leaves its pieces alone.
+        if (holding := getattr(tensor, "holding", None)) is not None:
+            return self.steps.append(holding.bookmark_edit())
+        values, version = tensor.detach().clone(), get_version(tensor)
 
         def restore() -> None:
             if not tensor.equal(values):
                 self.written.add(find_storage(tensor))
                 tensor.data.copy_(values)
+            # An earlier forward may have saved it for its backward.
+            if not tensor.is_inference():
+                torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
         self.steps.append(restore)
 
@@ -56,7 +63,7 @@ class _Undo(DispatchMode):
         if getattr(func, "namespace", "") in COLLECTIVES:
             raise Opaque("communicates with other ranks")
         given = set(map(find_storage, _list_tensors((args, kwargs))))
-        self.touched |= given - self._made
+        self.touched |= given - self.made
         declared = func._schema.arguments if hasattr(func, "_schema") else []
         for position, argument in enumerate(declared):
             value = (
@@ -66,11 +73,11 @@ class _Undo(DispatchMode):
                 self.steps.append(functools.partial(value.set_state, value.get_state()))
             elif argument.alias_info is not None and argument.alias_info.is_write:
                 for tensor in _list_tensors(value):
-                    if find_storage(tensor) not in self._made:
+                    if find_storage(tensor) not in self.made:
                         self.written.add(find_storage(tensor))
                         self.keep(tensor)
         result = func(*args, **kwargs)
-        self._made |= set(map(find_storage, _list_tensors(result))) - given
+        self.made |= set(map(find_storage, _list_tensors(result))) - given
         return result
 
 
@@ -84,6 +91,13 @@ def _silence() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
+
+
+def note_made(tensors: Sequence[Tensor], given: Iterable[Tensor]) -> None:
+    """The results of a program, whose ops no quarantine sees."""
+    modes = [x for x in _get_current_dispatch_mode_stack() if type(x) is _Undo]
+    for mode in modes:
+        mode.made |= set(map(find_storage, tensors)) - set(map(find_storage, given))
 
 
 class Quarantine:
