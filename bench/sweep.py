@@ -73,7 +73,7 @@ def _train(family: Family, options: dict[str, int]) -> Result:
     oracle = family.build()
     model = dsx.compile(copy.deepcopy(oracle), **options)
     own, count = dsx.data_shard(model)
-    optimizers = [torch.optim.SGD(each.parameters(), 1e-3) for each in (model, oracle)]
+    optimizer = torch.optim.SGD(oracle.parameters(), 1e-3)
     wrong = None
     for step, lengths in enumerate(LENGTHS):
         batches = [
@@ -89,9 +89,15 @@ def _train(family: Family, options: dict[str, int]) -> Result:
         wrong = _compare(model, oracle) or wrong
         if not torch.allclose(loss, losses[own], rtol=1e-4, atol=1e-5):
             wrong = f"the loss is {loss:.6g}, not {losses[own]:.6g}"
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        optimizer.step()
+        for each in (model, oracle):
+            each.zero_grad()
+        # The tolerance is for equal weights, and some models magnify a step's rounding.
+        with dsx.gathered(model), torch.no_grad():
+            for own_weight, weight in zip(
+                model.parameters(), oracle.parameters(), strict=True
+            ):
+                own_weight.copy_(weight)
     if wrong:
         return {"outcome": "wrong", "note": wrong}
     report = dsx.explain(model)

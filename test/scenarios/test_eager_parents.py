@@ -313,3 +313,24 @@ def test_a_parent_reads_a_cache_that_it_has_not_asked_for():
     tokens = models.batch("llama", 2, 8)["input_ids"]
     backward_on_both(model, oracle, lambda each, _: each(tokens))
     assert_gradients_match(model, oracle)
+
+
+class Clipping(nn.Module):
+    """It clips a bias, whose bucket a compiled backward is yet to read."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.first, _, self.second = build_mlp(seed)
+
+    def forward(self, x):
+        x = self.second(self.first(x).tanh())
+        self.second.bias.data.clamp_(-9, 9)
+        return x
+
+
+@on_ranks(2)
+def test_an_edit_of_a_parameter_leaves_its_neighbours_backward_alone():
+    def build():
+        return nn.Sequential(Clipping(0), Clipping(1))
+
+    check_layouts(build, LAYOUTS[1:3], train)

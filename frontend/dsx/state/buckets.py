@@ -1,7 +1,8 @@
 """The flat storage that parameters move into."""
 
+import contextlib
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -408,6 +409,13 @@ class Bucket:
         """Notes that the weights were written."""
         self.stale = True
         self._writes += 1
+
+    @contextlib.contextmanager
+    def keeping_version(self) -> Iterator[None]:
+        """For a write that backwards are to see, as one through `.data`."""
+        writes = self._writes
+        yield
+        self.stale, self._writes = True, writes
 
     def get_version(self) -> int:
         """Changes when the weights do."""

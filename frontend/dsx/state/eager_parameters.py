@@ -225,9 +225,9 @@ class EagerParameter:
             whole.copy_(get_whole(parameter))
         ranks.merge(whole, self.name, WORLD)
         # Through `.data`: a backward that has saved it is to see this rank's edit.
-        overwrite(parameter.data, whole)
-        if member := find_member(parameter):
-            member.bucket.touch()
+        member = find_member(parameter)
+        with member.bucket.keeping_version() if member else contextlib.nullcontext():
+            overwrite(parameter.data, whole)
         self.is_edited = False
 
 
