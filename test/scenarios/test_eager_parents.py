@@ -316,16 +316,16 @@ def test_a_parent_reads_a_cache_that_it_has_not_asked_for():
 
 
 class Clipping(nn.Module):
-    """It clips a bias, whose bucket a compiled backward is yet to read."""
+    """It clips a parameter, whose bucket a compiled backward is yet to read."""
 
     def __init__(self, seed):
         super().__init__()
         self.first, _, self.second = build_mlp(seed)
+        self.second.scale = nn.Parameter(torch.ones(WIDTH))
 
     def forward(self, x):
-        x = self.second(self.first(x).tanh())
-        self.second.bias.data.clamp_(-9, 9)
-        return x
+        self.second.scale.data.clamp_(-0.5, 0.5)
+        return self.second(self.first(x).tanh()) * self.second.scale
 
 
 @on_ranks(2)
