@@ -316,16 +316,17 @@ def test_a_parent_reads_a_cache_that_it_has_not_asked_for():
 
 
 class Clipping(nn.Module):
-    """It clips a parameter, whose bucket a compiled backward is yet to read."""
+    """It clips weights of no effect, whose bucket a backward is yet to read."""
 
     def __init__(self, seed):
         super().__init__()
         self.first, _, self.second = build_mlp(seed)
-        self.second.scale = nn.Parameter(torch.ones(WIDTH))
 
     def forward(self, x):
-        self.second.scale.data.clamp_(-0.5, 0.5)
-        return self.second(self.first(x).tanh()) * self.second.scale
+        x = self.second(functional.pad(self.first(x).tanh()[:, 1:], (1, 0)))
+        limits = torch.tensor([0.01] + [9] * (WIDTH - 1))
+        self.second.weight.data.clamp_(max=limits)
+        return x
 
 
 @on_ranks(2)
