@@ -233,8 +233,9 @@ private:
     std::vector<int64_t> leaving(sendTimes.size());
     for (Operation *op : graph.forward)
       if (auto output = dyn_cast<OutputOp>(op); output && !ops.empty())
-        leaving[positions[op] + 1] += costs.getSendTime(output.getValue()) *
-                                      (graph.isTrained(output.getValue()) ? 2 : 1);
+        leaving[positions[op] + 1] +=
+            costs.getSendTime(output.getValue()) *
+            (graph.isTrained(output.getValue()) ? 2 : 1);
     for (size_t cut = 1; cut < ops.size(); ++cut)
       if (sendTimes[cut] == 0)
         sendTimes[cut] = leaving[cut];

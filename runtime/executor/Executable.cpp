@@ -226,7 +226,8 @@ private:
            room);
   }
 
-  Transfer findTransfer(const proto::Instruction &instruction, int index) const {
+  Transfer findTransfer(const proto::Instruction &instruction,
+                        int index) const {
     if (!plan.measuredViews[instruction.outputs(0)])
       return plan.transfers.at(index);
     return planTransfer(owner.program, instruction.collective(),

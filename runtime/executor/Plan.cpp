@@ -130,7 +130,8 @@ Transfer planTransfer(const proto::Program &program,
 
   const PlannedView &source = input ? *input : output;
   if (isExchange(kind)) {
-    if (!isContiguous(source) || !isContiguous(output) || overlap(source, output))
+    if (!isContiguous(source) || !isContiguous(output) ||
+        overlap(source, output))
       fail("the tensors of the ", label, " must be contiguous and apart");
     int64_t elements = std::max(source.elements, output.elements);
     return {kind, output.type, nullptr, nullptr, elements, label};

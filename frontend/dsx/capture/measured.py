@@ -6,16 +6,13 @@ The model's Python must not learn it. For other masks, see `selections`.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from dsx.capture.signals import NEEDS_LENGTH, Unshareable, UntraceableError
-
-if TYPE_CHECKING:
-    from dsx.capture.recorder import Node, Recorder
 
 aten = torch.ops.aten
 _PUTS = (aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
@@ -25,11 +22,23 @@ NOT_MEASURED: Any = object()
 _DEPTH = 4
 
 
+class Recorder(Protocol):
+    recording: Any
+    measure: Callable[[Any], Any]
+
+    def read(self, tensor: Tensor) -> Any: ...
+    def blank(self, shape: Any, strides: Any, dtype: Any, device: Any) -> Tensor: ...
+    def emit(self, op: str, args: Any, outputs: Any) -> Any: ...
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any, kwargs: Any
+    ) -> Any: ...
+
+
 def _is_mask(index: Any) -> bool:
     return isinstance(index, Tensor) and index.dtype == torch.bool
 
 
-def _identify(value: Any, makers: dict[int, Node], depth: int) -> Hashable:
+def _identify(value: Any, makers: dict[int, Any], depth: int) -> Hashable:
     """Equal for values that are computed alike."""
     if isinstance(value, list):
         return tuple(_identify(each, makers, depth) for each in value)
@@ -37,7 +46,7 @@ def _identify(value: Any, makers: dict[int, Node], depth: int) -> Hashable:
     if node is None:
         return value if hasattr(value, "shape") else repr(value)
     is_own = isinstance(node.op, str) or node.updates or len(node.results) > 1
-    if is_own or not depth or torch.Tag.nondeterministic_seeded in node.op.tags:  # type: ignore[union-attr]
+    if is_own or not depth or torch.Tag.nondeterministic_seeded in node.op.tags:
         return value
     return node.op, _identify(node.args, makers, depth - 1)
 
