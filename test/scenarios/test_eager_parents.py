@@ -335,3 +335,27 @@ def test_an_edit_of_a_parameter_leaves_its_neighbours_backward_alone():
         return nn.Sequential(Clipping(0), Clipping(1))
 
     check_layouts(build, LAYOUTS[1:3], train)
+
+
+class Rereading(nn.Linear):
+    def forward(self, x, reads):
+        x = super().forward(x)
+        return x[(x[:, 0] > -9).tolist()] if reads else x
+
+
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Rereading(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return self.inner(self.inner(x * x.max().item(), False), True)
+
+
+@on_ranks(1)
+def test_a_rehearsal_ends_if_a_child_breaks_at_its_second_call():
+    model, oracle = compile_beside_eager(Twice())
+    forward_backward_on_both(
+        model, oracle, lambda _: [(draw(0), None)], lambda _: 4, lambda y, _: y.mean()
+    )
+    assert_gradients_match(model, oracle)

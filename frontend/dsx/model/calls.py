@@ -16,7 +16,6 @@ from dsx.capture.joined_graph import JoinedGraph, Part
 from dsx.capture.modes import find_listener, without_own_modes
 from dsx.capture.monkeypatch import assigned
 from dsx.capture.observer import Observer
-from dsx.capture.signals import Stop
 from dsx.distributed.negotiation import Proposal, Wish, is_in_autograd, situation
 from dsx.errors import Error
 from dsx.execution.compiled_graph import CompiledGraph
@@ -143,7 +142,9 @@ class ModuleCall:
         @contextlib.contextmanager
         def turn_eager(cause: Break, observer: Observer) -> Iterator[None]:
             if self._is_weighted and engine.parents.is_rehearsing:
-                raise Stop
+                # That ends the rehearsal, which could not take back the rest.
+                entry.refuse(cause.reason, only_weighted=True)
+                raise Error(cause.reason)
             self._before_eager()
             if self._lays_out and is_lazy(engine.model):
                 self._lay_out_parts()
