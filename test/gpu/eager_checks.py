@@ -103,10 +103,23 @@ def check_autograd(device):
     assert_weights_match(model, oracle)
 
 
+def check_output_read_alone(device):
+    """The logits stay in pieces beside a loss."""
+    oracle, kept, batch = Decoder(), [], make_batch(2, 6, 0)
+    model = compile_on(device, oracle, tp=2)
+    for each in (model, oracle):
+        each.head.register_forward_hook(lambda _, args, logits: kept.append(logits))
+        compute_loss(each, batch)
+    if dist.get_rank() == 0:
+        torch.testing.assert_close(kept[0].cpu(), kept[1], rtol=1e-4, atol=1e-4)
+    dist.barrier()
+
+
 # The doubles have no process group, which `check_own_collective` needs.
 ON_DOUBLES = [
     check_eager_parent,
     check_waves,
     check_selections,
     check_autograd,
+    check_output_read_alone,
 ]
