@@ -6,6 +6,7 @@ import importlib
 import torch
 from torch import nn
 
+import models
 from eager import compile_beside_eager
 from launch import launch
 from splitting import naming
@@ -38,6 +39,18 @@ def check_layouts(build, layouts, check):
 def build_mlp(seed=0, outputs=WIDTH):
     torch.manual_seed(seed)
     return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, outputs))
+
+
+class Picky(nn.Module):
+    """A mixture of experts, whose head gets what `choose` leaves of its states."""
+
+    def __init__(self, choose):
+        super().__init__()
+        self.inner, self.choose = models.build("mixtral"), choose
+
+    def forward(self, input_ids):
+        hidden = self.inner.model(input_ids, use_cache=False).last_hidden_state
+        return self.inner.lm_head(self.choose(hidden)).square().mean()
 
 
 def draw(*seeds, rows=4):

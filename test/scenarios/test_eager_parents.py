@@ -23,7 +23,7 @@ from eager import (
     get_rank,
     train_on_both,
 )
-from ranked import WIDTH, build_mlp, check_layouts, draw, on_ranks
+from ranked import WIDTH, Picky, build_mlp, check_layouts, draw, on_ranks
 
 LAYOUTS = [{}, {"zero": 3}, {"tp": 2}, {"pp": 2}]
 
@@ -250,24 +250,14 @@ def test_a_sparse_embedding_keeps_its_sparse_gradient():
     check_layouts(build, LAYOUTS[:2], check)
 
 
-class Picky(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.inner = models.build("mixtral")
-
-    def forward(self, input_ids):
-        hidden = self.inner.model(input_ids, use_cache=False).last_hidden_state
-        chosen = hidden[: int(hidden.isfinite().all(-1).sum())]
-        return self.inner.lm_head(chosen).square().mean()
-
-
 @on_ranks(2)
 def test_sequences_and_experts_are_split_in_children_and_one_rank_reads_them():
     def draw_tokens(seed):
         return models.batch("mixtral", 2, 8, seed)["input_ids"]
 
     for options, sign in (({"sp": 2}, "sp"), ({"ep": 2, "zero": 3}, "ep")):
-        model, oracle = compile_beside_eager(Picky(), **options)
+        plain = Picky(lambda x: x[: int(x.isfinite().all(-1).sum())])
+        model, oracle = compile_beside_eager(plain, **options)
         backward_on_both(model, oracle, lambda m, rank: m(draw_tokens(rank)))
         assert_gradients_match(model, oracle)
         report = dsx.explain(model)

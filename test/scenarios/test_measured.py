@@ -16,7 +16,7 @@ from eager import (
     compile_beside_eager,
     forward_backward_on_both,
 )
-from ranked import WIDTH, build_mlp, check_layouts, on_ranks
+from ranked import WIDTH, Picky, build_mlp, check_layouts, on_ranks
 
 
 def put_back(model, z, y, bar):
@@ -164,16 +164,6 @@ def test_ranks_select_different_numbers_under_each_strategy():
         check_layouts(build_routed, [options], check)
 
 
-class Picky(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.inner = models.build("mixtral")
-
-    def forward(self, input_ids):
-        hidden = self.inner.model(input_ids, use_cache=False).last_hidden_state
-        return self.inner.lm_head(hidden[hidden[..., 0] > 0]).square().mean()
-
-
 @on_ranks(2)
 def test_a_selection_beside_split_sequences_and_experts():
     def check(model, oracle):
@@ -183,7 +173,10 @@ def test_a_selection_beside_split_sequences_and_experts():
         assert_gradients_match(model, oracle)
         assert dsx.explain(model).graph_breaks == 0
 
-    check_layouts(Picky, [{"sp": 2}, {"tp": 2}, {"ep": 2, "zero": 3}], check)
+    def build():
+        return Picky(lambda x: x[x[..., 0] > 0])
+
+    check_layouts(build, [{"sp": 2}, {"tp": 2}, {"ep": 2, "zero": 3}], check)
 
 
 def test_micro_batches_are_weighted_by_the_lengths_of_their_selections():

@@ -110,7 +110,6 @@ class Observer(TorchFunctionMode):
     def take_over(self, log: Log, tensors: dict[int, Tensor]) -> None:
         """From a call that began on stand-ins."""
         self._log = log
-        self.uses_autograd = any(step.name in _AUTOGRAD for step in log.steps)
         _set_lengths(log, tensors)
         if self._request.loss_only:
             self.held = [

@@ -16,10 +16,12 @@ from dsx.native.memory import without_collector
 
 
 @contextlib.contextmanager
-def _without_saving_hooks() -> Iterator[None]:
-    """Those of a checkpoint around the model would count the trace's tensors."""
+def without_saving_hooks(only: object = None) -> Iterator[None]:
+    """All hooks on saved tensors, or the innermost that pack with `only`."""
     autograd, popped = torch._C._autograd, []
     while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
+        if only not in (None, hooks[0]):
+            break
         popped.append(hooks)
         autograd._pop_saved_tensors_default_hooks()
     try:
@@ -38,7 +40,8 @@ def recording(recorder: Recorder) -> Iterator[None]:
         with (
             # A trace makes many objects that last, and would be searched often.
             without_collector(),
-            _without_saving_hooks(),
+            # Those of a checkpoint around the model would count the trace's tensors.
+            without_saving_hooks(),
             torch.inference_mode(False),
             torch.set_grad_enabled(grad),
             torch.autograd.set_multithreading_enabled(False),

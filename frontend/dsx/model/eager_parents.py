@@ -21,6 +21,7 @@ from dsx.capture.ending import NO_CACHE
 from dsx.capture.flops import FlopCounter
 from dsx.capture.monkeypatch import assigned
 from dsx.capture.observer import Observer
+from dsx.capture.settings import without_saving_hooks
 from dsx.capture.signals import Stop
 from dsx.capture.tracked import Owner
 from dsx.capture.watch import Opaque
@@ -43,18 +44,9 @@ def _drop(saved: Any) -> Any:
     return None
 
 
-@contextlib.contextmanager
-def saving_as_usual() -> Iterator[None]:
+def saving_as_usual() -> contextlib.AbstractContextManager[None]:
     """For a capture in a rehearsal, whose graph is to serve the call itself too."""
-    autograd, count = torch._C._autograd, 0
-    while (autograd._top_saved_tensors_default_hooks(True) or [None])[0] is _drop:
-        autograd._pop_saved_tensors_default_hooks()
-        count += 1
-    try:
-        yield
-    finally:
-        for _ in range(count):
-            autograd._push_saved_tensors_default_hooks(_drop, _drop)
+    return without_saving_hooks(only=_drop)
 
 
 class EagerParents:

@@ -158,12 +158,12 @@ class Waves:
 
     def run(self, number: int) -> EagerResult:
         """The Python of a micro-batch."""
-        engine, (wave, place) = self._engine, divmod(number, self._length)
+        engine, wave = self._engine, number // self._length
         if wave not in self._waves:
             if engine.parents.is_rehearsing:
                 self._drop()
             self._waves.add(wave)
-            self._run_ahead(range(number, number - place + self._length))
+            self._run_ahead(range(number, number + self._length))
         with assigned(self, "_current", number):
             result = engine.parents.run(
                 engine.entries.root, self._requests[number], _CAUSE
