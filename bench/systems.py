@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.functional import cross_entropy
 
+from workloads import IGNORED
+
 Step = Callable[[dict[str, torch.Tensor]], torch.Tensor]
 LEARNING_RATE = 3e-4
 MAX_NORM = 1.0
@@ -45,6 +47,25 @@ def start_dsx(model: nn.Module, compiled: bool, **options: Any) -> Step:
         model.parameters(), lr=LEARNING_RATE, max_grad_norm=MAX_NORM
     )
     return plain_loop(model, optimizer, clip=False)
+
+
+def _start_forward_backward(model: nn.Module, compiled: bool) -> Step:
+    """Each rank's loss is its own mean, as the peers' is."""
+    import dsx
+
+    dsx.compile(model, zero=3)
+    optimizer = dsx.optim.AdamW(
+        model.parameters(), lr=LEARNING_RATE, max_grad_norm=MAX_NORM
+    )
+
+    def step(batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        count = (batch["labels"][:, 1:] != IGNORED).sum() * dist.get_world_size()
+        loss = dsx.forward_backward(model, [batch | {"num_items_in_batch": count}])
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
 
 
 def _start_one_bit(model: nn.Module, compiled: bool) -> Step:
@@ -122,7 +143,7 @@ def _index_hidden(
     """Only the positions that have a target go through the head."""
     hidden = model.model(input_ids=input_ids).last_hidden_state[:, :-1]
     targets = labels[:, 1:]
-    chosen = (targets != -100) & is_usable(hidden)
+    chosen = (targets != IGNORED) & is_usable(hidden)
     loss = cross_entropy(model.lm_head(hidden[chosen]), targets[chosen])
     return SimpleNamespace(loss=loss)
 
@@ -130,7 +151,7 @@ def _index_hidden(
 def _index_logits(model: Any, input_ids: torch.Tensor, labels: torch.Tensor) -> Any:
     logits = model.lm_head(model.model(input_ids=input_ids).last_hidden_state)[:, :-1]
     targets = labels[:, 1:]
-    chosen = targets != -100
+    chosen = targets != IGNORED
     return SimpleNamespace(loss=cross_entropy(logits[chosen], targets[chosen]))
 
 
@@ -143,6 +164,7 @@ def _with_forward(
 
 SYSTEMS: dict[str, Callable[[nn.Module, bool], Step]] = {
     "dsx": partial(start_dsx, zero=3),
+    "dsx-forward-backward": _start_forward_backward,
     "dsx-gloo": partial(start_dsx, zero=3, transport="gloo"),
     "dsx-zero2": partial(start_dsx, zero=2),
     "dsx-bf16": partial(start_dsx, zero=3, precision="bf16"),

@@ -35,7 +35,11 @@ class Contest(NamedTuple):
     turns: int
 
 
+ZERO3_PEERS = ("fsdp2", "deepspeed")
 CONTESTS = {
+    "packed": Contest(("dsx",), ZERO3_PEERS, turns=9),
+    "window": Contest(("dsx",), ZERO3_PEERS, turns=9),
+    "padded": Contest(("dsx", "dsx-forward-backward"), ZERO3_PEERS, turns=13),
     "wide-tp": Contest(
         ("dsx-tp", "dsx-tp-gloo", "dsx-tp-mkl"),
         ("torch-tp", "torch-tp-vocabulary", "torch-tp-vocabulary-sequence"),

@@ -68,7 +68,7 @@ def measure_peak() -> int:
 
 def start_rank(
     job: dict[str, Any], rank: int, port: int
-) -> tuple[Callable[[int], tuple[float, float]], int]:
+) -> tuple[Callable[[int], tuple[float, float]], float]:
     """A function from a step's number to its loss and time, and a step's FLOPs."""
     with open(job["log"], "a") as log:
         os.dup2(log.fileno(), sys.stdout.fileno())
@@ -84,7 +84,10 @@ def start_rank(
     dist.init_process_group("gloo")
     workload = WORKLOADS[job["workload"]]
     model = workload.build()
-    flops = workload.count_matmul_flops(model, RANKS)
+    flops = statistics.mean(
+        workload.count_matmul_flops(model, workload.batch(model, number, rank), RANKS)
+        for number in range(16)
+    )
     step = (SYSTEMS | PIPELINES | SPLITS)[job["system"]](model, job["compiled"])
     shard = 0 if workload.shares_batch else rank
     if job["system"].startswith("dsx"):
@@ -104,6 +107,7 @@ def serve_rank(job: dict[str, Any], rank: int, port: int) -> None:
     asker = multiprocessing.connection.Client(job["address"])
     # The connection then closes only with the process, whose end it reports.
     os.dup(asker.fileno())
+    base = measure_peak()
     time_step, flops = start_rank(job, rank, port)
     floor = flops / measure_flops()
     while True:
@@ -114,6 +118,7 @@ def serve_rank(job: dict[str, Any], rank: int, port: int) -> None:
             "idle_cpu": time.process_time() - cpu,
             "idle_seconds": time.perf_counter() - start,
             "floor": floor,
+            "base_bytes": base,
         }
         answer["loss"], answer["seconds"] = time_step(number)
         asker.send(answer | {"peak_bytes": measure_peak()})
@@ -169,7 +174,7 @@ def run_job(job: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    for name in ("llama", "gpt2", "mixtral"):
+    for name in ("llama", "gpt2", "mistral", "mixtral"):
         importlib.import_module(f"transformers.models.{name}.modeling_{name}")
     print("ready", flush=True)
     for line in sys.stdin:

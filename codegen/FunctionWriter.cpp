@@ -280,6 +280,28 @@ private:
   }
 
   template <typename Op>
+  void describeStructure(Op op, proto::Attention &action) {
+    if (!op.hasSegments() && !op.hasWindow() && !op.getSoftcap())
+      return;
+    if (IntegerAttr left = op.getWindowLeftAttr())
+      action.set_window_left(left.getInt());
+    if (IntegerAttr right = op.getWindowRightAttr())
+      action.set_window_right(right.getInt());
+    if (FloatAttr cap = op.getSoftcapAttr())
+      action.set_softcap(cap.getValueAsDouble());
+    action.set_blind_averages(op.getBlindAverages());
+    ArrayRef<Size> query = shapeOf(op.getQuery());
+    Structure own{
+        llvm::to_vector(op.getMasking()),
+        {query[0], query[2], shapeOf(op.getKey())[2]},
+        {op.getCausalAttr(), op.getWindowLeftAttr(), op.getWindowRightAttr()}};
+    if (!llvm::is_contained(structures, own))
+      structures.push_back(own);
+    action.set_structure(
+        static_cast<int32_t>(llvm::find(structures, own) - structures.begin()));
+  }
+
+  template <typename Op>
     requires llvm::is_one_of<Op, AttentionOp, AttentionGradOp>::value
   void emit(Op op) {
     proto::Attention &action = *compute(op).mutable_attention();
@@ -287,6 +309,7 @@ private:
     action.set_scale(op.getScale().convertToDouble());
     action.set_causal(op.getCausal());
     action.set_some_keys(action.backward() && op.getRing());
+    describeStructure(op, action);
     if (ArrayAttr origin = op.getOriginAttr())
       for (SizeAttr size : origin.getAsRange<SizeAttr>())
         action.add_origin(parts.sizes.add(size.getValue()));
@@ -331,7 +354,12 @@ private:
         .set_measures(static_cast<int32_t>(op.getIndex()));
   }
 
+  /// Attention's segments, lengths and window.
+  using Structure =
+      std::tuple<SmallVector<Value>, Shape, std::array<Attribute, 3>>;
+
   FuncOp source;
+  std::vector<Structure> structures;
 };
 
 } // namespace

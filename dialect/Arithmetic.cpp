@@ -43,6 +43,10 @@ Arithmetic GroupedMatmulGradOp::getArithmetic() {
 template <typename Op>
 static Arithmetic attend(Op op, double forwards) {
   ArrayRef<Size> query = shapeOf(op.getQuery()), value = shapeOf(op.getValue());
+  if (SizeAttr seen = op.getTypicalKeysAttr())
+    return {forwards,
+            {product(query.drop_back()), seen.getValue(), query[3] + value[3]},
+            {Size::apply(Size::Kind::Min, seen.getValue(), value[2])}};
   return {forwards * (op.getCausal() ? 1 : 2),
           {product(query.drop_back()), value[2], query[3] + value[3]},
           {value[2]}};

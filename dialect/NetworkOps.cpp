@@ -27,6 +27,40 @@ LogicalResult verifyLookup(Operation *op, Value table, Value indices,
   return expectTensor(op, "rows", rows, shape, elementOf(table));
 }
 
+/// `scores` has the lengths that the segments must have.
+template <typename Op>
+LogicalResult verifyStructure(Op op, ArrayRef<Size> scores) {
+  if (op.getMasking().size() > 2)
+    return op.emitOpError(
+        "takes one mask, or the segments of queries and keys");
+  if (op.getMask() && (op.hasWindow() || op.getSoftcap()))
+    return op.emitOpError("cannot have a window or a softcap with a mask");
+  if (op.getBlindAverages() && (!op.hasSegments() || op.getRing()))
+    return op.emitOpError("can average only with segments, and in no ring");
+  if (op.getCausal() && op.getWindowRight())
+    return op.emitOpError("cannot be causal and have a window to the right");
+  for (IntegerAttr side : {op.getWindowLeftAttr(), op.getWindowRightAttr()})
+    if (side && side.getInt() < 0)
+      return op.emitOpError("cannot have a negative window");
+  if (FloatAttr cap = op.getSoftcapAttr(); cap && !(cap.getValueAsDouble() > 0))
+    return op.emitOpError("needs a softcap above 0");
+  if (!op.hasSegments())
+    return success();
+  for (auto [side, segments] : llvm::enumerate(op.getMasking())) {
+    if (failed(expectRank(op, "segments", segments, 4)))
+      return failure();
+    Size rows = shapeOf(segments)[0] == 1 ? 1 : scores[0];
+    Size columns = shapeOf(op.getMasking()[0])[3];
+    if (columns.getConstant().value_or(0) < 2)
+      return op.emitOpError("needs segments of at least two columns");
+    if (failed(expectTensor(op, "segments", segments,
+                            {rows, 1, scores[2 + side], columns},
+                            IntegerType::get(op.getContext(), 64))))
+      return failure();
+  }
+  return success();
+}
+
 /// What the forward and the backward of attention have in common.
 template <typename Op>
 LogicalResult verifyAttention(Op op) {
@@ -57,6 +91,8 @@ LogicalResult verifyAttention(Op op) {
   }
   if (ArrayAttr origin = op.getOriginAttr(); origin && origin.size() != 8)
     return op.emitOpError("needs an origin of eight sizes");
+  if (failed(verifyStructure(op, scores)))
+    return failure();
   if (Value mask = op.getMask()) {
     if (failed(expectRank(op, "a mask", mask, 4)))
       return failure();

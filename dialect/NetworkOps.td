@@ -31,10 +31,21 @@ def EmbeddingGradOp : Dsx_Op<"embedding_grad", [Pure]> {
 }
 
 defvar AttentionAttributes = (ins
-    F64Attr:$scale, UnitAttr:$causal, OptionalAttr<F64Attr>:$dropout,
-    OptionalAttr<Dsx_Index>:$stream, OptionalAttr<Dsx_Splits>:$spread,
-    UnitAttr:$ring,
+    F64Attr:$scale, UnitAttr:$causal, OptionalAttr<I64Attr>:$window_left,
+    OptionalAttr<I64Attr>:$window_right, OptionalAttr<F64Attr>:$softcap,
+    UnitAttr:$blind_averages, OptionalAttr<Dsx_SizeAttr>:$typical_keys,
+    OptionalAttr<F64Attr>:$dropout, OptionalAttr<Dsx_Index>:$stream,
+    OptionalAttr<Dsx_Splits>:$spread, UnitAttr:$ring,
     OptionalAttr<TypedArrayAttrBase<Dsx_SizeAttr, "sizes">>:$origin);
+
+defvar AttentionMethods = [{
+  /// Null unless it has a dense mask.
+  mlir::Value getMask() {
+    return getMasking().size() == 1 ? getMasking()[0] : nullptr;
+  }
+  bool hasSegments() { return getMasking().size() == 2; }
+  bool hasWindow() { return getWindowLeft() || getWindowRight(); }
+}];
 
 def AttentionOp : Dsx_Op<"attention", [Pure, CountsFlops]> {
   let summary = "Scaled dot-product attention";
@@ -42,39 +53,54 @@ def AttentionOp : Dsx_Op<"attention", [Pure, CountsFlops]> {
     `query` is `[b, h, q, d]`, `key` is `[b, g, k, d]` and `value` is
     `[b, g, k, e]`, where `g` divides `h`. The results are the output
     `[b, h, q, e]` and the log-sum-exp of the scores `[b, h, q]`, in at least
-    `f32`.
+    `f32`. A `softcap` c turns each score x into `c tanh(x / c)`. `dropout` draws
+    from `stream`, as `dsx.random` does.
 
-    With `causal`, query `i` sees keys `0` to `i`. `mask` has four dimensions
-    and broadcasts to `[b, h, q, k]`: `i1` says which keys a query sees, and
-    `f32` or the query's element type is added to the scores. Key padding is a
-    mask of shape `[b, 1, 1, k]`. A query that sees no key gives zeros.
-    `dropout` draws from `stream`, as `dsx.random` does.
+    A query sees the keys from `window_left` positions before its own to
+    `window_right` after it, or with `causal` to its own. A position is an index,
+    unless `masking` is two operands, the segments of the queries and of the keys.
+    Those are `i64[b, 1, q, c]` and `i64[b, 1, k, c]`, where `b` may be 1. Column
+    0 has the positions, and a query sees only keys that agree with it in all other
+    columns. Column 1 tells apart sequences that share a row. Further ones have
+    documents, or for key padding 1 for each query and each real key.
+
+    Or else `masking` is one dense mask, which allows no window or `softcap`. It has
+    four dimensions and broadcasts to `[b, h, q, k]`: `i1` says which keys a query
+    sees, and `f32` or the query's element type is added to the scores.
+
+    A query that sees no key is blind, and gives zeros. Its log-sum-exp is 0 under
+    a dense mask, and otherwise minus infinity. With `blind_averages` it weighs all
+    keys of its sequence alike, as it does if a mask adds the lowest float.
 
     With `spread`, the queries and the keys are a rank's pieces under those two
-    splits, and the queries still see all ranks' keys. The mask is whole, or in a
+    splits, and the queries still see all ranks' keys. `masking` is whole, or in a
     `ring` has the rank's queries. If the op is part of a larger one, `origin`
     tells dropout where: the first sequence, the first head, and for queries and
     then keys the first position, how many follow it, and the gap to the rest.
+    For estimates, `typical_keys` is twice the keys that a query sees on average.
   }];
   let arguments = !con((ins Dsx_Tensor:$query, Dsx_Tensor:$key,
-                            Dsx_Tensor:$value, Optional<Dsx_Tensor>:$mask),
+                            Dsx_Tensor:$value, Variadic<Dsx_Tensor>:$masking),
                        AttentionAttributes);
   let results = (outs Dsx_Tensor:$output, Dsx_Tensor:$lse);
+  let extraClassDeclaration = AttentionMethods;
 }
 
 def AttentionGradOp : Dsx_Op<"attention_grad", [Pure, CountsFlops]> {
   let summary = "The gradients of `dsx.attention`";
   let description = [{
     The attributes are those of the forward op. A fourth result, if there is
-    one, is the gradient of the mask. In a `ring` that is no longer `spread`, the
-    output and the log-sum-exp are those over more keys than the op has.
+    one, is the gradient of the mask. The output and the log-sum-exp may be those
+    over more keys than the op has, such as a sink or other ranks' keys. Under a
+    dense mask or none, a `ring` that is no longer `spread` says so.
   }];
   let arguments = !con((ins Dsx_Tensor:$grad, Dsx_Tensor:$output,
                             Dsx_Tensor:$lse, Dsx_Tensor:$query, Dsx_Tensor:$key,
-                            Dsx_Tensor:$value, Optional<Dsx_Tensor>:$mask),
+                            Dsx_Tensor:$value, Variadic<Dsx_Tensor>:$masking),
                        AttentionAttributes);
   let results = (outs Dsx_Tensor:$query_grad, Dsx_Tensor:$key_grad,
                       Dsx_Tensor:$value_grad, Optional<Dsx_Tensor>:$mask_grad);
+  let extraClassDeclaration = AttentionMethods;
 }
 
 def CrossEntropyOp : Dsx_Op<"cross_entropy", [Pure]> {

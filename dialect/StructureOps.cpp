@@ -50,7 +50,12 @@ LogicalResult verifyPort(Operation *op, const Ports &ports, bool joint) {
                      : success();
       })
       .Case([&](CotangentOp cotangent) {
-        return joint ? expectPort(op, ports.outputs, "output",
+        // Another function computes an output that is deferred.
+        std::string name =
+            "output" + std::to_string(cotangent.getIndex()) + "_compute";
+        bool isOwn =
+            joint && !op->getParentOfType<ModuleOp>().lookupSymbol(name);
+        return isOwn ? expectPort(op, ports.outputs, "output",
                                   cotangent.getIndex(), cotangent)
                      : success();
       })

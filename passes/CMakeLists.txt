@@ -10,9 +10,16 @@ dsx_compiler_library(dsx_passes
   analysis/Liveness.cpp
   analysis/MinCut.cpp
   simplify/InlineBlocks.cpp
+  simplify/MaskStructure.cpp
   simplify/RecognizeAttention.cpp
+  simplify/ReportAttention.cpp
   simplify/SetPrecision.cpp
   simplify/Simplify.cpp
+  simplify/WrittenAttention.cpp
+  tokens/ChunkLogits.cpp
+  tokens/DeferredLogits.cpp
+  tokens/PackTokens.cpp
+  tokens/TokenRegion.cpp
   sharding/Domino.cpp
   sharding/ExpertParallel.cpp
   sharding/MeshPartition.cpp

@@ -40,10 +40,46 @@ def Simplify : Dsx_Pass<"dsx-simplify"> {
 def RecognizeAttention : Dsx_Pass<"dsx-recognize-attention"> {
   let summary = "Finds the structure in attention's masks and heads";
   let description = [{
-    Needs simplified IR. A mask is taken apart into conditions that must all
-    hold. One that says `key index <= query index` becomes `causal`, ones that
-    always hold are dropped, and the rest keep their smallest shape. Keys and
-    values that were repeated for each head are passed grouped.
+    Needs simplified IR. Attention that is written out as two matmuls and a
+    softmax becomes one op, with its soft cap and its sinks, if its mask is all
+    structure. A mask is taken apart into conditions that must all hold.
+    Inequalities between positions become `causal` and a window, and equalities
+    and padding become segments. If any other condition is left, the mask stays
+    dense, which is reported. Keys and values that were repeated for each head are
+    passed grouped.
+
+    ```mlir
+    %mask = dsx.and %not_later, %same_document
+    dsx.attention %q, %k, %v, %mask    dsx.attention %q, %k, %v, %qs, %ks {causal}
+    ```
+  }];
+  let options = [
+    Option<"documentLength", "document-length", "int64_t", "0",
+           "The typical length of a document; 0 if each row is one">];
+}
+
+def ReportAttention : Dsx_Pass<"dsx-report-attention"> {
+  let summary = "Says where attention cannot use the fastest kernels";
+  let description = [{
+    Needs the final precision. It changes nothing but the module's remarks.
+  }];
+  let options = [Option<"gpu", "gpu", "bool", "false", "The target is a GPU">];
+}
+
+def PackTokens : Dsx_Pass<"dsx-pack-tokens"> {
+  let summary = "Runs the model on the tokens that are not padding";
+  let description = [{
+    Needs recognized attention. A token is dropped if it is padding to attention
+    and has no label. Each op that treats all tokens alike and apart then runs on
+    one row of the others, whose length is measured, provided that what it would
+    have given for a dropped token is zero, or is used by such ops alone. So
+    outputs, batch statistics and pooling keep the padding in. If attention has
+    to keep it, nothing changes.
+
+    ```mlir
+    %y = dsx.mul %x, %x : f32[s0, s1, 8]
+                         %y = dsx.mul %x, %x : f32[1, measured(0, s0*s1), 8]
+    ```
   }];
 }
 
@@ -251,6 +287,24 @@ def SplitPhases : Dsx_Pass<"dsx-split-phases"> {
     Option<"checkpoints", "checkpoints", "bool", "true",
            "Honour the model's own checkpointing">,
     Rates, Hints];
+}
+
+def ChunkLogits : Dsx_Pass<"dsx-chunk-logits"> {
+  let summary = "Runs the output layer and its loss on the labelled tokens, in chunks";
+  let description = [{
+    Needs joint functions, and acts on large vocabularies. The first chunk's
+    logits are saved, and the backward computes the others again. A chunk has so
+    many rows that small batches need just one, and the rest are empty.
+
+    Logits that are an output stay whole, unless they are to be deferred. For
+    output 1 the function then returns the operands of the output layer, after its
+    other outputs, and `@output1_compute` takes those, under the same indices.
+  }];
+  let options = [
+    Option<"defers", "defer", "bool", "false", "Defer logits that are an output">,
+    Option<"skips", "skip", "bool", "true", "Leave out tokens without a label">,
+    Option<"elements", "elements", "int64_t", "1 << 24",
+           "The logits that a chunk may have in any case">];
 }
 
 def Chunk : Dsx_Pass<"dsx-chunk"> {

@@ -52,15 +52,20 @@ void addLayoutPhases(std::vector<Phase> &phases,
   auto hints = llvm::to_vector(options.size_hints());
   addPhase(phases, "inline", createInlineBlocks());
   // Masks and repeated heads are matched in their simplified form, and leave
-  // dead ops behind.
-  addPhase(phases, "simplify", createSimplify(), createRecognizeAttention(),
-           createSimplify());
+  // dead ops behind. A pipeline's messages cannot have a measured size.
+  bool packs = options.pp() == 1 && !options.fixed_sizes();
+  addPhase(
+      phases, "simplify", createSimplify(),
+      createRecognizeAttention({.documentLength = options.document_length()}),
+      createSimplify(), packs ? createPackTokens() : nullptr,
+      packs ? createSimplify() : nullptr);
   // Before bucketing, which has to know the type that weights are read in.
   bool mixed = options.has_precision();
   addPhase(phases, "precision",
            mixed ? createSetPrecision({.precision = options.precision()})
                  : nullptr,
-           mixed ? createSimplify() : nullptr);
+           mixed ? createSimplify() : nullptr,
+           createReportAttention({.gpu = isOnGpu(options)}));
   // After the precision, so that 16-bit values travel. Sequences come before
   // tensors, which cut their pieces again, and attention is spread after both,
   // since it shares out the heads that tp has left.
@@ -129,28 +134,32 @@ std::vector<Phase> getPhases(const proto::Options &options,
   // Matmuls that change places leave a gather nothing to run under, so on a
   // GPU and under Domino they stay.
   auto sizes = llvm::to_vector(plan.sizes);
-  addPhase(phases, plannedPhase,
-           createSplitPhases(
-               {.level = plan.level,
-                .checkpoints = options.recompute() != "none",
-                .rates = formatRates(options.rates(),
-                                     int64_t{options.sp()} * options.tp()),
-                .hints = sizes}),
-           plan.chunkRows
-               ? createChunk({.rows = plan.chunkRows, .hints = sizes})
-               : nullptr,
-           createKeepGathered(),
-           isOnGpu(options) || mayOverlapTp(options) ? nullptr
-                                                     : createOrderProducts(),
-           createOrderCollectives(),
-           createSpecializeBackward({.all = !options.has_cotangents(),
-                                     .outputs = llvm::to_vector_of<int64_t>(
-                                         options.cotangents().indices())}),
-           createSplitWeightGrads(), createCollectGradients(),
-           createExpandUpdate(), createSimplify(),
-           createOffload({.optimizer = plan.offloadOptimizer,
-                          .parameters = plan.offloadParameters,
-                          .activations = plan.offloadActivations}));
+  // The logits are chunked right before the split, or what their backward
+  // computes again would be merged with the forward's.
+  addPhase(
+      phases, plannedPhase,
+      createChunkLogits({.defers = options.defer_logits() && options.pp() == 1,
+                         .skips = !options.fixed_sizes()}),
+      createSplitPhases(
+          {.level = plan.level,
+           .checkpoints = options.recompute() != "none",
+           .rates = formatRates(options.rates(),
+                                int64_t{options.sp()} * options.tp()),
+           .hints = sizes}),
+      plan.chunkRows ? createChunk({.rows = plan.chunkRows, .hints = sizes})
+                     : nullptr,
+      createKeepGathered(),
+      isOnGpu(options) || mayOverlapTp(options) ? nullptr
+                                                : createOrderProducts(),
+      createOrderCollectives(),
+      createSpecializeBackward({.all = !options.has_cotangents(),
+                                .outputs = llvm::to_vector_of<int64_t>(
+                                    options.cotangents().indices())}),
+      createSplitWeightGrads(), createCollectGradients(), createExpandUpdate(),
+      createSimplify(),
+      createOffload({.optimizer = plan.offloadOptimizer,
+                     .parameters = plan.offloadParameters,
+                     .activations = plan.offloadActivations}));
   // Overlap needs the final set of collectives, and each hop as one. Matmuls
   // change last, so that they are still there to put under collectives.
   bool averages = options.averaging() == "gradients" &&

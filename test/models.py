@@ -33,6 +33,17 @@ _MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": ("LlamaForCausalLM", _DECODER),
     "qwen3": ("Qwen3ForCausalLM", {**_DECODER, "head_dim": 8}),
     "gemma2": ("Gemma2ForCausalLM", {**_DECODER, "head_dim": 8, "sliding_window": 4}),
+    "mistral": ("MistralForCausalLM", {**_DECODER, "sliding_window": 4}),
+    "gemma3": (
+        "Gemma3ForCausalLM",
+        {**_DECODER, "head_dim": 8, "sliding_window": 4}
+        | {"layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "gpt_oss": (
+        "GptOssForCausalLM",
+        {**_DECODER, "head_dim": 8, "sliding_window": 4}
+        | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    ),
     "phi3": ("Phi3ForCausalLM", _DECODER),
     "bloom": (
         "BloomForCausalLM",

@@ -44,11 +44,13 @@ struct SequenceParallelPass : impl::SequenceParallelBase<SequenceParallelPass> {
     auto attentions = step.getOps<AttentionOp>();
     if (auto found = llvm::find_if(attentions, leavesRing);
         found != attentions.end())
-      addRemark(
-          module,
-          "causal attention may have more or fewer keys than queries, so it "
-          "runs as in Ulysses, not in a ring: " +
-              describe((*found).getLoc()));
+      addRemark(module,
+                Twine((*found).getBlindAverages()
+                          ? "attention lets padding average over all keys"
+                          : "causal attention may have more or fewer keys than "
+                            "queries") +
+                    ", so it runs as in Ulysses, not in a ring: " +
+                    describe((*found).getLoc()));
     partitionOverMesh(step, axis, plan);
     return success();
   }

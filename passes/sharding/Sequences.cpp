@@ -18,7 +18,8 @@ template <typename Op>
 OpSharding spreadAttention(Op op, MeshAxis axis, bool ring) {
   Size length = shapeOf(op.getQuery())[2], keyLength = shapeOf(op.getKey())[2];
   // A ring's causal blocks need queries and keys that are cut alike.
-  ring &= !op.getCausal() || length == keyLength;
+  // And no step of a ring knows whether a query is blind.
+  ring &= (!op.getCausal() || length == keyLength) && !op.getBlindAverages();
   TensorSharding queries{splitLength(axis, 2, length, ring)};
   TensorSharding keys{splitLength(axis, 2, keyLength, ring)};
   TensorSharding mask = ring && op.getMask() && shapeOf(op.getMask())[2] != 1
@@ -31,6 +32,8 @@ OpSharding spreadAttention(Op op, MeshAxis axis, bool ring) {
   sharding.ports.append(2, keys);
   if (op.getMask())
     sharding.ports.push_back(mask);
+  if (op.hasSegments())
+    sharding.ports.append({ring ? queries : TensorSharding(), {}});
   sharding.ports.append({queries, isGrad ? keys : queries});
   if (isGrad)
     sharding.ports.push_back(keys);

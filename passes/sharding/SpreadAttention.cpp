@@ -4,6 +4,7 @@
 #include "passes/Passes.h"
 #include "passes/analysis/Liveness.h"
 #include "passes/sharding/Pieces.h"
+#include "passes/simplify/MaskStructure.h"
 
 using namespace mlir;
 
@@ -26,7 +27,8 @@ struct RingStep {
 /// that block. Every rank has an early stretch and a late one. So in causal
 /// attention, all its queries see the early keys of a rank before it, and its
 /// late queries see all keys of a rank after it: half a block either way, with
-/// no mask.
+/// no mask. With segments or a window each step has the whole block, and the
+/// kernels skip what is masked.
 template <typename Op>
 class Ring {
 public:
@@ -34,7 +36,15 @@ public:
       : op(op), builder(op), queries(cast<SplitAttr>(op.getSpreadAttr()[0])),
         keys(cast<SplitAttr>(op.getSpreadAttr()[1])), place(keys.getOwnPlace()),
         wide(elementOf(op.getLse())), length(shapeOf(op.getQuery())[2]),
-        block(builder.concat({op.getKey(), op.getValue()}, 3)) {}
+        block(builder.concat({op.getKey(), op.getValue()}, 3)) {
+    if (op.hasSegments())
+      segments = op.getMasking();
+    else if (op.hasWindow())
+      segments = {cutPiece(builder,
+                           buildPlainSegments(builder, queries.getPeriod()),
+                           queries, place),
+                  buildPlainSegments(builder, keys.getPeriod())};
+  }
 
   /// A softmax that takes its keys in turns: the outputs so far are summed with
   /// weights relative to the largest log-sum-exp.
@@ -127,7 +137,7 @@ private:
         turn ? Size::apply(Kind::Mod, place + (ranks - turn), ranks) : place;
     if (turn)
       block = rotate(block, source);
-    if (!turn || !op.getCausal())
+    if (!turn || !op.getCausal() || !segments.empty())
       return {source, {0, length}, shapeOf(block)[2], op.getCausal()};
     // 1 if the keys come from a rank after this one, otherwise 0.
     Size after =
@@ -180,8 +190,8 @@ private:
     return grad;
   }
 
-  /// Kernels give a query without keys a log-sum-exp of 0, which must not
-  /// count.
+  /// Under a dense mask, a query without keys has a log-sum-exp of 0, which
+  /// must not count.
   Value seesAnyKey(const RingStep &step, Value mask) {
     Value any =
         builder.map<LtOp>(builder.integer(0), builder.integer(step.keys));
@@ -206,10 +216,16 @@ private:
     operands.append(takeApart(builder.slice(block, 2, 0, step.keys)));
     if (mask)
       operands.push_back(mask);
+    if (!segments.empty())
+      operands.append(
+          {segments[0], cutPiece(builder, segments[1], keys, step.source)});
     auto part = cast<Op>(cloneWith(builder, op, operands, shapes));
     part.removeSpreadAttr();
     part.setRing(std::is_same_v<Op, AttentionGradOp>);
     part.setCausal(step.causal);
+    if (SizeAttr seen = op.getTypicalKeysAttr())
+      part.setTypicalKeysAttr(SizeAttr::get(
+          op.getContext(), ceilDiv(seen.getValue(), keys.getRanks())));
     auto locate = [&](size_t entry, SplitAttr split, Size at, Size skipped) {
       SmallVector<Stretch> own = split.getStretches(at);
       shiftOrigin(part, entry,
@@ -230,6 +246,8 @@ private:
   Size length;
   /// The keys and the values at hand, side by side so that they travel as one.
   Value block;
+  /// Of the rank's queries and of all keys, if attention has a structure.
+  SmallVector<Value> segments;
 };
 
 /// The results of attention that is `spread` in a `ring`, built before it.
@@ -280,9 +298,10 @@ public:
       operands.push_back(trade(repeat(operand), keys, keyHeads));
     Value mask = op.getMask();
     bool maskHasHeads = mask && shapeOf(mask)[1] == shapeOf(op.getQuery())[1];
-    if (mask)
-      operands.push_back(maskHasHeads ? cutPiece(builder, mask, heads, place)
-                                      : mask);
+    if (maskHasHeads)
+      operands.push_back(cutPiece(builder, mask, heads, place));
+    else
+      llvm::append_range(operands, op.getMasking());
 
     auto local = cast<Op>(cloneWith(builder, op, operands, {}));
     local.removeSpreadAttr();

@@ -49,7 +49,7 @@ public:
   explicit FlashAttention(const Attention &attention)
       : Attention(attention), bias(makeBias(wide)) {}
 
-  void run() const { action.backward() ? runBackward() : runForward(); }
+  void run() const { isBackward() ? runBackward() : runForward(); }
 
 private:
   /// Cuts the work into as many parts as keep all threads busy. The flash
@@ -77,25 +77,22 @@ private:
 
   void runForward() const {
     for (const Part &part : cutParts()) {
-      auto [output, lse] = at::_scaled_dot_product_flash_attention_for_cpu(
-          part.read(query), part.read(key), part.read(value), 0,
-          action.causal(), getBias(part), action.scale());
-      part.of(task.getOutput(0)).copy_(output);
-      part.of(task.getOutput(1)).copy_(lse);
+      auto [result, logSum] = at::_scaled_dot_product_flash_attention_for_cpu(
+          part.read(query), part.read(key), part.read(value), 0, causal,
+          getBias(part), scale);
+      part.of(output).copy_(result);
+      part.of(lse).copy_(logSum);
     }
   }
 
   void runBackward() const {
     for (const Part &part : cutParts()) {
-      auto [queryGrad, keyGrad, valueGrad] =
-          at::_scaled_dot_product_flash_attention_for_cpu_backward(
-              part.read(task.getInput(0)), part.read(query), part.read(key),
-              part.read(value), part.read(task.getInput(1)),
-              part.of(task.getInput(2)), 0, action.causal(), getBias(part),
-              action.scale());
-      part.of(task.getOutput(0)).copy_(queryGrad);
-      part.of(task.getOutput(1)).copy_(keyGrad);
-      part.of(task.getOutput(2)).copy_(valueGrad);
+      auto grads = at::_scaled_dot_product_flash_attention_for_cpu_backward(
+          part.read(grad), part.read(query), part.read(key), part.read(value),
+          part.read(output), part.of(lse), 0, causal, getBias(part), scale);
+      part.of(queryGrad).copy_(get<0>(grads));
+      part.of(keyGrad).copy_(get<1>(grads));
+      part.of(valueGrad).copy_(get<2>(grads));
     }
   }
 
@@ -105,11 +102,11 @@ private:
 } // namespace
 
 void runHostAttention(const Attention &attention) {
-  if (attention.action.dropout() == 0 && !attention.wantsMaskGrad() &&
-      attention.value.size(3) == attention.query.size(3))
-    FlashAttention(attention).run();
-  else
-    runPlainAttention(attention);
+  if (attention.dropout > 0 || attention.maskGrad.defined() ||
+      !attention.isStandard())
+    return runPlainAttention(attention);
+  runWithEqualWidths(attention,
+                     [](const Attention &even) { FlashAttention(even).run(); });
 }
 
 } // namespace dsx

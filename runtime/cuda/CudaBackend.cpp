@@ -119,6 +119,10 @@ private:
     runDeviceAttention(attention);
   }
 
+  AttentionKernel planBands(std::shared_ptr<const BandedMask> mask) override {
+    return planDeviceBands(std::move(mask));
+  }
+
   void lendArena(int64_t bytes,
                  const std::function<void(std::byte *)> &body) override {
     Gpu::Scope scope(*gpu);

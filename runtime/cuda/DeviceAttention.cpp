@@ -1,4 +1,4 @@
-// Brings operands into the forms that libtorch's fused kernels memory. With
+// Brings operands into the forms that libtorch's fused kernels demand. With
 // dropout, the choice of kernel follows from the operands alone, not from
 // PyTorch's switches, so a backward makes the same one as its forward.
 
@@ -22,21 +22,12 @@
 namespace dsx {
 namespace {
 
-/// Rows must start at multiples of this many elements.
-constexpr int64_t kAlignment = 8;
 /// The memory-efficient kernels keep the lse of whole blocks of queries.
 constexpr int64_t kQueryBlock = 32;
-constexpr int64_t kFlashMostSequences = 65535;
 /// cuDNN compiles a kernel for each shape, so it gets only round lengths, of
 /// which there are few, and only long ones, where it gains most.
 constexpr int64_t kCudnnLengthStep = 128, kCudnnShortest = 512;
 constexpr int64_t kCudnnWidest = 128;
-
-at::Tensor padRows(const at::Tensor &tensor, int64_t multiple,
-                   double with = 0) {
-  int64_t lacking = (multiple - tensor.size(-1) % multiple) % multiple;
-  return lacking ? at::constant_pad_nd(tensor, {0, lacking}, with) : tensor;
-}
 
 at::Tensor withStrides(const at::Tensor &tensor, at::IntArrayRef strides) {
   bool fits = tensor.strides() == strides &&
@@ -62,6 +53,13 @@ at::Tensor alignRows(const at::Tensor &tensor) {
   return fits ? tensor : packHeads(tensor);
 }
 
+/// Flash's causal mask ends at the last key, and ours starts at the first.
+bool suitsDenseFlash(const Attention &attention) {
+  const at::Tensor &query = attention.query;
+  return suitsFlash(attention) && query.size(0) <= kFlashMostSequences &&
+         (!attention.causal || query.size(2) == attention.key.size(2));
+}
+
 /// What a forward kernel leaves for its backward.
 struct Saved {
   at::Tensor output;
@@ -73,78 +71,65 @@ struct Saved {
 class FusedAttention : Attention {
 public:
   explicit FusedAttention(const Attention &attention)
-      : Attention(attention), flash(suitsFlash()), queries(alignRows(query)),
-        keys(spreadHeads(key)), values(spreadHeads(value)), bias(alignBias()),
-        cudnn(suitsCudnn()) {}
+      : Attention(attention), flash(suitsDenseFlash(attention)),
+        queries(alignRows(query)), keys(spreadHeads(key)),
+        values(spreadHeads(value)), bias(alignBias()), cudnn(suitsCudnn()) {}
 
   void runForward() const {
     Saved saved = callForward();
-    task.getOutput(0).copy_(saved.output.narrow(3, 0, value.size(3)));
-    task.getOutput(1).copy_(saved.lse.narrow(2, 0, query.size(2)));
+    output.copy_(saved.output.narrow(3, 0, value.size(3)));
+    lse.copy_(saved.lse.narrow(2, 0, query.size(2)));
   }
 
   void runBackward() const {
     // Only a forward kernel can describe its dropout mask, so it runs again.
     Saved saved = readSaved();
-    if (action.dropout() > 0) {
+    if (dropout > 0) {
       Saved again = callForward();
       saved.seed = again.seed;
       saved.offset = again.offset;
     }
-    at::Tensor grad = layOutAsOutput(task.getInput(0));
+    at::Tensor rows = layOutAsOutput(grad);
     std::array<at::Tensor, 4> grads;
     if (cudnn)
       std::tie(grads[0], grads[1], grads[2]) =
           at::_scaled_dot_product_cudnn_attention_backward(
-              grad, queries, keys, values, saved.output, saved.lse.unsqueeze(3),
+              rows, queries, keys, values, saved.output, saved.lse.unsqueeze(3),
               saved.seed, saved.offset, {}, {}, {}, query.size(2), key.size(2),
-              0, action.causal(), action.scale());
+              0, causal, scale);
     else if (flash)
       std::tie(grads[0], grads[1], grads[2]) =
           at::_scaled_dot_product_flash_attention_backward(
-              grad, queries, keys, values, saved.output, saved.lse, {}, {},
-              query.size(2), key.size(2), action.dropout(), action.causal(),
-              saved.seed, saved.offset, action.scale());
+              rows, queries, keys, values, saved.output, saved.lse, {}, {},
+              query.size(2), key.size(2), dropout, causal, saved.seed,
+              saved.offset, scale);
     else
       std::tie(grads[0], grads[1], grads[2], grads[3]) =
           at::_scaled_dot_product_efficient_attention_backward(
-              grad, queries, keys, values, bias.value_or(at::Tensor()),
-              saved.output, saved.lse, saved.seed, saved.offset,
-              action.dropout(), {true, true, true, wantsMaskGrad()},
-              action.causal(), action.scale());
-    for (size_t index = 0; index < 3; ++index)
-      storeHeads(grads[index], task.getOutput(index));
-    if (wantsMaskGrad()) {
+              rows, queries, keys, values, bias.value_or(at::Tensor()),
+              saved.output, saved.lse, saved.seed, saved.offset, dropout,
+              {true, true, true, maskGrad.defined()}, causal, scale);
+    storeHeads(grads[0], queryGrad);
+    storeHeads(grads[1], keyGrad);
+    storeHeads(grads[2], valueGrad);
+    if (maskGrad.defined()) {
       // The kernel does not visit what causality hides.
-      at::Tensor seen = action.causal() ? grads[3].tril() : grads[3];
-      at::Tensor place = task.getOutput(3);
-      place.copy_(seen.to(wide).sum_to_size(place.sizes()));
+      at::Tensor seen = causal ? grads[3].tril() : grads[3];
+      maskGrad.copy_(seen.to(wide).sum_to_size(maskGrad.sizes()));
     }
   }
 
 private:
-  /// Flash's causal mask ends at the last key, and ours starts at the first.
-  bool suitsFlash() const {
-    // On some chips, its backward lacks the shared memory for the others.
-    int64_t width = query.size(3);
-    bool fits =
-        width <= 192 || (width > 224 && width <= 256 && action.dropout() == 0);
-    return query.element_size() == 2 && !mask.defined() &&
-           width == value.size(3) && fits &&
-           query.size(0) <= kFlashMostSequences &&
-           (!action.causal() || query.size(2) == key.size(2));
-  }
-
   /// It takes flash's place where eager PyTorch would choose it too, which
   /// knows the chips and versions that it is good on.
   bool suitsCudnn() const {
     for (int64_t length : {query.size(2), key.size(2)})
       if (length < kCudnnShortest || length % kCudnnLengthStep != 0)
         return false;
-    return flash && action.dropout() == 0 && query.size(3) <= kCudnnWidest &&
+    return flash && dropout == 0 && query.size(3) <= kCudnnWidest &&
            at::globalContext().userEnabledCuDNNSDP() &&
-           at::_fused_sdp_choice(queries, keys, values, std::nullopt, 0,
-                                 action.causal(), action.scale(),
+           at::_fused_sdp_choice(queries, keys, values, std::nullopt, 0, causal,
+                                 scale,
                                  /*enable_gqa=*/true) ==
                static_cast<int64_t>(at::SDPBackend::cudnn_attention);
   }
@@ -167,8 +152,8 @@ private:
         tensor.unsqueeze(2).expand({-1, -1, copies, -1, -1}).flatten(1, 2));
   }
 
-  void storeHeads(const at::Tensor &grad, const at::Tensor &place) const {
-    at::Tensor own = grad.narrow(3, 0, place.size(3));
+  static void storeHeads(const at::Tensor &heads, const at::Tensor &place) {
+    at::Tensor own = heads.narrow(3, 0, place.size(3));
     bool spread = own.size(1) != place.size(1);
     place.copy_(spread ? own.unflatten(1, {place.size(1), -1}).sum(2) : own);
   }
@@ -199,47 +184,41 @@ private:
   }
 
   Saved readSaved() const {
-    at::Tensor lse = task.getInput(2);
     // The kernels read the random state only if they drop.
     at::TensorOptions state =
         flash ? query.options().dtype(cudnn ? at::kLong : at::kUInt64)
               : at::dtype(at::kLong);
-    return {layOutAsOutput(task.getInput(1)),
+    return {layOutAsOutput(output),
             padRows(lse, flash ? 1 : kQueryBlock, -kHidden)
                 .clone(at::MemoryFormat::Contiguous),
             at::empty(flash ? Shape{2} : Shape{}, state), at::empty({}, state)};
   }
 
-  /// The kernels take no generator, so the default one is lent to them.
   Saved callForward() const {
-    if (action.dropout() == 0)
-      return callKernel();
-    at::Generator generator = at::globalContext().defaultGenerator(task.device);
-    at::Tensor before = generator.get_state();
-    auto restore = c10::make_scope_exit([&] { generator.set_state(before); });
-    generator.set_current_seed(getPartKey());
-    return callKernel();
+    Saved saved;
+    lendGenerator(*this, getPartKey(), [&] { saved = callKernel(); });
+    return saved;
   }
 
   Saved callKernel() const {
     if (cudnn) {
       auto results = at::_scaled_dot_product_cudnn_attention(
           queries, keys, values, std::nullopt, /*compute_log_sumexp=*/true, 0,
-          action.causal(), /*return_debug_mask=*/false, action.scale());
+          causal, /*return_debug_mask=*/false, scale);
       return {get<0>(results), get<1>(results).flatten(2), {}, {}};
     }
     if (flash) {
       auto results = at::_scaled_dot_product_flash_attention(
-          queries, keys, values, action.dropout(), action.causal(),
-          /*return_debug_mask=*/false, action.scale());
+          queries, keys, values, dropout, causal,
+          /*return_debug_mask=*/false, scale);
       return {get<0>(results), get<1>(results), get<6>(results),
               get<7>(results)};
     }
-    auto [output, lse, seed, offset] =
-        at::_scaled_dot_product_efficient_attention(
-            queries, keys, values, bias, /*compute_log_sumexp=*/true,
-            action.dropout(), action.causal(), action.scale());
-    return {output, lse, seed, offset};
+    auto [result, logSum, seed, offset] =
+        at::_scaled_dot_product_efficient_attention(queries, keys, values, bias,
+                                                    /*compute_log_sumexp=*/true,
+                                                    dropout, causal, scale);
+    return {result, logSum, seed, offset};
   }
 
   using Shape = std::vector<int64_t>;
@@ -255,14 +234,45 @@ private:
 
 } // namespace
 
+at::Tensor padRows(const at::Tensor &tensor, int64_t multiple, double with) {
+  int64_t lacking = (multiple - tensor.size(-1) % multiple) % multiple;
+  return lacking ? at::constant_pad_nd(tensor, {0, lacking}, with) : tensor;
+}
+
+bool suitsFlash(const Attention &attention) {
+  // On some chips, its backward lacks the shared memory for the others.
+  int64_t width = std::max(attention.key.size(3), attention.value.size(3));
+  bool fits =
+      width <= 192 || (width > 224 && width <= 256 && attention.dropout == 0);
+  return attention.query.element_size() == 2 && !attention.mask.defined() &&
+         attention.isStandard() && attention.dropout < 1 && fits;
+}
+
+void lendGenerator(const Attention &attention, uint64_t seed,
+                   const std::function<void()> &kernel) {
+  if (attention.dropout == 0)
+    return kernel();
+  at::Generator generator =
+      at::globalContext().defaultGenerator(attention.query.device());
+  at::Tensor before = generator.get_state();
+  auto restore = c10::make_scope_exit([&] { generator.set_state(before); });
+  generator.set_current_seed(seed);
+  kernel();
+}
+
 void runDeviceAttention(const Attention &attention) {
+  auto runFused = [](const Attention &each) {
+    FusedAttention fused(each);
+    each.isBackward() ? fused.runBackward() : fused.runForward();
+  };
   // The fused kernels also refuse to drop everything.
-  if (attention.wide == at::kDouble || attention.action.dropout() >= 1)
+  if (attention.wide == at::kDouble || attention.dropout >= 1 ||
+      !attention.isStandard())
     runPlainAttention(attention);
-  else if (attention.action.backward())
-    FusedAttention(attention).runBackward();
+  else if (suitsDenseFlash(attention))
+    runWithEqualWidths(attention, runFused);
   else
-    FusedAttention(attention).runForward();
+    runFused(attention);
 }
 
 } // namespace dsx

@@ -42,7 +42,8 @@ static bool hasFixedAction(const proto::Instruction &instruction,
     return !instruction.launch().random() &&
            std::ranges::none_of(instruction.launch().scalars(), isMeasured);
   case proto::Instruction::kAttention:
-    return instruction.attention().dropout() == 0;
+    return instruction.attention().dropout() == 0 &&
+           !instruction.attention().has_structure();
   case proto::Instruction::kDispatch:
     return instruction.dispatch().op().starts_with("aten::convolution") ||
            instruction.dispatch().op().starts_with("aten::_scaled_mm");

@@ -49,24 +49,23 @@ public:
       : Attention(attention), bias(makeBias(wide)) {}
 
   void run() {
-    if (wantsMaskGrad())
-      maskGrad = at::full(task.outputs[3].view->sizes, 0,
-                          at::device(task.device).dtype(wide));
+    if (maskGrad.defined())
+      maskSum = at::full(maskGrad.sizes(), 0, maskGrad.options().dtype(wide));
     for (int64_t sequence = 0; sequence < query.size(0); ++sequence) {
       keys = key[sequence].to(wide);
       values = value[sequence].to(wide);
       for (int64_t first = 0; first < query.size(2); first += kQueriesInBlock) {
         Block block{sequence, first,
                     std::min(kQueriesInBlock, query.size(2) - first)};
-        action.backward() ? runBackward(block) : runForward(block);
+        isBackward() ? runBackward(block) : runForward(block);
       }
-      if (!action.backward())
+      if (!isBackward())
         continue;
-      task.getOutput(1)[sequence].copy_(keyGrad.mul_(action.scale()));
-      task.getOutput(2)[sequence].copy_(valueGrad);
+      keyGrad[sequence].copy_(keySum.mul_(scale));
+      valueGrad[sequence].copy_(valueSum);
     }
-    if (wantsMaskGrad())
-      task.getOutput(3).copy_(maskGrad);
+    if (maskGrad.defined())
+      maskGrad.copy_(maskSum);
   }
 
 private:
@@ -76,30 +75,48 @@ private:
   }
 
   /// Writes a grouped result to its block of an output.
-  void store(const at::Tensor &grouped, size_t output, Block block) const {
-    at::Tensor place = block.of(task.getOutput(output));
+  static void store(const at::Tensor &grouped, const at::Tensor &result,
+                    Block block) {
+    at::Tensor place = block.of(result);
     place.copy_(grouped.view(place.sizes()));
   }
 
-  /// The grouped softmax of a block's scores. Sets `lse` if it is given.
-  at::Tensor computeWeights(Block block, at::Tensor *lse = nullptr) const {
-    at::Tensor scores = group(query, block).mul(action.scale()).bmm(keys.mT());
+  /// Sets `slope`, if it is given, to the derivative of the soft cap.
+  at::Tensor computeScores(Block block, at::Tensor *slope = nullptr) const {
+    double factor = softcap > 0 ? scale / softcap : scale;
+    at::Tensor scores = group(query, block).mul(factor).bmm(keys.mT());
+    if (softcap == 0)
+      return scores;
+    scores.tanh_();
+    if (slope)
+      *slope = scores.square().neg_().add_(1);
+    return scores.mul_(softcap);
+  }
+
+  /// The grouped softmax of a block's scores. Sets `logSum` if it is given.
+  at::Tensor computeWeights(at::Tensor scores, Block block,
+                            at::Tensor *logSum = nullptr) const {
+    if (isFlat) {
+      if (logSum)
+        *logSum = scores.select(-1, 0).clone().fill_(kHidden);
+      return scores.fill_(1 / static_cast<double>(key.size(2)));
+    }
     at::Tensor byHead = scores.view({query.size(1), block.count, -1});
-    if (action.causal())
+    if (causal)
       byHead.add_(
           at::full({block.count, key.size(2)}, kHidden, scores.options())
               .triu_(1 + block.first));
     if (bias)
       byHead.add_(block.of(*bias));
-    if (action.some_keys())
-      return scores.sub_(group(task.getInput(2).unsqueeze(3), block)).exp_();
+    if (someKeys)
+      return scores.sub_(group(lse.unsqueeze(3), block)).exp_();
     at::Tensor weights = scores.softmax(-1);
-    if (!bias && !lse)
+    if (!bias && !logSum)
       return weights;
     at::Tensor top = scores.amax(-1, /*keepdim=*/true);
     at::Tensor blind = top.eq(kHidden);
-    if (lse)
-      *lse = top.sub(weights.amax(-1, true).log_()).masked_fill_(blind, 0);
+    if (logSum)
+      *logSum = top.sub(weights.amax(-1, true).log_()).masked_fill_(blind, 0);
     if (!blind.is_cpu() || blind.any().item<bool>())
       weights.masked_fill_(blind, 0);
     return weights;
@@ -111,10 +128,9 @@ private:
     at::Tensor factors = at::empty(weights.sizes(), at::kFloat);
     auto *data = factors.data_ptr<float>();
     int64_t length = key.size(2);
-    double chance = action.dropout();
-    auto threshold = static_cast<uint32_t>(chance * 0xffffffffU);
-    auto kept = static_cast<float>(chance < 1 ? 1 / (1 - chance) : 0);
-    uint64_t base = mixBits(getDropoutKey() + firstSequence + block.sequence);
+    auto threshold = static_cast<uint32_t>(dropout * 0xffffffffU);
+    auto kept = static_cast<float>(dropout < 1 ? 1 / (1 - dropout) : 0);
+    uint64_t base = mixBits(dropoutKey + firstSequence + block.sequence);
     int64_t queries = block.count;
     int64_t run = std::clamp<int64_t>(keyPositions.run, 0, length);
     runInParallel(factors.numel() / length, 256, [&](int64_t row, int64_t end) {
@@ -127,51 +143,51 @@ private:
                          to - from, bits, threshold, kept);
       }
     });
-    return factors.to(task.device);
+    return factors.to(query.device());
   }
 
   void runForward(Block block) const {
-    at::Tensor lse;
-    at::Tensor weights = computeWeights(block, &lse);
-    if (action.dropout() > 0)
+    at::Tensor logSum;
+    at::Tensor weights = computeWeights(computeScores(block), block, &logSum);
+    if (dropout > 0)
       weights.mul_(drawDropout(weights, block));
-    store(weights.bmm(values), 0, block);
-    store(lse, 1, block);
+    store(weights.bmm(values), output, block);
+    store(logSum, lse, block);
   }
 
   void runBackward(Block block) {
-    at::Tensor grad = group(task.getInput(0), block);
-    at::Tensor weights = computeWeights(block);
-    at::Tensor weightGrad = grad.bmm(values.mT());
+    at::Tensor rows = group(grad, block), slope;
+    at::Tensor weights = computeWeights(computeScores(block, &slope), block);
+    at::Tensor weightGrad = rows.bmm(values.mT());
     at::Tensor dropped = weights;
-    if (action.dropout() > 0) {
+    if (dropout > 0) {
       at::Tensor factors = drawDropout(weights, block);
       weightGrad.mul_(factors);
       dropped = factors.to(wide).mul_(weights);
     }
     at::Tensor scoreGrad =
-        action.some_keys()
-            ? weightGrad
-                  .sub_(grad.mul(group(task.getInput(1), block)).sum(-1, true))
-                  .mul_(weights)
-            : at::_softmax_backward_data(weightGrad, weights, -1, wide);
-    store(scoreGrad.bmm(keys).mul_(action.scale()), 0, block);
+        someKeys ? weightGrad.sub_(rows.mul(group(output, block)).sum(-1, true))
+                       .mul_(weights)
+                 : at::_softmax_backward_data(weightGrad, weights, -1, wide);
+    if (slope.defined())
+      scoreGrad.mul_(slope);
+    store(scoreGrad.bmm(keys).mul_(scale), queryGrad, block);
     auto addTo = [&](at::Tensor &sum, const at::Tensor &term) {
       sum = block.first == 0 ? term : sum.add_(term);
     };
-    addTo(keyGrad, scoreGrad.mT().bmm(group(query, block)));
-    addTo(valueGrad, dropped.mT().bmm(grad));
-    if (wantsMaskGrad()) {
-      at::Tensor part = block.of(maskGrad);
+    addTo(keySum, scoreGrad.mT().bmm(group(query, block)));
+    addTo(valueSum, dropped.mT().bmm(rows));
+    if (maskGrad.defined()) {
+      at::Tensor part = block.of(maskSum);
       part.add_(scoreGrad.view({query.size(1), block.count, -1})
                     .sum_to_size(part.sizes()));
     }
   }
 
   std::optional<at::Tensor> bias;
-  at::Tensor maskGrad;
+  at::Tensor maskSum;
   /// Those of the sequence at hand.
-  at::Tensor keys, values, keyGrad, valueGrad;
+  at::Tensor keys, values, keySum, valueSum;
 };
 
 } // namespace

@@ -9,8 +9,24 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/util/ScopeExit.h>
+
+#include <map>
 
 namespace dsx {
+
+namespace {
+
+struct Structure {
+  std::shared_ptr<const BandedMask> mask;
+  AttentionKernel attendToBands;
+};
+
+/// By Attention.structure, those of the function that this thread runs. So the
+/// host reads segments once, however many layers use them.
+thread_local std::map<int, Structure> structures;
+
+} // namespace
 
 /// libtorch's own message ends in a C++ stack trace.
 template <typename Body>
@@ -22,24 +38,59 @@ static void withoutBacktrace(const Body &body) {
   }
 }
 
+AttentionKernel
+TorchBackend::planBands(std::shared_ptr<const BandedMask> mask) {
+  return [this, mask = std::move(mask)](const Attention &attention) {
+    runInTiles(attention, *mask, mask->bands,
+               [this](const Attention &tile) { attend(tile); });
+  };
+}
+
+void TorchBackend::runAttention(const TensorTask &task) {
+  Attention attention(task);
+  const proto::Attention &action = task.instruction.attention();
+  if (attention.isEmpty()) {
+    for (size_t index = 0; index < task.outputs.size(); ++index)
+      task.getOutput(index).zero_();
+    return;
+  }
+  if (!action.has_structure())
+    return attend(attention);
+  auto &[mask, attendToBands] = structures[action.structure()];
+  if (!mask) {
+    mask = std::make_shared<BandedMask>(attention.findBands());
+    attendToBands = planBands(mask);
+  }
+  clearResults(attention, *mask);
+  attendToBands(attention);
+  if (!attention.blindAverages)
+    return;
+  attention.isFlat = true;
+  for (const Band &band : mask->blind)
+    if (band.keys.size() > 0)
+      runInTiles(attention, *mask, {&band, 1}, runPlainAttention);
+}
+
 TensorAction
 TorchBackend::prepareOnTensors(const proto::Instruction &instruction) {
   switch (instruction.action_case()) {
   case proto::Instruction::kCopy:
     return runCopy;
   case proto::Instruction::kMatmul:
-    return [this](const TensorTask &task) { multiply(readMatmul(task)); };
+    return [this](const TensorTask &task) {
+      Matmul matmul = readMatmul(task);
+      // An empty chunk of a batch must not cost a pass over the weights.
+      bool addsNothing =
+          matmul.lhs.numel() == 0 && matmul.addend.is_same(matmul.output);
+      if (matmul.output.numel() > 0 && !addsNothing)
+        multiply(std::move(matmul));
+    };
   case proto::Instruction::kEmbedding:
     return runEmbedding;
   case proto::Instruction::kEmbeddingGrad:
     return runEmbeddingGrad;
   case proto::Instruction::kAttention:
-    return [this](const TensorTask &task) {
-      if (Attention attention(task); !attention.isEmpty())
-        return attend(attention);
-      for (size_t index = 0; index < task.outputs.size(); ++index)
-        task.getOutput(index).zero_();
-    };
+    return [this](const TensorTask &task) { runAttention(task); };
   case proto::Instruction::kExperts:
     return [this](const TensorTask &task) {
       runExperts(task, [this](Matmul matmul) { multiply(std::move(matmul)); });
@@ -91,6 +142,9 @@ void TorchBackend::enter(int64_t bytes,
   c10::AutoGradMode noGrad(false);
   c10::impl::ExcludeDispatchKeyGuard noAutocast(c10::autocast_dispatch_keyset);
   c10::DeviceGuard onDevice(device);
+  // A function may call back, and so run another.
+  auto outer = std::exchange(structures, {});
+  auto restore = c10::make_scope_exit([&] { structures = std::move(outer); });
   lendArena(bytes, body);
 }
 

@@ -22,12 +22,16 @@ protected:
 
   virtual Action prepareLaunch(const proto::Launch &launch) = 0;
   virtual void multiply(Matmul matmul) = 0;
-  /// No operand is empty.
+  /// An AttentionKernel. No operand is empty.
   virtual void attend(const Attention &attention) = 0;
+  /// The result computes the bands of `mask`, for any attention of a function's
+  /// run that has this structure. It adds to the gradients of keys and values.
+  virtual AttentionKernel planBands(std::shared_ptr<const BandedMask> mask);
   virtual void lendArena(int64_t bytes,
                          const std::function<void(std::byte *)> &body) = 0;
 
 private:
+  void runAttention(const TensorTask &task);
   TensorAction prepareOnTensors(const proto::Instruction &instruction);
 
   c10::Device device;

@@ -99,7 +99,7 @@ private:
     auto getView = [&](int index) -> const proto::View & {
       return function.views(instruction.inputs(query + index));
     };
-    if (instruction.inputs_size() > query + 3)
+    if (instruction.inputs_size() == query + 4)
       grow(bytes, countWidened(getView(3)));
     auto getSize = [&](int index, int dim) {
       if (getView(index).sizes_size() != 4)
@@ -107,7 +107,7 @@ private:
       return sizes[getView(index).sizes(dim)];
     };
     bool isPlain = attention.dropout() > 0 || instruction.outputs_size() == 4 ||
-                   getSize(0, 3) != getSize(2, 3);
+                   attention.softcap() > 0;
     if (isPlain)
       grow(bytes,
            multiplySizes(multiplySizes(getSize(0, 1), getSize(1, 2)),

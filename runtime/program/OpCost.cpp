@@ -41,11 +41,16 @@ SizedProgram::SizedProgram(const proto::Program &program,
                            std::span<const int64_t> symbols)
     : program(program), sizes(evaluateSizes(program, symbols)) {
   std::vector<int64_t> measured(program.measured());
-  for (const proto::Size &size : program.sizes())
-    if (size.kind() == proto::Size::MEASURED)
-      measured[size.lhs()] = sizes[size.rhs()];
-  if (!measured.empty())
+  // One's typical value may depend on an earlier one's.
+  for (bool changed = !measured.empty(); std::exchange(changed, false);) {
+    for (const proto::Size &size : program.sizes())
+      if (size.kind() == proto::Size::MEASURED && measured[size.lhs()] == 0 &&
+          sizes[size.rhs()] != 0) {
+        measured[size.lhs()] = sizes[size.rhs()];
+        changed = true;
+      }
     sizes = evaluateSizes(program, symbols, 0, measured);
+  }
 }
 
 int64_t SizedProgram::countElements(const proto::View &view) const {

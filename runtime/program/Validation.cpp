@@ -260,10 +260,18 @@ private:
     double dropout = instruction.attention().dropout();
     if (!(dropout >= 0 && dropout <= 1))
       fail("dropout ", dropout, " is not a probability");
-    if (!instruction.attention().backward())
-      return checkOperands(instruction, 3, 4, 2, 2);
+    const proto::Attention &action = instruction.attention();
+    int masking = instruction.inputs_size() - (action.backward() ? 6 : 3);
+    if (action.window_left() < 0 || action.window_right() < 0 ||
+        !(action.softcap() >= 0))
+      fail("attention's window or soft cap is negative");
+    if (action.has_structure() ? masking == 1 : masking == 2)
+      fail(
+          "attention has a structure and a mask, or segments and no structure");
+    if (!action.backward())
+      return checkOperands(instruction, 3, 5, 2, 2);
     // Only a mask that is there has a gradient.
-    checkOperands(instruction, 6, 7, 3, instruction.inputs_size() - 3);
+    checkOperands(instruction, 6, 8, 3, masking == 1 ? 4 : 3);
   }
 
   void checkDispatch(const Instruction &instruction) {

@@ -37,7 +37,7 @@ def use_outputs(options):
     output = model(**batch)
     sent = dsx.explain(model).bytes_sent
     assert output.logits.shape == (2, 9, models.VOCABULARY)
-    assert "SplitOutput" in repr(output.logits.detach())
+    assert "LazyOutput" in repr(output.logits.detach())
     assert dsx.explain(model).bytes_sent == sent
     expected = oracle(**batch).logits.detach()
     file = io.BytesIO()

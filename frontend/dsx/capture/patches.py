@@ -12,11 +12,13 @@ from typing import Any, Protocol
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch._dynamo import eval_frame
 from torch.autograd.function import BackwardCFunction
 from torch.nn.modules._functions import BackwardHookFunction
 
 from dsx.capture.calls import Calls
 from dsx.capture.experts import whole_experts
+from dsx.capture.masked_attention import list_attention_patches
 from dsx.capture.modes import DispatchMode
 from dsx.capture.monkeypatch import patched
 
@@ -208,7 +210,10 @@ def install_patches(listener: Listener, stack: contextlib.ExitStack) -> None:
         *_patch_generators(listener, is_active),
         *_patch_threads(listener, is_active),
         *_patch_checks(listener, is_active),
+        *list_attention_patches(is_active, listener.break_here),
         whole_experts(),
+        # What is under `torch.compile`, as flex attention is, runs as it is written.
+        patched(eval_frame, "_stance", eval_frame.DynamoStance("force_eager")),
     ]
     # transformers asks this before it takes a shortcut that reads a tensor's values.
     if (utilities := sys.modules.get("transformers.utils.import_utils")) is not None:

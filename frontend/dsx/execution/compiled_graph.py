@@ -9,6 +9,7 @@ from dsx.capture import Graph, ir
 from dsx.capture.joined_graph import JoinedGraph
 from dsx.distributed.agreement import digest
 from dsx.distributed.ranks import Ranks
+from dsx.execution.deferral import Deferral
 from dsx.native.program import MemoryUsage, Program
 
 # Lowering merges chains of these, so another output may skip the last link.
@@ -69,6 +70,7 @@ class Batch(NamedTuple):
     sizes: tuple[int, ...]
     micro_batches: int = 1
     plan: tuple[int, ...] = ()
+    defers_logits: bool = False
 
 
 Compile = Callable[[Batch, Sequence[int], str, bool], Program]
@@ -102,11 +104,18 @@ class CompiledGraph:
     that stay local. All follow one memory plan, which is made for `batch`."""
 
     def __init__(
-        self, compile: Compile, captured: Graph, seat: Seat, batch: Batch
+        self,
+        compile: Compile,
+        captured: Graph,
+        seat: Seat,
+        batch: Batch,
+        deferral: Deferral | None = None,
     ) -> None:
         self._compile = compile
         self.captured, self.seat = captured, seat
-        self.batch = batch
+        self.batch, self.deferral = batch, deferral
+        # The same graph, with its logits deferred if they are not, and the reverse.
+        self.twin: CompiledGraph | None = None
         self.last_symbols: tuple[int, ...] = ()
         # How often its program has run, and how often eager PyTorch in its place.
         self.runs = collections.Counter[bool]()
@@ -153,7 +162,8 @@ class CompiledGraph:
 
     def count_replayed(self) -> int:
         own = sum(each.executable.count_replayed() for each in self.variants.values())
-        return own + sum(graph.count_replayed() for graph in self.tighter)
+        others = filter(None, (*self.tighter, self.twin))
+        return own + sum(graph.count_replayed() for graph in others)
 
     def count_memory(self, batch: Batch) -> MemoryUsage:
         """That of the rank of the pipeline that needs most."""
@@ -163,8 +173,13 @@ class CompiledGraph:
     def add_tighter(self, graph: "CompiledGraph") -> None:
         self.tighter.append(graph)
 
+    def set_twin(self, graph: "CompiledGraph") -> None:
+        self.twin = graph
+
     def note_call(self, symbols: tuple[int, ...]) -> None:
         self.last_symbols = symbols
+        if self.deferral is not None:
+            self.deferral.note_call()
 
     def note_run(self, is_compiled: bool) -> None:
         self.runs[is_compiled] += 1

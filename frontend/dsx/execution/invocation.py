@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from dsx.execution.compiled_graph import CompiledGraph
 from dsx.execution.context import Context
 from dsx.execution.eager.callbacks import EagerRun
 from dsx.execution.eager.status_sync import settle_backwards, settling_forwards
-from dsx.execution.outputs import Contents, SplitOutput, get_plain
+from dsx.execution.outputs import Contents, LazyOutput, SplitContents, get_plain
 from dsx.native import memory
 from dsx.native.program import Function, Program
 from dsx.native.store import release_pages
@@ -214,28 +214,54 @@ class Invocation:
 
     def list_outputs(self, tensors: Tensors) -> list[Any]:
         count = len(self.graph.captured.differentiable)
-        return [
-            self._show(number, tensors["OUTPUT", number]) for number in range(count)
-        ]
+        return [self._show(number, tensors) for number in range(count)]
 
     def gather_at_once(self) -> None:
         """For outputs that the ranks could not all read later."""
         self._gathers_at_once = True
 
-    def _show(self, number: int, output: Any) -> Any:
+    def _get_output_shape(self, function: Function) -> Sequence[int]:
+        return function.shapes(self.symbols)[function.positions["OUTPUT", 0]]
+
+    def _show(self, number: int, tensors: Tensors) -> Any:
+        compute: Callable[[], torch.Tensor]
+        if deferred := self.graph.program.functions.get(f"output{number}_compute"):
+            given = {
+                ("INPUT", n): tensors["OUTPUT", n] for n in deferred.numbers("INPUT")
+            }
+            compute = functools.partial(self._compute, deferred, given)
+            shape = self._get_output_shape(deferred)
+            dtype = deferred.bindings[deferred.positions["OUTPUT", 0]].dtype
+        else:
+            output = tensors["OUTPUT", number]
+            if output is None or number not in self.split:
+                return output
+            # The backward may read the piece, and the caller edit the result.
+            gathers = number in self.graph.gatherers
+            compute = output.detach if gathers else output.clone
+            shape, dtype = output.shape, output.dtype
+        if gather := self.graph.gatherers.get(number):
+            shape, piece = self._get_output_shape(gather), compute
+            compute = lambda: self._apply(gather, piece())  # noqa: E731
         if number not in self.split:
-            return output
-        shape = output.shape
-        if function := self.graph.gatherers.get(number):
-            shape = function.shapes(self.symbols)[function.positions["OUTPUT", 0]]
-        # The backward may read the piece, and the caller edit the result.
-        gather = functools.partial(self._apply, function) if function else torch.clone
-        if self._gathers_at_once:
-            return gather(output)
-        key = digest((self.serial, number))
-        return SplitOutput(
-            shape, output, Contents(output, gather, self.context.ranks, key)
-        )
+            contents = Contents(compute)
+        elif self._gathers_at_once:
+            return compute()
+        else:
+            key = digest((self.serial, number))
+            contents = SplitContents(compute, self.context.ranks, key)
+        return LazyOutput(shape, dtype, self.device, contents)
+
+    def _compute(self, function: Function, given: Tensors) -> torch.Tensor:
+        self.note_read()
+        self.run(function, given)
+        result = given["OUTPUT", 0]
+        assert result is not None
+        return result
+
+    def note_read(self) -> None:
+        if self.graph.deferral is not None:
+            self.graph.deferral.note_read()
 
     def _apply(self, function: Function, tensor: torch.Tensor) -> torch.Tensor:
         tensors: Tensors = {("INPUT", 0): self.adapt(tensor)}

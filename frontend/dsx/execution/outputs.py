@@ -1,4 +1,4 @@
-"""Outputs of which each rank has a piece, and which are gathered when read.
+"""Outputs that are computed, or gathered from the ranks' pieces, when they are read.
 
 A model that returns its loss returns its logits too, and few loops look at them.
 """
@@ -16,17 +16,32 @@ from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 from dsx.state.sharded import WrapperTensor
 
-Gather = Callable[[torch.Tensor], torch.Tensor]
-
 
 class Contents:
-    """Shared by an output and its detached aliases. All ranks give it one `key`."""
+    """Shared by an output and its detached aliases."""
+
+    def __init__(self, compute: Callable[[], torch.Tensor]) -> None:
+        self._whole: torch.Tensor | Callable[[], torch.Tensor] = compute
+        self._is_inference = torch.is_inference_mode_enabled()
+
+    def get_whole(self) -> torch.Tensor:
+        if not isinstance(self._whole, torch.Tensor):
+            with (
+                without_listeners(),
+                torch.inference_mode(self._is_inference),
+                torch.no_grad(),
+            ):
+                self._whole = self._whole()
+        return self._whole
+
+
+class SplitContents(Contents):
+    """All ranks have to compute it together, and give it one `key`."""
 
     def __init__(
-        self, piece: torch.Tensor, gather: Gather, ranks: Ranks, key: int
+        self, compute: Callable[[], torch.Tensor], ranks: Ranks, key: int
     ) -> None:
-        self._tensor = piece
-        self._gather: Gather | None = gather
+        super().__init__(compute)
         self._ranks, self._key = ranks, key
         _by_key[id(ranks), key] = self
 
@@ -34,32 +49,26 @@ class Contents:
         ranks, activity = self._ranks, "reads an output of which each rank has a piece"
         proposal = Proposal(Wish.GATHER, activity, self._key, self._key)
         if (
-            self._gather is not None
+            not isinstance(self._whole, torch.Tensor)
             and ranks.negotiator.request(ranks, proposal, self, None) is UNAVAILABLE
         ):
             raise Error(
                 "this output is split over the ranks, and another no longer has its "
                 "piece; keep what the model returns in a variable on all ranks"
             )
-        return self._tensor
+        return super().get_whole()
 
     def _serve(self, own: None) -> None:
-        assert self._gather is not None
-        with (
-            without_listeners(),
-            torch.inference_mode(self._tensor.is_inference()),
-            torch.no_grad(),
-        ):
-            self._tensor, self._gather = self._gather(self._tensor), None
+        super().get_whole()
 
 
-_by_key = weakref.WeakValueDictionary[tuple[int, int], Contents]()
+_by_key = weakref.WeakValueDictionary[tuple[int, int], SplitContents]()
 services[Wish.GATHER] = Service(
-    lambda ranks, key: _by_key.get((id(ranks), key)), Contents._serve
+    lambda ranks, key: _by_key.get((id(ranks), key)), SplitContents._serve
 )
 
 
-class SplitOutput(WrapperTensor):
+class LazyOutput(WrapperTensor):
     """Any op on it gives ordinary tensors."""
 
     made = False
@@ -68,13 +77,17 @@ class SplitOutput(WrapperTensor):
     contents: Contents
 
     def __new__(
-        cls, shape: Sequence[int], like: torch.Tensor, contents: Contents
-    ) -> "SplitOutput":
+        cls,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+        contents: Contents,
+    ) -> "LazyOutput":
         self = torch.Tensor._make_wrapper_subclass(
-            cls, shape, dtype=like.dtype, device=like.device
+            cls, shape, dtype=dtype, device=device
         )
         self.contents = contents
-        SplitOutput.made = True
+        LazyOutput.made = True
         return self
 
     @classmethod
@@ -84,11 +97,11 @@ class SplitOutput(WrapperTensor):
         first = args[0] if args else None
         if isinstance(first, cls) and op is torch.ops.aten.detach.default:
             with torch.inference_mode(first.is_inference()):
-                return cls(first.shape, first, first.contents)
+                return cls(first.shape, first.dtype, first.device, first.contents)
         if isinstance(first, cls) and torch.Tag.inplace_view in op.tags:
             raise Error(
-                f"{op} cannot change the shape of an output that is split over the "
-                "ranks; use the op that is not in place"
+                f"{op} cannot change the shape of an output that is computed or "
+                "gathered when it is read; use the op that is not in place"
             )
         args, kwargs = tree_map_only(cls, get_plain, (args, kwargs or {}))
         result = op(*args, **kwargs)
@@ -101,8 +114,10 @@ class SplitOutput(WrapperTensor):
         return get_plain(self).detach().requires_grad_(self.requires_grad)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        # A debugger may show it at any time.
-        return f"SplitOutput(shape={list(self.shape)}, {self.dtype})"
+        # A debugger may show it at any time, and on one rank.
+        if isinstance(self.contents, SplitContents):
+            return f"LazyOutput(shape={list(self.shape)}, {self.dtype})"
+        return repr(self._read())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._read().__reduce_ex__(protocol)
@@ -128,16 +143,16 @@ class SplitOutput(WrapperTensor):
 
 def get_plain(tensor: torch.Tensor) -> torch.Tensor:
     """The elements of `tensor`, outside autograd."""
-    return tensor.contents.get_whole() if isinstance(tensor, SplitOutput) else tensor
+    return tensor.contents.get_whole() if isinstance(tensor, LazyOutput) else tensor
 
 
 def gather_outputs(arguments: Any) -> Any:
-    """With an ordinary view in place of each split output, for a model to take."""
-    if not SplitOutput.made:
+    """With an ordinary view in place of each lazy output, for a model to take."""
+    if not LazyOutput.made:
         return arguments
 
     def has_none(part: Any) -> bool:
         """Such a container stays the caller's own, which the model may change."""
-        return not any(isinstance(leaf, SplitOutput) for leaf in tree_leaves(part))
+        return not any(isinstance(leaf, LazyOutput) for leaf in tree_leaves(part))
 
-    return tree_map_only(SplitOutput, lambda x: x.view_as(x), arguments, has_none)
+    return tree_map_only(LazyOutput, lambda x: x.view_as(x), arguments, has_none)

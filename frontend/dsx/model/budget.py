@@ -43,7 +43,11 @@ class Budget:
                     f"with ep at zero=3 no rank can plan anew alone; {advice}"
                 )
             try:
-                return self._builder.build_for(graph.captured, batch)
+                return self._builder.build_for(
+                    graph.captured,
+                    batch._replace(defers_logits=graph.batch.defers_logits),
+                    graph.deferral,
+                )
             except Error as error:
                 raise Error(
                     f"for a batch of sizes {list(batch.sizes)}: {error}. {advice}"

@@ -12,6 +12,7 @@ from dsx.capture.printer import symbol
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 from dsx.execution.compiled_graph import Batch, CompiledGraph, Seat, expect_cotangents
+from dsx.execution.deferral import Deferral
 from dsx.native.compiler import Compiler
 from dsx.native.cuda_graphs import replay_as_graphs
 from dsx.native.program import Placement, Program
@@ -76,6 +77,8 @@ class Builder:
             batch_sizes=batch.sizes,
             microbatches=batch.micro_batches,
             memory_plan=batch.plan,
+            defer_logits=batch.defers_logits,
+            fixed_sizes=self.options.cuda_graphs,
         ).to_json()
         if is_shared and (text, options) in self._shared:
             return self._shared[text, options]
@@ -93,10 +96,27 @@ class Builder:
         with self._ranks.compiling():
             return self._compiler.compile(text, options, self._ranks.device, "update")
 
-    def build_for(self, captured: Graph, batch: Batch) -> CompiledGraph:
+    def build_for(
+        self, captured: Graph, batch: Batch, deferral: Deferral | None
+    ) -> CompiledGraph:
         text = captured.mlir(self._layout)
         compile = functools.partial(self._compile, text, self._size_hints)
-        return CompiledGraph(compile, captured, Seat(), batch)
+        return CompiledGraph(compile, captured, Seat(), batch, deferral)
+
+    def choose_logits(
+        self, graph: CompiledGraph, symbols: Sequence[int]
+    ) -> CompiledGraph:
+        """`graph` or its twin. Logits that have been deferred once stay so, unless the
+        script keeps reading them and there is no budget that they might outgrow."""
+        if (deferral := graph.deferral) is None:
+            return graph
+        defers = graph.batch.defers_logits or bool(graph.twin) or deferral.pays(symbols)
+        defers &= not deferral.is_in_vain or self.options.memory_budget is not None
+        if defers != graph.batch.defers_logits and graph.twin is None:
+            batch = self._choose_batch(symbols, 1)._replace(defers_logits=defers)
+            with self._ranks.compiling():
+                graph.set_twin(self.build_for(graph.captured, batch, deferral))
+        return graph if defers == graph.batch.defers_logits else graph.twin or graph
 
     def _choose_batch(self, symbols: Sequence[int], count: int) -> Batch:
         is_shared = self.options.to_native().shares_memory_plan()
@@ -106,7 +126,12 @@ class Builder:
         self, captured: Graph, symbols: Sequence[int], count: int
     ) -> CompiledGraph:
         """For a step of `count` micro-batches."""
-        return self.build_for(captured, self._choose_batch(symbols, count))
+        batch, deferral = self._choose_batch(symbols, count), None
+        # Neither leaves the output layer and the loss to one rank.
+        if self.options.pp == self.options.tp == 1:
+            deferral = Deferral(captured.module)
+            batch = batch._replace(defers_logits=deferral.pays(symbols))
+        return self.build_for(captured, batch, deferral)
 
     def build_child(
         self,

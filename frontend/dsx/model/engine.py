@@ -201,6 +201,7 @@ class Engine:
         assert self._layout is not None
         context, pipeline = self._layout.context, self.pipeline
         if graph.seat.number == 0:
+            graph = self.builder.choose_logits(graph, symbols)
             if self.budget is not None:
                 count = self.last.micro_batches if graph.loss_only else 1
                 batch = self.builder.describe_batch(symbols, count)

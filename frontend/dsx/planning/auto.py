@@ -20,6 +20,7 @@ from dsx.capture import Graph, Request
 from dsx.capture.joined_graph import JoinedGraph
 from dsx.errors import Error
 from dsx.execution.compiled_graph import expect_cotangents
+from dsx.execution.deferral import Deferral
 from dsx.model.calls import rehearse_training
 from dsx.model.engine import Engine
 from dsx.model.entry import find_forward
@@ -93,6 +94,9 @@ class _Step:
         message["cotangents"] = {"indices": expect_cotangents(self.captured)}
         if not self.calls:
             message["microbatches"] = 1
+        message["fixed_sizes"] = options.cuda_graphs
+        if isinstance(self.captured, Graph):
+            message["defer_logits"] = Deferral(self.captured.module).pays(self.symbols)
         with open_cluster(engine, None) as cluster:
             return planner_client.ask(
                 self.captured.mlir(),

@@ -8,10 +8,12 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/ones.h>
+#include <ATen/ops/ones_like.h>
 #include <ATen/ops/rand.h>
 #include <torch/library.h>
 
@@ -46,7 +48,7 @@ Tensor toHost(const Tensor &tensor) { return tensor.cpu().to(at::kFloat); }
 struct Problem {
   Problem(Kernel kernel, const Tensor &query, const Tensor &key,
           const Tensor &value, const Tensor &bias, bool causal, double dropout,
-          Scale given)
+          Scale given, int64_t left = -1, int64_t right = -1)
       : options(query.options()), groups(key.size(1)), dropout(dropout),
         scale(given.value_or(1 / std::sqrt(query.size(3)))) {
     ++calls[kernel];
@@ -75,6 +77,12 @@ struct Problem {
                                          : 0;
     future =
         at::ones({query.size(2), key.size(2)}, at::kBool).triu(diagonal + 1);
+    Tensor all = at::ones_like(future);
+    int64_t last = key.size(2) - query.size(2);
+    if (left >= 0)
+      future |= all.tril(last - left - 1);
+    if (right >= 0)
+      future |= all.triu(last + right + 1);
     scores.masked_fill_(future, -INFINITY);
   }
 
@@ -89,10 +97,12 @@ struct Problem {
   }
 
   /// The output, the lse and the random state, on the host.
-  std::array<Tensor, 3> runForward() const {
-    Tensor state = at::empty({2}, at::kLong);
-    if (dropout > 0)
-      state.random_();
+  std::array<Tensor, 3> runForward(Tensor state = {}) const {
+    if (!state.defined()) {
+      state = at::empty({2}, at::kLong);
+      if (dropout > 0)
+        state.random_();
+    }
     Tensor lse = scores.logsumexp(-1, true).nan_to_num(0, 0, 0);
     return {((scores - lse).exp() * drawFactors(state)).matmul(values),
             lse.squeeze(-1), state};
@@ -160,6 +170,109 @@ runFlashBackward(const Tensor &grad, const Tensor &query, const Tensor &key,
   auto grads = Problem(Flash, query, key, value, {}, causal, dropout, scale)
                    .runBackward(grad, output, lse, state);
   return {grads[0], grads[1], grads[2]};
+}
+
+using Bound = std::optional<int64_t>;
+
+/// The sequences of a call of the variable-length kernels.
+struct Sequences {
+  Sequences(const Tensor &query, const Tensor &key, const Tensor &queryOffsets,
+            const Tensor &keyOffsets, int64_t mostQueries, int64_t mostKeys,
+            Bound givenLeft, Bound givenRight)
+      : offsets{queryOffsets.cpu(), keyOffsets.cpu()},
+        left(givenLeft.value_or(-1)), right(givenRight.value_or(-1)) {
+    std::array most{mostQueries, mostKeys}, all{query.size(0), key.size(0)};
+    for (size_t side : {0, 1}) {
+      const Tensor &own = offsets.at(side);
+      TORCH_CHECK(query.dim() == 3 && own.scalar_type() == at::kInt &&
+                      own.sizes() == offsets[0].sizes() &&
+                      own[0].item<int>() == 0 &&
+                      own[-1].item<int>() == all.at(side) &&
+                      own.diff().max().item<int>() <= most.at(side),
+                  "the offsets do not describe the sequences");
+    }
+    // As the real kernels read a window.
+    left = left >= mostKeys ? -1 : left;
+    right = right >= mostKeys ? -1 : right;
+    if ((left < 0) != (right < 0))
+      (left < 0 ? left : right) = mostKeys;
+  }
+
+  int64_t size() const { return offsets[0].numel() - 1; }
+
+  /// One sequence of `[tokens, h, d]`, as `[1, h, n, d]`.
+  Tensor cut(const Tensor &tensor, size_t side, int64_t number) const {
+    const Tensor &own = offsets.at(side);
+    return tensor.slice(0, own[number].item<int>(), own[number + 1].item<int>())
+        .transpose(0, 1)
+        .unsqueeze(0);
+  }
+
+  static Tensor join(const std::vector<Tensor> &sequences) {
+    return at::cat(sequences, 2)[0].transpose(0, 1).contiguous();
+  }
+
+  Emulation emulation;
+  std::array<Tensor, 2> offsets;
+  int64_t left, right;
+};
+
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>
+runVarlen(const Tensor &query, const Tensor &key, const Tensor &value,
+          const std::optional<Tensor> &queryOffsets,
+          const std::optional<Tensor> &keyOffsets, int64_t mostQueries,
+          int64_t mostKeys, double dropout, bool causal, bool, Scale scale,
+          Bound left, Bound right, const std::optional<Tensor> &,
+          const std::optional<Tensor> &, const std::optional<Tensor> &, Bound) {
+  Sequences all(query, key, queryOffsets.value_or(Tensor()),
+                keyOffsets.value_or(Tensor()), mostQueries, mostKeys, left,
+                right);
+  Tensor state = at::empty({2}, at::kLong);
+  if (dropout > 0)
+    state.random_();
+  std::vector<Tensor> outputs, sums;
+  for (int64_t number = 0; number < all.size(); ++number) {
+    Problem problem(Flash, all.cut(query, 0, number), all.cut(key, 1, number),
+                    all.cut(value, 1, number), {}, causal, dropout, scale,
+                    all.left, all.right);
+    auto [output, lse, same] = problem.runForward(state + number);
+    outputs.push_back(output);
+    sums.push_back(lse);
+  }
+  return {Sequences::join(outputs).to(query.options()),
+          at::cat(sums, 2)[0].to(query.device()),
+          state.view(at::kUInt64).to(query.device()),
+          {},
+          {}};
+}
+
+std::tuple<Tensor, Tensor, Tensor>
+runVarlenBackward(const Tensor &grad, const Tensor &query, const Tensor &key,
+                  const Tensor &value, const Tensor &output, const Tensor &lse,
+                  const Tensor &queryOffsets, const Tensor &keyOffsets,
+                  int64_t mostQueries, int64_t mostKeys, double dropout,
+                  bool causal, const Tensor &state, const Tensor &, Scale scale,
+                  Bound left, Bound right, const std::optional<Tensor> &) {
+  Sequences all(query, key, queryOffsets, keyOffsets, mostQueries, mostKeys,
+                left, right);
+  TORCH_CHECK(lse.is_contiguous() &&
+                  lse.sizes() ==
+                      at::IntArrayRef({query.size(1), query.size(0)}),
+              "the lse has the wrong shape");
+  std::array<std::vector<Tensor>, 3> grads;
+  for (int64_t number = 0; number < all.size(); ++number) {
+    auto own =
+        Problem(Flash, all.cut(query, 0, number), all.cut(key, 1, number),
+                all.cut(value, 1, number), {}, causal, dropout, scale, all.left,
+                all.right)
+            .runBackward(all.cut(grad, 0, number), all.cut(output, 0, number),
+                         all.cut(lse.t(), 0, number).contiguous(),
+                         state.cpu().view(at::kLong) + number);
+    for (size_t index = 0; index < 3; ++index)
+      grads.at(index).push_back(own.at(index));
+  }
+  return {Sequences::join(grads[0]), Sequences::join(grads[1]),
+          Sequences::join(grads[2])};
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor>
@@ -232,6 +345,8 @@ runCudnnBackward(const Tensor &grad, const Tensor &query, const Tensor &key,
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+  library.impl("_flash_attention_forward", runVarlen);
+  library.impl("_flash_attention_backward", runVarlenBackward);
   library.impl("_fused_sdp_choice", choose);
   library.impl("_scaled_dot_product_cudnn_attention", runCudnn);
   library.impl("_scaled_dot_product_cudnn_attention_backward",

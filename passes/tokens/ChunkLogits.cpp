@@ -1,0 +1,237 @@
+// The number of chunks is fixed, and their sizes follow the count of labels, so
+// a new length needs no compile.
+
+#include "passes/Passes.h"
+#include "passes/analysis/Liveness.h"
+#include "passes/tokens/DeferredLogits.h"
+#include "passes/tokens/TokenRegion.h"
+
+using namespace mlir;
+
+namespace dsx {
+
+#define GEN_PASS_DEF_CHUNKLOGITS
+#include "passes/Passes.h.inc"
+
+namespace {
+
+constexpr int64_t mostChunks = 8, fewestRows = 512;
+/// The logits of fewer classes take little beside a layer's activations.
+constexpr int64_t fewestClasses = 2048;
+
+class Chunker {
+public:
+  Chunker(CrossEntropyOp loss, int64_t classes)
+      : loss(loss), step(loss->getParentOfType<FuncOp>()), classes(classes),
+        elements(loss.getLogits().getType().getNumElements()) {}
+
+  /// Returns whether it has left the logits to no output.
+  bool deferOutputs(bool may) {
+    auto outputs =
+        llvm::filter_to_vector(step.getOps<OutputOp>(), [&](OutputOp output) {
+          return isWide(output.getValue());
+        });
+    if (outputs.empty())
+      return true;
+    return may && outputs.size() == 1 &&
+           deferOutput(outputs[0], [&](Value value) { return isWide(value); });
+  }
+
+  /// Adds the ops that it has replaced to `gone`.
+  void run(bool skips, int64_t leastElements, DenseSet<Operation *> &gone) {
+    eraseDeadOps(step);
+    TokenRegion region(
+        loss, findTokenCounts(loss), [&](Value value) { return isWide(value); },
+        [](Operation *) { return false; });
+    SmallVector<Operation *> forward, backward;
+    Block::iterator border = findBackward(step);
+    for (Operation *op : region.getOps())
+      (border == step.getBody()->end() || op->isBeforeInBlock(&*border)
+           ? forward
+           : backward)
+          .push_back(op);
+    if (llvm::none_of(forward, llvm::IsaPred<MatmulOp>) ||
+        !keepsWideValues(region) || !gather(region, forward) ||
+        !gather(region, backward))
+      return;
+    Builder builder(forward.front());
+    SmallVector<Value> chunks = cutIndices(builder, skips, leastElements);
+    std::vector<TokenRegion::Copy> copies;
+    for (Value indices : chunks)
+      emit(region, builder, copies.emplace_back(region, indices), forward);
+    if (!backward.empty()) {
+      saveUnusedWeights(forward, backward);
+      builder.setInsertionPoint(backward.front());
+      for (auto [number, indices] : llvm::enumerate(chunks)) {
+        TokenRegion::Copy again = copies[number];
+        if (number > 0)
+          recompute(builder, again, forward);
+        emit(region, builder, again, backward);
+      }
+    }
+    for (auto [result, whole] : sums)
+      result.replaceAllUsesWith(whole);
+    gone.insert_range(region.getOps());
+    eraseDeadOps(step);
+  }
+
+private:
+  bool isWide(Value value) const {
+    auto type = dyn_cast<TensorType>(value.getType());
+    return type && type.getNumElements() == elements &&
+           isa<FloatType>(type.getElementType()) &&
+           llvm::is_contained(type.getShape(), classes) && !isOfWeights(value);
+  }
+
+  static bool isOfWeights(Value value) {
+    Operation *op = value.getDefiningOp();
+    if (op->hasTrait<trait::View>() || isa<CastOp>(op))
+      return isOfWeights(op->getOperand(0));
+    return isa<WeightOp, UnpackOp>(op);
+  }
+
+  bool keepsWideValues(const TokenRegion &region) const {
+    auto escapes = [&](Value value) {
+      return isWide(value) && region.crosses(value);
+    };
+    return llvm::none_of(region.getOps(), [&](Operation *op) {
+      return llvm::any_of(op->getOperands(), escapes) ||
+             llvm::any_of(op->getResults(), escapes);
+    });
+  }
+
+  /// Puts `ops` next to each other, and what needs their results after them.
+  /// Returns false if one of them needs that in turn.
+  static bool gather(const TokenRegion &region, ArrayRef<Operation *> ops) {
+    if (ops.empty())
+      return true;
+    DenseSet<Operation *> dependent, followers;
+    SmallVector<Operation *> earlier;
+    for (Operation &op :
+         llvm::make_range(ops.front()->getIterator(),
+                          std::next(ops.back()->getIterator()))) {
+      bool isOwn = region.contains(&op);
+      if (isOwn && followers.contains(&op))
+        return false;
+      if (!isOwn && !dependent.contains(&op)) {
+        earlier.push_back(&op);
+        continue;
+      }
+      dependent.insert_range(op.getUsers());
+      if (!isOwn)
+        followers.insert_range(op.getUsers());
+    }
+    for (Operation *op : earlier)
+      op->moveBefore(ops.front());
+    return true;
+  }
+
+  SmallVector<Value> cutIndices(Builder &builder, bool skips,
+                                int64_t leastElements) {
+    Size all = shapeOf(loss.getTargets())[0];
+    Value indices = builder.iota({all}, 0);
+    if (skips) {
+      indices = buildIndices(builder, buildIsLabelled(builder, loss));
+      // The host waits for the count, and least of all before any other work.
+      hoistFromInputs(indices);
+    }
+    using Kind = Size::Kind;
+    Size count = shapeOf(indices)[0];
+    int64_t least = std::max(fewestRows, leastElements / classes);
+    Size rows = Size::apply(Kind::Max, ceilDiv(count, mostChunks), least);
+    int64_t chunks = std::clamp<int64_t>(
+        llvm::divideCeilSigned(all.getConstant().value_or(least * mostChunks),
+                               least),
+        1, mostChunks);
+    SmallVector<Value> cut;
+    Size start = 0;
+    for (int64_t number = 1; number <= chunks; ++number) {
+      Size end = number == chunks
+                     ? count
+                     : Size::apply(Kind::Min, rows * number, count);
+      cut.push_back(builder.slice(indices, 0, start, end - start));
+      start = end;
+    }
+    return cut;
+  }
+
+  void emit(const TokenRegion &region, Builder &builder,
+            TokenRegion::Copy &copy, ArrayRef<Operation *> ops) {
+    for (Operation *op : ops) {
+      copy.add(builder, op);
+      for (OpResult result : op->getResults())
+        if (!llvm::all_of(result.getUsers(), [&](Operation *user) {
+              return region.contains(user);
+            }))
+          sums[result] = copy.finish(builder, result, sums.lookup(result));
+    }
+  }
+
+  /// What the loss itself gives is small, and saved.
+  void recompute(Builder &builder, TokenRegion::Copy &copy,
+                 ArrayRef<Operation *> forward) {
+    for (Operation *op : forward) {
+      if (!isWide(op->getResult(0)))
+        continue;
+      copy.add(builder, op);
+      Operation *again = &*std::prev(builder.getInsertionPoint());
+      for (OpOperand &operand : again->getOpOperands())
+        operand.set(savedWeights.lookup_or(operand.get(), operand.get()));
+      if (isa<MatmulOp>(again))
+        again->setLoc(
+            NameLoc::get(builder.getStringAttr(recomputedName), op->getLoc()));
+    }
+  }
+
+  /// The backward must gather the same weights as one that recomputes nothing,
+  /// which another rank may be running. So it gets a copy of a bias.
+  void saveUnusedWeights(ArrayRef<Operation *> forward,
+                         ArrayRef<Operation *> backward) {
+    auto findSource = [](Value value) {
+      while (value.getDefiningOp()->hasTrait<trait::View>())
+        value = value.getDefiningOp()->getOperand(0);
+      return value;
+    };
+    DenseSet<Value> used;
+    for (Operation *op : backward)
+      used.insert_range(llvm::map_range(op->getOperands(), findSource));
+    Builder builder(forward.front());
+    for (Operation *op : forward)
+      for (Value operand : op->getOperands())
+        if (isOfWeights(operand) && !used.contains(findSource(operand)) &&
+            !shapeOf(operand).empty())
+          savedWeights.try_emplace(operand, builder.concat(operand, 0));
+  }
+
+  CrossEntropyOp loss;
+  FuncOp step;
+  int64_t classes;
+  Size elements;
+  /// What the chunks so far have given of the results that leave the region.
+  llvm::MapVector<Value, Value> sums;
+  DenseMap<Value, Value> savedWeights;
+};
+
+struct ChunkLogitsPass : impl::ChunkLogitsBase<ChunkLogitsPass> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    for (FuncOp step : llvm::to_vector(getOperation().getOps<FuncOp>())) {
+      if (step.getKind() != "step")
+        continue;
+      DenseSet<Operation *> gone;
+      for (auto loss : llvm::to_vector(step.getOps<CrossEntropyOp>())) {
+        if (gone.contains(loss))
+          continue;
+        int64_t classes =
+            shapeOf(loss.getLogits())[1].getConstant().value_or(0);
+        if (Chunker chunker(loss, classes);
+            classes >= fewestClasses && chunker.deferOutputs(defers))
+          chunker.run(skips, elements, gone);
+      }
+    }
+  }
+};
+
+} // namespace
+} // namespace dsx
