@@ -8,8 +8,6 @@ from variants import Variant, find_fastest, find_floor
 
 _SYSTEMS = {
     "dsx": ("dsx, ZeRO-3", "tab:blue"),
-    "dsx-gloo": ("dsx, ZeRO-3 over Gloo", "lightsteelblue"),
-    "ddp": ("DDP", "darkgray"),
     "fsdp2": ("FSDP2", "darkgray"),
     "deepspeed": ("DeepSpeed, ZeRO-3", "darkgray"),
 }
@@ -18,7 +16,7 @@ _SYSTEMS = {
 def draw(results: dict[str, list[Variant]], path: Path) -> None:
     plots = importlib.import_module("matplotlib.pyplot")
     plots.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": ""})
-    size = (2 + 3 * len(results), 2.6)
+    size = (2 + 2 * len(results), 2)
     figure, (panels,) = plots.subplots(
         1, len(results), figsize=size, sharey=True, squeeze=False
     )
@@ -28,8 +26,8 @@ def draw(results: dict[str, list[Variant]], path: Path) -> None:
                 bars = panel.barh(label, median(fastest.times), color=colour)
                 panel.bar_label(bars, fmt="%.3g", padding=3)
         panel.axvline(find_floor(variants), color="black", linestyle=":")
-        panel.set(title=workload, xlabel="Seconds a step; dotted, the matmuls alone")
-        panel.margins(x=0.18)
+        panel.set(title=workload, xlabel="Seconds a step")
+        panel.margins(x=0.3)
     panels[0].invert_yaxis()
     figure.tight_layout()
     figure.savefig(path, metadata={"Date": None})

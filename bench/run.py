@@ -1,11 +1,10 @@
 """Times dsx beside DDP, FSDP2, DeepSpeed, and PyTorch's pipelines and tensor
 parallelism, and prints a table for each workload.
 
-The first round runs every variant of each peer. Later rounds repeat dsx and each
-peer's fastest variant in turn. On wide-tp, wide-sp, wide-masked and moe-ep, the
-systems stay alive together and take single steps in turn. On gpt2-link and
-wide-link, each rank has a network namespace, and 1 Gbit/s to the other. Run nothing
-else meanwhile.
+On most, the systems stay alive together and take single steps in turn. On wide-pp and
+the links, the first round runs every variant of each peer, and later rounds repeat dsx
+and each peer's fastest. On gpt2-link and wide-link, each rank has a network namespace,
+and 1 Gbit/s to the other. Run nothing else meanwhile.
 """
 
 import argparse
@@ -17,7 +16,7 @@ from statistics import median
 
 import chart
 from links import ENTRANTS, measure_link
-from turns import CONTESTS, hold_contest
+from turns import CONTESTS, ZERO3_PEERS, hold_contest
 from variants import (
     Variant,
     agrees,
@@ -28,15 +27,12 @@ from variants import (
     list_variants,
 )
 
-OURS = ("dsx", "dsx-gloo")
-UNSHARDED_WEIGHTS = "dsx-zero2"
 MIXED = ("dsx-bf16", "dsx-fp16")
-ZERO3_PEERS = ("fsdp2", "deepspeed")
 PEERS = ("ddp", *ZERO3_PEERS)
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zb", "zbv")
 OUR_PIPELINES = (*(f"dsx-{name}" for name in SCHEDULES), "dsx-zbv-gloo-mkl")
 PEER_PIPELINES = tuple(f"torch-{name}" for name in SCHEDULES)
-STEPS = {"wide": 3, "gpt2": 3, "deep": 8, "wide-pp": 3}
+STEPS = {"wide-pp": 3}
 
 
 def report(workload: str, variants: list[Variant]) -> bool:
@@ -59,26 +55,10 @@ def report(workload: str, variants: list[Variant]) -> bool:
     first = ours.runs[0]["first_step"]
     print(f"- dsx's first step, with an empty cache: {first:.1f} s")
     valid = [each for each in variants if agrees(each, ours)]
-    # The first variant that compiles the whole model fills the cache for the rest.
-    for peer in [v for v in valid if v.system == "ddp" and v.compiled][:1]:
-        theirs = peer.runs[0]["first_step"]
-        print(f"- that / {peer.name}'s of {theirs:.1f} s: {first / theirs:.2f}")
-    for best in find_fastest(valid, *OURS, UNSHARDED_WEIGHTS):
-        print(f"- {best.name} / the floor: {median(best.times) / floor:.2f}")
-    for peer in find_fastest(valid, *ZERO3_PEERS) + find_fastest(valid, "ddp"):
-        for mine in valid:
-            if mine.system in OURS:
-                print(f"- {describe_ratio(peer, mine)}")
     for peer in find_fastest(valid, *PEER_PIPELINES):
         for systems in (OUR_PIPELINES[:-1], OUR_PIPELINES[-1:]):
             for mine in find_fastest(valid, *systems):
                 print(f"- {describe_ratio(peer, mine)}")
-    for mixed in valid:
-        if mixed.system in MIXED:
-            print(f"- {describe_ratio(mixed, ours)}")
-    peaks = [each.peak_mb for each in valid if each.system in ZERO3_PEERS]
-    if peaks:
-        print(f"- dsx's peak RSS / the leanest ZeRO-3: {ours.peak_mb / min(peaks):.3f}")
     sys.stdout.flush()
     return len(valid) == len(variants)
 
@@ -101,12 +81,12 @@ def measure(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    workloads = [*STEPS, *CONTESTS, *ENTRANTS]
+    workloads = [*CONTESTS, *STEPS, *ENTRANTS]
     parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--mixed", action="store_true", help="add dsx in bf16 and fp16")
-    parser.add_argument("--chart", type=Path, help="an SVG of wide, gpt2 and deep")
+    parser.add_argument("--chart", type=Path, help="an SVG of the ZeRO-3 workloads")
     turns = parser.add_argument_group(f"for {', '.join(CONTESTS)}")
     systems = {name: None for c in CONTESTS.values() for name in (*c.ours, *c.peers)}
     turns.add_argument("--systems", nargs="+", choices=systems, help="run only these")
@@ -116,21 +96,23 @@ def main() -> None:
         parser.error("--turns must be at least 1")
     if args.chart and not importlib.util.find_spec("matplotlib"):
         parser.error("--chart needs matplotlib")
-    ours = [*OURS, UNSHARDED_WEIGHTS, *(MIXED if args.mixed else ())]
     pipelines = list(PEER_PIPELINES) if args.peers else []
     valid, charted = [], {}
     for name in args.workloads:
         if contest := CONTESTS.get(name):
-            chosen = args.systems or (systems if args.peers else contest.ours)
-            valid.append(hold_contest(name, chosen, args.turns or contest.turns))
+            if args.mixed and "deepspeed" in contest.peers:
+                contest = contest._replace(ours=contest.ours + MIXED)
+            peers = [x for x in contest.peers if x in args.peers or x not in PEERS]
+            chosen = args.systems or (*contest.ours, *(peers if args.peers else ()))
+            final = hold_contest(name, contest, chosen, args.turns or contest.turns)
+            valid.append(bool(final))
+            if final and "deepspeed" in contest.peers:
+                charted[name] = final
         elif name in ENTRANTS:
             valid.append(measure_link(name, args.peers, args.rounds))
-        elif name == "wide-pp":
+        else:
             variants = measure(name, list(OUR_PIPELINES), pipelines, args.rounds)
             valid.append(report(name, variants))
-        else:
-            charted[name] = measure(name, ours, args.peers, args.rounds)
-            valid.append(report(name, charted[name]))
     if args.chart and charted:
         chart.draw(charted, args.chart)
     if not all(valid):

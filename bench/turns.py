@@ -36,10 +36,14 @@ class Contest(NamedTuple):
 
 
 ZERO3_PEERS = ("fsdp2", "deepspeed")
+_AT_ZERO3 = ("dsx", "dsx-gloo", "dsx-zero2")
 CONTESTS = {
     "packed": Contest(("dsx",), ZERO3_PEERS, turns=9),
     "window": Contest(("dsx",), ZERO3_PEERS, turns=9),
     "padded": Contest(("dsx", "dsx-forward-backward"), ZERO3_PEERS, turns=13),
+    "wide": Contest(_AT_ZERO3, (*ZERO3_PEERS, "ddp"), turns=13),
+    "gpt2": Contest(_AT_ZERO3, (*ZERO3_PEERS, "ddp"), turns=9),
+    "deep": Contest(_AT_ZERO3, (*ZERO3_PEERS, "ddp"), turns=41),
     "wide-tp": Contest(
         ("dsx-tp", "dsx-tp-gloo", "dsx-tp-mkl"),
         ("torch-tp", "torch-tp-vocabulary", "torch-tp-vocabulary-sequence"),
@@ -100,6 +104,7 @@ class _Job:
             "times": worst("seconds")[WARM_UP_STEPS:],
             "first_step": worst("seconds")[0],
             "peak_bytes": worst("peak_bytes")[-1],
+            "base_bytes": worst("base_bytes")[0],
             "floor": worst("floor")[0],
             # Asking and answering alone would fill a very short wait.
             "idle_load": sum(worst("idle_cpu")) / max(sum(worst("idle_seconds")), 1),
@@ -149,22 +154,23 @@ def _describe_ratio(peer: Variant, ours: Variant) -> str:
 def _report(workload: str, final: list[Variant], beaten: list[Variant]) -> bool:
     """Prints the table, and says whether all losses agree with the first row's."""
     print(f"\n## {workload}\n")
-    print("| System | Step, s | Range | Timed in | Peak RSS, MB | Losses |")
-    print("|---|---|---|---|---|---|")
+    print("| System | Step, s | Range | Timed in | Peak RSS, MB | Of tensors | Losses |")
+    print("|---|---|---|---|---|---|---|")
     for each in final + beaten:
         times = _latest(each)
         print(
             f"| {each.name} | {median(times):.3f} "
             f"| {min(times):.3f} to {max(times):.3f} "
             f"| {'the final' if each in final else 'its heat'} | {each.peak_mb:.0f} "
+            f"| {each.peak_mb - each.runs[-1]['base_bytes'] / 1e6:.0f} "
             f"| {'agree' if agrees(each, final[0]) else 'VOID'} |"
         )
     floor = median(each.runs[-1]["floor"] for each in final)
     print(f"\n- matmul floor: {floor:.3f} s")
     valid = [each for each in final if agrees(each, final[0])]
-    ours = [each for each in valid if each.system in CONTESTS[workload].ours]
-    for mine in ours:
-        print(f"- {mine.name}'s first step: {mine.runs[0]['first_step']:.1f} s")
+    ours = [each for each in valid if each.system.startswith("dsx")]
+    for each in ours + [each for each in final + beaten if each.compiled]:
+        print(f"- {each.name}'s first step: {each.runs[0]['first_step']:.1f} s")
     for mine in ours[1:] if workload == "wide-masked" else ():
         print(f"- {_describe_ratio(mine, ours[0])}")
     for peer in (each for each in valid if each not in ours):
@@ -177,9 +183,10 @@ def _report(workload: str, final: list[Variant], beaten: list[Variant]) -> bool:
     return all(agrees(each, final[0]) for each in final + beaten)
 
 
-def hold_contest(workload: str, systems: Collection[str], turns: int) -> bool:
-    """Says whether each of the workload's `systems` ran, and all losses agree."""
-    contest = CONTESTS[workload]
+def hold_contest(
+    workload: str, contest: Contest, systems: Collection[str], turns: int
+) -> list[Variant]:
+    """The finalists, if each of the contest's `systems` ran and all losses agree."""
     entrants = [Variant(system) for system in contest.ours if system in systems]
     peers = [system for system in contest.peers if system in systems]
     count, beaten = len(entrants) + len(peers), []
@@ -193,4 +200,5 @@ def hold_contest(workload: str, systems: Collection[str], turns: int) -> bool:
             beaten += [each for each in heat if each not in entrants]
         # All start afresh, so that each turn is the same step of the same training.
         final = _take_turns(workload, entrants, turns, Path(name))
-    return bool(final) and _report(workload, final, beaten) and len(final) == count
+    is_valid = final and _report(workload, final, beaten) and len(final) == count
+    return final if is_valid else []

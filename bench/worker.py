@@ -66,6 +66,14 @@ def measure_peak() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
+def measure_libraries(job: dict[str, Any]) -> int:
+    """The peak before there are any tensors, with the system's own modules loaded."""
+    name = job["system"].partition("-")[0]
+    modules = {"dsx": "dsx.optim", "deepspeed": name}
+    importlib.import_module(modules.get(name, "torch.distributed.fsdp"))
+    return measure_peak()
+
+
 def start_rank(
     job: dict[str, Any], rank: int, port: int
 ) -> tuple[Callable[[int], tuple[float, float]], float]:
@@ -107,7 +115,7 @@ def serve_rank(job: dict[str, Any], rank: int, port: int) -> None:
     asker = multiprocessing.connection.Client(job["address"])
     # The connection then closes only with the process, whose end it reports.
     os.dup(asker.fileno())
-    base = measure_peak()
+    base = measure_libraries(job)
     time_step, flops = start_rank(job, rank, port)
     floor = flops / measure_flops()
     while True:

@@ -119,6 +119,10 @@ TensorType payloadOf(Value value) {
 Placement::Placement(FuncOp function, SymbolTable &symbols,
                      const BucketNumbers &bucketNumbers, bool onHost)
     : symbols(symbols), bucketNumbers(bucketNumbers), onHost(onHost) {
+  for (FuncOp each : function->getBlock()->getOps<FuncOp>())
+    for (MeasureOp measure : each.getOps<MeasureOp>())
+      if (measure.getBounded())
+        bounded.push_back(measure.getIndex());
   for (InputOp input : function.getOps<InputOp>())
     inputs[input.getIndex()].push_back(input);
   for (Operation &op : llvm::reverse(*function.getBody())) {
@@ -128,6 +132,13 @@ Placement::Placement(FuncOp function, SymbolTable &symbols,
           destinations[result] = allocate(payloadOf(result));
     visit(&op);
   }
+}
+
+Strided Placement::allocate(TensorType type) {
+  Shape room;
+  for (Size size : type.getShape())
+    room.push_back(size.findMost(bounded).value_or(size));
+  return Strided::dense(add({type.withShape(room)}).buffer, type);
 }
 
 Strided Placement::add(Storage storage) {

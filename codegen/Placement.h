@@ -62,7 +62,8 @@ public:
   /// tensor where they lie.
   bool movesRows(SplitAttr split, TensorType type) const;
 
-  Strided allocate(TensorType type) { return add({type}); }
+  /// With room for the most that a bounded size can be.
+  Strided allocate(TensorType type);
   Strided add(Storage storage);
   /// The whole of one of the caller's tensors.
   Strided bind(proto::Binding::Role role, int64_t index, TensorType type);
@@ -84,6 +85,8 @@ private:
   mlir::SymbolTable &symbols;
   const BucketNumbers &bucketNumbers;
   bool onHost;
+  /// The indices of the module's bounded sizes.
+  llvm::SmallVector<int64_t> bounded;
   llvm::DenseMap<mlir::Value, Strided> destinations;
   llvm::DenseSet<mlir::Operation *> inPlace;
   llvm::DenseMap<mlir::Operation *, int32_t> firstWriters;

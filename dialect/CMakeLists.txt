@@ -10,6 +10,7 @@ dsx_compiler_library(dsx_dialect
   NetworkOps.cpp
   PipelineOps.cpp
   Size.cpp
+  SizeBounds.cpp
   SizeSyntax.cpp
   Split.cpp
   SplitOps.cpp

@@ -57,8 +57,11 @@ def MeasureOp : Dsx_Op<"measure", [Pure]> {
 
     For one row of zeros and ones, those are the positions that a mask selects.
     For a row from each rank, they are the experts of the rows about to arrive.
+
+    If it is `bounded`, the size is never more than its typical value. Tensors of
+    that size then get room for the most, as if it were known.
   }];
-  let arguments = (ins Dsx_Tensor:$counts);
+  let arguments = (ins Dsx_Tensor:$counts, UnitAttr:$bounded);
   let results = (outs Dsx_Tensor:$result);
   let extraClassDeclaration = [{
     /// That of its measured size.

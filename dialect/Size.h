@@ -54,6 +54,9 @@ public:
   llvm::SmallVector<Term> getTerms() const;
   /// The index of a measured number that it depends on, if there is one.
   std::optional<int64_t> findMeasured() const;
+  /// The most that it can be, if the measured numbers with these indices are at
+  /// most their typical values. Nothing if it depends on another.
+  std::optional<Size> findMost(llvm::ArrayRef<int64_t> bounded) const;
   /// The value on the first rank, whose pieces are the largest, given each
   /// symbol's.
   int64_t evaluate(llvm::function_ref<int64_t(int64_t)> symbolValue) const;
@@ -73,6 +76,8 @@ private:
   struct Polynomial;
   static Size fromTerms(llvm::SmallVector<Term> terms);
   static Size fromAtom(const Atom &atom);
+  std::optional<Size> findBound(llvm::ArrayRef<int64_t> bounded,
+                                bool upper) const;
 
   int64_t constant = 0;
   /// Null for a constant.

@@ -15,6 +15,7 @@ if(DSX_BUILD_RUNTIME)
   add_executable(dsx-runtime-tests
     runtime/Devices.cpp runtime/LoopbackGroup.cpp
     runtime/ArenaPlannerTest.cpp runtime/AttentionTest.cpp
+    runtime/BandsTest.cpp
     runtime/ExchangeTest.cpp runtime/ExecutableTest.cpp runtime/ExpertsTest.cpp
     runtime/MappedTensorTest.cpp runtime/MeasurementsTest.cpp
     runtime/MeshTest.cpp
@@ -31,7 +32,8 @@ if(DSX_BUILD_RUNTIME)
     DSX_TEST_PTX="${CMAKE_CURRENT_SOURCE_DIR}/runtime/Kernels.ptx")
 
   # In a unity build, their helpers' names would clash with those of other files.
-  set_source_files_properties(runtime/CudaTest.cpp runtime/ExpertsTest.cpp
+  set_source_files_properties(
+    runtime/BandsTest.cpp runtime/CudaTest.cpp runtime/ExpertsTest.cpp
     PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
   add_test(NAME runtime COMMAND dsx-runtime-tests)

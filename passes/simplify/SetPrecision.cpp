@@ -128,7 +128,9 @@ private:
   bool suits(Operation *op) const {
     // It must see the very operands that gave the log-sum-exp.
     if (auto attention = dyn_cast<AttentionGradOp>(op);
-        attention && !widened.contains(attention.getOutput()))
+        attention &&
+        !attended.contains(
+            {attention.getQuery(), attention.getKey(), attention.getValue()}))
       return false;
     ValueRange factors = op->getOperands();
     if (isBilinear(op))
@@ -190,6 +192,9 @@ private:
 
   /// Makes `op` work on twins, and returns its first result widened.
   Value computeNarrow(Operation *op) {
+    if (auto attention = dyn_cast<AttentionOp>(op))
+      attended.insert(
+          {attention.getQuery(), attention.getKey(), attention.getValue()});
     Builder builder(op);
     bool scaled =
         llvm::any_of(op->getOperands(), [&](Value v) { return isGradient(v); });
@@ -259,6 +264,8 @@ private:
   DenseMap<Value, Value> twins;
   /// Values that are computed from their twins.
   DenseSet<Value> widened;
+  /// The queries, keys and values of attention that runs on twins.
+  DenseSet<std::tuple<Value, Value, Value>> attended;
   Value scale, inverse;
 };
 

@@ -144,13 +144,11 @@ private:
                                least),
         1, mostChunks);
     SmallVector<Value> cut;
-    Size start = 0;
-    for (int64_t number = 1; number <= chunks; ++number) {
-      Size end = number == chunks
-                     ? count
-                     : Size::apply(Kind::Min, rows * number, count);
-      cut.push_back(builder.slice(indices, 0, start, end - start));
-      start = end;
+    for (int64_t number = 0; number < chunks; ++number) {
+      Size rest = Size::apply(Kind::Max, count - rows * number, 0);
+      cut.push_back(builder.slice(indices, 0,
+                                  Size::apply(Kind::Min, rows * number, count),
+                                  Size::apply(Kind::Min, rows, rest)));
     }
     return cut;
   }

@@ -97,6 +97,12 @@ bool pack(FuncOp step, CrossEntropyOp loss) {
   TokenRegion::Copy copy(region, indices);
   SmallVector<std::pair<Value, Value>> results;
   for (Operation *op : region.getOps()) {
+    // Once it is packed, its shape no longer says how long a row is.
+    if (isa<AttentionOp, AttentionGradOp>(op) && !op->getAttr("typical_keys"))
+      op->setAttr(
+          "typical_keys",
+          SizeAttr::get(op->getContext(),
+                        counts.back() * (op->getAttr("causal") ? 1 : 2)));
     builder.setInsertionPoint(op);
     copy.add(builder, op);
     for (OpResult result : op->getResults())

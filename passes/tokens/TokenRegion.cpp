@@ -31,7 +31,9 @@ bool hasOnlyPositions(const TokenDims &dims) {
 
 SplitAttr splitTokens(MLIRContext *context, int64_t dim, Size count,
                       Size granule, Size repeats) {
-  return SplitAttr::make({StringAttr::get(context, "tokens"), 2}, dim,
+  // No count is a multiple of this prime, so each token stays a granule.
+  constexpr int64_t parts = (int64_t{1} << 31) - 1;
+  return SplitAttr::make({StringAttr::get(context, "tokens"), parts}, dim,
                          {{count, granule}}, repeats);
 }
 
@@ -387,7 +389,8 @@ Value buildIndices(Builder &builder, Value kept) {
   Value counts =
       builder.reshape(builder.cast(kept, builder.getI64Type()), {1, all});
   return MeasureOp::create(
-      builder, typeOf(counts).withShape({Size::measured(number, all)}), counts);
+      builder, typeOf(counts).withShape({Size::measured(number, all)}), counts,
+      /*bounded=*/true);
 }
 
 bool hoistFromInputs(Value value) {

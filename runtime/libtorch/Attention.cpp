@@ -4,10 +4,10 @@
 
 #include "runtime/program/Error.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
-#include <ATen/ops/tensor.h>
 
 namespace dsx {
 
@@ -117,13 +117,14 @@ std::optional<at::Tensor> Attention::makeBias(at::ScalarType type) const {
 BandedMask Attention::findBands() const {
   if (!querySegments.defined())
     return dsx::findBands(query.size(2), key.size(2), window);
-  std::array here{querySegments.cpu().contiguous(),
-                  keySegments.cpu().contiguous()};
-  auto view = [](const at::Tensor &segments) {
-    return Segments{segments.const_data_ptr<int64_t>(), segments.size(0),
+  at::Tensor both =
+      at::cat({querySegments.flatten(), keySegments.flatten()}).cpu();
+  auto view = [&](const at::Tensor &segments, int64_t start) {
+    return Segments{both.const_data_ptr<int64_t>() + start, segments.size(0),
                     segments.size(2), segments.size(3)};
   };
-  return dsx::findBands(view(here[0]), view(here[1]), window);
+  return dsx::findBands(view(querySegments, 0),
+                        view(keySegments, querySegments.numel()), window);
 }
 
 void runWithEqualWidths(const Attention &attention,
@@ -153,14 +154,6 @@ void runWithEqualWidths(const Attention &attention,
     const at::Tensor &place = attention.*member;
     place.copy_((padded.*member).narrow(3, 0, place.size(3)));
   }
-}
-
-at::Tensor upload(std::span<const int64_t> numbers, const at::Tensor &like) {
-  at::Tensor here =
-      at::tensor(at::IntArrayRef(numbers.data(), numbers.size()), at::kLong);
-  return like.is_cpu()
-             ? here
-             : here.pin_memory().to(like.device(), /*non_blocking=*/true);
 }
 
 } // namespace dsx

@@ -105,7 +105,4 @@ void runInTiles(const Attention &attention, const BandedMask &mask,
 /// then added to.
 void clearResults(const Attention &attention, const BandedMask &mask);
 
-/// `numbers` on the device of `like`, without waiting for it.
-at::Tensor upload(std::span<const int64_t> numbers, const at::Tensor &like);
-
 } // namespace dsx

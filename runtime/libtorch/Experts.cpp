@@ -4,17 +4,14 @@
 #include "runtime/program/Error.h"
 #include "runtime/program/Sizes.h"
 
-#include <ATen/ops/from_blob.h>
-
 #include <numeric>
 
 namespace dsx {
 namespace {
 
 void storeNumbers(const TensorTask &task, size_t output,
-                  std::vector<int64_t> &numbers) {
-  task.store(output,
-             at::from_blob(numbers.data(), {std::ssize(numbers)}, at::kLong));
+                  const std::vector<int64_t> &numbers) {
+  task.store(output, upload(numbers, task.getInput(0)));
 }
 
 /// A counting sort, which is stable.

@@ -5,6 +5,7 @@
 #include "runtime/program/Error.h"
 
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/tensor.h>
 
 #include <algorithm>
 #include <array>
@@ -70,6 +71,14 @@ void TensorTask::store(size_t output, const at::Tensor &result) const {
     fail("the result is ", result.scalar_type(), result.sizes(), ", but ",
          place.scalar_type(), place.sizes(), " was planned");
   place.copy_(result);
+}
+
+at::Tensor upload(std::span<const int64_t> numbers, const at::Tensor &like) {
+  at::Tensor here =
+      at::tensor(at::IntArrayRef(numbers.data(), numbers.size()), at::kLong);
+  return like.is_cpu()
+             ? here
+             : here.pin_memory().to(like.device(), /*non_blocking=*/true);
 }
 
 } // namespace dsx

@@ -28,4 +28,7 @@ struct TensorTask : Task {
 at::Tensor viewOperand(const Operand &operand, c10::Device device);
 at::Tensor viewBytes(const std::byte *data, int64_t bytes, c10::Device device);
 
+/// `numbers` on the device of `like`, without waiting for it.
+at::Tensor upload(std::span<const int64_t> numbers, const at::Tensor &like);
+
 } // namespace dsx

@@ -108,6 +108,9 @@ private:
     };
     bool isPlain = attention.dropout() > 0 || instruction.outputs_size() == 4 ||
                    attention.softcap() > 0;
+    // The narrower of the keys and the values are padded.
+    if (getSize(0, 3) != getSize(2, 3))
+      grow(bytes, multiplySizes(2, sum(instruction.inputs(), true)));
     if (isPlain)
       grow(bytes,
            multiplySizes(multiplySizes(getSize(0, 1), getSize(1, 2)),

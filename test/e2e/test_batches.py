@@ -215,3 +215,39 @@ def test_logits_that_are_read_at_each_call_are_no_longer_deferred():
         kinds.append(type(logits) is torch.Tensor)
         torch.testing.assert_close(logits + 0, oracle(**batch).logits)
     assert kinds == [True, False, False, False, False, True, True]
+
+
+class Chunked(nn.Module):
+    def __init__(self, is_static):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(9, 4), nn.Linear(4, 9)
+        self.is_static = is_static
+
+    def forward(self, tokens):
+        hidden = self.embedding(tokens)
+        if self.is_static:
+            return (self.head(hidden) * torch.arange(len(hidden))[:, None]).sum()
+        starts = range(0, hidden.shape[0], 16)
+        return sum(self.head(hidden[at : at + 16]).square().sum() for at in starts)
+
+
+def train_on_lengths(model, oracle, lengths):
+    for length in lengths:
+        tokens = torch.randint(9, (length,))
+        backward_on_both(model, oracle, lambda m, _, t=tokens: m(t))
+    assert_gradients_match(model, oracle)
+    return dsx.explain(model)
+
+
+def test_a_loop_over_chunks_compiles_for_their_count():
+    model, oracle = compile_beside_eager(Chunked(is_static=False))
+    assert train_on_lengths(model, oracle, range(18, 48)).compiles <= 4
+
+
+def test_a_model_that_needs_a_graph_for_each_length_stops_compiling():
+    model, oracle = compile_beside_eager(Chunked(is_static=True))
+    with pytest.warns(UserWarning, match="5 calls in a row. The last reason: .*shape"):
+        before = train_on_lengths(model, oracle, range(3, 23)).compiles
+    report = train_on_lengths(model, oracle, range(23, 33))
+    assert report.compiles == before
+    assert "each new size would need a graph of its own" in str(report)

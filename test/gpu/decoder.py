@@ -24,7 +24,7 @@ class Block(nn.Module):
         self.down = nn.Linear(3 * width, width, bias=False)
         self.experts = dsx.nn.MoE(width, width, experts) if experts else None
 
-    def forward(self, x, angles):
+    def forward(self, x, angles, seen):
         normed = self.attention_norm(x)
         query, key, value = (
             layer(normed).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
@@ -34,7 +34,8 @@ class Block(nn.Module):
             _rotate(query, angles),
             _rotate(key, angles),
             value,
-            is_causal=True,
+            seen,
+            is_causal=seen is None,
             enable_gqa=True,
         )
         x = x + self.out(attended.transpose(1, 2).flatten(2))
@@ -59,17 +60,32 @@ class Decoder(nn.Module):
             self.head = nn.Linear(width, words, bias=False)
         self.register_buffer("rates", torch.logspace(0, -4, width // heads // 2))
 
-    def forward(self, input_ids, labels):
+    def forward(self, input_ids, labels, attention_mask=None, documents=None):
         positions = torch.arange(input_ids.shape[1], device=input_ids.device)
-        angles = positions[:, None] * self.rates
+        angles, seen = positions[:, None] * self.rates, None
+        if attention_mask is not None:
+            seen = attention_mask[:, None, None, :]
+        if documents is not None:
+            seen = documents[:, None, :, None] == documents[:, None, None, :]
+        if seen is not None:
+            seen = seen & (positions <= positions[:, None])
         x = self.embedding(input_ids)
         for block in self.blocks:
-            x = block(x, angles)
+            x = block(x, angles, seen)
         logits = self.head(self.norm(x)).float()
         return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
 
-def make_batch(rows, length, seed, words=61):
+def make_batch(rows, length, seed, words=61, kind="whole"):
+    """Padded rows are half full on average, and a packed one has about 8 documents."""
     generator = torch.Generator().manual_seed(seed)
     tokens = torch.randint(words, (rows, length + 1), generator=generator)
-    return {"input_ids": tokens[:, :-1].clone(), "labels": tokens[:, 1:].clone()}
+    batch = {"input_ids": tokens[:, :-1].clone(), "labels": tokens[:, 1:].clone()}
+    if kind == "padded":
+        lengths = torch.randint(1, length + 1, (rows, 1), generator=generator)
+        batch["attention_mask"] = torch.arange(length) < lengths
+        batch["labels"][~batch["attention_mask"]] = -100
+    elif kind == "packed":
+        starts = torch.rand(rows, length, generator=generator) < min(8 / length, 0.3)
+        batch["documents"] = starts.cumsum(1)
+    return batch

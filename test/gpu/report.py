@@ -14,6 +14,7 @@ import warnings
 
 import torch
 
+import batch_checks
 import checks
 import eager_checks
 import timing
@@ -91,6 +92,8 @@ def list_checks(gpus, has_nccl):
         (1, checks.check_loop_nests),
         (1, checks.check_attention),
         (1, checks.check_long_attention),
+        (1, batch_checks.check_masks),
+        *((ranks, batch_checks.check_batches, o) for ranks, o in batch_checks.LAYOUTS),
         (2, checks.check_masked_ring),
         *((2, check) for check in eager_checks.ON_DOUBLES),
         (1, checks.check_dropout),
@@ -160,7 +163,7 @@ def run_timings(kind, deadline, number):
         for s in workload.systems
     }
     rows = {name: row for name, row in results.items() if isinstance(row, dict)}
-    print("Model {}, batch {}, precision {}".format(*workload))
+    print("Model {0}, {4} batch {1}, precision {2}".format(*workload))
     print(f"{'':22}  step, ms (least, most)   first step, s    loss   peak GiB")
     for name, row in rows.items():
         least, most = (1000 * seconds for seconds in row["spread"])

@@ -7,6 +7,7 @@ the CUDA back end and the NCCL transport. No GPU is involved.
 import contextlib
 import ctypes
 import os
+import re
 import signal
 import sys
 import time
@@ -16,6 +17,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import batch_checks
+import batches
 import checks
 import dsx
 import eager_checks
@@ -116,6 +119,83 @@ def count_attention_calls(device):
 def test_attention_goes_to_the_fused_kernels():
     # Of eight short forwards and backwards, two are in 16 bits and have no mask.
     assert on_doubles(1, count_attention_calls) == [[12, 4, 8]]
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(10), pytest.param(range(10, 60), marks=pytest.mark.full)]
+)
+def test_drawn_masks(seeds):
+    on_doubles(1, batch_checks.check_masks, seeds)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        batch_checks.LAYOUTS[0],
+        pytest.param(batch_checks.LAYOUTS[1], marks=pytest.mark.full),
+    ],
+    ids=str,
+)
+def test_padded_and_packed_batches(layout):
+    on_doubles(layout[0], batch_checks.check_batches, layout[1])
+
+
+def count_kernels(device, name, folder):
+    """For each kind of batch, the calls of each kernel. And the report."""
+    count, calls = get_doubles().dsxCountAttention, []
+    oracle = batches.build(name)
+    model = checks.compile_on(device, oracle, precision="bf16", dump_dir=folder)
+    for kind in batches.KINDS:
+        before, batch = [count(kernel) for kernel in range(3)], batches.draw(kind, 0, 6)
+        loss = checks.compute_loss(model, batch)
+        loss.backward()
+        torch.testing.assert_close(loss.cpu(), oracle(**batch).loss, rtol=2e-2, atol=0)
+        calls.append([count(kernel) - before[kernel] for kernel in range(3)])
+    return calls, str(dsx.explain(model))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name == "gpt_oss" else pytest.mark.full)
+        for name in batches.FAMILIES
+    ],
+)
+def test_real_batches_go_to_flash_without_a_mask(name, tmp_path):
+    calls, report = on_doubles(1, count_kernels, name, tmp_path)[0]
+    for efficient, flash, cudnn in calls:
+        assert efficient == 0
+        assert (flash + cudnn > 0) == (name != "gemma2")
+    assert ("kernels have no soft cap" in report) == (name == "gemma2")
+    assert ("narrower are padded" in report) == (name == "deepseek_v3")
+    programs = [path.read_text() for path in tmp_path.glob("**/*-fuse.mlir")]
+    operands = re.findall(r"dsx\.attention\w* [^:]*.*? : \((.*)\) ->", "".join(programs))
+    assert len(programs) == len(batches.KINDS)
+    assert operands
+    assert not any("i1[" in each for each in operands)
+    assert "dense mask" not in report
+
+
+def count_waits(device, layers):
+    model = checks.compile_on(device, Decoder(layers=layers), precision="bf16")
+    count, waits = get_doubles().dsxCountSynchronizations, []
+    for kind in ("padded", "packed"):
+        batch = checks.move(make_batch(2, 9, 0, kind=kind), device)
+        for _ in range(2):
+            before = count()
+            model(**batch).backward()
+        waits.append(count() - before)
+    return waits
+
+
+def count_waits_by_depth(device):
+    return [count_waits(device, layers) for layers in (1, 3)]
+
+
+def test_a_layer_with_a_mask_costs_no_wait():
+    shallow, deep = on_doubles(1, count_waits_by_depth)[0]
+    # The forward and the backward read the segments, and packing counts the tokens.
+    assert shallow == deep == [3, 2]
 
 
 def test_a_ring_with_a_dense_mask():

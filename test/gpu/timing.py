@@ -16,15 +16,19 @@ class Workload(NamedTuple):
     batch: tuple[int, int]
     precision: str | None
     systems: tuple[str, ...] = ("dsx", "eager", "torch.compile")
+    kind: str = "whole"
 
 
+_LARGE = {"words": 32000, "width": 2048, "heads": 16, "layers": 8}
+_SMALL = {"words": 2048, "width": 256, "heads": 4, "layers": 2}
+_COMPILERS = ("dsx", "torch.compile")
 _WITH_GRAPHS = ("dsx", "dsx, graphs", "eager", "torch.compile", "torch.compile, graphs")
-# On a GPU, the first is bound by its products and the second by launches.
+# On a GPU, the last is bound by launches and the others by their matmuls.
 WORKLOADS = {
     "cuda": [
-        Workload(
-            {"words": 32000, "width": 2048, "heads": 16, "layers": 8}, (4, 2048), "bf16"
-        ),
+        Workload(_LARGE, (4, 2048), "bf16"),
+        Workload(_LARGE, (8, 1024), "bf16", _COMPILERS, "padded"),
+        Workload(_LARGE, (1, 8192), "bf16", _COMPILERS, "packed"),
         Workload(
             {"words": 2048, "width": 256, "heads": 4, "layers": 12},
             (2, 128),
@@ -33,7 +37,9 @@ WORKLOADS = {
         ),
     ],
     "cpu": [
-        Workload({"words": 2048, "width": 256, "heads": 4, "layers": 2}, (2, 128), None)
+        Workload(_SMALL, (2, 128), None),
+        Workload(_SMALL, (2, 128), None, _COMPILERS, "padded"),
+        Workload(_SMALL, (1, 256), None, _COMPILERS, "packed"),
     ],
 }
 ROUNDS, STEPS_IN_A_ROUND = 5, 4
@@ -66,11 +72,11 @@ def _prepare(system, model, precision):
 
 
 def measure(device, system, number):
-    settings, shape, precision, _ = WORKLOADS[device.type][number]
+    settings, shape, precision, _, kind = WORKLOADS[device.type][number]
     step = _prepare(system, Decoder(**settings).to(device), precision)
     # A part of the vocabulary, so that there is something to learn.
     batches = [
-        move(make_batch(*shape, seed, 256), device) for seed in range(STEPS_IN_A_ROUND)
+        move(make_batch(*shape, seed, 256, kind), device) for seed in range(STEPS_IN_A_ROUND)
     ]
 
     def time_steps(some):

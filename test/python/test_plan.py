@@ -14,6 +14,7 @@ from statistics import median
 
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
@@ -258,3 +259,15 @@ def test_published_runs_are_predicted(monkeypatch):
     errors = published.report()
     assert median(errors) < 0.08
     assert max(errors) < 0.25
+
+
+def test_the_length_of_documents_and_a_window_count_in_a_plan(tmp_path):
+    def time_attention(*flags, **settings):
+        config = transformers.MistralConfig(num_hidden_layers=2, **settings)
+        config.save_pretrained(tmp_path)
+        layout = ["--cluster", "1xh100", "--tokens", 8192, "--zero", 0]
+        return plan(tmp_path, *layout, *flags)["layouts"][0]["time"]["attention"]
+
+    whole = time_attention(sliding_window=None)
+    assert time_attention("--document-length", 1024, sliding_window=None) < whole / 4
+    assert time_attention(sliding_window=512) < whole / 4

@@ -105,6 +105,9 @@ def describe(engine: Engine) -> Iterator[str]:
         if entry.is_loop and (cause := entry.find_refusal(is_weighted=True)):
             yield f"  the layers of {entry.seat.describe()} run by themselves"
             yield f"    reason: {cause.reason}"
+        if (record := entry.eager) and entry.seat.path not in find(engine):
+            yield f"  {record.calls} calls of {entry.seat.describe()} have run eagerly"
+            yield f"    reason: {record.cause.reason}"
     for path, each in find(engine).items():
         name = f"`{path}`" if path else "the model's own forward"
         share = f"{each.flops / total:.1%} of the FLOPs"

@@ -286,7 +286,7 @@ def _patch_flex(flex: Any, break_here: BreakHere) -> Iterator[Any]:
 
 
 def _patch_varlen(break_here: BreakHere) -> Any:
-    original = torch.ops.torch_attn._varlen_attn
+    op = torch.ops.torch_attn._varlen_attn
 
     def attend(*args: Any) -> Any:
         query, key, value, query_offsets, key_offsets = args[:5]
@@ -294,12 +294,12 @@ def _patch_varlen(break_here: BreakHere) -> Any:
         # The rest are for a paged cache, and the last asks for the log-sum-exp.
         if any(each is not None for each in args[11:13]) or args[15:] != (False,):
             break_here("dsx captures varlen_attn only without a cache or return_aux")
-            return original(*args)
+            return op.default(*args)
         query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
         seen = _within_sequences(query, key, (query_offsets, key_offsets), *window)
         return _attend(query, key, value, seen, scale)[0].transpose(0, 1), None, None
 
-    return patched(torch.ops.torch_attn, "_varlen_attn", attend)
+    return patched(op, "_op", attend)
 
 
 def _patch_transformers(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -21,6 +22,9 @@ from dsx.capture.session import Attempt, EagerResult, Host, Memory, Session
 from dsx.capture.trace import find_device
 from dsx.capture.tracked import Owner
 from dsx.errors import Error
+
+# Of one kind of call. Further sizes that fit none of them run eagerly.
+MOST_GRAPHS_FOR_SIZES = 16
 
 
 def _describe_call(model: nn.Module, request: Request) -> Any:
@@ -44,6 +48,8 @@ class Tracer:
         self._is_too_large = is_too_large
         # The calls in which the model's own forward runs eagerly, and why.
         self._eager_calls: dict[Any, Break] = {}
+        # How many calls of each kind have fitted no graph.
+        self._misfits = collections.Counter[Any]()
         self._model = model
         self._fullgraph = fullgraph
         self._memory = Memory(Inference(abilities or Abilities()))
@@ -80,7 +86,16 @@ class Tracer:
             known := self._eager_calls.get(_describe_call(self._model, request))
         ):
             return known
-        return self._try(self._plan(request, graphs, host))
+        attempt = self._plan(request, graphs, host)
+        if attempt.fits or self._fullgraph:
+            return self._try(attempt)
+        kind = _describe_call(self._model, request)
+        if self._misfits[kind] >= MOST_GRAPHS_FOR_SIZES and attempt.reason:
+            why = f"each new size would need a graph of its own, as {attempt.reason}"
+            return Break(why, is_lasting=False)
+        found = self._try(attempt)
+        self._misfits[kind] += not isinstance(found, EagerResult | Break)
+        return found
 
     def enclosing(
         self, request: Request, graphs: Iterable[Graph], host: Host

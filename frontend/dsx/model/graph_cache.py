@@ -8,6 +8,7 @@ from dsx.execution.compiled_graph import CompiledGraph
 from dsx.execution.eager.callbacks import Misfit
 
 MAX_GRAPHS = 64
+_COMPILES_BEFORE_WARNING = 5
 
 
 class GraphCache:
@@ -18,6 +19,8 @@ class GraphCache:
         # The most recently used comes first.
         self.graphs: list[CompiledGraph] = []
         self.compiles = 0
+        # Since a call last found its graph.
+        self._in_a_row = 0
         self.recompile_reasons: list[str] = []
         # Why graphs were last withdrawn, until the next is compiled.
         self._withdrawal: str | None = None
@@ -35,6 +38,7 @@ class GraphCache:
             if graph.captured is captured:
                 self.graphs.remove(graph)
                 self.graphs.insert(0, graph)
+                self._in_a_row = 0
                 return graph
         return None
 
@@ -47,6 +51,13 @@ class GraphCache:
         self._waiting = [each for each in self._waiting if each is not graph.captured]
         self.compiles += 1
         self.graphs.insert(0, graph)
+        self._in_a_row += 1
+        if self._in_a_row == _COMPILES_BEFORE_WARNING and reason:
+            warnings.warn(
+                f"dsx has compiled {self._in_a_row} calls in a row. The last reason: "
+                f"{reason}. If sizes keep changing, pad them to a few multiples",
+                stacklevel=2,
+            )
         if len(self.graphs) > MAX_GRAPHS:
             self.graphs.pop()
             warnings.warn(

@@ -1,0 +1,47 @@
+"""Checks, as those of checks.py are, of padded and packed batches."""
+
+import torch
+
+import dsx
+import masks
+from checks import compile_on, compute_loss, move
+from decoder import Decoder, make_batch
+
+# The ranks for check_batches, and its options.
+LAYOUTS = [(1, {}), (2, {"sp": 2, "sp_mode": "ring"})]
+
+
+def assert_close_in_16_bits(model, oracle, what):
+    with dsx.gathered(model, grads=True):
+        found, expected = (
+            torch.cat([p.grad.cpu().flatten() for p in m.parameters() if p.grad is not None])
+            for m in (model, oracle)
+        )
+    assert (found - expected).norm() <= 3e-2 * expected.norm(), what
+
+
+def check_masks(device, seeds=range(10)):
+    """The variable-length kernels in 16 bits, and tiles in 32."""
+    for seed in seeds:
+        oracle = masks.Masked(seed)
+        model = compile_on(device, oracle, precision="bf16" if seed % 5 else None)
+        for number, length in enumerate([70, 13]):
+            batch = masks.draw_batch(2 * seed + number, length)
+            for either in (model, oracle):
+                either.zero_grad()
+                compute_loss(either, batch).backward()
+            assert_close_in_16_bits(model, oracle, f"batch {number} of {oracle}")
+
+
+def check_batches(device, options):
+    """With a vocabulary so large that the logits go in chunks."""
+    oracle = Decoder(words=2048)
+    model = compile_on(device, oracle, precision="bf16", **options)
+    for kind in ("padded", "packed"):
+        batch = make_batch(3, 10, 0, 2048, kind)
+        for either in (model, oracle):
+            either.zero_grad()
+        dsx.forward_backward(model, [move(batch, device)])
+        oracle(**batch).backward()
+        assert_close_in_16_bits(model, oracle, kind)
+    assert "padding is left out" in str(dsx.explain(model))
