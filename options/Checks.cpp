@@ -204,6 +204,10 @@ std::optional<std::string> findOptionsError(const proto::Options &options) {
       !(std::isfinite(options.bucket_mb()) && options.bucket_mb() > 0))
     return concat("bucket_mb=", options.bucket_mb(), " is not a bucket size; ",
                   "use a positive number of megabytes, or leave it unset");
+  if (options.document_length() < 0)
+    return concat(
+        "document_length=", options.document_length(),
+        " is not a number of tokens; use 0 if each row is one document");
   for (int index : options.cotangents().indices())
     if (index < 0)
       return concat("the cotangent index ", index,

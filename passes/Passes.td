@@ -303,8 +303,8 @@ def ChunkLogits : Dsx_Pass<"dsx-chunk-logits"> {
   let options = [
     Option<"defers", "defer", "bool", "false", "Defer logits that are an output">,
     Option<"skips", "skip", "bool", "true", "Leave out tokens without a label">,
-    Option<"elements", "elements", "int64_t", "1 << 24",
-           "The logits that a chunk may have in any case">];
+    Option<"rows", "rows", "int64_t", "0",
+           "The rows that a chunk may have in any case; 0 for 2^24 logits">, Hints];
 }
 
 def Chunk : Dsx_Pass<"dsx-chunk"> {

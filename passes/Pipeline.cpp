@@ -52,13 +52,11 @@ void addLayoutPhases(std::vector<Phase> &phases,
   auto hints = llvm::to_vector(options.size_hints());
   addPhase(phases, "inline", createInlineBlocks());
   // Masks and repeated heads are matched in their simplified form, and leave
-  // dead ops behind. A pipeline's messages cannot have a measured size.
-  bool packs = options.pp() == 1 && !options.fixed_sizes();
+  // dead ops behind.
   addPhase(
       phases, "simplify", createSimplify(),
       createRecognizeAttention({.documentLength = options.document_length()}),
-      createSimplify(), packs ? createPackTokens() : nullptr,
-      packs ? createSimplify() : nullptr);
+      createSimplify());
   // Before bucketing, which has to know the type that weights are read in.
   bool mixed = options.has_precision();
   addPhase(phases, "precision",
@@ -71,7 +69,10 @@ void addLayoutPhases(std::vector<Phase> &phases,
   // since it shares out the heads that tp has left.
   int64_t dp = options.dp(), sp = options.sp(), tp = options.tp();
   bool splits = sp * tp * options.ep() > 1;
-  addPhase(phases, "sharding",
+  // Ranks share out the packed row, but a pipeline's messages cannot have a
+  // measured size.
+  bool packs = options.pp() == 1 && !options.fixed_sizes();
+  addPhase(phases, "sharding", packs ? createPackTokens() : nullptr,
            createSequenceParallel(
                {.ranks = sp, .ring = options.sp_mode() == "ring"}),
            sp > 1 ? createSimplify() : nullptr,
@@ -139,7 +140,9 @@ std::vector<Phase> getPhases(const proto::Options &options,
   addPhase(
       phases, plannedPhase,
       createChunkLogits({.defers = options.defer_logits() && options.pp() == 1,
-                         .skips = !options.fixed_sizes()}),
+                         .skips = !options.fixed_sizes(),
+                         .rows = plan.chunkRows,
+                         .hints = sizes}),
       createSplitPhases(
           {.level = plan.level,
            .checkpoints = options.recompute() != "none",

@@ -74,6 +74,7 @@ Model::Model(ModuleOp module, const proto::Options &options, bool lossOnly,
     PipelineOptions shared;
     if (options.has_precision())
       shared.given.set_precision(options.precision());
+    shared.given.set_document_length(options.document_length());
     shared.dumpDir = each == *whole ? dumpDir : "";
     runUpTo(each, "inline", shared);
     if (lossOnly)

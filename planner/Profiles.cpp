@@ -22,6 +22,9 @@ proto::Options keepForLayers(const proto::Options &given) {
     *kept.mutable_cotangents() = given.cotangents();
   if (given.recompute() == "none")
     kept.set_recompute("none");
+  kept.set_document_length(given.document_length());
+  kept.set_defer_logits(given.defer_logits());
+  kept.set_fixed_sizes(given.fixed_sizes());
   kept.set_fp8_matmul(given.fp8_matmul());
   kept.set_background_transport(given.background_transport());
   return kept;

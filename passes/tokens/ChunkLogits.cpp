@@ -3,6 +3,7 @@
 
 #include "passes/Passes.h"
 #include "passes/analysis/Liveness.h"
+#include "passes/memory/MemoryPlan.h"
 #include "passes/tokens/DeferredLogits.h"
 #include "passes/tokens/TokenRegion.h"
 
@@ -15,7 +16,9 @@ namespace dsx {
 
 namespace {
 
-constexpr int64_t mostChunks = 8, fewestRows = 512;
+/// More chunks are for a tight memory plan, and lengthen the compile.
+constexpr int64_t usualChunks = 8, mostChunks = 32;
+constexpr int64_t fewestLogits = 1 << 24;
 /// The logits of fewer classes take little beside a layer's activations.
 constexpr int64_t fewestClasses = 2048;
 
@@ -38,7 +41,8 @@ public:
   }
 
   /// Adds the ops that it has replaced to `gone`.
-  void run(bool skips, int64_t leastElements, DenseSet<Operation *> &gone) {
+  void run(bool skips, int64_t least, int64_t most,
+           DenseSet<Operation *> &gone) {
     eraseDeadOps(step);
     TokenRegion region(
         loss, findTokenCounts(loss), [&](Value value) { return isWide(value); },
@@ -55,7 +59,7 @@ public:
         !gather(region, backward))
       return;
     Builder builder(forward.front());
-    SmallVector<Value> chunks = cutIndices(builder, skips, leastElements);
+    SmallVector<Value> chunks = cutIndices(builder, skips, least, most);
     std::vector<TokenRegion::Copy> copies;
     for (Value indices : chunks)
       emit(region, builder, copies.emplace_back(region, indices), forward);
@@ -126,8 +130,8 @@ private:
     return true;
   }
 
-  SmallVector<Value> cutIndices(Builder &builder, bool skips,
-                                int64_t leastElements) {
+  SmallVector<Value> cutIndices(Builder &builder, bool skips, int64_t least,
+                                int64_t most) {
     Size all = shapeOf(loss.getTargets())[0];
     Value indices = builder.iota({all}, 0);
     if (skips) {
@@ -137,12 +141,10 @@ private:
     }
     using Kind = Size::Kind;
     Size count = shapeOf(indices)[0];
-    int64_t least = std::max(fewestRows, leastElements / classes);
-    Size rows = Size::apply(Kind::Max, ceilDiv(count, mostChunks), least);
+    Size rows = Size::apply(Kind::Max, ceilDiv(count, most), least);
     int64_t chunks = std::clamp<int64_t>(
-        llvm::divideCeilSigned(all.getConstant().value_or(least * mostChunks),
-                               least),
-        1, mostChunks);
+        llvm::divideCeilSigned(all.getConstant().value_or(least * most), least),
+        1, most);
     SmallVector<Value> cut;
     for (int64_t number = 0; number < chunks; ++number) {
       Size rest = Size::apply(Kind::Max, count - rows * number, 0);
@@ -214,6 +216,7 @@ struct ChunkLogitsPass : impl::ChunkLogitsBase<ChunkLogitsPass> {
   using Base::Base;
 
   void runOnOperation() override {
+    auto sizes = llvm::to_vector(hints);
     for (FuncOp step : llvm::to_vector(getOperation().getOps<FuncOp>())) {
       if (step.getKind() != "step")
         continue;
@@ -223,9 +226,17 @@ struct ChunkLogitsPass : impl::ChunkLogitsBase<ChunkLogitsPass> {
           continue;
         int64_t classes =
             shapeOf(loss.getLogits())[1].getConstant().value_or(0);
-        if (Chunker chunker(loss, classes);
-            classes >= fewestClasses && chunker.deferOutputs(defers))
-          chunker.run(skips, elements, gone);
+        Chunker chunker(loss, classes);
+        if (classes < fewestClasses || !chunker.deferOutputs(defers))
+          continue;
+        int64_t all = estimate(shapeOf(loss.getLogits())[0], sizes);
+        if (rows > 0)
+          chunker.run(skips, rows,
+                      std::clamp(all / rows, usualChunks, mostChunks), gone);
+        else
+          chunker.run(skips,
+                      std::max(MemoryPlan::fastRows, fewestLogits / classes),
+                      usualChunks, gone);
       }
     }
   }

@@ -6,6 +6,8 @@
 #include "passes/analysis/Liveness.h"
 #include "passes/tokens/TokenRegion.h"
 
+#include "mlir/Pass/PassManager.h"
+
 using namespace mlir;
 
 namespace dsx {
@@ -120,10 +122,15 @@ struct PackTokensPass : impl::PackTokensBase<PackTokensPass> {
     auto step = getOperation().lookupSymbol<FuncOp>("step");
     if (!step || step.getOps<CrossEntropyOp>().empty())
       return;
-    if (pack(step, *step.getOps<CrossEntropyOp>().begin()))
-      addRemark(getOperation(), "padding is left out, and the other tokens run "
-                                "as one packed row");
-    eraseDeadOps(step);
+    if (!pack(step, *step.getOps<CrossEntropyOp>().begin()))
+      return eraseDeadOps(step);
+    addRemark(getOperation(),
+              "padding is left out, and the other tokens run as "
+              "one packed row");
+    OpPassManager simplify(ModuleOp::getOperationName());
+    simplify.addPass(createSimplify());
+    if (failed(runPipeline(simplify, getOperation())))
+      signalPassFailure();
   }
 };
 

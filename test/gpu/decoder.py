@@ -24,7 +24,7 @@ class Block(nn.Module):
         self.down = nn.Linear(3 * width, width, bias=False)
         self.experts = dsx.nn.MoE(width, width, experts) if experts else None
 
-    def forward(self, x, angles, seen):
+    def forward(self, x, angles, seen=None):
         normed = self.attention_norm(x)
         query, key, value = (
             layer(normed).unflatten(-1, (-1, self.head_width)).transpose(1, 2)

@@ -194,8 +194,9 @@ def count_waits_by_depth(device):
 
 def test_a_layer_with_a_mask_costs_no_wait():
     shallow, deep = on_doubles(1, count_waits_by_depth)[0]
-    # The forward and the backward read the segments, and packing counts the tokens.
-    assert shallow == deep == [3, 2]
+    # The forward and the backward read the segments, and packing reads which tokens
+    # it keeps twice in a row.
+    assert shallow == deep == [4, 2]
 
 
 def test_a_ring_with_a_dense_mask():

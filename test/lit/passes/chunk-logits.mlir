@@ -1,5 +1,5 @@
 // RUN: dsx-opt --dsx-chunk-logits %s | FileCheck %s --check-prefix=WHOLE
-// RUN: dsx-opt --dsx-chunk-logits="defer skip=false elements=1" %s | FileCheck %s
+// RUN: dsx-opt --dsx-chunk-logits="defer skip=false rows=512" %s | FileCheck %s
 // RUN: dsx-opt --dsx-chunk-logits=defer %s | FileCheck %s --check-prefix=LABELLED
 
 // Logits that are an output stay whole unless they are deferred.
