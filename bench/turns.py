@@ -33,17 +33,18 @@ class Contest(NamedTuple):
     ours: tuple[str, ...]
     peers: tuple[str, ...]
     turns: int
+    most_in_heat: int = 4
+    """The variants that fit in memory together."""
 
 
 ZERO3_PEERS = ("fsdp2", "deepspeed")
-_AT_ZERO3 = ("dsx", "dsx-gloo", "dsx-zero2")
 CONTESTS = {
     "packed": Contest(("dsx",), ZERO3_PEERS, turns=9),
     "window": Contest(("dsx",), ZERO3_PEERS, turns=9),
     "padded": Contest(("dsx", "dsx-forward-backward"), ZERO3_PEERS, turns=13),
-    "wide": Contest(_AT_ZERO3, (*ZERO3_PEERS, "ddp"), turns=13),
-    "gpt2": Contest(_AT_ZERO3, (*ZERO3_PEERS, "ddp"), turns=9),
-    "deep": Contest(_AT_ZERO3, (*ZERO3_PEERS, "ddp"), turns=41),
+    "wide": Contest(("dsx", "dsx-gloo"), (*ZERO3_PEERS, "ddp"), turns=13),
+    "gpt2": Contest(("dsx",), ZERO3_PEERS, turns=13, most_in_heat=2),
+    "deep": Contest(("dsx", "dsx-gloo"), (*ZERO3_PEERS, "ddp"), turns=41),
     "wide-tp": Contest(
         ("dsx-tp", "dsx-tp-gloo", "dsx-tp-mkl"),
         ("torch-tp", "torch-tp-vocabulary", "torch-tp-vocabulary-sequence"),
@@ -194,8 +195,10 @@ def hold_contest(
         sys.exit(f"{workload} has only {', '.join(contest.ours + contest.peers)}")
     with tempfile.TemporaryDirectory() as name:
         for peer in peers:
-            variants = list_variants(peer)
-            heat = _take_turns(workload, variants, min(turns, HEAT_TURNS), Path(name))
+            variants, heat, size = list_variants(peer), [], contest.most_in_heat
+            for first in range(0, len(variants), size):
+                some = variants[first : first + size]
+                heat += _take_turns(workload, some, min(turns, HEAT_TURNS), Path(name))
             entrants += _fastest(heat)
             beaten += [each for each in heat if each not in entrants]
         # All start afresh, so that each turn is the same step of the same training.

@@ -14,6 +14,10 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #include <algorithm>
 #include <array>
 #include <chrono>
@@ -32,6 +36,8 @@ constexpr int64_t kSlots = 8;
 constexpr int64_t kSlotBytes = int64_t{128} << 10;
 constexpr int64_t kChannelSlots = 4;
 constexpr int64_t kCacheLine = 64;
+/// A larger tensor would have left the caches by the time it is used.
+constexpr int64_t kMostCachedBytes = int64_t{64} << 20;
 
 /// A count of rounds that one rank advances and others sleep on. It wraps.
 struct alignas(kCacheLine) Counter {
@@ -106,6 +112,21 @@ void copyPrefetching(const std::byte *from, int64_t bytes, std::byte *to) {
   std::copy_n(from + done, bytes - done, to + done);
 }
 
+/// Writes past the caches, which saves reading what is overwritten.
+void copyStreaming(const std::byte *from, int64_t bytes, std::byte *to) {
+  int64_t done = 0;
+#ifdef __SSE2__
+  constexpr int64_t kVector = sizeof(__m128i);
+  if (reinterpret_cast<uintptr_t>(to) % kVector == 0)
+    for (; done + kVector <= bytes; done += kVector)
+      _mm_stream_si128(
+          reinterpret_cast<__m128i *>(to + done),
+          _mm_loadu_si128(reinterpret_cast<const __m128i *>(from + done)));
+  _mm_sfence();
+#endif
+  std::copy_n(from + done, bytes - done, to + done);
+}
+
 /// Copies the part of the owner's piece that a round moves.
 void copyOut(const std::byte *whole, const Shares &shares, int owner,
              int64_t round, int64_t partBytes, std::byte *slot) {
@@ -127,24 +148,32 @@ public:
 
   void gather(const std::byte *piece, std::byte *whole, const Shares &shares,
               Watch &watch) override {
+    auto copy = shares.getLongest() * ranks > kMostCachedBytes
+                    ? copyStreaming
+                    : copyPrefetching;
+    auto copyIn = [&](int owner, int64_t round) {
+      shares.forEachRun(owner, round * kSlotBytes, kSlotBytes,
+                        [&](Shares::Run run) {
+                          copy(getSlot(owner, round) + run.inPart, run.bytes,
+                               whole + run.inWhole);
+                        });
+    };
     auto fill = [&](int64_t round) {
+      std::byte *slot = getSlot(rank, round);
+      if (!piece)
+        return copyOut(whole, shares, rank, round, kSlotBytes, slot);
       // Part by part, so that the second copy reads from the cache.
       int64_t start = round * kSlotBytes;
-      if (piece)
-        shares.forEachRun(rank, start, kSlotBytes, [&](Shares::Run run) {
-          copyPrefetching(piece + start + run.inPart, run.bytes,
-                          whole + run.inWhole);
-        });
-      copyOut(whole, shares, rank, round, kSlotBytes, getSlot(rank, round));
+      shares.forEachRun(rank, start, kSlotBytes, [&](Shares::Run run) {
+        copyPrefetching(piece + start + run.inPart, run.bytes,
+                        slot + run.inPart);
+      });
+      copyIn(rank, round);
     };
     auto read = [&](int64_t round) {
       for (int peer = 0; peer < ranks; ++peer)
         if (peer != rank)
-          shares.forEachRun(peer, round * kSlotBytes, kSlotBytes,
-                            [&](Shares::Run run) {
-                              copyPrefetching(getSlot(peer, round) + run.inPart,
-                                              run.bytes, whole + run.inWhole);
-                            });
+          copyIn(peer, round);
     };
     runRounds(shares, kSlotBytes, watch, fill, read);
   }

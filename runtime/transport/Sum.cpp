@@ -26,6 +26,16 @@ static void addAs(const Summation &how, std::span<const std::byte *const> terms,
     auto getTerm = [&](size_t index) {
       return reinterpret_cast<const Element *>(terms[index]) + start;
     };
+    // The processor's own prefetching stops at each page.
+    constexpr int64_t kAhead = 4096, kCacheLine = 64;
+    int64_t ahead = start * int64_t{sizeof(Element)} + kAhead;
+    for (int64_t at = ahead;
+         at < std::min(ahead + kBlock * int64_t{sizeof(Element)}, bytes);
+         at += kCacheLine) {
+      for (const std::byte *term : terms)
+        __builtin_prefetch(term + at, /*write=*/0, /*locality=*/2);
+      __builtin_prefetch(sum + at, /*write=*/1, /*locality=*/2);
+    }
     const Element *first = getTerm(0);
     for (int64_t i = 0; i < count; ++i)
       totals[i] = static_cast<Total>(first[i]);
