@@ -155,7 +155,9 @@ def _describe_ratio(peer: Variant, ours: Variant) -> str:
 def _report(workload: str, final: list[Variant], beaten: list[Variant]) -> bool:
     """Prints the table, and says whether all losses agree with the first row's."""
     print(f"\n## {workload}\n")
-    print("| System | Step, s | Range | Timed in | Peak RSS, MB | Of tensors | Losses |")
+    print(
+        "| System | Step, s | Range | Timed in | Peak RSS, MB | Of tensors | Losses |"
+    )
     print("|---|---|---|---|---|---|---|")
     for each in final + beaten:
         times = _latest(each)

@@ -89,9 +89,9 @@ private:
 
   static bool isOfWeights(Value value) {
     Operation *op = value.getDefiningOp();
-    if (op->hasTrait<trait::View>() || isa<CastOp>(op))
-      return isOfWeights(op->getOperand(0));
-    return isa<WeightOp, UnpackOp>(op);
+    return isa<WeightOp, UnpackOp>(op) ||
+           ((op->hasTrait<trait::View>() || isa<CastOp>(op)) &&
+            isOfWeights(op->getOperand(0)));
   }
 
   bool keepsWideValues(const TokenRegion &region) const {

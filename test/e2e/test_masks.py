@@ -32,7 +32,9 @@ def check_drawn_masks(seeds, options):
                 backward_on_both(model, oracle, lambda m, _, b=batch: m(**b))
                 assert_gradients_match(model, oracle)
             except AssertionError as error:
-                raise AssertionError(f"seed {seed}, batch {number}: {oracle}") from error
+                raise AssertionError(
+                    f"seed {seed}, batch {number}: {oracle}"
+                ) from error
         assert_structured(model)
 
 
@@ -186,7 +188,10 @@ def test_pytorchs_other_attention_functions(attend, settings):
     model, oracle = compile_beside_eager(Flexible(lambda *a: attend(*a, **settings)))
     oracle.attend = lambda *a: attend_densely(*a, **settings)
     for length in (9, 12, 14):
-        x, documents = torch.randn(1, length, 8), torch.randint(3, (1, length)).sort()[0]
+        x, documents = (
+            torch.randn(1, length, 8),
+            torch.randint(3, (1, length)).sort()[0],
+        )
         backward_on_both(model, oracle, lambda m, _, b=(x, documents): m(*b))
         assert_gradients_match(model, oracle)
     assert_structured(model)

@@ -14,7 +14,9 @@ LAYOUTS = [(1, {}), (2, {"sp": 2, "sp_mode": "ring"})]
 def assert_close_in_16_bits(model, oracle, what):
     with dsx.gathered(model, grads=True):
         found, expected = (
-            torch.cat([p.grad.cpu().flatten() for p in m.parameters() if p.grad is not None])
+            torch.cat(
+                [p.grad.cpu().flatten() for p in m.parameters() if p.grad is not None]
+            )
             for m in (model, oracle)
         )
     assert (found - expected).norm() <= 3e-2 * expected.norm(), what

@@ -169,7 +169,9 @@ def test_real_batches_go_to_flash_without_a_mask(name, tmp_path):
     assert ("kernels have no soft cap" in report) == (name == "gemma2")
     assert ("narrower are padded" in report) == (name == "deepseek_v3")
     programs = [path.read_text() for path in tmp_path.glob("**/*-fuse.mlir")]
-    operands = re.findall(r"dsx\.attention\w* [^:]*.*? : \((.*)\) ->", "".join(programs))
+    operands = re.findall(
+        r"dsx\.attention\w* [^:]*.*? : \((.*)\) ->", "".join(programs)
+    )
     assert len(programs) == len(batches.KINDS)
     assert operands
     assert not any("i1[" in each for each in operands)

@@ -76,7 +76,8 @@ def measure(device, system, number):
     step = _prepare(system, Decoder(**settings).to(device), precision)
     # A part of the vocabulary, so that there is something to learn.
     batches = [
-        move(make_batch(*shape, seed, 256, kind), device) for seed in range(STEPS_IN_A_ROUND)
+        move(make_batch(*shape, seed, 256, kind), device)
+        for seed in range(STEPS_IN_A_ROUND)
     ]
 
     def time_steps(some):

@@ -21,8 +21,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import dsx
 import models
+from dsx.capture import capture
 from dsx.cli import main
+from dsx.execution.deferral import Deferral
 from dsx.options import parse_options
+from dsx.planning import planner_client
 from planning import EXAMPLE, build_llama, configure_llama, draw_batch
 
 
@@ -271,3 +274,33 @@ def test_the_length_of_documents_and_a_window_count_in_a_plan(tmp_path):
     whole = time_attention(sliding_window=None)
     assert time_attention("--document-length", 1024, sliding_window=None) < whole / 4
     assert time_attention(sliding_window=512) < whole / 4
+
+
+def test_llama_3_8b_plans_under_a_gigabyte_for_its_logits():
+    """That is what grows with both the vocabulary and the tokens, in the plain loop."""
+
+    def plan_growth(words):
+        config = transformers.LlamaConfig(
+            intermediate_size=14336,
+            num_hidden_layers=1,
+            num_key_value_heads=8,
+            vocab_size=words,
+            use_cache=False,
+        )
+        with torch.device("meta"):
+            model = transformers.LlamaForCausalLM(config)
+            tokens = torch.zeros(2, 8192, dtype=torch.int64)
+        graph = capture(model, {"input_ids": tokens, "labels": tokens})
+        options = {"zero": 3, "precision": "bf16", "cotangents": {"indices": [0]}}
+        options["defer_logits"] = Deferral(graph.module).pays([1, 8192])
+        plans = (
+            planner_client.ask(graph.mlir(), "8xh100", options, False, tokens=count)
+            for count in (8192, 16)
+        )
+        long, short = (each["layouts"][0]["memory"] for each in plans)
+        return long["total"] - short["total"], long["activations"]
+
+    (large, saved), (small, little) = plan_growth(128256), plan_growth(100)
+    assert large - small < 1e9
+    # A chunk is saved, and the backward holds one more and its gradient.
+    assert 0 < 3 * (saved - little) < 1e9

@@ -67,6 +67,18 @@ TEST(HostMatmul, LargeMatmulsAreExactInEveryLayout) {
   }
 }
 
+TEST(HostMatmul, FewRowsAreExactWithWeightsWhoseRowsAreWholePages) {
+  at::Tensor lhs = at::randn({40, 300}).round(),
+             rhs = at::randn({300, 1024}).round(),
+             bias = at::randn({1024}).round(), expected = lhs.mm(rhs),
+             output = expected.clone().fill_(NAN);
+  computeOnHost({lhs, rhs, at::Tensor(), output});
+  EXPECT_TRUE(output.equal(expected));
+  computeOnHost({lhs, rhs, bias, output.fill_(NAN)});
+  computeOnHost({lhs, rhs, output, output});
+  EXPECT_TRUE(output.equal(expected * 2 + bias));
+}
+
 TEST_P(ExecutableTest, AnEmptyMatmulIsZero) {
   ProgramBuilder builder;
   int lhs = builder.bind({2, 3, 0});

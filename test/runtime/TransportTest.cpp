@@ -299,6 +299,21 @@ TEST(Mesh, OnlyPeersAgreeOnTheFunctionsOfAStage) {
   });
 }
 
+TEST(SharedLink, GathersMoreThanTheCachesHold) {
+  // Odd, so that the second rank's piece is not aligned.
+  constexpr int64_t kPiece = 9'000'001;
+  onRanks("shm", 2, [&](const Shared &transport, int rank) {
+    at::Tensor expected = makeTerms(0, 2 * kPiece),
+               whole = at::zeros({2 * kPiece});
+    at::Tensor piece = expected.narrow(0, rank * kPiece, kPiece);
+    transport->wait(
+        transport->start({Collective::ALL_GATHER, proto::F32, bytesOf(piece),
+                          bytesOf(whole), 2 * kPiece, ""}),
+        kPatience);
+    EXPECT_TRUE(whole.equal(expected));
+  });
+}
+
 TEST(Sum, AddsSixteenBitFloatsInThirtyTwoBits) {
   // In bfloat16, 256 + 1 rounds back to 256; 256 + 1 + 1 is 258.
   at::Tensor one = at::ones({1}, at::kBFloat16), big = one * 256;
