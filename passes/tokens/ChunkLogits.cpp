@@ -28,6 +28,13 @@ public:
       : loss(loss), step(loss->getParentOfType<FuncOp>()), classes(classes),
         elements(loss.getLogits().getType().getNumElements()) {}
 
+  /// Otherwise the hidden states could not be told from the logits.
+  bool widens() {
+    return llvm::none_of(step.getOps<MatmulOp>(), [&](MatmulOp op) {
+      return isWide(op.getLhs()) && isWide(op);
+    });
+  }
+
   /// Returns whether it has left the logits to no output.
   bool deferOutputs(bool may) {
     auto outputs =
@@ -55,8 +62,8 @@ public:
            : backward)
           .push_back(op);
     if (llvm::none_of(forward, llvm::IsaPred<MatmulOp>) ||
-        !keepsWideValues(region) || !gather(region, forward) ||
-        !gather(region, backward))
+        !keepsWideValues(region) || region.readsOwnSum() ||
+        !gather(region, forward) || !gather(region, backward))
       return;
     Builder builder(forward.front());
     SmallVector<Value> chunks = cutIndices(builder, skips, least, most);
@@ -227,7 +234,8 @@ struct ChunkLogitsPass : impl::ChunkLogitsBase<ChunkLogitsPass> {
         int64_t classes =
             shapeOf(loss.getLogits())[1].getConstant().value_or(0);
         Chunker chunker(loss, classes);
-        if (classes < fewestClasses || !chunker.deferOutputs(defers))
+        if (classes < fewestClasses || !chunker.widens() ||
+            !chunker.deferOutputs(defers))
           continue;
         int64_t all = estimate(shapeOf(loss.getLogits())[0], sizes);
         if (rows > 0)

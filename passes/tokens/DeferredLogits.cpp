@@ -20,11 +20,13 @@ bool isRemade(Value value, IsWide isWide) {
                               value.getDefiningOp());
 }
 
-/// Adds what `value` is made from to `leaves`. Returns false if it cannot be.
-bool listLeaves(Value value, IsWide isWide, llvm::SetVector<Value> &leaves) {
+/// Adds `value` and all that it is made from to `sources`. Returns false if it
+/// cannot be made again.
+bool listSources(Value value, IsWide isWide, llvm::SetVector<Value> &sources) {
   Operation *op = value.getDefiningOp();
+  if (!sources.insert(value))
+    return true;
   if (!isRemade(value, isWide)) {
-    leaves.insert(value);
     return !typeOf(value).findMeasured() &&
            llvm::none_of(typeOf(value).getLayout(), [](AxisLayout layout) {
              return layout.kind == LayoutKind::Partial;
@@ -34,7 +36,7 @@ bool listLeaves(Value value, IsWide isWide, llvm::SetVector<Value> &leaves) {
                   isa<MatmulOp, ConstantOp>(op) ||
                   (op->hasTrait<trait::Elementwise>() && !isa<HashOp>(op));
   return isSimple && llvm::all_of(op->getOperands(), [&](Value operand) {
-           return listLeaves(operand, isWide, leaves);
+           return listSources(operand, isWide, sources);
          });
 }
 
@@ -70,10 +72,10 @@ public:
           (isa<MatmulOp>(op) && number < 2) || (sum && sum.getKind() == "sum");
       if (!isLinear || llvm::count_if(op.getOperands(), isReached) > 1)
         return false;
-      llvm::SetVector<Value> leaves;
+      llvm::SetVector<Value> sources;
       for (Value operand : op.getOperands())
         if (!isa<AddOp>(op) && !isReached(operand) &&
-            !listLeaves(operand, isWide, leaves))
+            !listSources(operand, isWide, sources))
           return false;
       uses.push_back(&op.getOpOperand(number));
       if (staysWide(&op))
@@ -146,9 +148,9 @@ bool deferOutput(OutputOp output, IsWide isWide) {
   for (CotangentOp each : step.getOps<CotangentOp>())
     if (each.getIndex() == output.getIndex())
       cotangent = each;
-  llvm::SetVector<Value> leaves;
+  llvm::SetVector<Value> sources;
   CotangentPath path(cotangent, isWide);
-  if (!listLeaves(output.getValue(), isWide, leaves) || !path.find(step))
+  if (!listSources(output.getValue(), isWide, sources) || !path.find(step))
     return false;
   path.separate();
 
@@ -162,7 +164,9 @@ bool deferOutput(OutputOp output, IsWide isWide) {
       nullptr);
   inner.setInsertionPointToEnd(&function.getRegion().emplaceBlock());
   IRMapping mapping;
-  for (Value leaf : leaves) {
+  for (Value leaf : sources) {
+    if (isRemade(leaf, isWide))
+      continue;
     OutputOp::create(builder, leaf, index, nullptr, nullptr);
     mapping.map(leaf, InputOp::create(inner, typeOf(leaf), index++, nullptr));
   }

@@ -290,6 +290,14 @@ bool TokenRegion::crosses(Value value) const {
          });
 }
 
+bool TokenRegion::readsOwnSum() const {
+  return llvm::any_of(ops, [&](Operation *op) {
+    return llvm::any_of(op->getOperands(), [&](Value operand) {
+      return contains(operand.getDefiningOp()) && !tokens.contains(operand);
+    });
+  });
+}
+
 Shape TokenRegion::Copy::findShape(Value value, const TokenDims &dims) const {
   Shape shape(shapeOf(value));
   for (auto [count, each] : llvm::zip(region.counts, dims))

@@ -34,6 +34,8 @@ public:
   /// Whether `value` has tokens, and is made on one side of the region's edge
   /// and used on the other.
   bool crosses(mlir::Value value) const;
+  /// Whether one of its ops needs another's sum over all tokens.
+  bool readsOwnSum() const;
 
   /// Copies of the region's ops for the tokens that `indices` lists.
   class Copy {

@@ -251,3 +251,19 @@ def test_a_model_that_needs_a_graph_for_each_length_stops_compiling():
     report = train_on_lengths(model, oracle, range(23, 33))
     assert report.compiles == before
     assert "each new size would need a graph of its own" in str(report)
+
+
+class Normalized(nn.Linear):
+    """The gradient of each token's logits depends on all the others'."""
+
+    def forward(self, x, labels):
+        logits = super().forward(x)
+        logits.register_hook(lambda g: g / (g * g).sum(0, keepdim=True).add(1e-6))
+        return functional.cross_entropy(logits, labels)
+
+
+def test_a_sum_over_all_tokens_is_not_taken_by_chunks():
+    model, oracle = compile_beside_eager(Normalized(4, WORDS), fullgraph=True)
+    x, labels = torch.randn(600, 4), torch.randint(9, (600,))
+    backward_on_both(model, oracle, lambda m, _: m(x, labels))
+    assert_gradients_match(model, oracle)

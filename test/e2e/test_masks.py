@@ -136,6 +136,12 @@ def test_other_implementations_of_transformers(name, implementation):
         assert_gradients_match(model, oracle)
     assert_structured(model)
     assert dsx.explain(model).compiles <= 3
+    if implementation == "flash_attention_2" and name != "bert":
+        # It takes a mask of ones for none, and then tells documents apart.
+        ones = torch.ones_like(by_positions["labels"])
+        found = model(**by_positions, attention_mask=ones).loss
+        torch.testing.assert_close(found, oracle(**by_positions).loss)
+        assert_structured(model)
 
 
 class Flexible(nn.Linear):
@@ -196,3 +202,27 @@ def test_pytorchs_other_attention_functions(attend, settings):
         assert_gradients_match(model, oracle)
     assert_structured(model)
     assert dsx.explain(model).compiles == 1
+
+
+def test_a_score_mod_may_hide_all_keys_and_needs_no_block_mask():
+    def hide(score, row, head, asker, asked):
+        return torch.where(asked < asker, score, -torch.inf)
+
+    def attend_by_mask(query, key, value, _):
+        seen = torch.ones(7, 7, dtype=torch.bool).tril(-1)
+        return functional.scaled_dot_product_attention(query, key, value, seen)
+
+    model, oracle = compile_beside_eager(
+        Flexible(lambda *given: flex.flex_attention(*given[:3], hide)), fullgraph=True
+    )
+    oracle.attend, x = attend_by_mask, torch.randn(2, 7, 8)
+    backward_on_both(model, oracle, lambda m, _: m(x, None))
+    assert_gradients_match(model, oracle)
+
+
+@pytest.mark.parametrize("implementation", ["flash_attention_2", "flex_attention"])
+def test_other_implementations_are_exported(implementation, tmp_path):
+    model = batches.build("llama")
+    model.config._attn_implementation_internal = implementation
+    dsx.export(model, batches.draw("padded", 0), tmp_path / "model.mlir")
+    assert "dsx.attention_grad" in (tmp_path / "model.mlir").read_text()

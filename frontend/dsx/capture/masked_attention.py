@@ -4,7 +4,7 @@ the compiler then finds again. So they are captured, and run on any device."""
 import contextlib
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -83,9 +83,11 @@ def _both(seen: Tensor | None, more: Tensor) -> Tensor:
 def _within(queries: Tensor, keys: Tensor, left: int, right: int) -> Tensor | None:
     """Of positions `[b, n]`. As in flash attention, a negative side is open."""
     queries, keys, seen = queries[:, None, :, None], keys[:, None, None, :], None
+    # Not by operators, which the callers use with other numbers. All these calls count
+    # as the model's one line, where a number that changes becomes an input.
     if left >= 0:
-        seen = queries - left <= keys
-    return _both(seen, keys <= queries + right) if right >= 0 else seen
+        seen = torch.sub(queries, left) <= keys
+    return _both(seen, keys <= torch.add(queries, right)) if right >= 0 else seen
 
 
 def _within_sequences(
@@ -163,7 +165,7 @@ def _flash_attention(
     return output.contiguous(), None
 
 
-class _NotPointwiseError(Exception):
+class _UnsupportedError(Exception):
     pass
 
 
@@ -176,10 +178,14 @@ class _Pointwise(TorchFunctionMode):
         | {"invert", "truediv", "floordiv", "mod", "tensor", "full_like", "ones_like"}
     )
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.stems: set[str] = set()
+
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        stem = find_stem(func.__name__)
+        self.stems.add(stem := find_stem(func.__name__))
         if stem == "getitem":
             indices = args[1] if isinstance(args[1], tuple) else (args[1],)
             is_fine = len(indices) == args[0].dim() and all(
@@ -201,22 +207,24 @@ class _Pointwise(TorchFunctionMode):
                 )
             )
         if not is_fine:
-            raise _NotPointwiseError(func.__name__)
+            raise _UnsupportedError(f"`{func.__name__}`")
         return func(*args, **(kwargs or {}))
 
 
 def _apply(
     function: Callable[..., Tensor], shape: Sequence[int], device: Any, *scores: Tensor
-) -> Tensor:
-    """A `mask_mod`, or with the scores a `score_mod`, for all indices."""
+) -> tuple[Tensor, set[str]]:
+    """A `mask_mod`, or with the scores a `score_mod`, for all indices. And the names
+    of what it has called."""
     indices = [
         torch.arange(size, device=device).view(
             [-1 if each == dim else 1 for each in range(4)]
         )
         for dim, size in enumerate(shape)
     ]
-    with _Pointwise():
-        return function(*scores, *indices)
+    mode = _Pointwise()
+    with mode:
+        return function(*scores, *indices), mode.stems
 
 
 def _patch_block_masks(flex: Any) -> Iterator[Any]:
@@ -234,6 +242,10 @@ def _patch_block_masks(flex: Any) -> Iterator[Any]:
         size = flex._LARGE_SPARSE_BLOCK_SIZE
         return flex.BlockMask(lengths, *blocks, *blocks, (size, size), mask_mod)
 
+    def allow_all(query: Tensor, key: Tensor) -> Any:
+        return cover([query.device], flex.noop_mask, (query.shape[2], key.shape[2]))
+
+    yield patched(flex, "_create_empty_block_mask", allow_all)
     yield patched(flex, "create_mask", create)
     yield patched(flex, "_convert_mask_to_block_mask", lambda x, **_: (x, None))
     yield patched(flex, "_create_sparse_block_from_block_mask", cover)
@@ -262,21 +274,31 @@ def _patch_flex(flex: Any, break_here: BreakHere) -> Iterator[Any]:
     ) -> Any:
         try:
             if any(each for each in (settings[3], *settings[5:])):
-                raise _NotPointwiseError("return_aux")
+                raise _UnsupportedError("`return_aux`")
+            # Its blocks may say more than its function does.
+            if block_mask[-2] != flex._LARGE_SPARSE_BLOCK_SIZE:
+                raise _UnsupportedError("a block mask that was made outside the call")
             seen, shape = None, (*query.shape[:3], key.shape[2])
             if block_mask[-1] is not flex.noop_mask:
-                seen = _apply(block_mask[-1], shape, query.device)
+                seen, _ = _apply(block_mask[-1], shape, query.device)
             if score_mod is flex._identity:
                 return _attend(query, key, value, seen, scale), None, None
-            scores = _apply(score_mod, shape, query.device, _score(query, key, scale))
-        except _NotPointwiseError as error:
-            break_here(f"dsx cannot capture flex attention with `{error}`")
+            scores = _score(query, key, scale)
+            scores, stems = _apply(score_mod, shape, query.device, scores)
+        except _UnsupportedError as error:
+            break_here(f"dsx cannot capture flex attention with {error}")
             run = torch.compile(lambda *args: originals["flex_attention_hop"](*args))
             options = originals["_apply_kernel_options"](*settings)
             return run(query, key, value, score_mod, block_mask, scale, options)
         finally:
             settings.clear()
-        return _weigh(scores, value, seen), None, None
+        # Any other may hide all of a query's keys.
+        if stems <= {"mul", "div", "truediv", "tanh"}:
+            return _weigh(scores, value, seen), None, None
+        scores = scores if seen is None else scores.masked_fill(~seen, -math.inf)
+        is_blind = scores.amax(-1, keepdim=True) == -math.inf
+        weights = scores.masked_fill(is_blind, 0).softmax(-1).masked_fill(is_blind, 0)
+        return weights.to(value) @ _repeat_heads(value, shape[1]), None, None
 
     yield patched(flex, "flex_attention_hop", attend)
     yield patched(flex, "_validate_device", lambda *operands: None)
@@ -303,13 +325,20 @@ def _patch_varlen(break_here: BreakHere) -> Any:
 
 
 def _patch_transformers(
-    modeling: Any, masking: Any, is_active: Callable[[], bool]
+    modeling: Any, masking: Any, is_active: Callable[[], bool], reads_values: bool
 ) -> Iterator[Any]:
     """A call may turn eager between a mask and its use, so each mask suits the
     library's own function too."""
 
     def flash_mask(kv_length: int, attention_mask: Any = None, **_: Any) -> Any:
-        return None if attention_mask is None else attention_mask[:, -kv_length:]
+        """A mask of ones is none, so that packed documents are told apart. The
+        length of a selection, unlike a tensor's truth, is no graph break."""
+        if attention_mask is None:
+            return None
+        mask = attention_mask[:, -kv_length:]
+        if mask.is_meta or not reads_values or mask.shape[1] != kv_length:
+            return mask
+        return None if mask.nonzero().shape[0] == mask.numel() else mask
 
     def flex_mask(dtype: torch.dtype = torch.float32, **kwargs: Any) -> Tensor:
         skips = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
@@ -334,6 +363,7 @@ def _patch_transformers(
         return lambda *args, **kwargs: (own if is_active() else theirs)(*args, **kwargs)
 
     functions = dict(modeling.ALL_ATTENTION_FUNCTIONS)
+    replacements: Mapping[str, Any]
     for registry, replacements in (
         (
             modeling.ALL_ATTENTION_FUNCTIONS,
@@ -357,7 +387,7 @@ def _patch_transformers(
 
 
 def list_attention_patches(
-    is_active: Callable[[], bool], break_here: BreakHere
+    is_active: Callable[[], bool], break_here: BreakHere, reads_values: bool
 ) -> Iterator[Any]:
     """For the libraries that have been imported."""
     if flex := sys.modules.get("torch.nn.attention.flex_attention"):
@@ -368,4 +398,4 @@ def list_attention_patches(
     modeling = sys.modules.get("transformers.modeling_utils")
     masking = sys.modules.get("transformers.masking_utils")
     if modeling and masking:
-        yield from _patch_transformers(modeling, masking, is_active)
+        yield from _patch_transformers(modeling, masking, is_active, reads_values)

@@ -203,14 +203,17 @@ def _patch_checks(listener: Listener, is_active: Any) -> Iterator[Any]:
     yield patched(torch, "_check_with", check_later)
 
 
-def install_patches(listener: Listener, stack: contextlib.ExitStack) -> None:
+def install_patches(
+    listener: Listener, stack: contextlib.ExitStack, reads_values: bool
+) -> None:
+    """`reads_values` is the request's."""
     is_active = _find_activity(listener)
     patches = [
         *_patch_functions(listener, is_active),
         *_patch_generators(listener, is_active),
         *_patch_threads(listener, is_active),
         *_patch_checks(listener, is_active),
-        *list_attention_patches(is_active, listener.break_here),
+        *list_attention_patches(is_active, listener.break_here, reads_values),
         whole_experts(),
         # What is under `torch.compile`, as flex attention is, runs as it is written.
         patched(eval_frame, "_stance", eval_frame.DynamoStance("force_eager")),

@@ -258,7 +258,8 @@ class Session:
             if self._watch is not None:
                 self._patches.enter_context(self._attempt.request.echo.listening())
                 self._patches.enter_context(self._watch.installed())
-            install_patches(interceptor, self._patches)
+            reads_values = self._attempt.request.reads_values
+            install_patches(interceptor, self._patches, reads_values)
             yield
 
     def _check_python(self) -> None:
