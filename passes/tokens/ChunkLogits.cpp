@@ -18,9 +18,17 @@ namespace {
 
 /// More chunks are for a tight memory plan, and lengthen the compile.
 constexpr int64_t usualChunks = 8, mostChunks = 32;
-constexpr int64_t fewestLogits = 1 << 24;
+constexpr int64_t fewestLogits = 1 << 24, savedLogits = 3 * fewestLogits;
 /// The logits of fewer classes take little beside a layer's activations.
 constexpr int64_t fewestClasses = 2048;
+
+struct Chunking {
+  /// The rows that a chunk has room for in any case.
+  int64_t rows;
+  int64_t chunks;
+  /// The backward computes the logits of the later ones again.
+  size_t saved = 1;
+};
 
 class Chunker {
 public:
@@ -48,8 +56,7 @@ public:
   }
 
   /// Adds the ops that it has replaced to `gone`.
-  void run(bool skips, int64_t least, int64_t most,
-           DenseSet<Operation *> &gone) {
+  void run(bool skips, Chunking chunking, DenseSet<Operation *> &gone) {
     eraseDeadOps(step);
     TokenRegion region(
         loss, findTokenCounts(loss), [&](Value value) { return isWide(value); },
@@ -66,7 +73,7 @@ public:
         !gather(region, forward) || !gather(region, backward))
       return;
     Builder builder(forward.front());
-    SmallVector<Value> chunks = cutIndices(builder, skips, least, most);
+    SmallVector<Value> chunks = cutIndices(builder, skips, chunking);
     std::vector<TokenRegion::Copy> copies;
     for (Value indices : chunks)
       emit(region, builder, copies.emplace_back(region, indices), forward);
@@ -75,7 +82,7 @@ public:
       builder.setInsertionPoint(backward.front());
       for (auto [number, indices] : llvm::enumerate(chunks)) {
         TokenRegion::Copy again = copies[number];
-        if (number > 0)
+        if (number >= chunking.saved)
           recompute(builder, again, forward);
         emit(region, builder, again, backward);
       }
@@ -137,8 +144,8 @@ private:
     return true;
   }
 
-  SmallVector<Value> cutIndices(Builder &builder, bool skips, int64_t least,
-                                int64_t most) {
+  SmallVector<Value> cutIndices(Builder &builder, bool skips,
+                                Chunking chunking) {
     Size all = shapeOf(loss.getTargets())[0];
     Value indices = builder.iota({all}, 0);
     if (skips) {
@@ -148,6 +155,7 @@ private:
     }
     using Kind = Size::Kind;
     Size count = shapeOf(indices)[0];
+    int64_t least = chunking.rows, most = chunking.chunks;
     Size rows = Size::apply(Kind::Max, ceilDiv(count, most), least);
     int64_t chunks = std::clamp<int64_t>(
         llvm::divideCeilSigned(all.getConstant().value_or(least * most), least),
@@ -222,6 +230,14 @@ private:
 struct ChunkLogitsPass : impl::ChunkLogitsBase<ChunkLogitsPass> {
   using Base::Base;
 
+  Chunking choose(int64_t tokens, int64_t classes) const {
+    if (rows > 0)
+      return {rows, std::clamp(tokens / rows, usualChunks, mostChunks)};
+    int64_t least = std::max(MemoryPlan::fastRows, fewestLogits / classes);
+    int64_t saved = std::max<int64_t>(savedLogits / (least * classes), 1);
+    return {least, usualChunks, static_cast<size_t>(saved)};
+  }
+
   void runOnOperation() override {
     auto sizes = llvm::to_vector(hints);
     for (FuncOp step : llvm::to_vector(getOperation().getOps<FuncOp>())) {
@@ -237,14 +253,10 @@ struct ChunkLogitsPass : impl::ChunkLogitsBase<ChunkLogitsPass> {
         if (classes < fewestClasses || !chunker.widens() ||
             !chunker.deferOutputs(defers))
           continue;
-        int64_t all = estimate(shapeOf(loss.getLogits())[0], sizes);
-        if (rows > 0)
-          chunker.run(skips, rows,
-                      std::clamp(all / rows, usualChunks, mostChunks), gone);
-        else
-          chunker.run(skips,
-                      std::max(MemoryPlan::fastRows, fewestLogits / classes),
-                      usualChunks, gone);
+        chunker.run(
+            skips,
+            choose(estimate(shapeOf(loss.getLogits())[0], sizes), classes),
+            gone);
       }
     }
   }

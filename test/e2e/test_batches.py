@@ -131,7 +131,8 @@ def test_packing_gives_embeddings_their_gradient_and_takes_any_labels():
     assert PACKED in str(dsx.explain(model))
 
 
-WORDS = 1 << 15
+# So many that only the first chunk's logits are saved.
+WORDS = 50_000
 
 
 def draw_long(seed, length=250):

@@ -18,7 +18,7 @@ from torch.nn.modules._functions import BackwardHookFunction
 
 from dsx.capture.calls import Calls
 from dsx.capture.experts import whole_experts
-from dsx.capture.masked_attention import list_attention_patches
+from dsx.capture.masks import list_attention_patches
 from dsx.capture.modes import DispatchMode
 from dsx.capture.monkeypatch import patched
 
