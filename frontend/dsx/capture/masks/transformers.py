@@ -1,7 +1,7 @@
 """Takes over transformers' flash and flex attention, at their registries."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -108,11 +108,10 @@ def patch_transformers(
             output = attend_masked(query, key, value, mask == 0, scale, 0.0, cap, sinks)
         return output.transpose(1, 2).contiguous(), None
 
-    def if_active(own: Callable[..., Any], theirs: Callable[..., Any]) -> Any:
+    def if_active(own: Any, theirs: Callable[..., Any]) -> Any:
         return lambda *args, **kwargs: (own if is_active() else theirs)(*args, **kwargs)
 
     functions = dict(modeling.ALL_ATTENTION_FUNCTIONS)
-    replacements: Mapping[str, Any]
     for registry, replacements in (
         (
             modeling.ALL_ATTENTION_FUNCTIONS,
