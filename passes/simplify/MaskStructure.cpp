@@ -64,9 +64,11 @@ struct Linear {
           sum.terms, [&](const auto &term) { return term.first == part; });
       if (same == sum.terms.end())
         sum.terms.emplace_back(part, factor * slope);
-      else if ((same->second += factor * slope) == 0)
-        sum.terms.erase(same);
+      else
+        same->second += factor * slope;
     }
+    llvm::erase_if(sum.terms,
+                   [](const auto &term) { return term.second == 0; });
     return sum;
   }
 

@@ -190,7 +190,8 @@ private:
     if (!matchSoftmax(value) || !matchMasks(value))
       return false;
     outer = takeFactors(value);
-    if ((tanh = take<TanhOp>(value))) {
+    tanh = take<TanhOp>(value);
+    if (tanh) {
       value = tanh.getInput();
       inner = takeFactors(value);
     }

@@ -94,7 +94,7 @@ private:
   }
 
   /// The grouped softmax of a block's scores. Sets `logSum` if it is given.
-  at::Tensor computeWeights(at::Tensor scores, Block block,
+  at::Tensor computeWeights(const at::Tensor &scores, Block block,
                             at::Tensor *logSum = nullptr) const {
     if (isFlat) {
       if (logSum)
