@@ -111,11 +111,19 @@ private:
     // The narrower of the keys and the values are padded.
     if (getSize(0, 3) != getSize(2, 3))
       grow(bytes, multiplySizes(2, sum(instruction.inputs(), true)));
+    int64_t keys = getSize(1, 2),
+            queries = std::min(getSize(0, 2), kQueriesInBlock);
+    // A tile has only about the keys that a query sees.
+    if (attention.has_structure() &&
+        !instruction.arithmetic().sides().empty()) {
+      keys = sizes[instruction.arithmetic().sides(0)];
+      queries = std::min(queries, keys);
+    }
     if (isPlain)
       grow(bytes,
-           multiplySizes(multiplySizes(getSize(0, 1), getSize(1, 2)),
-                         multiplySizes(std::min(getSize(0, 2), kQueriesInBlock),
-                                       kScoreCopies * int64_t{sizeof(float)})));
+           multiplySizes(
+               multiplySizes(getSize(0, 1), keys),
+               multiplySizes(queries, kScoreCopies * int64_t{sizeof(float)})));
     return addSizes(bytes, sum(instruction.outputs(), false));
   }
 

@@ -99,8 +99,11 @@ class Builder:
     def build_for(
         self, captured: Graph, batch: Batch, deferral: Deferral | None
     ) -> CompiledGraph:
-        text = captured.mlir(self._layout)
-        compile = functools.partial(self._compile, text, self._size_hints)
+        def compile(*how: Any) -> Program:
+            # A further backward needs the layout that the first program has fixed
+            # since, with what a budget has let it keep gathered.
+            return self._compile(captured.mlir(self._layout), self._size_hints, *how)
+
         return CompiledGraph(compile, captured, Seat(), batch, deferral)
 
     def choose_logits(
