@@ -99,10 +99,12 @@ class Builder:
     def build_for(
         self, captured: Graph, batch: Batch, deferral: Deferral | None
     ) -> CompiledGraph:
+        layout = self._layout
+
         def compile(*how: Any) -> Program:
-            # A further backward needs the layout that the first program has fixed
-            # since, with what a budget has let it keep gathered.
-            return self._compile(captured.mlir(self._layout), self._size_hints, *how)
+            # A further backward must know what a budget has since kept gathered.
+            own = layout if self.options.memory_budget is None else self._layout
+            return self._compile(captured.mlir(own), self._size_hints, *how)
 
         return CompiledGraph(compile, captured, Seat(), batch, deferral)
 
