@@ -32,7 +32,7 @@ PEERS = ("ddp", *ZERO3_PEERS)
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zb", "zbv")
 OUR_PIPELINES = (*(f"dsx-{name}" for name in SCHEDULES), "dsx-zbv-gloo-mkl")
 PEER_PIPELINES = tuple(f"torch-{name}" for name in SCHEDULES)
-STEPS = {"wide-pp": 3}
+PIPELINED, PIPELINED_STEPS = "wide-pp", 3
 
 
 def report(workload: str, variants: list[Variant]) -> bool:
@@ -70,18 +70,18 @@ def measure(
     variants += [each for system in peers for each in list_variants(system)]
     with tempfile.TemporaryDirectory() as folder:
         for variant in variants:
-            launch(workload, variant, STEPS[workload], Path(folder))
+            launch(workload, variant, PIPELINED_STEPS, Path(folder))
         best = [
             each for name in (*ours, *peers) for each in find_fastest(variants, name)
         ]
         for variant in best * (rounds - 1):
-            launch(workload, variant, STEPS[workload], Path(folder))
+            launch(workload, variant, PIPELINED_STEPS, Path(folder))
     return variants
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    workloads = [*CONTESTS, *STEPS, *ENTRANTS]
+    workloads = [*CONTESTS, PIPELINED, *ENTRANTS]
     parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=3)

@@ -131,6 +131,10 @@ mlir::LogicalResult verifyResharding(mlir::Operation *op, SplitAttr from,
 /// Checks an op that sends the rows of its first operand by the next two.
 mlir::LogicalResult verifyMigration(mlir::Operation *op, TensorType result);
 
+/// What `value` is a view of, or else itself.
+mlir::Value skipViews(mlir::Value value);
+mlir::Value skipViewsAndCasts(mlir::Value value);
+
 /// Whether `op` is a cotangent, or a gradient from the next stage.
 bool bringsGradient(mlir::Operation &op);
 

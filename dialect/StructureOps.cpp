@@ -84,6 +84,18 @@ LogicalResult verifyInlinedSize(FuncOp function) {
 
 } // namespace
 
+Value skipViews(Value value) {
+  while (value.getDefiningOp()->hasTrait<trait::View>())
+    value = value.getDefiningOp()->getOperand(0);
+  return value;
+}
+
+Value skipViewsAndCasts(Value value) {
+  value = skipViews(value);
+  auto cast = value.getDefiningOp<CastOp>();
+  return cast ? skipViewsAndCasts(cast->getOperand(0)) : value;
+}
+
 bool bringsGradient(Operation &op) {
   auto receive = dyn_cast<ReceiveOp>(op);
   return receive ? receive.getGradient() : isa<CotangentOp>(op);

@@ -18,13 +18,8 @@ namespace {
 /// than the output's. Sizes of a batch cannot count: ranks differ in them.
 constexpr int64_t leastNarrowing = 8;
 
-Operation *findViewed(Value value) {
-  Operation *op = value.getDefiningOp();
-  return op->hasTrait<trait::View>() ? findViewed(op->getOperand(0)) : op;
-}
-
 bool narrowsByGatheredWeights(MatmulOp matmul) {
-  auto wait = dyn_cast<WaitOp>(findViewed(matmul.getRhs()));
+  auto wait = skipViews(matmul.getRhs()).getDefiningOp<WaitOp>();
   std::optional<int64_t> terms = shapeOf(matmul.getLhs()).back().getConstant();
   std::optional<int64_t> width = shapeOf(matmul).back().getConstant();
   return wait && findGatheredRead(wait.getToken().getDefiningOp()) && terms &&
@@ -39,7 +34,7 @@ struct OrderProductsPass : impl::OrderProductsBase<OrderProductsPass> {
       MatmulOp previous;
       for (MatmulOp matmul : llvm::to_vector(function.getOps<MatmulOp>())) {
         auto sharesGradient = [&](Value operand) {
-          return findViewed(operand) == findViewed(matmul.getLhs());
+          return skipViews(operand) == skipViews(matmul.getLhs());
         };
         if (previous && narrowsByGatheredWeights(matmul) &&
             llvm::any_of(previous->getOperands(), sharesGradient))

@@ -45,10 +45,7 @@ OpSharding spreadAttention(Op op, MeshAxis axis, bool ring) {
 } // namespace
 
 WeightOp findWeight(Value value) {
-  Operation *op = value.getDefiningOp();
-  while (op->hasTrait<trait::View>() || isa<CastOp>(op))
-    op = op->getOperand(0).getDefiningOp();
-  return dyn_cast<WeightOp>(op);
+  return skipViewsAndCasts(value).getDefiningOp<WeightOp>();
 }
 
 SmallVector<MatmulOp> listScoreMatmuls(FuncOp step, const Propagation &plan) {

@@ -2,9 +2,8 @@
 
 #include "passes/Passes.h"
 #include "passes/simplify/MaskStructure.h"
+#include "passes/simplify/Simplify.h"
 #include "passes/simplify/WrittenAttention.h"
-
-#include "mlir/Pass/PassManager.h"
 
 using namespace mlir;
 
@@ -138,10 +137,8 @@ struct RecognizeAttentionPass
     for (FuncOp function : getOperation().getOps<FuncOp>())
       folded |= foldWrittenAttention(function);
     // Repeated heads are matched in their simplified form.
-    OpPassManager simplify(ModuleOp::getOperationName());
-    simplify.addPass(createSimplify());
-    if (folded && failed(runPipeline(simplify, getOperation())))
-      return signalPassFailure();
+    if (folded)
+      simplifyModule(getOperation());
     auto recognize = [&](auto op) {
       // A mask with a gradient is a learned bias, whose shape must stay.
       if (op->getNumResults() < 4)

@@ -2,6 +2,8 @@
 // returns the value to replace it with, or null.
 
 #include "dialect/Builder.h"
+#include "passes/simplify/Simplify.h"
+
 #include "passes/Passes.h"
 #include "passes/analysis/Liveness.h"
 #include "passes/analysis/Order.h"
@@ -249,24 +251,27 @@ struct SimplifyPattern : RewritePattern {
 };
 
 struct SimplifyPass : impl::SimplifyBase<SimplifyPass> {
-  void runOnOperation() override {
-    RewritePatternSet set(&getContext());
-    set.add<SimplifyPattern>(&getContext());
-    FrozenRewritePatternSet patterns(std::move(set));
-    GreedyRewriteConfig config;
-    // A function is one block, so there is no control flow to simplify.
-    config.setUseTopDownTraversal().setRegionSimplificationLevel(
-        GreedySimplifyRegionLevel::Disabled);
-    IRRewriter rewriter(&getContext());
-    for (FuncOp function : getOperation().getOps<FuncOp>()) {
-      // The IR is valid whether or not the rewrites converge.
-      std::ignore = applyPatternsGreedily(function, patterns, config);
-      DominanceInfo dominance(function);
-      eliminateCommonSubExpressions(rewriter, dominance, function);
-      eraseDeadOps(function);
-    }
-  }
+  void runOnOperation() override { simplifyModule(getOperation()); }
 };
 
 } // namespace
+
+void simplifyModule(ModuleOp module) {
+  RewritePatternSet set(module.getContext());
+  set.add<SimplifyPattern>(module.getContext());
+  FrozenRewritePatternSet patterns(std::move(set));
+  GreedyRewriteConfig config;
+  // A function is one block, so there is no control flow to simplify.
+  config.setUseTopDownTraversal().setRegionSimplificationLevel(
+      GreedySimplifyRegionLevel::Disabled);
+  IRRewriter rewriter(module.getContext());
+  for (FuncOp function : module.getOps<FuncOp>()) {
+    // The IR is valid whether or not the rewrites converge.
+    std::ignore = applyPatternsGreedily(function, patterns, config);
+    DominanceInfo dominance(function);
+    eliminateCommonSubExpressions(rewriter, dominance, function);
+    eraseDeadOps(function);
+  }
+}
+
 } // namespace dsx

@@ -76,7 +76,7 @@ public:
     SmallVector<Value> chunks = cutIndices(builder, skips, chunking);
     std::vector<TokenRegion::Copy> copies;
     for (Value indices : chunks)
-      emit(region, builder, copies.emplace_back(region, indices), forward);
+      emit(builder, copies.emplace_back(region, indices), forward);
     if (!backward.empty()) {
       saveUnusedWeights(forward, backward);
       builder.setInsertionPoint(backward.front());
@@ -84,7 +84,7 @@ public:
         TokenRegion::Copy again = copies[number];
         if (number >= chunking.saved)
           recompute(builder, again, forward);
-        emit(region, builder, again, backward);
+        emit(builder, again, backward);
       }
     }
     for (auto [result, whole] : sums)
@@ -102,10 +102,7 @@ private:
   }
 
   static bool isOfWeights(Value value) {
-    Operation *op = value.getDefiningOp();
-    return isa<WeightOp, UnpackOp>(op) ||
-           ((op->hasTrait<trait::View>() || isa<CastOp>(op)) &&
-            isOfWeights(op->getOperand(0)));
+    return isa<WeightOp, UnpackOp>(skipViewsAndCasts(value).getDefiningOp());
   }
 
   bool keepsWideValues(const TokenRegion &region) const {
@@ -170,16 +167,10 @@ private:
     return cut;
   }
 
-  void emit(const TokenRegion &region, Builder &builder,
-            TokenRegion::Copy &copy, ArrayRef<Operation *> ops) {
-    for (Operation *op : ops) {
-      copy.add(builder, op);
-      for (OpResult result : op->getResults())
-        if (!llvm::all_of(result.getUsers(), [&](Operation *user) {
-              return region.contains(user);
-            }))
-          sums[result] = copy.finish(builder, result, sums.lookup(result));
-    }
+  void emit(Builder &builder, TokenRegion::Copy &copy,
+            ArrayRef<Operation *> ops) {
+    for (Operation *op : ops)
+      copy.add(builder, op, sums);
   }
 
   /// What the loss itself gives is small, and saved.
@@ -202,18 +193,13 @@ private:
   /// which another rank may be running. So it gets a copy of a bias.
   void saveUnusedWeights(ArrayRef<Operation *> forward,
                          ArrayRef<Operation *> backward) {
-    auto findSource = [](Value value) {
-      while (value.getDefiningOp()->hasTrait<trait::View>())
-        value = value.getDefiningOp()->getOperand(0);
-      return value;
-    };
     DenseSet<Value> used;
     for (Operation *op : backward)
-      used.insert_range(llvm::map_range(op->getOperands(), findSource));
+      used.insert_range(llvm::map_range(op->getOperands(), skipViews));
     Builder builder(forward.front());
     for (Operation *op : forward)
       for (Value operand : op->getOperands())
-        if (isOfWeights(operand) && !used.contains(findSource(operand)) &&
+        if (isOfWeights(operand) && !used.contains(skipViews(operand)) &&
             !shapeOf(operand).empty())
           savedWeights.try_emplace(operand, builder.concat(operand, 0));
   }
@@ -222,8 +208,7 @@ private:
   FuncOp step;
   int64_t classes;
   Size elements;
-  /// What the chunks so far have given of the results that leave the region.
-  llvm::MapVector<Value, Value> sums;
+  TokenRegion::Sums sums;
   DenseMap<Value, Value> savedWeights;
 };
 

@@ -4,9 +4,8 @@
 #include "passes/Passes.h"
 #include "passes/Remarks.h"
 #include "passes/analysis/Liveness.h"
+#include "passes/simplify/Simplify.h"
 #include "passes/tokens/TokenRegion.h"
-
-#include "mlir/Pass/PassManager.h"
 
 using namespace mlir;
 
@@ -26,7 +25,9 @@ Value skipBroadcast(Value value) {
 /// query may see. It is null unless the tokens attend to their own row alone,
 /// in such a way that one that is not padding sees itself.
 Value findRealKeys(Operation *attention, ArrayRef<Size> counts) {
-  if (attention->getNumOperands() != (isa<AttentionOp>(attention) ? 5 : 8))
+  auto forward = dyn_cast<AttentionOp>(attention);
+  if (forward ? !forward.hasSegments()
+              : !cast<AttentionGradOp>(attention).hasSegments())
     return nullptr;
   ValueRange masking = attention->getOperands().take_back(2);
   auto queries = masking[0].getDefiningOp<ConcatOp>();
@@ -41,7 +42,7 @@ Value findRealKeys(Operation *attention, ArrayRef<Size> counts) {
       matchConstant(queries.getInputs().back()) != 1.0)
     return nullptr;
   auto rows = skipBroadcast(keys.getInputs()[1]).getDefiningOp<IotaOp>();
-  Value query = attention->getOperand(isa<AttentionOp>(attention) ? 0 : 3);
+  Value query = attention->getOperand(forward ? 0 : 3);
   return rows && rows.getDim() == 0 && shapeOf(rows)[0] == column[0] &&
                  shapeOf(query)[0] == column[0]
              ? keys.getInputs().back()
@@ -97,7 +98,7 @@ bool pack(FuncOp step, CrossEntropyOp loss) {
   if (!hoistFromInputs(indices))
     return false;
   TokenRegion::Copy copy(region, indices);
-  SmallVector<std::pair<Value, Value>> results;
+  TokenRegion::Sums results;
   for (Operation *op : region.getOps()) {
     // Once it is packed, its shape no longer says how long a row is.
     if (isa<AttentionOp, AttentionGradOp>(op) && !op->getAttr("typical_keys"))
@@ -106,11 +107,7 @@ bool pack(FuncOp step, CrossEntropyOp loss) {
           SizeAttr::get(op->getContext(),
                         counts.back() * (op->getAttr("causal") ? 1 : 2)));
     builder.setInsertionPoint(op);
-    copy.add(builder, op);
-    for (OpResult result : op->getResults())
-      if (!llvm::all_of(result.getUsers(),
-                        [&](Operation *user) { return region.contains(user); }))
-        results.emplace_back(result, copy.finish(builder, result, nullptr));
+    copy.add(builder, op, results);
   }
   for (auto [result, whole] : results)
     result.replaceAllUsesWith(whole);
@@ -127,10 +124,7 @@ struct PackTokensPass : impl::PackTokensBase<PackTokensPass> {
     addRemark(getOperation(),
               "padding is left out, and the other tokens run as "
               "one packed row");
-    OpPassManager simplify(ModuleOp::getOperationName());
-    simplify.addPass(createSimplify());
-    if (failed(runPipeline(simplify, getOperation())))
-      signalPassFailure();
+    simplifyModule(getOperation());
   }
 };
 

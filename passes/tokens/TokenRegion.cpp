@@ -351,6 +351,14 @@ void TokenRegion::Copy::add(Builder &builder, Operation *op) {
     made[result] = fewer;
 }
 
+void TokenRegion::Copy::add(Builder &builder, Operation *op, Sums &sums) {
+  add(builder, op);
+  auto isWithin = [&](Operation *user) { return region.contains(user); };
+  for (OpResult result : op->getResults())
+    if (!llvm::all_of(result.getUsers(), isWithin))
+      sums[result] = finish(builder, result, sums.lookup(result));
+}
+
 Value TokenRegion::Copy::finish(Builder &builder, OpResult result, Value sum) {
   Value own = made.at(result);
   const auto *dims = region.tokens.find(result);

@@ -37,6 +37,9 @@ public:
   /// Whether one of its ops needs another's sum over all tokens.
   bool readsOwnSum() const;
 
+  /// What the copies so far have given of the results that leave the region.
+  using Sums = llvm::MapVector<mlir::Value, mlir::Value>;
+
   /// Copies of the region's ops for the tokens that `indices` lists.
   class Copy {
   public:
@@ -45,12 +48,14 @@ public:
 
     /// Its operands within the region must have been copied.
     void add(Builder &builder, mlir::Operation *op);
-    /// The whole of a result that may leave the region, added to `sum` if that
-    /// is not null.
-    mlir::Value finish(Builder &builder, mlir::OpResult result,
-                       mlir::Value sum);
+    /// Adds `op`, and to `sums` the wholes of its results that are used outside
+    /// the region.
+    void add(Builder &builder, mlir::Operation *op, Sums &sums);
 
   private:
+    /// The whole of `result`, added to `sum` if that is not null.
+    mlir::Value finish(Builder &builder, mlir::OpResult result,
+                       mlir::Value sum);
     mlir::Value enter(Builder &builder, mlir::Value value,
                       const TokenDims &dims);
     Shape findShape(mlir::Value value, const TokenDims &dims) const;

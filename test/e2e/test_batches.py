@@ -218,6 +218,13 @@ def test_logits_that_are_read_at_each_call_are_no_longer_deferred():
     assert kinds == [True, False, False, False, False, True, True]
 
 
+def test_explain_counts_the_calls_with_deferred_logits():
+    model = dsx.compile(batches.build("llama", vocab_size=WORDS))
+    for length in (3, 30):
+        model(**batches.draw("whole", 0, length, WORDS))
+    assert str(dsx.explain(model)).count("Graph of the model") == 2
+
+
 class Chunked(nn.Module):
     def __init__(self, is_static):
         super().__init__()

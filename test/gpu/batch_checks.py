@@ -1,11 +1,13 @@
 """Checks, as those of checks.py are, of padded and packed batches."""
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 import dsx
 import masks
 from checks import compile_on, compute_loss, move
 from decoder import Decoder, make_batch
+from op_cases import Function
 
 # The ranks for check_batches, and its options.
 LAYOUTS = [(1, {}), (2, {"sp": 2, "sp_mode": "ring"})]
@@ -33,6 +35,24 @@ def check_masks(device, seeds=range(10)):
                 either.zero_grad()
                 compute_loss(either, batch).backward()
             assert_close_in_16_bits(model, oracle, f"batch {number} of {oracle}")
+
+
+def check_dropout_in_documents(device):
+    """The result is linear in the values, so their gradient shows its mask."""
+
+    def attend(query, value, documents):
+        seen = documents[:, None, :, None] == documents[:, None, None, :]
+        return scaled_dot_product_attention(query, query, value, seen, dropout_p=0.5)
+
+    compiled = dsx.compile(Function(attend))
+    query, value = torch.randn(2, 2, 2, 19, 8).to(device, torch.bfloat16)
+    documents = torch.arange(38, device=device).view(2, 19) // 7
+    value.requires_grad_()
+    first, second = (compiled(query, value, documents) for _ in range(2))
+    assert not first.equal(second)
+    first.backward(first)
+    product = (value.grad * value).float().sum() / first.float().square().sum()
+    assert abs(product.item() - 1) < 2e-2
 
 
 def check_batches(device, options):

@@ -87,6 +87,26 @@ def check_own_collective(device):
     torch.testing.assert_close(found.cpu(), own.square() * dist.get_world_size())
 
 
+class Scaling(Choosy):
+    def __init__(self, choose):
+        super().__init__(choose)
+        self.scale = torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, input_ids, labels):
+        return super().forward(input_ids, labels) * self.scale
+
+
+def _add_up(bucket):
+    dist.all_reduce(bucket.gradients)
+
+
+def check_comm_hook(device):
+    """It averages the gradients of an eager parent's own parameters too."""
+    oracle = Scaling(read_values)
+    model = compile_on(device, oracle, comm_hook=_add_up)
+    _train(model, oracle, [(6, 7), (8, 6)])
+
+
 def check_autograd(device):
     """A parameter's hook, a `GradScaler` and a gradient of a gradient, on shards."""
     oracle = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh())
@@ -115,7 +135,8 @@ def check_output_read_alone(device):
     dist.barrier()
 
 
-# The doubles have no process group, which `check_own_collective` needs.
+# The doubles have no process group.
+WITH_PROCESS_GROUP = [check_own_collective, check_comm_hook]
 ON_DOUBLES = [
     check_eager_parent,
     check_waves,

@@ -93,6 +93,7 @@ def list_checks(gpus, has_nccl):
         (1, checks.check_attention),
         (1, checks.check_long_attention),
         (1, batch_checks.check_masks),
+        (1, batch_checks.check_dropout_in_documents),
         *((ranks, batch_checks.check_batches, o) for ranks, o in batch_checks.LAYOUTS),
         (2, checks.check_masked_ring),
         *((2, check) for check in eager_checks.ON_DOUBLES),
@@ -101,7 +102,7 @@ def list_checks(gpus, has_nccl):
     if gpus and torch.cuda.get_device_capability() >= (8, 9):
         jobs.append((1, checks.check_fp8_matmul))
     if has_nccl or not gpus:
-        jobs.append((2, eager_checks.check_own_collective))
+        jobs += [(2, check) for check in eager_checks.WITH_PROCESS_GROUP]
     if has_nccl:
         jobs.append((2, checks.check_abort))
     if gpus:

@@ -128,6 +128,10 @@ def test_drawn_masks(seeds):
     on_doubles(1, batch_checks.check_masks, seeds)
 
 
+def test_dropout_in_documents():
+    on_doubles(1, batch_checks.check_dropout_in_documents)
+
+
 @pytest.mark.parametrize(
     "layout",
     [

@@ -129,3 +129,25 @@ def test_a_rank_whose_forward_turns_eager_meets_one_whose_does_not():
             return gather_constants(model, z * scale)
 
         train(*compile_beside_eager(Communicating(loss), zero=3))
+
+
+class Looping(Communicating):
+    """Its own forward is eager, and its loop is captured until rank 1 reads a value."""
+
+    def forward(self, x):
+        x = x * x.max().item()
+        for layer in self.layers:
+            x = layer(x)
+            total = x.detach().mean(0)
+            dist.all_reduce(total)
+            is_odd = get_rank() == 1 and x.shape[0] > 4
+            x = x * total * (x.detach().max().item() if is_odd else 1)
+        return x.square().mean()
+
+
+@on_ranks(2)
+def test_a_loop_that_turns_eager_on_one_rank_meets_one_that_does_not():
+    for zero in (0, 3):
+        looping = Looping(None)
+        looping.layers = nn.ModuleList(looping.layers)
+        train(*compile_beside_eager(looping, zero=zero))

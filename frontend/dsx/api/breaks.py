@@ -21,7 +21,7 @@ class Eager(NamedTuple):
 def _list_graphs(engine: Engine) -> Iterator[CompiledGraph]:
     for entry in engine.entries:
         for graph in entry.cache.graphs:
-            yield from (graph, *graph.tighter)
+            yield from graph.list_forms()
 
 
 def _say_time(seconds: float | None) -> str:
@@ -101,14 +101,15 @@ def describe(engine: Engine) -> Iterator[str]:
             f"  {engine.waves.pipelined} of the last {engine.last.micro_batches} "
             f"micro-batches have overlapped in the stages of {child.describe()}"
         )
+    found = find(engine)
     for entry in engine.entries:
         if entry.is_loop and (cause := entry.find_refusal(is_weighted=True)):
             yield f"  the layers of {entry.seat.describe()} run by themselves"
             yield f"    reason: {cause.reason}"
-        if (record := entry.eager) and entry.seat.path not in find(engine):
+        if (record := entry.eager) and entry.seat.path not in found:
             yield f"  {record.calls} calls of {entry.seat.describe()} have run eagerly"
             yield f"    reason: {record.cause.reason}"
-    for path, each in find(engine).items():
+    for path, each in found.items():
         name = f"`{path}`" if path else "the model's own forward"
         share = f"{each.flops / total:.1%} of the FLOPs"
         yield f"  graph break: {name} ({each.kind}), {share}"

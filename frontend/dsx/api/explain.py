@@ -201,7 +201,9 @@ def _list_graphs(engine: Engine) -> list[CompiledGraph]:
     graphs: dict[object, CompiledGraph] = {}
     for entry in engine.entries:
         for graph in entry.cache.graphs:
-            graphs.setdefault(graph.program.executable, graph)
+            for form in graph.list_forms():
+                if form is graph or form.runs:
+                    graphs.setdefault(form.program.executable, form)
     return list(graphs.values())
 
 

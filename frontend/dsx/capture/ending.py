@@ -26,14 +26,21 @@ from dsx.capture.watch import Watch
 from dsx.errors import Error
 from dsx.native.memory import find_storage
 
-FAILED = (
-    "this tensor was left behind by a call of the model that failed; reset what holds "
-    "it"
-)
-NO_CACHE = (
-    "this key/value cache was not computed, since the call took gradients and did not "
-    "ask for one; pass use_cache=True"
-)
+
+class LeftBehindError(Error):
+    def __str__(self) -> str:
+        return (
+            "this tensor was left behind by a call of the model that failed; reset "
+            "what holds it"
+        )
+
+
+class NoCacheError(Error):
+    def __str__(self) -> str:
+        return (
+            "this key/value cache was not computed, since the call took gradients and "
+            "did not ask for one; pass use_cache=True"
+        )
 
 
 def _name_leaves(calls: Calls, value: Any) -> dict[int, str]:
@@ -236,7 +243,7 @@ class Call:
                     )
                     for number, view in made.items():
                         become(calls.values[number], view)
-        abandon(self.list_uncomputed(), NO_CACHE)
+        abandon(self.list_uncomputed(), NoCacheError)
         if self.restore is not None:
             self.restore()
         self._is_finished = True
@@ -263,10 +270,10 @@ class Call:
         self.watch.undo()
         self.weighted = self.restore = None
         if not self._is_finished:
-            settle(self.calls, FAILED)
+            settle(self.calls, LeftBehindError)
         self._is_finished = True
 
     def abandon(self) -> None:
         """After the graph has failed."""
-        abandon(self.list_pending(), FAILED)
+        abandon(self.list_pending(), LeftBehindError)
         self._is_finished = True

@@ -26,7 +26,7 @@ def become(stand_in: Tensor, real: Tensor) -> None:
 class Unavailable(Tensor):
     """A stand-in whose values were never computed."""
 
-    why: str
+    why: type[Error]
 
     @classmethod
     def __torch_function__(
@@ -37,13 +37,13 @@ class Unavailable(Tensor):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args)
         leaves = torch.utils._pytree.tree_leaves((args, kwargs))
-        raise Error(next(vars(x)["why"] for x in leaves if type(x) is cls))
+        raise next(x for x in leaves if type(x) is cls).why()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"<{self.why}>"
+        return f"<{self.why()}>"
 
 
-def abandon(stand_ins: Iterable[Tensor], why: str) -> None:
+def abandon(stand_ins: Iterable[Tensor], why: type[Error]) -> None:
     for stand_in in stand_ins:
         stand_in.__class__ = Unavailable
         vars(stand_in)["why"] = why
@@ -100,7 +100,7 @@ def compute(calls: Calls, numbers: Collection[int], end: int) -> dict[int, Tenso
     return {number: real[number] for number in numbers}
 
 
-def settle(calls: Calls, why: str) -> None:
+def settle(calls: Calls, why: type[Error]) -> None:
     """After a call that will not run. What its Python has kept, as in a cache, gets
     its values if they need no parameter."""
     live, end = calls.follower.list_live(), calls.position

@@ -70,7 +70,7 @@ def _read_settings() -> Any:
 
 def _check_tensor(tensor: Tensor) -> None:
     if isinstance(tensor, Unavailable):
-        raise Error(vars(tensor)["why"])
+        raise vars(tensor)["why"]()
     own = getattr(type(tensor).__torch_function__, "__func__", None)
     if own not in (None, vars(Tensor)["__torch_function__"].__func__):
         kind = type(tensor).__name__

@@ -18,7 +18,7 @@ from torch import nn
 from dsx.capture.breaks.policy import Break, Breaks
 from dsx.capture.calls import Calls, Recording
 from dsx.capture.eager_modules import EagerModules
-from dsx.capture.ending import FAILED, Call, plan_ending
+from dsx.capture.ending import Call, LeftBehindError, plan_ending
 from dsx.capture.evaluation import materialize, settle
 from dsx.capture.graph import Fit, Graph, build_graph
 from dsx.capture.inference import Inference, outside_modes
@@ -213,7 +213,7 @@ class Session:
         self._calls.scopes.stack.clear()
         if undoes and self._watch is not None:
             self._watch.undo()
-        settle(self._calls, FAILED)
+        settle(self._calls, LeftBehindError)
 
     def _run(self) -> tuple[Any, Call] | EagerResult:
         output, weighted = self._run_python()

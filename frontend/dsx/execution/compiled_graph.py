@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from dsx.capture import Graph, ir
@@ -160,10 +160,14 @@ class CompiledGraph:
             self.variants[cotangents, local] = program
         return self.variants[cotangents, local]
 
+    def list_forms(self) -> Iterator["CompiledGraph"]:
+        """This, and the same graph under other memory plans or with other logits."""
+        yield self
+        for other in filter(None, (*self.tighter, self.twin)):
+            yield from other.list_forms()
+
     def count_replayed(self) -> int:
-        own = sum(each.executable.count_replayed() for each in self.variants.values())
-        others = filter(None, (*self.tighter, self.twin))
-        return own + sum(graph.count_replayed() for graph in others)
+        return sum(each.executable.count_replayed() for each in self.variants.values())
 
     def count_memory(self, batch: Batch) -> MemoryUsage:
         """That of the rank of the pipeline that needs most."""

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,6 +26,12 @@ from dsx.state.sharded import get_whole, is_edited
 
 Tensors = dict[tuple[str, int], torch.Tensor | None]
 """Tensors by the role and the number of their binding."""
+
+
+class _Output(NamedTuple):
+    compute: Callable[[], torch.Tensor]
+    shape: Sequence[int]
+    dtype: torch.dtype
 
 
 def is_evaluating(module: torch.nn.Module) -> bool:
@@ -214,7 +220,7 @@ class Invocation:
 
     def list_outputs(self, tensors: Tensors) -> list[Any]:
         count = len(self.graph.captured.differentiable)
-        return [self._show(number, tensors) for number in range(count)]
+        return [self._wrap_output(number, tensors) for number in range(count)]
 
     def gather_at_once(self) -> None:
         """For outputs that the ranks could not all read later."""
@@ -223,26 +229,33 @@ class Invocation:
     def _get_output_shape(self, function: Function) -> Sequence[int]:
         return function.shapes(self.symbols)[function.positions["OUTPUT", 0]]
 
-    def _show(self, number: int, tensors: Tensors) -> Any:
-        compute: Callable[[], torch.Tensor]
+    def _find_output(self, number: int, tensors: Tensors) -> _Output | None:
+        """This rank's piece of an output, unless it is there and whole."""
         if deferred := self.graph.program.functions.get(f"output{number}_compute"):
             given = {
                 ("INPUT", n): tensors["OUTPUT", n] for n in deferred.numbers("INPUT")
             }
-            compute = functools.partial(self._compute, deferred, given)
-            shape = self._get_output_shape(deferred)
-            dtype = deferred.bindings[deferred.positions["OUTPUT", 0]].dtype
-        else:
-            output = tensors["OUTPUT", number]
-            if output is None or number not in self.split:
-                return output
-            # The backward may read the piece, and the caller edit the result.
-            gathers = number in self.graph.gatherers
-            compute = output.detach if gathers else output.clone
-            shape, dtype = output.shape, output.dtype
-        if gather := self.graph.gatherers.get(number):
-            shape, piece = self._get_output_shape(gather), compute
-            compute = lambda: self._apply(gather, piece())  # noqa: E731
+            return _Output(
+                functools.partial(self._compute_deferred, deferred, given),
+                self._get_output_shape(deferred),
+                deferred.bindings[deferred.positions["OUTPUT", 0]].dtype,
+            )
+        output = tensors["OUTPUT", number]
+        if output is None or number not in self.split:
+            return None
+        # The backward may read the piece, and the caller edit the result.
+        read = output.detach if number in self.graph.gatherers else output.clone
+        return _Output(read, output.shape, output.dtype)
+
+    def _wrap_output(self, number: int, tensors: Tensors) -> Any:
+        if (own := self._find_output(number, tensors)) is None:
+            return tensors["OUTPUT", number]
+        gather = self.graph.gatherers.get(number)
+        shape = self._get_output_shape(gather) if gather else own.shape
+
+        def compute() -> torch.Tensor:
+            return self._apply(gather, own.compute()) if gather else own.compute()
+
         if number not in self.split:
             contents = Contents(compute)
         elif self._gathers_at_once:
@@ -250,25 +263,21 @@ class Invocation:
         else:
             key = digest((self.serial, number))
             contents = SplitContents(compute, self.context.ranks, key)
-        return LazyOutput(shape, dtype, self.device, contents)
+        return LazyOutput(shape, own.dtype, self.device, contents)
 
-    def _compute(self, function: Function, given: Tensors) -> torch.Tensor:
-        self.note_read()
-        self.run(function, given)
-        result = given["OUTPUT", 0]
-        assert result is not None
-        return result
-
-    def note_read(self) -> None:
-        if self.graph.deferral is not None:
-            self.graph.deferral.note_read()
-
-    def _apply(self, function: Function, tensor: torch.Tensor) -> torch.Tensor:
-        tensors: Tensors = {("INPUT", 0): self.adapt(tensor)}
+    def _evaluate(self, function: Function, tensors: Tensors) -> torch.Tensor:
         self.run(function, tensors)
         result = tensors["OUTPUT", 0]
         assert result is not None
         return result
+
+    def _compute_deferred(self, function: Function, given: Tensors) -> torch.Tensor:
+        if self.graph.deferral is not None:
+            self.graph.deferral.note_read()
+        return self._evaluate(function, given)
+
+    def _apply(self, function: Function, tensor: torch.Tensor) -> torch.Tensor:
+        return self._evaluate(function, {("INPUT", 0): self.adapt(tensor)})
 
     def adapt_cotangent(self, number: int, cotangent: torch.Tensor) -> torch.Tensor:
         """The cotangent of an output as it lies on this rank."""

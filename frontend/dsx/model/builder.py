@@ -78,7 +78,6 @@ class Builder:
             microbatches=batch.micro_batches,
             memory_plan=batch.plan,
             defer_logits=batch.defers_logits,
-            fixed_sizes=self.options.cuda_graphs,
         ).to_json()
         if is_shared and (text, options) in self._shared:
             return self._shared[text, options]
@@ -99,12 +98,9 @@ class Builder:
     def build_for(
         self, captured: Graph, batch: Batch, deferral: Deferral | None
     ) -> CompiledGraph:
-        layout = self._layout
-
         def compile(*how: Any) -> Program:
-            # A further backward must know what a budget has since kept gathered.
-            own = layout if self.options.memory_budget is None else self._layout
-            return self._compile(captured.mlir(own), self._size_hints, *how)
+            # A further backward is compiled later, under the layout that is fixed then.
+            return self._compile(captured.mlir(self._layout), self._size_hints, *how)
 
         return CompiledGraph(compile, captured, Seat(), batch, deferral)
 

@@ -10,7 +10,7 @@ import torch
 from dsx.capture import Call, EagerResult, Fit, Graph, Host, Request
 from dsx.capture.breaks.policy import Break
 from dsx.capture.breaks.quarantine import note_made
-from dsx.capture.ending import NO_CACHE
+from dsx.capture.ending import NoCacheError
 from dsx.capture.evaluation import abandon
 from dsx.capture.joined_graph import JoinedGraph, Part
 from dsx.capture.modes import find_listener, without_own_modes
@@ -209,7 +209,7 @@ class ModuleCall:
             call.run_eagerly()
         # So that it shows whether a parent reads what the program would leave out.
         if self._engine.parents.is_rehearsing:
-            abandon(cached, NO_CACHE)
+            abandon(cached, NoCacheError)
         self._show_results(made)
 
     def _note_part(self, fit: Fit) -> None:

@@ -17,7 +17,7 @@ from dsx.capture.blocks import find_blocks
 from dsx.capture.breaks.policy import Break
 from dsx.capture.breaks.quarantine import Quarantine
 from dsx.capture.breaks.site import Slots
-from dsx.capture.ending import NO_CACHE
+from dsx.capture.ending import NoCacheError
 from dsx.capture.flops import FlopCounter
 from dsx.capture.monkeypatch import assigned
 from dsx.capture.observer import Observer
@@ -259,6 +259,6 @@ class EagerParents:
                 continue
             # The call itself will raise, if the fault is the script's.
             except (Exception, Opaque) as error:
-                if self.reads_caches or str(error) != NO_CACHE:
+                if self.reads_caches or not isinstance(error, NoCacheError):
                     return False
                 self.reads_caches = True

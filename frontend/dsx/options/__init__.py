@@ -47,6 +47,8 @@ class Options(types.SimpleNamespace):
             if (value := getattr(self, name)) is not None
             and (value != DEFAULTS[name] or name in ("dp", "target", *stated))
         }
+        if self.cuda_graphs:
+            message["fixed_sizes"] = True
         if self.memory_budget is not None:
             message["memory_budget"] = str(self.memory_budget)
         if self.offload_dir is not None:

@@ -94,7 +94,6 @@ class _Step:
         message["cotangents"] = {"indices": expect_cotangents(self.captured)}
         if not self.calls:
             message["microbatches"] = 1
-        message["fixed_sizes"] = options.cuda_graphs
         if isinstance(self.captured, Graph):
             message["defer_logits"] = Deferral(self.captured.module).pays(self.symbols)
         with open_cluster(engine, None) as cluster:

@@ -41,7 +41,6 @@ def predict(engine: Engine, cluster: str | Path | None, html: Path | None) -> Js
     message["size_hints"] = engine.last.symbols
     message["cotangents"] = {"indices": expect_cotangents(graph)}
     message["microbatches"] = calls = _count_calls(engine)
-    message["fixed_sizes"] = engine.options.cuda_graphs
     if engine.last.graph is not None:
         message["defer_logits"] = engine.last.graph.batch.defers_logits
     rows = max(engine.last.rows, 1)

@@ -1,6 +1,7 @@
 """Takes over PyTorch's flex attention and variable-length attention."""
 
 import contextlib
+import functools
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,15 @@ from dsx.capture.numbers import find_stem
 
 class _UnsupportedError(Exception):
     pass
+
+
+@functools.cache
+def _is_pointwise(stem: str) -> bool:
+    op = getattr(torch.ops.aten, stem, None)
+    if not isinstance(op, torch._ops.OpOverloadPacket):
+        return False
+    tags = {tag for name in op.overloads() for tag in getattr(op, name).tags}
+    return torch.Tag.pointwise in tags and torch.Tag.reduction not in tags
 
 
 class _Pointwise(TorchFunctionMode):
@@ -51,18 +61,7 @@ class _Pointwise(TorchFunctionMode):
         elif stem in ("new_ones", "new_zeros"):
             is_fine = args[1] == ()
         else:
-            op = getattr(torch.ops.aten, stem, None)
-            is_fine = stem in self._OTHERS or (
-                isinstance(op, torch._ops.OpOverloadPacket)
-                and all(
-                    torch.Tag.reduction not in getattr(op, name).tags
-                    for name in op.overloads()
-                )
-                and any(
-                    torch.Tag.pointwise in getattr(op, name).tags
-                    for name in op.overloads()
-                )
-            )
+            is_fine = stem in self._OTHERS or _is_pointwise(stem)
         if not is_fine:
             raise _UnsupportedError(f"`{func.__name__}`")
         return func(*args, **(kwargs or {}))
