@@ -101,8 +101,12 @@ private:
            llvm::is_contained(type.getShape(), classes) && !isOfWeights(value);
   }
 
+  /// An unpack is a view too, of a gather that says nothing of weights.
   static bool isOfWeights(Value value) {
-    return isa<WeightOp, UnpackOp>(skipViewsAndCasts(value).getDefiningOp());
+    Operation *op = value.getDefiningOp();
+    return isa<WeightOp, UnpackOp>(op) ||
+           ((op->hasTrait<trait::View>() || isa<CastOp>(op)) &&
+            isOfWeights(op->getOperand(0)));
   }
 
   bool keepsWideValues(const TokenRegion &region) const {
