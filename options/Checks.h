@@ -4,6 +4,7 @@
 
 #include "runtime/program/Options.pb.h"
 
+#include <algorithm>
 #include <optional>
 #include <string>
 
@@ -17,9 +18,13 @@ inline constexpr int kMostMicroBatches = 1 << 14;
 /// Along each of sp, tp and ep.
 inline constexpr int kMostSplitRanks = 1 << 10;
 
-/// Unless the link is slow or `bucket_mb` is set, a bucket stays under these
-/// bytes, and a model of any size has at least this many.
-inline constexpr int kBucketBytes = 32 << 20;
+/// The bytes that a bucket stays under, unless the link is slow or `bucket_mb`
+/// is set. A ring pays a hop's latency for each slice, so slices must stay long
+/// enough to be worth one. No more than a large model's layer is held at once.
+constexpr int64_t findMostBucketBytes(int64_t slices) {
+  return std::clamp<int64_t>(slices, 32, 2048) << 20;
+}
+/// A model of any size has at least this many.
 inline constexpr int kFewestBuckets = 16;
 
 /// Says what is wrong with `options` and how to mend it, if anything is.

@@ -91,25 +91,31 @@ CommCost Cluster::time(proto::Collective::Kind kind, CommGroup group,
   auto inHost = static_cast<double>(group.inHost);
   double hosts = std::ceil(count / inHost);
   double sent = bytes * (count - 1) / count;
-  // What goes over each link, and how many hops between hosts are in series.
-  double near = sent, far = sent / inHost, hops = hosts - 1;
+  // What goes over each link, and how many hops are in series, between hosts
+  // and within them. A ring passes through every host.
+  double near = sent, far = sent / inHost;
+  double hops = hosts - 1, nearHops = count - hosts;
   if (kind == Collective::ALL_REDUCE) {
     sent *= 2;
     near *= 2;
     far *= 2;
+    // As a tree of hosts, with a chain in each.
     hops = 2 * std::ceil(std::log2(hosts));
+    nearHops = 2 * (inHost - 1);
   } else if (kind == Collective::ALL_TO_ALL) {
     near = bytes * (inHost - 1) / count;
     far = sent - near;
     hops = 1;
+    nearHops = 0;
   } else if (kind == Collective::SEND_NEXT || kind == Collective::BROADCAST) {
     sent = near = far = bytes;
     hops = 1;
+    nearHops = 0;
   }
   double wire = 0, latency = 0;
   if (inHost > 1) {
     wire = near / hostLink.bandwidth;
-    latency = hostLink.latency;
+    latency = hostLink.latency + nearHops * hostHop;
   }
   if (hosts > 1) {
     wire = std::max(wire, far / network.bandwidth);

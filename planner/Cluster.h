@@ -76,6 +76,8 @@ struct Cluster {
   double halfLength = 0;
   Efficiency efficiency;
   Connection hostLink, network;
+  /// What each hop within a host adds to a ring's or a tree's latency.
+  double hostHop = 0;
   /// With two, collectives within a host do not queue behind the others.
   int64_t streams = 1;
 };

@@ -303,6 +303,7 @@ Cluster readCluster(const std::string &spec, const std::string &presets) {
   readDevice(reader, cluster);
   cluster.hostLink = readConnection(
       reader, "host_link", std::min(cluster.hostRanks, cluster.ranks) > 1);
+  cluster.hostHop = reader.read("host_link.hop", Unit::Time, 0);
   cluster.network =
       readConnection(reader, "network", cluster.ranks > cluster.hostRanks);
   cluster.streams = std::llround(reader.read("streams", Unit::Count, 1));

@@ -22,11 +22,12 @@ struct ParameterCost {
 void addParameterCost(const Job &job, const ParallelConfig &config,
                       const Profile::Weights &weights, int apart,
                       ParameterCost &parameters) {
-  constexpr double bucketBytes = kBucketBytes, fewestBuckets = kFewestBuckets;
+  constexpr double fewestBuckets = kFewestBuckets;
   const Cluster &cluster = job.cluster;
   auto [tp, sp, ep, ring] = config.split;
   int64_t copies = int64_t{config.dp} * sp / apart;
   int64_t shards = config.zero ? int64_t{config.shards} * sp / apart : 1;
+  auto bucketBytes = static_cast<double>(findMostBucketBytes(shards));
   double buckets =
       std::max(std::min(weights.tensors,
                         std::max(weights.stored / bucketBytes, fewestBuckets)) /

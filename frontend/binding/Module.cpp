@@ -22,6 +22,7 @@
 #include "runtime/transport/GlooLink.h"
 #include "runtime/transport/HostTransport.h"
 #include "runtime/transport/SharedLink.h"
+#include "runtime/transport/TreeLink.h"
 
 #include <ATen/ops/from_blob.h>
 #include <ATen/record_function.h>
@@ -183,8 +184,23 @@ void bindTransports(py::module_ &module) {
                         makeGlooLink(std::move(group)), std::move(ranks),
                         /*worker=*/true);
                   })
+      .def_static(
+          "tree",
+          [](const TreeEdges &edges, int rank, std::vector<int> members,
+             Excuse isExcused, decltype(WaitLog::announce) announce,
+             decltype(WaitLog::trace) trace) -> std::shared_ptr<Transport> {
+            auto link =
+                makeTreeLink(rank, static_cast<int>(members.size()), edges);
+            return std::make_shared<HostTransport>(
+                std::move(link),
+                Group{rank, std::move(members), std::move(isExcused)},
+                /*worker=*/true,
+                WaitLog{std::move(announce), std::move(trace)});
+          })
       .def_static("staged", makeStagedTransport)
       .def_property_readonly("broken", &Transport::isBroken);
+
+  module.def("list_tree_neighbours", listTreeNeighbours);
 
   py::class_<Handshake>(module, "Handshake")
       .def_readonly("model", &Handshake::model)
@@ -311,7 +327,7 @@ void bindOptions(py::module_ &module) {
         getAbout(field).has_help() ? describeField(field) : "",
         getAbout(field).page(), listChoices(field), getAbout(field).keyword()));
   module.attr("declared_options") = declared;
-  module.attr("bucket_bytes") = kBucketBytes;
+  module.attr("bucket_bytes") = findMostBucketBytes(1);
   py::class_<proto::Options>(module, "Options")
       .def(py::init(&parseOptionsJson))
       .def("find_error", findOptionsError)

@@ -47,6 +47,8 @@ class SharedSegment:
     @property
     def address(self) -> str: ...
 
+def list_tree_neighbours(rank: int, ranks: int, /) -> list[int]: ...
+
 class Transport:
     @staticmethod
     def shared(
@@ -56,6 +58,16 @@ class Transport:
         is_excused: Callable[[int], bool],
         worker: bool,
         spin: bool,
+    ) -> Transport: ...
+    @staticmethod
+    def tree(
+        edges: dict[int, object],
+        rank: int,
+        members: Sequence[int],
+        is_excused: Callable[[int], bool],
+        announce: Callable[[int, float], None],
+        trace: Callable[[int], int],
+        /,
     ) -> Transport: ...
     @staticmethod
     def gloo(

@@ -72,9 +72,10 @@ DenseSet<ParameterOp> chooseWhole(SmallVector<ParameterOp> parameters) {
 
 /// Large enough to amortise a collective's latency, and a small enough part of
 /// the model that the few live at once take little memory.
-int64_t chooseBucketBytes(ArrayRef<ParameterOp> parameters, int64_t linkBytes) {
-  constexpr int64_t least = 2 << 20, most = kBucketBytes,
-                    parts = kFewestBuckets;
+int64_t chooseBucketBytes(ArrayRef<ParameterOp> parameters, int64_t linkBytes,
+                          int64_t shards) {
+  constexpr int64_t least = 2 << 20, parts = kFewestBuckets;
+  int64_t most = findMostBucketBytes(shards);
   // Latency is then under 1% of a bucket's time, even if it is compressed by
   // half.
   constexpr int64_t latencies = 256;
@@ -104,7 +105,7 @@ void declareBuckets(ModuleOp module, const BucketStateOptions &options) {
   if (parameters.empty())
     return;
   if (!bucketBytes)
-    bucketBytes = chooseBucketBytes(parameters, options.linkBytes);
+    bucketBytes = chooseBucketBytes(parameters, options.linkBytes, shards);
   DenseSet<ParameterOp> small;
   if (shards > 1)
     small = chooseWhole(parameters);

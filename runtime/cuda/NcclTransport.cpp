@@ -17,8 +17,12 @@ using namespace std::chrono_literals;
 namespace dsx {
 
 constexpr auto kWatchInterval = 10ms;
-/// A healthy collective ends before anyone troubles the store.
+/// A healthy collective ends before anyone troubles the store. A larger group
+/// asks less often, since one server answers all.
 constexpr Seconds kStoreInterval = 1s;
+constexpr double kRanksPerInterval = 256;
+/// Of the ranks after its own, a rank looks for a late one among so many.
+constexpr int kSuspects = 16;
 /// How long a rank that leaves waits for its peers to do so too.
 constexpr Seconds kFarewell = 5s;
 /// How long the store may hold up the watchdog.
@@ -71,7 +75,7 @@ void NcclTransport::connect() {
   std::optional<std::string> id;
   if (getRank() == 0)
     store.post("id", Communicator::makeId(lane->nccl));
-  awaitOnHost([&] { return (id = store.read("id")).has_value(); });
+  awaitOnHost([&] { return (id = store.await("id")).has_value(); });
   communicator = std::make_unique<Communicator>(lane->nccl, id.value_or(""),
                                                 getRank(), getRanks());
   awaitOnHost([&] { return !communicator->isBusy(); });
@@ -90,9 +94,10 @@ void NcclTransport::awaitOnHost(const std::function<bool()> &isDone) {
 }
 
 std::optional<int> NcclTransport::findLateRank(uint64_t number) {
-  for (int rank = 0; rank < getRanks(); ++rank) {
+  for (int step = 1; step < std::min(getRanks(), kSuspects + 1); ++step) {
+    int rank = (getRank() + step) % getRanks();
     std::optional<std::string> reached = store.read(concat("reached/", rank));
-    if (rank != getRank() && (!reached || std::stoull(*reached) < number))
+    if (!reached || std::stoull(*reached) < number)
       return rank;
   }
   return std::nullopt;
@@ -102,7 +107,10 @@ std::optional<int> NcclTransport::findLateRank(uint64_t number) {
 void NcclTransport::checkPeers(PendingWait &pendingWait) {
   Seconds timeout = patience;
   Clock::time_point now = Clock::now();
-  if (now - pendingWait.lastLook < std::min(kStoreInterval, timeout / 4))
+  Seconds interval =
+      std::min(kStoreInterval * std::max(getRanks() / kRanksPerInterval, 1.0),
+               timeout / 4);
+  if (now - pendingWait.lastLook < interval)
     return;
   pendingWait.lastLook = now;
   if (std::optional<std::string> reason = store.read("failure"))
@@ -114,6 +122,10 @@ void NcclTransport::checkPeers(PendingWait &pendingWait) {
     return;
   std::optional<int> late =
       pendingWait.number ? findLateRank(*pendingWait.number) : std::nullopt;
+  // A rank that is nearer to the late one may be about to name it.
+  if (!late && getRanks() > kSuspects + 1 &&
+      now - pendingWait.since < timeout + 4 * interval)
+    return;
   if (!late)
     fail("it did not end within ", timeout.count(),
          " s. A rank or the network ",

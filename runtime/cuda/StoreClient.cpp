@@ -43,11 +43,25 @@ void StoreClient::post(const std::string &key, const std::string &text) {
   });
 }
 
+/// Reads are repeated, and would pile up behind one that blocks.
+bool StoreClient::isBlocked() {
+  std::scoped_lock lock(mutex);
+  return overdue.valid() &&
+         overdue.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
+}
+
+std::optional<std::string> StoreClient::await(const std::string &key) {
+  if (isBlocked())
+    return std::nullopt;
+  auto limit = std::chrono::ceil<std::chrono::milliseconds>(patience / 2);
+  return ask([key, limit](c10d::Store &source) -> Answer {
+    source.wait({key}, limit);
+    return source.get_to_str(key);
+  });
+}
+
 std::optional<std::string> StoreClient::read(const std::string &key) {
-  // Reads are polls, which would pile up behind one that blocks.
-  if (std::scoped_lock lock(mutex);
-      overdue.valid() &&
-      overdue.wait_for(std::chrono::seconds(0)) != std::future_status::ready)
+  if (isBlocked())
     return std::nullopt;
   return ask([key](c10d::Store &source) -> Answer {
     return source.check({key}) ? Answer(source.get_to_str(key)) : std::nullopt;

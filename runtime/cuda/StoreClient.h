@@ -28,11 +28,14 @@ public:
   void post(const std::string &key, const std::string &text);
   /// Nothing if the key is absent, or the store does not answer.
   std::optional<std::string> read(const std::string &key);
+  /// The same, but it gives the key half of `patience` to appear.
+  std::optional<std::string> await(const std::string &key);
 
 private:
   using Answer = std::optional<std::string>;
 
   Answer ask(std::function<Answer(c10d::Store &)> request);
+  bool isBlocked();
 
   c10::intrusive_ptr<c10d::Store> store;
   std::chrono::duration<double> patience;

@@ -5,14 +5,20 @@
 #include "runtime/program/Error.h"
 
 #include <cstring>
+#include <utility>
 
 using namespace std::chrono_literals;
 
 namespace dsx {
 
+/// Between a waiting rank's requests to the store, which all ranks share.
+static Seconds findInterval(Seconds timeout) {
+  return std::min<Seconds>(timeout / 4, 10s);
+}
+
 HostTransport::HostTransport(std::unique_ptr<Link> link, Group group,
-                             bool worker)
-    : Transport(std::move(group)), link(std::move(link)) {
+                             bool worker, WaitLog log)
+    : Transport(std::move(group)), link(std::move(link)), log(std::move(log)) {
   if (this->link->ranks != getRanks() || this->link->rank != getRank())
     fail("a transport of ", this->link->ranks, " ranks was given ", getRanks(),
          " members");
@@ -38,15 +44,16 @@ void HostTransport::perform(const Transfer &transfer) {
   Shares shares = divide(transfer);
   int64_t ownBytes = shares.getBytes(getRank());
   bool scatters = transfer.kind == proto::Collective::REDUCE_SCATTER;
-  bool reduces = scatters || transfer.kind == proto::Collective::ALL_REDUCE;
   std::byte *own = transfer.output + (scatters ? 0 : shares.bounds[getRank()]);
   Summation how{transfer.type, transfer.scale, transfer.adds};
   const std::byte *piece = transfer.input == own ? nullptr : transfer.input;
   if (getRanks() > 1) {
-    if (reduces)
+    if (scatters)
       link->reduce(transfer.input, own, shares, how, watch);
-    if (!scatters)
-      link->gather(reduces ? nullptr : piece, transfer.output, shares, watch);
+    else if (transfer.kind == proto::Collective::ALL_REDUCE)
+      link->allReduce(transfer.input, transfer.output, shares, how, watch);
+    else
+      link->gather(piece, transfer.output, shares, watch);
   } else if (scatters) {
     addTerms(how, {&transfer.input, 1}, own, ownBytes);
   } else if (piece && ownBytes > 0) {
@@ -112,19 +119,28 @@ Transport::Ticket HostTransport::enqueue(Job job) {
 }
 
 void HostTransport::checkDeadline() {
-  if (std::chrono::steady_clock::now() - waitingSince < patience + extension)
-    return;
+  Seconds waited = std::chrono::steady_clock::now() - waitingSince;
   int late = watch.awaited;
+  if (log.announce && waited >= nextEntry) {
+    // Long enough for clocks that differ, and over before a later wait's end.
+    log.announce(late, 0.75 * patience.count());
+    nextEntry = waited + findInterval(patience);
+  }
+  // After a long wait for one peer, the next may not have had its turn.
+  if (std::exchange(lastAwaited, late) != late || waited < nextVerdict)
+    return;
+  if (log.trace)
+    late = log.trace(late);
   if (getGroup().isExcused && getGroup().isExcused(getMember(late)))
-    extension += 500ms;
+    nextVerdict = waited + findInterval(patience);
   else
     breakLink(describeLateness(late, patience));
 }
 
 void HostTransport::wait(Ticket ticket, Seconds timeout) {
   waitingSince = std::chrono::steady_clock::now();
-  patience = timeout;
-  extension = {};
+  patience = nextVerdict = timeout;
+  nextEntry = findInterval(timeout);
   std::unique_lock lock(mutex);
   auto isOver = [&] {
     return finished >= ticket || (!failure.empty() && !running);

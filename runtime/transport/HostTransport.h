@@ -14,11 +14,20 @@
 
 namespace dsx {
 
+/// For a link on which the peer that a rank waits for may itself be waiting.
+struct WaitLog {
+  /// Says whom this rank has been waiting for, to hold for so many seconds.
+  std::function<void(int awaited, double seconds)> announce;
+  /// The rank at the end of the chain of waits that starts with `awaited`.
+  std::function<int(int awaited)> trace;
+};
+
 class HostTransport final : public Transport {
 public:
   /// With `worker`, a thread moves data while the caller computes. Without,
   /// data moves inside `wait`, and the link must poll `Watch::onIdle`.
-  HostTransport(std::unique_ptr<Link> link, Group group, bool worker);
+  HostTransport(std::unique_ptr<Link> link, Group group, bool worker,
+                WaitLog log = {});
   ~HostTransport() override;
 
   bool isOnHost() const override { return true; }
@@ -43,11 +52,14 @@ private:
 
   std::unique_ptr<Link> link;
   Watch watch;
+  WaitLog log;
 
   // Only the thread that calls `wait` uses these.
   std::chrono::steady_clock::time_point waitingSince;
   Seconds patience{};
-  Seconds extension{};
+  /// Into the wait: when to look for a late rank, and to write to the log.
+  Seconds nextVerdict{}, nextEntry{};
+  int lastAwaited = -1;
 
   std::mutex mutex;
   std::condition_variable changed;

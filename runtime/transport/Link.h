@@ -48,6 +48,14 @@ public:
                       const Shares &shares, const Summation &how,
                       Watch &watch) = 0;
 
+  /// `output` may be `input`.
+  virtual void allReduce(const std::byte *input, std::byte *output,
+                         const Shares &shares, const Summation &how,
+                         Watch &watch) {
+    reduce(input, output + shares.bounds[rank], shares, how, watch);
+    gather(nullptr, output, shares, watch);
+  }
+
   /// Moves all `messages` at once, with only their peers taking part.
   virtual void exchange(std::span<const Message> messages, Watch &watch) = 0;
 

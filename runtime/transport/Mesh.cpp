@@ -11,6 +11,31 @@
 namespace dsx {
 namespace {
 
+/// With more ranks, adding up digests is cheaper than gathering handshakes.
+constexpr int kMostGathered = 8;
+
+/// Whether all ranks have the same bytes in `own`. Numbers are all equal just
+/// if the mean of their squares is the square of their mean, so every rank
+/// comes to the same verdict from a few sums.
+bool isUnanimous(Transport &among, const Handshake &own, Seconds timeout) {
+  uint64_t digest =
+      checksum({reinterpret_cast<const char *>(&own), sizeof own});
+  constexpr int kWords = 4, kBits = 16;
+  std::array<uint64_t, kWords + 1> sums{};
+  for (int word = 0; word < kWords; ++word) {
+    sums[word] = static_cast<uint16_t>(digest >> (kBits * word));
+    sums.back() += sums[word] * sums[word];
+  }
+  auto *data = reinterpret_cast<std::byte *>(sums.data());
+  among.wait(among.start({proto::Collective::ALL_REDUCE, proto::I64, data, data,
+                          sums.size(), own.activity.data()}),
+             timeout);
+  uint64_t squares = 0;
+  for (int word = 0; word < kWords; ++word)
+    squares += sums[word] * sums[word];
+  return squares == sums.back() * among.getRanks();
+}
+
 std::string describeMismatch(const std::vector<Handshake> &all,
                              const Transport &among) {
   std::string message = "the ranks are out of step:";
@@ -115,6 +140,9 @@ std::vector<Handshake> Mesh::shakeHands(Transport *among, Handshake::Kind kind,
     return {own};
   Poll poll = [&](int64_t answer) { return gather(*among, answer, "a poll"); };
   while (true) {
+    if (among->getRanks() > kMostGathered &&
+        guard([&] { return isUnanimous(*among, own, timeout); }))
+      return {own};
     std::vector<Handshake> all = gather(*among, own, activity);
     if (std::ranges::all_of(all, std::bind_front(&Handshake::matches, own)))
       return all;

@@ -87,7 +87,8 @@ public:
   /// The same with the peers alone.
   void agreeWithPeers(std::string_view activity, uint64_t hash);
   /// Each rank's terms once all have made the same proposal, or nothing if the
-  /// mediator has granted this rank's before that.
+  /// mediator has granted this rank's before that. Terms that all share may
+  /// stand only once.
   std::optional<std::vector<Handshake::Terms>>
   propose(std::string_view activity, uint64_t hash, Handshake::Terms terms);
   /// Makes the peers' next handshake throw with `reason`. It throws

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import dsx
-from dsx.distributed import connections
+from dsx.distributed import connections, store
 from dsx.distributed.ranks import Ranks
 from dsx.options import Options
 from launch import launch, launch_script
@@ -99,7 +99,7 @@ def test_a_rank_that_is_stopped_in_a_compile_is_late() -> None:
 def stop_the_store(port: int) -> None:
     os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="False")
     ranks = connect("shm", timeout=0.5)
-    connections._GRACE = 0
+    store._GRACE = 0
     processes = ranks.exchange(os.getpid(), "the processes")
     if ranks.index == 0:
         os.kill(os.getpid(), signal.SIGSTOP)

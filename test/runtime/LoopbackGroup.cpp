@@ -4,6 +4,7 @@
 #include "test/runtime/LoopbackGroup.h"
 
 #include "runtime/transport/GlooLink.h"
+#include "runtime/transport/TreeLink.h"
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
@@ -82,6 +83,21 @@ std::vector<std::unique_ptr<Link>> makeLoopbackGlooLinks(int ranks) {
   for (int rank = 0; rank < ranks; ++rank)
     links.push_back(
         makeGlooLink(c10::make_intrusive<LoopbackGroup>(rank, ranks, network)));
+  return links;
+}
+
+std::vector<std::unique_ptr<Link>> makeLoopbackTreeLinks(int ranks) {
+  std::vector<TreeEdges> edges(ranks);
+  for (int child = 1; child < ranks; ++child) {
+    int parent = listTreeNeighbours(child, ranks).front();
+    auto network = std::make_shared<Network>();
+    edges[parent][child] = c10::make_intrusive<LoopbackGroup>(0, 2, network);
+    edges[child][parent] = c10::make_intrusive<LoopbackGroup>(1, 2, network);
+  }
+  std::vector<std::unique_ptr<Link>> links;
+  links.reserve(ranks);
+  for (int rank = 0; rank < ranks; ++rank)
+    links.push_back(makeTreeLink(rank, ranks, edges[rank]));
   return links;
 }
 

@@ -11,5 +11,6 @@
 namespace dsx {
 
 std::vector<std::unique_ptr<Link>> makeLoopbackGlooLinks(int ranks);
+std::vector<std::unique_ptr<Link>> makeLoopbackTreeLinks(int ranks);
 
 } // namespace dsx

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from dsx.checkpoint import values
-from dsx.distributed.agreement import digest
+from dsx.distributed.hashing import digest
 from dsx.native.devices import CPU
 
 

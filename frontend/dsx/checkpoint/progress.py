@@ -5,7 +5,7 @@ import weakref
 
 from dsx.checkpoint import values
 from dsx.checkpoint.weights import Tree
-from dsx.distributed.agreement import digest
+from dsx.distributed.hashing import digest
 from dsx.model.engine import Engine
 
 # What was loaded before that call.

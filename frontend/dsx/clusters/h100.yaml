@@ -23,6 +23,8 @@ efficiency:
 host_link:
   bandwidth: 360 GB/s
   latency: 10 us
+  # What NCCL reckons for NVLink under its LL128 protocol.
+  hop: 1.9 us
   overlap: 0.8
 network:
   bandwidth: 46 GB/s

@@ -1,12 +1,12 @@
 """Makes sure that the ranks that work on one batch, under pp, sp or tp, were given the
 same. Each reads its own inputs, so nothing else would show if they were not."""
 
-import hashlib
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, NoReturn
 
 import torch
 
+from dsx.distributed.hashing import digest
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 from dsx.native import memory
@@ -14,11 +14,6 @@ from dsx.native import memory
 # Of a larger tensor, this many elements at even distances are compared.
 _MOST_ELEMENTS = 1 << 16
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-
-
-def digest(value: object) -> int:
-    found = hashlib.blake2b(repr(value).encode(), digest_size=8).digest()
-    return int.from_bytes(found, signed=True)
 
 
 def _mix(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,32 +2,32 @@
 NCCL."""
 
 import collections
-import concurrent.futures
-import contextlib
 import dataclasses
 import datetime
-import json
+import functools
 import os
-import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
+from torch._C._distributed_c10d import Store
 from torch.distributed.rendezvous import rendezvous
 
 from dsx.distributed import launchers, restarts, shutdown
+from dsx.distributed.gloo import Gloo
 from dsx.distributed.negotiation import Negotiator
+from dsx.distributed.rendezvous import Rendezvous
+from dsx.distributed.store import ask
 from dsx.errors import Error
-from dsx.native import devices, runtime, watchdog
+from dsx.native import devices, runtime
 
-Result = TypeVar("Result")
-
-# Seconds for which a call with a time limit of its own may overrun that.
-_GRACE = 5.0
+MOST_MESHED = 8
+"""Beyond so many ranks, only those that exchange tensors over Gloo are all connected
+to each other."""
 
 
 def count_ranks() -> int:
@@ -43,17 +43,6 @@ def has_spare_cores() -> bool:
     return len(os.sched_getaffinity(0)) >= neighbours * (torch.get_num_threads() + 1)
 
 
-def _ask_store(call: Callable[[], Result], timeout: float) -> Result:
-    """A call that uses the store blocks for ever if its host is stopped."""
-    answer = watchdog.start(call)
-    if not concurrent.futures.wait([answer], timeout + _GRACE).done:
-        raise dist.DistStoreError(
-            f"the store did not answer within {timeout:g} s. Rank 0 or torchrun hosts "
-            "it, and may be stopped"
-        )
-    return answer.result()
-
-
 def start_distributed(timeout: float, on_cuda: bool = False) -> None:
     """Does nothing if the script has done it, or if there is no launcher."""
     if dist.is_initialized() or not launchers.is_launched():
@@ -64,10 +53,13 @@ def start_distributed(timeout: float, on_cuda: bool = False) -> None:
     patience = datetime.timedelta(seconds=timeout)
     try:
         meeting = rendezvous("env://", timeout=patience)
-        store, rank, count = _ask_store(lambda: next(meeting), timeout)
+        store, rank, count = ask(lambda: next(meeting), timeout)
         store.set_timeout(patience)
-        own = _ask_store(lambda: restarts.enter(store, rank, count, timeout), timeout)
-        _ask_store(
+        if count > MOST_MESHED:
+            # Gloo then connects two ranks when one of those collectives needs it.
+            os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
+        own = ask(lambda: restarts.enter(store, rank, count, timeout), timeout)
+        ask(
             lambda: dist.init_process_group(
                 backend, timeout=patience, world_size=count, rank=rank, store=own
             ),
@@ -83,12 +75,19 @@ def start_distributed(timeout: float, on_cuda: bool = False) -> None:
     shutdown.add_default_group()
 
 
-@contextlib.contextmanager
-def _connecting() -> Iterator[None]:
-    try:
-        yield
-    except dist.DistError as error:
-        raise Error(f"lost the other ranks while connecting: {error}") from error
+@functools.cache
+def _identify_host() -> str:
+    """Containers on one kernel may yet share memory."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+
+
+def _find_first(values: Sequence[Any]) -> Any:
+    return next(filter(None, values), None)
+
+
+def _sum_up_wishes(wishes: Sequence[Any]) -> tuple[list[str], bool, int]:
+    kinds, usables, hosts = zip(*wishes, strict=True)
+    return sorted(set(kinds)), all(usables), len(set(hosts))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,21 +102,13 @@ class Switchboard:
     Models share connections, so that ranks notice when they run different ones.
     """
 
-    def __init__(self, timeout: float) -> None:
-        self.rank = dist.get_rank()
-        store = dist.distributed_c10d._get_default_store()
-        with _connecting():
-            self._store = _ask_store(
-                lambda: restarts.enter(store, self.rank, count_ranks(), timeout),
-                timeout,
-            )
-        self._meetings: collections.Counter[Sequence[int]] = collections.Counter()
+    def __init__(self, store: Store, rank: int, count: int, timeout: float) -> None:
+        self.rank, self.rendezvous = rank, Rendezvous(store, rank, count, timeout)
+        self._gloo = Gloo(self.rendezvous)
         self._connections: dict[tuple[object, ...], Connection] = {}
         self._lanes: dict[tuple[torch.device, str], runtime.Lane] = {}
         self._models = 0
         self.negotiator = Negotiator()
-        # With the store, when a wait has run out: the timeout of the latest model.
-        self._patience = timeout
 
     def number_model(self) -> int:
         """Models are numbered from 1 in the order they are compiled."""
@@ -131,72 +122,31 @@ class Switchboard:
         timeout: float,
         device: torch.device = devices.CPU,
         lane: str = "",
+        is_control: bool = False,
     ) -> Connection:
         """Called by all of `members`, a range or a tuple. Replaces a connection that
         has broken. One in a named `lane` has a thread or a stream to itself, for
-        what may be under way for long, such as a receive."""
+        what may be under way for long, such as a receive. One for control carries
+        headers and little else, so many hosts can do with a tree."""
         if device == devices.CPU and kind == "nccl":
             kind = "auto"
-        self._patience = timeout
-        known = self._connections.get((members, kind, device, lane))
-        usable = known is not None and not known.transport.broken
-        kinds, usables = zip(*self._meet(members, [kind, usable], timeout), strict=True)
-        if len(set(kinds)) > 1:
+        self.rendezvous.patience = timeout
+        as_tree = is_control and len(members) > MOST_MESHED
+        key = members, kind, device, lane, as_tree
+        known = self._connections.get(key)
+        wish = kind, known is not None and not known.transport.broken, _identify_host()
+        kinds, is_usable, hosts = self.rendezvous.meet(
+            members, wish, _sum_up_wishes, timeout
+        )
+        if len(kinds) > 1:
             raise Error(f"the ranks ask for different transports, {kinds}; use one")
-        if known is None or not all(usables):
+        if known is None or not is_usable:
             if device == devices.CPU:
-                known = self._open_hosts(members, kind, timeout, lane)
+                known = self._open_hosts(members, kind, timeout, lane, hosts, as_tree)
             else:
                 known = self._open_gpus(members, kind, timeout, device, lane)
-            self._connections[members, kind, device, lane] = known
+            self._connections[key] = known
         return known
-
-    def excused(self, timeout: float) -> contextlib.AbstractContextManager[None]:
-        """Peers do not time out on this rank until `timeout` after the block, or
-        after the process was stopped in it."""
-        interval = min(timeout / 4, 10)
-
-        def renew() -> None:
-            # The store dies with its host, which the next collective will report.
-            with contextlib.suppress(dist.DistError):
-                until = time.time() + interval + timeout
-                self._store.set(f"excused/{self.rank}", str(until))
-
-        return watchdog.heartbeat(renew, interval)
-
-    def _read(self, key: str, timeout: float) -> bytes | None:
-        store = self._store
-        return _ask_store(
-            lambda: store.get(key) if store.check([key]) else None, timeout
-        )
-
-    def _is_excused(self, rank: int) -> bool:
-        with contextlib.suppress(dist.DistError):
-            return time.time() < float(
-                self._read(f"excused/{rank}", self._patience) or 0
-            )
-        return False
-
-    def _name_meeting(self, members: Sequence[int]) -> str:
-        self._meetings[members] += 1
-        return f"{members}/{self._meetings[members]}"
-
-    def _meet(self, members: Sequence[int], value: Any, timeout: float) -> list[Any]:
-        """Every member's `value`."""
-        meeting = self._name_meeting(members)
-        deadline = time.monotonic() + timeout
-        values = []
-        with _connecting():
-            own = f"{meeting}/{self.rank}", json.dumps(value)
-            _ask_store(lambda: self._store.set(*own), timeout)
-            for rank in members:
-                while (text := self._read(f"{meeting}/{rank}", timeout)) is None:
-                    is_late = time.monotonic() > deadline
-                    if is_late and not self._is_excused(rank):
-                        raise restarts.refuse_absent(rank, timeout)
-                    time.sleep(0.002)
-                values.append(json.loads(text))
-        return values
 
     def _identify_gpu(self, device: torch.device) -> str:
         """The same for two ranks if NCCL would refuse them."""
@@ -214,10 +164,13 @@ class Switchboard:
     ) -> Connection:
         description = "through the host"
         if kind in ("auto", "nccl"):
-            gpus = self._meet(members, self._identify_gpu(device), timeout)
-            sharing = [
-                r for r, g in zip(members, gpus, strict=True) if gpus.count(g) > 1
-            ]
+
+            def list_sharers(gpus: Sequence[str]) -> list[int]:
+                counts = collections.Counter(gpus)
+                return [r for r, g in zip(members, gpus, strict=True) if counts[g] > 1]
+
+            own = self._identify_gpu(device)
+            sharing = self.rendezvous.meet(members, own, list_sharers, timeout)
             if not sharing:
                 nccl = self._open_nccl(members, timeout, device, lane)
                 return Connection(nccl, "nccl")
@@ -254,9 +207,9 @@ class Switchboard:
                 )
         except Error as error:
             problem = f"rank {self.rank}: {error}"
-        for found in filter(None, self._meet(members, problem, timeout)):
+        if found := self.rendezvous.meet(members, problem, _find_first, timeout):
             raise Error(found)
-        store = PrefixStore(self._name_meeting(members), self._store)
+        store = self.rendezvous.open_room(members)
         transport = runtime.NcclTransport(
             self._lanes[key], members.index(self.rank), members, store, timeout
         )
@@ -264,18 +217,30 @@ class Switchboard:
         return transport
 
     def _open_hosts(
-        self, members: Sequence[int], kind: str, timeout: float, lane: str
+        self,
+        members: Sequence[int],
+        kind: str,
+        timeout: float,
+        lane: str,
+        hosts: int,
+        as_tree: bool,
     ) -> Connection:
-        if kind == "gloo":
-            return Connection(self._open_gloo(members, timeout), "gloo")
-        shared = self._open_shared(members, timeout, lane)
-        if not isinstance(shared, str):
-            return Connection(shared, "shm")
-        if kind == "shm":
-            raise Error(
-                f"transport='shm' is not possible: {shared}; use 'auto' or 'gloo'"
-            )
-        return Connection(self._open_gloo(members, timeout), f"gloo ({shared})")
+        why = ""
+        if kind != "gloo":
+            shared: runtime.Transport | str = "the ranks are on different hosts"
+            if hosts == 1:
+                shared = self._open_shared(members, timeout, lane)
+            if not isinstance(shared, str):
+                return Connection(shared, "shm")
+            if kind == "shm":
+                raise Error(
+                    f"transport='shm' is not possible: {shared}; use 'auto' or 'gloo'"
+                )
+            why = f" ({shared})"
+        if as_tree:
+            tree = self._gloo.open_tree(members, timeout)
+            return Connection(tree, f"gloo, as a tree{why}")
+        return Connection(self._gloo.open_mesh(members, timeout), f"gloo{why}")
 
     def _open_shared(
         self, members: Sequence[int], timeout: float, lane: str
@@ -288,33 +253,19 @@ class Switchboard:
                 segment = runtime.SharedSegment.create(len(members))
         except Error as error:
             problem = str(error)
-        address = self._meet(members, segment and segment.address, timeout)[0]
+        meet, is_excused = self.rendezvous.meet, self.rendezvous.is_excused
+        address = meet(members, segment and segment.address, _find_first, timeout)
         worker = bool(lane) or has_spare_cores()
         try:
             if address:
                 segment = segment or runtime.SharedSegment.open(address, len(members))
                 transport = runtime.Transport.shared(
-                    segment, index, members, self._is_excused, worker, spin=not worker
+                    segment, index, members, is_excused, worker, spin=not worker
                 )
         except Error as error:
             problem = str(error)
-        problems = [found for found in self._meet(members, problem, timeout) if found]
-        return transport if transport and not problems else str(problems[0])
-
-    def _open_gloo(self, members: Sequence[int], timeout: float) -> runtime.Transport:
-        store = PrefixStore(self._name_meeting(members), self._store)
-        limit = datetime.timedelta(seconds=timeout)
-        try:
-            place = members.index(self.rank), len(members)
-            group = _ask_store(
-                lambda: dist.ProcessGroupGloo(store, *place, limit), timeout
-            )
-        except RuntimeError as error:
-            raise Error(
-                f"cannot connect ranks {list(members)} with Gloo: {error}. If the "
-                "hosts have several interfaces, set GLOO_SOCKET_IFNAME"
-            ) from error
-        return runtime.Transport.gloo(group, members, self._is_excused)
+        problem = meet(members, problem, _find_first, timeout)
+        return transport if transport and not problem else str(problem)
 
 
 _switchboards: weakref.WeakKeyDictionary[Any, Switchboard] = weakref.WeakKeyDictionary()
@@ -323,5 +274,7 @@ _switchboards: weakref.WeakKeyDictionary[Any, Switchboard] = weakref.WeakKeyDict
 def get_switchboard(timeout: float) -> Switchboard:
     """The one for the current default process group."""
     if dist.group.WORLD not in _switchboards:
-        _switchboards[dist.group.WORLD] = Switchboard(timeout)
+        store = dist.distributed_c10d._get_default_store()
+        board = Switchboard(store, dist.get_rank(), count_ranks(), timeout)
+        _switchboards[dist.group.WORLD] = board
     return _switchboards[dist.group.WORLD]

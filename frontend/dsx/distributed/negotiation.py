@@ -161,7 +161,8 @@ class Negotiator:
         return os.getpid() != self._process
 
     def propose(self, mesh: runtime.Mesh, proposal: Proposal) -> list[int] | None:
-        """Each rank's `detail` if all agree. None if this one is to go on alone."""
+        """Each rank's `detail` if all agree, or just one if they share it. None if this
+        rank is to go on alone."""
         if self.is_forked:
             raise Error(
                 "a forked process, such as a DataLoader's worker, cannot reach the "

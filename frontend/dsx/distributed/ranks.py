@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import json
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from dsx.distributed import connections, shutdown, waiting
+from dsx.distributed.hashing import digest
 from dsx.distributed.negotiation import Negotiator, Proposal
 from dsx.errors import Error
 from dsx.native import devices, runtime
@@ -26,7 +28,10 @@ _PIPELINE = 0
 class Ranks:
     """Every collective here first checks that all ranks are issuing the same one."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(
+        self, options: Options, board: connections.Switchboard | None = None
+    ) -> None:
+        """Without a `board`, the process is a rank of torch.distributed's job."""
         self._options = options
         self.count: int = options.dp * self.batch_sharers
         self.index = 0
@@ -42,21 +47,20 @@ class Ranks:
         self.kept_states: dict[int, Any] = {}
         # The script's way to average the gradient of a parameter, given its name.
         self.hook: Callable[[torch.Tensor, str], torch.Tensor] | None = None
-        if self.count > 1:
+        if self.count == 1:
+            return
+        if board is None:
             connections.start_distributed(options.timeout)
-            board = connections.get_switchboard(options.timeout)
-            self._board, self.negotiator, self.index = (
-                board,
-                board.negotiator,
-                board.rank,
-            )
-            hosts = self._connect("all ranks", range(self.count))
-            self.model = board.number_model()
-            self.mesh = runtime.Mesh(hosts, self.model, options.timeout)
-            self.negotiator.attach(self.mesh, self.index)
-            self.negotiator.add_model(self.model, self)
-            self._job = runtime.Mesh(hosts, 0, options.timeout)
-            self.negotiator.attach(self._job, self.index)
+        self._board = board or connections.get_switchboard(options.timeout)
+        self.negotiator, self.index = self._board.negotiator, self._board.rank
+        hosts = self._connect("all ranks", range(self.count), is_control=True)
+        self.model = self._board.number_model()
+        self.mesh = runtime.Mesh(hosts, self.model, options.timeout)
+        self.negotiator.attach(self.mesh, self.index)
+        self.negotiator.add_model(self.model, self)
+        self._job = runtime.Mesh(hosts, 0, options.timeout)
+        self.negotiator.attach(self._job, self.index)
+        if board is None:
             waiting.open_room(self.negotiator, hosts, options.timeout)
             shutdown.register()
 
@@ -64,7 +68,8 @@ class Ranks:
         """See `Negotiator.propose`."""
         if self.mesh is None:
             return [proposal.detail]
-        return self.negotiator.propose(self.mesh, proposal)
+        details = self.negotiator.propose(self.mesh, proposal)
+        return details and details * (self.count // len(details))
 
     def propose_for_all_models(self, proposal: Proposal) -> None:
         """Peers may make it for another model."""
@@ -125,12 +130,12 @@ class Ranks:
         return [entry.name for entry in self._entries]
 
     def _connect(
-        self, name: str, members: Sequence[int], on_host: bool = False
+        self, name: str, members: Sequence[int], is_control: bool = False
     ) -> runtime.Transport:
-        options, device = self._options, devices.CPU if on_host else self.device
+        options, device = self._options, devices.CPU if is_control else self.device
         lane = "messages" if name == "pp" else ""
         connection = self._board.connect(
-            members, options.transport, options.timeout, device, lane
+            members, options.transport, options.timeout, device, lane, is_control
         )
         self.transports[name] = connection.description
         return connection.transport
@@ -140,7 +145,11 @@ class Ranks:
         aside, options = copy.copy(self), self._options
         if self.mesh is not None:
             connection = self._board.connect(
-                range(self.count), options.transport, options.timeout, lane="aside"
+                range(self.count),
+                options.transport,
+                options.timeout,
+                lane="aside",
+                is_control=True,
             )
             aside.mesh = runtime.Mesh(connection.transport, self.model, options.timeout)
         return aside
@@ -156,9 +165,12 @@ class Ranks:
                 )
         kinds = self.exchange(device.type, "the kind of device")
         if len(set(kinds)) > 1:
-            raise Error(f"the ranks have their models on {kinds}; use one kind")
+            raise Error(
+                f"the ranks have their models on {sorted(set(kinds))}; use one kind"
+            )
         before, self.device = self.device, device
-        if self.mesh is not None and device != before:
+        is_large = self.count > connections.MOST_MESHED
+        if self.mesh is not None and (device != before or is_large):
             self.mesh.set_world(self._connect("all devices", range(self.count)))
 
     def arrange(self, entries: Sequence[Axis], is_replicated: bool = False) -> None:
@@ -180,7 +192,9 @@ class Ranks:
         if self.pipeline_count > 1 and in_stage > 1:
             first = self.pipeline_index * in_stage
             peers = range(first, first + in_stage)
-            self.mesh.set_peers(self._connect("the stage's hosts", peers, on_host=True))
+            self.mesh.set_peers(
+                self._connect("the stage's hosts", peers, is_control=True)
+            )
 
     def list_members(self, axis: int) -> Sequence[int]:
         if axis == WORLD:
@@ -260,7 +274,7 @@ class Ranks:
         """Peers wait for this block however long it takes, while the process runs."""
         if self.mesh is None:
             return contextlib.nullcontext()
-        return self._board.excused(self._options.timeout)
+        return self._board.rendezvous.excused(self._options.timeout)
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:
@@ -280,7 +294,7 @@ class Ranks:
         """With `blocking`, a GPU's failure raises here and not at a later call."""
         if self.mesh is None:
             return
-        if output.is_cpu and axis == WORLD:
+        if output.is_cpu and axis == WORLD and self.device != devices.CPU:
             self.mesh.collective(kind, _HOSTS, input, output, label, blocking)
             return
         # The state of a sharded parameter may have been moved off its device.
@@ -299,11 +313,25 @@ class Ranks:
         return parts
 
     def exchange(self, value: Any, label: str) -> list[Any]:
-        """Each rank's `value`, as it comes back from JSON."""
+        """Each rank's `value`, as it comes back from JSON. Equal values travel once, or
+        not at all if there is no other, and come back as one object."""
         text = json.dumps(value).encode()
-        length = int(self.gather(torch.tensor(len(text), device="cpu"), label).max())
-        part = torch.frombuffer(bytearray(text.ljust(length)), dtype=torch.uint8)
-        return [json.loads(bytes(row)) for row in self.gather(part, label).tolist()]
+        own = torch.tensor([digest(text), len(text)], device="cpu")
+        keys = list(map(tuple, self.gather(own, label).tolist()))
+        distinct = list(dict.fromkeys(keys))
+        if len(distinct) == 1:
+            return [json.loads(text)] * self.count
+        ends = list(itertools.accumulate(length for _, length in distinct))
+        spans = {
+            key: slice(end - key[1], end)
+            for key, end in zip(distinct, ends, strict=True)
+        }
+        texts = bytearray(ends[-1])
+        if keys.index(keys[self.index]) == self.index:
+            texts[spans[keys[self.index]]] = text
+        self.merge(torch.frombuffer(texts, dtype=torch.uint8), label, WORLD)
+        values = {key: json.loads(texts[span]) for key, span in spans.items()}
+        return [values[key] for key in keys]
 
     def merge(self, tensor: torch.Tensor, label: str, axis: int) -> None:
         """Combines contiguous tensors of which at most one is not zero at any place."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dsx.capture import Graph, ir
 from dsx.capture.joined_graph import JoinedGraph
-from dsx.distributed.agreement import digest
+from dsx.distributed.hashing import digest
 from dsx.distributed.ranks import Ranks
 from dsx.execution.deferral import Deferral
 from dsx.native.program import MemoryUsage, Program

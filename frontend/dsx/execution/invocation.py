@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dsx.distributed.agreement import digest
+from dsx.distributed.hashing import digest
 from dsx.distributed.negotiation import Proposal, Wish
 from dsx.errors import Error
 from dsx.execution.compiled_graph import CompiledGraph

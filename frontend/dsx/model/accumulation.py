@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from dsx.capture import Request
 from dsx.capture.loss_weights import Counts, Totals
 from dsx.capture.terms import SAMPLES_OR_VIEWS
-from dsx.distributed.agreement import digest
+from dsx.distributed.hashing import digest
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 from dsx.execution.eager.status_sync import MisfitError

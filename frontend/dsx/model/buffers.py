@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dsx.distributed.agreement import digest
+from dsx.distributed.hashing import digest
 from dsx.distributed.ranks import Ranks
 from dsx.execution.context import Scope
 from dsx.native.memory import get_version, view_bytes

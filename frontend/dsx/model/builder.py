@@ -21,6 +21,7 @@ from dsx.state.buckets import Bucket, Member
 
 # More than the numbers of what one program carries from call to call.
 _CARRIED = 1 << 20
+_LAYOUT = "the layout of parameters"
 
 
 class Builder:
@@ -212,11 +213,14 @@ class Builder:
             batch = self._choose_batch(own, count)
             usages = program.memory_usage(batch.sizes, batch.micro_batches > 1)
             merit = [max(usages, key=sum).state, -math.prod(own)]
-        offers = ranks.exchange(
-            [merit[0], -captured.count_used(), merit[1], program.layout, own],
-            "the layout of parameters",
+        # Apart, since few ranks differ in the long text, and many in their sizes.
+        offers = zip(
+            ranks.exchange([merit[0], -captured.count_used(), merit[1]], _LAYOUT),
+            ranks.exchange(program.layout, _LAYOUT),
+            ranks.exchange(own, _LAYOUT),
+            strict=True,
         )
-        *_, self._layout, hints = min(offers)
+        _, self._layout, hints = min(offers)
         # Sizes decide what ranks send, so all must judge by the same.
         self._size_hints = (
             hints if self.options.to_native().shares_size_hints() else own

@@ -25,7 +25,7 @@ from dsx.capture.settings import without_saving_hooks
 from dsx.capture.signals import Stop
 from dsx.capture.tracked import Owner
 from dsx.capture.watch import Opaque
-from dsx.distributed.agreement import digest
+from dsx.distributed.hashing import digest
 from dsx.distributed.negotiation import Proposal, Wish, situation
 from dsx.distributed.ranks import Ranks
 from dsx.execution.context import Scope, eager_forward

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from dsx.distributed.agreement import digest
+from dsx.distributed.hashing import digest
 from dsx.errors import Error
 from dsx.optim.base import Group
 from dsx.optim.rules import MOMENTS, UNCORRECTED, AdamLike, list_adam_settings

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dsx.distributed.agreement import digest
+from dsx.distributed.hashing import digest
 from dsx.distributed.negotiation import Proposal, Wish
 from dsx.native.memory import count_users, find_storage
 from dsx.state.fingerprints import take_fingerprint

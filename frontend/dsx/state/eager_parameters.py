@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from dsx.capture.modes import without_listeners
-from dsx.distributed.agreement import digest
+from dsx.distributed.hashing import digest
 from dsx.distributed.negotiation import UNAVAILABLE, Proposal, Service, Wish, services
 from dsx.distributed.ranks import WORLD, Ranks
 from dsx.errors import Error

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from dsx.capture.modes import without_listeners
-from dsx.distributed.agreement import digest
+from dsx.distributed.hashing import digest
 from dsx.distributed.negotiation import UNAVAILABLE, Proposal, Service, Wish, services
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error

@@ -98,6 +98,8 @@ def copy_from_first_rank(tensors: list[tuple[str, torch.Tensor]], ranks: Ranks) 
     ]
     lists = ranks.exchange(own, "the list of parameters")
     for rank, other in enumerate(lists):
+        if other is lists[0]:
+            continue
         for first, found in itertools.zip_longest(lists[0], other, fillvalue="nothing"):
             if first != found:
                 raise Error(
