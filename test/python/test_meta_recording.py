@@ -9,8 +9,15 @@ from torch.nn.init import orthogonal_
 
 import dsx
 import models
+from dsx.state.meta import history
 from eager import get_rank
 from launch import launch, launch_script
+
+
+@pytest.fixture(autouse=True, params=["whole", "tiled"])
+def _in_tiles_too(request, monkeypatch):
+    if request.param == "tiled":
+        monkeypatch.setattr(history, "_FEWEST_TILED", 1)
 
 
 def read_state(model):

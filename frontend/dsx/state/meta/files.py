@@ -16,7 +16,8 @@ from dsx import limits
 from dsx.errors import Error
 from dsx.native.devices import CPU
 from dsx.state import boxes
-from dsx.state.lazy import Contents, LazyTensor
+from dsx.state.lazy import Contents, LazyTensor, Source
+from dsx.state.meta.assembly import Assembly
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -127,12 +128,22 @@ class _Conversion:
     def _fill(self, name: str, own: Sequence[boxes.Box]) -> None:
         boxes.copy_from(self._run(LazyTensor.read)[name], own)
 
+    def _assemble(self) -> dict[str, Source]:
+        """For the results that can be read box by box."""
+        # If the converter is at fault, it has raised on the meta device.
+        with contextlib.suppress(Exception):
+            made = self._run(lambda t: Assembly(t.contents.source, t))
+            return {k: v.source for k, v in made.items() if isinstance(v, Assembly)}
+        return {}
+
     def list_results(self) -> dict[str, LazyTensor]:
         blanks = self._run(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"))
+        sources: dict[str, Source] = {
+            name: functools.partial(self._fill, name) for name in blanks
+        }
+        sources |= self._assemble()
         return {
-            name: LazyTensor(
-                Contents(functools.partial(self._fill, name)), t.shape, t.dtype, CPU
-            )
+            name: LazyTensor(Contents(sources[name]), t.shape, t.dtype, CPU)
             for name, t in blanks.items()
         }
 

@@ -1,6 +1,7 @@
 """What was done to a storage on the meta device, and how to do it again with values."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,8 +9,21 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dsx.native.devices import CPU
+from dsx.state.meta.formula import Cell, Formula
 
 _ATTRIBUTE = "_dsx_history"
+_FEWEST_TILED = 4096
+# What these ops make, written in place.
+_FACTORIES: dict[str, Callable[[torch.Tensor], Any]] = {
+    name + suffix: fill
+    for name, fill in (
+        ("randn", torch.Tensor.normal_),
+        ("rand", torch.Tensor.uniform_),
+        ("zeros", torch.Tensor.zero_),
+        ("ones", lambda tensor: tensor.fill_(1)),
+    )
+    for suffix in ("", "_like")
+}
 
 
 @dataclasses.dataclass(eq=False)
@@ -88,28 +102,43 @@ class Step:
 
 class Replay:
     """Memory that no step writes is filled with the byte `blank`. `prepare` is called
-    before each step, and does those that have no function."""
+    before each step, and does those that have no function. With `in_tiles`, large
+    tensors are formulas."""
 
     def __init__(
-        self, blank: int, prepare: Callable[[Step, torch.Tensor], None]
+        self, blank: int, prepare: Callable[[Step, torch.Tensor], None], in_tiles: bool
     ) -> None:
-        self._blank, self._prepare = blank, prepare
-        # The bytes of each storage, and the steps that they have had.
-        self._states: dict[History, tuple[torch.Tensor, int]] = {}
+        self._blank, self._prepare, self._in_tiles = blank, prepare, in_tiles
+        # What each storage holds, and the steps that it has had.
+        self._states: dict[History, tuple[torch.Tensor | Cell, int]] = {}
+
+    def _allocate(self, view: View) -> torch.Tensor | Cell:
+        """Alike for all views of a storage, so that its copies get its values."""
+        history = view.history
+        first = history.steps[0].target if history.steps else view
+        count = math.prod(first.shape)
+        if (
+            self._in_tiles
+            and first.dtype.is_floating_point
+            and count >= _FEWEST_TILED
+            and count * first.dtype.itemsize == history.nbytes
+        ):
+            return Cell(first.shape, first.dtype, self._blank)
+        # Whole elements of any type.
+        size = -(-history.nbytes // 16) * 16
+        return torch.full([size], self._blank, dtype=torch.uint8)
 
     def read(self, view: View) -> torch.Tensor:
         history = view.history
         data, done = self._states.get(history, (None, 0))
         if data is None or done > view.length:
-            # Whole elements of any type.
-            size = -(-history.nbytes // 16) * 16
-            data, done = torch.full([size], self._blank, dtype=torch.uint8), 0
+            data, done = self._allocate(view), 0
         for step in history.steps[done : view.length]:
             self._run(step, data)
         self._states[history] = data, view.length
         return _lay_over(data, view)
 
-    def _run(self, step: Step, data: torch.Tensor) -> None:
+    def _run(self, step: Step, data: torch.Tensor | Cell) -> None:
         history = step.target.history
 
         def resolve(view: View) -> torch.Tensor:
@@ -123,6 +152,10 @@ class Replay:
         self._prepare(step, target)
         if step.function is None:
             return
+        fill = _FACTORIES.get(getattr(step.function, "_opname", ""))
+        if fill is not None and isinstance(target, Formula):
+            fill(target)
+            return
         results = step.function(*args, **kwargs)
         if step.result is not None:
             target.copy_(tree_leaves(results)[step.result])
@@ -132,6 +165,10 @@ class Replay:
                 self._states.pop(view.history, None)
 
 
-def _lay_over(data: torch.Tensor, view: View) -> torch.Tensor:
+def _lay_over(data: torch.Tensor | Cell, view: View) -> torch.Tensor:
+    if isinstance(data, Cell):
+        if view.dtype == data.dtype:
+            return Formula(data, view.shape, view.stride, view.offset)
+        data = data.take_memory().flatten()
     assert data.device == CPU
     return data.view(view.dtype).as_strided(view.shape, view.stride, view.offset)

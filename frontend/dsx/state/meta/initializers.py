@@ -1,7 +1,7 @@
 """Gives one tensor at a time the values that its constructor would have.
 
 Its history is replayed. Initialisers that have not run yet do so on a twin of the model
-in which that tensor alone has memory. Seeds follow from the model's structure, so the
+in which that tensor alone has values. Seeds follow from the model's structure, so the
 values depend neither on the layout nor on who draws them.
 """
 
@@ -16,12 +16,13 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from dsx.distributed.agreement import digest
+from dsx.distributed.hashing import digest
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 from dsx.native.devices import CPU
 from dsx.state import boxes
 from dsx.state.meta import recorder
+from dsx.state.meta.formula import Formula, NeedsMemory
 from dsx.state.meta.history import Replay, Step, View
 from dsx.state.parameters import copy_from_first_rank, list_tensors
 
@@ -158,9 +159,9 @@ class Initializers:
         paths = (".".join(steps[:length]) for length in range(len(steps)))
         return any(hasattr(self._twin.get_submodule(p), "_init_weights") for p in paths)
 
-    def _draw(self, name: str, blank: int) -> torch.Tensor:
+    def _draw(self, name: str, blank: int, in_tiles: bool) -> torch.Tensor:
         view = self._views[name]
-        values = Replay(blank, self._prepare).read(view)
+        values = Replay(blank, self._prepare, in_tiles).read(view)
         if view.length and not view.history.is_default:
             return values
         self._seed_for(name)
@@ -170,35 +171,43 @@ class Initializers:
             raise Error(f"`{name}` comes from an op that dsx did not record; {_REMEDY}")
         return self._run(name, values.data, bool)
 
-    def fill(self, name: str, own: Sequence[boxes.Box]) -> None:
+    def _fill(self, name: str, own: Sequence[boxes.Box], in_tiles: bool) -> bool:
+        """Returns whether the initialisers have set the tensor."""
+
         def draw(blank: int) -> torch.Tensor:
-            try:
-                with (
-                    recorder.paused(),
-                    torch.inference_mode(False),
-                    torch.no_grad(),
-                    torch.random.fork_rng(devices=[]),
-                    CPU,
-                ):
-                    return self._draw(name, blank)
-            except Error:
-                raise
-            except Exception as error:
-                raise Error(
-                    f"the initialisers of `{name}` raised {error!r}. They run on the "
-                    f"CPU, with other tensors on the meta device; {_REMEDY}"
-                ) from error
+            with torch.random.fork_rng(devices=[]), CPU:
+                return self._draw(name, blank, in_tiles)
 
         # These bytes are a NaN of any type.
         like, whole = self._views[name], draw(0xFF)
-        inexact = like.dtype.is_floating_point or like.dtype.is_complex
-        if (
-            whole.is_meta
-            or whole.shape != like.shape
-            or (whole.isnan().any() if inexact else not whole.equal(draw(0)))
-        ):
-            raise Error(f"the model's initialisers leave `{name}` unset; {_REMEDY}")
+        if whole.is_meta or whole.shape != like.shape:
+            return False
+        if isinstance(whole, Formula):
+            if whole.is_tiled:
+                whole.cell.fill(own)
+                return not any(values.isnan().any() for _, values in own)
+            whole = whole.read()
         boxes.copy_from(whole, own)
+        if like.dtype.is_floating_point or like.dtype.is_complex:
+            return not whole.isnan().any()
+        return whole.equal(draw(0))
+
+    def fill(self, name: str, own: Sequence[boxes.Box]) -> None:
+        try:
+            with recorder.paused(), torch.inference_mode(False), torch.no_grad():
+                try:
+                    is_set = self._fill(name, own, in_tiles=True)
+                except NeedsMemory:
+                    is_set = self._fill(name, own, in_tiles=False)
+        except Error:
+            raise
+        except Exception as error:
+            raise Error(
+                f"the initialisers of `{name}` raised {error!r}. They run on the "
+                f"CPU, with other tensors on the meta device; {_REMEDY}"
+            ) from error
+        if not is_set:
+            raise Error(f"the model's initialisers leave `{name}` unset; {_REMEDY}")
 
 
 def _make_meta(tensor: torch.Tensor) -> torch.Tensor:

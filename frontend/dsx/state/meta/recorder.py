@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from dsx.capture.modes import DispatchMode
 from dsx.native.devices import CPU
+from dsx.state.meta.formula import Formula, list_written
 from dsx.state.meta.history import History, Step, View, find_history
 
 aten = torch.ops.aten
@@ -128,14 +129,7 @@ def _note_write(written: Sequence[Any], function: Any, args: Any, kwargs: Any) -
 
 def _note_op(op: Any, args: Any, kwargs: Any, results: Any) -> None:
     if op._schema.is_mutable:
-        names = (argument.name for argument in op._schema.arguments)
-        given = dict(zip(names, args, strict=False)) | kwargs
-        written = [
-            given.get(argument.name)
-            for argument in op._schema.arguments
-            if argument.alias_info is not None and argument.alias_info.is_write
-        ]
-        _note_write(tree_leaves(written), op, args, kwargs)
+        _note_write(list_written(op, args, kwargs), op, args, kwargs)
         return
     made = [(i, x) for i, x in enumerate(tree_leaves(results)) if _is_meta(x)]
     if not made:
@@ -272,11 +266,19 @@ def _watch_skipped_initializers() -> None:
 
     def call(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         tensor = args[0] if args else kwargs.get("tensor")
+        # It draws again whatever falls outside, which no op by itself shows.
+        if (
+            isinstance(tensor, Formula)
+            and stock.__name__ == _SKIPPED[0]
+            and kwargs.get("generator") is None
+            and tensor.draw(stock, *args[1:], **kwargs)
+        ):
+            return tensor
         if _is_paused() or not _is_meta(tensor):
             return stock(*args, **kwargs)
         with paused():
             result = stock(*args, **kwargs)
-            _note_write([tensor], stock, args, kwargs)
+            _note_write([tensor], functools.partial(call, stock), args, kwargs)
         return result
 
     for name in _SKIPPED:
