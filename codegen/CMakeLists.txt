@@ -11,6 +11,7 @@ dsx_compiler_library(dsx_codegen
   Staging.cpp
   Strided.cpp
   Tables.cpp
+  Totals.cpp
   kernel/Fp8.cpp
   kernel/KernelFunction.cpp
   kernel/LaneOps.cpp

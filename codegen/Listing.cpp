@@ -2,6 +2,7 @@
 
 #include "codegen/Listing.h"
 
+#include "codegen/Totals.h"
 #include "dialect/Size.h"
 #include "runtime/program/MemoryUsage.h"
 #include "runtime/program/ModuleUsage.h"
@@ -169,6 +170,7 @@ void printReport(const proto::Program &program,
               : " with one program for all ranks\n");
   printSchedules(program, symbols, out);
   printUsage(sized, symbols, out);
+  printTotals(sized, out);
   for (const proto::Function &function : program.functions()) {
     for (bool communicates : {false, true}) {
       auto listed = llvm::make_filter_range(

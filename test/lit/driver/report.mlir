@@ -2,6 +2,9 @@
 
 // CHECK:      Target: cuda:sm_90
 // CHECK-NEXT: Mesh: dp = 2
+// CHECK:      function launches moved host waits collectives sent
+// CHECK-NEXT: forward {{[1-9]}} {{.*}} 0 1 64 B
+// CHECK-NEXT: backward {{[1-9]}} {{.*}} 0 1 128 B
 // CHECK:      forward, compute stream:
 // CHECK-NEXT: #0 kernel_{{.*}}<<<1, 256>>>
 // CHECK:      wait #1

@@ -1,0 +1,97 @@
+// Counts a step of one micro-batch, right after an update.
+
+#include "codegen/Totals.h"
+
+#include "runtime/program/Program.pb.h"
+#include "runtime/program/Units.h"
+
+#include "llvm/Support/FormatVariadic.h"
+
+#include <set>
+
+namespace dsx {
+namespace {
+
+struct Totals {
+  int64_t launches = 0, waits = 0, collectives = 0;
+  double moved = 0, sent = 0;
+};
+
+bool runs(const proto::Function &function,
+          const proto::Instruction &instruction) {
+  if (!instruction.has_when())
+    return true;
+  proto::Condition::Kind kind = function.conditions(instruction.when()).kind();
+  return kind == proto::Condition::REDUCING || kind == proto::Condition::STALE;
+}
+
+/// The share of the whole tensor that leaves a rank of a ring.
+double findShareSent(proto::Collective::Kind kind, double ranks) {
+  if (kind == proto::Collective::SEND_NEXT ||
+      kind == proto::Collective::BROADCAST)
+    return 1;
+  return (kind == proto::Collective::ALL_REDUCE ? 2 : 1) * (ranks - 1) / ranks;
+}
+
+/// How often the runtime reads counts, other than attention's segments.
+int64_t countReads(const proto::Instruction &instruction) {
+  int64_t reads = instruction.has_measures() ? 1 : 0;
+  if (instruction.has_experts() &&
+      instruction.experts().kind() != proto::Experts::COMBINE)
+    ++reads;
+  if (instruction.has_collective() && instruction.inputs_size() == 3)
+    reads += 2;
+  return reads;
+}
+
+bool hasSegments(const proto::Instruction &instruction) {
+  return instruction.attention().has_structure() &&
+         instruction.inputs_size() ==
+             (instruction.attention().backward() ? 8 : 5);
+}
+
+Totals addUp(const SizedProgram &sized, const proto::Function &function) {
+  Totals totals;
+  std::set<int> structures;
+  for (const proto::Instruction &instruction : function.instructions()) {
+    if (!runs(function, instruction))
+      continue;
+    totals.waits += countReads(instruction);
+    if (hasSegments(instruction) &&
+        structures.insert(instruction.attention().structure()).second)
+      ++totals.waits;
+    if (instruction.has_launch() || instruction.has_copy()) {
+      ++totals.launches;
+      totals.moved += sized.countOpCost(function, instruction).bytes;
+    }
+    if (!instruction.has_collective())
+      continue;
+    const proto::Collective &collective = instruction.collective();
+    ++totals.collectives;
+    totals.sent +=
+        findShareSent(
+            collective.kind(),
+            sized.program.interface().mesh(collective.axis()).ranks()) *
+        static_cast<double>(sized.countCollectiveBytes(function, instruction));
+  }
+  return totals;
+}
+
+} // namespace
+
+void printTotals(const SizedProgram &sized, llvm::raw_ostream &out) {
+  constexpr const char *row = "  {0,-16}{1,10}{2,12}{3,12}{4,13}{5,12}\n";
+  out << "\nTotals of a rank. Launches and bytes moved are those of generated "
+         "kernels and copies:\n"
+      << llvm::formatv(row, "function", "launches", "moved", "host waits",
+                       "collectives", "sent");
+  for (const proto::Function &function : sized.program.functions()) {
+    Totals totals = addUp(sized, function);
+    out << llvm::formatv(row, function.name(), totals.launches,
+                         formatBytes(totals.moved),
+                         sized.program.chip().empty() ? 0 : totals.waits,
+                         totals.collectives, formatBytes(totals.sent));
+  }
+}
+
+} // namespace dsx
