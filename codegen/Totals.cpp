@@ -2,6 +2,7 @@
 
 #include "codegen/Totals.h"
 
+#include "runtime/program/GroupedMatmul.h"
 #include "runtime/program/Program.pb.h"
 #include "runtime/program/Units.h"
 
@@ -33,15 +34,21 @@ double findShareSent(proto::Collective::Kind kind, double ranks) {
   return (kind == proto::Collective::ALL_REDUCE ? 2 : 1) * (ranks - 1) / ranks;
 }
 
-/// How often the runtime reads counts, other than attention's segments.
-int64_t countReads(const proto::Instruction &instruction) {
-  int64_t reads = instruction.has_measures() ? 1 : 0;
-  if (instruction.has_experts() &&
-      instruction.experts().kind() != proto::Experts::COMBINE)
-    ++reads;
-  if (instruction.has_collective() && instruction.inputs_size() == 3)
-    reads += 2;
-  return reads;
+/// Whether the host reads its counts, to give each expert a call of its own.
+bool loopsOverExperts(const SizedProgram &sized,
+                      const proto::Function &function,
+                      const proto::Instruction &instruction) {
+  proto::Experts::Kind kind = instruction.experts().kind();
+  if (kind != proto::Experts::GROUPED_MATMUL &&
+      kind != proto::Experts::GROUPED_MATMUL_GRAD)
+    return false;
+  const proto::View &weights = function.views(
+      kind == proto::Experts::GROUPED_MATMUL ? instruction.inputs(1)
+                                             : instruction.outputs(0));
+  auto getSize = [&](int dim) { return sized.sizes[weights.sizes(dim)]; };
+  return weights.type() != proto::BF16 ||
+         !hasGroupedMatmul(sized.program.chip(), getSize(0), getSize(1),
+                           getSize(2));
 }
 
 bool hasSegments(const proto::Instruction &instruction) {
@@ -53,10 +60,17 @@ bool hasSegments(const proto::Instruction &instruction) {
 Totals addUp(const SizedProgram &sized, const proto::Function &function) {
   Totals totals;
   std::set<int> structures;
+  bool hasRead = false;
   for (const proto::Instruction &instruction : function.instructions()) {
     if (!runs(function, instruction))
       continue;
-    totals.waits += countReads(instruction);
+    // The counts of messages come along with an earlier read, if there is one.
+    bool isUneven =
+        instruction.has_collective() && instruction.inputs_size() == 3;
+    bool reads = instruction.has_measures() || (isUneven && !hasRead);
+    hasRead |= reads;
+    if (reads || loopsOverExperts(sized, function, instruction))
+      ++totals.waits;
     if (hasSegments(instruction) &&
         structures.insert(instruction.attention().structure()).second)
       ++totals.waits;

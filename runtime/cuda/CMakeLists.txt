@@ -1,5 +1,5 @@
 add_library(dsx_cuda STATIC
-  Communicator.cpp CudaBackend.cpp DeviceAttention.cpp Gpu.cpp
+  Communicator.cpp CudaBackend.cpp DeviceAttention.cpp DeviceExperts.cpp Gpu.cpp
   Libraries.cpp NcclTransport.cpp PinnedMemory.cpp StoreClient.cpp
   VarlenAttention.cpp)
 target_link_libraries(dsx_cuda PUBLIC

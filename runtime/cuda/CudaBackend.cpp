@@ -3,6 +3,7 @@
 #include "runtime/cuda/CudaBackend.h"
 
 #include "runtime/cuda/DeviceAttention.h"
+#include "runtime/cuda/DeviceExperts.h"
 #include "runtime/cuda/PinnedMemory.h"
 #include "runtime/libtorch/TorchBackend.h"
 #include "runtime/program/Error.h"
@@ -99,7 +100,7 @@ class CudaBackend final : public TorchBackend {
 public:
   CudaBackend(const proto::Program &program, std::shared_ptr<Gpu> shared)
       : TorchBackend(shared->device, [](at::ScalarType type) { return type; }),
-        gpu(std::move(shared)), code(program, *gpu) {}
+        gpu(std::move(shared)), code(program, *gpu), chip(program.chip()) {}
 
   std::function<void()> startMove(std::byte *to, const std::byte *from,
                                   int64_t bytes) override {
@@ -114,6 +115,11 @@ private:
   }
 
   void multiply(Matmul matmul) override { matmul.compute(); }
+
+  void runExperts(const TensorTask &task) override {
+    if (!runDeviceExperts(task, chip))
+      TorchBackend::runExperts(task);
+  }
 
   void attend(const Attention &attention) override {
     runDeviceAttention(attention);
@@ -131,6 +137,7 @@ private:
 
   std::shared_ptr<Gpu> gpu;
   DeviceCode code;
+  std::string chip;
   std::optional<CopyStream> copies;
 };
 

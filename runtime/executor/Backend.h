@@ -52,8 +52,9 @@ public:
   virtual std::function<void()> startMove(std::byte *to, const std::byte *from,
                                           int64_t bytes) = 0;
 
-  /// The elements of an i64 tensor. This waits for a device.
-  virtual std::vector<int64_t> read(const Operand &counts) = 0;
+  /// The elements of each of some i64 tensors. This waits for a device, once.
+  virtual std::vector<std::vector<int64_t>>
+  read(std::span<const Operand> counts) = 0;
 
   /// Calls `body` with an arena of at least `bytes`, and with the thread in the
   /// state that actions expect.

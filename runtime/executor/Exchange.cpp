@@ -14,7 +14,7 @@ int64_t countBytes(const Operand &operand) {
 
 /// Rank r's part is the bytes from entry r to entry r + 1.
 std::vector<int64_t> findParts(const Operand &tensor, const Operand *counts,
-                               int ranks, Backend &backend) {
+                               int ranks, std::span<const int64_t> numbers) {
   std::vector<int64_t> bounds(ranks + 1);
   if (!counts) {
     for (int rank = 0; rank <= ranks; ++rank)
@@ -26,10 +26,9 @@ std::vector<int64_t> findParts(const Operand &tensor, const Operand *counts,
     fail("an uneven all_to_all needs rows, and counts for ", ranks, " ranks");
   int64_t rowBytes =
       multiplySizes(tensor.view->sizes[1], getElementBytes(tensor.view->type));
-  std::vector<int64_t> numbers = backend.read(*counts);
   for (int rank = 0; rank < ranks; ++rank) {
     int64_t rows = 0;
-    for (int64_t number : std::span(numbers).subspan(rank * shape[1], shape[1]))
+    for (int64_t number : numbers.subspan(rank * shape[1], shape[1]))
       rows = addSizes(rows, number);
     bounds[rank + 1] = addSizes(bounds[rank], multiplySizes(rows, rowBytes));
   }
@@ -44,17 +43,20 @@ std::vector<int64_t> findParts(const Operand &tensor, const Operand *counts,
 std::vector<Message> prepareExchange(proto::Collective::Kind kind,
                                      std::span<const Operand> inputs,
                                      const Operand &output, int rank, int ranks,
-                                     Backend &backend) {
+                                     Backend &backend,
+                                     const ReadInput &readInput) {
   using enum Message::Kind;
   const Operand &input = inputs[0];
   if (kind == proto::Collective::SEND_NEXT)
     return {
         {Send, (rank + 1) % ranks, input.data, countBytes(input)},
         {Receive, (rank + ranks - 1) % ranks, output.data, countBytes(output)}};
-  bool counted = inputs.size() == 3;
-  auto sent = findParts(input, counted ? &inputs[1] : nullptr, ranks, backend);
-  auto received =
-      findParts(output, counted ? &inputs[2] : nullptr, ranks, backend);
+  auto cut = [&](const Operand &tensor, int counts) {
+    return inputs.size() == 3
+               ? findParts(tensor, &inputs[counts], ranks, readInput(counts))
+               : findParts(tensor, nullptr, ranks, {});
+  };
+  auto sent = cut(input, 1), received = cut(output, 2);
   int64_t kept = sent[rank + 1] - sent[rank];
   if (kept != received[rank + 1] - received[rank])
     fail("an all_to_all keeps ", kept, " bytes, but has room for ",

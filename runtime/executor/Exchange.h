@@ -13,11 +13,15 @@ inline bool isExchange(proto::Collective::Kind kind) {
          kind == proto::Collective::SEND_NEXT;
 }
 
+using ReadInput = std::function<std::vector<int64_t>(int input)>;
+
 /// Does what stays on the rank, and returns the messages for the rest. Throws
 /// dsx::Error if they would leave the operands, which are contiguous.
+/// `readInput` gives the elements of one that holds counts.
 std::vector<Message> prepareExchange(proto::Collective::Kind kind,
                                      std::span<const Operand> inputs,
                                      const Operand &output, int rank, int ranks,
-                                     Backend &backend);
+                                     Backend &backend,
+                                     const ReadInput &readInput);
 
 } // namespace dsx

@@ -4,6 +4,7 @@
 #include "runtime/executor/Executable.h"
 
 #include "runtime/executor/Exchange.h"
+#include "runtime/executor/HostCounts.h"
 #include "runtime/executor/Measurements.h"
 #include "runtime/program/Checksum.h"
 #include "runtime/program/Error.h"
@@ -23,7 +24,6 @@ constexpr size_t kPlansPerFunction = 64;
   fail(source, source.empty() ? "" : ": ", error.what());
 }
 
-/// One call of one function.
 /// Nothing if no collective that ranks compare is active.
 static std::optional<uint64_t> hashCollectives(
     const proto::Function &function, const Plan &plan,
@@ -45,6 +45,7 @@ static std::optional<uint64_t> hashCollectives(
   return hash;
 }
 
+/// One call of one function.
 class Executable::Run {
 public:
   Run(Executable &owner, Loaded &loaded,
@@ -52,7 +53,9 @@ public:
       : measurements(owner.program, *loaded.function, *plan, call, owner.rank,
                      *owner.backend),
         owner(owner), backend(*owner.backend), loaded(loaded),
-        function(*loaded.function), sharedPlan(plan), plan(*plan), call(call) {}
+        function(*loaded.function), sharedPlan(plan), plan(*plan), call(call),
+        counts(function, *plan, call.conditions, backend,
+               [this](int view) { return locate(view); }) {}
 
   Measurements measurements;
 
@@ -206,15 +209,18 @@ private:
     return tensor->data;
   }
 
+  Operand locate(int index) {
+    const PlannedView &view = plan.measuredViews[index]
+                                  ? measurements.planView(index)
+                                  : plan.views[index];
+    return {getBase(view.buffer) + view.begin, &view};
+  }
+
   void locate(const google::protobuf::RepeatedField<int> &views,
               std::vector<Operand> &operands) {
     operands.clear();
-    for (int index : views) {
-      const PlannedView &view = plan.measuredViews[index]
-                                    ? measurements.planView(index)
-                                    : plan.views[index];
-      operands.push_back({getBase(view.buffer) + view.begin, &view});
-    }
+    for (int index : views)
+      operands.push_back(locate(index));
   }
 
   /// A piece may be uneven, and only the transport knows which is this rank's.
@@ -235,8 +241,9 @@ private:
                         *outputs[0].view);
   }
 
-  Transport::Ticket start(const proto::Collective &collective,
-                          Transfer transfer) {
+  Transport::Ticket start(const proto::Instruction &instruction, int index) {
+    const proto::Collective &collective = instruction.collective();
+    Transfer transfer = findTransfer(instruction, index);
     int axis = collective.axis();
     const proto::Copy &store = collective.store();
     transfer.scale = store.has_scale() ? store.scale() : 1;
@@ -249,11 +256,14 @@ private:
       return call.mesh->start(axis, std::move(transfer));
     }
     const Transport &among = call.mesh->getAxis(axis);
-    return call.mesh->startMessages(axis,
-                                    prepareExchange(transfer.kind, inputs,
-                                                    outputs[0], among.getRank(),
-                                                    among.getRanks(), backend),
-                                    std::move(transfer.label));
+    auto readInput = [&](int input) {
+      return counts.read(instruction.inputs(input), index);
+    };
+    return call.mesh->startMessages(
+        axis,
+        prepareExchange(transfer.kind, inputs, outputs[0], among.getRank(),
+                        among.getRanks(), backend, readInput),
+        std::move(transfer.label));
   }
 
   void execute(const proto::Instruction &instruction, int index) {
@@ -261,11 +271,11 @@ private:
         call.observe ? call.observe(instruction) : nullptr;
     locate(instruction.inputs(), inputs);
     if (instruction.has_measures())
-      measurements.measure(instruction.measures(), inputs[0]);
+      measurements.measure(instruction.measures(),
+                           counts.read(instruction.inputs(0), index));
     locate(instruction.outputs(), outputs);
     if (instruction.has_collective()) {
-      tickets[index] =
-          start(instruction.collective(), findTransfer(instruction, index));
+      tickets[index] = start(instruction, index);
     } else if (instruction.has_move()) {
       moves[index] =
           backend.startMove(outputs[0].data, inputs[0].data,
@@ -295,6 +305,7 @@ private:
   const std::shared_ptr<const Plan> &sharedPlan;
   const Plan &plan;
   const Call &call;
+  HostCounts counts;
   std::byte *arena = nullptr;
   std::vector<Operand> inputs;
   std::vector<Operand> outputs;

@@ -23,10 +23,9 @@ void Measurements::evaluate() {
   sizes = evaluateSizes(program, call.symbols, rank, outcome.measured);
 }
 
-void Measurements::measure(int index, const Operand &counts) {
-  std::vector<int64_t> numbers = backend.read(counts);
+void Measurements::measure(int index, std::span<const int64_t> counts) {
   outcome.measured[index] =
-      std::accumulate(numbers.begin(), numbers.end(), int64_t{0}, addSizes);
+      std::accumulate(counts.begin(), counts.end(), int64_t{0}, addSizes);
   evaluate();
 }
 

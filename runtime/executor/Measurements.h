@@ -16,7 +16,7 @@ public:
   std::span<const int64_t> getSizes() const {
     return sizes.empty() ? plan.sizes : sizes;
   }
-  void measure(int index, const Operand &counts);
+  void measure(int index, std::span<const int64_t> counts);
   /// A view that the plan marks as measured. It is valid until `finish`.
   const PlannedView &planView(int index);
   /// The memory of a buffer of a measured size; nothing for any other buffer.

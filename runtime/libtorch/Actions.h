@@ -39,7 +39,17 @@ TensorAction prepareDispatch(const proto::Dispatch &dispatch,
 /// they are i64s, none of them negative.
 std::vector<int64_t> readCounts(const at::Tensor &counts);
 
-void runExperts(const TensorTask &task,
-                const std::function<void(Matmul)> &multiply);
+struct GroupedMatmul {
+  at::Tensor rows, weights, results, counts;
+  /// The output is then `weights`, their gradient, and otherwise `results`.
+  bool ofWeights;
+};
+
+/// Throws dsx::Error if the shapes do not fit each other.
+GroupedMatmul readGroupedMatmul(const TensorTask &task);
+
+/// Reads the counts, for which the host must wait on a device.
+void runHostExperts(const TensorTask &task,
+                    const std::function<void(Matmul)> &multiply);
 
 } // namespace dsx

@@ -41,20 +41,14 @@ void measure(const TensorTask &task) {
   storeNumbers(task, 0, experts);
 }
 
-void multiplyGroups(const TensorTask &task, bool ofWeights,
+void multiplyGroups(const TensorTask &task,
                     const std::function<void(Matmul)> &multiply) {
-  at::Tensor rows = task.getInput(0);
-  at::Tensor weights = ofWeights ? task.getOutput(0) : task.getInput(1);
-  at::Tensor results = ofWeights ? task.getInput(1) : task.getOutput(0);
-  std::vector<int64_t> counts = readCounts(task.getInput(2));
+  auto [rows, weights, results, given, ofWeights] = readGroupedMatmul(task);
+  std::vector<int64_t> counts = readCounts(given);
   int64_t total =
       std::accumulate(counts.begin(), counts.end(), int64_t{0}, addSizes);
-  if (rows.dim() != 2 || results.dim() != 2 ||
-      rows.size(0) != results.size(0) || total > rows.size(0) ||
-      weights.sizes() !=
-          at::IntArrayRef{std::ssize(counts), rows.size(1), results.size(1)})
-    fail("cannot multiply ", total, " of the rows ", rows.sizes(), " by ",
-         weights.sizes(), " into ", results.sizes());
+  if (total > rows.size(0))
+    fail("cannot multiply ", total, " of the rows ", rows.sizes());
   int64_t start = 0;
   for (int64_t expert = 0; expert < std::ssize(counts); ++expert) {
     at::Tensor from = rows.narrow(0, start, counts[expert]);
@@ -84,8 +78,23 @@ std::vector<int64_t> readCounts(const at::Tensor &counts) {
   return {numbers.begin(), numbers.end()};
 }
 
-void runExperts(const TensorTask &task,
-                const std::function<void(Matmul)> &multiply) {
+GroupedMatmul readGroupedMatmul(const TensorTask &task) {
+  bool ofWeights =
+      task.instruction.experts().kind() == proto::Experts::GROUPED_MATMUL_GRAD;
+  at::Tensor rows = task.getInput(0), counts = task.getInput(2);
+  at::Tensor weights = ofWeights ? task.getOutput(0) : task.getInput(1);
+  at::Tensor results = ofWeights ? task.getInput(1) : task.getOutput(0);
+  if (rows.dim() != 2 || results.dim() != 2 || counts.dim() != 1 ||
+      rows.size(0) != results.size(0) ||
+      weights.sizes() !=
+          at::IntArrayRef{counts.numel(), rows.size(1), results.size(1)})
+    fail("cannot multiply the rows ", rows.sizes(), " in ", counts.numel(),
+         " groups by ", weights.sizes(), " into ", results.sizes());
+  return {rows, weights, results, counts, ofWeights};
+}
+
+void runHostExperts(const TensorTask &task,
+                    const std::function<void(Matmul)> &multiply) {
   proto::Experts::Kind kind = task.instruction.experts().kind();
   if (kind == proto::Experts::ROUTE)
     route(task);
@@ -94,7 +103,7 @@ void runExperts(const TensorTask &task,
   else if (kind == proto::Experts::COMBINE)
     task.getOutput(0).index_copy_(0, task.getInput(1), task.getInput(0));
   else
-    multiplyGroups(task, kind == proto::Experts::GROUPED_MATMUL_GRAD, multiply);
+    multiplyGroups(task, multiply);
 }
 
 } // namespace dsx

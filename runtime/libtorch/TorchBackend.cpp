@@ -5,6 +5,7 @@
 #include "runtime/libtorch/Actions.h"
 #include "runtime/program/Error.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
@@ -44,6 +45,10 @@ TorchBackend::planBands(std::shared_ptr<const BandedMask> mask) {
     runInTiles(attention, *mask, mask->bands,
                [this](const Attention &tile) { attend(tile); });
   };
+}
+
+void TorchBackend::runExperts(const TensorTask &task) {
+  runHostExperts(task, [this](Matmul matmul) { multiply(std::move(matmul)); });
 }
 
 void TorchBackend::runAttention(const TensorTask &task) {
@@ -92,9 +97,7 @@ TorchBackend::prepareOnTensors(const proto::Instruction &instruction) {
   case proto::Instruction::kAttention:
     return [this](const TensorTask &task) { runAttention(task); };
   case proto::Instruction::kExperts:
-    return [this](const TensorTask &task) {
-      runExperts(task, [this](Matmul matmul) { multiply(std::move(matmul)); });
-    };
+    return [this](const TensorTask &task) { runExperts(task); };
   case proto::Instruction::kDispatch:
     return prepareDispatch(instruction.dispatch(), matmulType);
   default:
@@ -132,8 +135,22 @@ void TorchBackend::copy(std::byte *to, const std::byte *from, int64_t bytes) {
   from ? target.copy_(viewBytes(from, bytes, device)) : target.zero_();
 }
 
-std::vector<int64_t> TorchBackend::read(const Operand &counts) {
-  return readCounts(viewOperand(counts, device));
+std::vector<std::vector<int64_t>>
+TorchBackend::read(std::span<const Operand> counts) {
+  std::vector<at::Tensor> parts;
+  for (const Operand &each : counts) {
+    if (each.view->type != proto::I64)
+      fail("counts must be i64, not ",
+           proto::ElementType_Name(each.view->type));
+    parts.push_back(viewOperand(each, device).flatten());
+  }
+  std::vector<int64_t> all = readCounts(at::cat(parts));
+  std::vector<std::vector<int64_t>> numbers;
+  for (auto next = all.begin(); const Operand &each : counts) {
+    numbers.emplace_back(next, next + each.view->elements);
+    next += each.view->elements;
+  }
+  return numbers;
 }
 
 void TorchBackend::enter(int64_t bytes,

@@ -13,7 +13,7 @@ public:
   std::byte *keep(std::string_view bytes) final;
   std::shared_ptr<std::byte> allocate(int64_t bytes) final;
   void copy(std::byte *to, const std::byte *from, int64_t bytes) final;
-  std::vector<int64_t> read(const Operand &counts) final;
+  std::vector<std::vector<int64_t>> read(std::span<const Operand> counts) final;
   void enter(int64_t bytes, const std::function<void(std::byte *)> &body) final;
 
 protected:
@@ -22,6 +22,7 @@ protected:
 
   virtual Action prepareLaunch(const proto::Launch &launch) = 0;
   virtual void multiply(Matmul matmul) = 0;
+  virtual void runExperts(const TensorTask &task);
   /// An AttentionKernel. No operand is empty.
   virtual void attend(const Attention &attention) = 0;
   /// The result computes the bands of `mask`, for any attention of a function's

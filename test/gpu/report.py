@@ -17,6 +17,7 @@ import torch
 import batch_checks
 import checks
 import eager_checks
+import expert_checks
 import timing
 from eager import get_rank
 from launch import launch
@@ -95,6 +96,7 @@ def list_checks(gpus, has_nccl):
         (1, batch_checks.check_masks),
         (1, batch_checks.check_dropout_in_documents),
         *((ranks, batch_checks.check_batches, o) for ranks, o in batch_checks.LAYOUTS),
+        *((n, expert_checks.check_experts, o) for n, o in expert_checks.LAYOUTS),
         (2, checks.check_masked_ring),
         *((2, check) for check in eager_checks.ON_DOUBLES),
         (1, checks.check_dropout),

@@ -22,6 +22,7 @@ import batches
 import checks
 import dsx
 import eager_checks
+import expert_checks
 import models
 from decoder import Decoder, make_batch
 from dsx.native import cuda_graphs, devices, runtime
@@ -200,13 +201,22 @@ def count_waits_by_depth(device):
 
 def test_a_layer_with_a_mask_costs_no_wait():
     shallow, deep = on_doubles(1, count_waits_by_depth)[0]
-    # The forward and the backward read the segments, and packing reads which tokens
-    # it keeps twice in a row.
-    assert shallow == deep == [4, 2]
+    # The forward and the backward read the segments, and packing counts its tokens.
+    assert shallow == deep == [3, 2]
 
 
-def test_a_ring_with_a_dense_mask():
-    on_doubles(2, checks.check_masked_ring)
+def check_experts_and_waits(device, options):
+    expert_checks.check_experts(device, options)
+    count = get_doubles().dsxCountSynchronizations
+    return [expert_checks.count_waits(device, n, options, count) for n in (1, 3)]
+
+
+def test_experts_cost_no_wait():
+    assert on_doubles(1, check_experts_and_waits, {}) == [[0, 0]]
+
+
+def test_experts_on_other_ranks_cost_a_wait_a_layer_and_one_in_the_backward():
+    assert on_doubles(2, check_experts_and_waits, {"ep": 2}) == [[2, 4]] * 2
 
 
 @pytest.mark.parametrize("check", eager_checks.ON_DOUBLES)

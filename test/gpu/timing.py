@@ -20,6 +20,7 @@ class Workload(NamedTuple):
 
 
 _LARGE = {"words": 32000, "width": 2048, "heads": 16, "layers": 8}
+_SPARSE = {"words": 32000, "width": 1024, "heads": 8, "layers": 4, "experts": 32}
 _SMALL = {"words": 2048, "width": 256, "heads": 4, "layers": 2}
 _COMPILERS = ("dsx", "torch.compile")
 _WITH_GRAPHS = ("dsx", "dsx, graphs", "eager", "torch.compile", "torch.compile, graphs")
@@ -29,6 +30,7 @@ WORKLOADS = {
         Workload(_LARGE, (4, 2048), "bf16"),
         Workload(_LARGE, (8, 1024), "bf16", _COMPILERS, "padded"),
         Workload(_LARGE, (1, 8192), "bf16", _COMPILERS, "packed"),
+        Workload(_SPARSE, (4, 2048), "bf16", _COMPILERS),
         Workload(
             {"words": 2048, "width": 256, "heads": 4, "layers": 12},
             (2, 128),
@@ -40,6 +42,7 @@ WORKLOADS = {
         Workload(_SMALL, (2, 128), None),
         Workload(_SMALL, (2, 128), None, _COMPILERS, "padded"),
         Workload(_SMALL, (1, 256), None, _COMPILERS, "packed"),
+        Workload(_SMALL | {"experts": 4}, (2, 128), None, ("dsx", "eager")),
     ],
 }
 ROUNDS, STEPS_IN_A_ROUND = 5, 4

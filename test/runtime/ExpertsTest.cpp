@@ -46,10 +46,14 @@ TEST_P(ExpertsTest, RoutesStablyWithDroppedRowsLast) {
   route({2, 3, 0, 2, 3, 2});
   EXPECT_TRUE(order.equal(makeIndices({2, 0, 3, 5, 1, 4})));
   EXPECT_TRUE(counts.equal(makeIndices({1, 0, 3})));
+  // A GPU asserts this in a kernel, which cannot say more.
+  bool onHost = GetParam() == "cpu";
   EXPECT_THAT(
       [&] { route({0, 0, 4, 0, 0, 0}); },
-      failsWith("model.py:7: a token goes to expert 4, but there are 3"));
-  EXPECT_THAT([&] { route({0, 0, -1, 0, 0, 0}); }, failsWith("negative: -1"));
+      failsWith(onHost ? "model.py:7: a token goes to expert 4, but there are 3"
+                       : "a token goes to an expert that is not there"));
+  EXPECT_THAT([&] { route({0, 0, -1, 0, 0, 0}); },
+              failsWith(onHost ? "negative: -1" : "that is not there"));
 }
 
 TEST_P(ExpertsTest, CombiningUndoesTheOrder) {

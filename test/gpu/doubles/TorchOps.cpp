@@ -7,6 +7,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/native/CPUFallback.h>
+#include <ATen/native/GroupedMMUtils.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/empty.h>
@@ -128,6 +129,38 @@ void computeOnHost(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
   at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
 }
 
+/// The kernel for sm_90. What that need not write is not a number.
+at::Tensor multiplyGroups(const at::Tensor &lhs, const at::Tensor &rhs,
+                          const std::optional<at::Tensor> &ends,
+                          const std::optional<at::Tensor> &bias,
+                          std::optional<at::ScalarType> type) {
+  at::native::_grouped_mm_validate_inputs(lhs, rhs, ends, bias, type);
+  bool sumsGroups = rhs.dim() == 2;
+  TORCH_CHECK(lhs.scalar_type() == at::kBFloat16 && lhs.dim() == 2 && ends &&
+                  ends->numel() < 1024 && !ends->is_cpu(),
+              "the grouped kernel does not take these operands");
+  TORCH_CHECK(lhs.stride(sumsGroups ? 0 : 1) == 1 &&
+                  (!sumsGroups || rhs.stride(1) == 1),
+              "a group along a contiguous dimension must be aligned");
+  Emulation emulation;
+  at::Tensor left = lhs.cpu(), right = rhs.cpu(), bounds = ends->cpu();
+  at::Tensor result = at::native::create_grouped_gemm_output_tensor(
+                          left, right, bounds, at::kBFloat16)
+                          .fill_(NAN);
+  for (int64_t group = 0, start = 0; group < bounds.numel(); ++group) {
+    int64_t end = bounds[group].item<int>();
+    TORCH_CHECK(start <= end && end <= left.size(sumsGroups ? 1 : 0));
+    if (!sumsGroups)
+      result.slice(0, start, end)
+          .copy_(left.slice(0, start, end).mm(right[group]));
+    else if (start < end)
+      result[group].copy_(
+          left.slice(1, start, end).mm(right.slice(0, start, end)));
+    start = end;
+  }
+  return result.to(lhs.device());
+}
+
 /// Casts the operands to autocast's type, or to f32.
 template <bool Narrows>
 void autocast(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
@@ -160,6 +193,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("unfold", at::native::unfold);
   library.impl("view_as_real", at::native::view_as_real);
   library.impl("view_as_complex", at::native::view_as_complex);
+  library.impl("_grouped_mm", multiplyGroups);
   // So that Module.to() keeps parameters tied, as it does for CUDA.
   library.impl("_has_compatible_shallow_copy_type",
                [](const at::Tensor &, const at::Tensor &) { return true; });
