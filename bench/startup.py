@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store, TCPStore
 
 from dsx.distributed.connections import Switchboard
 from dsx.distributed.ranks import Ranks
@@ -30,12 +30,12 @@ REQUESTS = (
 )
 
 
-class CountingStore(dist.Store):
+class CountingStore(Store):
     """Sees Gloo's requests too."""
 
     def __init__(self, port: int) -> None:
         super().__init__()
-        self.client, self.requests = dist.TCPStore("127.0.0.1", port), 0
+        self.client, self.requests = TCPStore("127.0.0.1", port), 0
 
     def has_extended_api(self) -> bool:
         return True
@@ -105,7 +105,7 @@ def _run_process(port: int, own: range, count: int, gate: Any, results: Any) -> 
 def measure(count: int) -> str:
     listener = socket.create_server(("127.0.0.1", 0), backlog=count)
     port = listener.getsockname()[1]
-    server = dist.TCPStore(
+    server = TCPStore(
         "127.0.0.1", port, is_master=True, master_listen_fd=listener.detach()
     )
     context = multiprocessing.get_context("forkserver")

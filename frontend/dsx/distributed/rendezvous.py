@@ -13,7 +13,7 @@ from torch._C._distributed_c10d import PrefixStore, Store
 
 from dsx.distributed import restarts
 from dsx.distributed.hashing import digest
-from dsx.distributed.store import ask, connecting, refuse_absent, wait_for
+from dsx.distributed.store import append, ask, connecting, refuse_absent, wait_for
 from dsx.native import watchdog
 
 
@@ -54,7 +54,7 @@ class Rendezvous:
         room = self.open_room(members)
 
         def sign_in() -> None:
-            room.append("values", json.dumps([self.rank, value]) + "\n")
+            append(room, "values", json.dumps([self.rank, value]) + "\n")
             if room.add("count", 1) == len(members):
                 values = _read_values(room)
                 outcome = conclude([values[rank] for rank in members])

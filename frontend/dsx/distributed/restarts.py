@@ -9,7 +9,7 @@ import time
 
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from dsx.distributed.store import refuse_absent, wait_for
+from dsx.distributed.store import append, refuse_absent, wait_for
 
 
 def _find_absent(door: Store, count: int) -> int:
@@ -26,7 +26,8 @@ def _admit(lobby: Store, count: int, timeout: float) -> int:
     door = PrefixStore(str(number), lobby)
     # The last round's rank 0 may have died before it opened that, or admitted it.
     lobby.compare_set(f"{number - 1}/admitted", "", "0")
-    lobby.multi_set([f"{number - 1}/open", f"{number}/open"], ["1", "1"])
+    lobby.set(f"{number - 1}/open", "1")
+    door.set("open", "1")
     if count > 1 and not wait_for(door, "full", timeout):
         raise refuse_absent(_find_absent(door, count) or 1, timeout)
     door.set("admitted", str(count - 1))
@@ -40,7 +41,7 @@ def _sign_in(lobby: Store, rank: int, count: int, timeout: float) -> int:
         door = PrefixStore(str(number), lobby)
         if not wait_for(door, "open", deadline - time.monotonic()):
             raise refuse_absent(0, timeout)
-        door.append("present", f"{rank} ")
+        append(door, "present", f"{rank} ")
         if (ticket := door.add("tickets", 1)) == count - 1:
             door.set("full", "1")
         if not wait_for(door, "admitted", deadline - time.monotonic()):

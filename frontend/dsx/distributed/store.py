@@ -29,6 +29,11 @@ def ask(call: Callable[[], Result], timeout: float) -> Result:
     return answer.result()
 
 
+def append(store: Store, key: str, text: str) -> None:
+    # PyTorch's stubs lack it.
+    store.append(key, text)  # type: ignore[attr-defined]
+
+
 def wait_for(store: Store, key: str, seconds: float) -> bool:
     """Whether `key` is set within that time. The server answers when it is."""
     try:
