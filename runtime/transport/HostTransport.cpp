@@ -133,6 +133,9 @@ void HostTransport::checkDeadline() {
     late = log.trace(late);
   if (getGroup().isExcused && getGroup().isExcused(getMember(late)))
     nextVerdict = waited + findInterval(patience);
+  // It may have just come, and be yet to note that it waits for another.
+  else if (log.trace && std::exchange(suspect, late) != late)
+    nextVerdict = waited + 1.5 * findInterval(patience);
   else
     breakLink(describeLateness(late, patience));
 }
@@ -141,6 +144,7 @@ void HostTransport::wait(Ticket ticket, Seconds timeout) {
   waitingSince = std::chrono::steady_clock::now();
   patience = nextVerdict = timeout;
   nextEntry = findInterval(timeout);
+  suspect = -1;
   std::unique_lock lock(mutex);
   auto isOver = [&] {
     return finished >= ticket || (!failure.empty() && !running);

@@ -59,7 +59,7 @@ private:
   Seconds patience{};
   /// Into the wait: when to look for a late rank, and to write to the log.
   Seconds nextVerdict{}, nextEntry{};
-  int lastAwaited = -1;
+  int lastAwaited = -1, suspect = -1;
 
   std::mutex mutex;
   std::condition_variable changed;

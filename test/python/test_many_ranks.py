@@ -84,6 +84,8 @@ def test_a_long_compile_at_a_leaf_is_late_for_none():
         if ranks.index == 6:
             with ranks.compiling():
                 time.sleep(4)
+        # Its parent comes just in time.
+        time.sleep(1.8 * (ranks.index == 4))
         assert ranks.exchange(ranks.index, "after") == list(range(COUNT))
 
     on_tree(wait, 2)

@@ -1,5 +1,6 @@
 """Off the meta device, a rank draws and reads little more than its own pieces."""
 
+import copy
 import random
 
 import pytest
@@ -21,6 +22,37 @@ def _set_data(w, other):
     w.data = other * 2
 
 
+def _write_through_alias(w, other):
+    w.data = alias = torch.zeros(SHAPE)
+    alias.fill_(3)
+
+
+def _lend_data(w, other):
+    borrower = torch.empty(SHAPE)
+    borrower.data = w.data
+    borrower.add_(1)
+
+
+def _write_one_by_one(w, other):
+    for index in range(1200):
+        w[index % 72, index % 80] = index / 1000
+
+
+def _iterate(w, other):
+    x = w.abs() + 1
+    for _ in range(40):
+        x = 0.5 * (x + 2 / x)
+    w.copy_(x)
+
+
+# These read values or move memory, which a construction on the meta device cannot.
+DEFERRED_EDITS = [
+    _set_data,
+    _write_through_alias,
+    _lend_data,
+    lambda w, other: w.add_(torch.equal(w, w.clone())),
+    lambda w, other: w.add_(1).detach().numpy().__iadd__(1),
+]
 FIXED_EDITS = [
     lambda w, other: w.mul_(3).add_(other),
     lambda w, other: w.copy_(other.sin() + w),
@@ -87,7 +119,7 @@ def assert_boxes_match(lazy, whole, chance):
 def test_drawn_edits_give_the_constructors_values(is_deferred):
     for seed in range(30):
         chance = random.Random(seed)
-        edits = chance.choices(FIXED_EDITS + [_set_data] * is_deferred, k=4)
+        edits = chance.choices(FIXED_EDITS + DEFERRED_EDITS * is_deferred, k=4)
         lazy = start(edits, is_deferred).weight
         torch.testing.assert_close(lazy.read(), Edited(edits).weight, msg=str(seed))
         assert_boxes_match(lazy, lazy.read(), chance)
@@ -100,6 +132,24 @@ def test_pieces_and_copies_of_random_tensors_have_the_values_of_the_whole():
         whole = model.weight.read()
         assert_boxes_match(model.weight, whole, chance)
         assert model.copy.read().equal(whole.t()), seed
+
+
+@pytest.mark.parametrize("edit", [_write_one_by_one, _iterate, *DEFERRED_EDITS])
+def test_initialisers_that_no_formula_holds(edit):
+    torch.testing.assert_close(start([edit], True).weight.read(), Edited([edit]).weight)
+
+
+def test_a_copy_keeps_the_values_of_an_original_that_needs_memory():
+    class Reading(nn.Sequential):
+        def reset_parameters(self):
+            if not self[0].weight.is_meta:
+                self[0].weight.tolist()
+
+    with torch.device("meta"):
+        layer = nn.Linear(*SHAPE)
+        model = Reading(layer, copy.deepcopy(layer))
+    dsx.compile(model)
+    assert model[0].weight.read().equal(model[1].weight.read())
 
 
 def test_tiles_are_drawn_independently():

@@ -14,6 +14,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dsx.distributed.hashing import digest
@@ -32,6 +33,9 @@ _DRAWS = frozenset(
     {"normal_", "uniform_", "bernoulli_", "exponential_", "log_normal_", "cauchy_"}
 )
 _FILLS = ("fill_", "zero_")
+# Of ops for a tile. A loop would otherwise nest without end, and an operand that is
+# used twice doubles the work.
+_MOST_COST = 64
 _COPIES = (aten.clone.default, aten._to_copy.default)
 
 
@@ -71,6 +75,7 @@ class Cell:
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, blank: int) -> None:
         self.shape, self.dtype, self.blank = tuple(shape), dtype, blank
         self.compute: Compute | None = None
+        self.cost = 0
         self.memory: Tensor | None = None
         # The values under a formula, once something has read them all.
         self._copy: tuple[Compute | None, Tensor] | None = None
@@ -177,11 +182,19 @@ class Formula(WrapperTensor):
         layout = self.shape, self.stride(), self.storage_offset()
         return self.cell.read().as_strided(*layout)
 
-    def change(self, edit: Callable[[Tensor, Index], Any], overwrites: bool) -> bool:
+    def take_memory(self) -> Tensor:
+        self.cell.take_memory()
+        return self.read()
+
+    def change(
+        self, edit: Callable[[Tensor, Index], Any], overwrites: bool, cost: int = 1
+    ) -> bool:
         """Has `edit` change its part of each tile in place, if it can."""
         cell, box, is_whole = self.cell, self.find_box(), self.is_whole
         before = None if overwrites and is_whole else cell.compute
         if box is None or (before is None and not (overwrites and is_whole)):
+            return False
+        if (cost := cost + (0 if before is None else cell.cost)) > _MOST_COST:
             return False
 
         def compute(tile: Index) -> Tensor:
@@ -196,7 +209,7 @@ class Formula(WrapperTensor):
                 edit(values[common[0]], tile)
             return values
 
-        cell.compute = compute
+        cell.compute, cell.cost = compute, cost
         return True
 
     def draw(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> bool:
@@ -217,22 +230,40 @@ class Formula(WrapperTensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if value.shape != self.shape or self.shape != self.cell.shape:
-            raise NeedsMemory
-        if not (isinstance(value, Formula) and value.cell is self.cell):
-            value, self.cell = (
-                value.detach(),
-                Cell(self.shape, self.dtype, self.cell.blank),
-            )
-            self.detach().copy_(value)
-        elif value.stride() != self.stride():
-            raise NeedsMemory
+        raise NeedsMemory
 
     def _refuse(self, *args: Any, **kwargs: Any) -> Any:
         raise NeedsMemory
 
     tolist = numpy = data_ptr = untyped_storage = _refuse
-    __deepcopy__ = __reduce_ex__ = _refuse
+    __deepcopy__ = __reduce_ex__ = __dlpack__ = _refuse
+
+
+class _NoLending(TorchFunctionMode):
+    """A tensor that is given a formula as its `.data` would be left without memory."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        is_setter = getattr(func, "__name__", "") == "__set__"
+        if is_setter and isinstance(args[-1], Formula):
+            raise NeedsMemory
+        return func(*args, **kwargs or {})
+
+
+def run_on(start: Tensor, code: Callable[[Tensor], Tensor]) -> Tensor:
+    """Code that turns out to need memory is run again, on a tensor that has some."""
+    if not isinstance(start, Formula):
+        return code(start)
+    if start.cell.memory is None:
+        before, state = dict(vars(start.cell)), torch.get_rng_state()
+        try:
+            with _NoLending():
+                return code(start)
+        except NeedsMemory:
+            vars(start.cell).update(before, _copy=None)
+            torch.set_rng_state(state)
+    return code(start.take_memory())
 
 
 def _make_meta(like: Tensor) -> Tensor:
@@ -278,6 +309,10 @@ def _cut(args: Sequence[Any], shape: Sequence[int]) -> Callable[[Index], Any] | 
     return lambda tile: [part(tile) for part in parts]
 
 
+def _find_cost(operands: Sequence[Any]) -> int:
+    return 1 + sum(each.cell.cost for each in operands if isinstance(each, Formula))
+
+
 def _has_tensors(values: Any) -> bool:
     return any(isinstance(each, Tensor) for each in tree_leaves(values))
 
@@ -288,7 +323,8 @@ def _derive(op: Any, args: Any, kwargs: Any) -> Formula | None:
     if not (is_copy or torch.Tag.pointwise in op.tags) or _has_tensors(kwargs):
         return None
     shape = next((x.shape for x in args if isinstance(x, Formula)), None)
-    if shape is None or torch.Tag.nondeterministic_seeded in op.tags:
+    others = {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output}
+    if shape is None or others.intersection(op.tags) or _find_cost(args) > _MOST_COST:
         return None
     metas = tree_map_only(Tensor, _make_meta, args)
     like = op(*metas, **{k: v for k, v in kwargs.items() if k != "device"})
@@ -297,6 +333,7 @@ def _derive(op: Any, args: Any, kwargs: Any) -> Formula | None:
     if (operands := _cut(args, shape)) is None:
         return None
     cell = Cell(shape, like.dtype, 0)
+    cell.cost = _find_cost(args)
     cell.compute = lambda tile: op(*operands(tile), **kwargs)
     return _show(cell, torch.empty(shape, device="meta"))
 
@@ -318,7 +355,11 @@ def _edit(op: Any, args: Any, kwargs: Any) -> bool:
     if (operands := _cut(rest, target.cell.shape)) is None:
         return False
     return bool(
-        target.change(lambda x, tile: op(x, *operands(tile), **kwargs), overwrites)
+        target.change(
+            lambda x, tile: op(x, *operands(tile), **kwargs),
+            overwrites,
+            _find_cost(rest),
+        )
     )
 
 

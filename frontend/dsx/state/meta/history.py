@@ -102,13 +102,13 @@ class Step:
 
 class Replay:
     """Memory that no step writes is filled with the byte `blank`. `prepare` is called
-    before each step, and does those that have no function. With `in_tiles`, large
-    tensors are formulas."""
+    before each step, and does those that have no function. Large tensors are
+    formulas."""
 
     def __init__(
-        self, blank: int, prepare: Callable[[Step, torch.Tensor], None], in_tiles: bool
+        self, blank: int, prepare: Callable[[Step, torch.Tensor], None]
     ) -> None:
-        self._blank, self._prepare, self._in_tiles = blank, prepare, in_tiles
+        self._blank, self._prepare = blank, prepare
         # What each storage holds, and the steps that it has had.
         self._states: dict[History, tuple[torch.Tensor | Cell, int]] = {}
 
@@ -118,8 +118,7 @@ class Replay:
         first = history.steps[0].target if history.steps else view
         count = math.prod(first.shape)
         if (
-            self._in_tiles
-            and first.dtype.is_floating_point
+            first.dtype.is_floating_point
             and count >= _FEWEST_TILED
             and count * first.dtype.itemsize == history.nbytes
         ):

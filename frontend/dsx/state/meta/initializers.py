@@ -22,7 +22,7 @@ from dsx.errors import Error
 from dsx.native.devices import CPU
 from dsx.state import boxes
 from dsx.state.meta import recorder
-from dsx.state.meta.formula import Formula, NeedsMemory
+from dsx.state.meta.formula import Formula, NeedsMemory, run_on
 from dsx.state.meta.history import Replay, Step, View
 from dsx.state.parameters import copy_from_first_rank, list_tensors
 
@@ -131,14 +131,18 @@ class Initializers:
         if not initializers:
             return start
         table = _get_table(chain[-1], key)
-        if table is chain[-1]._parameters:
-            start = torch.nn.Parameter(start, table[key].requires_grad)
-        with self._restoring_twin():
-            table[key] = start
-            for initializer in initializers:
-                initializer()
-            result: torch.Tensor = table[key].detach()
-        return result
+
+        def initialize(tensor: torch.Tensor) -> torch.Tensor:
+            if table is chain[-1]._parameters:
+                tensor = torch.nn.Parameter(tensor, table[key].requires_grad)
+            with self._restoring_twin():
+                table[key] = tensor
+                for initializer in initializers:
+                    initializer()
+                result: torch.Tensor = table[key].detach()
+            return result
+
+        return run_on(start, initialize)
 
     def _prepare(self, step: Step, target: torch.Tensor) -> None:
         name, number = self._steps[step]
@@ -159,9 +163,9 @@ class Initializers:
         paths = (".".join(steps[:length]) for length in range(len(steps)))
         return any(hasattr(self._twin.get_submodule(p), "_init_weights") for p in paths)
 
-    def _draw(self, name: str, blank: int, in_tiles: bool) -> torch.Tensor:
+    def _draw(self, name: str, blank: int) -> torch.Tensor:
         view = self._views[name]
-        values = Replay(blank, self._prepare, in_tiles).read(view)
+        values = Replay(blank, self._prepare).read(view)
         if view.length and not view.history.is_default:
             return values
         self._seed_for(name)
@@ -171,12 +175,12 @@ class Initializers:
             raise Error(f"`{name}` comes from an op that dsx did not record; {_REMEDY}")
         return self._run(name, values.data, bool)
 
-    def _fill(self, name: str, own: Sequence[boxes.Box], in_tiles: bool) -> bool:
+    def _fill(self, name: str, own: Sequence[boxes.Box]) -> bool:
         """Returns whether the initialisers have set the tensor."""
 
         def draw(blank: int) -> torch.Tensor:
             with torch.random.fork_rng(devices=[]), CPU:
-                return self._draw(name, blank, in_tiles)
+                return self._draw(name, blank)
 
         # These bytes are a NaN of any type.
         like, whole = self._views[name], draw(0xFF)
@@ -195,13 +199,10 @@ class Initializers:
     def fill(self, name: str, own: Sequence[boxes.Box]) -> None:
         try:
             with recorder.paused(), torch.inference_mode(False), torch.no_grad():
-                try:
-                    is_set = self._fill(name, own, in_tiles=True)
-                except NeedsMemory:
-                    is_set = self._fill(name, own, in_tiles=False)
+                is_set = self._fill(name, own)
         except Error:
             raise
-        except Exception as error:
+        except (Exception, NeedsMemory) as error:
             raise Error(
                 f"the initialisers of `{name}` raised {error!r}. They run on the "
                 f"CPU, with other tensors on the meta device; {_REMEDY}"
