@@ -79,6 +79,7 @@ def test_seventy_billion_parameters_take_little_memory(tmp_path):
     lines = set()
     for dp in (2, 256):
         command = [DSX_OPT, "--zero3", "--pp=4", f"--dp={dp}", "model.mlir"]
+        command.append("--bucket-mb=32")  # Or more ranks would get fewer buckets.
         partitioned = subprocess.check_output(command, cwd=tmp_path)
         assert f"pp = 4, dp = {dp}".encode() in partitioned
         lines.add(partitioned.count(b"\n"))

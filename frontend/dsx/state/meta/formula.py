@@ -44,11 +44,12 @@ class NeedsMemory(BaseException):
 
 
 def _choose_tile(shape: Sequence[int]) -> list[int]:
-    """Small beside a rank's slice, and no wider than its columns under `tp`."""
+    """Small beside a rank's slice, and beside its part of any dimension under `tp` or
+    `ep`. Rows are cut more finely, since a weight may join several projections."""
     room, extents = min(max(math.prod(shape) // 512, 256), 1 << 14), list[int]()
     for length in reversed(shape):
-        is_cut = not extents and len(shape) > 1 and length >= 64
-        extents.insert(0, min(-(-length // 8) if is_cut else length, room))
+        parts = 32 if extents else 8
+        extents.insert(0, min(length if length < 8 else max(length // parts, 1), room))
         room //= extents[0]
     return extents
 
