@@ -8,9 +8,11 @@ Gloo connections. It enters the job, connects to all ranks, exchanges what
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import socket
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -86,6 +88,9 @@ def _send_headers(ranks: Ranks) -> None:
 def _run_process(port: int, own: range, count: int, gate: Any, results: Any) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    # Thousands of threads that wake to ask for the GIL would take all the time.
+    sys.setswitchinterval(10)
+    gc.disable()
     try:
         with ThreadPoolExecutor(len(own)) as pool:
             before = _count_sockets()
@@ -148,6 +153,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("members", nargs="+", type=int)
     counts = parser.parse_args().members
+    # Or each client of the store asks a name server for loopback's name, and warns.
+    os.environ.update(RES_OPTIONS="attempts:0", TORCH_CPP_LOG_LEVEL="ERROR")
     multiprocessing.set_forkserver_preload(["dsx"])
     print(
         "| Members | Start, s | Requests a member | Most | Sockets a member "

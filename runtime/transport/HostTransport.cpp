@@ -149,10 +149,16 @@ void HostTransport::wait(Ticket ticket, Seconds timeout) {
   auto isOver = [&] {
     return finished >= ticket || (!failure.empty() && !running);
   };
+  auto findPause = [&] {
+    Seconds next =
+        log.announce ? std::min(nextEntry, nextVerdict) : nextVerdict;
+    return std::max<Seconds>(
+        waitingSince + next - std::chrono::steady_clock::now(), 20ms);
+  };
   while (!isOver()) {
     if (!worker.joinable()) {
       runNext(lock);
-    } else if (!changed.wait_for(lock, 20ms, isOver)) {
+    } else if (!changed.wait_for(lock, findPause(), isOver)) {
       lock.unlock();
       checkDeadline();
       lock.lock();
@@ -175,6 +181,7 @@ void HostTransport::breakLink(const std::string &reason) {
       failure = reason;
   }
   link->close(reason);
+  changed.notify_all();
 }
 
 void HostTransport::abort(const std::string &reason) {

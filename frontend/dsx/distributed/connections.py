@@ -17,8 +17,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 from torch.distributed.rendezvous import rendezvous
 
-from dsx.distributed import launchers, restarts, shutdown
-from dsx.distributed.gloo import Gloo
+from dsx.distributed import gloo, launchers, restarts, shutdown
 from dsx.distributed.negotiation import Negotiator
 from dsx.distributed.rendezvous import Rendezvous
 from dsx.distributed.store import ask
@@ -104,7 +103,6 @@ class Switchboard:
 
     def __init__(self, store: Store, rank: int, count: int, timeout: float) -> None:
         self.rank, self.rendezvous = rank, Rendezvous(store, rank, count, timeout)
-        self._gloo = Gloo(self.rendezvous)
         self._connections: dict[tuple[object, ...], Connection] = {}
         self._lanes: dict[tuple[torch.device, str], runtime.Lane] = {}
         self._models = 0
@@ -238,9 +236,10 @@ class Switchboard:
                 )
             why = f" ({shared})"
         if as_tree:
-            tree = self._gloo.open_tree(members, timeout)
+            tree = gloo.open_tree(self.rendezvous, members, timeout)
             return Connection(tree, f"gloo, as a tree{why}")
-        return Connection(self._gloo.open_mesh(members, timeout), f"gloo{why}")
+        mesh = gloo.open_mesh(self.rendezvous, members, timeout)
+        return Connection(mesh, f"gloo{why}")
 
     def _open_shared(
         self, members: Sequence[int], timeout: float, lane: str
