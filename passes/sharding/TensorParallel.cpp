@@ -80,6 +80,9 @@ private:
   void splitHeads(AttentionOp attention) {
     Size heads = shapeOf(attention.getQuery())[1];
     Size groups = shapeOf(attention.getKey())[1];
+    // These are tokens, each of which attends to something of its own.
+    if (!heads.getConstant())
+      return;
     if (groups == 1)
       groups = heads;
     SplitAttr split = SplitAttr::make(

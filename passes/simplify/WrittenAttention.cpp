@@ -128,7 +128,10 @@ private:
   bool matchSoftmax(Value &value) {
     auto slice = take<SliceOp>(value);
     auto quotient = take<DivOp>(slice ? slice.getInput() : value);
-    if (!quotient || shapeOf(quotient).size() != 4)
+    // Heads whose number changes are tokens, each of which weighs a few things
+    // of its own. The kernels and the sharding rules are not made for that.
+    if (!quotient || shapeOf(quotient).size() != 4 ||
+        !shapeOf(quotient)[1].getConstant())
       return false;
     weights = quotient;
     auto exp = take<ExpOp>(quotient.getLhs());

@@ -226,3 +226,34 @@ def test_other_implementations_are_exported(implementation, tmp_path):
     model.config._attn_implementation_internal = implementation
     dsx.export(model, batches.draw("padded", 0), tmp_path / "model.mlir")
     assert "dsx.attention_grad" in (tmp_path / "model.mlir").read_text()
+
+
+class Mixing(nn.Linear):
+    """Each token attends to two of its own states, so positions stand for heads."""
+
+    def __init__(self, is_written_out):
+        super().__init__(8, 8)
+        self.is_written_out = is_written_out
+        self.head = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4))
+
+    def forward(self, x):
+        states = torch.stack([x, super().forward(x)], 2)
+        query = states[:, :, 1:]
+        if self.is_written_out:
+            mixed = (query @ states.mT).softmax(-1) @ states
+        else:
+            mixed = nn.functional.scaled_dot_product_attention(query, states, states)
+        return self.head(mixed[:, :, 0]).square().mean()
+
+
+def mix_under_tp():
+    for is_written_out in (True, False):
+        torch.manual_seed(0)
+        model, oracle = compile_beside_eager(Mixing(is_written_out), tp=2)
+        x = torch.randn(3, 5, 8)
+        backward_on_both(model, oracle, lambda each, _, x=x: each(x))
+        assert_gradients_match(model, oracle)
+
+
+def test_tp_does_not_take_tokens_for_heads():
+    launch(2, mix_under_tp)
