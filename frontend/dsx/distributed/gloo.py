@@ -36,9 +36,8 @@ def _open_group(store: Store, members: Sequence[int], rank: int, timeout: float)
         return ask(lambda: kind(store, *place, options), timeout)
     except RuntimeError as error:
         raise Error(
-            f"cannot connect {len(members)} ranks, from {members[0]} to {members[-1]}, "
-            f"with Gloo: {error}. If the hosts have several interfaces, set "
-            "GLOO_SOCKET_IFNAME"
+            f"cannot connect ranks {members[0]} to {members[-1]} with Gloo: {error}. "
+            "If the hosts have several interfaces, set GLOO_SOCKET_IFNAME"
         ) from error
 
 
