@@ -1,8 +1,8 @@
 // Local rewrites that leave less to compute and copy. Each takes an op and
 // returns the value to replace it with, or null.
 
-#include "dialect/Builder.h"
 #include "passes/simplify/Simplify.h"
+#include "dialect/Builder.h"
 
 #include "passes/Passes.h"
 #include "passes/analysis/Liveness.h"
