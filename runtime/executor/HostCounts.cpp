@@ -5,10 +5,9 @@
 namespace dsx {
 
 void HostCounts::findSpans() {
-  std::map<int, Span> &found = spans.emplace();
   auto noteUse = [&](int view, int index) {
     if (!plan.measuredViews[view])
-      found[view].used = index;
+      spans[view].used = index;
   };
   for (int index = 0; index < function.instructions_size(); ++index) {
     const proto::Instruction &instruction = function.instructions(index);
@@ -21,7 +20,7 @@ void HostCounts::findSpans() {
         noteUse(instruction.inputs(operand), index);
   }
   std::multimap<int, int> byBuffer;
-  for (const auto &[view, span] : found)
+  for (const auto &[view, span] : spans)
     byBuffer.emplace(function.views(view).buffer(), view);
   for (int index = 0; index < function.instructions_size(); ++index) {
     const proto::Instruction &instruction = function.instructions(index);
@@ -35,7 +34,7 @@ void HostCounts::findSpans() {
         const PlannedView &own = plan.views[first->second];
         if (plan.measuredViews[output] || (plan.views[output].begin < own.end &&
                                            own.begin < plan.views[output].end))
-          found[first->second].written = index;
+          spans[first->second].written = index;
       }
     }
   }
@@ -44,10 +43,10 @@ void HostCounts::findSpans() {
 std::vector<int64_t> HostCounts::read(int view, int instruction) {
   if (auto found = known.find(view); found != known.end())
     return found->second;
-  if (!spans)
+  if (spans.empty())
     findSpans();
   std::vector<int> views;
-  for (const auto &[other, span] : spans.value())
+  for (const auto &[other, span] : spans)
     if (span.written < instruction && instruction <= span.used &&
         !known.contains(other))
       views.push_back(other);

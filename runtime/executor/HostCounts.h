@@ -6,8 +6,6 @@
 
 #include "runtime/executor/Backend.h"
 
-#include <optional>
-
 namespace dsx {
 
 class HostCounts {
@@ -37,7 +35,7 @@ private:
   Backend &backend;
   Locate locate;
   // By view.
-  std::optional<std::map<int, Span>> spans;
+  std::map<int, Span> spans;
   std::map<int, std::vector<int64_t>> known;
 };
 
