@@ -96,14 +96,14 @@ class Scaling(Choosy):
         return super().forward(input_ids, labels) * self.scale
 
 
-def _add_up(bucket):
-    dist.all_reduce(bucket.gradients)
+def _average(bucket):
+    dist.all_reduce(bucket.gradients.div_(dist.get_world_size()))
 
 
 def check_comm_hook(device):
     """It averages the gradients of an eager parent's own parameters too."""
     oracle = Scaling(read_values)
-    model = compile_on(device, oracle, comm_hook=_add_up)
+    model = compile_on(device, oracle, comm_hook=_average)
     _train(model, oracle, [(6, 7), (8, 6)])
 
 
