@@ -37,7 +37,8 @@ def _cut_stretch(
         start, values = start + count, values[count:]
 
 
-def _narrow(box: Box, dim: int, first: int, count: int, corner: int) -> Box:
+def narrow(box: Box, dim: int, first: int, count: int, corner: int) -> Box:
+    """`count` of its rows along `dim` from `first` on, to lie at `corner` there."""
     moved = (*box.corner[:dim], corner, *box.corner[dim + 1 :])
     return Box(moved, box.values.narrow(dim, first, count))
 
@@ -47,7 +48,7 @@ def _scatter(box: Box, dim: int, indices: torch.Tensor) -> Iterator[Box]:
     own = indices[box.corner[dim] :][: box.values.shape[dim]]
     breaks = ((own.diff() != 1).nonzero().flatten() + 1).tolist()
     for first, stop in zip([0, *breaks], [*breaks, len(own)], strict=True):
-        yield _narrow(box, dim, first, stop - first, int(own[first]))
+        yield narrow(box, dim, first, stop - first, int(own[first]))
 
 
 def list_boxes(held: torch.Tensor, place: Place | None) -> list[Box]:
@@ -71,7 +72,7 @@ def limit(box: Box, most_bytes: int) -> Iterator[Box]:
     rows = max(1, most_bytes // (size // shape[dim]))
     for first in range(0, shape[dim], rows):
         count = min(rows, shape[dim] - first)
-        part = _narrow(box, dim, first, count, box.corner[dim] + first)
+        part = narrow(box, dim, first, count, box.corner[dim] + first)
         yield from limit(part, most_bytes)
 
 

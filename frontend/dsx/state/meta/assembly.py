@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dsx.native.devices import CPU
-from dsx.state.boxes import Box
+from dsx.state.boxes import Box, narrow
 from dsx.state.lazy import Source
 from dsx.state.sharded import WrapperTensor
 
@@ -21,7 +21,8 @@ aten = torch.ops.aten
 
 
 class Assembly(WrapperTensor):
-    """Other ops raise NotImplementedError. None writes, so views may be copies."""
+    """An op without a rule raises, and the tensor is then converted whole. None writes,
+    so views may be copies."""
 
     source: Source
 
@@ -51,13 +52,11 @@ def _make_meta(like: Tensor) -> Tensor:
     return torch.empty(like.shape, dtype=like.dtype, device="meta")
 
 
-def _move(box: Box, dim: int, by: int) -> Box:
-    corner = (*box.corner[:dim], box.corner[dim] + by, *box.corner[dim + 1 :])
-    return Box(corner, box.values)
-
-
 def _shift(source: Source, dim: int, by: int) -> Source:
-    return lambda wanted: source([_move(box, dim, by) for box in wanted])
+    def move(box: Box) -> Box:
+        return narrow(box, dim, 0, box.values.shape[dim], box.corner[dim] + by)
+
+    return lambda wanted: source(list(map(move, wanted)))
 
 
 def _join(parts: Sequence[tuple[Source, int]], dim: int) -> Source:
@@ -67,14 +66,12 @@ def _join(parts: Sequence[tuple[Source, int]], dim: int) -> Source:
         start = 0
         for source, length in parts:
             own = []
-            for corner, values in wanted:
-                first = max(corner[dim], start)
-                count = min(corner[dim] + values.shape[dim], start + length) - first
+            for box in wanted:
+                at = box.corner[dim]
+                first = max(at, start)
+                count = min(at + box.values.shape[dim], start + length) - first
                 if count > 0:
-                    part = values.narrow(dim, first - corner[dim], count)
-                    own.append(
-                        _move(Box(corner, part), dim, first - corner[dim] - start)
-                    )
+                    own.append(narrow(box, dim, first - at, count, first - start))
             if own:
                 source(own)
             start += length
