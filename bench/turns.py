@@ -42,6 +42,7 @@ CONTESTS = {
     "packed": Contest(("dsx",), ZERO3_PEERS, turns=9),
     "window": Contest(("dsx",), ZERO3_PEERS, turns=9),
     "padded": Contest(("dsx", "dsx-forward-backward"), ZERO3_PEERS, turns=13),
+    "experts": Contest(("dsx",), ZERO3_PEERS, turns=21),
     "wide": Contest(("dsx", "dsx-gloo"), (*ZERO3_PEERS, "ddp"), turns=13),
     "gpt2": Contest(("dsx",), ZERO3_PEERS, turns=13, most_in_heat=2),
     "deep": Contest(("dsx", "dsx-gloo"), (*ZERO3_PEERS, "ddp"), turns=41),

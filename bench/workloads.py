@@ -136,6 +136,17 @@ WORKLOADS = {
     "packed": Workload(_small("llama", 8192), rows=1, length=4096, arrange=_pack),
     "window": Workload(_small("mistral", 8192, sliding_window=256), 1, length=4096),
     "padded": Workload(_small("llama", 32000), rows=8, length=384, arrange=_pad),
+    "experts": Workload(
+        _small(
+            "qwen3_moe",
+            8192,
+            num_experts=64,
+            num_experts_per_tok=8,
+            moe_intermediate_size=128,
+        ),
+        rows=2,
+        length=256,
+    ),
     "wide": Workload(_WIDE, rows=2, length=256),
     "wide-masked": Workload(_WIDE, rows=2, length=256),
     "wide-pp": Workload(_WIDE, rows=8, length=256, shares_batch=True),
