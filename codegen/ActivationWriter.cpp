@@ -46,6 +46,22 @@ std::vector<std::pair<Strided, Strided>> pairStretches(const Strided &whole,
   return pairs;
 }
 
+/// One copy does, if each stretch lies at the same place in both.
+void copyStretches(Emitter &emitter, const Strided &whole,
+                   const Strided &blocks, SplitAttr split, bool toBlocks) {
+  std::vector<std::pair<Strided, Strided>> pairs;
+  for (int64_t place = 0; place < split.getRanks(); ++place)
+    llvm::append_range(pairs, pairStretches(whole, blocks, split, place));
+  if (whole.isDense() && product(whole.sizes) == product(blocks.sizes) &&
+      llvm::all_of(pairs, [&](const auto &pair) {
+        return pair.first.isDense() && pair.second.isDense() &&
+               pair.first.offset - whole.offset == pair.second.offset;
+      }))
+    pairs = {{whole, blocks.member(0, whole.getType())}};
+  for (const auto &[stretch, piece] : pairs)
+    toBlocks ? emitter.copy(stretch, piece) : emitter.copy(piece, stretch);
+}
+
 SplitAttr getSplit(Operation *op, StringRef name) {
   return op->getAttrOfType<SplitAttr>(name);
 }
@@ -88,9 +104,7 @@ void startResharding(Emitter &emitter, Operation *op, SplitAttr from,
     emitter.start(op, Collective::ALL_GATHER, {}, blocks);
     return;
   }
-  for (int64_t place = 0; place < to.getRanks(); ++place)
-    for (const auto &[whole, piece] : pairStretches(input, blocks, to, place))
-      emitter.copy(whole, piece);
+  copyStretches(emitter, input, blocks, to, /*toBlocks=*/true);
   output = allocate(from ? from.getRanks() : 1);
   emitter.start(op, from ? Collective::ALL_TO_ALL : Collective::REDUCE_SCATTER,
                 blocks, output);
@@ -103,11 +117,7 @@ void finishResharding(Emitter &emitter, WaitOp wait, SplitAttr from) {
     emitter.views[wait] = blocks.member(0, wait.getType());
     return;
   }
-  Strided result = emitter.place(wait);
-  for (int64_t place = 0; place < from.getRanks(); ++place)
-    for (const auto &[whole, piece] :
-         pairStretches(result, blocks, from, place))
-      emitter.copy(piece, whole);
+  copyStretches(emitter, emitter.place(wait), blocks, from, /*toBlocks=*/false);
 }
 
 } // namespace

@@ -44,8 +44,25 @@ void BucketWriter::markOffloadedBuckets() {
   }
 }
 
+Strided BucketWriter::bindNarrowed(Operation *op, BucketOp bucket) {
+  StringRef name = bucket.getSymName();
+  Strided slice =
+      bindBucket(Binding::NARROWED, name, getComputeType(op, bucket.getType()));
+  if (narrowed.insert(bucket).second) {
+    proto::Instruction &cast =
+        out.add(bindWeights(name, bucket.getType()), slice);
+    cast.set_when(bucketCondition(Condition::UNCAST, name));
+    cast.mutable_copy();
+  }
+  return slice;
+}
+
 void BucketWriter::emit(ReadOp op) {
-  views[op] = bindWeights(op.getTarget(), op.getType());
+  BucketOp bucket = findBucket(op.getTarget());
+  bool isNarrowed = op.getType() != bucket.getType() &&
+                    shapeOf(op) == bucket.getType().getShape();
+  views[op] = isNarrowed ? bindNarrowed(op, bucket)
+                         : bindWeights(op.getTarget(), op.getType());
 }
 
 void BucketWriter::emit(StaleOp op) {
@@ -108,16 +125,22 @@ void BucketWriter::emit(AccumulateLocalOp op) {
 
 void BucketWriter::emit(DeferredOp op) {
   views[op] = bindBucket(Binding::DEFERRED, op.getTarget(), op.getType());
-  conditions[op] = bucketCondition(Condition::HAS_DEFERRED, op.getTarget());
+  bool isEarly = op->getParentOfType<FuncOp>().getKind() != "reduce";
+  conditions[op] = bucketCondition(
+      isEarly ? Condition::FINISHING : Condition::HAS_DEFERRED, op.getTarget());
 }
 
 void BucketWriter::emit(AccumulateOp op) {
   Strided gradients =
       bindBucket(Binding::GRADIENTS, op.getTarget(), op.getValue().getType());
-  if (viewOf(op.getValue()) == gradients)
-    return;
-  describeAccumulation(
-      op, *out.add(viewOf(op.getValue()), gradients).mutable_copy());
+  if (auto spare = spares.find(op); spare != spares.end()) {
+    proto::Copy &add = *out.add(spare->second, gradients).mutable_copy();
+    add.set_add_when(bucketCondition(Condition::HAS_GRADIENTS, op.getTarget()));
+    add.set_only_adds(true);
+  } else if (viewOf(op.getValue()) != gradients) {
+    describeAccumulation(
+        op, *out.add(viewOf(op.getValue()), gradients).mutable_copy());
+  }
 }
 
 void BucketWriter::describeAccumulation(AccumulateOp op, proto::Copy &add) {
@@ -138,8 +161,13 @@ void BucketWriter::emit(ReplicateOp op) {
   startInto(op, proto::Collective::BROADCAST);
 }
 void BucketWriter::emit(ReduceScatterOp op) {
-  proto::Collective &action = startInto(op, proto::Collective::REDUCE_SCATTER);
-  if (AccumulateOp accumulate = placement.findAccumulation(op))
+  SmallVector<Strided, 2> outputs{place(op)};
+  AccumulateOp accumulate = placement.findAccumulation(op);
+  if (accumulate && !placement.isOnHost())
+    outputs.push_back(spares[accumulate] = placement.allocate(payloadOf(op)));
+  proto::Collective &action = start(op, proto::Collective::REDUCE_SCATTER,
+                                    dense(op.getInput()), outputs);
+  if (accumulate)
     describeAccumulation(accumulate, *action.mutable_store());
 }
 
@@ -151,10 +179,12 @@ void BucketWriter::emit(RefreshOp op) {
   views[op] = bindWeights(op.getTarget(), payloadOf(op));
   int32_t stale = bucketCondition(Condition::STALE, op.getTarget());
   out.setOrigin(op.getLoc(), stale);
-  TensorType stored = findBucket(op.getTarget()).getType();
-  TensorType sent = getComputeType(op, stored);
+  BucketOp bucket = findBucket(op.getTarget());
+  TensorType stored = bucket.getType(), sent = getComputeType(op, stored);
   SmallVector<Strided, 1> slice;
-  if (sent != stored)
+  if (bucket.getNarrowed())
+    bindNarrowed(op, bucket);
+  else if (sent != stored)
     copy(bindWeights(op.getTarget(), stored),
          slice.emplace_back(placement.allocate(sent)));
   start(op, proto::Collective::ALL_GATHER, slice, viewOf(op));

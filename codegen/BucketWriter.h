@@ -39,9 +39,16 @@ private:
                      TensorType type);
   BucketOp findBucket(llvm::StringRef name);
   Strided bindWeights(llvm::StringRef name, TensorType type);
+  /// The rank's slice in 16 bits, cast first if it is out of date.
+  Strided bindNarrowed(mlir::Operation *op, BucketOp bucket);
   void describeAccumulation(AccumulateOp op, proto::Copy &add);
   proto::Collective &startInto(mlir::Operation *op,
                                proto::Collective::Kind kind);
+
+  /// The buckets whose cast has been written.
+  llvm::DenseSet<BucketOp> narrowed;
+  /// Where a GPU's reduce-scatter leaves what a dsx.accumulate is to add.
+  llvm::DenseMap<AccumulateOp, Strided> spares;
 };
 
 } // namespace dsx

@@ -73,9 +73,9 @@ static std::string findLabel(Operation *collective) {
 
 proto::Collective &Emitter::start(Operation *op, proto::Collective::Kind kind,
                                   ArrayRef<Strided> inputs,
-                                  const Strided &output) {
+                                  ArrayRef<Strided> outputs) {
   started[op->getResult(0)] = function.instructions_size();
-  proto::Collective &action = *out.add(inputs, output).mutable_collective();
+  proto::Collective &action = *out.add(inputs, outputs).mutable_collective();
   auto axis = op->getAttrOfType<StringAttr>("axis");
   action.set_kind(kind);
   action.set_axis(findAxis(parts.interface, axis).value_or(0));

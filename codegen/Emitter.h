@@ -35,7 +35,7 @@ struct Emitter {
   proto::Collective &start(mlir::Operation *collective,
                            proto::Collective::Kind kind,
                            llvm::ArrayRef<Strided> inputs,
-                           const Strided &output);
+                           llvm::ArrayRef<Strided> outputs);
   void wait(WaitOp op);
 
   ProgramParts &parts;

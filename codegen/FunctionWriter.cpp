@@ -245,6 +245,7 @@ private:
       launch.set_item_size(parts.sizes.add(call.itemSize));
       launch.set_threads(call.threads);
       launch.set_random(random);
+      launch.set_combines_parts(call.combinesParts);
     }
     if (random)
       function.set_random(true);

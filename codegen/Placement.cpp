@@ -126,6 +126,8 @@ Placement::Placement(FuncOp function, SymbolTable &symbols,
   for (InputOp input : function.getOps<InputOp>())
     inputs[input.getIndex()].push_back(input);
   for (Operation &op : llvm::reverse(*function.getBody())) {
+    if (!onHost && isa<AttentionOp, AttentionGradOp>(op))
+      visitAttention(&op);
     if (writesResults(&op))
       for (Value result : op.getResults())
         if (!destinations.contains(result))
@@ -193,12 +195,20 @@ std::optional<int32_t> Placement::findAccumulatedBucket(Operation *op) const {
 }
 
 AccumulateOp Placement::findAccumulation(ReduceScatterOp op) const {
-  // NCCL can only overwrite.
-  if (!onHost || !op || op->hasAttr("activation"))
+  if (!op || op->hasAttr("activation"))
     return nullptr;
   Operation *wait = *op->user_begin();
-  return wait->hasOneUse() ? dyn_cast<AccumulateOp>(*wait->user_begin())
-                           : nullptr;
+  auto accumulate =
+      wait->hasOneUse() ? dyn_cast<AccumulateOp>(*wait->user_begin()) : nullptr;
+  if (!accumulate || onHost)
+    return accumulate;
+  // NCCL gives a sum or a mean.
+  double scale = accumulate.getScale().convertToDouble();
+  bool suits =
+      isa<FloatType>(elementOf(op.getInput())) &&
+      (scale == 1 || scale == 1.0 / static_cast<double>(countRanks(op))) &&
+      !symbols.lookup<BucketOp>(accumulate.getTarget()).getGradientsOffloaded();
+  return suits ? accumulate : nullptr;
 }
 
 bool Placement::movesRows(SplitAttr split, TensorType type) const {
@@ -273,6 +283,30 @@ void Placement::visitWait(WaitOp wait) {
   if (std::optional<Strided> own =
           viewOwnRows(whole, split).reshape(shapeOf(gather.getInput())))
     lend(gather.getInput(), *own);
+}
+
+/// A GPU's kernels lay their results out as their operands, and the matmuls
+/// around them want each position's heads side by side. So all lie that way,
+/// unless an op that cannot take any strides has a say.
+void Placement::visitAttention(Operation *op) {
+  auto takesAnyStrides = [](Operation *user) {
+    if (isa<SliceOp>(user))
+      return llvm::all_of(user->getUsers(), llvm::IsaPred<FusionOp>);
+    return isa<AttentionOp, AttentionGradOp, FusionOp, SaveOp>(user);
+  };
+  SmallVector<Value> heads(op->getResults().take_front(3));
+  if (isa<AttentionOp>(op))
+    heads.assign(op->operand_begin(), op->operand_begin() + 3);
+  for (Value tensor : heads) {
+    if (destinations.contains(tensor) ||
+        !isa<AttentionGradOp, FusionOp, ConcatOp>(tensor.getDefiningOp()) ||
+        !llvm::all_of(tensor.getUsers(), takesAnyStrides))
+      continue;
+    Shape shape(shapeOf(tensor));
+    std::swap(shape[1], shape[2]);
+    destinations[tensor] =
+        allocate(typeOf(tensor).withShape(shape)).transpose({0, 2, 1, 3});
+  }
 }
 
 void Placement::visit(Operation *op) {

@@ -55,6 +55,8 @@ public:
   /// a pack.
   std::optional<int32_t> findAccumulatedBucket(mlir::Operation *op) const;
 
+  bool isOnHost() const { return onHost; }
+
   /// The dsx.accumulate that a reduce-scatter does as it sums, or null.
   AccumulateOp findAccumulation(ReduceScatterOp op) const;
 
@@ -81,6 +83,7 @@ private:
   void visitAccumulate(AccumulateOp op);
   void visitPack(PackOp pack);
   void visitWait(WaitOp wait);
+  void visitAttention(mlir::Operation *op);
 
   mlir::SymbolTable &symbols;
   const BucketNumbers &bucketNumbers;

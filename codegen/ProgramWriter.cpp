@@ -67,6 +67,8 @@ void writeBucket(BucketOp source, SymbolTable &symbols,
     bucket.set_copy_type(encodeElement(gathered).value_or(proto::F32));
   else
     bucket.set_resident(source.getResident());
+  if (source.getNarrowed())
+    bucket.set_narrowed_type(encodeElement(gathered).value_or(proto::F32));
   if (StringAttr axis = source.getSplitAxis())
     bucket.set_axis(findAxis(interface, axis).value_or(0));
   for (int64_t rank : source.getHolders())

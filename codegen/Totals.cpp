@@ -1,4 +1,4 @@
-// Counts a step of one micro-batch, right after an update.
+// Counts a step of one micro-batch, right after an update by dsx.optim.
 
 #include "codegen/Totals.h"
 
@@ -22,16 +22,10 @@ bool runs(const proto::Function &function,
           const proto::Instruction &instruction) {
   if (!instruction.has_when())
     return true;
+  if (instruction.copy().only_adds())
+    return false;
   proto::Condition::Kind kind = function.conditions(instruction.when()).kind();
   return kind == proto::Condition::REDUCING || kind == proto::Condition::STALE;
-}
-
-/// The share of the whole tensor that leaves a rank of a ring.
-double findShareSent(proto::Collective::Kind kind, double ranks) {
-  if (kind == proto::Collective::SEND_NEXT ||
-      kind == proto::Collective::BROADCAST)
-    return 1;
-  return (kind == proto::Collective::ALL_REDUCE ? 2 : 1) * (ranks - 1) / ranks;
 }
 
 /// Whether the host reads its counts, to give each expert a call of its own.

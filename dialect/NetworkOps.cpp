@@ -165,14 +165,17 @@ LogicalResult MatmulOp::verify() {
   result.back() = shapeOf(getRhs()).back();
   Shape rhs = result;
   rhs[rank - 2] = shapeOf(getLhs()).back();
+  bool widens =
+      rank == 2 && element.isBF16() && getType().getElementType().isF32();
+  Type sums = widens ? getType().getElementType() : element;
   if (Value addend = getAddend();
       addend &&
-      (!broadcastsTo(shapeOf(addend), result) || elementOf(addend) != element))
+      (!broadcastsTo(shapeOf(addend), result) || elementOf(addend) != sums))
     return emitOpError() << "cannot add " << describe(addend.getType())
                          << " to " << describe(getType());
   return failure(
       failed(expectTensor(*this, "a right operand", getRhs(), rhs, element)) ||
-      failed(expectTensor(*this, "a result", getResult(), result, element)));
+      failed(expectTensor(*this, "a result", getResult(), result, sums)));
 }
 
 LogicalResult EmbeddingOp::verify() {

@@ -6,7 +6,7 @@ def MatmulOp : Dsx_Op<"matmul", [Pure, CountsFlops]> {
   let summary = "Matmul, plus an optional addend";
   let description = [{
     `[m, k] x [k, n]`, or `[b, m, k] x [b, k, n]`. The addend broadcasts to the
-    result.
+    result. Two matrices of `bf16` may give `f32`, and the addend is then `f32` too.
   }];
   let arguments = (ins Dsx_Tensor:$lhs, Dsx_Tensor:$rhs,
                        Optional<Dsx_Tensor>:$addend);

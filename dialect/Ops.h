@@ -133,7 +133,6 @@ mlir::LogicalResult verifyMigration(mlir::Operation *op, TensorType result);
 
 /// What `value` is a view of, or else itself.
 mlir::Value skipViews(mlir::Value value);
-mlir::Value skipViewsAndCasts(mlir::Value value);
 
 /// Whether `op` is a cotangent, or a gradient from the next stage.
 bool bringsGradient(mlir::Operation &op);
@@ -175,6 +174,9 @@ struct Domain {
 
 /// Whether `op` may stand inside a dsx.fusion.
 bool isFusible(mlir::Operation *op);
+
+/// Whether it is the table of a dsx.take, which is not read along the domain.
+bool isTable(mlir::OpOperand &use);
 
 /// The domain of a valid fusion.
 Domain getDomain(FusionOp fusion);

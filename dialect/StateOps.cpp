@@ -192,6 +192,14 @@ bool BucketOp::isTrained(SymbolTable &symbols) {
                       });
 }
 
+bool BucketOp::canNarrow(SymbolTable &symbols) {
+  // Nothing tells of a write to a parameter that the rank has whole.
+  bool isSharded = getSplitAxis() || getSplitsAttr() || getStagesAttr();
+  return isSharded && getGatheredType() != getWholeType() && !getCopied() &&
+         !getWeightsOffloaded() && !getGradientsOffloaded() &&
+         (getResident() || isTrained(symbols));
+}
+
 bool BucketOp::needsReduction() {
   // Experts that no other rank has get no terms, but are scaled like the rest.
   return getMesh(*this).getNumDataRanks() > 1 || !getSumAxes().empty() ||
@@ -252,7 +260,9 @@ LogicalResult ReadOp::verifySymbolUses(SymbolTableCollection &symbols) {
   if (!bucket)
     return failure();
   if (getType() == bucket.getType() ||
-      (bucket.getResident() && getType() == bucket.getGatheredType()))
+      (bucket.getResident() && getType() == bucket.getGatheredType()) ||
+      (bucket.getNarrowed() &&
+       getType() == getComputeType(*this, bucket.getType())))
     return success();
   return emitOpError() << "yields " << describe(bucket.getType()) << ", not "
                        << describe(getType());

@@ -62,6 +62,10 @@ def BucketOp : Dsx_BareOp<"bucket", [
     `gradients_offloaded` its gradients, its optimizer state and, if it has a
     whole copy, its master weights.
 
+    A rank keeps its part of a `narrowed` bucket in 16 bits too. It is cast only
+    after the weights have been changed by something other than an update that
+    wrote both. If the bucket is `resident`, that part lies in the whole copy.
+
     `splits` has those of each member, all along the same axes. The bucket then
     holds a rank's pieces, each with room for the largest.
 
@@ -81,7 +85,7 @@ def BucketOp : Dsx_BareOp<"bucket", [
                                                        "splits">>:$splits,
                        UnitAttr:$copied, UnitAttr:$late,
                        UnitAttr:$weights_offloaded,
-                       UnitAttr:$gradients_offloaded);
+                       UnitAttr:$gradients_offloaded, UnitAttr:$narrowed);
   let hasVerifier = 1;
   let extraClassDeclaration = [{
     /// The type of all the ranks' parts together.
@@ -107,6 +111,8 @@ def BucketOp : Dsx_BareOp<"bucket", [
     TensorType getTermType();
     /// Whether some member is not frozen.
     bool isTrained(mlir::SymbolTable &symbols);
+    /// Whether it could be `narrowed`.
+    bool canNarrow(mlir::SymbolTable &symbols);
     /// Whether other ranks compute terms of its gradients too.
     bool needsReduction();
   }];
@@ -116,7 +122,8 @@ def ReadOp : Dsx_Op<"read", [Pure, UsesSymbol, NamesResults]> {
   let summary = "The weights that this rank holds of a bucket";
   let description = [{
     Its own part, or all of a resident bucket that `dsx.refresh` brought up to
-    date in the forward. Under a `dsx.precision`, that is a 16-bit copy.
+    date in the forward. Under a `dsx.precision`, that is a 16-bit copy. Its
+    own part of a `narrowed` bucket may be read in 16 bits too.
   }];
   let arguments = (ins FlatSymbolRefAttr:$target);
   let results = (outs Dsx_Tensor:$result);

@@ -90,12 +90,6 @@ Value skipViews(Value value) {
   return value;
 }
 
-Value skipViewsAndCasts(Value value) {
-  value = skipViews(value);
-  auto cast = value.getDefiningOp<CastOp>();
-  return cast ? skipViewsAndCasts(cast->getOperand(0)) : value;
-}
-
 bool bringsGradient(Operation &op) {
   auto receive = dyn_cast<ReceiveOp>(op);
   return receive ? receive.getGradient() : isa<CotangentOp>(op);
@@ -229,10 +223,18 @@ LogicalResult CallGradOp::verify() {
 
 bool isFusible(Operation *op) {
   return op->hasTrait<trait::Elementwise>() ||
-         op->hasTrait<trait::Generator>() || isa<ReduceOp>(op);
+         op->hasTrait<trait::Generator>() ||
+         isa<ReduceOp, PartialSumsOp, TakeOp>(op);
+}
+
+bool isTable(OpOperand &use) {
+  return isa<TakeOp>(use.getOwner()) && use.getOperandNumber() == 0;
 }
 
 Domain Domain::of(Operation *op) {
+  if (auto sums = dyn_cast<PartialSumsOp>(op))
+    return {Shape(shapeOf(sums.getInput())),
+            {sums.getInput().getType().getRank() - 1}};
   auto reduce = dyn_cast<ReduceOp>(op);
   if (!reduce)
     return {Shape(shapeOf(op->getResult(0))), {}};
@@ -293,11 +295,24 @@ LogicalResult FusionOp::verifyRegions() {
   for (Operation &op : body->without_terminator())
     if (!domain.join(Domain::of(&op)))
       return op.emitOpError("does not fit the domain of its fusion");
-  for (Value input : getInputs())
-    if (!broadcastsTo(shapeOf(input), domain.shape))
+  for (TakeOp take : getOps<TakeOp>())
+    if (!isa<BlockArgument>(take.getTable()) ||
+        !llvm::all_of(take.getTable().getUses(), isTable))
+      return take.emitOpError("needs an operand of its fusion to itself");
+  for (Value input : body->getArguments())
+    if (llvm::none_of(input.getUses(), isTable) &&
+        !broadcastsTo(shapeOf(input), domain.shape))
       return emitOpError("has no use for ") << describe(input.getType());
+  int64_t columns = 0;
+  for (PartialSumsOp sums : getOps<PartialSumsOp>())
+    if (!sums->hasOneUse() || !isa<YieldOp>(*sums->user_begin()) ||
+        sums.getType().getShape() !=
+            (*getOps<PartialSumsOp>().begin()).getType().getShape() ||
+        (columns += sums.getColumns()) > PartialSumsOp::mostColumns)
+      return sums.emitOpError("does not fit its fusion");
   for (Value result : body->back().getOperands())
-    if (isa<BlockArgument>(result) || !domain.canStore(shapeOf(result)))
+    if (isa<BlockArgument>(result) || !(domain.canStore(shapeOf(result)) ||
+                                        result.getDefiningOp<PartialSumsOp>()))
       return emitOpError("cannot yield ") << describe(result.getType());
   return success();
 }

@@ -147,7 +147,8 @@ def FusionOp : Dsx_BareOp<"fusion", [
   let description = [{
     Every value inside broadcasts to one shape, the domain, and all reductions
     run over the same dimensions of it. Each result has the shape of the domain
-    or of a reduction.
+    or of a reduction. The exceptions are the table of a `dsx.take`, which is an
+    operand, and a `dsx.partial_sums`, which is only yielded.
   }];
   let arguments = (ins Variadic<Dsx_Tensor>:$inputs);
   let results = (outs Variadic<Dsx_Tensor>:$outputs);

@@ -191,6 +191,33 @@ LogicalResult ConcatOp::verify() {
   return expectTensor(*this, "a result", getResult(), shape, element);
 }
 
+LogicalResult PartialSumsOp::verify() {
+  if (failed(expectRank(*this, "a result", getResult(), 2)))
+    return failure();
+  ArrayRef<Size> input = shapeOf(getInput());
+  if (input.empty() || input.back() != getColumns() || getColumns() < 2 ||
+      getColumns() > mostColumns || !elementOf(getInput()).isF32() ||
+      !getType().getElementType().isF32())
+    return emitOpError() << "cannot sum " << describe(getInput().getType())
+                         << " into " << describe(getType());
+  return success();
+}
+
+LogicalResult TakeOp::verify() {
+  if (failed(expectRank(*this, "a table", getTable(), 2)))
+    return failure();
+  Shape shape(shapeOf(getRows()));
+  Size width = shapeOf(getTable())[1];
+  if (shape.empty() || shape.back() != 1 ||
+      !elementOf(getRows()).isInteger(64) ||
+      width.getConstant().value_or(0) < 2)
+    return emitOpError() << "cannot take " << describe(getRows().getType())
+                         << " of " << describe(getTable().getType());
+  shape.back() = width;
+  return expectTensor(*this, "a result", getResult(), shape,
+                      elementOf(getTable()));
+}
+
 LogicalResult ReduceOp::verify() {
   if (!llvm::is_contained({"sum", "max", "min"}, getKind()))
     return emitOpError("has kind \"")

@@ -79,6 +79,33 @@ def ReduceOp : Dsx_Op<"reduce", [Pure]> {
   let results = (outs Dsx_Tensor:$result);
 }
 
+def PartialSumsOp : Dsx_Op<"partial_sums", [Pure]> {
+  let summary = "Rows `f32[p, h]` that add up to the sum of all rows of `f32[..., h]`";
+  let description = [{
+    The target chooses which rows each one covers. So a kernel that goes row by
+    row can also sum columns. `h` is fixed, from 2 to 8,192.
+  }];
+  let arguments = (ins Dsx_Tensor:$input);
+  let results = (outs Dsx_Tensor:$result);
+  let extraClassDeclaration = [{
+    /// Of all such ops in a fusion together: a GPU keeps them in shared memory.
+    static constexpr int64_t mostColumns = 8192;
+    int64_t getColumns() {
+      return getType().getShape().back().getConstant().value_or(0);
+    }
+  }];
+}
+
+def TakeOp : Dsx_Op<"take", [Pure]> {
+  let summary = "The rows of `[r, h]` that `i64[..., 1]` name, read within a fusion";
+  let description = [{
+    The result is `[..., h]`, for a fixed `h` of at least 2. Nothing checks the
+    indices, so they come from a `dsx.route`.
+  }];
+  let arguments = (ins Dsx_Tensor:$table, Dsx_Tensor:$rows);
+  let results = (outs Dsx_Tensor:$result);
+}
+
 // Operands of elementwise ops broadcast against each other as in NumPy. Element
 // types never convert by themselves.
 class Dsx_ElementwiseOp<string mnemonic, string text, dag operands,

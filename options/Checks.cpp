@@ -181,9 +181,12 @@ findAveragingError(const proto::Options &options) {
     return concat(name, " needs each data rank's own gradients, and with ep an "
                         "expert's come from several; drop ep");
   if (!options.local_gradients() &&
-      (options.fp8_comm() || options.has_compress_grads()))
+      (options.fp8_comm() || options.has_compress_grads() ||
+       options.has_reduce_dtype()))
     return concat(name, " replaces the average of gradients that ",
-                  options.fp8_comm() ? "fp8_comm" : "compress_grads",
+                  options.fp8_comm()           ? "fp8_comm"
+                  : options.has_reduce_dtype() ? "reduce_dtype"
+                                               : "compress_grads",
                   " would compress; use one of them");
   if (options.comm_hook() && options.dp() == 1 && options.pp() > 1)
     return "comm_hook has no effect in a pipeline with one data rank, which "
@@ -200,6 +203,11 @@ std::optional<std::string> findOptionsError(const proto::Options &options) {
                     findMemoryError, findCompressionError, findAveragingError})
     if (auto error = find(options))
       return error;
+  if (options.has_reduce_dtype() &&
+      (options.fp8_comm() || options.has_compress_grads()))
+    return concat("reduce_dtype and ",
+                  options.fp8_comm() ? "fp8_comm" : "compress_grads",
+                  " both say how gradients travel; use one of them");
   if (options.has_bucket_mb() &&
       !(std::isfinite(options.bucket_mb()) && options.bucket_mb() > 0))
     return concat("bucket_mb=", options.bucket_mb(), " is not a bucket size; ",

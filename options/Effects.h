@@ -14,7 +14,7 @@ inline bool isOnGpu(const proto::Options &options) {
 
 inline bool compresses(const proto::Options &options) {
   return options.fp8_comm() || options.has_compress_grads() ||
-         options.has_compress_weights();
+         options.has_compress_weights() || options.has_reduce_dtype();
 }
 
 /// Whether tp's collectives can run beside computation.
@@ -37,10 +37,10 @@ inline bool plansMemory(const proto::Options &options) {
   return options.has_memory_budget() || options.recompute() == "full";
 }
 
-/// Whether all ranks need one memory plan, since it moves all-gathers among the
-/// messages of experts.
+/// Whether all ranks need one memory plan, since it repeats the messages of
+/// experts, and moves all-gathers among them.
 inline bool sharesMemoryPlan(const proto::Options &options) {
-  return plansMemory(options) && options.ep() > 1 && options.zero() == 3;
+  return plansMemory(options) && options.ep() > 1;
 }
 
 /// Whether all ranks need the same size hints, since those sway what they send.

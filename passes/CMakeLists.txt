@@ -45,8 +45,10 @@ dsx_compiler_library(dsx_passes
   zero/Zero.cpp
   memory/Chunk.cpp
   memory/ChunkRegion.cpp
+  memory/DelayWeightGrads.cpp
   memory/KeepGathered.cpp
   memory/MemoryPlan.cpp
+  memory/NarrowWeights.cpp
   memory/Offload.cpp
   memory/OrderProducts.cpp
   memory/Recompute.cpp
@@ -67,7 +69,9 @@ dsx_compiler_library(dsx_passes
   lower/ExpandUpdate.cpp
   lower/DistributeConcats.cpp
   lower/Fuse.cpp
+  lower/MergePermutations.cpp
   lower/RefineShapes.cpp
+  lower/SumColumnsByRows.cpp
   lower/CompressedOptimizers.cpp
   verify/Buckets.cpp
   verify/Verify.cpp

@@ -335,6 +335,15 @@ def KeepGathered : Dsx_Pass<"dsx-keep-gathered"> {
   }];
 }
 
+def DelayWeightGrads : Dsx_Pass<"dsx-delay-weight-grads"> {
+  let summary = "Lets a backward recompute a layer's input in a kernel that it runs anyway";
+  let description = [{
+    Needs split phases. A weight's gradient needs the layer's input, which is often
+    recomputed from what the backward of a norm or an activation reads a few
+    matmuls later. The weight's matmul moves after that backward, so that both fuse.
+  }];
+}
+
 def OrderProducts : Dsx_Pass<"dsx-order-products"> {
   let summary = "Frees large gathered weights before their gradient is made";
   let description = [{
@@ -342,6 +351,16 @@ def OrderProducts : Dsx_Pass<"dsx-order-products"> {
     that reads the gathered weights moves first if it narrows eightfold or more,
     as that of a vocabulary does.
   }];
+}
+
+def NarrowWeights : Dsx_Pass<"dsx-narrow-weights"> {
+  let summary = "Reads the 16-bit weights that `narrowed` buckets keep, and casts none";
+  let description = [{
+    A `resident` bucket has the room already, and is always narrowed. No bucket is
+    if it is frozen, offloaded, `copied`, or whole on each rank.
+  }];
+  let options = [
+    Option<"all", "all", "bool", "false", "Narrow each bucket that can be">];
 }
 
 def Offload : Dsx_Pass<"dsx-offload"> {
@@ -514,11 +533,13 @@ def ExpandCodecs : Dsx_Pass<"dsx-expand-codecs"> {
 def Overlap : Dsx_Pass<"dsx-overlap"> {
   let summary = "Moves communication under computation";
   let description = [{
-    Each gather starts as soon as the one before it is done, one bucket ahead of
-    its use. Each reduction is awaited only when the next bucket of gradients is
-    complete. So two gathered buckets and two of gradients are live at a time.
-    An update starts all the collectives that it can before it waits for any.
+    Each gather starts `depth` buckets ahead of its use. Each reduction is awaited
+    only when as many further buckets of gradients are complete. So one more than
+    that of each kind is live at a time. An update starts all the collectives that
+    it can before it waits for any.
   }];
+  let options = [Option<"depth", "depth", "int64_t", "1",
+                        "The buckets that may be under way">];
 }
 
 def ExpandLosses : Dsx_Pass<"dsx-expand-losses"> {
@@ -553,6 +574,24 @@ def RefineShapes : Dsx_Pass<"dsx-refine-shapes"> {
     Where a reshape only cuts or joins dimensions, all connected ops on its
     coarser side take the finer shape: `reshape(a + b) * c` becomes
     `(reshape(a) + reshape(b)) * c`. Leaves reshapes for `dsx-simplify` to fold.
+  }];
+}
+
+def MergePermutations : Dsx_Pass<"dsx-merge-permutations"> {
+  let summary = "Lets the kernels beside a sort by experts read rows out of order";
+  let description = [{
+    What a `dsx.dispatch` alone needs is computed in the sorted order, so tokens
+    are not first repeated for each of their experts. What follows a `dsx.combine`
+    reads the sorted rows. Both use `dsx.take`.
+  }];
+}
+
+def SumColumnsByRows : Dsx_Pass<"dsx-sum-columns-by-rows"> {
+  let summary = "Moves most of a sum over tokens into a kernel that reduces their rows";
+  let description = [{
+    The gradient of a norm's weight sums the columns of values whose rows the
+    gradient of its input sums. It becomes a `dsx.partial_sums`, which fuses with the
+    latter, and a small `dsx.reduce`.
   }];
 }
 

@@ -152,6 +152,7 @@ std::vector<Phase> getPhases(const proto::Options &options,
       plan.chunkRows ? createChunk({.rows = plan.chunkRows, .hints = sizes})
                      : nullptr,
       createKeepGathered(),
+      mayOverlapTp(options) ? nullptr : createDelayWeightGrads(),
       isOnGpu(options) || mayOverlapTp(options) ? nullptr
                                                 : createOrderProducts(),
       createOrderCollectives(),
@@ -164,32 +165,44 @@ std::vector<Phase> getPhases(const proto::Options &options,
                      .parameters = plan.offloadParameters,
                      .activations = plan.offloadActivations}));
   // Overlap needs the final set of collectives, and each hop as one. Matmuls
-  // change last, so that they are still there to put under collectives.
+  // change last, so that they are still there to put under collectives. A
+  // layer's matmuls for its input come in a row, and so do those for its
+  // weights, so a GPU needs two buckets of each kind under way to keep its link
+  // busy.
   bool averages = options.averaging() == "gradients" &&
                   !options.local_gradients() && !options.comm_hook();
-  addPhase(phases, "overlap", createStartMoves(),
-           averages ? nullptr
-                    : createReplaceAveraging({.hook = options.comm_hook()}),
-           compresses(options)
-               ? createChooseCodecs({.fp8 = options.fp8_comm(),
-                                     .weights = options.compress_weights(),
-                                     .gradients = options.compress_grads()})
-               : nullptr,
-           createSplitCollectives(chooseHops(options)),
-           createOverlapActivations(), createOverlap(),
-           options.fp8_matmul() ? createFp8Matmul({.native = isOnGpu(options)})
-                                : nullptr,
-           createScheduleStages(
-               {.microBatches = options.microbatches(),
-                .rates = formatRates(options.rates(), countRanks(options)),
-                .hints = llvm::to_vector(options.size_hints())}),
-           isTrial ? nullptr : createVerify(),
-           isTrial ? nullptr : createVerifyPipeline());
+  addPhase(
+      phases, "overlap", createStartMoves(),
+      averages ? nullptr
+               : createReplaceAveraging({.hook = options.comm_hook()}),
+      compresses(options)
+          ? createChooseCodecs({.fp8 = options.fp8_comm(),
+                                .weights = options.compress_weights(),
+                                .gradients = options.has_reduce_dtype()
+                                                 ? options.reduce_dtype()
+                                                 : options.compress_grads()})
+          : nullptr,
+      createSplitCollectives(chooseHops(options)), createOverlapActivations(),
+      createOverlap({.depth = isOnGpu(options) ? 2 : 1}),
+      options.fp8_matmul() ? createFp8Matmul({.native = isOnGpu(options)})
+                           : nullptr,
+      createScheduleStages(
+          {.microBatches = options.microbatches(),
+           .rates = formatRates(options.rates(), countRanks(options)),
+           .hints = llvm::to_vector(options.size_hints())}),
+      isTrial ? nullptr : createVerify(),
+      isTrial ? nullptr : createVerifyPipeline());
   // Fuse last: no other pass has to look inside a fusion. Codecs take layouts
   // on trust, so they come after the first check.
-  addPhase(phases, "fuse", createExpandCodecs(), createExpandLosses(),
-           createSimplify(), createDistributeConcats(), createRefineShapes(),
-           createSimplify(), createFuse(), isTrial ? nullptr : createVerify(),
+  // A codec takes the master weights.
+  bool narrows = !options.fp8_comm() && !options.has_compress_weights();
+  addPhase(phases, "fuse", createExpandCodecs(),
+           narrows ? createNarrowWeights({.all = !options.has_memory_budget()})
+                   : nullptr,
+           createExpandLosses(), createMergePermutations(), createSimplify(),
+           createDistributeConcats(), createRefineShapes(), createSimplify(),
+           createSumColumnsByRows(), createFuse(),
+           isTrial ? nullptr : createVerify(),
            isTrial ? nullptr : createVerifyPipeline());
   return phases;
 }

@@ -90,15 +90,12 @@ CommCost Cluster::time(proto::Collective::Kind kind, CommGroup group,
   auto count = static_cast<double>(group.ranks);
   auto inHost = static_cast<double>(group.inHost);
   double hosts = std::ceil(count / inHost);
-  double sent = bytes * (count - 1) / count;
+  double sent = bytes * findShareSent(kind, group.ranks);
   // What goes over each link, and how many hops are in series, between hosts
   // and within them. A ring passes through every host.
   double near = sent, far = sent / inHost;
   double hops = hosts - 1, nearHops = count - hosts;
   if (kind == Collective::ALL_REDUCE) {
-    sent *= 2;
-    near *= 2;
-    far *= 2;
     // As a tree of hosts, with a chain in each.
     hops = 2 * std::ceil(std::log2(hosts));
     nearHops = 2 * (inHost - 1);
@@ -108,7 +105,7 @@ CommCost Cluster::time(proto::Collective::Kind kind, CommGroup group,
     hops = 1;
     nearHops = 0;
   } else if (kind == Collective::SEND_NEXT || kind == Collective::BROADCAST) {
-    sent = near = far = bytes;
+    far = sent;
     hops = 1;
     nearHops = 0;
   }

@@ -143,15 +143,26 @@ private:
     constexpr const char *names[] = {"forward", "backward", "backward",
                                      "weight_grad"};
     for (int rank = 0; rank < ranks; ++rank) {
+      double delay = 0;
       for (const auto &[action, work] : schedule.steps[rank]) {
         bool isFirst = work.microBatch == 0 && work.kind == Work::Kind::Forward;
-        if (action == Step::Kind::Compute)
-          call(rank, concat(names[static_cast<int>(work.kind)], work.stage),
-               isFirst ? first : steady, work.microBatch,
-               simulation.spans.at(work));
+        if (action != Step::Kind::Compute)
+          continue;
+        std::string name =
+            concat(names[static_cast<int>(work.kind)], work.stage);
+        Facts facts = isFirst ? first : steady;
+        facts.finishes = work.stage == 0 && work.kind != Work::Kind::Forward &&
+                         work.microBatch + 1 == microBatches;
+        // The simulation knows nothing of the reductions in these calls.
+        Span span = simulation.spans.at(work);
+        span.begin += delay;
+        if (facts.finishes)
+          delay += getSeconds(name, facts) - getSeconds(name, steady);
+        span.end += delay;
+        call(rank, name, facts, work.microBatch, span);
       }
-      call(rank, concat("reduce", rank), {.hasDeferred = true},
-           microBatches - 1);
+      call(rank, concat("reduce", rank),
+           {.hasDeferred = true, .finishes = true}, microBatches - 1);
     }
   }
 

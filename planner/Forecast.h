@@ -35,6 +35,8 @@ struct Facts {
   bool reducing = true;
   bool hasDeferred = false;
   bool hasGradients = false;
+  /// The first stage's last backward reduces, or has done so.
+  bool finishes = false;
 };
 
 struct FunctionTime {

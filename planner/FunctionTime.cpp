@@ -17,7 +17,9 @@ public:
     result.function = &function;
     for (int index = 0; index < function.instructions_size(); ++index) {
       const proto::Instruction &instruction = function.instructions(index);
-      if (instruction.has_when() && !holds(instruction.when()))
+      if (const proto::Copy &copy = instruction.copy();
+          (instruction.has_when() && !holds(instruction.when())) ||
+          (copy.only_adds() && !holds(copy.add_when())))
         continue;
       double begin = clock;
       if (instruction.has_collective())
@@ -43,12 +45,27 @@ private:
     case proto::Condition::DEFERRING:
       return !facts.reducing;
     case proto::Condition::HAS_DEFERRED:
-      return facts.hasDeferred;
+      return facts.hasDeferred &&
+             !(facts.finishes &&
+               isFinishedEarly(function.conditions(condition).bucket()));
+    case proto::Condition::FINISHING:
+      return facts.finishes;
     case proto::Condition::HAS_GRADIENTS:
       return facts.hasGradients;
+    case proto::Condition::UNCAST:
+      return false;
     default:
       return facts.stale;
     }
+  }
+
+  bool isFinishedEarly(int bucket) const {
+    return std::ranges::any_of(sized.program.functions(), [&](auto &each) {
+      return std::ranges::any_of(each.conditions(), [&](auto &condition) {
+        return condition.kind() == proto::Condition::FINISHING &&
+               condition.bucket() == bucket;
+      });
+    });
   }
 
   void spend(double &account, double seconds) {

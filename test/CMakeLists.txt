@@ -17,6 +17,7 @@ if(DSX_BUILD_RUNTIME)
     runtime/ArenaPlannerTest.cpp runtime/AttentionTest.cpp
     runtime/BandsTest.cpp
     runtime/ExchangeTest.cpp runtime/ExecutableTest.cpp runtime/ExpertsTest.cpp
+    runtime/InPlaceTest.cpp
     runtime/MappedTensorTest.cpp runtime/MeasurementsTest.cpp
     runtime/MeshTest.cpp
     runtime/OffloadTest.cpp runtime/OptionsTest.cpp

@@ -1,9 +1,14 @@
 """Compares a compiled function with eager PyTorch, on any target."""
 
+import copy
 from pathlib import Path
 
 import torch
+from torch import nn
 from torch.utils._pytree import tree_leaves
+
+import dsx
+from eager import assert_gradients_match, backward_on_both
 
 # Programs for the target "cuda:simulated" need this to be loaded.
 SIMULATOR = Path(__file__).parents[1] / "build/dev/test/libdsx_gpu_simulator.so"
@@ -49,3 +54,27 @@ def sweep_every_way(x):
         (x > 0).sum(1),
         torch.cat([x.relu(), -x], -1).tril(),
     ]
+
+
+class Norms(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.first, self.second = nn.RMSNorm(width), nn.LayerNorm(width)
+        for parameter in self.parameters():
+            nn.init.normal_(parameter)
+
+    def forward(self, x):
+        return (self.second(self.first(x).tanh() + x).sin() * x).sum()
+
+
+def check_norms(device, widths=(33, 64, 1024, 1030)):
+    """Rows for a warp and for a block, fewer than a partial sum takes and many."""
+    for width in widths:
+        oracle = Norms(width)
+        model = dsx.compile(copy.deepcopy(oracle).to(device))
+        for shape in [(3, 23, width), (2, 2, width)]:
+            x = torch.randn(shape)
+            backward_on_both(
+                model, oracle, lambda m, _, x=x: m(x.to(m.first.weight.device))
+            )
+            assert_gradients_match(model, oracle)

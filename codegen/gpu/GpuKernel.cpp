@@ -9,6 +9,9 @@
 //
 // A reduction with few items would leave most of the GPU idle. It is cut into
 // parts, whose sums a second kernel combines.
+//
+// With partial sums, a team takes one of those and all the rows that it covers.
+// Each thread adds up its own columns in shared memory, so none waits for that.
 
 #include "codegen/gpu/GpuTarget.h"
 #include "codegen/gpu/Teams.h"
@@ -65,8 +68,19 @@ struct Mapping {
 
   /// The blocks that give each item a team.
   Size countTiles(int64_t lanes) const {
-    return ceilDiv(countPoints(nest, /*reduced=*/false, lanes),
+    return ceilDiv(nest.partials.empty()
+                       ? countPoints(nest, /*reduced=*/false, lanes)
+                       : shapeOf(nest.partials.front())[0],
                    blockSize / countMembers(shape));
+  }
+
+  /// The room for one row of partial sums, which keeps the next aligned.
+  int64_t countColumns() const {
+    return static_cast<int64_t>(
+        llvm::alignTo(nest.loops.back().size.getConstant().value_or(0), 4));
+  }
+  int64_t countTeamFloats() const {
+    return countColumns() * std::ssize(nest.partials);
   }
 
   const LoopNest &nest;
@@ -88,6 +102,8 @@ private:
       SmallVector<Size> sizes{nest.loops.back().size};
       for (Value tensor : adjacent)
         llvm::append_range(sizes, llvm::drop_end(nest.strides.at(tensor)));
+      for (Value tensor : adjacent)
+        sizes.push_back(nest.rowStrides.lookup(tensor));
       misfit = 0;
       bool possible = std::ssize(adjacent) * width <= mostElements;
       for (Size size : sizes) {
@@ -108,15 +124,16 @@ private:
     if (!nest.loops.back().reduced)
       shape = TeamShape::Column;
     else
-      shape = length && *length <= longestForWarp ? TeamShape::Warp
-                                                  : TeamShape::Block;
+      shape = length && std::max(*length, countTeamFloats()) <= longestForWarp
+                  ? TeamShape::Warp
+                  : TeamShape::Block;
   }
 
   /// Only a single sweep can be cut, since a later one needs the whole sum.
   void chooseParts() {
     int64_t tiles = countTiles(width).getConstant().value_or(ampleBlocks);
-    if (rounds.size() != 2 || rounds.back().sweeps() || tiles == 0 ||
-        tiles > ampleBlocks / 4)
+    if (rounds.size() != 2 || rounds.back().sweeps() ||
+        !nest.partials.empty() || tiles == 0 || tiles > ampleBlocks / 4)
       return;
     Size most = ceilDiv(countPoints(nest, /*reduced=*/true, width),
                         countMembers(shape) * stepsInPart);
@@ -134,7 +151,7 @@ public:
       : KernelFunction(fusion, stage != Stage::Whole, /*ranges=*/0),
         mapping(mapping), nest(mapping.nest), stage(stage),
         parts(stage == Stage::Parts ? mapping.parts : 1),
-        teams(*this, mapping.shape) {}
+        teams(*this, mapping.shape, mapping.countTeamFloats()) {}
 
   Kernel build() {
     int64_t width = stage == Stage::Total ? 1 : mapping.width;
@@ -146,6 +163,7 @@ public:
     if (stage != Stage::Whole)
       call.scratch =
           countPartialSums() * std::ssize(mapping.rounds.front().reductions);
+    call.combinesParts = stage == Stage::Total;
     if (width == 1)
       emitBody(1);
     else
@@ -192,11 +210,13 @@ private:
     if (mapping.shape == TeamShape::Thread) {
       loop(linear(teams.block, blockSize, teams.team), valueOf(items),
            blocks * blockSize, {}, [&](Value item, ValueRange) {
-             locate(values, item, /*reduced=*/false);
+             locate(values, tile(item, width), /*reduced=*/false);
              return values.step(mapping.rounds.front(), {});
            });
       return;
     }
+    if (!nest.partials.empty())
+      return emitPartials(values, items);
     loop(
         teams.block, valueOf(mapping.countTiles(width) * parts), blocks, {},
         [&](Value task, ValueRange) {
@@ -211,6 +231,64 @@ private:
           emitRounds(values);
           return Values();
         });
+  }
+
+  /// If a tensor is read transposed, threads go down its lines in runs of a few
+  /// vectors. A block then uses all of each sector that it reads or writes.
+  Value tile(Value item, int64_t width) {
+    constexpr int64_t vectors = 4;
+    if (nest.loops.size() < 2 ||
+        llvm::none_of(llvm::make_second_range(nest.strides),
+                      [](const Shape &steps) {
+                        return steps.end()[-2] == 1 && steps.back() != 0;
+                      }))
+      return item;
+    using Kind = Size::Kind;
+    Size count = ceilDiv(nest.loops.back().size, width);
+    Size lines = nest.loops.end()[-2].size;
+    Size isUneven =
+        Size::apply(Kind::Min, Size::apply(Kind::Mod, count, vectors), 1);
+    Size run = Size(vectors) - isUneven * (vectors - 1);
+    auto split = [&](Size size) {
+      Value rest = make<arith::RemUIOp>(item, valueOf(size));
+      item = make<arith::DivUIOp>(item, valueOf(size));
+      return rest;
+    };
+    Value inRun = split(run), line = split(lines);
+    Value column =
+        linear(split(Size::apply(Kind::FloorDiv, count, run)), run, inRun);
+    return linear(linear(item, lines, line), count, column);
+  }
+
+  /// A barrier concerns one team only here, so teams may take unlike turns.
+  void emitPartials(LaneValues &values, Size rows) {
+    Size sums = shapeOf(nest.partials.front())[0];
+    int64_t members = countMembers(mapping.shape);
+    for (auto [index, result] : llvm::enumerate(nest.partials))
+      values.partialRows[result] =
+          teams.findOwn(mapping.countColumns() * static_cast<int64_t>(index));
+    auto forOwnColumns = [&](function_ref<void()> body) {
+      loop(teams.member,
+           valueOf(countPoints(nest, /*reduced=*/true, values.width)), members,
+           {}, [&](Value point, ValueRange) {
+             locate(values, point, /*reduced=*/true);
+             body();
+             return Values();
+           });
+    };
+    part = valueOf(0);
+    loop(linear(teams.block, blockSize / members, teams.team), valueOf(sums),
+         kernel.call.work * (blockSize / members), {},
+         [&](Value sum, ValueRange) {
+           forOwnColumns([&] { values.clearPartials(); });
+           loop(sum, valueOf(rows), sums, {}, [&](Value row, ValueRange) {
+             locate(values, row, /*reduced=*/false);
+             emitRounds(values);
+             return Values();
+           });
+           forOwnColumns([&] { values.storePartials(sum); });
+           return Values();
+         });
   }
 
   void emitRounds(LaneValues &values) {

@@ -15,8 +15,9 @@ int64_t countMembers(TeamShape shape) {
   return members[static_cast<size_t>(shape)];
 }
 
-Teams::Teams(KernelFunction &function, TeamShape shape)
-    : function(function), builder(function.builder), shape(shape) {
+Teams::Teams(KernelFunction &function, TeamShape shape, int64_t floats)
+    : function(function), builder(function.builder), shape(shape),
+      floats(floats) {
   auto toInteger = [&](Value index) -> Value {
     return arith::IndexCastUIOp::create(builder, builder.getI64Type(), index);
   };
@@ -57,18 +58,31 @@ Value Teams::shuffle(Value scalar, int64_t distance) {
   return builder.createOrFold<arith::BitcastOp>(type, other);
 }
 
-/// Room for a vector from each thread.
+int64_t Teams::countCombiningWords() const {
+  return blockSize * (shape == TeamShape::Column ? widestVector : 1);
+}
+
+Value Teams::findOwn(int64_t index) {
+  Value shared = getShared();
+  Value own = function.make<arith::AddIOp>(
+      function.make<arith::MulIOp>(team, function.valueOf(floats)),
+      function.valueOf(2 * countCombiningWords() + index));
+  return LLVM::GEPOp::create(builder, shared.getType(), builder.getF32Type(),
+                             shared, ValueRange(own));
+}
+
 Value Teams::getShared() {
-  constexpr llvm::StringLiteral name = "dsx_shared";
+  int64_t words =
+      countCombiningWords() + blockSize / countMembers(shape) * floats / 2;
+  // Kernels are linked into one module.
+  std::string name = "dsx_shared_" + std::to_string(words);
   ModuleOp module = *function.kernel.module;
   auto global = module.lookupSymbol<LLVM::GlobalOp>(name);
   if (!global) {
     OpBuilder::InsertionGuard guard(builder);
     builder.setInsertionPointToStart(module.getBody());
     global = LLVM::GlobalOp::create(
-        builder,
-        LLVM::LLVMArrayType::get(builder.getI64Type(),
-                                 blockSize * widestVector),
+        builder, LLVM::LLVMArrayType::get(builder.getI64Type(), words),
         /*isConstant=*/false, LLVM::Linkage::Internal, name, Attribute(),
         /*alignment=*/64, sharedAddressSpace);
   }

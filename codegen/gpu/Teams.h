@@ -28,7 +28,11 @@ int64_t countMembers(TeamShape shape);
 
 class Teams {
 public:
-  Teams(KernelFunction &function, TeamShape shape);
+  /// Each team gets `floats` of shared memory to itself, a multiple of 4.
+  Teams(KernelFunction &function, TeamShape shape, int64_t floats);
+
+  /// The address of one of the team's own floats.
+  mlir::Value findOwn(int64_t index);
 
   /// The block's place in the grid, the team's in the block, and the thread's
   /// in its team.
@@ -40,12 +44,15 @@ public:
 
 private:
   mlir::Value shuffle(mlir::Value scalar, int64_t distance);
+  /// The words of 8 bytes that `combine` needs, which come first.
+  int64_t countCombiningWords() const;
   mlir::Value getShared();
   mlir::Value combineWarps(const Reduction &reduction, mlir::Value sums);
 
   KernelFunction &function;
   mlir::ImplicitLocOpBuilder &builder;
   TeamShape shape;
+  int64_t floats;
   mlir::Value thread;
 };
 

@@ -4,6 +4,7 @@
 //   - without reductions, an item is a stretch of the last loop;
 //   - if the last loop is reduced, it is one row, and lanes combine at the end;
 //   - otherwise it is one vector of columns, swept down the reduced loops.
+// With partial sums, an item is one of those, and all the rows that it covers.
 
 #include "codegen/host/HostTarget.h"
 #include "codegen/kernel/LaneValues.h"
@@ -39,18 +40,50 @@ public:
         values(*this, nest, width, /*alignment=*/1) {}
 
   Kernel build() {
-    loop(getRange(0), getRange(1), 1, {}, [&](Value item, ValueRange) {
-      locate(item);
-      for (const Round &round : rounds)
-        emitRound(round);
-      return Values();
-    });
+    if (nest.partials.empty())
+      emitItems(getRange(0), getRange(1));
+    else
+      emitParts();
     Kernel result = finish();
     packArguments(result);
     return result;
   }
 
 private:
+  void emitItems(Value begin, Value end) {
+    loop(begin, end, 1, {}, [&](Value item, ValueRange) {
+      locate(item);
+      for (const Round &round : rounds)
+        emitRound(round);
+      return Values();
+    });
+  }
+
+  void emitParts() {
+    Size parts = shapeOf(nest.partials.front())[0], rows = 1;
+    for (const LoopNest::Loop &each : llvm::drop_end(nest.loops))
+      rows = rows * each.size;
+    Size divisor = Size::apply(Size::Kind::Max, parts, 1);
+    Size rowsInPart =
+        Size::apply(Size::Kind::FloorDiv, rows + divisor - 1, divisor);
+    loop(getRange(0), getRange(1), 1, {}, [&](Value part, ValueRange) {
+      for (OpResult result : nest.partials) {
+        Value row = values.partialRows[result] = values.findRow(result, part);
+        LLVM::MemsetOp::create(
+            builder, row, arith::ConstantIntOp::create(builder, 0, 8),
+            valueOf(nest.loops[last].size * typeOf(result).getElementBytes()),
+            /*isVolatile=*/false);
+      }
+      Value first = make<arith::MulIOp>(part, valueOf(rowsInPart));
+      emitItems(first, make<arith::MinSIOp>(
+                           make<arith::AddIOp>(first, valueOf(rowsInPart)),
+                           valueOf(rows)));
+      return Values();
+    });
+    kernel.call.work = parts;
+    kernel.call.itemSize = kernel.call.itemSize * rowsInPart;
+  }
+
   bool hasTail() const {
     return Size::apply(Size::Kind::Mod, nest.loops[last].size, width) != 0;
   }

@@ -18,6 +18,8 @@ struct KernelCall {
   int32_t threads = 0;
   /// Scratch memory, in words of 8 bytes. Unless it is 0, it is the last view.
   Size scratch;
+  /// Of its large views, it reads only the scratch memory.
+  bool combinesParts = false;
 };
 
 /// A module whose entry is named `kernel`, in the scf, vector, arith, math and

@@ -40,10 +40,9 @@ Value LaneValues::laneOffsetsOf(Value tensor) {
 }
 
 /// One address, or a vector of them where lanes are not adjacent.
-Value LaneValues::addressOf(Value tensor) {
+Value LaneValues::addressOf(Value tensor, Value start) {
   Size stride = nest.strides.at(tensor)[last];
   bool scattered = stride != 0 && stride != 1;
-  Value start = function.getPointer(tensor);
   return LLVM::GEPOp::create(
       builder, scattered ? lanes.vectorOf(start.getType()) : start.getType(),
       lanes.storedType(elementOf(tensor)), start,
@@ -57,11 +56,11 @@ unsigned LaneValues::alignmentOf(Value tensor) const {
   return static_cast<unsigned>(bytes);
 }
 
-Value LaneValues::load(Value tensor) {
+Value LaneValues::load(Value tensor, Value start) {
   Type scalar = lanes.storedType(elementOf(tensor));
   VectorType type = lanes.vectorOf(scalar);
   Size stride = nest.strides.at(tensor)[last];
-  Value address = addressOf(tensor);
+  Value address = addressOf(tensor, start);
   if (stride == 0)
     return lanes.splat(LLVM::LoadOp::create(builder, scalar, address));
   if (stride == 1 && !mask)
@@ -74,10 +73,10 @@ Value LaneValues::load(Value tensor) {
                                      zeros, alignmentOf(tensor));
 }
 
-void LaneValues::store(Value tensor, Value value) {
+void LaneValues::store(Value tensor, Value start, Value value) {
   value = lanes.toMemory(value, elementOf(tensor));
   Size stride = nest.strides.at(tensor)[last];
-  Value address = addressOf(tensor);
+  Value address = addressOf(tensor, start);
   if (stride == 0)
     LLVM::StoreOp::create(builder, lanes.extract(value, 0), address);
   else if (stride != 1)
@@ -104,7 +103,13 @@ Value LaneValues::emitConstant(ConstantOp op) {
 Value LaneValues::emit(Value value) {
   Operation *op = value.getDefiningOp();
   if (!op)
-    return lanes.fromMemory(load(value), elementOf(value));
+    return lanes.fromMemory(load(value, function.getPointer(value)),
+                            elementOf(value));
+  if (auto take = dyn_cast<TakeOp>(op)) {
+    Value row = lanes.extract(compute(take.getRows()), 0);
+    return lanes.fromMemory(
+        load(take.getTable(), findRow(take.getTable(), row)), elementOf(value));
+  }
   if (auto constant = dyn_cast<ConstantOp>(op))
     return emitConstant(constant);
   if (isa<IotaOp>(op))
@@ -135,7 +140,7 @@ void LaneValues::storeAll(ArrayRef<OpResult> results) {
   for (OpResult result : results)
     compute(getYielded(result));
   for (OpResult result : results)
-    store(result, compute(getYielded(result)));
+    store(result, function.getPointer(result), compute(getYielded(result)));
 }
 
 Values LaneValues::startSums(const Round &round) {
@@ -157,8 +162,31 @@ Values LaneValues::step(const Round &round, ValueRange sums) {
                        ? arith::SelectOp::create(builder, mask, combined, sum)
                        : combined);
   }
+  for (OpResult result : round.partials) {
+    Value row = partialRows.at(result);
+    Value term = compute(getYielded(result).getDefiningOp()->getOperand(0));
+    store(result, row, function.make<arith::AddFOp>(load(result, row), term));
+  }
   storeAll(round.inside);
   return next;
+}
+
+Value LaneValues::findRow(Value tensor, Value row) {
+  Value start = function.getPointer(tensor);
+  return LLVM::GEPOp::create(
+      builder, start.getType(), lanes.storedType(elementOf(tensor)), start,
+      ValueRange(function.make<arith::MulIOp>(
+          row, function.valueOf(nest.rowStrides.at(tensor)))));
+}
+
+void LaneValues::clearPartials() {
+  for (OpResult result : nest.partials)
+    store(result, partialRows.at(result), lanes.real(0, elementOf(result)));
+}
+
+void LaneValues::storePartials(Value part) {
+  for (OpResult result : nest.partials)
+    store(result, findRow(result, part), load(result, partialRows.at(result)));
 }
 
 void LaneValues::finishSum(const Reduction &reduction, Value sum) {

@@ -38,21 +38,31 @@ public:
   /// Makes the reduction known, given its sum over all lanes that share it.
   void finishSum(const Reduction &reduction, mlir::Value sum);
 
+  /// Sets the lanes of all partial sums to zero.
+  void clearPartials();
+  /// Copies them from where they were added up to row `part` of the results.
+  void storePartials(mlir::Value part);
+  /// Where a row of a table or of partial sums starts.
+  mlir::Value findRow(mlir::Value tensor, mlir::Value row);
+
   int64_t width;
   LaneOps lanes;
   /// The first lane's index in each loop.
   Values indices;
   /// Null while all lanes are in range.
   mlir::Value mask;
+  /// For each result that is partial sums, the row that they are added up in.
+  llvm::DenseMap<mlir::Value, mlir::Value> partialRows;
 
 private:
   mlir::Value offsetOf(mlir::Value tensor);
   mlir::Value laneOffsetsOf(mlir::Value tensor);
-  mlir::Value addressOf(mlir::Value tensor);
+  /// `start` takes the place of the tensor's pointer.
+  mlir::Value addressOf(mlir::Value tensor, mlir::Value start);
   unsigned alignmentOf(mlir::Value tensor) const;
   mlir::Value activeLanes() { return mask ? mask : lanes.integer(1, 1); }
-  mlir::Value load(mlir::Value tensor);
-  void store(mlir::Value tensor, mlir::Value value);
+  mlir::Value load(mlir::Value tensor, mlir::Value start);
+  void store(mlir::Value tensor, mlir::Value start, mlir::Value value);
   mlir::Value emitConstant(ConstantOp op);
   mlir::Value emit(mlir::Value value);
 

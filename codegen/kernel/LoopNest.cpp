@@ -32,6 +32,16 @@ LoopNest::LoopNest(FusionOp fusion, ArrayRef<Strided> inputs,
                    ArrayRef<Strided> outputs) {
   Domain domain = getDomain(fusion);
   DenseMap<Value, Shape> byDim = collectStrides(fusion, inputs, outputs);
+  for (OpResult result : fusion->getOpResults())
+    if (getYielded(result).getDefiningOp<PartialSumsOp>())
+      partials.push_back(result);
+  SmallVector<Value> byRows(partials.begin(), partials.end());
+  for (TakeOp take : fusion.getOps<TakeOp>())
+    byRows.push_back(take.getTable());
+  for (Value tensor : byRows)
+    rowStrides.try_emplace(tensor, byDim[tensor].front());
+  for (Value tensor : byRows)
+    byDim[tensor] = {byDim[tensor].back()};
   for (auto &[value, steps] : byDim)
     steps.insert(steps.begin(), domain.shape.size() - steps.size(), 0);
 
@@ -121,15 +131,18 @@ SmallVector<Round, 2> planRounds(FusionOp fusion, const LoopNest &nest,
       rounds[round].steady.push_back(value);
   };
   for (Value argument : fusion.getBody()->getArguments())
-    place(argument, 0, steps(argument));
+    if (!nest.rowStrides.contains(argument))
+      place(argument, 0, steps(argument));
   for (Operation &op : fusion.getBody()->without_terminator()) {
     size_t round = 0;
-    bool changes = steps(op.getResult(0));
+    bool changes = steps(isa<TakeOp>(op) ? op.getOperand(0) : op.getResult(0));
     for (Value operand : op.getOperands()) {
       round = std::max(round, after.lookup(operand));
       changes |= changing.contains(operand);
     }
-    if (!Domain::of(&op).reduced.empty()) {
+    if (isa<PartialSumsOp>(op)) {
+      changes = true;
+    } else if (!Domain::of(&op).reduced.empty()) {
       auto reduce = cast<ReduceOp>(op);
       rounds[round++].reductions.push_back(
           {reduce, chooseAccumulator(reduce, nest, longestInF32)});
@@ -139,8 +152,11 @@ SmallVector<Round, 2> planRounds(FusionOp fusion, const LoopNest &nest,
   }
   for (OpResult result : fusion->getOpResults()) {
     Round &round = rounds[after.lookup(getYielded(result))];
-    (steps(result) || !nest.reduces() ? round.inside : round.outside)
-        .push_back(result);
+    if (llvm::is_contained(nest.partials, result))
+      round.partials.push_back(result);
+    else
+      (steps(result) || !nest.reduces() ? round.inside : round.outside)
+          .push_back(result);
   }
   return rounds;
 }

@@ -28,6 +28,10 @@ struct LoopNest {
   /// the fusion's results, and the iotas and random ops, whose "address" is the
   /// index that they count by.
   llvm::DenseMap<mlir::Value, Shape> strides;
+  /// Of the tables and the partial sums, whose rows no loop steps through.
+  llvm::DenseMap<mlir::Value, Size> rowStrides;
+  /// The results that are partial sums. All have one shape.
+  llvm::SmallVector<mlir::OpResult> partials;
 };
 
 // The order in which a kernel computes a fusion's values.
@@ -52,8 +56,12 @@ struct Round {
   /// What the sweep finishes, and what it writes.
   llvm::SmallVector<Reduction> reductions;
   llvm::SmallVector<mlir::OpResult> inside;
+  /// The partial sums that it adds to.
+  llvm::SmallVector<mlir::OpResult> partials;
 
-  bool sweeps() const { return !reductions.empty() || !inside.empty(); }
+  bool sweeps() const {
+    return !reductions.empty() || !inside.empty() || !partials.empty();
+  }
 };
 
 /// Floating-point reductions accumulate in at least f32, and sums that may be

@@ -21,6 +21,20 @@ constexpr const char *noData =
     "this tensor is a stand-in of dsx, which has no data until the model's "
     "forward has returned";
 
+/// Each Python object gets the other's tensor. PyTorch's own refuses a tensor
+/// with weak references, which its profiler keeps when it records shapes.
+void swapTensors(py::handle first, py::handle second) {
+  if (!THPVariable_Check(first.ptr()) || !THPVariable_Check(second.ptr()))
+    throw py::type_error("only tensors can be swapped");
+  // These keep both objects' counts of references right meanwhile.
+  at::Tensor ofFirst = THPVariable_Unpack(first.ptr());
+  at::Tensor ofSecond = THPVariable_Unpack(second.ptr());
+  reinterpret_cast<THPVariable *>(first.ptr())->cdata = ofSecond;
+  reinterpret_cast<THPVariable *>(second.ptr())->cdata = ofFirst;
+  ofSecond.unsafeGetTensorImpl()->pyobj_slot()->store_pyobj(first.ptr());
+  ofFirst.unsafeGetTensorImpl()->pyobj_slot()->store_pyobj(second.ptr());
+}
+
 /// Makes plain tensors that have a shape and a device, but no memory.
 class StandInFactory {
 public:
@@ -224,6 +238,7 @@ void dsx::bindCalls(py::module_ &module) {
       .def(py::init<std::vector<int64_t>, std::vector<int64_t>, at::ScalarType,
                     c10::Device>())
       .def("make", &StandInFactory::make);
+  module.def("swap_tensors", swapTensors);
   py::class_<Script, std::shared_ptr<Script>>(module, "Script")
       .def(py::init<>())
       .def("add_stand_in",

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from dsx.capture.experts import Linear, run_experts
 from dsx.errors import Error
+from dsx.state import balancing
 
 __all__ = ["MoE"]
 
@@ -22,6 +23,11 @@ def _check_count(name: str, value: Any, least: int) -> None:
             f"dsx.nn.MoE cannot have {name}={value!r}; "
             f"pass a whole number of at least {least}"
         )
+
+
+def _is_positive(value: Any) -> bool:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_number and 0 < value < math.inf
 
 
 class _SharedExperts(nn.Module):
@@ -48,6 +54,11 @@ class MoE(nn.Module):
             `ceil(top_k * capacity_factor * tokens / experts)` tokens of a call that
             choose it. A token's other experts make up the weight; if none is left,
             it gets only what the shared experts give. By default none is dropped.
+        balance: with "bias", the load is evened out with no auxiliary loss. The buffer
+            `balancer.bias` is added to the probabilities for the choice alone. It moves
+            after each step of an optimizer that has a parameter of this layer.
+        bias_rate: how far an expert's bias then moves: down if it has had more than the
+            mean of the tokens since the last step, on all ranks, and up if fewer.
     """
 
     def __init__(
@@ -59,6 +70,8 @@ class MoE(nn.Module):
         *,
         shared_experts: int = 0,
         capacity_factor: float | None = None,
+        balance: str = "loss",
+        bias_rate: float = 0.001,
     ) -> None:
         super().__init__()
         _check_count("features", features, 1)
@@ -71,14 +84,15 @@ class MoE(nn.Module):
                 f"dsx.nn.MoE cannot choose top_k={top_k} of experts={experts}; "
                 f"use top_k <= {experts}"
             )
-        if capacity_factor is not None and (
-            isinstance(capacity_factor, bool)
-            or not isinstance(capacity_factor, numbers.Real)
-            or not 0 < capacity_factor < math.inf
-        ):
+        if capacity_factor is not None and not _is_positive(capacity_factor):
             raise Error(
                 f"dsx.nn.MoE cannot have capacity_factor={capacity_factor!r}; "
                 "pass a positive, finite number, or None to drop no token"
+            )
+        if balance not in ("loss", "bias") or not _is_positive(bias_rate):
+            raise Error(
+                f"dsx.nn.MoE cannot have balance={balance!r} and bias_rate="
+                f"{bias_rate!r}; pass 'loss' or 'bias', and a positive, finite number"
             )
         self.top_k = int(top_k)
         self.capacity_factor = capacity_factor and float(capacity_factor)
@@ -89,7 +103,18 @@ class MoE(nn.Module):
         self.shared = None
         if shared_experts:
             self.shared = _SharedExperts(features, hidden * shared_experts)
+        self.balancer = None
+        if balance == "bias":
+            self.balancer = balancing.Balancer(experts, float(bias_rate))
+            balancing.watch(self)
         self.reset_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "balancer"):  # Pickled by a release that had none.
+            self.balancer = None
+        if self.balancer is not None:
+            balancing.watch(self)
 
     def reset_parameters(self) -> None:
         """Draws the router and each routed expert as `torch.nn.Linear` would."""
@@ -101,7 +126,7 @@ class MoE(nn.Module):
         """The output, shaped like `x` [..., features], and a load-balancing loss.
 
         That loss is 1 for an even load, and counts choices before any is dropped. Add
-        a small multiple of it to the model's.
+        a small multiple of it to the model's. With `balance="bias"` it is 0.
         """
         experts, features = self.router.shape
         if x.dim() == 0 or x.shape[-1] != features:
@@ -114,10 +139,19 @@ class MoE(nn.Module):
         wide = torch.promote_types(x.dtype, torch.float32)
         with torch.autocast(x.device.type, enabled=False):
             logits = functional.linear(tokens.to(wide), self.router.to(wide))
-        best, choices = logits.topk(self.top_k)
+        if self.balancer is None:
+            best, choices = logits.topk(self.top_k)
+        else:
+            scores = logits.detach().softmax(-1) + self.balancer.bias
+            choices = scores.topk(self.top_k).indices
+            best = logits.gather(1, choices)
         # [tokens, experts], with 1 where a token chose an expert.
         chosen = (choices[..., None] == torch.arange(experts, device=x.device)).sum(1)
-        balance = (logits.softmax(-1).mean(0) * chosen.to(wide).mean(0)).sum()
+        if self.balancer is None:
+            balance = (logits.softmax(-1).mean(0) * chosen.to(wide).mean(0)).sum()
+        else:
+            balance = logits.new_zeros(())
+            self.balancer.count(chosen)
         if self.capacity_factor is not None:
             dropped = self._is_full(chosen, self.capacity_factor).gather(1, choices)
             choices = choices.masked_fill(dropped, experts)

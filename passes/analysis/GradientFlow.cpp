@@ -87,6 +87,23 @@ bool Contents::visit(Operation *op) {
   return learnt;
 }
 
+bool isWeightGradient(Value value) {
+  return !value.use_empty() &&
+         llvm::all_of(value.getUses(), [](OpOperand &use) {
+           Operation *op = use.getOwner();
+           if (isa<GradientOp, PackOp, AccumulateLocalOp>(op))
+             return true;
+           // Under fp16 a scalar takes the loss scale out.
+           bool scales =
+               isa<MulOp, DivOp>(op) && shapeOf(op->getOperand(1)).empty();
+           bool adds = isa<MatmulOp, EmbeddingGradOp>(op) &&
+                       use.getOperandNumber() == 2;
+           return (scales || adds || op->hasTrait<trait::View>() ||
+                   isa<CastOp, AddOp, ConcatOp>(op)) &&
+                  isWeightGradient(op->getResult(0));
+         });
+}
+
 /// Finds all the terms first, since undoing an addition changes who uses what.
 SmallVector<SumTerm> takeTerms(OpOperand &use) {
   SmallVector<SumTerm> terms;

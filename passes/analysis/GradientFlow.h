@@ -39,6 +39,9 @@ private:
   llvm::DenseMap<std::pair<int64_t, mlir::Attribute>, Content> ports;
 };
 
+/// Whether `value` serves only as a term of the gradients of weights.
+bool isWeightGradient(mlir::Value value);
+
 struct SumTerm {
   mlir::Value value;
   /// Nothing but the sum used it.

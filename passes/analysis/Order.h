@@ -3,6 +3,7 @@
 #pragma once
 
 #include "mlir/IR/Operation.h"
+#include "llvm/ADT/SetVector.h"
 
 namespace dsx {
 
@@ -61,6 +62,19 @@ inline void hoistWithOperands(mlir::Operation *op, mlir::Operation *position) {
   op->moveBefore(position);
   for (mlir::Value operand : op->getOperands())
     hoistWithOperands(operand.getDefiningOp(), op);
+}
+
+/// Moves `op` down to before `position`, with the ops on the way that need it.
+inline void sinkWithUsers(mlir::Operation *op, mlir::Operation *position) {
+  llvm::SetVector<mlir::Operation *> moved;
+  moved.insert(op);
+  for (; op != position; op = op->getNextNode())
+    if (llvm::any_of(op->getOperands(), [&](mlir::Value operand) {
+          return moved.contains(operand.getDefiningOp());
+        }))
+      moved.insert(op);
+  for (mlir::Operation *each : moved)
+    each->moveBefore(position);
 }
 
 } // namespace dsx

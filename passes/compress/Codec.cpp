@@ -57,6 +57,7 @@ Value unscale(Builder &builder, Value values, Value scale) {
 
 std::optional<Codec> Codec::parse(StringRef name) {
   return llvm::StringSwitch<std::optional<Codec>>(name)
+      .Case("bf16", Kind::BF16)
       .Case("e4m3", Kind::E4M3)
       .Case("e5m2", Kind::E5M2)
       .Case("int8", Kind::Int8)
@@ -162,6 +163,9 @@ Value Codec::placeInByte(Builder &builder, int64_t factor) const {
 }
 
 Value Codec::encode(Builder &builder, Value blocks) const {
+  if (kind == Kind::BF16)
+    return reshapeEnd(builder, builder.cast(blocks, builder.getBF16Type()), 2,
+                      {shapeOf(blocks).back()});
   auto [codes, scale] = quantize(builder, blocks);
   int64_t planeDim = typeOf(blocks).getRank() - 2;
   if (getPlanes() > 1)
@@ -176,6 +180,10 @@ Value Codec::encode(Builder &builder, Value blocks) const {
 }
 
 Value Codec::decode(Builder &builder, Value message) const {
+  if (kind == Kind::BF16)
+    return builder.cast(
+        reshapeEnd(builder, message, 1, {1, shapeOf(message).back()}),
+        builder.getF32Type());
   Size lanes = shapeOf(message).back() - scaleBytes;
   auto read = [&](Size start, Size bytes, Type element) {
     Value part =

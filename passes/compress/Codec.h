@@ -7,14 +7,15 @@
 namespace dsx {
 
 /// Each block of elements becomes its codes and then one f32 scale, so a
-/// message can be cut and joined between blocks without being decoded.
+/// message can be cut and joined between blocks without being decoded. bf16 has
+/// the range of f32, and so no scale.
 ///
 /// Blocks are `f32[..., blocks, planes, lanes]`. Codes narrower than a byte
 /// share it with those in the same lane of the other planes, which packs them
 /// without moving anything between lanes.
 class Codec {
 public:
-  enum class Kind : uint8_t { E4M3, E5M2, Int8, Int4, Sign };
+  enum class Kind : uint8_t { BF16, E4M3, E5M2, Int8, Int4, Sign };
 
   Codec(Kind kind) : kind(kind) {}
   /// "loco" is int4, for which the caller keeps the error.
@@ -31,7 +32,7 @@ public:
   static mlir::Value join(Builder &builder, mlir::Value blocks, Size length,
                           mlir::Type element);
 
-  /// To `ui8[..., blocks, bytes]`, and back.
+  /// To `ui8[..., blocks, bytes]` or `bf16[..., blocks, lanes]`, and back.
   mlir::Value encode(Builder &builder, mlir::Value blocks) const;
   mlir::Value decode(Builder &builder, mlir::Value message) const;
   /// What decoding would give. It shares its ops with `encode`.

@@ -246,7 +246,7 @@ struct ExpandCodecsPass : impl::ExpandCodecsBase<ExpandCodecsPass> {
       if (!codec || !canExpand(op))
         return op->emitOpError("cannot be compressed as ")
                << name
-               << "; the codecs are e4m3, e5m2, int8, int4, loco and "
+               << "; the codecs are bf16, e4m3, e5m2, int8, int4, loco and "
                   "sign, for what dsx-split-collectives leaves";
       (isa<SendOp, ReceiveOp>(op) ? ports : starts).emplace_back(op, *codec);
       return success();

@@ -26,22 +26,6 @@ bool isWeight(Value value) {
          op->getNumOperands() > 0 && isWeight(op->getOperand(0));
 }
 
-/// Whether `value` is a term of a weight's gradient.
-bool isWeightGradient(Value value) {
-  return llvm::any_of(value.getUses(), [](OpOperand &use) {
-    Operation *op = use.getOwner();
-    if (isa<PackOp, AccumulateLocalOp>(op))
-      return true;
-    // Under fp16 a scalar takes the loss scale out.
-    bool scales = isa<MulOp, DivOp>(op) && shapeOf(op->getOperand(1)).empty();
-    bool adds =
-        isa<MatmulOp, EmbeddingGradOp>(op) && use.getOperandNumber() == 2;
-    return (scales || adds || op->hasTrait<trait::View>() ||
-            isa<CastOp, AddOp, ConcatOp>(op)) &&
-           isWeightGradient(op->getResult(0));
-  });
-}
-
 /// The two sizes of the layer's weight, if `op` is a linear layer's matmul.
 std::optional<Shape> findFeatures(MatmulOp op) {
   if (op.getType().getRank() != 2)
@@ -58,20 +42,88 @@ struct Operand {
   Value codes, scale;
 };
 
-/// Beneath any transpose, so that the matmuls of a tensor share its codes.
-Operand quantize(Builder &builder, Value matrix, bool isGradient) {
-  if (auto transpose = matrix.getDefiningOp<TransposeOp>()) {
-    auto [codes, scale] = quantize(builder, transpose.getInput(), isGradient);
-    return {builder.transpose(codes, transpose.getPermutation()), scale};
+/// The parameter that `matrix` is all of, or null.
+Attribute findParameter(Value matrix) {
+  auto unpack = matrix.getDefiningOp<UnpackOp>();
+  return unpack ? unpack.getTargetAttr() : nullptr;
+}
+
+/// Gives tensors their scales and codes.
+class Quantizer {
+public:
+  /// Beneath any transpose, so that the matmuls of a tensor share its codes.
+  Operand quantize(Builder &builder, Value matrix, bool isGradient) {
+    if (auto transpose = matrix.getDefiningOp<TransposeOp>()) {
+      auto [codes, scale] = quantize(builder, transpose.getInput(), isGradient);
+      return {builder.transpose(codes, transpose.getPermutation()), scale};
+    }
+    MLIRContext *context = builder.getContext();
+    Type fp8 = isGradient ? Type(Float8E5M2Type::get(context))
+                          : Float8E4M3FNType::get(context);
+    Value scale = getScale(builder, matrix, getLargest(fp8));
+    matrix = builder.cast(matrix, builder.getF32Type());
+    return {builder.cast(unscale(builder, matrix, scale), fp8),
+            builder.reshape(scale, {})};
   }
-  MLIRContext *context = builder.getContext();
-  Type fp8 = isGradient ? Type(Float8E5M2Type::get(context))
-                        : Float8E4M3FNType::get(context);
-  // Before it is widened, or its two kernels would pass an f32 copy along.
-  Value scale = findScale(builder, matrix, {0, 1}, getLargest(fp8));
-  matrix = builder.cast(matrix, builder.getF32Type());
-  return {builder.cast(unscale(builder, matrix, scale), fp8),
-          builder.reshape(scale, {})};
+
+private:
+  /// The greatest of each row is found where the rows are computed.
+  static Value findRowMaxima(Value matrix) {
+    Value rows = matrix;
+    if (auto reshape = matrix.getDefiningOp<ReshapeOp>();
+        reshape && shapeOf(reshape.getInput()).size() > 1)
+      rows = reshape.getInput();
+    Operation *producer = rows.getDefiningOp();
+    if (!producer->hasTrait<trait::Elementwise>())
+      return matrix;
+    Builder builder(producer);
+    builder.setInsertionPointAfter(producer);
+    return builder.reduce("max", builder.map<AbsOp>(rows),
+                          {typeOf(rows).getRank() - 1});
+  }
+
+  /// A backward has the forward's weights, and so takes their scales from it.
+  Value getScale(Builder &builder, Value matrix, double largest) {
+    auto function = cast<FuncOp>(builder.getBlock()->getParentOp());
+    std::pair key(function.getNumber().value_or(0), findParameter(matrix));
+    if (SaveOp save = saves.lookup(key);
+        save && function.getKind() == "backward")
+      return SavedOp::create(builder, save.getValue().getType(),
+                             save.getIndex());
+    // Before it is widened, or its two kernels would pass an f32 copy along.
+    Value maxima = findRowMaxima(matrix);
+    Value scale = builder.reshape(
+        findScale(builder, maxima,
+                  llvm::to_vector(llvm::seq(typeOf(maxima).getRank())),
+                  largest),
+        {1, 1});
+    if (key.second && function.getKind() == "forward" && !saves.contains(key))
+      saves.try_emplace(
+          key, SaveOp::create(builder, scale, firstSlot + saves.size()));
+    return scale;
+  }
+
+  /// Far beyond those that a stage's functions have.
+  static constexpr uint64_t firstSlot = 900000;
+
+  /// By stage and parameter.
+  DenseMap<std::pair<int64_t, Attribute>, SaveOp> saves;
+};
+
+/// A gradient's codes are needed both ways round, so they are turned. Of any
+/// other tensor, the transpose is cast.
+Value transposeCodes(Builder &builder, Value codes) {
+  if (isa<Float8E5M2Type>(elementOf(codes)))
+    return builder.cast(
+        builder.cast(builder.transpose(codes, {1, 0}), builder.getF32Type()),
+        elementOf(codes));
+  auto scaled = codes.getDefiningOp<CastOp>().getInput().getDefiningOp<MulOp>();
+  Value source = scaled.getLhs();
+  if (auto widened = source.getDefiningOp<CastOp>())
+    source = widened.getInput();
+  source = builder.cast(builder.transpose(source, {1, 0}), elementOf(scaled));
+  return builder.cast(builder.map<MulOp>(source, scaled.getRhs()),
+                      elementOf(codes));
 }
 
 /// `matrix` with both sizes in whole tiles. It lies row by row in memory, since
@@ -80,9 +132,8 @@ Value layOut(Builder &builder, Value matrix) {
   if (auto transpose = matrix.getDefiningOp<TransposeOp>();
       transpose && transpose.getInput().getDefiningOp<TransposeOp>())
     matrix = transpose.getInput().getDefiningOp<TransposeOp>().getInput();
-  if (matrix.getDefiningOp<TransposeOp>())
-    matrix = builder.cast(builder.cast(matrix, builder.getF32Type()),
-                          elementOf(matrix));
+  if (auto transpose = matrix.getDefiningOp<TransposeOp>())
+    matrix = transposeCodes(builder, transpose.getInput());
   for (int64_t dim : {0, 1})
     matrix =
         builder.pad(matrix, dim, 0, ceilDiv(shapeOf(matrix)[dim], tile) * tile);
@@ -149,12 +200,12 @@ struct Fp8MatmulPass : impl::Fp8MatmulBase<Fp8MatmulPass> {
       else
         unfit.push_back(op.getLoc());
     });
+    Quantizer quantizer;
     for (auto [op, left, right] : chosen) {
       Builder builder(op);
-      Operand lhs = quantize(builder, op.getLhs(), left);
-      Value result =
-          multiply(builder, lhs, quantize(builder, op.getRhs(), right),
-                   op.getType(), native);
+      Operand lhs = quantizer.quantize(builder, op.getLhs(), left);
+      Operand rhs = quantizer.quantize(builder, op.getRhs(), right);
+      Value result = multiply(builder, lhs, rhs, op.getType(), native);
       if (Value addend = op.getAddend())
         result = AddOp::create(builder, op.getType(), result, addend);
       op.replaceAllUsesWith(result);

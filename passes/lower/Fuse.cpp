@@ -65,6 +65,10 @@ public:
       }
       if (isa<ConcatOp>(op))
         mergePieces(op.getOperands());
+      // These are whole only once their kernel has ended.
+      for (Value operand : op.getOperands())
+        if (auto sums = operand.getDefiningOp<PartialSumsOp>())
+          groupOf.at(sums)->open = false;
       for (Value operand : op.getOperands()) {
         Group *producer = groupOf.lookup(operand.getDefiningOp());
         if (producer && producer != own && !(own && merge(*producer, *own)))
@@ -97,10 +101,15 @@ private:
       return group == &producer || group == &consumer;
     };
     // A value smaller than the domain is recomputed for each repeat.
+    int64_t columns = 0;
     for (Operation *op : llvm::concat<Operation *>(producer.ops, consumer.ops))
-      if (!domain->canStore(shapeOf(op->getResult(0))) &&
-          (isCostly(op) || !llvm::all_of(op->getUsers(), isInside)))
+      if (auto sums = dyn_cast<PartialSumsOp>(op))
+        columns += sums.getColumns();
+      else if (!domain->canStore(shapeOf(op->getResult(0))) &&
+               (isCostly(op) || !llvm::all_of(op->getUsers(), isInside)))
         return false;
+    if (columns > PartialSumsOp::mostColumns)
+      return false;
 
     for (Operation *op : producer.ops)
       groupOf[op] = &consumer;
@@ -170,8 +179,15 @@ private:
       if (!producer ||
           order.comesBefore(producer->ops.back(), from->ops.back()))
         producer = from;
+    auto hasNoPartials = [&](Operation *op) {
+      return !isa<PartialSumsOp>(op) &&
+             llvm::none_of(op->getOperands(), [](Value operand) {
+               return operand.getDefiningOp<PartialSumsOp>();
+             });
+    };
     if (!producer || producer->domain.shape != consumer.domain.shape ||
-        !producer->domain.reduced.empty() || !consumer.domain.reduced.empty() ||
+        producer->domain.reduced != consumer.domain.reduced ||
+        !llvm::all_of(consumer.ops, hasNoPartials) ||
         producer->ops.size() + consumer.ops.size() > maxGroupOps ||
         countStored({producer, &consumer}) > countStored({producer}))
       return;
@@ -213,7 +229,8 @@ private:
     auto isRepeatable = [&](Value value) {
       Operation *op = value.getDefiningOp();
       // Others are stored in any case, or are small and dear.
-      return groupOf.lookup(op) == &producer && !isa<ReduceOp>(op) &&
+      return groupOf.lookup(op) == &producer &&
+             !isa<ReduceOp, PartialSumsOp, TakeOp>(op) &&
              llvm::all_of(op->getUsers(), isFusible) &&
              (shapeOf(value) == ArrayRef(producer.domain.shape) ||
               !producer.domain.canStore(shapeOf(value))) &&
@@ -342,9 +359,19 @@ void materialize(Operation *generator) {
   generator->erase();
 }
 
+/// A table lies in memory, and is not also read along a fusion's domain.
+void setTablesApart(FuncOp function) {
+  for (TakeOp take : function.getOps<TakeOp>()) {
+    Builder builder(take);
+    take.getTableMutable().set(
+        ReshapeOp::create(builder, take.getTable().getType(), take.getTable()));
+  }
+}
+
 struct FusePass : impl::FuseBase<FusePass> {
   void runOnOperation() override {
     for (FuncOp function : getOperation().getOps<FuncOp>()) {
+      setTablesApart(function);
       Grouping grouping(function);
       for (const Group &group : grouping.groups)
         if (!group.ops.empty())

@@ -181,7 +181,8 @@ private:
     return changed;
   }
 
-  /// Keeps whole gradients and gathered weights with what the plan leaves.
+  /// Keeps whole gradients, gathered weights and 16-bit slices with what the
+  /// plan leaves.
   void spendRest(const MemoryPlan &plan, ArrayRef<BucketOp> optional) {
     std::vector<MemoryUsage> ranks = usages;
     auto afford = [&](BucketOp bucket, int64_t bytes) {
@@ -205,6 +206,15 @@ private:
       if (bucket.getSplitAxis() && !bucket.getResident() &&
           !plan.offloadParameters && afford(bucket, countResidentBytes(bucket)))
         bought.emplace_back(bucket, bucket.getResidentAttrName());
+    for (BucketOp bucket : buckets)
+      if (bucket.canNarrow(symbols) && !bucket.getResident() &&
+          !plan.offloadOptimizer && !plan.offloadParameters &&
+          !llvm::is_contained(
+              bought,
+              std::pair(bucket, bucket.getResidentAttrName().getValue())) &&
+          afford(bucket,
+                 estimateBytes(getComputeType(bucket, bucket.getType()))))
+        bought.emplace_back(bucket, bucket.getNarrowedAttrName());
     for (auto [bucket, name] : bought)
       bucket->setAttr(name, UnitAttr::get(module.getContext()));
     // The arena is then packed in another way, which may take more.

@@ -29,8 +29,8 @@ using TryPlan = llvm::function_ref<mlir::LogicalResult(
 
 /// The fastest plan that it finds within the budget, for a module whose phases
 /// are not yet split. Also says which of its buckets are `resident`,
-/// `accumulated` and `late`, unless they are `fixed`. A budget that no plan
-/// meets is an error.
+/// `accumulated`, `narrowed` and `late`, unless they are `fixed`. A budget that
+/// no plan meets is an error.
 mlir::FailureOr<MemoryPlan> planMemory(mlir::ModuleOp module,
                                        const proto::Options &options,
                                        const Measure &measure, TryPlan tryPlan);

@@ -35,10 +35,11 @@ SmallVector<Value> chooseSaved(FuncOp step, const DenseSet<Operation *> &later,
     for (Value result : op.getResults()) {
       size_t to = network.addNode();
       edges[result] = {from, to};
-      // A view has no memory of its own to save, and a token is not data.
+      // A view has no memory of its own to save, nor has a dsx.combine once it
+      // is fused. A token is not data.
       bool savable =
           isa<TensorType>(result.getType()) &&
-          !(again && (op.hasTrait<trait::View>() ||
+          !(again && (op.hasTrait<trait::View>() || isa<CombineOp>(op) ||
                       options.level == RecomputeOptions::everything));
       network.addEdge(from, to,
                       savable ? estimateBytes(typeOf(result), options.hints) + 1

@@ -26,7 +26,8 @@ bool isCheap(Operation *op) {
     return move.getFromAttr() && !move.getToAttr();
   return op->hasTrait<trait::Elementwise>() || op->hasTrait<trait::View>() ||
          op->hasTrait<trait::Generator>() ||
-         isa<LiteralOp, WeightOp, ReadOp, AllGatherOp, RotateOp>(op);
+         isa<LiteralOp, WeightOp, ReadOp, AllGatherOp, RotateOp, DispatchOp,
+             CombineOp>(op);
 }
 
 /// A choice, such as that of experts, is not made twice: rounding could sway
@@ -34,8 +35,8 @@ bool isCheap(Operation *op) {
 bool isRepeatable(Operation *op) {
   if (auto move = dyn_cast<ReshardOp>(op))
     return sharesBatch(move.getAxis());
-  return isa<MatmulOp, GroupedMatmulOp, AttentionOp, AtenOp, ReduceOp, ConcatOp,
-             DispatchOp, CombineOp>(op) &&
+  return isa<MatmulOp, GroupedMatmulOp, AttentionOp, AtenOp, ReduceOp,
+             ConcatOp>(op) &&
          isMemoryEffectFree(op) &&
          llvm::all_of(op->getResults(), [](Value result) {
            return !isa<IntegerType>(elementOf(result));
@@ -240,7 +241,10 @@ Prices priceRecomputation(FuncOp step, const DenseSet<Operation *> &later,
     else if (barriers.contains(op) ||
              (eager ? gathers.usesExtra(op) : gathers.usesAny(op)))
       continue;
-    else if (isCheap(op) || (asked && isRepeatable(op)))
+    // Ranks with different graphs must send the same, so it has no price.
+    else if (isCheap(op) || (asked && isRepeatable(op)) ||
+             (isa<MigrateOp>(op) &&
+              (asked || options.level >= RecomputeOptions::free)))
       prices.try_emplace(op, 0);
     else if (eager && isRepeatable(op) && op->getNumResults() > 0)
       costly.push_back(op);

@@ -5,6 +5,8 @@
 #include "passes/Passes.h"
 #include "passes/analysis/GradientFlow.h"
 
+#include "llvm/ADT/MapVector.h"
+
 using namespace mlir;
 
 namespace dsx {
@@ -108,6 +110,23 @@ void addReductions(PipelineOp pipeline, SymbolTable &symbols,
       module.push_back(function);
 }
 
+/// The first stage ends last, with no bubble left for its reduction to run in.
+/// So its last backward starts on each bucket as soon as that is complete.
+void reduceEarly(SymbolTable &symbols) {
+  llvm::MapVector<BucketOp, AccumulateLocalOp> lastTerms;
+  for (StringRef name : {"backward0", "weight_grad0"})
+    if (auto function = symbols.lookup<FuncOp>(name))
+      for (AccumulateLocalOp term : function.getOps<AccumulateLocalOp>())
+        lastTerms[symbols.lookup<BucketOp>(term.getBucket())] = term;
+  for (auto [bucket, term] : lastTerms) {
+    if (bucket.getStagesAttr().size() > 1 || !bucket.needsReduction())
+      continue;
+    Builder builder(term);
+    builder.setInsertionPointAfter(term);
+    reduce(builder, bucket);
+  }
+}
+
 struct CollectGradientsPass : impl::CollectGradientsBase<CollectGradientsPass> {
   void runOnOperation() override {
     PipelineOp pipeline = findPipeline(getOperation());
@@ -128,8 +147,10 @@ struct CollectGradientsPass : impl::CollectGradientsBase<CollectGradientsPass> {
         eraseWithUsers(pack);
       }
     }
-    if (trains)
-      addReductions(pipeline, symbols, sources);
+    if (!trains)
+      return;
+    reduceEarly(symbols);
+    addReductions(pipeline, symbols, sources);
   }
 };
 

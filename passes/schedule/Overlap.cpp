@@ -34,31 +34,36 @@ bool isLate(Operation *gather, SymbolTable &symbols) {
              .getLate();
 }
 
-void prefetchGathers(FuncOp function, SymbolTable &symbols) {
-  Operation *previous = nullptr;
+void prefetchGathers(FuncOp function, SymbolTable &symbols, int64_t depth) {
+  SmallVector<Operation *> waits;
   for (WaitOp wait : llvm::to_vector(function.getOps<WaitOp>())) {
     Operation *gather = wait.getToken().getDefiningOp();
     if (!gathersWeights(gather))
       continue;
-    // The first one starts with the function.
-    Operation *position =
-        previous ? previous->getNextNode() : &function.getBody()->front();
+    // The first ones start with the function, and all keep their order.
+    Operation *position = &function.getBody()->front();
+    if (std::ssize(waits) >= depth)
+      position = waits.end()[-depth]->getNextNode();
+    if (!waits.empty())
+      if (Operation *before = waits.back()->getOperand(0).getDefiningOp();
+          !comesBefore(before, position))
+        position = before->getNextNode();
     if (!isLate(gather, symbols))
       hoistWithOperands(gather, position);
-    previous = wait;
+    waits.push_back(wait);
   }
 }
 
-/// Moves `wait`, and the ops that need its result, to just after the next
-/// bucket of gradients is complete. A second reduction of the same bucket then
-/// starts there, and is awaited a bucket later in its turn.
-void delay(WaitOp wait) {
+/// Moves `wait`, and the ops that need its result, to just after `depth`
+/// more buckets of gradients are complete. A second reduction of the same
+/// bucket then starts there, and is awaited later in its turn.
+void delay(WaitOp wait, int64_t depth) {
   llvm::SetVector<Operation *> moved;
   moved.insert(wait);
   Block::iterator end = wait->getBlock()->end();
   Block::iterator position = std::next(wait->getIterator());
-  for (bool packed = false; position != end && !packed; ++position) {
-    packed = isa<PackOp>(*position);
+  for (int64_t packs = 0; position != end && packs < depth; ++position) {
+    packs += isa<PackOp, DeferredOp>(*position) ? 1 : 0;
     if (llvm::any_of(position->getOperands(), [&](Value operand) {
           return moved.contains(operand.getDefiningOp());
         }))
@@ -84,15 +89,22 @@ void sortByWaits(FuncOp function) {
 }
 
 struct OverlapPass : impl::OverlapBase<OverlapPass> {
+  using Base::Base;
+
   void runOnOperation() override {
     SymbolTable symbols(getOperation());
+    bool isTight =
+        llvm::any_of(getOperation().getOps<BucketOp>(),
+                     [](BucketOp bucket) { return bucket.getLate(); });
+    int64_t ahead = isTight ? 1 : std::max<int64_t>(depth, 1);
     for (FuncOp function : getOperation().getOps<FuncOp>()) {
       if (function.getKind() == "update")
         sortByWaits(function);
-      prefetchGathers(function, symbols);
+      prefetchGathers(function, symbols, ahead);
       for (WaitOp wait : llvm::to_vector(function.getOps<WaitOp>()))
-        if (isa_and_present<PackOp>(findCarriedBucket(wait)))
-          delay(wait);
+        if (function.getKind() != "reduce" &&
+            isa_and_present<PackOp, DeferredOp>(findCarriedBucket(wait)))
+          delay(wait, ahead);
     }
   }
 };

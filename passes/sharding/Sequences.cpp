@@ -45,7 +45,10 @@ OpSharding spreadAttention(Op op, MeshAxis axis, bool ring) {
 } // namespace
 
 WeightOp findWeight(Value value) {
-  return skipViewsAndCasts(value).getDefiningOp<WeightOp>();
+  value = skipViews(value);
+  while (auto cast = value.getDefiningOp<CastOp>())
+    value = skipViews(cast.getInput());
+  return value.getDefiningOp<WeightOp>();
 }
 
 SmallVector<MatmulOp> listScoreMatmuls(FuncOp step, const Propagation &plan) {

@@ -9,6 +9,7 @@
 
 #include "dialect/Builder.h"
 #include "passes/Passes.h"
+#include "passes/analysis/GradientFlow.h"
 #include "passes/analysis/Liveness.h"
 
 using namespace mlir;
@@ -227,6 +228,13 @@ private:
 
   /// Only a bias is added in 16 bits. Other addends are running sums.
   void narrowMatmul(MatmulOp op) {
+    // Under fp16 a kernel has to take the loss scale out in any case.
+    if (narrow.isBF16() && op.getType().getRank() == 2 &&
+        isWeightGradient(op)) {
+      for (OpOperand &factor : op->getOpOperands().take_front(2))
+        factor.set(getTwin(factor.get()));
+      return;
+    }
     Value addend = op.getAddend();
     if (!addend || (widened.contains(addend) && !isGradient(op) &&
                     shapeOf(addend) != shapeOf(op))) {

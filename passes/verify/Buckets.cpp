@@ -91,7 +91,7 @@ LogicalResult verifyFreshness(FuncOp function, SymbolTable &symbols) {
       fresh.insert(bucket);
     auto read = dyn_cast<ReadOp>(op);
     if (read && !fresh.contains(read.getTargetAttr()) &&
-        read.getType() != findBucket(read, symbols).getType())
+        shapeOf(read) != findBucket(read, symbols).getType().getShape())
       return read.emitOpError() << "takes all of " << read.getTargetAttr()
                                 << " before a refresh of it has been awaited";
   }

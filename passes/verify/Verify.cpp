@@ -101,7 +101,7 @@ private:
             op))
       return operand.getOperandNumber() == 2;
     return op->hasTrait<trait::View>() ||
-           isa<NegOp, CastOp, ConcatOp, CombineOp>(op);
+           isa<NegOp, CastOp, ConcatOp, CombineOp, PartialSumsOp, TakeOp>(op);
   }
 
   LogicalResult checkOperands() {

@@ -61,7 +61,7 @@ LogicalResult verifyBuckets(ModuleOp module) {
       std::optional<int64_t> rank = function.getPipelineRank();
       if (!rank || !llvm::is_contained(bucket.getHolders(), *rank))
         return op.emitOpError("uses ") << name << ", which its rank lacks";
-      if (isa<DeferredOp>(op))
+      if (isa<DeferredOp>(op) && function.getKind() == "reduce")
         reduced.insert({bucket, *rank});
       if (auto collect = dyn_cast<AccumulateLocalOp>(op))
         collects.emplace_back(collect, bucket);

@@ -157,9 +157,14 @@ static void lendWideMatrices(at::TensorList like,
 }
 
 void multiplyOnHost(Matmul matmul) {
-  at::ScalarType type = matmul.output.scalar_type();
+  at::ScalarType type = matmul.lhs.scalar_type();
   if (getMatmulType(type) == type)
     return computeOnHost(std::move(matmul));
+  if (matmul.output.scalar_type() == at::kFloat)
+    return lendWideMatrices({matmul.lhs, matmul.rhs}, [&](at::TensorList wide) {
+      computeOnHost({wide[0].copy_(matmul.lhs), wide[1].copy_(matmul.rhs),
+                     matmul.addend, matmul.output});
+    });
   lendWideMatrices(
       {matmul.lhs, matmul.rhs, matmul.output}, [&](at::TensorList wide) {
         const at::Tensor &sum = wide[2];

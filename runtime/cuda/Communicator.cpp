@@ -5,10 +5,14 @@
 #include "runtime/program/Error.h"
 #include "runtime/program/Sizes.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace dsx {
 namespace {
+
+/// NCCL refuses more.
+constexpr int kMostChannels = 64;
 
 struct Sum {
   ncclDataType_t type;
@@ -68,12 +72,13 @@ std::string Communicator::makeId(const Nccl &nccl) {
 }
 
 Communicator::Communicator(const Nccl &nccl, const std::string &id, int rank,
-                           int ranks)
+                           int ranks, int mostBlocks)
     : nccl(nccl), rank(rank), ranks(ranks) {
   ncclUniqueId unique{};
   id.copy(unique.internal, sizeof unique.internal);
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
+  config.maxCTAs = std::clamp(mostBlocks, 1, kMostChannels);
   nccl.check(
       nccl.ncclCommInitRankConfig(&handle, ranks, unique, rank, &config));
 }
@@ -102,6 +107,9 @@ void Communicator::start(const Transfer &transfer, CUstream stream) {
   }
   auto [type, parts, op] = describeSum(transfer.type);
   int64_t count = transfer.elements * parts;
+  if (transfer.scale != 1 && transfer.scale != 1.0 / ranks)
+    fail("NCCL cannot scale a sum of ", ranks, " terms by ", transfer.scale);
+  op = transfer.scale == 1 ? op : ncclAvg;
   nccl.check(
       transfer.kind == proto::Collective::ALL_REDUCE
           ? nccl.ncclAllReduce(input, output, count, type, op, comm, stream)

@@ -18,8 +18,9 @@ class Communicator {
 public:
   static std::string makeId(const Nccl &nccl);
 
-  /// Starts to connect.
-  Communicator(const Nccl &nccl, const std::string &id, int rank, int ranks);
+  /// Starts to connect. Its kernels have at most `mostBlocks`.
+  Communicator(const Nccl &nccl, const std::string &id, int rank, int ranks,
+               int mostBlocks);
   Communicator(const Communicator &) = delete;
   Communicator &operator=(const Communicator &) = delete;
   ~Communicator() { abort(); }

@@ -100,7 +100,8 @@ class CudaBackend final : public TorchBackend {
 public:
   CudaBackend(const proto::Program &program, std::shared_ptr<Gpu> shared)
       : TorchBackend(shared->device, [](at::ScalarType type) { return type; }),
-        gpu(std::move(shared)), code(program, *gpu), chip(program.chip()) {}
+        gpu(std::move(shared)), code(program, *gpu), chip(program.chip()),
+        isPipeline(!program.interface().pipeline().empty()) {}
 
   std::function<void()> startMove(std::byte *to, const std::byte *from,
                                   int64_t bytes) override {
@@ -132,12 +133,14 @@ private:
   void lendArena(int64_t bytes,
                  const std::function<void(std::byte *)> &body) override {
     Gpu::Scope scope(*gpu);
-    gpu->lendArena(bytes, body);
+    // A receive that has been posted may need work that is yet to be queued.
+    gpu->lendArena(bytes, /*mayWait=*/!isPipeline, body);
   }
 
   std::shared_ptr<Gpu> gpu;
   DeviceCode code;
   std::string chip;
+  bool isPipeline;
   std::optional<CopyStream> copies;
 };
 

@@ -4,6 +4,8 @@
 
 #include "runtime/cuda/DeviceAttention.h"
 
+#include "runtime/libtorch/InPlace.h"
+
 #include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/SDPBackend.h>
@@ -18,6 +20,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/strides.h>
 
 namespace dsx {
 namespace {
@@ -30,9 +33,10 @@ constexpr int64_t kCudnnLengthStep = 128, kCudnnShortest = 512;
 constexpr int64_t kCudnnWidest = 128;
 
 at::Tensor withStrides(const at::Tensor &tensor, at::IntArrayRef strides) {
-  bool fits = tensor.strides() == strides &&
-              reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
-  return fits ? tensor
+  bool fits = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim)
+    fits &= tensor.size(dim) == 1 || tensor.stride(dim) == strides[dim];
+  return fits ? tensor.as_strided(tensor.sizes(), strides)
               : at::empty_strided(tensor.sizes(), strides, tensor.options())
                     .copy_(tensor);
 }
@@ -76,9 +80,12 @@ public:
         values(spreadHeads(value)), bias(alignBias()), cudnn(suitsCudnn()) {}
 
   void runForward() const {
-    Saved saved = callForward();
-    output.copy_(saved.output.narrow(3, 0, value.size(3)));
-    lse.copy_(saved.lse.narrow(2, 0, query.size(2)));
+    std::vector<at::Tensor> results = computeInto({output, lse}, [&] {
+      Saved saved = callForward();
+      return std::vector{saved.output, saved.lse};
+    });
+    storeResult(output, results[0].narrow(3, 0, value.size(3)));
+    storeResult(lse, results[1].narrow(2, 0, query.size(2)));
   }
 
   void runBackward() const {
@@ -90,25 +97,9 @@ public:
       saved.offset = again.offset;
     }
     at::Tensor rows = layOutAsOutput(grad);
-    std::array<at::Tensor, 4> grads;
-    if (cudnn)
-      std::tie(grads[0], grads[1], grads[2]) =
-          at::_scaled_dot_product_cudnn_attention_backward(
-              rows, queries, keys, values, saved.output, saved.lse.unsqueeze(3),
-              saved.seed, saved.offset, {}, {}, {}, query.size(2), key.size(2),
-              0, causal, scale);
-    else if (flash)
-      std::tie(grads[0], grads[1], grads[2]) =
-          at::_scaled_dot_product_flash_attention_backward(
-              rows, queries, keys, values, saved.output, saved.lse, {}, {},
-              query.size(2), key.size(2), dropout, causal, saved.seed,
-              saved.offset, scale);
-    else
-      std::tie(grads[0], grads[1], grads[2], grads[3]) =
-          at::_scaled_dot_product_efficient_attention_backward(
-              rows, queries, keys, values, bias.value_or(at::Tensor()),
-              saved.output, saved.lse, saved.seed, saved.offset, dropout,
-              {true, true, true, maskGrad.defined()}, causal, scale);
+    std::vector<at::Tensor> grads =
+        computeInto({queryGrad, keyGrad, valueGrad},
+                    [&] { return callBackward(rows, saved); });
     storeHeads(grads[0], queryGrad);
     storeHeads(grads[1], keyGrad);
     storeHeads(grads[2], valueGrad);
@@ -155,7 +146,8 @@ private:
   static void storeHeads(const at::Tensor &heads, const at::Tensor &place) {
     at::Tensor own = heads.narrow(3, 0, place.size(3));
     bool spread = own.size(1) != place.size(1);
-    place.copy_(spread ? own.unflatten(1, {place.size(1), -1}).sum(2) : own);
+    storeResult(place,
+                spread ? own.unflatten(1, {place.size(1), -1}).sum(2) : own);
   }
 
   std::optional<at::Tensor> alignBias() const {
@@ -188,10 +180,34 @@ private:
     at::TensorOptions state =
         flash ? query.options().dtype(cudnn ? at::kLong : at::kUInt64)
               : at::dtype(at::kLong);
+    at::Tensor sums = padRows(lse, flash ? 1 : kQueryBlock, -kHidden);
     return {layOutAsOutput(output),
-            padRows(lse, flash ? 1 : kQueryBlock, -kHidden)
-                .clone(at::MemoryFormat::Contiguous),
+            withStrides(sums, c10::contiguous_strides(sums.sizes())),
             at::empty(flash ? Shape{2} : Shape{}, state), at::empty({}, state)};
+  }
+
+  std::vector<at::Tensor> callBackward(const at::Tensor &rows,
+                                       const Saved &saved) const {
+    std::vector<at::Tensor> grads(4);
+    if (cudnn)
+      std::tie(grads[0], grads[1], grads[2]) =
+          at::_scaled_dot_product_cudnn_attention_backward(
+              rows, queries, keys, values, saved.output, saved.lse.unsqueeze(3),
+              saved.seed, saved.offset, {}, {}, {}, query.size(2), key.size(2),
+              0, causal, scale);
+    else if (flash)
+      std::tie(grads[0], grads[1], grads[2]) =
+          at::_scaled_dot_product_flash_attention_backward(
+              rows, queries, keys, values, saved.output, saved.lse, {}, {},
+              query.size(2), key.size(2), dropout, causal, saved.seed,
+              saved.offset, scale);
+    else
+      std::tie(grads[0], grads[1], grads[2], grads[3]) =
+          at::_scaled_dot_product_efficient_attention_backward(
+              rows, queries, keys, values, bias.value_or(at::Tensor()),
+              saved.output, saved.lse, saved.seed, saved.offset, dropout,
+              {true, true, true, maskGrad.defined()}, causal, scale);
+    return grads;
   }
 
   Saved callForward() const {

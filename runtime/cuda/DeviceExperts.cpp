@@ -3,14 +3,13 @@
 
 #include "runtime/cuda/DeviceExperts.h"
 
+#include "runtime/libtorch/InPlace.h"
 #include "runtime/program/GroupedMatmul.h"
 
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/_grouped_mm.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/searchsorted.h>
-#include <ATen/ops/where.h>
-#include <ATen/ops/zeros.h>
 
 namespace dsx {
 namespace {
@@ -66,19 +65,21 @@ bool multiplyGroups(const TensorTask &task, std::string_view chip) {
       !(ofWeights ? hasLines(results, 1)
                   : hasLines(weights, 1) || hasLines(weights, 2)))
     return false;
-  at::Tensor ends = counts.cumsum(0, at::kInt), product, isWritten;
-  if (!ofWeights) {
-    product = at::_grouped_mm(rows, weights, ends);
-    isWritten =
-        at::arange(rows.size(0), ends.options()).lt(ends[-1]).view({-1, 1});
-  } else {
-    product = output.stride(1) == 1
-                  ? at::_grouped_mm(results.t(), rows, ends).mT()
-                  : at::_grouped_mm(rows.t(), results, ends);
-    isWritten = counts.gt(0).view({-1, 1, 1});
-  }
+  at::Tensor ends = counts.cumsum(0, at::kInt);
+  auto multiply = [&] {
+    if (!ofWeights)
+      return at::_grouped_mm(rows, weights, ends);
+    return output.stride(1) == 1 ? at::_grouped_mm(results.t(), rows, ends).mT()
+                                 : at::_grouped_mm(rows.t(), results, ends);
+  };
+  storeResult(output,
+              computeInto(output, [&] { return std::vector{multiply()}; })[0]);
   // The kernel promises nothing for dropped rows, or for an idle expert.
-  at::where_out(output, isWritten, product, at::zeros({}, product.options()));
+  output.masked_fill_(
+      ofWeights
+          ? counts.eq(0).view({-1, 1, 1})
+          : at::arange(rows.size(0), ends.options()).ge(ends[-1]).view({-1, 1}),
+      0);
   return true;
 }
 

@@ -6,6 +6,7 @@
 #include "runtime/program/Target.h"
 
 #include <ATen/ops/empty.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ScopeExit.h>
 
@@ -25,6 +26,7 @@ Gpu::Gpu(c10::Device device, const std::string &driverPath)
   };
   int major = get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
   int minor = get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  multiprocessors = get(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   chip = findChip(10 * major + minor).value_or("");
   if (chip.empty())
     fail(device, " has compute capability ", major, ".", minor,
@@ -68,7 +70,11 @@ CUstream Gpu::createStream(int priority) const {
   return stream;
 }
 
-void Gpu::lendArena(int64_t bytes,
+void Gpu::emptyCache() const {
+  c10::getDeviceAllocator(device.type())->emptyCache();
+}
+
+void Gpu::lendArena(int64_t bytes, bool mayWait,
                     const std::function<void(std::byte *)> &body) {
   auto exchange = [&](Arena next) {
     std::scoped_lock lock(mutex);
@@ -80,7 +86,10 @@ void Gpu::lendArena(int64_t bytes,
   // it only on its own stream, and so after that work.
   if (!lent.memory.defined() || lent.memory.numel() < bytes ||
       lent.stream != stream) {
+    bool isOutgrown = lent.memory.defined() && lent.memory.numel() < bytes;
     lent.memory.reset();
+    if (isOutgrown && mayWait)
+      emptyCache();
     lent = {at::empty({bytes}, at::device(device).dtype(at::kByte)), stream};
   }
   auto giveBack = c10::make_scope_exit([&] { exchange(std::move(lent)); });

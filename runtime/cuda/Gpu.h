@@ -36,6 +36,7 @@ public:
 
   /// What to compile for, such as "sm_90".
   const std::string &getChip() const { return chip; }
+  int getMultiprocessors() const { return multiprocessors; }
   /// The same in all processes that use this GPU, however they number it.
   std::string getIdentity() const;
 
@@ -46,8 +47,13 @@ public:
   CUstream createStream(int priority = 0) const;
 
   /// Lends at least `bytes` to `body`, for use on the current stream. A call
-  /// made meanwhile gets memory of its own.
-  void lendArena(int64_t bytes, const std::function<void(std::byte *)> &body);
+  /// made meanwhile gets memory of its own. An arena that it outgrows goes back
+  /// to the driver, if it `mayWait`.
+  void lendArena(int64_t bytes, bool mayWait,
+                 const std::function<void(std::byte *)> &body);
+  /// Waits for the GPU, and frees what PyTorch's allocator has cached. It would
+  /// cut small tensors from a large block, and could then never free the rest.
+  void emptyCache() const;
   int64_t getArenaBytes();
   void releaseArena();
 
@@ -63,6 +69,7 @@ private:
   CUdevice handle = 0;
   CUcontext context = nullptr;
   std::string chip;
+  int multiprocessors = 0;
   std::mutex mutex;
   /// Empty while it is lent.
   Arena arena;

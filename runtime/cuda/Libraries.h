@@ -50,7 +50,7 @@ namespace dsx {
   X(ncclCommDestroy)            /* local only after a finished Finalize */     \
   X(ncclCommAbort)              /* while no other call is under way */         \
   X(ncclAllGather)              /* counts one piece; in place at its offset */ \
-  X(ncclReduceScatter)          /* counts one piece */                         \
+  X(ncclReduceScatter)          /* counts one piece; ncclAvg for a mean */     \
   X(ncclReduce)                 /* needs an output only on the root */         \
   X(ncclAllReduce)                                                             \
   X(ncclBroadcast)                                                             \

@@ -76,8 +76,9 @@ void NcclTransport::connect() {
   if (getRank() == 0)
     store.post("id", Communicator::makeId(lane->nccl));
   awaitOnHost([&] { return (id = store.await("id")).has_value(); });
-  communicator = std::make_unique<Communicator>(lane->nccl, id.value_or(""),
-                                                getRank(), getRanks());
+  communicator = std::make_unique<Communicator>(
+      lane->nccl, id.value_or(""), getRank(), getRanks(),
+      lane->gpu->getMultiprocessors() / Lane::kMostLanes);
   awaitOnHost([&] { return !communicator->isBusy(); });
 }
 

@@ -4,6 +4,8 @@
 
 #include "runtime/cuda/DeviceAttention.h"
 
+#include "runtime/libtorch/InPlace.h"
+
 #include <ATen/ops/_flash_attention_backward.h>
 #include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/empty.h>
@@ -60,7 +62,18 @@ public:
       return;
     }
     rows = rows.unflatten(0, {byToken.size(0), byToken.size(1)});
-    adds ? byToken.add_(rows) : byToken.copy_(rows);
+    if (adds)
+      byToken.add_(rows);
+    else
+      storeResult(byToken, rows);
+  }
+
+  /// The tensor as the kernels would write it, if it is all theirs and can be.
+  std::vector<at::Tensor> offer(const at::Tensor &tensor) const {
+    at::Tensor byToken = tensor.transpose(1, 2);
+    if (!indices.empty() || !byToken.is_contiguous())
+      return {};
+    return {byToken.flatten(0, 1)};
   }
 
   std::vector<int64_t> tokens, offsets{0};
@@ -101,7 +114,7 @@ struct FlashCall {
     // The kernels read the random state only if they drop. Only a forward
     // kernel can describe its dropout mask, so a backward runs it again.
     at::Tensor state = at::empty({2}, query.options().dtype(at::kUInt64));
-    if (!attention.isBackward() || attention.dropout > 0)
+    auto callForward = [&] {
       lendGenerator(attention, seed, [&] {
         std::tie(output, lse, state, unused, debug) =
             at::_flash_attention_forward(
@@ -109,21 +122,31 @@ struct FlashCall {
                 mostQueries, mostKeys, attention.dropout, right == 0,
                 /*return_debug_mask=*/false, attention.scale, left, right);
       });
+      return std::vector{output};
+    };
+    if (!attention.isBackward())
+      output = computeInto(queries.offer(attention.output), callForward)[0];
+    else if (attention.dropout > 0)
+      callForward();
     // The kernels' is `[h, tokens]`.
     at::Tensor wholeLse = attention.lse.unsqueeze(3);
     if (!attention.isBackward()) {
       queries.write(attention.output, output);
       return queries.write(wholeLse, lse.t().unsqueeze(2));
     }
-    auto grads = at::_flash_attention_backward(
-        queries.read(attention.grad, width), query, key, value,
-        queries.read(attention.output, width),
-        queries.read(wholeLse).squeeze(2).t().contiguous(), queries.cumulative,
-        keys.cumulative, mostQueries, mostKeys, attention.dropout, right == 0,
-        state, at::empty({}, state.options()), attention.scale, left, right);
-    queries.write(attention.queryGrad, get<0>(grads));
-    keys.write(attention.keyGrad, get<1>(grads), /*adds=*/true);
-    keys.write(attention.valueGrad, get<2>(grads), /*adds=*/true);
+    at::Tensor grad = queries.read(attention.grad, width);
+    output = queries.read(attention.output, width);
+    lse = queries.read(wholeLse).squeeze(2).t().contiguous();
+    auto grads = computeInto(queries.offer(attention.queryGrad), [&] {
+      auto [ofQuery, ofKey, ofValue] = at::_flash_attention_backward(
+          grad, query, key, value, output, lse, queries.cumulative,
+          keys.cumulative, mostQueries, mostKeys, attention.dropout, right == 0,
+          state, at::empty({}, state.options()), attention.scale, left, right);
+      return std::vector{ofQuery, ofKey, ofValue};
+    });
+    queries.write(attention.queryGrad, grads[0]);
+    keys.write(attention.keyGrad, grads[1], /*adds=*/true);
+    keys.write(attention.valueGrad, grads[2], /*adds=*/true);
   }
 
   Window window;

@@ -224,9 +224,10 @@ private:
   }
 
   /// A piece may be uneven, and only the transport knows which is this rank's.
-  void checkRoom(const Transport &among, const Transfer &transfer) const {
+  static void checkRoom(const Transport &among, const Transfer &transfer,
+                        const PlannedView &output) {
     int64_t bytes = among.divide(transfer).getBytes(among.getRank());
-    int64_t room = outputs[0].view->end - outputs[0].view->begin;
+    int64_t room = output.end - output.begin;
     if (bytes != room)
       fail("the ", transfer.label, " gives ", bytes, " bytes to a tensor of ",
            room);
@@ -250,9 +251,11 @@ private:
     transfer.adds = store.has_add_when() && call.conditions[store.add_when()];
     if (!isExchange(transfer.kind)) {
       transfer.input = inputs.empty() ? nullptr : inputs[0].data;
-      transfer.output = outputs[0].data;
+      bool isSpare = outputs.size() > 1 && std::exchange(transfer.adds, false);
+      const Operand &output = outputs[isSpare ? 1 : 0];
+      transfer.output = output.data;
       if (transfer.kind == proto::Collective::REDUCE_SCATTER)
-        checkRoom(call.mesh->getAxis(axis), transfer);
+        checkRoom(call.mesh->getAxis(axis), transfer, *output.view);
       return call.mesh->start(axis, std::move(transfer));
     }
     const Transport &among = call.mesh->getAxis(axis);

@@ -2,6 +2,8 @@
 
 #include "runtime/executor/HostCounts.h"
 
+#include <algorithm>
+
 namespace dsx {
 
 void HostCounts::findSpans() {
@@ -54,11 +56,13 @@ std::vector<int64_t> HostCounts::read(int view, int instruction) {
   operands.reserve(views.size() + 1);
   for (int each : views)
     operands.push_back(locate(each));
-  operands.push_back(locate(view));
+  bool isKept = std::ranges::count(views, view) > 0;
+  if (!isKept)
+    operands.push_back(locate(view));
   std::vector<std::vector<int64_t>> numbers = backend.read(operands);
   for (size_t index = 0; index < views.size(); ++index)
     known[views[index]] = std::move(numbers[index]);
-  return std::move(numbers.back());
+  return isKept ? known[view] : std::move(numbers.back());
 }
 
 } // namespace dsx

@@ -22,6 +22,7 @@ bool Replays::lasts(const proto::Binding &binding) {
   case proto::Binding::GRADIENTS:
   case proto::Binding::DEFERRED:
   case proto::Binding::WEIGHT_COPY:
+  case proto::Binding::NARROWED:
   case proto::Binding::CARRIED:
     return !binding.measured() && !binding.offloaded();
   default:

@@ -2,6 +2,7 @@
 
 #include "runtime/libtorch/Actions.h"
 
+#include "runtime/libtorch/InPlace.h"
 #include "runtime/program/Error.h"
 
 #include <ATen/ScalarOps.h>
@@ -150,11 +151,17 @@ void call(const c10::OperatorHandle &op, const TensorTask &task,
   for (int index = 0; index < dispatch.arguments_size(); ++index)
     stack.push_back(
         converter.convert(dispatch.arguments(index), formals[index]));
-  op.callBoxed(stack);
-
-  std::vector<at::Tensor> results;
-  for (const c10::IValue &value : stack)
-    flatten(value, results);
+  auto compute = [&] {
+    op.callBoxed(stack);
+    std::vector<at::Tensor> all;
+    for (const c10::IValue &value : stack)
+      flatten(value, all);
+    return all;
+  };
+  // Any other op might keep what it allocates.
+  bool lends = dispatch.op() == "aten::_scaled_mm" && task.outputs.size() == 1;
+  std::vector<at::Tensor> results =
+      lends ? computeInto(task.getOutput(0), compute) : compute();
   for (int index : dispatch.writes())
     results.push_back(converter.inputs[index]);
   for (int index = 0; index < dispatch.picks_size(); ++index) {

@@ -5,6 +5,7 @@
 #include "runtime/program/Error.h"
 
 #include <ATen/ScalarOps.h>
+#include <ATen/ops/add.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/baddbmm.h>
 #include <ATen/ops/bmm.h>
@@ -18,6 +19,8 @@ namespace dsx {
 void runCopy(const TensorTask &task) {
   const proto::Copy &copy = task.instruction.copy();
   bool adds = copy.has_add_when() && task.conditions[copy.add_when()];
+  if (copy.only_adds() && !adds)
+    return;
   at::Tensor output = task.getOutput(0);
   if (task.inputs.empty()) {
     if (!adds)
@@ -36,7 +39,16 @@ void runCopy(const TensorTask &task) {
 
 void Matmul::compute() {
   bool batched = output.dim() == 3;
-  if (!addend.defined())
+  at::ScalarType type = output.scalar_type();
+  if (lhs.scalar_type() != type && output.is_cpu()) {
+    // Only CUDA has the kernel.
+    at::Tensor product = lhs.matmul(rhs);
+    addend.defined() ? at::add_out(output, addend, product)
+                     : output.copy_(product);
+  } else if (lhs.scalar_type() != type) {
+    addend.defined() ? at::addmm_out(output, addend, lhs, rhs, type)
+                     : at::mm_out(output, lhs, rhs, type);
+  } else if (!addend.defined())
     batched ? at::bmm_out(output, lhs, rhs) : at::mm_out(output, lhs, rhs);
   else if (addend.is_same(output))
     batched ? output.baddbmm_(lhs, rhs) : output.addmm_(lhs, rhs);
@@ -69,6 +81,7 @@ Matmul readMatmul(const TensorTask &task) {
       addend = output;
     // cuBLAS adds a vector as it writes the product, but first copies a matrix.
     else if (rank == 2 && addend.sizes() == output.sizes() &&
+             addend.scalar_type() == lhs.scalar_type() &&
              addend.stride(0) == 0 && addend.size(0) > 0)
       addend = addend[0];
   }

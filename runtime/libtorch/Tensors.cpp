@@ -2,6 +2,7 @@
 
 #include "runtime/libtorch/Tensors.h"
 
+#include "runtime/libtorch/InPlace.h"
 #include "runtime/program/Error.h"
 
 #include <ATen/ops/from_blob.h>
@@ -70,7 +71,7 @@ void TensorTask::store(size_t output, const at::Tensor &result) const {
       result.scalar_type() != place.scalar_type())
     fail("the result is ", result.scalar_type(), result.sizes(), ", but ",
          place.scalar_type(), place.sizes(), " was planned");
-  place.copy_(result);
+  storeResult(place, result);
 }
 
 at::Tensor upload(std::span<const int64_t> numbers, const at::Tensor &like) {

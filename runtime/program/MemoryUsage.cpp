@@ -85,7 +85,7 @@ private:
                       instruction.has_attention();
     bool widens =
         multiplies && program.chip().empty() &&
-        getElementBytes(function.views(instruction.outputs(0)).type()) == 2;
+        getElementBytes(function.views(instruction.inputs(0)).type()) == 2;
     int64_t bytes = widens ? addSizes(sum(instruction.inputs(), true),
                                       sum(instruction.outputs(), true))
                            : 0;
@@ -218,6 +218,9 @@ MemoryUsage countBucket(const proto::Interface &interface,
     add(Binding::WEIGHT_COPY,
         multiplySizes(bucket.elements(), getElementBytes(bucket.copy_type())),
         0);
+  else if (bucket.has_narrowed_type())
+    grow(memory.state, slice / getElementBytes(bucket.type()) *
+                           getElementBytes(bucket.narrowed_type()));
   memory.weights = memory.state;
   int64_t training = multiplySizes(slice, 1 + kOptimizerMoments);
   if (bucket.trained() && add(Binding::GRADIENTS, training, training))

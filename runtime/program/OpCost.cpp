@@ -37,6 +37,14 @@ double countTouched(const proto::View &view, std::span<const int64_t> sizes) {
 
 } // namespace
 
+double findShareSent(proto::Collective::Kind kind, int64_t ranks) {
+  if (kind == proto::Collective::SEND_NEXT ||
+      kind == proto::Collective::BROADCAST)
+    return 1;
+  auto count = static_cast<double>(ranks);
+  return (kind == proto::Collective::ALL_REDUCE ? 2 : 1) * (count - 1) / count;
+}
+
 SizedProgram::SizedProgram(const proto::Program &program,
                            std::span<const int64_t> symbols)
     : program(program), sizes(evaluateSizes(program, symbols)) {
@@ -88,6 +96,8 @@ OpCost SizedProgram::countOpCost(const proto::Function &function,
     return {.bytes = 2 * touch(instruction.outputs(0))};
   if (instruction.has_embedding_grad())
     return {.bytes = 3 * touch(instruction.inputs(0))};
+  if (instruction.launch().combines_parts() && !instruction.outputs().empty())
+    return {.bytes = touch(*instruction.outputs().rbegin())};
   OpCost cost;
   for (const auto *views : {&instruction.inputs(), &instruction.outputs()})
     for (int view : *views)

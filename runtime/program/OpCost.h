@@ -2,19 +2,13 @@
 
 #pragma once
 
+#include "runtime/program/Program.pb.h"
+
 #include <cstdint>
 #include <span>
 #include <vector>
 
 namespace dsx {
-
-namespace proto {
-class Binding;
-class Function;
-class Instruction;
-class Program;
-class View;
-} // namespace proto
 
 struct OpCost {
   enum class Kind : uint8_t { Matmul, Attention, Other };
@@ -49,5 +43,8 @@ public:
   const proto::Program &program;
   std::vector<int64_t> sizes;
 };
+
+/// The share of a collective's whole tensor that leaves a rank of a ring.
+double findShareSent(proto::Collective::Kind kind, int64_t ranks);
 
 } // namespace dsx

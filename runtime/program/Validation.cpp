@@ -119,6 +119,7 @@ private:
     checkIndex(binding.index(), kAny, "index");
     if (binding.role() == proto::Binding::WEIGHTS ||
         binding.role() == proto::Binding::WEIGHT_COPY ||
+        binding.role() == proto::Binding::NARROWED ||
         binding.role() == proto::Binding::GRADIENTS ||
         binding.role() == proto::Binding::DEFERRED)
       checkBucket(binding.index());
@@ -302,14 +303,16 @@ private:
     bool gathers = collective.kind() == proto::Collective::ALL_GATHER;
     bool counted = collective.kind() == proto::Collective::ALL_TO_ALL &&
                    instruction.inputs_size() == 3;
-    checkOperands(instruction, gathers ? 0 : 1, counted ? 3 : 1, 1, 1);
+    int outputs = collective.has_store() && !program.chip().empty() ? 2 : 1;
+    checkOperands(instruction, gathers ? 0 : 1, counted ? 3 : 1, outputs,
+                  outputs);
     if (!instruction.inputs().empty() &&
         function.views(instruction.inputs(0)).type() !=
             function.views(instruction.outputs(0)).type())
       fail("its input and output have different element types");
     bool scatters = collective.kind() == proto::Collective::REDUCE_SCATTER;
     checkAddWhen(collective.store());
-    if (collective.has_store() && !(scatters && program.chip().empty()))
+    if (collective.has_store() && !scatters)
       fail("it cannot scale or add to its output");
     if (!collective.by_rows())
       return;
@@ -338,6 +341,7 @@ private:
 void checkBucket(const proto::Bucket &bucket, const proto::Interface &owner) {
   checkType(bucket.type());
   checkType(bucket.copy_type());
+  checkType(bucket.narrowed_type());
   if (bucket.elements() < 0)
     fail("it has ", bucket.elements(), " elements");
   for (const proto::Bucket::Member &member : bucket.members())

@@ -32,8 +32,8 @@ struct Transfer {
   /// reduce-scatter or a gather without an input may have these.
   int64_t rows = 1;
   int64_t granule = 1;
-  /// Only on the host, a reduce-scatter of floats may scale its sum, and add it
-  /// to the output.
+  /// A reduce-scatter of floats may scale its sum, and add it to the output. On
+  /// a device it can only take the mean.
   double scale = 1;
   bool adds = false;
 };

@@ -59,6 +59,7 @@ def run_each(cases):
 
 
 FP8 = {"fp8_comm": True}
+BF16, CLOSE = {"reduce_dtype": "bf16"}, {"most_error": 4e-3}
 ZERO_PLUS = {"compress_weights": "int8", "compress_grads": "loco"}
 EXPERTS = {"num_experts_per_tok": 4}
 
@@ -71,6 +72,13 @@ def full(*values):
     ("ranks", "cases"),
     [
         (2, [("llama", {"tp": 2}, FP8, 0.27), ("llama", {"pp": 2}, FP8, 0.4)]),
+        (
+            2,
+            [
+                ("llama", {}, BF16, 0.51, CLOSE),
+                ("llama", {"zero": 2}, BF16, 0.7, CLOSE),
+            ],
+        ),
         full(
             2,
             [

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dsx
-from kernel_checks import assert_same_results, sweep_every_way
+from kernel_checks import assert_same_results, check_norms, sweep_every_way
 from op_cases import CASES, Function
 
 
@@ -124,3 +124,14 @@ def test_a_label_out_of_range_is_an_error():
     model = dsx.compile(Function(torch.nn.functional.cross_entropy))
     with pytest.raises(dsx.Error, match="out of bounds"):
         model(torch.randn(2, 3), torch.tensor([0, 3]))
+
+
+@settings(max_examples=12, deadline=None, derandomize=True, database=None)
+@given(width=st.integers(30, 4200), threads=st.integers(1, 3))
+def test_norms_sum_their_columns_by_rows(width, threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        check_norms("cpu", [width])
+    finally:
+        torch.set_num_threads(before)

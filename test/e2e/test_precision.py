@@ -101,7 +101,7 @@ def test_gathers_move_16_bits_and_change_nothing():
     weights, counts = zip(*launch(2, take_steps, choices)[0], strict=True)
     for other in weights[1:]:
         torch.testing.assert_close(other, weights[0], rtol=0, atol=0)
-    expected = [[1.0, 1.0], [0.75, 1.0], [1.0, 0.5], [0.75, 1.0]]
+    expected = [[1.0, 1.0], [0.75, 1.0], [1.0, 0.75], [0.75, 1.0]]
     for found, wanted in zip(counts, expected, strict=True):
         assert found == pytest.approx(wanted, abs=0.03)
 

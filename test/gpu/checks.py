@@ -37,6 +37,7 @@ LOSSY = [
     ({"zero": 3, "fp8_comm": True}, "SGD", {}),
     ({}, "OneBitLamb", {"freeze_step": 1}),
     ({"zero": 1, "compress_grads": "loco", "compress_weights": "int8"}, "Lamb", {}),
+    ({"zero": 3, "reduce_dtype": "bf16"}, "SGD", {}),
     ({}, "QAdam", {"warmup_steps": 1}),
     ({"averaging": "shift_one"}, "SGD", {}),
 ]

@@ -16,10 +16,12 @@ import torch
 
 import batch_checks
 import checks
+import dense_checks
 import eager_checks
 import expert_checks
 import timing
 from eager import get_rank
+from kernel_checks import check_norms
 from launch import launch
 
 # Seconds from the start, by which the checks and then the timings must be over.
@@ -53,6 +55,10 @@ def forbid_waiting():
     torch.cuda.set_sync_debug_mode("error")
     yield
     torch.cuda.set_sync_debug_mode("default")
+
+
+def count_cached():
+    return torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
 
 
 def find_sharing(run_on_two_ranks):
@@ -97,6 +103,8 @@ def list_checks(gpus, has_nccl):
         (1, batch_checks.check_dropout_in_documents),
         *((ranks, batch_checks.check_batches, o) for ranks, o in batch_checks.LAYOUTS),
         *((n, expert_checks.check_experts, o) for n, o in expert_checks.LAYOUTS),
+        (1, check_norms),
+        *((2, dense_checks.check_accumulation, o) for o in dense_checks.LAYOUTS),
         (2, checks.check_masked_ring),
         *((2, check) for check in eager_checks.ON_DOUBLES),
         (1, checks.check_dropout),
@@ -113,6 +121,8 @@ def list_checks(gpus, has_nccl):
         jobs += [
             (ranks, checks.check_no_waiting, options, forbid_waiting),
             (ranks, checks.check_side_stream, {"zero": 3}),
+            (1, dense_checks.check_results_in_place),
+            (1, dense_checks.check_growing_lengths, count_cached),
             (1, checks.check_host_tensors),
             (1, checks.check_default_device),
             (1, checks.check_nccl_alone),

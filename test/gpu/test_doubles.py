@@ -9,6 +9,7 @@ import ctypes
 import os
 import re
 import signal
+import subprocess
 import sys
 import time
 import types
@@ -20,13 +21,16 @@ import torch
 import batch_checks
 import batches
 import checks
+import dense_checks
 import dsx
 import eager_checks
 import expert_checks
 import models
 from decoder import Decoder, make_batch
 from dsx.native import cuda_graphs, devices, runtime
+from dsx.native.compiler import DSX_OPT
 from eager import get_rank
+from kernel_checks import check_norms
 from launch import launch, launch_script
 from report import SHARINGS, find_sharing
 
@@ -104,6 +108,8 @@ def test_ops(part):
         checks.check_fp8_matmul,
         checks.check_nccl_alone,
         checks.check_parking,
+        check_norms,
+        dense_checks.check_results_in_place,
         pytest.param(checks.check_long_attention_in_graphs, marks=pytest.mark.full),
     ],
 )
@@ -205,6 +211,23 @@ def test_a_layer_with_a_mask_costs_no_wait():
     assert shallow == deep == [3, 2]
 
 
+def count_emptyings(device, options):
+    model = checks.compile_on(device, Decoder(layers=1), **options)
+    count, counts = get_doubles().dsxCountEmptyings, []
+    for length in (6, 40, 40, 7):
+        before = count()
+        model(**checks.move(make_batch(2, length, 0), device)).backward()
+        counts.append(count() - before)
+    return counts[1:]
+
+
+def test_outgrown_blocks_go_back_to_the_driver_except_in_a_pipeline():
+    longer, same, shorter = on_doubles(1, count_emptyings, {})[0]
+    assert longer >= 2
+    assert same == shorter == 0
+    assert on_doubles(2, count_emptyings, {"pp": 2}) == [[0, 0, 0]] * 2
+
+
 def check_experts_and_waits(device, options):
     expert_checks.check_experts(device, options)
     count = get_doubles().dsxCountSynchronizations
@@ -217,6 +240,16 @@ def test_experts_cost_no_wait():
 
 def test_experts_on_other_ranks_cost_a_wait_a_layer_and_one_in_the_backward():
     assert on_doubles(2, check_experts_and_waits, {"ep": 2}) == [[2, 4]] * 2
+
+
+def test_the_report_counts_those_waits_too(tmp_path):
+    path = tmp_path / "model.mlir"
+    dsx.export(expert_checks.Routed(3), {"x": expert_checks.draw_tokens(9)}, path)
+    for flags, waits in [([], [0, 0]), (["--ep=2"], [3, 1])]:
+        command = [DSX_OPT, path, "--precision=bf16", "--target=cuda:sm_90", *flags]
+        report = subprocess.check_output([*command, "--emit=report"], text=True)
+        rows = re.findall(r"\n  (?:for|back)ward +\d+ +\S+ \w+ +(\d+)", report)
+        assert list(map(int, rows)) == waits
 
 
 @pytest.mark.parametrize("check", eager_checks.ON_DOUBLES)
@@ -296,10 +329,17 @@ def test_each_mesh_axis_has_a_communicator():
     assert "shard: nccl" in report
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("split", [{"tp": 2}, {"sp": 2}])
+def test_axes_on_streams_of_their_own(split):
+    on_doubles(4, checks.check_training, "decoder", {"zero": 3, **split})
+
+
 @pytest.mark.parametrize(
     ("check", "options"),
     [
         (checks.check_micro_batches, {"zero": 2}),
+        *((dense_checks.check_accumulation, o) for o in dense_checks.LAYOUTS),
         (checks.check_side_stream, {"zero": 3}),
         (checks.check_precision, {"zero": 1, "precision": "bf16"}),
         (checks.check_precision, {"zero": 3, "precision": "fp16"}),

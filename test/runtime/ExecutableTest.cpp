@@ -361,30 +361,34 @@ TEST_P(RanksTest, ARankThatRaisesTellsItsPeer) {
   });
 }
 
-TEST_P(RanksTest, OnlyHostsScaleAndAddAsTheyReduce) {
+TEST_P(RanksTest, AReductionScalesAndAdds) {
   ProgramBuilder builder;
   int terms = builder.bind({4}), piece = builder.bind({2});
+  int spare = builder.bind({2});
+  int adding = builder.condition(proto::Condition::REDUCING);
   int start = builder.start(proto::Collective::REDUCE_SCATTER, {terms}, piece);
   builder.wait(start);
-  proto::Copy &store = *builder.getFunction()
-                            .mutable_instructions(start)
+  proto::Function &function = builder.getFunction();
+  proto::Copy &store = *function.mutable_instructions(start)
                             ->mutable_collective()
                             ->mutable_store();
   store.set_scale(0.5);
-  store.set_add_when(builder.condition(proto::Condition::REDUCING));
+  store.set_add_when(adding);
+  if (!getDevice(GetParam()).is_cpu()) {
+    function.mutable_instructions(start)->add_outputs(spare);
+    proto::Instruction &add = *function.add_instructions();
+    add.add_inputs(spare);
+    add.add_outputs(piece);
+    add.mutable_copy()->set_add_when(adding);
+    add.mutable_copy()->set_only_adds(true);
+  }
 
   onMeshes(GetParam(), 2, [&](Mesh &mesh, int rank) {
     at::Tensor sum = at::full({2}, NAN);
-    auto reduce = [&](bool adds) {
+    for (bool adds : {false, true})
       runOn(getDevice(GetParam(), rank), builder,
-            {at::arange(4.0) * (rank + 1), sum}, {{}, {}, {adds}, 0, &mesh});
-    };
-    if (!getDevice(GetParam()).is_cpu()) {
-      EXPECT_THAT([&] { reduce(false); }, failsWith("cannot scale or add"));
-      return;
-    }
-    reduce(false);
-    reduce(true);
+            {at::arange(4.0) * (rank + 1), sum, at::full({2}, NAN)},
+            {{}, {}, {adds}, 0, &mesh});
     EXPECT_TRUE(sum.equal((at::arange(2.0) + 2 * rank) * 3));
   });
 }

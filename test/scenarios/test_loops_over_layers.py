@@ -278,6 +278,9 @@ def test_a_rehearsal_that_does_not_hold_is_dropped():
         return add_each(model, x / model.center, first)
 
     def shrink(model, x, first):
+        # So that `.data` finds the address of a temporary free.
+        temporaries = [x.detach() + number for number in range(64)]
+        del temporaries
         model.gates.data.mul_(0.9)
         return add_each(model, x * model.gates.sum(), first)
 

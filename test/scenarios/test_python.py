@@ -29,6 +29,7 @@ from eager import (
     backward_on_both,
     compile_beside_eager,
     get_rank,
+    train_on_both,
 )
 from ranked import WIDTH, check_layouts, draw, on_ranks, square_loss
 
@@ -505,3 +506,11 @@ def test_collectives_in_a_forward():
             total = oracle(torch.cat(rows)).sum(0)
             expected = oracle(rows[get_rank()]) - total / 8
             torch.testing.assert_close(model(rows[get_rank()]), expected)
+
+
+def test_a_step_runs_under_a_profiler_that_records_shapes_and_memory():
+    model, oracle = compile_beside_eager(nn.Linear(4, 4), zero=3)
+    with torch.profiler.profile(record_shapes=True, profile_memory=True):
+        train_on_both(
+            model, oracle, lambda m, r, s: m(torch.ones(2, 4) * s).square().mean()
+        )

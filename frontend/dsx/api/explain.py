@@ -22,6 +22,7 @@ from dsx.units import format_bytes, format_seconds
 _CONDITIONS = {
     "REDUCING": "unless under no_sync",
     "DEFERRING": "under no_sync",
+    "FINISHING": "in the last micro-batch",
     "STALE": "after the weights change",
 }
 
@@ -249,7 +250,14 @@ def explain(
     if profile is not None and engine.last.program is None:
         raise Error("the model has not run, so the profile cannot be of it")
     buckets = engine.parameters.buckets if engine.parameters else []
-    weights = [held for bucket in buckets for held in (bucket.weights, bucket.copy)]
+    weights = [
+        held
+        for bucket in buckets
+        for held in (
+            bucket.weights,
+            bucket.narrowed if bucket.copy is None else bucket.copy,
+        )
+    ]
     errors = engine.parameters.list_carried() if engine.parameters else []
     scale = engine.parameters.loss_scale if engine.parameters else None
     pools = engine.context.activations.values() if engine.context else []

@@ -31,6 +31,7 @@ def _list_storages(
             found += [
                 bucket.weights,
                 bucket.copy,
+                bucket.narrowed,
                 bucket.gradients.reduced,
                 bucket.gradients.deferred,
             ]

@@ -318,7 +318,7 @@ class Calls:
         """Gives stand-ins the sizes of this call in place of the recorded ones."""
         for number, shape in shapes.items():
             meta = self.log.values[number].meta.with_shape(shape)
-            torch._C._swap_tensor_impl(self.values[number], meta.make_factory().make())
+            runtime.swap_tensors(self.values[number], meta.make_factory().make())
 
     def _describe(self, number: int) -> Value:
         """A tensor from before the call."""

@@ -11,6 +11,7 @@ from dsx.capture.inference import outside_modes
 from dsx.capture.log import Kind, Source, Step, name_function
 from dsx.capture.modes import restoring_modes
 from dsx.errors import Error
+from dsx.native import runtime
 
 _NEEDS_NO_SHAPE = ("type_as", "to", "new_")
 
@@ -20,7 +21,7 @@ def become(stand_in: Tensor, real: Tensor) -> None:
     if type(real) is not Tensor:
         vars(stand_in).update(vars(real))
         stand_in.__class__, real.__class__ = type(real), Tensor
-    torch._C._swap_tensor_impl(stand_in, real)
+    runtime.swap_tensors(stand_in, real)
 
 
 class Unavailable(Tensor):

@@ -23,6 +23,8 @@ WORLD = -1
 """Stands for all ranks where a mesh axis is asked for."""
 _HOSTS = -2
 _PIPELINE = 0
+# A GPU has room for the kernels of four lanes. The fourth has the axes of buckets.
+_LANES = {"pp": "messages", "tp": "tensors", "sp": "tokens", "ep": "tokens"}
 
 
 class Ranks:
@@ -133,7 +135,7 @@ class Ranks:
         self, name: str, members: Sequence[int], is_control: bool = False
     ) -> runtime.Transport:
         options, device = self._options, devices.CPU if is_control else self.device
-        lane = "messages" if name == "pp" else ""
+        lane = _LANES.get(name, "") if name == "pp" or device != devices.CPU else ""
         connection = self._board.connect(
             members, options.transport, options.timeout, device, lane, is_control
         )

@@ -27,6 +27,8 @@ from dsx.state.sharded import get_whole, is_edited
 Tensors = dict[tuple[str, int], torch.Tensor | None]
 """Tensors by the role and the number of their binding."""
 
+_OF_WEIGHTS = ("WEIGHTS", "WEIGHT_COPY", "NARROWED")
+
 
 class _Output(NamedTuple):
     compute: Callable[[], torch.Tensor]
@@ -85,7 +87,7 @@ class Invocation:
         ):
             return True
         buckets, forward = self._parameters.buckets, graph.program.functions["forward"]
-        numbers = forward.numbers("WEIGHTS") + forward.numbers("WEIGHT_COPY")
+        numbers = (n for role in _OF_WEIGHTS for n in forward.numbers(role))
         return any(buckets[number].needs_peers for number in numbers)
 
     def sign(self, program: Program) -> int:
@@ -150,7 +152,10 @@ class Invocation:
             # A disk may be full.
             with self.context.ranks.aborting_on_error():
                 key = type(self.graph.captured.call.model), number
-                return self.context.activations[key].take(shape[0], self.device, store)
+                # A receive that is posted may need work that is yet to be queued.
+                may_wait = self.context.ranks.pipeline_count == 1
+                pool = self.context.activations[key]
+                return pool.take(shape[0], self.device, store, may_wait)
         return memory.allocate(shape, function.bindings[position].dtype, self.device)
 
     def run(
@@ -168,6 +173,8 @@ class Invocation:
                 tensors[role, number] = self._parameters.buckets[number].weights
             elif role == "WEIGHT_COPY":
                 tensors[role, number] = self._parameters.buckets[number].copy
+            elif role == "NARROWED":
+                tensors[role, number] = self._parameters.buckets[number].narrowed
             elif role == "CARRIED":
                 carried = self._parameters.take_carried(number, shape, dtype)
                 # Gradients that are dropped leave no error behind.
@@ -184,6 +191,8 @@ class Invocation:
         for kind, number in function.conditions:
             if kind == "STALE":
                 conditions.append(self._parameters.buckets[number].stale)
+            elif kind == "UNCAST":
+                conditions.append(self._parameters.buckets[number].is_uncast)
             elif kind in ("REDUCING", "DEFERRING"):
                 conditions.append(deferring == (kind == "DEFERRING"))
             else:
@@ -206,6 +215,8 @@ class Invocation:
         for kind, number in function.conditions:
             if kind == "STALE":
                 self._parameters.buckets[number].note_refresh()
+            elif kind == "UNCAST":
+                self._parameters.buckets[number].is_uncast = False
         if ledger is not None:
             ledger.note(function)
 
@@ -315,8 +326,8 @@ class Invocation:
             torch.autograd.graph.increment_version(inputs[number])
 
     def check_weights(self, functions: Sequence[Function]) -> None:
-        roles = ("WEIGHTS", "WEIGHT_COPY")
-        for number in {n for f in functions for role in roles for n in f.numbers(role)}:
+        used = {n for f in functions for role in _OF_WEIGHTS for n in f.numbers(role)}
+        for number in used:
             bucket = self._parameters.buckets[number]
             if bucket.get_version() != self._versions[number]:
                 raise Error(

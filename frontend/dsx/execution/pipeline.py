@@ -68,14 +68,21 @@ class Pipeline:
             )
 
     def _run_schedule(
-        self, part: str, batches: Sequence[MicroBatch], ledger: Ledger | None = None
+        self,
+        part: str,
+        batches: Sequence[MicroBatch],
+        ledger: Ledger | None = None,
+        are_alike: bool = False,
     ) -> None:
-        """After just the forwards, saved activations and messages stay."""
+        """After just the forwards, saved activations and messages stay. If the programs
+        of all ranks' batches `are_alike`, the last batch may start the reductions."""
         ranks, schedules = self._ranks, self._find_schedules(len(batches))
         self.last_schedules = schedules.schedules
 
         def call(number: int, name: str) -> None:
             invocation, program, tensors = batches[number]
+            if ledger is not None and are_alike and number == len(batches) - 1:
+                ledger.finish_in(program.functions[name])
             invocation.run(program.functions[name], tensors, ledger)
 
         def release(number: int, role: str, index: int) -> None:
@@ -182,8 +189,8 @@ class Pipeline:
         from its cotangent. None if other pipelines have programs that do not go with
         these, and then nothing has run."""
         own = [call.invocation for call in calls]
-        signature = hash(frozenset(each.sign(each.graph.program) for each in own))
-        if not own[0].propose(signature, "pipelines"):
+        signatures = frozenset(each.sign(each.graph.program) for each in own)
+        if not own[0].propose(hash(signatures), "pipelines"):
             return None
         trains = torch.is_grad_enabled()
         adapted: dict[int, torch.Tensor] = {}
@@ -201,7 +208,7 @@ class Pipeline:
             with start_eager_runs(invocations, inputs):
                 agree_on_forwards("dsx.forward_backward", invocations, inputs)
                 ledger = invocations[0].open_ledger(programs) if trains else None
-                self._run_schedule("all", batches, ledger)
+                self._run_schedule("all", batches, ledger, len(signatures) == 1)
                 self._spread(batches, of_backwards=False)
             for batch, given in zip(batches, inputs, strict=True):
                 batch.invocation.write_back(given, batch.tensors)

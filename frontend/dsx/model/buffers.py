@@ -39,8 +39,9 @@ def _list_holders(modules: list[nn.Module]) -> Holders:
 def _list_buffers(modules: Holders) -> Buffers:
     found: dict[int, tuple[str, Tensor]] = {}
     for number, module in modules.items():
+        own = getattr(type(module), "buffers_of_the_rank", ())
         for key, buffer in module._buffers.items():
-            if buffer is None or isinstance(buffer, LazyTensor):
+            if buffer is None or isinstance(buffer, LazyTensor) or key in own:
                 continue
             if buffer.layout == torch.strided:
                 found.setdefault(id(buffer), (f"{number}.{key}", buffer))

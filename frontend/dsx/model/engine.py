@@ -95,7 +95,7 @@ class Engine:
         self.startup = Startup(model, ranks, self.builder, offload_file)
         self.entries = Entries(model, options)
         self.buffers = BufferSync(model, ranks, self.scope, options.broadcast_buffers)
-        self.precision = Precision(model, options.precision)
+        self.precision = Precision(model, options)
         self.trained = TrainedModel(
             model, ranks, lambda: scope.is_deferring, self._note_eager_backward
         )

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from dsx.native import runtime
-from dsx.native.devices import CPU
+from dsx.native.devices import CPU, open_gpu
 from dsx.native.store import Store, is_offloaded, release_pages
 
 
@@ -117,8 +117,9 @@ class ActivationPool:
         return sum(b.numel() for b in self._blocks if not is_offloaded(b))
 
     def take(
-        self, size: int, device: torch.device, store: Store | None = None
+        self, size: int, device: torch.device, store: Store | None, may_wait: bool
     ) -> torch.Tensor:
+        """If it `may_wait` for a GPU, outgrown blocks go back to the driver."""
         # A GPU may still be reading an idle block, so only its stream may reuse it.
         stream = None if device == CPU else torch.accelerator.current_stream(device)
         if not stream == self._stream:  # noqa: SIM201 (`!=` is wrong in PyTorch 2.11)
@@ -128,7 +129,10 @@ class ActivationPool:
         if (block := next(reusable, None)) is not None:
             return block[:size]
         # The idle blocks are of no use, and go before the new one comes.
+        held = self.nbytes
         self.release_idle()
+        if self.nbytes < held and may_wait and device != CPU:
+            open_gpu(device).empty_cache()
         if store is None:
             self._blocks.append(allocate([size], torch.uint8, device))
         else:

@@ -90,9 +90,10 @@ class BucketLayout:
     trained: bool = True
     offloaded: tuple[str, ...] = ()
     declaration: str = ""
+    narrowed_dtype: torch.dtype | None = None
 
 
-_OF_BUCKETS = ("WEIGHTS", "WEIGHT_COPY", "GRADIENTS", "DEFERRED")
+_OF_BUCKETS = ("WEIGHTS", "WEIGHT_COPY", "NARROWED", "GRADIENTS", "DEFERRED")
 
 
 class Placement(NamedTuple):
@@ -206,6 +207,7 @@ class Program:
                 bucket["trained"],
                 tuple(bucket["offloaded"]),
                 bucket["declaration"],
+                DTYPES.get(bucket.get("narrowed_type")),
             )
             for bucket in interface["buckets"]
         ]

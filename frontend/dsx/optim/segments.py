@@ -68,6 +68,12 @@ class Segment:
         return int(self.own.stop - self.own.start)
 
     @property
+    def narrowed(self) -> torch.Tensor | None:
+        """Its weights in 16 bits, if the rank keeps those."""
+        whole = self.bucket.narrowed if self.bucket else None
+        return None if whole is None else whole[self.own]
+
+    @property
     def data_ranks(self) -> int:
         return self.bucket.ranks.data_count if self.bucket else 1
 

@@ -63,11 +63,11 @@ def _write_update(
     """The step as a module for dsx-opt.
 
     The inputs are, in order: the settings of each cohort; the limit on the norm, if
-    there is one; then each segment's weights, gradients and state. Segment `i` has the
-    size symbol `si`, unless it is compressed. The one output, if there is a limit, is
-    the norm; each tied segment then has a further symbol, for how much of it this rank
-    counts. A step that `skips` needs a limit, and changes nothing if the norm is not
-    finite.
+    there is one; each segment's weights, gradients and state; then the 16-bit weights
+    of those that keep them. Segment `i` has the size symbol `si`, unless it is
+    compressed. The one output, if there is a limit, is the norm; each tied segment then
+    has a further symbol, for how much of it this rank counts. A step that `skips` needs
+    a limit, and changes nothing if the norm is not finite.
     """
     b = UpdateBuilder()
     settings = {
@@ -95,9 +95,11 @@ def _write_update(
         given = [settings[segment.cohort], -scale if rule.maximize else scale, *own]
         results = b.emit(rule.op, given, [old.type for old in written], attributes)
         for new, old in zip(results, written, strict=True):
-            b.assign(
-                old, b.one("select", [finite, new, old], old.type) if skips else new
-            )
+            kept = b.one("select", [finite, new, old], old.type) if skips else new
+            b.assign(old, kept)
+            if old is own[0] and segment.narrowed is not None:
+                narrow = old.type._replace(dtype=segment.narrowed.dtype)
+                b.assign(b.input(narrow, shared=True), b.one("cast", [kept], narrow))
     return b.mlir(mesh)
 
 
@@ -180,6 +182,7 @@ class Update:
             self._places.append((segment, len(self._inputs)))
             self._inputs += [self.norm, self.norm, *get_state(segment)]
             self._symbols.append(segment.size)
+        self._inputs += [s.narrowed for s in segments if s.narrowed is not None]
         self._symbols += [
             size * segment.bucket.is_first_holder()
             for segment, size in zip(segments, self._symbols, strict=True)
@@ -217,7 +220,7 @@ class Update:
         with writing([m for bucket in self._buckets for m in bucket.aliased]):
             self._launch()
         for bucket in self._buckets:
-            bucket.touch()
+            bucket.touch(narrowed_too=True)
         torch.autograd.graph.increment_version(self._stepped)
         if not self._skips:
             return True

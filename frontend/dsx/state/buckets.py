@@ -221,7 +221,7 @@ class Member:
             self._follow_assignment()
             return
         # Also without a home: ranks must agree on what they all-gather.
-        bucket.stale = True
+        bucket.stale = bucket.is_uncast = True
         if self.home is None:
             return
         with torch.inference_mode(False), torch.no_grad():
@@ -315,6 +315,8 @@ class Bucket:
             self.copy = self._make_zeros(
                 "WEIGHT_COPY", layout.elements, layout.copy_dtype
             )
+        self.narrowed = self._make_narrowed()
+        self.is_uncast = True
         # Now, so that a disk that is too small shows before any training.
         if self.offloads_state and layout.trained:
             self.gradients.get()
@@ -350,6 +352,15 @@ class Bucket:
         first = self.shard.start if layout.resident else 0
         self.own = self.weights[first : first + self.shard.length]
         self._weight_users = memory.count_users(self.weights)
+
+    def _make_narrowed(self) -> torch.Tensor | None:
+        """The rank's slice in 16 bits, if it is kept."""
+        dtype, shard = self.layout.narrowed_dtype, self.shard
+        if dtype is None:
+            return None
+        if self.copy is not None:
+            return self.copy[shard.start : shard.start + shard.length]
+        return self._make_zeros("NARROWED", shard.length, dtype)
 
     def spare_kept_weights(self) -> None:
         """Before new values replace a whole parameter's. If the script has kept a view
@@ -405,9 +416,10 @@ class Bucket:
         """The all-gathered weights are up to date."""
         self.stale = False
 
-    def touch(self) -> None:
+    def touch(self, narrowed_too: bool = False) -> None:
         """Notes that the weights were written."""
         self.stale = True
+        self.is_uncast |= not narrowed_too
         self._writes += 1
 
     @contextlib.contextmanager
@@ -415,7 +427,7 @@ class Bucket:
         """For a write that backwards are to see, as one through `.data`."""
         writes = self._writes
         yield
-        self.stale, self._writes = True, writes
+        self.stale, self.is_uncast, self._writes = True, True, writes
 
     def get_version(self) -> int:
         """Changes when the weights do."""

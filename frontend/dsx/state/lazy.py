@@ -1,4 +1,4 @@
-"""The tensor class whose values are still in a file, or yet to be drawn.
+"""The tensor class whose values are still in a file, or yet to be drawn or widened.
 
 Before a model's first call no rank knows its pieces, and the whole may not fit.
 """
@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from dsx.errors import Error
+from dsx.native import runtime
 from dsx.state import boxes
 from dsx.state.fingerprints import take_fingerprint
 from dsx.state.holdings import writing
@@ -31,6 +32,8 @@ class Contents:
     whole: torch.Tensor | None = None
     # Of `whole` as the source gave it, if it did.
     fingerprint: int | None = None
+    # The script made it as a plain tensor, and may still move, cast or resize it.
+    may_be_replaced: bool = False
 
 
 class LazyTensor(WrapperTensor):
@@ -126,6 +129,11 @@ class LazyTensor(WrapperTensor):
             self.dtype,
             self.device,
         ):
+            if self.contents.may_be_replaced:
+                gradient, self.grad = self.grad, None
+                replace_tensor(self, torch.nn.Parameter(value.detach()))
+                self.grad = gradient
+                return
             raise Error(
                 "a model from the meta device cannot be moved, cast or resized after "
                 "dsx.compile; cast it before, and leave the moving to dsx"
@@ -175,4 +183,4 @@ def replace_tensor(tensor: torch.Tensor, new: torch.Tensor) -> None:
     attributes |= new.__dict__
     new.__class__, tensor.__class__ = type(tensor), type(new)
     new.__dict__, tensor.__dict__ = kept, attributes
-    torch._C._swap_tensor_impl(tensor, new)
+    runtime.swap_tensors(tensor, new)

@@ -78,9 +78,18 @@ class Ledger:
     def note(self, function: Function) -> None:
         """Brings the facts up to date for the function after this one."""
         for number in function.numbers("GRADIENTS"):
+            early = "FINISHING", number
+            if early in function.conditions and not self.facts.get(early):
+                continue
             held_back = self.facts["HAS_DEFERRED", number] = self._holds_back(number)
             if not held_back:
                 self.facts["HAS_GRADIENTS", number] = True
+
+    def finish_in(self, function: Function) -> None:
+        """Before the last call of `function`, which then reduces what it completes."""
+        if not self.deferring:
+            early = (each for each in function.conditions if each[0] == "FINISHING")
+            self.facts.update(dict.fromkeys(early, True))
 
     def leave_out(self, unreached: set[str]) -> None:
         self.names -= unreached

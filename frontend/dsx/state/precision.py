@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -9,10 +10,11 @@ from torch.optim.optimizer import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dsx.native.memory import find_storage
-from dsx.state import step_hooks
+from dsx.native.memory import count_users, find_storage
+from dsx.options import Options
+from dsx.state import boxes, step_hooks
 from dsx.state.aliases import find_span, overlap
-from dsx.state.lazy import LazyTensor, replace_tensor
+from dsx.state.lazy import Contents, LazyTensor, replace_tensor
 from dsx.state.step_hooks import Turn
 
 # The parameters that were in 16 bits before dsx.compile.
@@ -25,6 +27,16 @@ def _is_narrow(tensor: Any) -> bool:
 
 def _widen(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if _is_narrow(tensor) else tensor
+
+
+def _can_wait(tensor: torch.Tensor) -> bool:
+    """Whether nothing else can change its 16 bits meanwhile."""
+    return (
+        type(tensor) is torch.nn.Parameter
+        and _is_narrow(tensor)
+        and not tensor.is_sparse
+        and count_users(tensor) == 1
+    )
 
 
 def _widen_ties(tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
@@ -57,10 +69,14 @@ def _widen_state(optimizer: Optimizer) -> None:
 
 
 class Precision:
-    """With a precision, 16-bit parameters become their own fp32 masters here."""
+    """With a precision, 16-bit parameters become their own fp32 masters here. If they
+    may be sharded, a rank widens only its piece, once it knows that."""
 
-    def __init__(self, model: torch.nn.Module, precision: str | None) -> None:
-        self._mixed = precision is not None
+    def __init__(self, model: torch.nn.Module, options: Options) -> None:
+        self._mixed = options.precision is not None
+        may_shard = (
+            options.auto or options.zero or options.pp * options.tp * options.ep > 1
+        )
         narrow = [p for p in model.parameters() if _is_narrow(p)]
         if self._mixed and narrow:
             _widened.update(dict.fromkeys(narrow))
@@ -68,7 +84,12 @@ class Precision:
             tied = _widen_ties(tensors)
             for tensor in tensors:
                 gradient, tensor.grad = tensor.grad, None
-                if not isinstance(tensor, LazyTensor):
+                if may_shard and _can_wait(tensor):
+                    source = functools.partial(boxes.copy_from, tensor.data)
+                    wide = (tensor.shape, torch.float32, tensor.device)
+                    contents = Contents(source, may_be_replaced=True)
+                    replace_tensor(tensor, LazyTensor(contents, *wide))
+                elif not isinstance(tensor, LazyTensor):
                     tensor.data = _widen(tied.get(id(tensor), tensor.data))
                 elif _is_narrow(tensor):
                     wide = (tensor.shape, torch.float32, tensor.device)

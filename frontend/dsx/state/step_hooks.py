@@ -26,6 +26,7 @@ class Turn(enum.IntEnum):
     # The rest come after the step.
     NOTE_WRITES = enum.auto()
     SHOW_GRADIENTS = enum.auto()
+    BALANCE = enum.auto()
     REPORT = enum.auto()
 
 
@@ -80,7 +81,7 @@ def _before(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 def _after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if _find_closure(args, kwargs) is not None:
         _run(optimizer, Turn.COMPARE_GRADIENTS)
-    _run(optimizer, Turn.NOTE_WRITES, Turn.SHOW_GRADIENTS, Turn.REPORT)
+    _run(optimizer, Turn.NOTE_WRITES, Turn.SHOW_GRADIENTS, Turn.BALANCE, Turn.REPORT)
 
 
 @functools.cache

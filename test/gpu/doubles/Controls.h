@@ -14,6 +14,8 @@ const char *dsxTakeGpuFault();
 
 /// How often the host has waited for a GPU.
 int64_t dsxCountSynchronizations();
+/// How often PyTorch's allocator has been told to free its cache.
+int64_t dsxCountEmptyings();
 int64_t dsxCountLaunches();
 int64_t dsxCountEventWaits();
 /// Calls of libtorch's memory-efficient kernels (0), of flash (1) or of cuDNN

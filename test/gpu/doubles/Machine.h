@@ -22,6 +22,7 @@
 namespace dsx::doubles {
 
 constexpr int kDevices = 8;
+constexpr int kMultiprocessors = 132;
 
 class Stream;
 

@@ -132,6 +132,9 @@ bool areBuffersLegal(const ncclComm &comm, const Call &call) {
 
 void combine(const Call &call, std::span<const std::byte *const> terms,
              std::byte *output) {
+  if (call.op == ncclAvg)
+    return addTerms({call.type, 1.0 / static_cast<double>(terms.size())}, terms,
+                    output, call.bytes);
   if (terms.size() > 1 && call.op == ncclSum)
     return addTerms({call.type}, terms, output, call.bytes);
   for (int64_t index = 0; index < call.bytes; ++index)
@@ -201,7 +204,8 @@ ncclResult_t submit(Kind kind, const void *input, void *output, size_t count,
                     ncclComm_t comm, cudaStream_t handle) {
   std::optional<proto::ElementType> type = toElementType(datatype);
   if (!comm || !type || peer < 0 || peer >= comm->ranks ||
-      (op != ncclSum && (op != ncclMax || datatype != ncclUint8)))
+      (op != ncclSum && op != ncclAvg &&
+       (op != ncclMax || datatype != ncclUint8)))
     return ncclInvalidArgument;
   Visit visit(*comm);
   if (comm->error != ncclSuccess)
@@ -270,7 +274,7 @@ DSX_EXPORT ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int ranks,
                                                ncclUniqueId id, int rank,
                                                ncclConfig_t *config) {
   if (rank < 0 || rank >= ranks || !config || config->magic != 0xcafebeef ||
-      config->blocking != 0)
+      config->blocking != 0 || config->maxCTAs < 1 || config->maxCTAs > 64)
     return ncclInvalidArgument;
   // Without a context the real one takes device 0, and so do all other ranks.
   int device = std::max(getCurrentDevice(), 0);

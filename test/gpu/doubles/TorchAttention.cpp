@@ -6,6 +6,7 @@
 #include "test/gpu/doubles/TorchDevice.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ExpandUtils.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
@@ -108,6 +109,7 @@ struct Problem {
             lse.squeeze(-1), state};
   }
 
+  /// The gradients, on the host.
   std::array<Tensor, 4> runBackward(const Tensor &outputGrad,
                                     const Tensor &output, const Tensor &lse,
                                     const Tensor &state) const {
@@ -121,12 +123,12 @@ struct Problem {
     Tensor scoreGrad = weights * (grad.matmul(values.mT()) * factors -
                                   (grad * toHost(output)).sum(-1, true));
     auto byGroup = [&](const Tensor &tensor) {
-      return tensor.unflatten(1, {groups, -1}).sum(2).to(options);
+      return tensor.unflatten(1, {groups, -1}).sum(2);
     };
-    return {(scoreGrad.matmul(keys) * scale).to(options),
+    return {scoreGrad.matmul(keys) * scale,
             byGroup(scoreGrad.mT().matmul(queries) * scale),
             byGroup((weights * factors).mT().matmul(grad)),
-            scoreGrad.masked_fill(future, NAN).to(options)};
+            scoreGrad.masked_fill(future, NAN)};
   }
 
   Tensor packHeads(const Tensor &output) const {
@@ -141,6 +143,16 @@ struct Problem {
   Tensor queries, keys, values, scores, future;
 };
 
+/// As flash and cuDNN allocate the gradients of their operands.
+std::tuple<Tensor, Tensor, Tensor> layOutAs(at::TensorList operands,
+                                            at::TensorList grads) {
+  Emulation emulation;
+  auto store = [&](size_t index) {
+    return at::empty_like(operands[index]).copy_(grads[index]);
+  };
+  return {store(0), store(1), store(2)};
+}
+
 std::tuple<Tensor, Tensor, Tensor, Tensor, c10::SymInt, c10::SymInt, Tensor,
            Tensor, Tensor>
 runFlash(const Tensor &query, const Tensor &key, const Tensor &value,
@@ -148,7 +160,7 @@ runFlash(const Tensor &query, const Tensor &key, const Tensor &value,
   Problem problem(Flash, query, key, value, {}, causal, dropout, scale);
   auto [output, lse, state] = problem.runForward();
   state = state.view(at::kUInt64).to(query.device());
-  return {problem.packHeads(output),
+  return {at::empty_like(query).copy_(output),
           lse.to(query.device()),
           {},
           {},
@@ -169,7 +181,7 @@ runFlashBackward(const Tensor &grad, const Tensor &query, const Tensor &key,
               "the lse has the wrong shape");
   auto grads = Problem(Flash, query, key, value, {}, causal, dropout, scale)
                    .runBackward(grad, output, lse, state);
-  return {grads[0], grads[1], grads[2]};
+  return layOutAs({query, key, value}, grads);
 }
 
 using Bound = std::optional<int64_t>;
@@ -271,8 +283,9 @@ runVarlenBackward(const Tensor &grad, const Tensor &query, const Tensor &key,
     for (size_t index = 0; index < 3; ++index)
       grads.at(index).push_back(own.at(index));
   }
-  return {Sequences::join(grads[0]), Sequences::join(grads[1]),
-          Sequences::join(grads[2])};
+  return layOutAs({query, key, value},
+                  {Sequences::join(grads[0]), Sequences::join(grads[1]),
+                   Sequences::join(grads[2])});
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor>
@@ -297,10 +310,11 @@ runEfficientBackward(const Tensor &grad, const Tensor &query, const Tensor &key,
   TORCH_CHECK(lse.size(2) % 32 == 0, "LSE is not correctly aligned");
   TORCH_CHECK(output.transpose(1, 2).is_contiguous(),
               "the output's heads must lie side by side");
-  auto grads =
-      Problem(Efficient, query, key, value, bias, causal, dropout, scale)
-          .runBackward(grad, output, lse, state);
-  return {grads[0], grads[1], grads[2], wanted[3] ? grads[3] : Tensor()};
+  Problem problem(Efficient, query, key, value, bias, causal, dropout, scale);
+  auto grads = problem.runBackward(grad, output, lse, state);
+  return {problem.packHeads(grads[0]), problem.packHeads(grads[1]),
+          problem.packHeads(grads[2]),
+          wanted[3] ? grads[3].to(problem.options) : Tensor()};
 }
 
 int64_t choose(const Tensor &, const Tensor &, const Tensor &,
@@ -333,12 +347,13 @@ runCudnnBackward(const Tensor &grad, const Tensor &query, const Tensor &key,
                  const Tensor &, int64_t, int64_t, double, bool causal,
                  Scale scale) {
   TORCH_CHECK(lse.dim() == 4, "the lse has the wrong shape");
-  TORCH_CHECK(output.strides() == at::empty_like(query).strides() &&
+  TORCH_CHECK(output.strides() == at::IntArrayRef(at::infer_dense_strides(
+                                      query.sizes(), query.strides())) &&
                   grad.strides() == output.strides(),
               "the output and its gradient must lie as the queries do");
   auto grads = Problem(Cudnn, query, key, value, {}, causal, 0, scale)
                    .runBackward(grad, output, lse.squeeze(3), {});
-  return {grads[0], grads[1], grads[2]};
+  return layOutAs({query, key, value}, grads);
 }
 
 } // namespace

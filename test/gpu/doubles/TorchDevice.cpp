@@ -7,6 +7,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/alloc_cpu.h>
 
@@ -95,7 +96,23 @@ public:
   }
 };
 
-struct DeviceAllocator final : c10::Allocator {
+std::atomic<int64_t> emptyings;
+
+struct DeviceAllocator final : c10::DeviceAllocator {
+  bool initialized() override { return true; }
+  /// cudaFree waits for all streams.
+  void emptyCache(c10::MempoolId_t) override {
+    ++emptyings;
+    synchronizeDevice(currentDevice);
+  }
+  void recordStream(const c10::DataPtr &, c10::Stream) override {}
+  c10::CachingDeviceAllocator::DeviceStats
+  getDeviceStats(c10::DeviceIndex) override {
+    return {};
+  }
+  void resetAccumulatedStats(c10::DeviceIndex) override {}
+  void resetPeakStats(c10::DeviceIndex) override {}
+
   c10::DataPtr allocate(size_t bytes) override {
     c10::Device device(kDeviceType, currentDevice);
     auto *data = std::bit_cast<void *>(doubles::allocate(
@@ -161,6 +178,8 @@ bool isPinned(const at::Tensor &tensor) {
 }
 
 } // namespace dsx::doubles
+
+int64_t dsxCountEmptyings() { return dsx::doubles::emptyings; }
 
 void dsxUseStream(int device, int number) {
   dsx::doubles::currentStreams.at(device) = number;

@@ -161,6 +161,27 @@ at::Tensor multiplyGroups(const at::Tensor &lhs, const at::Tensor &rhs,
   return result.to(lhs.device());
 }
 
+/// As cuBLAS, which adds in f32.
+at::Tensor &addWideProduct(const at::Tensor &addend, const at::Tensor &lhs,
+                           const at::Tensor &rhs, at::ScalarType type,
+                           const at::Scalar &beta, const at::Scalar &alpha,
+                           at::Tensor &output) {
+  TORCH_CHECK(lhs.dim() == 2 && rhs.dim() == 2 && lhs.element_size() == 2 &&
+                  lhs.scalar_type() == rhs.scalar_type() &&
+                  type == at::kFloat && output.scalar_type() == type &&
+                  addend.scalar_type() == type &&
+                  output.sizes() == at::IntArrayRef({lhs.size(0), rhs.size(1)}),
+              "a matmul cannot give this type or shape");
+  Emulation emulation;
+  return output.copy_(
+      addend.cpu().addmm(lhs.cpu().to(type), rhs.cpu().to(type), beta, alpha));
+}
+
+at::Tensor &multiplyWide(const at::Tensor &lhs, const at::Tensor &rhs,
+                         at::ScalarType type, at::Tensor &output) {
+  return addWideProduct(output, lhs, rhs, type, 0, 1, output);
+}
+
 /// Casts the operands to autocast's type, or to f32.
 template <bool Narrows>
 void autocast(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
@@ -193,6 +214,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("unfold", at::native::unfold);
   library.impl("view_as_real", at::native::view_as_real);
   library.impl("view_as_complex", at::native::view_as_complex);
+  library.impl("mm.dtype_out", multiplyWide);
+  library.impl("addmm.dtype_out", addWideProduct);
   library.impl("_grouped_mm", multiplyGroups);
   // So that Module.to() keeps parameters tied, as it does for CUDA.
   library.impl("_has_compatible_shallow_copy_type",

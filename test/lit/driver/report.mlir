@@ -6,7 +6,8 @@
 // CHECK-NEXT: forward {{[1-9]}} {{.*}} 0 1 64 B
 // CHECK-NEXT: backward {{[1-9]}} {{.*}} 0 1 128 B
 // CHECK:      forward, compute stream:
-// CHECK-NEXT: #0 kernel_{{.*}}<<<1, 256>>>
+// CHECK-NEXT: #0 copy if uncast
+// CHECK:      kernel_{{.*}}<<<1, 256>>>
 // CHECK:      wait #1
 // CHECK:      matmul
 // CHECK:      forward, communication stream:

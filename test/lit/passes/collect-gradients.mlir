@@ -3,13 +3,16 @@
 // RUN: %{cut} --dsx-data-parallel --dsx-zero %{collect} | FileCheck %s
 // RUN: %{cut} %{collect} | FileCheck %s --check-prefix=ALONE
 
-// A micro-batch adds to the running sum within its product, and reduces nothing.
+// A micro-batch adds to the running sum within its product, and the last then
+// reduces what no other stage shares.
 // CHECK:      dsx.func @backward0
 // CHECK:        %[[SUM:.*]] = dsx.accumulated @own {bucket = @[[OWN:bucket.]]}
 // CHECK-NEXT:   %[[MORE:.*]] = dsx.matmul %{{.*}}, %{{.*}}, %[[SUM]]
 // CHECK-NEXT:   dsx.accumulate_local @own %[[MORE]]
+// CHECK-NEXT:   dsx.deferred @[[OWN]]
+// CHECK:        dsx.accumulate @[[OWN]]
+// CHECK:        dsx.accumulate_local @tied
 // CHECK-NOT:    dsx.reduce_scatter
-// CHECK-NOT:    dsx.accumulate @
 
 // The stages that share a weight add up only their slices of it.
 // CHECK:      dsx.func @reduce0

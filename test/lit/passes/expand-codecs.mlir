@@ -51,6 +51,6 @@ dsx.func @forward1 {
 dsx.pipeline {schedule = "1f1b", ranks = array<i64: 0, 1>, starts = ["a", "b"]}
 dsx.func @forward0 {
   %x = dsx.input {index = 0} : f32[s0, 64]
-  // expected-error @+1 {{cannot be compressed as "zip"; the codecs are e4m3}}
+  // expected-error @+1 {{cannot be compressed as "zip"; the codecs are bf16}}
   dsx.send %x {codec = "zip", index = 0} : f32[s0, 64]
 }

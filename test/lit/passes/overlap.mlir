@@ -1,4 +1,12 @@
 // RUN: dsx-opt --dsx-data-parallel --dsx-zero --dsx-overlap --dsx-verify %s | FileCheck %s
+// RUN: dsx-opt --dsx-data-parallel --dsx-zero --dsx-overlap=depth=2 --dsx-verify %s | FileCheck %s --check-prefix=DEEP
+
+// DEEP:      dsx.all_gather %a
+// DEEP-NOT:  dsx.wait
+// DEEP:      dsx.all_gather %b
+// DEEP:      dsx.reduce_scatter
+// DEEP-NOT:  dsx.wait
+// DEEP:      dsx.reduce_scatter
 
 dsx.parameter @v : f32[32]
 dsx.parameter @w : f32[32]

@@ -31,9 +31,10 @@ module attributes {dsx.format = 1} {
     // FP16:       %[[SCALE:.*]] = dsx.loss_scale
     // FP16:       %[[INVERSE:.*]] = dsx.div %{{.*}}, %[[SCALE]]
     // FP16-NEXT:  dsx.mul %cotangent, %[[SCALE]]
-    // CHECK:      %[[DW:.*]] = dsx.matmul %{{.*}}, %[[X]] : [[N]][8, 8]
-    // CHECK-NEXT: %[[GRAD:.*]] = dsx.cast %[[DW]]
-    // BF16-NEXT:  dsx.gradient @w %[[GRAD]] : f32[8, 8]
+    // BF16:       %[[DW:.*]] = dsx.matmul %{{.*}}, %[[X]] : (bf16[8, 8], bf16[8, 8]) -> f32[8, 8]
+    // BF16-NEXT:  dsx.gradient @w %[[DW]] : f32[8, 8]
+    // FP16:       %[[DW:.*]] = dsx.matmul %{{.*}}, %[[X]] : f16[8, 8]
+    // FP16-NEXT:  %[[GRAD:.*]] = dsx.cast %[[DW]]
     // FP16-NEXT:  %[[UNSCALED:.*]] = dsx.mul %[[GRAD]], %[[INVERSE]]
     // FP16-NEXT:  dsx.gradient @w %[[UNSCALED]] : f32[8, 8]
     %dy = dsx.cotangent {index = 0} : f32[8, 8]

@@ -206,7 +206,7 @@ KEYS: Block = {
     "aio": _STAGING,
     "compile": Unneeded("dsx always compiles"),
     "hybrid_engine": Unneeded("the model generates as it is"),
-    "communication_data_type": _IN_FP32,
+    "communication_data_type": choice("fp32", "bf16", "fp16", bfp16="bf16"),
     "seq_parallel_communication_data_type": _IN_FP32,
     "fp32_allreduce": Unneeded(_IN_FP32.reason, True),
     "prescale_gradients": Unneeded(_IN_FP32.reason, False),

@@ -68,6 +68,12 @@ def _choose_sharding(checked: Checked) -> dict[str, Any]:
         options["compress_grads"] = "loco" if has_loco else "int4"
     elif has_loco:
         checked.leave_out(_ZERO + "zeropp_loco_param", "gradients are not quantized")
+    sent = checked.values.get("communication_data_type", "fp32")
+    if sent == "bf16" and "compress_grads" not in options:
+        options["reduce_dtype"] = sent
+    elif sent != "fp32":
+        why = "gradients are quantized" if sent == "bf16" else "dsx sends bf16 or fp32"
+        checked.leave_out("communication_data_type", why)
     return options
 
 

@@ -40,6 +40,13 @@ class _Undo(DispatchMode):
         self.steps: list[Callable[[], Any]] = []
         self.made: set[int] = set()
 
+    def _is_from_before(self, tensor: Tensor) -> bool:
+        # The `.data` of a sharded tensor has a storage of its own, which may have the
+        # address of one that was made and is gone.
+        holding = getattr(tensor, "holding", None)
+        is_state = holding is not None and holding.is_state
+        return is_state or find_storage(tensor) not in self.made
+
     def keep(self, tensor: Tensor) -> None:
         # A forward's edit of a sharded tensor leaves its pieces alone.
         if (holding := getattr(tensor, "holding", None)) is not None:
@@ -73,7 +80,7 @@ class _Undo(DispatchMode):
                 self.steps.append(functools.partial(value.set_state, value.get_state()))
             elif argument.alias_info is not None and argument.alias_info.is_write:
                 for tensor in _list_tensors(value):
-                    if find_storage(tensor) not in self.made:
+                    if self._is_from_before(tensor):
                         self.written.add(find_storage(tensor))
                         self.keep(tensor)
         result = func(*args, **kwargs)
