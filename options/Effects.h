@@ -37,10 +37,10 @@ inline bool plansMemory(const proto::Options &options) {
   return options.has_memory_budget() || options.recompute() == "full";
 }
 
-/// Whether all ranks need one memory plan, since it repeats the messages of
-/// experts, and moves all-gathers among them.
+/// Whether all ranks need one memory plan, since it moves all-gathers among the
+/// messages of experts, and may repeat those.
 inline bool sharesMemoryPlan(const proto::Options &options) {
-  return plansMemory(options) && options.ep() > 1;
+  return plansMemory(options) && options.ep() > 1 && options.zero() == 3;
 }
 
 /// Whether all ranks need the same size hints, since those sway what they send.

@@ -286,6 +286,8 @@ def SplitPhases : Dsx_Pass<"dsx-split-phases"> {
     Option<"level", "level", "int64_t", "0", "How readily to recompute">,
     Option<"checkpoints", "checkpoints", "bool", "true",
            "Honour the model's own checkpointing">,
+    Option<"resends", "resends", "bool", "false",
+           "All ranks have this level, so from 255 on tokens may go to their experts again">,
     Rates, Hints];
 }
 
@@ -404,7 +406,8 @@ def CollectGradients : Dsx_Pass<"dsx-collect-gradients"> {
   let description = [{
     Each micro-batch adds to the rank's running sum in place. Each rank's
     `@reduce` then sums over the data ranks, and over the stages that share the
-    bucket. Where there are neither, the running sum is the gradient itself.
+    bucket. Where there are neither, the running sum is the gradient itself. The
+    first stage can also reduce its own buckets within its last backward.
 
     ```mlir
     %g = dsx.matmul %a, %b            %s = dsx.accumulated @w {bucket = @bucket0}

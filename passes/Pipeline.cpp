@@ -146,6 +146,8 @@ std::vector<Phase> getPhases(const proto::Options &options,
       createSplitPhases(
           {.level = plan.level,
            .checkpoints = options.recompute() != "none",
+           .resends =
+               sharesMemoryPlan(options) || options.recompute() == "full",
            .rates = formatRates(options.rates(),
                                 int64_t{options.sp()} * options.tp()),
            .hints = sizes}),

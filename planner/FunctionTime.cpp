@@ -82,16 +82,21 @@ private:
     const proto::Interface &interface = sized.program.interface();
     const proto::Collective &collective = instruction.collective();
     CommGroup group = cluster.findCommGroup(interface, collective.axis());
+    // Another stream gains only where it has another link too.
+    const std::string &axis = interface.mesh(collective.axis()).name();
+    bool hasOwnStream =
+        cluster.streams > 1 ||
+        (cluster.isGpu() && (axis == "tp" || axis == "sp" || axis == "ep"));
     double &linkClock =
-        linkClocks[cluster.streams > 1 && group.inHost < group.ranks];
+        linkClocks[hasOwnStream && group.inHost == group.ranks &&
+                   cluster.ranks > cluster.hostRanks];
     CommCost comm = cluster.time(
         collective.kind(), group,
         static_cast<double>(sized.countCollectiveBytes(function, instruction)));
     double begin = std::max(linkClock, clock);
     ends[index] = linkClock = begin + comm.seconds;
     result.transfers.push_back({index, begin, linkClock});
-    result.spent.traffic[interface.mesh(collective.axis()).name()] +=
-        comm.bytesSent;
+    result.spent.traffic[axis] += comm.bytesSent;
     spend(result.spent.sharing, comm.taken);
   }
 

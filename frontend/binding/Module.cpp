@@ -201,6 +201,10 @@ void bindTransports(py::module_ &module) {
       .def_property_readonly("broken", &Transport::isBroken);
 
   module.def("list_tree_neighbours", listTreeNeighbours);
+  module.attr("MOST_MESHED") = kMostMeshed;
+  module.def("find_store_interval", [](double timeout) {
+    return findStoreInterval(Seconds(timeout)).count();
+  });
 
   py::class_<Handshake>(module, "Handshake")
       .def_readonly("model", &Handshake::model)

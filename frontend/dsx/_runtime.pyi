@@ -48,6 +48,9 @@ class SharedSegment:
     @property
     def address(self) -> str: ...
 
+MOST_MESHED: int
+
+def find_store_interval(timeout: float, /) -> float: ...
 def list_tree_neighbours(rank: int, ranks: int, /) -> list[int]: ...
 
 class Transport:

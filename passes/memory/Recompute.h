@@ -15,6 +15,7 @@ struct RecomputeOptions {
   bool checkpoints = false;
   std::string rates = {};
   llvm::SmallVector<int64_t> hints;
+  bool resends = false;
 };
 
 /// The bytes that must go unsaved for an op to be worth running again. An op

@@ -244,7 +244,8 @@ Prices priceRecomputation(FuncOp step, const DenseSet<Operation *> &later,
     // Ranks with different graphs must send the same, so it has no price.
     else if (isCheap(op) || (asked && isRepeatable(op)) ||
              (isa<MigrateOp>(op) &&
-              (asked || options.level >= RecomputeOptions::free)))
+              (asked ||
+               (options.resends && options.level >= RecomputeOptions::free))))
       prices.try_emplace(op, 0);
     else if (eager && isRepeatable(op) && op->getNumResults() > 0)
       costly.push_back(op);

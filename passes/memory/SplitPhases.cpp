@@ -29,7 +29,8 @@ struct SplitPhasesPass : impl::SplitPhasesBase<SplitPhasesPass> {
   using Base::Base;
 
   void runOnOperation() override {
-    RecomputeOptions options{level, checkpoints, rates, llvm::to_vector(hints)};
+    RecomputeOptions options{level, checkpoints, rates, llvm::to_vector(hints),
+                             resends};
     for (FuncOp step : llvm::to_vector(getOperation().getOps<FuncOp>())) {
       if (step.getKind() != "step")
         continue;

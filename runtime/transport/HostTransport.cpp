@@ -11,8 +11,7 @@ using namespace std::chrono_literals;
 
 namespace dsx {
 
-/// Between a waiting rank's requests to the store, which all ranks share.
-static Seconds findInterval(Seconds timeout) {
+Seconds findStoreInterval(Seconds timeout) {
   return std::min<Seconds>(timeout / 4, 10s);
 }
 
@@ -124,7 +123,7 @@ void HostTransport::checkDeadline() {
   if (log.announce && waited >= nextEntry) {
     // Long enough for clocks that differ, and over before a later wait's end.
     log.announce(late, 0.75 * patience.count());
-    nextEntry = waited + findInterval(patience);
+    nextEntry = waited + findStoreInterval(patience);
   }
   // After a long wait for one peer, the next may not have had its turn.
   if (std::exchange(lastAwaited, late) != late || waited < nextVerdict)
@@ -132,10 +131,10 @@ void HostTransport::checkDeadline() {
   if (log.trace)
     late = log.trace(late);
   if (getGroup().isExcused && getGroup().isExcused(getMember(late)))
-    nextVerdict = waited + findInterval(patience);
+    nextVerdict = waited + findStoreInterval(patience);
   // It may have just come, and be yet to note that it waits for another.
   else if (log.trace && std::exchange(suspect, late) != late)
-    nextVerdict = waited + 1.5 * findInterval(patience);
+    nextVerdict = waited + 1.5 * findStoreInterval(patience);
   else
     breakLink(describeLateness(late, patience));
 }
@@ -143,7 +142,7 @@ void HostTransport::checkDeadline() {
 void HostTransport::wait(Ticket ticket, Seconds timeout) {
   waitingSince = std::chrono::steady_clock::now();
   patience = nextVerdict = timeout;
-  nextEntry = findInterval(timeout);
+  nextEntry = findStoreInterval(timeout);
   suspect = -1;
   std::unique_lock lock(mutex);
   auto isOver = [&] {

@@ -14,6 +14,9 @@
 
 namespace dsx {
 
+/// Between a waiting rank's requests to the store, which all ranks share.
+Seconds findStoreInterval(Seconds timeout);
+
 /// For a link on which the peer that a rank waits for may itself be waiting.
 struct WaitLog {
   /// Says whom this rank has been waiting for, to hold for so many seconds.

@@ -11,9 +11,6 @@
 namespace dsx {
 namespace {
 
-/// With more ranks, adding up digests is cheaper than gathering handshakes.
-constexpr int kMostGathered = 8;
-
 /// Whether all ranks have the same bytes in `own`. Numbers are all equal just
 /// if the mean of their squares is the square of their mean, so every rank
 /// comes to the same verdict from a few sums.
@@ -140,7 +137,7 @@ std::vector<Handshake> Mesh::shakeHands(Transport *among, Handshake::Kind kind,
     return {own};
   Poll poll = [&](int64_t answer) { return gather(*among, answer, "a poll"); };
   while (true) {
-    if (among->getRanks() > kMostGathered &&
+    if (among->getRanks() > kMostMeshed &&
         guard([&] { return isUnanimous(*among, own, timeout); }))
       return {own};
     std::vector<Handshake> all = gather(*among, own, activity);

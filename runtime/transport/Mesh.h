@@ -13,6 +13,10 @@
 
 namespace dsx {
 
+/// With more ranks, headers go by a tree, and adding up their digests is
+/// cheaper than gathering them.
+inline constexpr int kMostMeshed = 8;
+
 /// Folds what all ranks must agree on about `transfer` into a hash.
 uint64_t hashTransfer(const Transfer &transfer, int axis, uint64_t before);
 

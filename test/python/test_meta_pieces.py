@@ -2,6 +2,7 @@
 
 import copy
 import random
+import types
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import dsx
 from dsx.state import boxes
+from dsx.state.lazy import Contents, LazyTensor
 from dsx.state.meta import files
 from dsx.state.meta.initializers import Initializers
 from launch import launch
@@ -228,3 +230,20 @@ def test_no_rank_draws_or_reads_much_more_than_its_share(tmp_path, ranks):
     layouts = [{"zero": 3}, {"zero": 3, "ep": ranks}, {"tp": ranks}]
     for shares in launch(ranks, measure_start, tmp_path, layouts[:ranks]):
         assert all(0.8 < share <= 1.2 for share in shares), shares
+
+
+def test_a_conversion_that_computes_is_made_whole_and_then_cut():
+    class Doubling:
+        def add_tensor(self, name, key, pattern, tensor):
+            self.tensor = tensor
+
+        def convert(self, name, model, config):
+            return {name: 2 * self.tensor}
+
+    stored, found = torch.arange(12.0).view(3, 4), torch.empty(2, 2)
+    contents = Contents(lambda own: boxes.copy_from(stored, own))
+    conversion = files._Conversion(Doubling(), "w", types.SimpleNamespace(config=None))
+    lazy = LazyTensor(contents, stored.shape, stored.dtype, stored.device)
+    conversion.inputs.append(("w", "w", lazy))
+    conversion.list_results()["w"].contents.source([boxes.Box((1, 2), found)])
+    assert found.equal(2 * stored[1:, 2:])

@@ -24,7 +24,7 @@ from dsx.distributed.store import ask
 from dsx.errors import Error
 from dsx.native import devices, runtime
 
-MOST_MESHED = 8
+MOST_MESHED = runtime.MOST_MESHED
 """Beyond so many ranks, only those that exchange tensors over Gloo are all connected
 to each other."""
 

@@ -14,11 +14,7 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from dsx.distributed import restarts
 from dsx.distributed.hashing import digest
 from dsx.distributed.store import append, ask, connecting, refuse_absent, wait_for
-from dsx.native import watchdog
-
-
-def _find_interval(timeout: float) -> float:
-    return min(timeout / 4, 10)
+from dsx.native import runtime, watchdog
 
 
 def _read_values(room: Store) -> dict[int, Any]:
@@ -71,7 +67,9 @@ class Rendezvous:
                 absent = next((rank for rank in members if rank not in present), None)
                 if absent is not None and not self.is_excused(absent):
                     raise refuse_absent(absent, timeout)
-                is_over = wait(timeout if absent is None else _find_interval(timeout))
+                is_over = wait(
+                    timeout if absent is None else runtime.find_store_interval(timeout)
+                )
                 if absent is None and not is_over:
                     raise refuse_absent(list(present)[-1], timeout)
             return json.loads(ask(lambda: room.get("outcome"), timeout))
@@ -79,7 +77,7 @@ class Rendezvous:
     def excused(self, timeout: float) -> contextlib.AbstractContextManager[None]:
         """Peers do not time out on this rank until `timeout` after the block, or
         after the process was stopped in it."""
-        interval, key = _find_interval(timeout), f"excused/{self.rank}"
+        interval, key = runtime.find_store_interval(timeout), f"excused/{self.rank}"
         return watchdog.heartbeat(
             lambda: _post(self._store, key, True, interval + timeout), interval
         )

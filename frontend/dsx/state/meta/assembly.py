@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from dsx.native.devices import CPU
 from dsx.state.boxes import Box, narrow
 from dsx.state.lazy import Source
+from dsx.state.meta.formula import make_blank
 from dsx.state.sharded import WrapperTensor
 
 aten = torch.ops.aten
@@ -40,16 +41,12 @@ class Assembly(WrapperTensor):
         tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
         if op not in _RULES or not all(isinstance(x, cls) for x in tensors):
             raise NotImplementedError(op)
-        metas = tree_map_only(cls, _make_meta, args)
+        metas = tree_map_only(cls, make_blank, args)
         results = op(*metas, **(kwargs or {}))
         likes = tree_leaves(results)
         sources = _RULES[op](likes, *args, **(kwargs or {}))
         made = [cls(*pair) for pair in zip(sources, likes, strict=True)]
         return made[0] if isinstance(results, Tensor) else made
-
-
-def _make_meta(like: Tensor) -> Tensor:
-    return torch.empty(like.shape, dtype=like.dtype, device="meta")
 
 
 def _shift(source: Source, dim: int, by: int) -> Source:

@@ -18,6 +18,7 @@ from dsx.native.devices import CPU
 from dsx.state import boxes
 from dsx.state.lazy import Contents, LazyTensor, Source
 from dsx.state.meta.assembly import Assembly
+from dsx.state.meta.formula import make_blank
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -137,7 +138,7 @@ class _Conversion:
         return {}
 
     def list_results(self) -> dict[str, LazyTensor]:
-        blanks = self._run(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"))
+        blanks = self._run(make_blank)
         sources: dict[str, Source] = {
             name: functools.partial(self._fill, name) for name in blanks
         }

@@ -267,6 +267,10 @@ def run_on(start: Tensor, code: Callable[[Tensor], Tensor]) -> Tensor:
     return code(start.take_memory())
 
 
+def make_blank(like: Tensor) -> Tensor:
+    return torch.empty(like.shape, dtype=like.dtype, device="meta")
+
+
 def _make_meta(like: Tensor) -> Tensor:
     count = math.prod(like.cell.shape) if isinstance(like, Formula) else 0
     if not count:

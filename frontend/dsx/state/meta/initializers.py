@@ -22,7 +22,7 @@ from dsx.errors import Error
 from dsx.native.devices import CPU
 from dsx.state import boxes
 from dsx.state.meta import recorder
-from dsx.state.meta.formula import Formula, NeedsMemory, run_on
+from dsx.state.meta.formula import Formula, NeedsMemory, make_blank, run_on
 from dsx.state.meta.history import Replay, Step, View
 from dsx.state.parameters import copy_from_first_rank, list_tensors
 
@@ -212,7 +212,7 @@ class Initializers:
 
 
 def _make_meta(tensor: torch.Tensor) -> torch.Tensor:
-    blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    blank = make_blank(tensor)
     if isinstance(tensor, torch.nn.Parameter):
         return torch.nn.Parameter(blank, tensor.requires_grad)
     return blank

@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from dsx.capture.modes import DispatchMode
 from dsx.native.devices import CPU
-from dsx.state.meta.formula import Formula, list_written
+from dsx.state.meta.formula import Formula, list_written, make_blank
 from dsx.state.meta.history import History, Step, View, find_history
 
 aten = torch.ops.aten
@@ -72,7 +72,7 @@ def _freeze(value: Any) -> Any:
             value.numel() * value.itemsize <= _MOST_OPERAND_BYTES
         ):
             return value.detach().to(CPU, copy=True)
-        return View.take(torch.empty(value.shape, dtype=value.dtype, device="meta"))
+        return View.take(make_blank(value))
     if isinstance(value, torch.device):
         return CPU
     return None if isinstance(value, torch.Generator) else value
