@@ -24,6 +24,15 @@ constexpr size_t window = 3;
 
 bool isStart(Operation *op) { return op->hasAttr("activation"); }
 
+bool carriesTokens(Operation *start) { return start->getNumOperands() > 1; }
+
+/// The host waits for these, and so would for any matmul beside them.
+bool carriesCounts(Operation *start) {
+  return start->getAttr("axis") ==
+             StringAttr::get(start->getContext(), expertAxis) &&
+         isa<IntegerType>(elementOf(start->getOperand(0)));
+}
+
 /// The collective of activations that `op` waits for, or null.
 Operation *findAwaited(Operation *op) {
   auto wait = dyn_cast<WaitOp>(op);
@@ -69,6 +78,8 @@ public:
     while (!starts.empty())
       if (!approachStart() && !fill())
         inFlight.pop_front();
+    if (llvm::any_of(inFlight, carriesTokens))
+      fill();
     for (size_t index = 0; index < nodes.size(); ++index)
       emit(index);
   }
@@ -118,7 +129,8 @@ private:
     if (isHeavy(node.op))
       inFlight.clear();
     if (isStart(node.op)) {
-      inFlight.push_back(node.op);
+      if (!carriesCounts(node.op))
+        inFlight.push_back(node.op);
       llvm::erase(starts, index);
     }
     while (earliest < nodes.size() && nodes[earliest].done)
@@ -167,7 +179,11 @@ private:
 
   /// Runs any matmul that need not wait.
   bool fill() {
-    for (size_t index = earliest; index < getWindow().back(); ++index) {
+    // Shared experts may come after the last of the tokens' trips.
+    bool looksToEnd =
+        starts.size() < window && llvm::any_of(inFlight, carriesTokens);
+    size_t end = looksToEnd ? nodes.size() : getWindow().back();
+    for (size_t index = earliest; index < end; ++index) {
       if (nodes[index].done || !isHeavy(nodes[index].op))
         continue;
       if (auto cone = findReadyCone(index)) {
