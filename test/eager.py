@@ -51,7 +51,10 @@ def forward_backward_on_both(model, oracle, list_batches, weigh, loss_fn=None):
     batches = [batch for rank in range(ranks) for batch in list_batches(rank)]
     total, expected = sum(map(weigh, batches)), 0
     for batch in filter(weigh, batches):
-        output = oracle(batch[0]) if loss_fn else oracle(**batch)
+        if loss_fn:
+            output = oracle(*batch[0] if isinstance(batch[0], tuple) else batch[:1])
+        else:
+            output = oracle(**batch)
         term = loss_fn(output, batch[1]) if loss_fn else output.loss
         term = term * weigh(batch) / total
         # A router's loss counts by rows.

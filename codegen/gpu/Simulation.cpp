@@ -63,9 +63,14 @@ public:
         .Case([&](LLVM::GlobalOp) { op->erase(); })
         // A GPU faults where the host would not.
         .Case<LLVM::LoadOp, LLVM::StoreOp>([&](auto access) {
-          if (IntegerAttr alignment = access.getAlignmentAttr())
-            call("dsxCheckAlignment", nullptr,
-                 {access.getAddr(), integer(alignment.getInt())});
+          IntegerAttr alignment = access.getAlignmentAttr();
+          if (!alignment)
+            return;
+          // Pointers to shared memory are of another type.
+          Value address = LLVM::PtrToIntOp::create(
+              builder, builder.getI64Type(), access.getAddr());
+          call("dsxCheckAlignment", nullptr,
+               {address, integer(alignment.getInt())});
         });
   }
 

@@ -41,7 +41,7 @@ void bindCuda(py::module_ &module) {
       .def_property_readonly("identity", &Gpu::getIdentity)
       .def_property_readonly("arena_bytes", &Gpu::getArenaBytes)
       .def("release_arena", &Gpu::releaseArena)
-      .def("empty_cache", &Gpu::emptyCache, WithoutGil())
+      .def("return_outgrown", &Gpu::returnOutgrown, WithoutGil())
       .def("allocate_pinned", allocatePinned)
       .def("create_stream",
            [](const Gpu &gpu) {

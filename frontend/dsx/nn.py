@@ -121,6 +121,8 @@ class MoE(nn.Module):
         for weight in self.parameters(recurse=False):
             bound = weight.shape[-1] ** -0.5
             nn.init.uniform_(weight, -bound, bound)
+        if self.balancer is not None:
+            self.balancer.reset_parameters()
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The output, shaped like `x` [..., features], and a load-balancing loss.

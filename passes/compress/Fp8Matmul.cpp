@@ -42,15 +42,17 @@ struct Operand {
   Value codes, scale;
 };
 
-/// The parameter that `matrix` is all of, or null.
-Attribute findParameter(Value matrix) {
-  auto unpack = matrix.getDefiningOp<UnpackOp>();
-  return unpack ? unpack.getTargetAttr() : nullptr;
-}
-
 /// Gives tensors their scales and codes.
 class Quantizer {
 public:
+  explicit Quantizer(ModuleOp module) {
+    module.walk([&](SaveOp save) { offloads |= save.getOffloaded(); });
+    for (BucketOp bucket : module.getOps<BucketOp>())
+      if (bucket.getSplitAxis() || bucket.getSplitsAttr() ||
+          bucket.getStagesAttr())
+        sharded.insert_range(bucket.getMembers());
+  }
+
   /// Beneath any transpose, so that the matmuls of a tensor share its codes.
   Operand quantize(Builder &builder, Value matrix, bool isGradient) {
     if (auto transpose = matrix.getDefiningOp<TransposeOp>()) {
@@ -67,6 +69,15 @@ public:
   }
 
 private:
+  /// The parameter that `matrix` is all of, if that is sharded. Any other may
+  /// be written unnoticed between a forward and its backward.
+  Attribute findParameter(Value matrix) const {
+    auto unpack = matrix.getDefiningOp<UnpackOp>();
+    return unpack && sharded.contains(unpack.getTargetAttr())
+               ? unpack.getTargetAttr()
+               : nullptr;
+  }
+
   /// The greatest of each row is found where the rows are computed.
   static Value findRowMaxima(Value matrix) {
     Value rows = matrix;
@@ -97,7 +108,8 @@ private:
                   llvm::to_vector(llvm::seq(typeOf(maxima).getRank())),
                   largest),
         {1, 1});
-    if (key.second && function.getKind() == "forward" && !saves.contains(key))
+    if (key.second && !offloads && function.getKind() == "forward" &&
+        !saves.contains(key))
       saves.try_emplace(
           key, SaveOp::create(builder, scale, firstSlot + saves.size()));
     return scale;
@@ -106,6 +118,9 @@ private:
   /// Far beyond those that a stage's functions have.
   static constexpr uint64_t firstSlot = 900000;
 
+  /// Then a stage's activation buffer is on the host, and can hold no scale.
+  bool offloads = false;
+  DenseSet<Attribute> sharded;
   /// By stage and parameter.
   DenseMap<std::pair<int64_t, Attribute>, SaveOp> saves;
 };
@@ -200,7 +215,7 @@ struct Fp8MatmulPass : impl::Fp8MatmulBase<Fp8MatmulPass> {
       else
         unfit.push_back(op.getLoc());
     });
-    Quantizer quantizer;
+    Quantizer quantizer(getOperation());
     for (auto [op, left, right] : chosen) {
       Builder builder(op);
       Operand lhs = quantizer.quantize(builder, op.getLhs(), left);

@@ -51,6 +51,15 @@ bool canWait(Value value) {
              AttentionGradOp, EmbeddingOp, ConcatOp, AtenOp>(op);
 }
 
+/// One kernel for a running sum of fp8 matmuls would hold all of them at once.
+bool addsScaledMatmul(Operation *op) {
+  return isa<AddOp>(op) && elementOf(op->getResult(0)).isF32() &&
+         llvm::any_of(op->getOperands(), [](Value operand) {
+           auto call = operand.getDefiningOp<AtenOp>();
+           return call && call.getOp() == "aten::_scaled_mm";
+         });
+}
+
 class Grouping {
 public:
   explicit Grouping(FuncOp function) : order(*function.getBody()) {
@@ -90,7 +99,9 @@ private:
   bool merge(Group &producer, Group &consumer) {
     std::optional<Domain> domain = producer.domain.join(consumer.domain);
     if (!producer.open || !domain ||
-        producer.ops.size() + consumer.ops.size() > maxGroupOps)
+        producer.ops.size() + consumer.ops.size() > maxGroupOps ||
+        (addsScaledMatmul(producer.ops.back()) &&
+         addsScaledMatmul(consumer.ops.back())))
       return false;
     // A reduction to one number runs on one thread; keep other work out of it.
     if (!domain->reduced.empty() && domain->canStore({}) &&

@@ -241,11 +241,10 @@ Prices priceRecomputation(FuncOp step, const DenseSet<Operation *> &later,
     else if (barriers.contains(op) ||
              (eager ? gathers.usesExtra(op) : gathers.usesAny(op)))
       continue;
-    // Ranks with different graphs must send the same, so it has no price.
+    // All ranks must send the same, whatever their graphs and checkpoints.
     else if (isCheap(op) || (asked && isRepeatable(op)) ||
-             (isa<MigrateOp>(op) &&
-              (asked ||
-               (options.resends && options.level >= RecomputeOptions::free))))
+             (isa<MigrateOp>(op) && options.resends &&
+              options.level >= RecomputeOptions::free))
       prices.try_emplace(op, 0);
     else if (eager && isRepeatable(op) && op->getNumResults() > 0)
       costly.push_back(op);

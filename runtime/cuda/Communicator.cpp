@@ -11,9 +11,6 @@
 namespace dsx {
 namespace {
 
-/// NCCL refuses more.
-constexpr int kMostChannels = 64;
-
 struct Sum {
   ncclDataType_t type;
   /// How many of NCCL's elements one of ours is.
@@ -78,7 +75,7 @@ Communicator::Communicator(const Nccl &nccl, const std::string &id, int rank,
   id.copy(unique.internal, sizeof unique.internal);
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
-  config.maxCTAs = std::clamp(mostBlocks, 1, kMostChannels);
+  config.maxCTAs = std::max(mostBlocks, 1);
   nccl.check(
       nccl.ncclCommInitRankConfig(&handle, ranks, unique, rank, &config));
 }

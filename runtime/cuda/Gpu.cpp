@@ -70,8 +70,11 @@ CUstream Gpu::createStream(int priority) const {
   return stream;
 }
 
-void Gpu::emptyCache() const {
-  c10::getDeviceAllocator(device.type())->emptyCache();
+void Gpu::returnOutgrown(int64_t bytes) const {
+  // The allocator has cut smaller blocks from segments that they share.
+  constexpr int64_t leastOfOwnSegment = int64_t{10} << 20;
+  if (bytes >= leastOfOwnSegment)
+    c10::getDeviceAllocator(device.type())->emptyCache();
 }
 
 void Gpu::lendArena(int64_t bytes, bool mayWait,
@@ -86,10 +89,10 @@ void Gpu::lendArena(int64_t bytes, bool mayWait,
   // it only on its own stream, and so after that work.
   if (!lent.memory.defined() || lent.memory.numel() < bytes ||
       lent.stream != stream) {
-    bool isOutgrown = lent.memory.defined() && lent.memory.numel() < bytes;
+    int64_t held = lent.memory.defined() ? lent.memory.numel() : 0;
     lent.memory.reset();
-    if (isOutgrown && mayWait)
-      emptyCache();
+    if (held < bytes && mayWait)
+      returnOutgrown(held);
     lent = {at::empty({bytes}, at::device(device).dtype(at::kByte)), stream};
   }
   auto giveBack = c10::make_scope_exit([&] { exchange(std::move(lent)); });

@@ -51,9 +51,10 @@ public:
   /// to the driver, if it `mayWait`.
   void lendArena(int64_t bytes, bool mayWait,
                  const std::function<void(std::byte *)> &body);
-  /// Waits for the GPU, and frees what PyTorch's allocator has cached. It would
-  /// cut small tensors from a large block, and could then never free the rest.
-  void emptyCache() const;
+  /// Follows the release of `bytes`. If they are many, waits for the GPU and
+  /// frees what PyTorch's allocator has cached. It would cut small tensors from
+  /// a large block, and could then never free the rest.
+  void returnOutgrown(int64_t bytes) const;
   int64_t getArenaBytes();
   void releaseArena();
 

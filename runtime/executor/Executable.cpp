@@ -378,13 +378,19 @@ void Executable::setRank(int index) {
     loaded.plans.clear();
 }
 
-uint64_t Executable::getSignature(const std::vector<int64_t> &symbols) {
+uint64_t Executable::getSignature(const std::vector<int64_t> &symbols,
+                                  bool finishes) {
   uint64_t signature = 0;
-  for (const proto::Function &function : program.functions())
-    if (auto hash =
-            hashCollectives(function, *getPlan(function.name(), symbols),
-                            [](const proto::Instruction &) { return true; }))
+  for (const proto::Function &function : program.functions()) {
+    auto mayRun = [&](const proto::Instruction &instruction) {
+      return finishes || !instruction.has_when() ||
+             function.conditions(instruction.when()).kind() !=
+                 proto::Condition::FINISHING;
+    };
+    if (auto hash = hashCollectives(function,
+                                    *getPlan(function.name(), symbols), mayRun))
       signature += checksum(function.name(), *hash);
+  }
   return signature;
 }
 

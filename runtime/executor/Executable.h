@@ -74,7 +74,8 @@ public:
                                       const std::vector<int64_t> &symbols);
 
   /// Data ranks can run two programs side by side if this is the same for both.
-  uint64_t getSignature(const std::vector<int64_t> &symbols);
+  /// Those under FINISHING count only if it `finishes`.
+  uint64_t getSignature(const std::vector<int64_t> &symbols, bool finishes);
 
   /// If the call has collectives and fails, so does the peers' call.
   Outcome run(const std::string &name, const Call &call);

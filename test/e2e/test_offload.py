@@ -112,6 +112,7 @@ def compare_with_memory(folder, options, kind):
         pytest.param({"zero": 1, "precision": "bf16"}, "AdamW", marks=full),
         pytest.param({"zero": 3, "precision": "fp16"}, "AdamW", marks=full),
         pytest.param({"zero": 3, "fp8_comm": True}, "Lamb", marks=full),
+        pytest.param({"zero": 3, "fp8_matmul": True}, "AdamW", marks=full),
         pytest.param({"zero": 2, "compress_grads": "loco"}, "Adam", marks=full),
         pytest.param({"averaging": "decentralized"}, "AdamW", marks=full),
     ],

@@ -136,9 +136,9 @@ DSX_EXPORT uint32_t dsxShuffleXor(uint32_t value, uint32_t distance) {
 }
 
 /// Ends the thread before an access that would fault.
-DSX_EXPORT void dsxCheckAlignment(const void *address, int64_t bytes) {
+DSX_EXPORT void dsxCheckAlignment(int64_t address, int64_t bytes) {
   gpu.counts[3] += bytes == 16 ? 1 : 0;
-  if (reinterpret_cast<uintptr_t>(address) % bytes == 0)
+  if (address % bytes == 0)
     return;
   gpu.fault = "an access is not aligned";
   suspend(State::Done);

@@ -212,20 +212,23 @@ def test_a_layer_with_a_mask_costs_no_wait():
 
 
 def count_emptyings(device, options):
-    model = checks.compile_on(device, Decoder(layers=1), **options)
+    sizes = [(2, 4096), (4096, 2)] * 2
+    layers = (torch.nn.Linear(*size, bias=False) for size in sizes)
+    model = checks.compile_on(device, torch.nn.Sequential(*layers), **options)
     count, counts = get_doubles().dsxCountEmptyings, []
-    for length in (6, 40, 40, 7):
+    # A row takes 16 KiB.
+    for rows in (6, 700, 1500, 1500, 7):
         before = count()
-        model(**checks.move(make_batch(2, length, 0), device)).backward()
+        model(torch.ones(rows, 2, device=device)).sum().backward()
         counts.append(count() - before)
     return counts[1:]
 
 
 def test_outgrown_blocks_go_back_to_the_driver_except_in_a_pipeline():
-    longer, same, shorter = on_doubles(1, count_emptyings, {})[0]
+    after_small, longer, same, shorter = on_doubles(1, count_emptyings, {})[0]
     assert longer >= 2
-    assert same == shorter == 0
-    assert on_doubles(2, count_emptyings, {"pp": 2}) == [[0, 0, 0]] * 2
+    assert after_small == same == shorter == 0
+    assert on_doubles(2, count_emptyings, {"pp": 2}) == [[0, 0, 0, 0]] * 2
 
 
 def check_experts_and_waits(device, options):

@@ -12,6 +12,7 @@ import dsx
 from dsx.cli import main
 from dsx.native import runtime
 from dsx.native.compiler import DSX_OPT
+from dsx.planning.planner_client import ask
 
 ON_H100 = ["--zero3", "--precision=bf16", "--target=cuda:sm_90", "--batch-sizes=1,8192"]
 
@@ -48,6 +49,18 @@ def test_a_layer_of_llama_moves_little_in_few_launches(tmp_path):
     launches, moved, _ = (add_up(deep, "--dp=8") - add_up(shallow, "--dp=8")) / 2
     assert launches <= 20
     assert moved <= 5e9
+
+
+def plan_memory(path, **options):
+    message = {"zero": 3, "precision": "bf16", "recompute": "full", **options}
+    plan = ask(path, "8xh100", message, False, tokens=8192, micro_batch_rows=1)
+    return plan["layouts"][0]["memory"]
+
+
+@pytest.mark.full
+def test_fp8_holds_one_chunks_gradient_of_the_output_layer_at_a_time(tmp_path):
+    path = export_llama_8b(2, tmp_path)
+    assert plan_memory(path, fp8_matmul=True)["temporaries"] < 13 << 30
 
 
 @pytest.mark.full

@@ -112,3 +112,17 @@ def test_it_evens_out_the_load_and_stays_in_fp32():
 def test_a_wrong_setting_is_refused(wrong):
     with pytest.raises(dsx.Error, match="pass 'loss' or 'bias', and a positive"):
         dsx.nn.MoE(8, 8, 4, **wrong)
+
+
+def test_one_from_the_meta_device_starts_with_no_load():
+    with torch.device("meta"):
+        model = Network()
+    torch.use_deterministic_algorithms(True)  # Fills what is empty with garbage.
+    try:
+        model.to_empty(device="cpu").double().float()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    layer = model.layers[0]
+    assert not layer.balancer.load.any()
+    layer.reset_parameters()
+    torch.testing.assert_close(layer.balancer.bias, torch.zeros(4))

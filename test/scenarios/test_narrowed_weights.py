@@ -83,7 +83,9 @@ def test_no_rank_widens_more_than_its_piece():
         dsx.compile(model, precision="bf16", zero=3)
     assert sum(event.self_cpu_memory_usage for event in profile.events()) < 1 << 16
     assert {p.dtype for p in model.parameters()} == {torch.float32}
+    lazy = [p.contents for p in model.parameters()]
     model(x).sum().backward()
+    assert all(contents.fingerprint is None for contents in lazy), "one was made whole"
     with dsx.gathered(model):
         expected = oracle.bfloat16().float().state_dict()
         torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
@@ -97,3 +99,50 @@ def test_such_a_model_can_be_read_and_cast_before_its_first_call(dtype):
     expected = copy.deepcopy(model).to(dtype).state_dict()
     dsx.compile(model, precision="bf16", zero=3).to(dtype)
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+
+
+def restore_data(model):
+    old, model[0].weight.data = model[0].weight.data, torch.zeros(64, 32)
+    model[0].weight.data = old
+
+
+def restore_state(model):
+    state, model[0].weight.data = model.state_dict(), torch.zeros(64, 32)
+    model.load_state_dict(state)
+
+
+def swap_data(model):
+    first, second = model[0].weight, model[2].weight
+    first.data, second.data = second.data.T, first.data.T
+
+
+def share_data(model):
+    other = nn.Linear(32, 64)
+    other.weight.data = model[0].weight.data
+    other.weight.data.mul_(2)
+
+
+def write_through_dlpack(model):
+    torch.from_dlpack(model[0].weight.detach()).mul_(2)
+
+
+@pytest.mark.parametrize(
+    "edit", [restore_data, restore_state, swap_data, share_data, write_through_dlpack]
+)
+def test_and_its_tensors_alias_as_plain_ones_do(edit):
+    model = dsx.compile(build().bfloat16(), precision="bf16", zero=3)
+    oracle = build().bfloat16().float()
+    for either in (model, oracle):
+        edit(either)
+    model(torch.ones(2, 32))
+    torch.testing.assert_close(model.state_dict(), oracle.state_dict(), rtol=0, atol=0)
+
+
+def test_fp8_scales_follow_a_whole_weight_that_changes_before_the_backward():
+    model = dsx.compile(nn.Linear(32, 32), fp8_matmul=True)
+    x = torch.randn(16, 32, requires_grad=True)
+    loss = model(x).sum()
+    model.weight.data.mul_(4)
+    loss.backward()
+    expected = model.weight.detach().sum(0)
+    assert (x.grad[0] - expected).norm() < 0.1 * expected.norm()

@@ -15,10 +15,10 @@ half_length: 256
 # The shares of those rates that kernels reach. They are fitted to published runs, as
 # docs/predictions.md explains.
 efficiency:
-  matmul: 0.85
+  matmul: 0.77
   fp8: 0.8
   attention: 0.33
-  memory: 0.86
+  memory: 0.56
 # About what NCCL gets of 450 GB/s, and of 400 Gbit/s.
 host_link:
   bandwidth: 360 GB/s

@@ -101,6 +101,16 @@ class Pipeline:
                 release,
             )
 
+    def _reduce_alike(self, batches: Sequence[MicroBatch]) -> bool:
+        """Whether the backwards of all ranks would reduce in one order."""
+        ranks = self._ranks
+        if ranks.count == ranks.pipeline_count:
+            return False
+        own = {b.program.get_finishing_signature(b.invocation.symbols) for b in batches}
+        signature = torch.tensor(own.pop() if len(own) == 1 else -1, device="cpu")
+        everyones = ranks.gather(signature, "the order of the reductions")
+        return bool(signature >= 0 and (everyones == signature).all())
+
     def _spread(self, batches: Sequence[MicroBatch], of_backwards: bool) -> None:
         """Gives all ranks what the forwards, or the backwards, have written."""
         roles = ("INPUT_GRAD",) if of_backwards else ("OUTPUT", "INPUT")
@@ -189,8 +199,8 @@ class Pipeline:
         from its cotangent. None if other pipelines have programs that do not go with
         these, and then nothing has run."""
         own = [call.invocation for call in calls]
-        signatures = frozenset(each.sign(each.graph.program) for each in own)
-        if not own[0].propose(hash(signatures), "pipelines"):
+        signature = hash(frozenset(each.sign(each.graph.program) for each in own))
+        if not own[0].propose(signature, "pipelines"):
             return None
         trains = torch.is_grad_enabled()
         adapted: dict[int, torch.Tensor] = {}
@@ -208,7 +218,8 @@ class Pipeline:
             with start_eager_runs(invocations, inputs):
                 agree_on_forwards("dsx.forward_backward", invocations, inputs)
                 ledger = invocations[0].open_ledger(programs) if trains else None
-                self._run_schedule("all", batches, ledger, len(signatures) == 1)
+                are_alike = trains and self._reduce_alike(batches)
+                self._run_schedule("all", batches, ledger, are_alike)
                 self._spread(batches, of_backwards=False)
             for batch, given in zip(batches, inputs, strict=True):
                 batch.invocation.write_back(given, batch.tensors)

@@ -131,8 +131,8 @@ class ActivationPool:
         # The idle blocks are of no use, and go before the new one comes.
         held = self.nbytes
         self.release_idle()
-        if self.nbytes < held and may_wait and device != CPU:
-            open_gpu(device).empty_cache()
+        if may_wait and device != CPU:
+            open_gpu(device).return_outgrown(held - self.nbytes)
         if store is None:
             self._blocks.append(allocate([size], torch.uint8, device))
         else:

@@ -174,6 +174,7 @@ class Program:
         outline = json.loads(executable.describe())
         interface = outline["interface"]
         self._signature: int | None
+        self._finishing_signature: int | None = None
         self._heads = outline["functions"]
         self.mesh = [Axis(**axis) for axis in interface["mesh"]]
         self.is_replicated: bool = interface["replicated"]
@@ -216,10 +217,16 @@ class Program:
     def get_signature(self, symbols: Sequence[int]) -> int:
         """Data ranks can run two programs side by side if this is the same for both."""
         if self._signature is None:
-            own = self.executable.signature(symbols)
+            own = self.executable.signature(symbols, False)
             trained = zlib.crc32(str(sorted(self.gradients)).encode())
             self._signature = hash((own, trained, *self.bucket_numbers))
         return self._signature
+
+    def get_finishing_signature(self, symbols: Sequence[int]) -> int:
+        """The same if a pipeline's last backward is to reduce too."""
+        if self._finishing_signature is None:
+            self._finishing_signature = self.executable.signature(symbols, True) >> 1
+        return self._finishing_signature
 
     def place(self, placement: Placement) -> "Program":
         """The same code, for other buckets."""

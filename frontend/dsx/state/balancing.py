@@ -46,8 +46,11 @@ class Balancer(nn.Module):
         """The bias stays in fp32, as 16 bits would round its steps away."""
         before = self.bias
         super()._apply(fn, recurse)
-        if self.bias.dtype.itemsize < before.dtype.itemsize:
+        if self.bias.dtype != before.dtype:
             self.bias = before.to(self.bias.device)
+        # No `state_dict` brings it values.
+        if before.is_meta and not self.load.is_meta:
+            self.load.zero_()
         return self
 
     def count(self, chosen: Tensor) -> None:

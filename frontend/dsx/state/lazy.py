@@ -32,8 +32,9 @@ class Contents:
     whole: torch.Tensor | None = None
     # Of `whole` as the source gave it, if it did.
     fingerprint: int | None = None
-    # The script made it as a plain tensor, and may still move, cast or resize it.
-    may_be_replaced: bool = False
+    # What the source widens, if the script has made this as a plain tensor of 16 bits.
+    # What it detaches is then plain too, and it may still be moved, cast or resized.
+    narrow: torch.Tensor | None = None
 
 
 class LazyTensor(WrapperTensor):
@@ -62,8 +63,15 @@ class LazyTensor(WrapperTensor):
         cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         first = args[0] if args else None
+        # `plain.data = lazy` would leave a tensor without memory.
+        if (
+            op is aten._has_compatible_shallow_copy_type.default
+            and type(first) is not cls
+        ):
+            return False
         if isinstance(first, LazyTensor):
-            if op in (aten.detach.default, aten.alias.default):
+            stays_lazy = op is aten.detach.default and first.contents.narrow is None
+            if stays_lazy or op is aten.alias.default:
                 with torch.inference_mode(first.is_inference()):
                     return first.with_contents(first.contents)
             is_unread = first.contents.whole is None and not cls.are_made_up
@@ -97,6 +105,8 @@ class LazyTensor(WrapperTensor):
         if self.contents.whole is None:
             self.contents.whole = self.read()
             self.contents.fingerprint = take_fingerprint(self.contents.whole)
+            if self.contents.narrow is not None:
+                self.contents.narrow.data = self.contents.narrow.new_empty(0)
         return self.contents.whole
 
     def read_into(self, target: torch.Tensor) -> None:
@@ -124,21 +134,25 @@ class LazyTensor(WrapperTensor):
     def data(self, value: torch.Tensor) -> None:
         if getattr(value, "contents", None) is self.contents:
             return
+        # Its aliases keep the old values.
+        value = value.get_whole() if isinstance(value, LazyTensor) else value
+        if self.contents.narrow is not None:
+            gradient, self.grad = self.grad, None
+            is_parameter = isinstance(self, torch.nn.Parameter)
+            plain = value.detach()
+            replace_tensor(self, torch.nn.Parameter(plain) if is_parameter else plain)
+            self.grad = gradient
+            return
         if (value.shape, value.dtype, value.device) != (
             self.shape,
             self.dtype,
             self.device,
         ):
-            if self.contents.may_be_replaced:
-                gradient, self.grad = self.grad, None
-                replace_tensor(self, torch.nn.Parameter(value.detach()))
-                self.grad = gradient
-                return
             raise Error(
                 "a model from the meta device cannot be moved, cast or resized after "
                 "dsx.compile; cast it before, and leave the moving to dsx"
             )
-        self.contents.whole = value.detach()
+        self.contents = Contents(self.contents.source, value.detach())
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"LazyTensor(shape={list(self.shape)}, {self.dtype})"
@@ -157,6 +171,9 @@ class LazyTensor(WrapperTensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.get_whole().numpy(force=force)
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.get_whole().__dlpack__(*args, **kwargs)
 
     def data_ptr(self) -> int:
         return self.get_whole().data_ptr()

@@ -85,9 +85,10 @@ class Precision:
             for tensor in tensors:
                 gradient, tensor.grad = tensor.grad, None
                 if may_shard and _can_wait(tensor):
-                    source = functools.partial(boxes.copy_from, tensor.data)
+                    values = tensor.data
+                    source = functools.partial(boxes.copy_from, values)
                     wide = (tensor.shape, torch.float32, tensor.device)
-                    contents = Contents(source, may_be_replaced=True)
+                    contents = Contents(source, narrow=values)
                     replace_tensor(tensor, LazyTensor(contents, *wide))
                 elif not isinstance(tensor, LazyTensor):
                     tensor.data = _widen(tied.get(id(tensor), tensor.data))

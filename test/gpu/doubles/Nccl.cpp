@@ -274,7 +274,7 @@ DSX_EXPORT ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int ranks,
                                                ncclUniqueId id, int rank,
                                                ncclConfig_t *config) {
   if (rank < 0 || rank >= ranks || !config || config->magic != 0xcafebeef ||
-      config->blocking != 0 || config->maxCTAs < 1 || config->maxCTAs > 64)
+      config->blocking != 0 || config->maxCTAs < 1)
     return ncclInvalidArgument;
   // Without a context the real one takes device 0, and so do all other ranks.
   int device = std::max(getCurrentDevice(), 0);
