@@ -23,7 +23,7 @@ Config = tuple[tuple[str, Any], ...]
 
 # The preset holds the other constants. This is the share of an H100's arithmetic that
 # is left under torchtitan's cap of 500 W.
-CAPPED = 0.7
+CAPPED = 0.68
 FITTED = {
     "matmul": "products",
     "fp8": "fp8_products",

@@ -15,10 +15,10 @@ half_length: 256
 # The shares of those rates that kernels reach. They are fitted to published runs, as
 # docs/predictions.md explains.
 efficiency:
-  matmul: 0.77
+  matmul: 0.79
   fp8: 0.8
   attention: 0.33
-  memory: 0.56
+  memory: 0.7
 # About what NCCL gets of 450 GB/s, and of 400 Gbit/s.
 host_link:
   bandwidth: 360 GB/s
