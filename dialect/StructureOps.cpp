@@ -304,12 +304,14 @@ LogicalResult FusionOp::verifyRegions() {
         !broadcastsTo(shapeOf(input), domain.shape))
       return emitOpError("has no use for ") << describe(input.getType());
   int64_t columns = 0;
-  for (PartialSumsOp sums : getOps<PartialSumsOp>())
+  for (PartialSumsOp sums : getOps<PartialSumsOp>()) {
+    columns += sums.getColumns();
     if (!sums->hasOneUse() || !isa<YieldOp>(*sums->user_begin()) ||
         sums.getType().getShape() !=
             (*getOps<PartialSumsOp>().begin()).getType().getShape() ||
-        (columns += sums.getColumns()) > PartialSumsOp::mostColumns)
+        columns > PartialSumsOp::mostColumns)
       return sums.emitOpError("does not fit its fusion");
+  }
   for (Value result : body->back().getOperands())
     if (isa<BlockArgument>(result) || !(domain.canStore(shapeOf(result)) ||
                                         result.getDefiningOp<PartialSumsOp>()))
