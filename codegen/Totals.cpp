@@ -2,6 +2,7 @@
 
 #include "codegen/Totals.h"
 
+#include "runtime/program/Facts.h"
 #include "runtime/program/GroupedMatmul.h"
 #include "runtime/program/Program.pb.h"
 #include "runtime/program/Units.h"
@@ -17,16 +18,6 @@ struct Totals {
   int64_t launches = 0, waits = 0, collectives = 0;
   double moved = 0, sent = 0;
 };
-
-bool runs(const proto::Function &function,
-          const proto::Instruction &instruction) {
-  if (!instruction.has_when())
-    return true;
-  if (instruction.copy().only_adds())
-    return false;
-  proto::Condition::Kind kind = function.conditions(instruction.when()).kind();
-  return kind == proto::Condition::REDUCING || kind == proto::Condition::STALE;
-}
 
 /// Whether the host reads its counts, to give each expert a call of its own.
 bool loopsOverExperts(const SizedProgram &sized,
@@ -55,8 +46,9 @@ Totals addUp(const SizedProgram &sized, const proto::Function &function) {
   Totals totals;
   std::set<int> structures;
   bool hasRead = false;
+  AssumedCall call(sized.program, function, {.stale = true});
   for (const proto::Instruction &instruction : function.instructions()) {
-    if (!runs(function, instruction))
+    if (!call.runs(instruction))
       continue;
     // The counts of messages come along with an earlier read, if there is one.
     bool isUneven =

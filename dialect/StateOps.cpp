@@ -193,9 +193,7 @@ bool BucketOp::isTrained(SymbolTable &symbols) {
 }
 
 bool BucketOp::canNarrow(SymbolTable &symbols) {
-  // Nothing tells of a write to a parameter that the rank has whole.
-  bool isSharded = getSplitAxis() || getSplitsAttr() || getStagesAttr();
-  return isSharded && getGatheredType() != getWholeType() && !getCopied() &&
+  return isSharded() && getGatheredType() != getWholeType() && !getCopied() &&
          !getWeightsOffloaded() && !getGradientsOffloaded() &&
          (getResident() || isTrained(symbols));
 }

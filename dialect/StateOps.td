@@ -111,6 +111,8 @@ def BucketOp : Dsx_BareOp<"bucket", [
     TensorType getTermType();
     /// Whether some member is not frozen.
     bool isTrained(mlir::SymbolTable &symbols);
+    /// Whether a rank lacks some of it. Nothing tells of a write to any other.
+    bool isSharded() { return getSplitAxis() || getSplitsAttr() || getStagesAttr(); }
     /// Whether it could be `narrowed`.
     bool canNarrow(mlir::SymbolTable &symbols);
     /// Whether other ranks compute terms of its gradients too.

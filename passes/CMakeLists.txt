@@ -1,6 +1,6 @@
 # Schedules of pipelines, which need no MLIR.
 add_library(dsx_schedules STATIC
-  pipeline/Schedule.cpp pipeline/Simulator.cpp)
+  pipeline/Schedule.cpp pipeline/Simulator.cpp verify/StreamSimulator.cpp)
 
 dsx_compiler_library(dsx_passes
   Pipeline.cpp

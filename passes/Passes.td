@@ -632,6 +632,7 @@ def VerifyPipeline : Dsx_Pass<"dsx-verify-pipeline"> {
     Refuses a send without its receive, a use of a bucket on a rank that lacks
     it, and accumulated gradients that are never reduced. It then plays all ranks'
     schedules through, with each send blocking until it is received, and refuses
-    one that deadlocks or mixes up its messages.
+    one that deadlocks or mixes up its messages. Last, it does so with the
+    functions' collectives too, each on the stream of its axis.
   }];
 }

@@ -5,6 +5,7 @@
 
 #include "options/ScheduleKind.h"
 #include "planner/Cluster.h"
+#include "runtime/program/Facts.h"
 #include "runtime/program/MemoryUsage.h"
 
 #include <map>
@@ -25,18 +26,6 @@ struct TimeBreakdown {
   double idle = 0;
   /// The bytes that it sends, by the name of the mesh axis.
   std::map<std::string, double> traffic;
-};
-
-/// Which of a function's conditions hold; see Program.proto.
-struct Facts {
-  auto operator<=>(const Facts &) const = default;
-
-  bool stale = false;
-  bool reducing = true;
-  bool hasDeferred = false;
-  bool hasGradients = false;
-  /// The first stage's last backward reduces, or has done so.
-  bool finishes = false;
 };
 
 struct FunctionTime {

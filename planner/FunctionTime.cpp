@@ -3,6 +3,8 @@
 
 #include "planner/Forecast.h"
 
+#include "runtime/program/Streams.h"
+
 namespace dsx {
 namespace {
 
@@ -10,16 +12,15 @@ class Timer {
 public:
   Timer(const SizedProgram &sized, const proto::Function &function,
         const Cluster &cluster, Facts facts)
-      : sized(sized), function(function), cluster(cluster), facts(facts),
+      : sized(sized), function(function), cluster(cluster),
+        call(sized.program, function, facts),
         ends(function.instructions_size()) {}
 
   FunctionTime run() {
     result.function = &function;
     for (int index = 0; index < function.instructions_size(); ++index) {
       const proto::Instruction &instruction = function.instructions(index);
-      if (const proto::Copy &copy = instruction.copy();
-          (instruction.has_when() && !holds(instruction.when())) ||
-          (copy.only_adds() && !holds(copy.add_when())))
+      if (!call.runs(instruction))
         continue;
       double begin = clock;
       if (instruction.has_collective())
@@ -38,36 +39,6 @@ public:
   }
 
 private:
-  bool holds(int condition) const {
-    switch (function.conditions(condition).kind()) {
-    case proto::Condition::REDUCING:
-      return facts.reducing;
-    case proto::Condition::DEFERRING:
-      return !facts.reducing;
-    case proto::Condition::HAS_DEFERRED:
-      return facts.hasDeferred &&
-             !(facts.finishes &&
-               isFinishedEarly(function.conditions(condition).bucket()));
-    case proto::Condition::FINISHING:
-      return facts.finishes;
-    case proto::Condition::HAS_GRADIENTS:
-      return facts.hasGradients;
-    case proto::Condition::UNCAST:
-      return false;
-    default:
-      return facts.stale;
-    }
-  }
-
-  bool isFinishedEarly(int bucket) const {
-    return std::ranges::any_of(sized.program.functions(), [&](auto &each) {
-      return std::ranges::any_of(each.conditions(), [&](auto &condition) {
-        return condition.kind() == proto::Condition::FINISHING &&
-               condition.bucket() == bucket;
-      });
-    });
-  }
-
   void spend(double &account, double seconds) {
     account += seconds;
     clock += seconds;
@@ -86,7 +57,7 @@ private:
     const std::string &axis = interface.mesh(collective.axis()).name();
     bool hasOwnStream =
         cluster.streams > 1 ||
-        (cluster.isGpu() && (axis == "tp" || axis == "sp" || axis == "ep"));
+        (cluster.isGpu() && findStream(axis) != Stream::Buckets);
     double &linkClock =
         linkClocks[hasOwnStream && group.inHost == group.ranks &&
                    cluster.ranks > cluster.hostRanks];
@@ -109,7 +80,7 @@ private:
   void compute(const proto::Instruction &instruction) {
     OpCost cost = sized.countOpCost(function, instruction);
     if (const proto::Copy &copy = instruction.copy();
-        copy.has_add_when() && holds(copy.add_when()))
+        copy.has_add_when() && call.holds(copy.add_when()))
       cost.bytes = instruction.inputs().empty()
                        ? 0
                        : cost.bytes + countOutput(instruction);
@@ -125,7 +96,7 @@ private:
   const SizedProgram &sized;
   const proto::Function &function;
   const Cluster &cluster;
-  Facts facts;
+  AssumedCall call;
   double clock = 0, moveClock = 0;
   std::array<double, 2> linkClocks{};
   /// Of each collective and move.

@@ -3,7 +3,8 @@
 find_package(GTest REQUIRED)
 
 if(DSX_BUILD_COMPILER)
-  add_executable(dsx-pass-tests passes/ScheduleTest.cpp planner/ForecastTest.cpp)
+  add_executable(dsx-pass-tests passes/ScheduleTest.cpp
+    passes/StreamSimulatorTest.cpp planner/ForecastTest.cpp)
   target_link_libraries(dsx-pass-tests PRIVATE dsx_forecast dsx_schedules
     GTest::gmock GTest::gtest_main)
   add_test(NAME passes COMMAND dsx-pass-tests)

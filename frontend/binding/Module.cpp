@@ -18,6 +18,7 @@
 #include "runtime/program/ModuleUsage.h"
 #include "runtime/program/Names.h"
 #include "runtime/program/Sizes.h"
+#include "runtime/program/Streams.h"
 #include "runtime/program/Units.h"
 #include "runtime/transport/GlooLink.h"
 #include "runtime/transport/HostTransport.h"
@@ -398,6 +399,9 @@ PYBIND11_MODULE(_runtime, module) {
   py::register_local_exception_translator(translateErrors);
   module.attr("torch_version") =
       concat(TORCH_VERSION_MAJOR, ".", TORCH_VERSION_MINOR);
+  module.def("find_stream", [](std::string_view axis) {
+    return static_cast<int>(findStream(axis));
+  });
   bindOptions(module);
   bindCalls(module);
   bindMemory(module);

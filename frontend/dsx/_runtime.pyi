@@ -308,3 +308,5 @@ class Follower:
         """Forgets the values after the first `count`."""
     def release(self) -> None:
         """Forgets them all, and lets later calls reuse the stand-ins."""
+
+def find_stream(axis: str) -> int: ...

@@ -64,17 +64,19 @@ inline void hoistWithOperands(mlir::Operation *op, mlir::Operation *position) {
     hoistWithOperands(operand.getDefiningOp(), op);
 }
 
-/// Moves `op` down to before `position`, with the ops on the way that need it.
+/// Moves `op` down to before `position`, or to the end if that is null, with
+/// the ops on the way that need it.
 inline void sinkWithUsers(mlir::Operation *op, mlir::Operation *position) {
   llvm::SetVector<mlir::Operation *> moved;
   moved.insert(op);
+  mlir::Block *block = op->getBlock();
   for (; op != position; op = op->getNextNode())
     if (llvm::any_of(op->getOperands(), [&](mlir::Value operand) {
           return moved.contains(operand.getDefiningOp());
         }))
       moved.insert(op);
   for (mlir::Operation *each : moved)
-    each->moveBefore(position);
+    each->moveBefore(block, position ? position->getIterator() : block->end());
 }
 
 } // namespace dsx

@@ -48,8 +48,7 @@ public:
   explicit Quantizer(ModuleOp module) {
     module.walk([&](SaveOp save) { offloads |= save.getOffloaded(); });
     for (BucketOp bucket : module.getOps<BucketOp>())
-      if (bucket.getSplitAxis() || bucket.getSplitsAttr() ||
-          bucket.getStagesAttr())
+      if (bucket.isSharded())
         sharded.insert_range(bucket.getMembers());
   }
 

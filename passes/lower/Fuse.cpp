@@ -51,12 +51,13 @@ bool canWait(Value value) {
              AttentionGradOp, EmbeddingOp, ConcatOp, AtenOp>(op);
 }
 
-/// One kernel for a running sum of fp8 matmuls would hold all of them at once.
-bool addsScaledMatmul(Operation *op) {
+/// One kernel for a running sum of library calls' results, such as fp8 matmuls
+/// that cannot add by themselves, would hold all of them at once.
+bool addsCallResult(Operation *op) {
   return isa<AddOp>(op) && elementOf(op->getResult(0)).isF32() &&
-         llvm::any_of(op->getOperands(), [](Value operand) {
-           auto call = operand.getDefiningOp<AtenOp>();
-           return call && call.getOp() == "aten::_scaled_mm";
+         llvm::any_of(op->getOperands(), [&](Value operand) {
+           return operand.getDefiningOp<AtenOp>() &&
+                  shapeOf(operand) == shapeOf(op->getResult(0));
          });
 }
 
@@ -100,8 +101,8 @@ private:
     std::optional<Domain> domain = producer.domain.join(consumer.domain);
     if (!producer.open || !domain ||
         producer.ops.size() + consumer.ops.size() > maxGroupOps ||
-        (addsScaledMatmul(producer.ops.back()) &&
-         addsScaledMatmul(consumer.ops.back())))
+        (addsCallResult(producer.ops.back()) &&
+         addsCallResult(consumer.ops.back())))
       return false;
     // A reduction to one number runs on one thread; keep other work out of it.
     if (!domain->reduced.empty() && domain->canStore({}) &&

@@ -21,7 +21,7 @@ namespace {
 SmallVector<Value> chooseSaved(FuncOp step, const DenseSet<Operation *> &later,
                                const RecomputeOptions &options) {
   FlowNetwork network;
-  Prices prices = priceRecomputation(step, later, options);
+  auto [prices, unsaved] = chooseRecomputePolicy(step, later, options);
   llvm::MapVector<Value, std::pair<size_t, size_t>> edges;
   for (Operation &op : *step.getBody()) {
     if (later.contains(&op))
@@ -35,12 +35,9 @@ SmallVector<Value> chooseSaved(FuncOp step, const DenseSet<Operation *> &later,
     for (Value result : op.getResults()) {
       size_t to = network.addNode();
       edges[result] = {from, to};
-      // A view has no memory of its own to save, nor has a dsx.combine once it
-      // is fused. A token is not data.
+      // A token is not data.
       bool savable =
-          isa<TensorType>(result.getType()) &&
-          !(again && (op.hasTrait<trait::View>() || isa<CombineOp>(op) ||
-                      options.level == RecomputeOptions::everything));
+          isa<TensorType>(result.getType()) && !unsaved.contains(&op);
       network.addEdge(from, to,
                       savable ? estimateBytes(typeOf(result), options.hints) + 1
                               : FlowNetwork::unlimited);

@@ -22,10 +22,17 @@ struct RecomputeOptions {
 /// without a price never is.
 using Prices = llvm::DenseMap<mlir::Operation *, int64_t>;
 
+struct RecomputePolicy {
+  Prices prices;
+  /// Those ops with a price whose results are never saved.
+  llvm::DenseSet<mlir::Operation *> unsaved;
+};
+
 /// Says which ops of `step` that are not `later` may be recomputed.
-Prices priceRecomputation(FuncOp step,
-                          const llvm::DenseSet<mlir::Operation *> &later,
-                          const RecomputeOptions &options);
+RecomputePolicy
+chooseRecomputePolicy(FuncOp step,
+                      const llvm::DenseSet<mlir::Operation *> &later,
+                      const RecomputeOptions &options);
 
 /// Moves `later`, which holds all the users of its ops, to a new function of
 /// `kind` after `source`. Saved values are numbered from `firstSlot`. Ops that

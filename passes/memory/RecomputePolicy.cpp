@@ -43,6 +43,12 @@ bool isRepeatable(Operation *op) {
          });
 }
 
+bool uses(Operation *op, const DenseSet<Operation *> &producers) {
+  return llvm::any_of(op->getOperands(), [&](Value operand) {
+    return producers.contains(operand.getDefiningOp());
+  });
+}
+
 /// Whether the result of a matmul is larger than its rows, for a long batch.
 bool widens(Operation *op) {
   const SmallVector<int64_t> longBatch(8, 4096);
@@ -167,13 +173,36 @@ public:
   bool usesExtra(Operation *op) const { return uses(op, extra); }
 
 private:
-  static bool uses(Operation *op, const DenseSet<Operation *> &producers) {
-    return llvm::any_of(op->getOperands(), [&](Value operand) {
-      return producers.contains(operand.getDefiningOp());
-    });
+  DenseSet<Operation *> ofWeights, gathered, extra;
+};
+
+/// The ops from a token's way to its experts up to its weighting back home. All
+/// ranks must send the same in the same order, whatever their graphs, sizes and
+/// checkpoints. So none of these is saved, and nothing else is recomputed from
+/// them: the backward's own needs alone decide what is sent again, and where.
+class Visits {
+public:
+  Visits() = default;
+  explicit Visits(ArrayRef<Operation *> ops) {
+    for (Operation *op : ops) {
+      bool wasAway = uses(op, away);
+      if (isa<MigrateOp>(op))
+        (wasAway ? back : away).insert(op);
+      else if (wasAway)
+        away.insert(op);
+      else if (uses(op, back) && (op->hasTrait<trait::View>() ||
+                                  isa<CombineOp, CastOp, MulOp>(op)))
+        back.insert(op);
+    }
   }
 
-  DenseSet<Operation *> ofWeights, gathered, extra;
+  bool contains(Operation *op) const {
+    return away.contains(op) || back.contains(op);
+  }
+  bool precede(Operation *op) const { return uses(op, back); }
+
+private:
+  DenseSet<Operation *> away, back;
 };
 
 bool givesLogits(Operation *op) {
@@ -218,8 +247,9 @@ void priceByTime(ArrayRef<Operation *> ops, const RecomputeOptions &options,
 
 } // namespace
 
-Prices priceRecomputation(FuncOp step, const DenseSet<Operation *> &later,
-                          const RecomputeOptions &options) {
+RecomputePolicy chooseRecomputePolicy(FuncOp step,
+                                      const DenseSet<Operation *> &later,
+                                      const RecomputeOptions &options) {
   auto ops = llvm::filter_to_vector(
       llvm::make_pointer_range(*step.getBody()),
       [&](Operation *op) { return !later.contains(op); });
@@ -228,7 +258,11 @@ Prices priceRecomputation(FuncOp step, const DenseSet<Operation *> &later,
     overwritten.insert(assign.getIndex());
   Barriers barriers(ops, options);
   Gathers gathers(step, ops, later, overwritten);
-  Prices prices;
+  Visits visits;
+  if (options.resends && options.level >= RecomputeOptions::free)
+    visits = Visits(ops);
+  RecomputePolicy policy;
+  Prices &prices = policy.prices;
   SmallVector<Operation *> costly;
   for (Operation *op : ops) {
     auto input = dyn_cast<InputOp>(op);
@@ -236,21 +270,30 @@ Prices priceRecomputation(FuncOp step, const DenseSet<Operation *> &later,
                          : isa<SavedOp, CotangentOp, LossScaleOp>(op);
     bool asked = options.checkpoints && findCheckpoint(op->getLoc());
     bool eager = asked || options.level > 0;
-    if (isGiven || gathers.isOfWeights(op))
+    if (isGiven || gathers.isOfWeights(op)) {
       prices[op] = 0;
-    else if (barriers.contains(op) ||
-             (eager ? gathers.usesExtra(op) : gathers.usesAny(op)))
+    } else if (eager ? gathers.usesExtra(op) : gathers.usesAny(op)) {
       continue;
-    // All ranks must send the same, whatever their graphs and checkpoints.
-    else if (isCheap(op) || (asked && isRepeatable(op)) ||
-             (isa<MigrateOp>(op) && options.resends &&
-              options.level >= RecomputeOptions::free))
-      prices.try_emplace(op, 0);
-    else if (eager && isRepeatable(op) && op->getNumResults() > 0)
-      costly.push_back(op);
+    } else if (visits.contains(op)) {
+      if (isCheap(op) || isRepeatable(op) || isa<MigrateOp>(op)) {
+        prices[op] = 0;
+        policy.unsaved.insert(op);
+      }
+    } else if (!barriers.contains(op) && !visits.precede(op)) {
+      if (isCheap(op) || (asked && isRepeatable(op)))
+        prices[op] = 0;
+      else if (eager && isRepeatable(op) && op->getNumResults() > 0)
+        costly.push_back(op);
+    }
   }
   priceByTime(costly, options, prices);
-  return prices;
+  // A view has no memory of its own to save, nor has a dsx.combine once it is
+  // fused.
+  for (Operation *op : llvm::make_first_range(prices))
+    if (op->hasTrait<trait::View>() || isa<CombineOp>(op) ||
+        options.level == RecomputeOptions::everything)
+      policy.unsaved.insert(op);
+  return policy;
 }
 
 } // namespace dsx

@@ -58,19 +58,11 @@ void prefetchGathers(FuncOp function, SymbolTable &symbols, int64_t depth) {
 /// more buckets of gradients are complete. A second reduction of the same
 /// bucket then starts there, and is awaited later in its turn.
 void delay(WaitOp wait, int64_t depth) {
-  llvm::SetVector<Operation *> moved;
-  moved.insert(wait);
-  Block::iterator end = wait->getBlock()->end();
-  Block::iterator position = std::next(wait->getIterator());
-  for (int64_t packs = 0; position != end && packs < depth; ++position) {
-    packs += isa<PackOp, DeferredOp>(*position) ? 1 : 0;
-    if (llvm::any_of(position->getOperands(), [&](Value operand) {
-          return moved.contains(operand.getDefiningOp());
-        }))
-      moved.insert(&*position);
-  }
-  for (Operation *op : moved)
-    op->moveBefore(wait->getBlock(), position);
+  Operation *position = wait->getNextNode();
+  for (int64_t packs = 0; position && packs < depth;
+       position = position->getNextNode())
+    packs += isa<PackOp, DeferredOp>(position) ? 1 : 0;
+  sinkWithUsers(wait, position);
 }
 
 /// Starts all the collectives that can be, before it waits for any.

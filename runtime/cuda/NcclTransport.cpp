@@ -7,6 +7,7 @@
 #include "runtime/cuda/NcclTransport.h"
 
 #include "runtime/program/Error.h"
+#include "runtime/program/Streams.h"
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
@@ -78,7 +79,7 @@ void NcclTransport::connect() {
   awaitOnHost([&] { return (id = store.await("id")).has_value(); });
   communicator = std::make_unique<Communicator>(
       lane->nccl, id.value_or(""), getRank(), getRanks(),
-      lane->gpu->getMultiprocessors() / Lane::kMostLanes);
+      lane->gpu->getMultiprocessors() / kStreams);
   awaitOnHost([&] { return !communicator->isBusy(); });
 }
 

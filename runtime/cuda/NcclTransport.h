@@ -21,12 +21,10 @@ namespace dsx {
 /// may wait for a kernel on any stream of the GPU.
 ///
 /// Nor can lanes deadlock each other. Each has its own share of the GPU's
-/// multiprocessors, so the first kernel of every lane can run. Of a function's
-/// unfinished collectives, the earliest is first in its lane on all its ranks.
+/// multiprocessors, so the first kernel of every lane can run; see
+/// StreamSimulator.h for what is proved from that.
 class Lane {
 public:
-  static constexpr int kMostLanes = 4;
-
   Lane(std::shared_ptr<Gpu> gpu, const std::string &ncclPath,
        const Lane *sibling = nullptr);
   Lane(const Lane &) = delete;

@@ -1,6 +1,7 @@
 """Checks, as those of checks.py are, of what spares a step its passes over memory."""
 
 import torch
+from torch import nn
 
 import dsx
 from batch_checks import assert_close_in_16_bits
@@ -29,6 +30,24 @@ def check_accumulation(device, options):
             oracle.load_state_dict(model.state_dict())
         for either in (model, oracle):
             either.zero_grad()
+
+
+class Classifier(nn.Linear):
+    def forward(self, x, labels):
+        return nn.functional.cross_entropy(super().forward(x), labels)
+
+
+def check_fp8_output_layer(device, rows):
+    """The backward takes the scale of the sharded weight from the forward, and logits
+    come in chunks of 8,192 rows. The CPU rounds the operands in the same way."""
+    layer, options = Classifier(32, 2048), {"zero": 3, "fp8_matmul": True}
+    model, on_cpu = (compile_on(d, layer, **options) for d in (device, "cpu"))
+    torch.manual_seed(dsx.data_shard(model)[0])
+    x, labels = torch.randn(rows, 32), torch.randint(2048, (rows,))
+    model(x.to(device), labels.to(device)).backward()
+    on_cpu(x, labels).backward()
+    with dsx.gathered(on_cpu, grads=True):
+        assert_close_in_16_bits(model, on_cpu, f"{rows} rows")
 
 
 def check_results_in_place(device):

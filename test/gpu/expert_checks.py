@@ -9,7 +9,7 @@ from checks import compile_on
 from eager import get_rank
 
 # The ranks for check_experts, and its options.
-LAYOUTS = [(1, {}), (2, {"ep": 2})]
+LAYOUTS = [(1, {}), (2, {"ep": 2}), (2, {"ep": 2, "recompute": "full"})]
 
 
 class Routed(nn.Module):

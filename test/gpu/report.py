@@ -85,6 +85,8 @@ def list_checks(gpus, has_nccl):
     else:
         print("Without transformers, only dsx's own small model is trained.")
     jobs += [(2, checks.check_training, "decoder", {"zero": z}) for z in (0, 2, 3)]
+    # Two axes, each on its stream.
+    jobs.append((4, checks.check_training, "decoder", {"zero": 3, "tp": 2}))
     jobs += [(2, checks.check_training, *split) for split in checks.SPLITS]
     jobs += [
         (1, checks.check_parking),
@@ -111,6 +113,7 @@ def list_checks(gpus, has_nccl):
     ]
     if gpus and torch.cuda.get_device_capability() >= (8, 9):
         jobs.append((1, checks.check_fp8_matmul))
+        jobs.append((2, dense_checks.check_fp8_output_layer, 9000))
     if has_nccl or not gpus:
         jobs += [(2, check) for check in eager_checks.WITH_PROCESS_GROUP]
     if has_nccl:

@@ -343,6 +343,8 @@ def test_axes_on_streams_of_their_own(split):
     [
         (checks.check_micro_batches, {"zero": 2}),
         *((dense_checks.check_accumulation, o) for o in dense_checks.LAYOUTS),
+        (dense_checks.check_fp8_output_layer, 21),
+        (expert_checks.check_experts, expert_checks.LAYOUTS[-1][1]),
         (checks.check_side_stream, {"zero": 3}),
         (checks.check_precision, {"zero": 1, "precision": "bf16"}),
         (checks.check_precision, {"zero": 3, "precision": "fp16"}),

@@ -126,3 +126,10 @@ def test_one_from_the_meta_device_starts_with_no_load():
     assert not layer.balancer.load.any()
     layer.reset_parameters()
     torch.testing.assert_close(layer.balancer.bias, torch.zeros(4))
+
+
+def test_a_layer_that_was_pickled_before_there_were_balancers_runs():
+    layer, x = dsx.nn.MoE(8, 16, 4), draw(0)
+    expected = layer(x)
+    del layer.balancer
+    torch.testing.assert_close(pickle.loads(pickle.dumps(layer))(x), expected)

@@ -67,8 +67,9 @@ class Experts(nn.Module):
         return run(self.layer, x, use_reentrant=False)[0].square().mean()
 
 
+@pytest.mark.parametrize("options", [{}, {"recompute": "full"}], ids=str)
 @on_ranks(2)
-def test_only_one_rank_checkpoints_its_experts():
-    model, oracle = compile_beside_eager(Experts(), ep=2)
+def test_only_one_rank_checkpoints_its_experts(options):
+    model, oracle = compile_beside_eager(Experts(), ep=2, **options)
     backward_on_both(model, oracle, lambda m, rank: m(draw(rank), rank == 1))
     assert_gradients_match(model, oracle)

@@ -39,6 +39,8 @@ class Agreed(NamedTuple):
     """Those of the first rank that shares this one's batch."""
     split: Collection[int]
     """The outputs that any rank has in pieces. A size of 1 may make another graph."""
+    has_one_order: bool
+    """Whether all ranks' programs would reduce their gradients in the same order."""
 
 
 class Agreement:
@@ -53,9 +55,10 @@ class Agreement:
         tensors: Iterable[torch.Tensor],
         seeds: Sequence[int] = (),
         split: Collection[int] = (),
+        orders: Collection[int] = (0,),
     ) -> Agreed:
         """Raises on all ranks unless those that share a batch have the same `outline`
-        and `tensors`.
+        and `tensors`. `orders` are the signatures of this rank's programs.
 
         Values that are on a GPU are compared there, and a later call raises."""
         ranks = self._ranks
@@ -70,6 +73,8 @@ class Agreement:
             int(_checksum(on_host)) if on_host else 0,
             int(max(self._mismatches.take_arrived(), default=0)),
             digest(sorted(split)),
+            min(orders),
+            max(orders),
             *(seed - 2**63 for seed in seeds),
         ]
         rows = self._by_batch(ranks.gather(torch.tensor(own, device="cpu"), activity))
@@ -88,8 +93,9 @@ class Agreement:
             self._mismatches.post((sums != sums[0]).any())
         if (rows[..., 3] != rows[0, 0, 3]).any():
             split = set[int]().union(*ranks.exchange(list(split), "the split outputs"))
-        firsts = rows[0, ranks.data_index, 4:].tolist()
-        return Agreed([seed + 2**63 for seed in firsts], split)
+        firsts = rows[0, ranks.data_index, 6:].tolist()
+        has_one_order = bool((rows[..., 4:6] == min(orders)).all())
+        return Agreed([seed + 2**63 for seed in firsts], split, has_one_order)
 
     def _by_batch(self, rows: torch.Tensor) -> torch.Tensor:
         """A row for each rank, by its place among a batch's ranks and then by batch."""

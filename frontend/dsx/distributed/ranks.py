@@ -23,8 +23,6 @@ WORLD = -1
 """Stands for all ranks where a mesh axis is asked for."""
 _HOSTS = -2
 _PIPELINE = 0
-# A GPU has room for the kernels of four lanes. The fourth has the axes of buckets.
-_LANES = {"pp": "messages", "tp": "tensors", "sp": "tokens", "ep": "tokens"}
 
 
 class Ranks:
@@ -135,7 +133,8 @@ class Ranks:
         self, name: str, members: Sequence[int], is_control: bool = False
     ) -> runtime.Transport:
         options, device = self._options, devices.CPU if is_control else self.device
-        lane = _LANES.get(name, "") if name == "pp" or device != devices.CPU else ""
+        stream, is_gpu = runtime.find_stream(name), device != devices.CPU
+        lane = f"stream {stream}" if stream and (name == "pp" or is_gpu) else ""
         connection = self._board.connect(
             members, options.transport, options.timeout, device, lane, is_control
         )

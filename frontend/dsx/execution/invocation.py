@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dsx.distributed.agreement import Agreed
 from dsx.distributed.hashing import digest
 from dsx.distributed.negotiation import Proposal, Wish
 from dsx.errors import Error
@@ -443,7 +444,8 @@ def agree_on_forwards(
     activity: str,
     invocations: Sequence[Invocation],
     inputs: Sequence[Sequence[torch.Tensor]],
-) -> None:
+    orders: Collection[int] = (0,),
+) -> Agreed:
     """Also gives the invocations their seeds: ranks may draw parts of one mask."""
     outline = [(each.graph.digest, each.symbols) for each in invocations]
     # Padding a short list repeats its last call.
@@ -456,8 +458,9 @@ def agree_on_forwards(
     seeds = [each.draw_seed() for each in invocations]
     split = {number for each in invocations for number in each.graph.gatherers}
     agreed = invocations[0].context.agreement.check(
-        activity, (outline, distinct), arguments, seeds, split
+        activity, (outline, distinct), arguments, seeds, split, orders
     )
     for each, seed in zip(invocations, agreed.seeds, strict=True):
         each.seed, each.split = seed, agreed.split
         each.serial = next(each.context.serials)
+    return agreed

@@ -101,16 +101,6 @@ class Pipeline:
                 release,
             )
 
-    def _reduce_alike(self, batches: Sequence[MicroBatch]) -> bool:
-        """Whether the backwards of all ranks would reduce in one order."""
-        ranks = self._ranks
-        if ranks.count == ranks.pipeline_count:
-            return False
-        own = {b.program.get_finishing_signature(b.invocation.symbols) for b in batches}
-        signature = torch.tensor(own.pop() if len(own) == 1 else -1, device="cpu")
-        everyones = ranks.gather(signature, "the order of the reductions")
-        return bool(signature >= 0 and (everyones == signature).all())
-
     def _spread(self, batches: Sequence[MicroBatch], of_backwards: bool) -> None:
         """Gives all ranks what the forwards, or the backwards, have written."""
         roles = ("INPUT_GRAD",) if of_backwards else ("OUTPUT", "INPUT")
@@ -216,9 +206,16 @@ class Pipeline:
         invocations = [batch.invocation for batch in batches]
         with torch.no_grad():
             with start_eager_runs(invocations, inputs):
-                agree_on_forwards("dsx.forward_backward", invocations, inputs)
+                orders = {
+                    each.program.get_signature(each.invocation.symbols, finishes=True)
+                    for each in batches
+                }
+                agreed = agree_on_forwards(
+                    "dsx.forward_backward", invocations, inputs, orders
+                )
                 ledger = invocations[0].open_ledger(programs) if trains else None
-                are_alike = trains and self._reduce_alike(batches)
+                has_peers = self._ranks.count > self._ranks.pipeline_count
+                are_alike = has_peers and agreed.has_one_order
                 self._run_schedule("all", batches, ledger, are_alike)
                 self._spread(batches, of_backwards=False)
             for batch, given in zip(batches, inputs, strict=True):

@@ -173,8 +173,6 @@ class Program:
         executable = self.executable = devices.load(file, device)
         outline = json.loads(executable.describe())
         interface = outline["interface"]
-        self._signature: int | None
-        self._finishing_signature: int | None = None
         self._heads = outline["functions"]
         self.mesh = [Axis(**axis) for axis in interface["mesh"]]
         self.is_replicated: bool = interface["replicated"]
@@ -214,19 +212,14 @@ class Program:
         ]
         self._set_functions(self._heads, range(len(self.buckets)))
 
-    def get_signature(self, symbols: Sequence[int]) -> int:
-        """Data ranks can run two programs side by side if this is the same for both."""
-        if self._signature is None:
-            own = self.executable.signature(symbols, False)
+    def get_signature(self, symbols: Sequence[int], finishes: bool = False) -> int:
+        """Data ranks can run two programs side by side if this is the same for both.
+        With `finishes`, a pipeline's last backward is to reduce too."""
+        if finishes not in self._signatures:
+            own = self.executable.signature(symbols, finishes)
             trained = zlib.crc32(str(sorted(self.gradients)).encode())
-            self._signature = hash((own, trained, *self.bucket_numbers))
-        return self._signature
-
-    def get_finishing_signature(self, symbols: Sequence[int]) -> int:
-        """The same if a pipeline's last backward is to reduce too."""
-        if self._finishing_signature is None:
-            self._finishing_signature = self.executable.signature(symbols, True) >> 1
-        return self._finishing_signature
+            self._signatures[finishes] = hash((own, trained, *self.bucket_numbers))
+        return self._signatures[finishes]
 
     def place(self, placement: Placement) -> "Program":
         """The same code, for other buckets."""
@@ -242,7 +235,7 @@ class Program:
         }
         # The model's number for each of `buckets`.
         self.bucket_numbers = buckets
-        self._signature = None
+        self._signatures: dict[bool, int] = {}
         self.forwards = self._select("forward")
         self.backwards = self._select("backward", "weight_grad")
         self.reductions = self._select("reduce")

@@ -76,3 +76,23 @@ dsx.func @backward0 {
   // expected-error @+1 {{accumulates gradients that rank 0 never reduces}}
   dsx.accumulate_local @w %g {bucket = @b} : f32[64]
 }
+
+// -----
+
+module attributes {dsx.mesh = #dsx.mesh<pp = 2>} {
+// Two stages start with different ones of the buckets that they share.
+// expected-error @+1 {{rank 0 would start dsx.all_reduce of @a where rank 1 starts dsx.all_reduce of @b}}
+dsx.pipeline {schedule = "1f1b", ranks = array<i64: 0, 1>, starts = ["a", "b"]}
+dsx.parameter @v : f32[64]
+dsx.parameter @w : f32[64]
+dsx.bucket @a {accumulated, members = [@v], offsets = array<i64: 0>, stages = array<i64: 0, 1>} : f32[64]
+dsx.bucket @b {accumulated, members = [@w], offsets = array<i64: 0>, stages = array<i64: 0, 1>} : f32[64]
+dsx.func @reduce0 {
+  %a = dsx.deferred @a : f32[64]{pp: partial}
+  %0 = dsx.all_reduce %a {axis = "pp", among = array<i64: 0, 1>} : (f32[64]{pp: partial}) -> token<f32[64]>
+}
+dsx.func @reduce1 {
+  %b = dsx.deferred @b : f32[64]{pp: partial}
+  %0 = dsx.all_reduce %b {axis = "pp", among = array<i64: 0, 1>} : (f32[64]{pp: partial}) -> token<f32[64]>
+}
+}
