@@ -16,6 +16,7 @@ from dsx.model import autograd_requests, children, divergence, entry, loops
 from dsx.model.engine import Engine, find_engine, get_engine
 from dsx.native.store import open_file
 from dsx.options import Options, parse_options
+from dsx.options.flags import add_launch_flags
 from dsx.options.keywords import KEYWORDS
 from dsx.planning import auto
 from dsx.state import origins, saving, step_hooks
@@ -34,9 +35,10 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 def _choose_options(config: Any, keywords: dict[str, Any]) -> Options:
     if config is None:
-        return parse_options(keywords, count_ranks())
+        return parse_options(add_launch_flags(keywords), count_ranks())
     asked = settings.interpret_for_compile(config)
-    chosen = parse_options(settings.merge_options(asked, keywords), count_ranks())
+    merged = add_launch_flags(settings.merge_options(asked, keywords))
+    chosen = parse_options(merged, count_ranks())
     asked.check_data_ranks(chosen.dp)
     settings.check_no_accumulation(config, chosen.dp)
     return chosen

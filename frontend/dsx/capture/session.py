@@ -95,6 +95,11 @@ class EagerResult(NamedTuple):
     observer: Observer | None
 
 
+def is_on_stand_ins() -> bool:
+    """Whether this thread is in a model's Python that a program is to compute."""
+    return getattr(_active, "interceptor", None) is not None
+
+
 def break_running_call(why: str, kind: type[Exception] = UntraceableError) -> None:
     """If a model's Python is running on stand-ins in this thread, no longer."""
     if (interceptor := getattr(_active, "interceptor", None)) is not None:

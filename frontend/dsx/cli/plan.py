@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import numbers
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,13 +9,13 @@ from typing import Any
 from dsx.capture import capture
 from dsx.cli.hub_models import build_model, make_batch
 from dsx.errors import Error
+from dsx.options.flags import declare_flags
 from dsx.options.keywords import COMPILER_OPTIONS, KEYWORDS
 from dsx.planning import page, planner_client, text
 
 _DEFAULT_TOKENS = 2048
 # Any of these makes a layout.
 _LAYOUT = ("zero", "shard_size", "dp", "pp", "schedule", "tp", "sp", "sp_mode", "ep")
-_READERS: dict[Any, type] = {numbers.Integral: int, numbers.Real: float}
 _OPTIONS = ["dp", *(n for n in KEYWORDS if COMPILER_OPTIONS.get(n) is KEYWORDS[n])]
 _OPTIONS.remove("precision")
 
@@ -55,19 +54,8 @@ def declare(commands: Any) -> None:
     add("--dump-dir", type=Path, help="write that layout's IR after each phase")
     layout = parser.add_argument_group("a layout to judge, as dsx.compile takes it")
     settings = parser.add_argument_group("other options of dsx.compile")
-    for name in _OPTIONS:
-        (kinds, _), help, *_ = COMPILER_OPTIONS[name]
-        reading: dict[str, Any] = {"type": _READERS.get(kinds[0], str)}
-        if list in kinds:
-            reading = {"type": lambda items: items.split(",")}
-        elif bool in kinds:
-            reading = {"action": "store_true", "default": None}
-        group = layout if name in _LAYOUT else settings
-        group.add_argument(f"--{name.replace('_', '-')}", help=help, **reading)
-    for stage in (1, 2, 3):
-        layout.add_argument(
-            f"--zero{stage}", dest="zero", action="store_const", const=stage
-        )
+    declare_flags(layout, (name for name in _OPTIONS if name in _LAYOUT))
+    declare_flags(settings, (name for name in _OPTIONS if name not in _LAYOUT))
     parser.set_defaults(run=_run)
 
 

@@ -19,6 +19,7 @@ from dsx.deepspeed.pipe import PipelineModule
 from dsx.distributed.connections import count_ranks
 from dsx.errors import Error
 from dsx.options import parse_options
+from dsx.options.flags import add_launch_flags
 from dsx.state.meta.materialization import has_meta
 
 
@@ -176,7 +177,7 @@ def initialize(
     settings = interpret(source, unneeded=unneeded)
     with naming(source):
         options = _choose_options(model, settings, options)
-        chosen = parse_options(options, count_ranks())
+        chosen = parse_options(add_launch_flags(options), count_ranks())
         sizes = settings.settle_batch(chosen.dp)
 
     init_distributed(

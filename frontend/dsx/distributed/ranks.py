@@ -25,6 +25,11 @@ _HOSTS = -2
 _PIPELINE = 0
 
 
+def find_data_index(options: Options, rank: int) -> int:
+    """The ranks with one index share a batch."""
+    return int(rank // (options.sp * options.tp) % options.dp)
+
+
 class Ranks:
     """Every collective here first checks that all ranks are issuing the same one."""
 
@@ -109,7 +114,7 @@ class Ranks:
 
     @property
     def data_index(self) -> int:
-        return self.index // self.team_count % self.data_count
+        return find_data_index(self._options, self.index)
 
     @property
     def splits_compute(self) -> bool:
@@ -226,7 +231,7 @@ class Ranks:
         return tuple(
             rank
             for rank in range(self.count)
-            if rank // self.team_count % self.data_count == self.data_index
+            if find_data_index(self._options, rank) == self.data_index
         )
 
     def list_data_peers(self) -> Sequence[int]:

@@ -1,15 +1,30 @@
 """What the Trainer's arguments ask of `dsx.compile`, and those that dsx refuses."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 import transformers
 
+from dsx.accelerate.plugins import read_fsdp
+from dsx.capture.monkeypatch import assigned
 from dsx.distributed.connections import count_ranks, start_distributed
 from dsx.errors import Error
 from dsx.options import Options
+from dsx.options.flags import add_launch_flags
+
+
+@contextlib.contextmanager
+def leaving_ranks_to_dsx(args: Any) -> Iterator[None]:
+    """Around the `__post_init__` of transformers' arguments."""
+    args.use_cpu = args.use_cpu or not torch.cuda.is_available()
+    if args.ddp_backend is None:
+        # dsx's start is safe under `torchrun --max-restarts`.
+        start_distributed(args.ddp_timeout, on_cuda=not args.use_cpu)
+    with assigned(args, "deepspeed", None):
+        yield
 
 
 @dataclasses.dataclass(repr=False)
@@ -18,25 +33,17 @@ class TrainingArguments(transformers.TrainingArguments):  # type: ignore[misc]
     not be installed. A host without a GPU needs no `use_cpu`."""
 
     def __post_init__(self) -> None:
-        self.use_cpu: bool = self.use_cpu or not torch.cuda.is_available()
-        if self.ddp_backend is None:
-            # dsx's start is safe under `torchrun --max-restarts`.
-            start_distributed(self.ddp_timeout, on_cuda=not self.use_cpu)
-        source: Any = self.deepspeed
-        self.deepspeed: Any = None
-        super().__post_init__()
-        self.deepspeed = source
+        with leaving_ranks_to_dsx(self):
+            super().__post_init__()
 
 
 _EVALUATES_AS_IT_TRAINS = "pass bf16=True or fp16=True, which evaluation follows too"
 # Whether the arguments ask for it, and what to do instead.
 _REFUSED: dict[str, tuple[Callable[[Any], Any], str]] = {
-    "fsdp": (lambda args: args.fsdp, "pass dsx={'zero': 3}"),
     "parallelism_config": (
         lambda args: args.parallelism_config is not None,
         "pass the degrees as in dsx={'tp': 2}",
     ),
-    "torch_compile": (lambda args: args.torch_compile, "dsx compiles the model"),
     "auto_find_batch_size": (
         lambda args: args.auto_find_batch_size,
         "pass a budget, as in dsx={'memory_budget': '40GiB'}",
@@ -69,10 +76,10 @@ def check(args: Any) -> None:
             f"this process would use {args.n_gpu} GPUs, and a rank of dsx has one; "
             f"launch with torchrun --nproc-per-node {args.n_gpu}"
         )
-    if args.world_size != count_ranks():
+    if (counted := args.distributed_state.num_processes) != count_ranks():
         raise Error(
             f"the job has {count_ranks()} ranks, but the arguments count "
-            f"{args.world_size}; pass use_cpu=True, or use dsx.hf.TrainingArguments"
+            f"{counted}; pass use_cpu=True, or use dsx.hf.TrainingArguments"
         )
 
 
@@ -93,19 +100,26 @@ def _list_asked(args: Any) -> dict[str, tuple[str, Any]]:
 def add_options(args: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """Keywords for `dsx.compile`. `check_options` finds those that disagree."""
     asked = {name: value for name, (_, value) in _list_asked(args).items()}
+    asked = read_fsdp(args.fsdp_plugin_args) | asked
     return asked | {name: value for name, value in options.items() if value is not None}
 
 
 def check_options(args: Any, options: Options) -> None:
     """Raises unless a model with these `options` does what `args` asks."""
     for name, (argument, value) in _list_asked(args).items():
-        if (found := getattr(options, name)) != value:
+        found = getattr(options, name)
+        if found != value and name not in add_launch_flags({}):
             raise Error(
                 f"the Trainer has {argument}, but the model is compiled with "
                 f"{name}={found!r}; make them agree, or leave the argument out"
             )
     if options.pp * options.sp * options.tp == 1:
         return
+    if hasattr(args, "generation_batch_size") and args.world_size != options.dp:
+        raise Error(
+            "these arguments have sized their generations for all ranks, and under pp, "
+            "sp or tp several share a batch; launch with dsx run, and its flags"
+        )
     by_rank = {
         "train_sampling_strategy='batch_rebalance'": (
             args.train_sampling_strategy == "batch_rebalance"

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from dsx import optim
+from dsx.accelerate.plugins import read_deepspeed
 from dsx.api.deepspeed_config.reader import Source, describe, read
 from dsx.api.deepspeed_config.settings import interpret, merge_options
 from dsx.api.deepspeed_config.values import is_auto
@@ -64,7 +65,7 @@ class DeepSpeedFile:
                 "the Trainer has a DeepSpeed file both in its arguments and in "
                 "dsx={'config': ...}; keep one"
             )
-        source = args.deepspeed or config
+        source = args.deepspeed or config or read_deepspeed()
         return None if source is None else cls(source, args)
 
     def add_options(self, options: Mapping[str, Any]) -> dict[str, Any]:

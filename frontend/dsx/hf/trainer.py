@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,12 @@ from dsx import optim
 from dsx.api.compile import compile
 from dsx.api.metrics import note_grad_norm
 from dsx.capture import randomness
+from dsx.capture.monkeypatch import assigned
 from dsx.checkpoint.load import load
 from dsx.checkpoint.save import save
 from dsx.errors import Error
 from dsx.execution.outputs import gather_outputs
-from dsx.hf import arguments, checkpoints
+from dsx.hf import arguments, checkpoints, trl_head
 from dsx.hf.accelerator import Accelerator
 from dsx.hf.deepspeed_file import DeepSpeedFile
 from dsx.model.accumulation import run_micro_batches
@@ -29,8 +29,11 @@ from dsx.state.meta.materialization import has_meta
 
 _COMPILED = {torch.optim.AdamW: optim.AdamW, torch.optim.SGD: optim.SGD}
 
+# Under `dsx run`, that name then stands for the class below.
+_Stock: Any = transformers.Trainer
 
-class Trainer(transformers.Trainer):  # type: ignore[misc]
+
+class Trainer(_Stock):  # type: ignore[misc]
     """transformers' Trainer, with dsx in the place of DDP, FSDP or DeepSpeed.
 
     All ranks call `train`, `evaluate`, `predict` and `save_model`. A batch "per device"
@@ -42,42 +45,32 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     """
 
     def __init__(
-        self,
-        model: torch.nn.Module | None = None,
-        args: Any = None,
-        *others: Any,
-        dsx: Mapping[str, Any] | None = None,
-        **keywords: Any,
+        self, *args: Any, dsx: Mapping[str, Any] | None = None, **keywords: Any
     ) -> None:
         if not isinstance(dsx, Mapping | None):
             raise Error(
                 f"dsx={dsx!r} must be a dict of dsx.compile's keywords, such as "
                 "{'zero': 3}, or {'config': path} for a DeepSpeed file"
             )
-        self.args = args or arguments.TrainingArguments(output_dir="tmp_trainer")
-        arguments.check(self.args)
         self._options = dict(dsx or {})
-        self._file = DeepSpeedFile.find(self.args, self._options.pop("config", None))
         # Under pp: the micro-batches of this step so far.
         self._waiting: list[dict[str, Any]] = []
         self._restore_generators: Callable[[], None] | None = None
-        if model is not None:
-            self._compile(model)
-        super().__init__(model, self.args, *others, **keywords)
-        self.accelerator.attach(self._engine)
+        # Another subclass may come next, with arguments and a model of its own making.
+        initialize: Any = super().__init__
+        if initialize.__func__ is _Stock.__init__ and not any(args[1:2]):
+            given = keywords.get("args") or arguments.TrainingArguments("tmp_trainer")
+            if len(args) < 2:
+                keywords["args"] = given
+            else:
+                args = args[0], given, *args[2:]
+        initialize(*args, **keywords)
         if self._file is not None:
             if self.optimizer or self.optimizer_cls_and_kwargs:
                 self._file.report_replaced("optimizer")
             if self.lr_scheduler:
                 self._file.report_replaced("scheduler")
             self._file.monitors.start(self.model)
-        if self._engine.options.pp > 1 and not self._is_pipelined():
-            warnings.warn(
-                "label smoothing, `compute_loss_func` and a `compute_loss` of your own "
-                "take one micro-batch at a time, so only one stage of the pipeline "
-                "works at once; compute the loss in the model's forward instead",
-                stacklevel=2,
-            )
 
     @property
     def _engine(self) -> Engine:
@@ -116,16 +109,26 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """That was done before it was compiled."""
 
     def _build_accelerator_args(self, **keywords: Any) -> dict[str, Any]:
-        return super()._build_accelerator_args(**keywords) | {"mixed_precision": "no"}
+        own = {"mixed_precision": "no", "dynamo_plugin": None}
+        return super()._build_accelerator_args(**keywords) | own
 
     def create_accelerator_and_postprocess(self) -> None:
-        super().create_accelerator_and_postprocess()
-        # The Trainer offers no way to choose the class.
-        self.accelerator.__class__ = Accelerator
-        self.gather_function = functools.partial(
-            self.accelerator.gather_for_metrics,
-            use_gather_object=self.args.eval_use_gather_object,
-        )
+        """Here the stock constructor first has the model and the arguments."""
+        is_first = not hasattr(self, "accelerator")
+        if is_first:
+            arguments.check(self.args)
+            config = self._options.pop("config", None)
+            self._file = DeepSpeedFile.find(self.args, config)
+            trl_head.install()
+            if self.model is not None:
+                self._compile(self.model)
+        with (
+            assigned(self.args, "fsdp_plugin_args", None),
+            assigned(transformers.trainer, "Accelerator", Accelerator),
+        ):
+            super().create_accelerator_and_postprocess()
+        if self.model is not None:
+            self.accelerator.attach(self._engine)
 
     def get_total_train_batch_size(self, args: Any) -> int:
         rows = self._train_batch_size * args.gradient_accumulation_steps
@@ -145,7 +148,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     @staticmethod
     def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:
-        kind, keywords = transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
+        kind, keywords = _Stock.get_optimizer_cls_and_kwargs(args, model)
         if kind not in _COMPILED:
             return kind, keywords
         return _COMPILED[kind], keywords | {"max_grad_norm": _get_limit(args)}
@@ -206,7 +209,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _is_pipelined(self) -> bool:
         """A loss from outside the model may do anything, which no stage can hold."""
-        own = type(self).compute_loss is not transformers.Trainer.compute_loss
+        own = type(self).compute_loss is not _Stock.compute_loss
         outside = own or self.label_smoother or self.compute_loss_func
         return self._engine.options.pp > 1 and not outside
 
@@ -256,9 +259,16 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             resume_from_checkpoint = checkpoints.find_last(self._engine, folder)
         return super().train(resume_from_checkpoint, *args, **keywords)
 
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        write = super()._save
-        checkpoints.write_whole(self._engine, lambda: write(output_dir, state_dict))
+    def save_model(
+        self, output_dir: str | None = None, _internal_call: bool = False
+    ) -> None:
+        """Not in `_save`, which subclasses replace."""
+        write = functools.partial(super().save_model, output_dir, _internal_call=True)
+        checkpoints.write_whole(self._engine, write)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(
+                commit_message="Model save", revision=self.args.hub_revision
+            )
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         name = f"checkpoint-{self.state.global_step}"

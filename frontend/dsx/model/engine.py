@@ -82,6 +82,9 @@ class _Layout:
 
 
 class Engine:
+    any_has_run = False
+    """Whether the process has called a compiled model."""
+
     def __init__(
         self,
         model: torch.nn.Module,
@@ -134,6 +137,13 @@ class Engine:
         if self.context is not None:
             self.context.release_activations()
         devices.release_arena(self.ranks.device)
+
+    def accumulating(self) -> contextlib.AbstractContextManager[None]:
+        """Another library's `no_sync`: only if the program has room for whole
+        gradients."""
+        return self.scope.deferring(
+            bool(self.parameters and self.parameters.keeps_deferred)
+        )
 
     def begin_step(self, requests: Sequence[Request]) -> None:
         """For the micro-batches of `dsx.forward_backward`."""
@@ -254,6 +264,7 @@ class Engine:
         self.buffers.note_layout(parameters)
         self.trained.watch()
         self.startup.finish()
+        Engine.any_has_run = True
         return graph
 
     def take_largest(self) -> Request | None:

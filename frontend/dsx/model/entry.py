@@ -133,7 +133,7 @@ class Gathering:
                 return self._original(*args, **kwargs)
         # safetensors reads the tensors' memory, and transformers compares addresses.
         if (given := kwargs.get("state_dict")) is not None:
-            kwargs["state_dict"] = _bring_to_host(given)
+            kwargs["state_dict"] = bring_to_host(given)
         saved = list_saved(engine.model) if given is None else ()
         wanted = (each for each in saved if isinstance(each, ShardedTensor))
         with gathered_on_host(engine, wanted, engine.ranks.index):
@@ -144,7 +144,7 @@ class Gathering:
         return self._original.__reduce__()
 
 
-def _bring_to_host(state: Mapping[str, Any]) -> dict[str, Any]:
+def bring_to_host(state: Mapping[str, Any]) -> dict[str, Any]:
     """Tied tensors stay tied."""
     sharded = {x.holding: x for x in state.values() if isinstance(x, ShardedTensor)}
     wholes = {key: tensor.full_tensor().cpu() for key, tensor in sharded.items()}

@@ -1,0 +1,1 @@
+"""Accelerate on compiled models. It needs accelerate."""

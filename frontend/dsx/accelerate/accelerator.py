@@ -1,0 +1,198 @@
+"""The Accelerator, with dsx in the place of DDP, FSDP or DeepSpeed."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import accelerate
+import torch
+from accelerate.utils.deepspeed import DummyScheduler
+
+from dsx.accelerate import plugins, state
+from dsx.accelerate.data_ranks import gather_over_data_ranks
+from dsx.accelerate.deepspeed_loop import DeepSpeedLoop
+from dsx.accelerate.optimizers import Optimizer, Scheduler
+from dsx.api.compile import compile
+from dsx.distributed.connections import count_ranks
+from dsx.distributed.ranks import find_data_index
+from dsx.errors import Error
+from dsx.model.engine import find_engine, get_engine
+from dsx.model.entry import bring_to_host
+from dsx.options import Options, parse_options
+from dsx.options.flags import add_launch_flags
+from dsx.state.meta.materialization import has_meta
+
+_Stock: Any = accelerate.Accelerator
+_REFUSED = {
+    "parallelism_config": "launch with --tp or --sp",
+    "torch_tp_plugin": "launch with --tp",
+    "megatron_lm_plugin": "launch with --tp and --pp",
+}
+
+
+class BaseAccelerator(_Stock):  # type: ignore[misc]
+    """What the Trainer needs too. Its processes are the data ranks."""
+
+    _keywords: Mapping[str, Any]
+    _layout: Options
+
+    def use_options(self, keywords: Mapping[str, Any]) -> None:
+        """Those with which it compiles each model."""
+        self._keywords = keywords
+        self._layout = parse_options(add_launch_flags(keywords), count_ranks())
+        gather_over_data_ranks(self._layout)
+
+    @property
+    def num_processes(self) -> int:
+        return int(self._layout.dp)
+
+    @property
+    def process_index(self) -> int:
+        return find_data_index(self._layout, self.state.process_index)
+
+    @property
+    def _batch_sharers(self) -> int:
+        return count_ranks() // self.num_processes
+
+    @property
+    def dispatch_batches(self) -> bool | None:
+        """The dispatcher would cut a batch over all ranks."""
+        return super().dispatch_batches if self._batch_sharers == 1 else False
+
+    @property
+    def optimizer_step_was_skipped(self) -> bool:
+        states = (get_engine(model, "run").parameters for model in self._models)
+        scales = (each.loss_scale for each in states if each and each.loss_scale)
+        return any(scale.get_state()["skips_in_a_row"] > 0 for scale in scales)
+
+    def prepare_model(
+        self,
+        model: torch.nn.Module,
+        device_placement: bool | None = None,
+        evaluation_mode: bool = False,
+    ) -> torch.nn.Module:
+        if find_engine(model) is None:
+            places = (
+                self.device_placement if device_placement is None else device_placement
+            )
+            if places and not has_meta(model):
+                model.to(self.device)
+            compile(model, **self._keywords)
+        if model not in self._models:
+            self._models.append(model)
+        return model
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        # A collator may draw random numbers, as that of masked language models does.
+        seed = data_loader.worker_init_fn
+        if isinstance(seed, functools.partial) and "rank" in seed.keywords:
+            seed = functools.partial(seed, rank=self.process_index)
+            data_loader.worker_init_fn = seed
+        return super().prepare_data_loader(data_loader, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def no_sync(self, model: Any) -> Iterator[None]:
+        engine = find_engine(model)
+        with engine.accumulating() if engine else contextlib.nullcontext():
+            yield
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        """Over one rank of those that share each batch."""
+        if self._batch_sharers == 1 or reduction != "sum":
+            return super().reduce(tensor, reduction, scale)
+
+        def add_up(each: torch.Tensor) -> torch.Tensor:
+            return self.gather(each[None]).sum(0, dtype=each.dtype)
+
+        return accelerate.utils.recursively_apply(add_up, tensor)
+
+    def get_state_dict(self, model: Any, unwrap: bool = True) -> dict[str, Any]:
+        """Whole, on the host. A rank may call this alone."""
+        return bring_to_host(model.state_dict())
+
+
+class Accelerator(BaseAccelerator):
+    """For a script's own loop."""
+
+    @functools.wraps(_Stock.__init__)
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        names = list(inspect.signature(_Stock.__init__).parameters)[1:]
+        given = dict(zip(names, args, strict=False)) | keywords
+        for name, remedy in _REFUSED.items():
+            if given.get(name) is not None:
+                raise Error(f"dsx cannot honour `{name}`. Leave it out, and {remedy}")
+        fsdp = given.pop("fsdp_plugin", None)
+        options = plugins.read_fsdp(fsdp and vars(fsdp))
+        config = plugins.read_deepspeed(
+            given.pop("deepspeed_plugin", None) or given.pop("deepspeed_plugins", None)
+        )
+        self._layout = parse_options(add_launch_flags({}), count_ranks())
+        super().__init__(**given)
+        if self.mixed_precision == "fp8":
+            raise Error("for fp8, use mixed_precision='bf16' and --fp8-matmul")
+        if self.mixed_precision != "no":
+            options["precision"] = self.mixed_precision
+        if self.ddp_handler is not None and not self.ddp_handler.broadcast_buffers:
+            options["broadcast_buffers"] = False
+        self.scaler, self._deepspeed = None, None
+        if config is not None:
+            steps: int = self.gradient_accumulation_steps
+            self._deepspeed = DeepSpeedLoop(config, self.mixed_precision, steps)
+            self.gradient_accumulation_steps: int = self._deepspeed.steps
+            options |= self._deepspeed.options
+        self.use_options(options)
+
+    def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        given = self._deepspeed.replace_dummies(args) if self._deepspeed else args
+        prepared = super().prepare(*given, device_placement=device_placement)
+        results = list(prepared) if len(args) > 1 else [prepared]
+        for number, each in enumerate(args):
+            # DeepSpeed would step it, once a step.
+            if type(each) is DummyScheduler:
+                self._schedulers = [
+                    x for x in self._schedulers if x is not results[number]
+                ]
+                results[number] = self._add_scheduler(given[number], 1)
+        return tuple(results) if len(args) > 1 else results[0]
+
+    def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
+        if not isinstance(optimizer, Optimizer):
+            limit = self._deepspeed.limit if self._deepspeed else 0
+            optimizer = Optimizer(
+                optimizer, lambda: self.optimizer_step_was_skipped, limit
+            )
+        if optimizer not in self._optimizers:
+            self._optimizers.append(optimizer)
+        return optimizer
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        return self._add_scheduler(
+            scheduler, 1 if self.split_batches else self.num_processes
+        )
+
+    def _add_scheduler(self, scheduler: Any, repeats: int) -> Scheduler:
+        follows = self.step_scheduler_with_optimizer
+        self._schedulers.append(
+            Scheduler(scheduler, self._optimizers, follows, repeats)
+        )
+        return self._schedulers[-1]
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        """dsx's are never scaled."""
+
+    def clip_grad_norm_(
+        self, parameters: Any, max_norm: float, norm_type: float = 2
+    ) -> torch.Tensor:
+        """Under DeepSpeed's configuration, only that clips."""
+        limit = float("inf") if self._deepspeed else max_norm
+        return torch.nn.utils.clip_grad_norm_(parameters, limit, norm_type)
+
+    def save_state(self, output_dir: Any = None, *args: Any, **keywords: Any) -> Any:
+        with state.saving(self):
+            return super().save_state(output_dir, *args, **keywords)
+
+    def load_state(self, input_dir: Any = None, *args: Any, **keywords: Any) -> None:
+        with state.loading(self):
+            super().load_state(input_dir, *args, **keywords)
