@@ -117,7 +117,7 @@ def test_a_load_follows_a_save_that_removes_its_files(tmp_path, monkeypatch):
 
     model = dsx.compile(build())
     save_number(tmp_path, model, 1)
-    later = reader, "_allow_more_files", lambda: save_number(tmp_path, model, 2)
+    later = reader, "allow_more_files", lambda: save_number(tmp_path, model, 2)
     save_in_between(monkeypatch, *later)
     assert load_number(tmp_path, build()) == 2
 

@@ -8,6 +8,7 @@ import json
 import operator
 import os
 import re
+import resource
 import stat
 from collections.abc import Iterable
 from pathlib import Path
@@ -20,6 +21,7 @@ from dsx.errors import Error
 # and the third has entries from hooks. An earlier release would notice neither.
 WHOLE_FORMAT, PARTIAL_FORMAT, HOOKED_FORMAT = _FORMATS = 1, 2, 3
 MANIFEST = "checkpoint.json"
+LATEST = "latest"
 
 TOKEN = "[0-9a-f]{16}"
 RANK_FILE = re.compile(rf"({TOKEN})-\d+\.dsxdata")
@@ -37,6 +39,21 @@ def make_path(path: Any, caller: str) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise Error(f"{caller} takes the path of a folder first, not {path!r:.60}")
     return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def allow_more_files(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < min(4 * count, hard):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(4 * count, hard), hard))
+
+
+def follow_latest(path: Path) -> Path:
+    """From DeepSpeed's folder of tags to the last one. Any other stays as it is."""
+    if (path / MANIFEST).exists() or not (path / LATEST).is_file():
+        return path
+    remedy = "write the name of a checkpoint's folder into it"
+    tag = limits.read_file(path / LATEST, limits.CONFIGURATION_BYTES, remedy)
+    return path / os.fsdecode(tag.strip())
 
 
 def refuse_corrupt(path: Path, reason: str) -> NoReturn:

@@ -80,6 +80,18 @@ def _compare(model: Module) -> dict[str, Any]:
     }
 
 
+def list_changed(model: Module) -> list[str]:
+    """The entries of its `state_dict` that hooks add, convert, rename or drop."""
+    if not _has_any(model, *_SAVING):
+        return []
+    try:
+        changes = _compare(model)
+    except NeedsWholeError:
+        return [name for name, _ in list_state(model)]
+    keys = [*changes["added"], *changes["renamed"], *changes["dropped"]]
+    return [key for key in keys if not key.endswith("_extra_state")]
+
+
 def _retry_whole(action: Callable[[], Result], gather: Callable[[], Any]) -> Result:
     """Most hooks need no sharded tensor whole, and the model may not fit."""
     try:

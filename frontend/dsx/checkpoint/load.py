@@ -18,7 +18,8 @@ from dsx.checkpoint import (
     values,
     weights,
 )
-from dsx.checkpoint.folder import make_path
+from dsx.checkpoint.folder import follow_latest, make_path
+from dsx.checkpoint.foreign.load import ForeignLoad, is_foreign
 from dsx.checkpoint.save import check_not_gathered, steps_alone
 from dsx.checkpoint.weights import Tree
 from dsx.errors import Error
@@ -47,7 +48,7 @@ class _Load:
         from dsx.checkpoint.reader import Reader
 
         self.reader = reader = Reader(path)
-        self._engine = engine
+        self.identity, self._engine = reader.files[0].name, engine
         shared = reader.get_tree("shared")
         if optimizer is None:
             shared["optimizer"] = None
@@ -160,19 +161,25 @@ def load(
 
     All ranks call this, before or after the model's first call. A checkpoint that is
     corrupt, or does not fit, raises and changes nothing.
+
+    `path` may also be a checkpoint that DeepSpeed or FSDP wrote. No code in its pickles
+    is run. The result is then a dict of what it holds beside the model and the
+    optimizer.
     """
     if not isinstance(model, torch.nn.Module):
         raise Error(f"dsx.load takes a torch.nn.Module, not {type(model).__name__}")
     engine = find_engine(model)
     ranks = engine.ranks if engine else None
-    opened: list[_Load] = []
+    opened: list[_Load | ForeignLoad] = []
 
     def open_files() -> list[Any]:
         coordination.await_background()
         if engine is not None:
             check_not_gathered(engine, _CALLER)
-        opened[:] = [_Load(make_path(path, _CALLER), model, optimizer, engine)]
-        call = [opened[0].reader.files[0].name, optimizer is None]
+        folder = follow_latest(make_path(path, _CALLER))
+        kind = ForeignLoad if is_foreign(folder) else _Load
+        opened[:] = [kind(folder, model, optimizer, engine)]
+        call = [opened[0].identity, optimizer is None]
         return [call, generators.summarize(ranks.device) if ranks else {}]
 
     with torch.inference_mode(False), torch.no_grad():

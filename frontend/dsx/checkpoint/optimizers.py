@@ -23,11 +23,12 @@ from dsx.units import list_names
 # What compression has lost. Each data rank has its own of the first, which is shaped
 # as the parameter is, and each rank of the second.
 REPLICA_ERROR, RANK_ERROR = "worker_error", "server_error"
+REMEDY = "build the optimizer as it was, or leave it out to load the weights alone"
 # These say how a step is computed, and not what it computes.
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 
 
-def _name_parameters(
+def name_parameters(
     model: torch.nn.Module, optimizer: Optimizer
 ) -> list[dict[str, torch.Tensor]]:
     """Of each group. Those that the model does not have are "#0", "#1" and so on."""
@@ -50,7 +51,7 @@ def _list_kinds(optimizer: Optimizer) -> list[str]:
 
 
 def describe(model: torch.nn.Module, optimizer: Optimizer) -> Tree:
-    groups = _name_parameters(model, optimizer)
+    groups = name_parameters(model, optimizer)
     named = {name: parameter for group in groups for name, parameter in group.items()}
     # Its hooks, or a subclass, may add entries at any level.
     added = dict(optimizer.state_dict())
@@ -88,7 +89,7 @@ def describe_held(model: torch.nn.Module, optimizer: Optimizer) -> dict[str, Tre
     keys = [key for key in UNSHAPED_STATE if key != RANK_ERROR]
     return {
         name: found
-        for group in _name_parameters(model, optimizer)
+        for group in name_parameters(model, optimizer)
         for name, parameter in group.items()
         if isinstance(parameter, ShardedTensor) and parameter.piece.numel()
         if (state := optimizer.state.get(parameter))
@@ -104,14 +105,13 @@ def put_back(tree: Tree, states: dict[str, Tree]) -> None:
 def _check(
     optimizer: Optimizer, groups: list[dict[str, torch.Tensor]], tree: Tree
 ) -> None:
-    remedy = "build the optimizer as it was, or leave it out to load the weights alone"
     own, saved = _list_kinds(optimizer), tree["kinds"]
     if own[0] not in saved and saved[0] not in own:
-        raise Error(f"the checkpoint's optimizer is {saved[0]}, not {own[0]}; {remedy}")
+        raise Error(f"the checkpoint's optimizer is {saved[0]}, not {own[0]}; {REMEDY}")
     if len(groups) != len(tree["groups"]):
         raise Error(
             f"the checkpoint's optimizer has {len(tree['groups'])} parameter groups, "
-            f"not {len(groups)}; {remedy}"
+            f"not {len(groups)}; {REMEDY}"
         )
     for number, (group, settings) in enumerate(
         zip(groups, tree["groups"], strict=True)
@@ -124,7 +124,7 @@ def _check(
         if odd:
             raise Error(
                 f"group {number} of the optimizer differs from the checkpoint's in "
-                f"{list_names(odd)}; {remedy}"
+                f"{list_names(odd)}; {REMEDY}"
             )
 
 
@@ -176,7 +176,7 @@ def plan(
     model: torch.nn.Module, optimizer: Optimizer, tree: Tree, engine: Engine | None
 ) -> Callable[[], None]:
     """Raises if the optimizer does not fit. The result does the loading."""
-    groups = _name_parameters(model, optimizer)
+    groups = name_parameters(model, optimizer)
     _check(optimizer, groups, tree)
     named = {name: parameter for group in groups for name, parameter in group.items()}
 

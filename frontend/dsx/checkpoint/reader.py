@@ -7,7 +7,6 @@ import functools
 import json
 import math
 import os
-import resource
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,7 +26,12 @@ from torch.distributed.checkpoint.planner_helpers import (
 
 from dsx import limits
 from dsx.checkpoint import values
-from dsx.checkpoint.folder import RankFile, read_manifest, refuse_corrupt
+from dsx.checkpoint.folder import (
+    RankFile,
+    allow_more_files,
+    read_manifest,
+    refuse_corrupt,
+)
 from dsx.checkpoint.values import StoredTensor
 from dsx.state.boxes import Box, index
 from dsx.state.lazy import Contents
@@ -48,12 +52,6 @@ class _Address(NamedTuple):
 def _close(descriptors: Sequence[int]) -> None:
     for descriptor in descriptors:
         os.close(descriptor)
-
-
-def _allow_more_files(count: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft < min(4 * count, hard):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(4 * count, hard), hard))
 
 
 class Reader:
@@ -89,7 +87,7 @@ class Reader:
     def _open_files(self) -> list[RankFile]:
         """Another job's save may replace the manifest, and remove its files."""
         files = read_manifest(self.path)
-        _allow_more_files(len(files))
+        allow_more_files(len(files))
         while len(self._descriptors) < len(files):
             name = files[len(self._descriptors)].name
             try:

@@ -21,6 +21,8 @@ from dsx.api.forward_backward import forward_backward
 from dsx.api.metrics import metrics, note_grad_norm
 from dsx.checkpoint import coordination
 from dsx.checkpoint.folder import make_path
+from dsx.checkpoint.foreign import deepspeed as foreign_deepspeed
+from dsx.checkpoint.foreign.load import is_foreign
 from dsx.checkpoint.load import load
 from dsx.checkpoint.save import save
 from dsx.deepspeed import tags
@@ -307,7 +309,8 @@ class DeepSpeedEngine(_Getters):
         load_module_only: bool = False,
     ) -> tuple[str | None, Any]:
         """The checkpoint's path and its `client_state`. Both are None, with a warning,
-        if there is no `tag` and nothing has been saved."""
+        if there is no `tag` and nothing has been saved. DeepSpeed itself may have
+        written the checkpoint."""
         folder = make_path(load_dir, "engine.load_checkpoint")
         if (path := tags.find_checkpoint(self._compiled.ranks, folder, tag)) is None:
             if self.global_rank == 0:
@@ -315,12 +318,23 @@ class DeepSpeedEngine(_Getters):
             return None, None
         with_optimizer = load_optimizer_states and not load_module_only
         extra = load(path, self.module, self.optimizer if with_optimizer else None)
-        own = extra.pop(_OWN, None) if isinstance(extra, dict) else None
-        if own is not None:
-            extra |= {key: Namespace(**flags) for key, flags in own["flags"].items()}
-            if not load_module_only:
-                self._resume(own, load_lr_scheduler_states)
+        own = self._take_own(path, extra) if isinstance(extra, dict) else None
+        if own is not None and not load_module_only:
+            self._resume(own, load_lr_scheduler_states)
         return str(path), extra
+
+    def _take_own(self, path: Path, extra: dict[str, Any]) -> dict[str, Any] | None:
+        """Removes the engine's state, and leaves the `client_state`."""
+        if (own := extra.pop(_OWN, None)) is not None:
+            extra |= {key: Namespace(**flags) for key, flags in own["flags"].items()}
+        elif is_foreign(path) and foreign_deepspeed.is_checkpoint(path):
+            extra.setdefault(
+                "global_samples", extra["global_steps"] * self._sizes.batch
+            )
+            own = {key: extra.pop(key) for key in _COUNTERS}
+            if (scheduler := extra.pop("lr_scheduler", None)) is not None:
+                own["scheduler"] = scheduler
+        return own
 
     def _resume(self, state: dict[str, Any], with_scheduler: bool) -> None:
         for key in _COUNTERS:
