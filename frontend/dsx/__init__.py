@@ -8,6 +8,7 @@ from dsx.api.compile import compile, data_shard, no_sync
 from dsx.api.explain import explain
 from dsx.api.export import export
 from dsx.api.forward_backward import forward_backward
+from dsx.api.iter_weights import iter_weights
 from dsx.api.metrics import metrics
 from dsx.api.offloaded import offloaded
 from dsx.checkpoint.load import load
@@ -30,6 +31,7 @@ __all__ = [
     "forward_backward",
     "gathered",
     "initialize",
+    "iter_weights",
     "load",
     "metrics",
     "nn",
@@ -43,9 +45,9 @@ recorder.watch()
 
 
 def __getattr__(name: str) -> Any:
-    # It needs transformers, which is optional and slow to import.
-    if name == "hf":
-        return importlib.import_module("dsx.hf")
+    # These are for libraries that are optional and slow to import.
+    if name in ("hf", "lightning"):
+        return importlib.import_module(f"dsx.{name}")
     # For `import dsx as deepspeed`.
     if name in deepspeed.__all__ or name in deepspeed.ABSENT:
         return getattr(deepspeed, name)
