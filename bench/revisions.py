@@ -37,15 +37,16 @@ def serve(name: str) -> None:
         print(time.perf_counter() - start, loss.item(), flush=True)
 
 
-def start(python: str, name: str) -> list[subprocess.Popen[str]]:
+def start(command: list[str], variables: dict[str, str]) -> list[subprocess.Popen[str]]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "OMP_NUM_THREADS": 1}
     common |= {"WORLD_SIZE": RANKS, "LOCAL_WORLD_SIZE": RANKS}
     return [
         subprocess.Popen(
-            [python, __file__, "--serve", name],
+            command,
             env=os.environ
+            | variables
             | {k: str(v) for k, v in (common | {"RANK": n, "LOCAL_RANK": n}).items()},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -64,7 +65,8 @@ def take_step(ranks: list[subprocess.Popen[str]]) -> tuple[float, float]:
 
 
 def compare(other: str, name: str, seconds: float) -> None:
-    jobs = [start(python, name) for python in (sys.executable, other)]
+    pythons = sys.executable, other
+    jobs = [start([python, __file__, "--serve", name], {}) for python in pythons]
     firsts = [[take_step(job)[0] for _ in range(WARM_UP_STEPS)][0] for job in jobs]  # noqa: RUF015
     times: list[list[float]] = [[], []]
     end = time.monotonic() + seconds

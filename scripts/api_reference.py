@@ -10,7 +10,7 @@ NAMES = [
     *("compile", "data_shard", "no_sync", "forward_backward", "gathered", "offloaded"),
     *("save", "load", "iter_weights", "explain", "metrics", "export", "initialize"),
     *(f"optim.{name}" for name in sorted(dsx.optim.__all__)),
-    *("nn.MoE", "data.Sampler", "data.Loader", "hf.Trainer"),
+    *("nn.MoE", "data.Sampler", "data.Loader", "hf.Trainer", "lightning.Strategy"),
     *("checkpoint.make_storage_reader", "GradientBucket", "Error"),
 ]
 

@@ -83,7 +83,7 @@ bool Propagation::visit(Operation *op, size_t port, SplitAttr split) {
     sharding = OpSharding{{{split}}};
   if (sharding) {
     assign(op, *sharding);
-    return !isa<ReduceOp>(op) || !sharding->ports.back().partial;
+    return allowsSums || !isa<ReduceOp>(op) || !sharding->ports.back().partial;
   }
   auto slice = dyn_cast<SliceOp>(op);
   if (slice ? port == 0 : !isa<ConcatOp>(op))

@@ -36,6 +36,8 @@ public:
   llvm::DenseMap<mlir::Operation *, OpSharding> shardings;
   /// No split enters these.
   llvm::DenseSet<mlir::Operation *> barriers;
+  /// Whether an attempt may pass reductions, each of which costs an all-reduce.
+  bool allowsSums = false;
 
 private:
   struct Arrival {

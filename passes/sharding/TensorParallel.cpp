@@ -33,8 +33,11 @@ public:
       splitHeads(attention);
     for (MatmulOp matmul : listScoreMatmuls(step, plan))
       splitHeads(matmul);
+    // A number for each token, such as an entropy, is little beside the logits.
+    plan.allowsSums = true;
     for (CrossEntropyOp loss : step.getOps<CrossEntropyOp>())
       attempt(loss, 0, 1, /*needsColumns=*/true);
+    plan.allowsSums = false;
     // By their inputs, and then those that are left by their outputs.
     for (int64_t fromEnd : {2, 1})
       for (Operation &op : *step.getBody())

@@ -58,11 +58,14 @@ public:
   /// Adds the ops that it has replaced to `gone`.
   void run(bool skips, Chunking chunking, DenseSet<Operation *> &gone) {
     eraseDeadOps(step);
+    Block::iterator border = findBackward(step);
+    DenseSet<Value> between = findBetween(step.getBody()->begin(), border);
+    between.insert_range(findBetween(border, step.getBody()->end()));
     TokenRegion region(
-        loss, findTokenCounts(loss), [&](Value value) { return isWide(value); },
+        loss, findTokenCounts(loss),
+        [&](Value value) { return isWide(value) || between.contains(value); },
         [](Operation *) { return false; });
     SmallVector<Operation *> forward, backward;
-    Block::iterator border = findBackward(step);
     for (Operation *op : region.getOps())
       (border == step.getBody()->end() || op->isBeforeInBlock(&*border)
            ? forward
@@ -99,6 +102,26 @@ private:
     return type && type.getNumElements() == elements &&
            isa<FloatType>(type.getElementType()) &&
            llvm::is_contained(type.getShape(), classes) && !isOfWeights(value);
+  }
+
+  /// What these ops make of wide values in order to make further ones, such as
+  /// the log-sum-exp for an entropy.
+  DenseSet<Value> findBetween(Block::iterator begin,
+                              Block::iterator end) const {
+    DenseSet<Value> after, between;
+    for (Operation &op : llvm::make_range(begin, end))
+      if (llvm::any_of(op.getOperands(), [&](Value operand) {
+            return isWide(operand) || after.contains(operand);
+          }))
+        after.insert_range(op.getResults());
+    for (Operation &op : llvm::reverse(llvm::make_range(begin, end)))
+      if (llvm::any_of(op.getResults(), [&](Value result) {
+            return isWide(result) || between.contains(result);
+          }))
+        for (Value operand : op.getOperands())
+          if (after.contains(operand))
+            between.insert(operand);
+    return between;
   }
 
   /// An unpack is a view too, of a gather that says nothing of weights.

@@ -158,6 +158,14 @@ std::optional<TokenRegion::Ports> TokenRegion::findPorts(Operation *op,
   return found;
 }
 
+/// Whether it tells the tokens with a label, or is made from the labels for
+/// each logit. Neither should be made for all tokens first.
+bool TokenRegion::isMask(Value value) const {
+  CrossEntropyOp seed = loss;
+  return needsLabel(value) || (elementOf(value).isInteger(1) &&
+                               shapeOf(value) == shapeOf(seed.getLogits()));
+}
+
 void TokenRegion::spread(Follows follows, Hides hides) {
   auto take = [&](Operation *op, size_t port, const TokenDims &dims) {
     std::optional<Ports> found =
@@ -176,7 +184,7 @@ void TokenRegion::spread(Follows follows, Hides hides) {
   // NOLINTNEXTLINE(modernize-loop-convert): it grows meanwhile.
   for (size_t next = 0; next < tokens.size(); ++next) {
     auto [value, dims] = tokens.begin()[next];
-    if (!follows(value))
+    if (!follows(value) && !isMask(value))
       continue;
     Operation *maker = value.getDefiningOp();
     take(maker,
@@ -185,6 +193,17 @@ void TokenRegion::spread(Follows follows, Hides hides) {
     for (OpOperand &use : value.getUses())
       take(use.getOwner(), use.getOperandNumber(), dims);
   }
+}
+
+/// Whether `condition` is false for each token without a label.
+bool TokenRegion::needsLabel(Value condition) const {
+  while (isa<ReshapeOp, BroadcastOp>(condition.getDefiningOp()))
+    condition = condition.getDefiningOp()->getOperand(0);
+  CrossEntropyOp seed = loss;
+  auto differs = condition.getDefiningOp<NeOp>();
+  return differs && differs.getLhs() == seed.getTargets() &&
+         matchConstant(differs.getRhs()) ==
+             static_cast<double>(seed.getIgnoreAttr().getInt());
 }
 
 /// Zero times a dropped token's activation counts as zero, even if that is not
@@ -199,6 +218,8 @@ bool TokenRegion::givesZeros(Operation *op, OpResult result) const {
   auto areZero = [&](size_t first) {
     return llvm::all_of(llvm::seq<size_t>(first, op->getNumOperands()), isZero);
   };
+  if (needsLabel(result))
+    return true;
   if (isa<CrossEntropyOp, CrossEntropyGradOp>(op)) {
     CrossEntropyOp seed = loss;
     return result.getResultNumber() == 0 &&
@@ -212,7 +233,7 @@ bool TokenRegion::givesZeros(Operation *op, OpResult result) const {
   if (isa<AddOp, SubOp, ConcatOp>(op))
     return areZero(0);
   if (isa<SelectOp>(op))
-    return areZero(1);
+    return isZero(2) && (isZero(0) || isZero(1));
   if (auto aten = dyn_cast<AtenOp>(op)) {
     StringRef name = aten.getOp().split('.').first.rtrim('_');
     if (name == "aten::scatter" || name == "aten::scatter_add")

@@ -73,6 +73,8 @@ private:
   std::optional<Ports> findPorts(mlir::Operation *op, size_t port,
                                  const TokenDims &dims, Hides hides) const;
   void spread(Follows follows, Hides hides);
+  bool needsLabel(mlir::Value condition) const;
+  bool isMask(mlir::Value value) const;
   bool givesZeros(mlir::Operation *op, mlir::OpResult result) const;
   bool canLeave(mlir::OpResult result) const;
   void shrink();

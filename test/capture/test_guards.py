@@ -99,6 +99,14 @@ def test_changes_that_do_not_matter(pair):
     assert len(pair.graphs) == 1
 
 
+def test_hooks_that_ask_for_a_gradient_again_cost_no_graph(pair):
+    for _ in range(3):
+        for model in pair.models:
+            model.linear.register_forward_hook(lambda *args: args[2].requires_grad_())
+        pair.check(torch.ones(9, 4))
+    assert len(pair.captured.misses) == 1
+
+
 def test_an_argument_that_nothing_reads_costs_no_graph():
     pair = Pair(Function(lambda x, *others: x * 2))
     for step in range(1, 4):

@@ -7,6 +7,8 @@ import dsx
 import masks
 from checks import compile_on, compute_loss, move
 from decoder import Decoder, make_batch
+from dsx.hf.trl_head import score_tokens
+from eager import assert_gradients_match
 from op_cases import Function
 
 # The ranks for check_batches, and its options.
@@ -67,3 +69,40 @@ def check_batches(device, options):
         oracle(**batch).backward()
         assert_close_in_16_bits(model, oracle, kind)
     assert "padding is left out" in str(dsx.explain(model))
+
+
+class Scoring(torch.nn.Linear):
+    """An output layer that gives what TRL's head does."""
+
+    def __init__(self):
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            super().__init__(8, 2048)
+
+    def forward(self, x, labels):
+        wanted = "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"
+        return score_tokens(4 * super().forward(x), labels, wanted)
+
+
+def check_token_scores(device, options):
+    """Beside their definitions. One token has no label, and two have the likeliest."""
+    oracle = Scoring()
+    model = compile_on(device, oracle, **options)
+    x = torch.randn(7, 8, generator=torch.Generator().manual_seed(0))
+    logits = 4 * torch.nn.Linear.forward(oracle, x)
+    labels, log_probs = torch.arange(7) * 300, logits.log_softmax(1)
+    labels[:2], labels[3] = logits[:2].argmax(1), -100
+    kept = labels >= 0
+    expected = [
+        log_probs[kept, labels[kept]],
+        -(log_probs.exp() * log_probs).sum(1)[kept],
+        (2 * log_probs).logsumexp(1)[kept],
+        logits.mean(1)[kept],
+        (logits.argmax(1) == labels)[kept],
+    ]
+    found = [each.cpu()[kept] for each in model(x.to(device), labels.to(device))]
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+    for scores in (found, expected):
+        (scores[0] * scores[1]).sum().backward()
+    assert_gradients_match(model, oracle)
+    return str(dsx.explain(model))

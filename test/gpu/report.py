@@ -103,6 +103,7 @@ def list_checks(gpus, has_nccl):
         (1, checks.check_long_attention),
         (1, batch_checks.check_masks),
         (1, batch_checks.check_dropout_in_documents),
+        (1, batch_checks.check_token_scores, {}),
         *((ranks, batch_checks.check_batches, o) for ranks, o in batch_checks.LAYOUTS),
         *((n, expert_checks.check_experts, o) for n, o in expert_checks.LAYOUTS),
         (1, check_norms),

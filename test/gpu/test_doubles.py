@@ -135,6 +135,13 @@ def test_drawn_masks(seeds):
     on_doubles(1, batch_checks.check_masks, seeds)
 
 
+def test_token_scores_are_split_by_vocabulary():
+    on_doubles(1, batch_checks.check_token_scores, {})
+    report = on_doubles(2, batch_checks.check_token_scores, {"tp": 2})[0]
+    assert "all_reduce of f32" in report
+    assert not re.search(r"all_(gather|reduce) of (bucket|f32\[\w+, 2048)", report)
+
+
 def test_dropout_in_documents():
     on_doubles(1, batch_checks.check_dropout_in_documents)
 

@@ -152,10 +152,9 @@ def train_with_other_losses(folder):
         trainer = make_trainer(build_vit(), folder, options, unclipped, **data)
         trainer.train()
         assert_same_run(trainer, vit)
-    with pytest.warns(UserWarning, match="only one stage"):
-        trainer = make_trainer(
-            build(), folder, {"pp": 2}, compute_loss_func=sum_over_targets
-        )
+    trainer = make_trainer(
+        build(), folder, {"pp": 2}, compute_loss_func=sum_over_targets
+    )
     trainer.train()
     assert_same_run(trainer, own_loss)
 
@@ -163,6 +162,45 @@ def train_with_other_losses(folder):
 @full
 def test_a_mean_for_each_micro_batch_and_a_loss_outside_the_model(tmp_path):
     launch(2, train_with_other_losses, tmp_path)
+
+
+class Counting:
+    """Has effects before and after its call of the model."""
+
+    def compute_loss(
+        self, model, inputs, return_outputs=False, num_items_in_batch=None
+    ):
+        self.calls.append(len(self.calls))
+        # In the second step, a rehearsal cannot foresee the arguments.
+        shift = len(self.seen) if self.state.global_step == 1 else 0
+        tokens = inputs["input_ids"].roll(shift, 1)
+        logits = model(input_ids=tokens).logits
+        self.seen.append(logits.detach().mean().item())
+        return functional.cross_entropy(logits.mT, tokens.flip(1))
+
+
+def train_in_waves(folder):
+    class Ours(Counting, dsx.hf.Trainer):
+        pass
+
+    class Stock(Counting, transformers.Trainer):
+        pass
+
+    arguments = {"gradient_accumulation_steps": 5, "num_train_epochs": 3}
+    with stock_trainer(build(), folder, arguments) as stock:
+        stock.__class__, stock.calls, stock.seen = Stock, [], []
+        stock.train()
+    trainer = make_trainer(build(), folder, {"pp": 2}, arguments, Ours)
+    trainer.calls, trainer.seen = [], []
+    trainer.train()
+    assert_same_run(trainer, stock)
+    assert trainer.calls == stock.calls
+    assert trainer.seen == pytest.approx(stock.seen, abs=1e-5)
+    assert "4 of the last 5 micro-batches" in str(dsx.explain(trainer.model))
+
+
+def test_the_loss_of_a_subclass_is_pipelined_and_has_its_effects_once(tmp_path):
+    launch(2, train_in_waves, tmp_path)
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -306,7 +344,6 @@ def make_mistakes(folder):
     with pytest.raises(dsx.Error, match="must be a dict"):
         dsx.hf.Trainer(build(), arguments, dsx="zero3.json")
     check("did you mean `zero`", {"zeor": 3})
-    check("cannot honour torch_compile=True", {}, {"torch_compile": True})
     check("auto_find_batch_size.*memory_budget", {}, {"auto_find_batch_size": True})
     check("bf16=True, but .* precision='fp16'", {"precision": "fp16"}, {"bf16": True})
     rebalancing = {"train_sampling_strategy": "batch_rebalance"}

@@ -23,7 +23,6 @@ def describe(engine):
     return {
         "held": held / sum(each.numel() for each in parameters),
         "compiles": report.compiles,
-        "micro_batches": engine.last.micro_batches,
         "in_waves": engine.waves.pipelined,
         "report": str(report),
     }

@@ -12,6 +12,7 @@ from eager import (
     assert_gradients_match,
     assert_weights_match,
     backward_on_both,
+    compile_beside_eager,
     get_rank,
 )
 from launch import launch
@@ -171,3 +172,22 @@ def _add_adapter_late():
 def test_a_layer_added_before_the_first_call_follows_rank_0():
     first, second = launch(2, _add_adapter_late)
     assert first == second
+
+
+@pytest.mark.full
+@on_ranks(2)
+def test_adapters_on_stacked_experts():
+    import peft
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(
+        target_modules=["q_proj"],
+        target_parameters=["mlp.experts.down_proj"],
+        init_lora_weights=False,
+    )
+    base = models.build("mixtral", output_router_logits=False)
+    model, oracle = compile_beside_eager(peft.get_peft_model(base, config), zero=3)
+    for step in range(2):
+        batches = [models.batch("mixtral", 2, 6, rank + step) for rank in (0, 1)]
+        backward_on_both(model, oracle, lambda m, r, b=batches: m(**b[r]).loss)
+        assert_gradients_match(model, oracle)

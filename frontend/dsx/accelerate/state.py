@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from dsx.capture.monkeypatch import assigned
+from dsx.checkpoint.folder import follow_latest
+from dsx.checkpoint.foreign.load import is_foreign
 from dsx.checkpoint.load import load
 from dsx.checkpoint.save import save
 from dsx.errors import Error
@@ -51,20 +53,35 @@ def saving(accelerator: Any) -> contextlib.AbstractContextManager[None]:
     return _replacing(accelerator, "_save_model_state_pre_hook", write)
 
 
-def loading(accelerator: Any) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def loading(accelerator: Any) -> Iterator[None]:
+    """A run under DDP, DeepSpeed or FSDP may have saved the folder."""
     parts, models = _list_parts(accelerator), accelerator._models
     hooks = list(accelerator._load_model_state_pre_hook.values())
+    optimizers, schedulers = accelerator._optimizers, list(accelerator._schedulers)
 
-    def read(_models: Any, folder: str) -> None:
-        if parts and not Path(folder, parts[0][0]).exists():
-            raise Error(
-                f"{folder} has no subfolder `dsx`, so it was not saved under dsx. For "
-                "a checkpoint of DeepSpeed or FSDP, call dsx.load"
-            )
+    def read(left_to_accelerate: list[Any], folder: str) -> None:
         remaining = list(models)
         for hook in hooks:
             hook(remaining, folder)
-        for name, model, optimizer in parts:
-            load(Path(folder, name), model, optimizer)
+        if Path(folder, "dsx").exists():
+            for name, model, optimizer in parts:
+                load(Path(folder, name), model, optimizer)
+        elif not is_foreign(follow_latest(Path(folder))):
+            left_to_accelerate += remaining
+            accelerator._optimizers += optimizers
+        elif len(parts) != 1:
+            raise Error(
+                f"DeepSpeed or FSDP has written {folder}, and the Accelerator has "
+                "several models or optimizers; call dsx.load for each"
+            )
+        elif state := load(folder, *parts[0][1:]).get("lr_scheduler"):
+            for scheduler in schedulers:
+                scheduler.load_state_dict(state)
+            schedulers.clear()
 
-    return _replacing(accelerator, "_load_model_state_pre_hook", read)
+    with (
+        _replacing(accelerator, "_load_model_state_pre_hook", read),
+        assigned(accelerator, "_schedulers", schedulers),
+    ):
+        yield

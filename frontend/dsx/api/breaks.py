@@ -96,10 +96,11 @@ def describe(engine: Engine) -> Iterator[str]:
             f"  {alone / total:.1%} have run eagerly in {', '.join(names[:3])}{more}, "
             "as not all ranks made those calls"
         )
-    if (child := engine.waves.child) is not None:
+    if (waves := engine.waves).child or waves.pipelined:
+        child = waves.child or engine.entries.root.seat
         yield (
-            f"  {engine.waves.pipelined} of the last {engine.last.micro_batches} "
-            f"micro-batches have overlapped in the stages of {child.describe()}"
+            f"  {waves.pipelined} of the last {waves.count} micro-batches have "
+            f"overlapped in the stages of {child.describe()}"
         )
     found = find(engine)
     for entry in engine.entries:

@@ -188,6 +188,13 @@ class Calls:
             id(tensor) in self._names and self._names[id(tensor)][0] is Source.ARGUMENT
         )
 
+    def repeats_last(self, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        if self.position == 0:
+            return False
+        last = self.get_step(self.position - 1)
+        own = make_template((tuple(args), kwargs), self.follower.find, self.owner)
+        return last.function == function and own == (last.args, last.kwargs)
+
     def count_references(self, number: int) -> int:
         """To a stand-in, other than ours."""
         return sys.getrefcount(self.values[number]) - 2

@@ -53,6 +53,8 @@ class Graph:
         self.collectives = list_collectives(self.module)
 
         self.call = call
+        # By their ids. A parametrization that lasts for one call changes them.
+        self.parameter_names = trace.fakes.names
         # With one more at the end, which equals no call's.
         self.identities = [*(step.identity for step in call.log.steps), object()]
         self.inputs = trace.inputs

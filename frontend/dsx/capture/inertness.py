@@ -130,10 +130,12 @@ def has_plain_state(value: Any) -> bool:
         if base.__module__ not in ("builtins", "abc", "typing")
     )
     package = _find_package(kind)
-    is_known = package in ("argparse", "types") or package not in {
-        *sys.stdlib_module_names,
-        "dsx",
-    }
+    # Of dsx's classes, only the Trainer and the Accelerator have no native state.
+    is_known = (
+        package in ("argparse", "types")
+        or kind.__module__.startswith("dsx.hf.")
+        or package not in {*sys.stdlib_module_names, "dsx"}
+    )
     return isinstance(value, types.SimpleNamespace) or (
         is_open and is_known and isinstance(getattr(value, "__dict__", None), dict)
     )

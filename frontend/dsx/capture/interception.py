@@ -328,6 +328,9 @@ class Interceptor(TorchFunctionMode):
             raise UntraceableError(
                 f"the forward sets a field or hook of a tensor, with `{name}`"
             )
+        # transformers adds a hook for this each time that checkpointing is turned on.
+        if name == "requires_grad_" and calls.repeats_last(func, args, kwargs):
+            return tensor
         if name != "register_hook":
             return calls.call(func, args, kwargs)
         if not reads.is_result_dropped():

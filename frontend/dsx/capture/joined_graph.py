@@ -81,7 +81,8 @@ class JoinedGraph:
     def _add(self, path: str, graph: Graph) -> tuple[list[ir.Op], list[ir.Op]]:
         """Its forward and its backward."""
         targets = {
-            n: self._names[id(p)] for n, p in graph.call.model.named_parameters()
+            name: self._names.get(key, name)
+            for key, name in graph.parameter_names.items()
         }
         functions: dict[str, str] = {}
         for function in graph.module.functions[:-1]:

@@ -36,7 +36,7 @@ class _Fakes:
         self.main = self.recorder.recording
         self.inputs: list[Tensor] = []
         self.weights: dict[str, Tensor] = {}
-        self._names = {id(p): name for name, p in model.named_parameters()}
+        self.names = {id(p): name for name, p in model.named_parameters()}
 
     def add_input(
         self, name: str | None, meta: Meta, shape: Any, shared: bool
@@ -54,7 +54,7 @@ class _Fakes:
         return self.inputs[-1]
 
     def get_weight(self, parameter: Tensor) -> Tensor:
-        name = self._names[id(parameter)]
+        name = self.names[id(parameter)]
         if name not in self.weights:
             meta = Meta.of(parameter)
             self.weights[name] = self._make(

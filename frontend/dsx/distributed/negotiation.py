@@ -129,6 +129,7 @@ class Negotiator:
 
     Attributes:
         epoch: counts the backwards and optimizer steps, alike on all ranks.
+        writes: counts the script's writes to sharded tensors since the last step.
     """
 
     def __init__(self) -> None:
@@ -148,7 +149,7 @@ class Negotiator:
         self._parcel: Any = None
         # Since the ranks last met: whether they have agreed to write to their pieces.
         self._may_write = False
-        self._writes = 0
+        self.writes = 0
 
     def attach(self, mesh: runtime.Mesh, rank: int) -> None:
         mesh.set_mediator(lambda all, poll: self._mediate(all, rank, poll))
@@ -221,7 +222,7 @@ class Negotiator:
     def start_write(self, mesh: runtime.Mesh) -> None:
         """Before the script changes weights or gradients, which a peer may be still
         reading."""
-        self._writes += 1
+        self.writes += 1
         if not (self._may_write or situation.takes_gradients):
             with self._lock:
                 mesh.agree("writes to a sharded parameter or gradient", 0)
@@ -230,7 +231,7 @@ class Negotiator:
     def start_step(self, mesh: runtime.Mesh) -> None:
         """The same for an optimizer. A write that only some ranks have made has changed
         only some pieces."""
-        writes, self._writes = self._writes, 0
+        writes, self.writes = self.writes, 0
         mesh.agree(f"steps an optimizer, after {writes} writes to sharded tensors", 0)
         situation.is_stepping = True
 

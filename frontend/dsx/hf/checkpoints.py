@@ -6,7 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dsx.checkpoint import coordination, draft
-from dsx.checkpoint.folder import MANIFEST
+from dsx.checkpoint.folder import MANIFEST, follow_latest
+from dsx.checkpoint.foreign.load import is_foreign
 from dsx.errors import Error
 from dsx.model.engine import Engine
 from dsx.model.whole_parameters import gathered_on_host, list_saved
@@ -19,19 +20,19 @@ _STATE = "trainer_state.json"
 
 
 def write_whole(engine: Engine, write: Callable[[], None]) -> None:
-    """Calls `write` while rank 0 holds the weights, and waits for that rank."""
+    """Calls `write` on rank 0 while that holds the weights, and waits for it."""
+    work = write if engine.ranks.index == 0 else lambda: None
     with gathered_on_host(engine, list_saved(engine.model)):
-        coordination.run_step(engine.ranks, "Trainer.save_model", write, slow=True)
+        coordination.run_step(engine.ranks, "Trainer.save_model", work, slow=True)
 
 
 def find_state(checkpoint: str) -> Path | None:
-    """There is none with `save_only_model`, or from transformers' own Trainer."""
+    """What `dsx.load` reads. There is none with `save_only_model`, or from
+    transformers' own Trainer under DDP."""
     folder = Path(checkpoint, SUBFOLDER)
-    return (
-        folder
-        if (folder / MANIFEST).exists() or any(folder.glob("*.dsxdata"))
-        else None
-    )
+    if (folder / MANIFEST).exists() or any(folder.glob("*.dsxdata")):
+        return folder
+    return folder.parent if is_foreign(follow_latest(folder.parent)) else None
 
 
 def disown(engine: Engine, checkpoint: Path, replaces_state: bool) -> None:

@@ -2,7 +2,9 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ from dsx.hf.accelerator import Accelerator
 from dsx.hf.deepspeed_file import DeepSpeedFile
 from dsx.model.accumulation import run_micro_batches
 from dsx.model.engine import Engine, find_engine, get_engine
+from dsx.model.outer_waves import OuterWaves
 from dsx.model.whole_parameters import has_adapters
 from dsx.optim.base import CompiledOptimizer
 from dsx.state.meta.materialization import has_meta
@@ -55,6 +58,7 @@ class Trainer(_Stock):  # type: ignore[misc]
         self._options = dict(dsx or {})
         # Under pp: the micro-batches of this step so far.
         self._waiting: list[dict[str, Any]] = []
+        self._waves: OuterWaves | None = None
         self._restore_generators: Callable[[], None] | None = None
         # Another subclass may come next, with arguments and a model of its own making.
         initialize: Any = super().__init__
@@ -71,6 +75,14 @@ class Trainer(_Stock):  # type: ignore[misc]
             if self.lr_scheduler:
                 self._file.report_replaced("scheduler")
             self._file.monitors.start(self.model)
+        if self._engine.options.pp > 1 and not (
+            self._is_pipelined() or self._looks_ahead()
+        ):
+            warnings.warn(
+                "this Trainer makes its inputs as it goes, so it takes one micro-batch "
+                "at a time, and only one stage of the pipeline works at once",
+                stacklevel=2,
+            )
 
     @property
     def _engine(self) -> Engine:
@@ -208,21 +220,38 @@ class Trainer(_Stock):  # type: ignore[misc]
     # Steps.
 
     def _is_pipelined(self) -> bool:
-        """A loss from outside the model may do anything, which no stage can hold."""
+        """Otherwise the loss comes from outside the model, and steps go in waves."""
         own = type(self).compute_loss is not _Stock.compute_loss
         outside = own or self.label_smoother or self.compute_loss_func
         return self._engine.options.pp > 1 and not outside
 
+    def _looks_ahead(self) -> bool:
+        """A subclass that prepares inputs in its own way may generate them."""
+        is_plain = type(self)._prepare_inputs is _Stock._prepare_inputs
+        return self._engine.options.pp > 1 and is_plain
+
     def get_batch_samples(self, *args: Any, **keywords: Any) -> Any:
         self._waiting.clear()
-        return super().get_batch_samples(*args, **keywords)
+        batches, count = found = super().get_batch_samples(*args, **keywords)
+        self._waves = None
+        if self._looks_ahead() and not self._is_pipelined():
+
+            def compute(batch: Any) -> Any:
+                inputs = self._prepare_inputs(batch)
+                return self.compute_loss(self.model, inputs, num_items_in_batch=count)
+
+            losses = [vars(kind).get("compute_loss") for kind in type(self).__mro__]
+            self._waves = OuterWaves(self._engine, compute, (self, losses), batches)
+        return found
 
     def training_step(
         self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None
     ) -> torch.Tensor:
         """Under pp, the last micro-batch of a step runs them all."""
         if not self._is_pipelined():
-            return super().training_step(model, inputs, num_items_in_batch)
+            model.train()
+            with self._waves.running_next() if self._waves else nullcontext():
+                return super().training_step(model, inputs, num_items_in_batch)
         batch = dict(self._prepare_inputs(inputs))
         counts = self.model_accepts_loss_kwargs and num_items_in_batch is not None
         if counts:
@@ -303,8 +332,14 @@ class Trainer(_Stock):  # type: ignore[misc]
             super()._load_optimizer_and_scheduler(checkpoint)
             return
         extra = load(state, self.model, self.optimizer)
-        self.lr_scheduler.load_state_dict(extra["scheduler"])
-        self._restore_generators = randomness.bookmark(self._engine.ranks.device)
+        if state != Path(checkpoint):
+            self.lr_scheduler.load_state_dict(extra["scheduler"])
+            self._restore_generators = randomness.bookmark(self._engine.ranks.device)
+        # DeepSpeed or FSDP has written it, and DeepSpeed may have had the scheduler.
+        elif (file := state / "scheduler.pt").exists():
+            self.lr_scheduler.load_state_dict(torch.load(file, weights_only=True))
+        else:
+            self.lr_scheduler.load_state_dict(extra["lr_scheduler"])
 
     def _load_rng_state(self, checkpoint: str) -> None:
         """Once more, since skipping the epoch's earlier batches draws numbers."""

@@ -9,8 +9,8 @@ import torch
 from dsx.accelerate import plugins
 from dsx.accelerate.accelerator import Accelerator
 from dsx.distributed.connections import start_distributed
-from dsx.hooks import require_version
 from dsx.options import Options
+from dsx.versions import require_version
 
 
 def take_over() -> None:

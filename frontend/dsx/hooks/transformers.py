@@ -5,9 +5,9 @@ import sys
 from typing import Any
 
 from dsx.distributed.connections import count_ranks
-from dsx.hooks import require_version
 from dsx.options import parse_options
 from dsx.options.flags import add_launch_flags
+from dsx.versions import require_version
 
 
 def take_over_arguments() -> None:

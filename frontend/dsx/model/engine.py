@@ -53,14 +53,16 @@ class LastCall:
 
 @dataclasses.dataclass
 class WavePlan:
-    """What steps under `pp` have shown of an eager forward. See `waves`."""
+    """What steps under `pp` have shown of an eager forward, or of a script's own
+    loss. See `waves` and `outer_waves`."""
 
     # The largest child that spans several stages, and the number of its parameters.
     child: Seat | None = None
     weight: int = 0
     # The steps for which there are to be none.
     rest: int = 0
-    # The micro-batches of the last step that have gone through it in waves.
+    # The micro-batches of the last step, and those that have gone in waves.
+    count: int = 0
     pipelined: int = 0
 
 

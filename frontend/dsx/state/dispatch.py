@@ -132,6 +132,9 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     ):
         with torch.inference_mode(first.is_inference()):
             return ShardedTensor(first.holding)
+    # torch.nn.utils.parametrize sets a parameter to itself.
+    if op is aten.set_.source_Tensor and args[1] is first:
+        return first
     if not _is_in_model():
         result = _run_locally(op, args, kwargs)
         if result is not NotImplemented:

@@ -22,6 +22,16 @@ def parse(*switches, **options):
     return flags
 
 
+def let_accelerate_shard_cpus():
+    """It shards only where it finds GPUs. A test's stock run asks for this."""
+    if os.environ.get("DS_ACCELERATOR") == "cpu":
+        import accelerate
+
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+        found = "gloo", accelerate.DistributedType.MULTI_GPU
+        accelerate.PartialState._prepare_backend = lambda *_: found
+
+
 def write_log(folder, log):
     if os.environ["RANK"] == "0":
         (folder / "log.json").write_text(json.dumps(log))
@@ -43,11 +53,12 @@ def make_tokenizer(**settings):
     import tokenizers
     import transformers
 
-    words = {f"w{number}": number for number in range(WORDS)}
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w2"))
+    words = {f"w{number}": number for number in range(3, WORDS)}
+    words |= {"<pad>": 0, "<end>": 1, "<unknown>": 2}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<unknown>"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="w0", eos_token="w1", **settings
+        tokenizer_object=core, pad_token="<pad>", eos_token="<end>", **settings
     )
 
 

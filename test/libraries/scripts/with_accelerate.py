@@ -3,12 +3,21 @@
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin
 from accelerate.utils import DummyOptim, DummyScheduler
-from common import SAVED, STEPS, WORDS, make_llama, parse, write_log
+from common import (
+    SAVED,
+    STEPS,
+    WORDS,
+    let_accelerate_shard_cpus,
+    make_llama,
+    parse,
+    write_log,
+)
 from torch.utils.data import DataLoader
 
 flags = parse("deepspeed", data_ranks=2)
 plugin = None
 if flags.deepspeed:
+    let_accelerate_shard_cpus()
     warmup = dict.fromkeys(["warmup_max_lr", "warmup_num_steps"], "auto")
     config = {
         "zero_optimization": {"stage": 3},

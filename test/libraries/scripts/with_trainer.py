@@ -3,6 +3,7 @@
 import torch
 from common import (
     draw_text,
+    let_accelerate_shard_cpus,
     list_arguments,
     make_llama,
     make_tokenizer,
@@ -29,11 +30,15 @@ class Smoothing(Trainer):
 
 
 flags = parse_for_trainer("fsdp", deepspeed="")
+let_accelerate_shard_cpus()
 tokenizer = make_tokenizer()
 sharding = {"fsdp": flags.fsdp or None, "deepspeed": flags.deepspeed or None}
+if any(sharding.values()):
+    sharding |= {"use_cpu": False, "optim": "adamw_torch", "learning_rate": 0.01}
+    sharding["adam_epsilon"] = 1e-4
 trainer = Smoothing(
     make_llama(),
-    TrainingArguments(**list_arguments(flags), **sharding),
+    TrainingArguments(**list_arguments(flags) | sharding),
     DataCollatorForLanguageModeling(tokenizer, mlm=False),
     [tokenizer(draw_text(seed)) for seed in range(64)],
 )

@@ -42,7 +42,7 @@ elif flags.kind == "dpo":
     keys = "entropy", "logits/chosen", "logps/rejected", "rewards/margins"
 else:
     config = trl.GRPOConfig(
-        **arguments, num_generations=2, max_completion_length=6, beta=0.1
+        **arguments, num_generations=2, max_completion_length=6, beta=0.1, temperature=0.7
     )
     judge = make_llama(1, "LlamaForSequenceClassification", num_labels=1)
     trainer = trl.GRPOTrainer(

@@ -1,0 +1,144 @@
+"""Times one script of TRL's SFT under `dsx run`, FSDP2 and DeepSpeed, which stay alive
+together and take single steps in a shuffled order.
+
+python bench/sft.py --turns 13
+"""
+
+import argparse
+import ctypes.util
+import os
+import random
+import sys
+import tempfile
+import time
+from statistics import median, quantiles
+from typing import Any
+
+from revisions import start, take_step
+from variants import RANKS, WARM_UP_STEPS
+from workloads import WORKLOADS
+
+WORKLOAD = WORKLOADS["padded"]
+_ZERO3 = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_clipping"), "auto")
+# The Trainer's arguments. That for dsx is the script for FSDP2, unchanged.
+SYSTEMS: dict[str, dict[str, Any]] = {
+    "dsx": {"fsdp": True},
+    "fsdp2": {"fsdp": True},
+    "fsdp2-compiled": {"fsdp": True, "torch_compile": True},
+    "deepspeed": {"deepspeed": _ZERO3 | {"zero_optimization": {"stage": 3}}},
+}
+
+
+def _let_peers_shard_cpus() -> None:
+    """Accelerate starts FSDP2 and DeepSpeed only where it finds GPUs."""
+    import accelerate
+
+    os.environ |= {"ACCELERATE_TORCH_DEVICE": "cpu", "DS_ACCELERATOR": "cpu"}
+    found = "gloo", accelerate.DistributedType.MULTI_GPU
+    accelerate.PartialState._prepare_backend = lambda *_: found
+
+
+def _list_samples(model: Any, steps: int) -> list[dict[str, list[int]]]:
+    batches = (WORKLOAD.batch(model, s, r) for s in range(steps) for r in range(RANKS))
+    return [
+        {key: batch[key][row, :length].tolist() for key in ("input_ids", "labels")}
+        for batch in batches
+        for row, length in enumerate(batch["attention_mask"].sum(1))
+    ]
+
+
+def serve(system: str, steps: int, folder: str) -> None:
+    """Takes a step for each line of input, and prints its seconds and its loss."""
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    if system != "dsx":
+        _let_peers_shard_cpus()
+    import datasets
+    import tokenizers
+    import transformers
+    import trl
+
+    class Turns(transformers.TrainerCallback):  # type: ignore[misc]
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            sys.stdin.readline()
+            self.start = time.perf_counter()
+
+        def on_log(self, *_: Any, logs: Any, **__: Any) -> None:
+            if "loss" in logs:
+                took = time.perf_counter() - self.start
+                print(took, logs["loss"], file=answers, flush=True)
+
+    config = trl.SFTConfig(
+        folder,
+        per_device_train_batch_size=WORKLOAD.rows,
+        max_steps=steps,
+        train_sampling_strategy="sequential",
+        learning_rate=1e-4,
+        logging_steps=1,
+        save_strategy="no",
+        disable_tqdm=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        pad_to_multiple_of=None,
+        **SYSTEMS[system],
+    )
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0}, "<pad>"))
+    model = WORKLOAD.build()
+    trainer = trl.SFTTrainer(
+        model,
+        config,
+        train_dataset=datasets.Dataset.from_list(_list_samples(model, steps)),
+        processing_class=transformers.PreTrainedTokenizerFast(
+            tokenizer_object=words, pad_token="<pad>", eos_token="<pad>"
+        ),
+        callbacks=[Turns()],
+    )
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train()
+
+
+def _start(system: str, steps: int, folder: str) -> Any:
+    variables = {"HF_HUB_DISABLE_TELEMETRY": "1", "TQDM_DISABLE": "1"}
+    if system == "dsx":
+        variables["DSX_OPTIONS"] = ""
+    elif tcmalloc := ctypes.util.find_library("tcmalloc_minimal"):
+        variables["LD_PRELOAD"] = tcmalloc
+    serving = "--serve", system, str(steps), folder
+    return start([sys.executable, __file__, *serving], variables)
+
+
+def compare(systems: list[str], turns: int, folder: str) -> None:
+    jobs = {name: _start(name, WARM_UP_STEPS + turns, folder) for name in systems}
+    times: dict[str, list[float]] = {name: [] for name in systems}
+    for turn in range(WARM_UP_STEPS + turns):
+        steps = {n: take_step(jobs[n]) for n in random.sample(systems, len(systems))}
+        losses = [loss for _, loss in steps.values()]
+        if max(losses) > 1.001 * min(losses):
+            sys.exit(f"the losses differ: {steps}")
+        for name, (took, _) in steps.items() if turn >= WARM_UP_STEPS else ():
+            times[name].append(took)
+    for rank in (rank for job in jobs.values() for rank in job):
+        rank.wait()
+    for name, own in times.items():
+        ratios = (a / b for a, b in zip(own, times[systems[0]], strict=True))
+        low, middle, high = quantiles(ratios)
+        print(
+            f"{name}: {median(own):.3f} s, {middle:.2f} times {systems[0]}'s "
+            f"(quartiles {low:.2f} to {high:.2f})"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
+    parser.add_argument("--turns", type=int, default=13)
+    parser.add_argument("--serve", nargs=3, help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.serve:
+        return serve(given.serve[0], int(given.serve[1]), given.serve[2])
+    with tempfile.TemporaryDirectory() as folder:
+        compare(given.systems, given.turns, folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""What dsx changes in Lightning's two DDP strategies, which start the ranks and write
+the checkpoints. Lightning comes under two names, so these are mixins."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from dsx.api.compile import compile
+from dsx.distributed.ranks import find_data_index
+from dsx.model.engine import find_engine, get_engine
+from dsx.options import parse_options
+from dsx.options.flags import add_launch_flags
+from dsx.state.meta.materialization import has_meta
+
+_MIXED = {"bf16-mixed": "bf16", "16-mixed": "fp16"}
+
+
+class _Compiling:
+    world_size: int
+    global_rank: int
+
+    def __init__(self, options: Mapping[str, Any], plain_precision: Any) -> None:
+        super().__init__()
+        self._options, self._plain_precision = dict(options), plain_precision
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        options = parse_options(add_launch_flags(self._options), self.world_size)
+        index = find_data_index(options, self.global_rank)
+        return {"num_replicas": options.dp, "rank": index}
+
+    def _take_precision(self, plugin: Any) -> Any:
+        """The plugin that is left, once dsx casts and scales."""
+        if (precision := _MIXED.get(plugin.precision)) is None:
+            return plugin
+        self._options.setdefault("precision", precision)
+        plain = self._plain_precision()
+        plain.precision = plugin.precision
+        return plain
+
+    def _compile(self, module: torch.nn.Module) -> torch.nn.Module:
+        return module if find_engine(module) else compile(module, **self._options)
+
+
+class ForTrainer(_Compiling):
+    """A step is the script's code, which calls the module or its children."""
+
+    model: Any
+    accelerator: Any
+    precision_plugin: Any
+    root_device: torch.device
+    setup_optimizers: Any
+    setup_precision_plugin: Any
+
+    def setup(self, trainer: Any) -> None:
+        """DDP's would wrap the model only to train it, and each time."""
+        self.precision_plugin = self._take_precision(self.precision_plugin)
+        self.accelerator.setup(trainer)
+        if find_engine(self.model) is None:
+            self.precision_plugin.convert_module(self.model)
+            if not has_meta(self.model):
+                self.model.to(self.root_device)
+            self._compile(self.model)
+        if trainer.state.fn == "fit":
+            self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+
+    def block_backward_sync(self) -> contextlib.AbstractContextManager[None]:
+        return get_engine(self.model, "lightning.Strategy").accumulating()
+
+    def teardown(self) -> None:
+        """The model stays on its device, where its shards are."""
+        self.accelerator.teardown()
+
+
+class _Accumulation:
+    def no_backward_sync(
+        self, module: torch.nn.Module, enabled: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        engine = get_engine(module, "lightning.Strategy")
+        return engine.accumulating() if enabled else contextlib.nullcontext()
+
+
+class ForFabric(_Compiling):
+    precision: Any
+
+    def __init__(self, options: Mapping[str, Any], plain_precision: Any) -> None:
+        super().__init__(options, plain_precision)
+        self._backward_sync_control = _Accumulation()
+
+    def setup_environment(self) -> None:
+        self.precision = self._take_precision(self.precision)
+        super().setup_environment()  # type: ignore[misc]
+
+    def setup_module(self, module: torch.nn.Module) -> torch.nn.Module:
+        return self._compile(module)
