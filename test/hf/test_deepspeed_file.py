@@ -116,7 +116,7 @@ def combine_with_arguments(folder):
         ),
         ("bf16=True, but .* False", {"bf16": {"enabled": False}}, {"bf16": True}),
         ("`train_batch_size` is 12", sizes, {"per_device_train_batch_size": 4}),
-        ("did you mean `zero_optimization`", {"zero_optimisation": {}}, {}),
+        ("did you mean `zero_optimization.st", {"zero_optimization": {"stge": 3}}, {}),
         ("keep one", {}, {"deepspeed": sizes}),
     ]:
         with pytest.raises(dsx.Error, match=message):

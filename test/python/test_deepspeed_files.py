@@ -140,7 +140,6 @@ def test_options(config, options):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"train_batchsize": 8}, "did you mean `train_batch_size`?"),
         (zero(stge=3), "did you mean `zero_optimization.stage`?"),
         (zero(gradient_clipping=1), "did you mean `gradient_clipping`?"),
         (zero(stage=4), "`zero_optimization.stage` is 4; write a whole number, 0 to 3"),
@@ -169,6 +168,7 @@ def test_one_warning_names_all_that_is_not_needed():
     config = zero(stage=2, overlap_comm=True, offload_param={"device": "cpu"})
     config |= {"my_own": 1, "wall_clock_breakdown": False, "aio": {"block_size": 8}}
     config |= {"stage": 3, "_comment": "", "fp16": {"enabled": False}}
+    config |= {"train_batchsize": 8}
     with pytest.warns(UserWarning, match="does not need") as caught:
         interpret(config)
     (text,) = (str(warning.message) for warning in caught)
@@ -176,7 +176,9 @@ def test_one_warning_names_all_that_is_not_needed():
         key for keys in re.findall(r"(?m)^  (.*?): ", text) for key in keys.split(", ")
     }
     inner = {"zero_optimization.overlap_comm", "zero_optimization.offload_param"}
-    assert named == {"my_own", "aio.block_size", "stage", "_comment", *inner}
+    unknown = {"my_own", "stage", "train_batchsize"}
+    assert named == {"aio.block_size", "_comment", *unknown, *inner}
+    assert "did you mean `train_batch_size`" in text
     assert "did you mean `zero_optimization.stage`" in text
 
 

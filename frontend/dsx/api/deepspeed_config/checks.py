@@ -13,7 +13,7 @@ from dsx.errors import Error
 
 # Where an "auto" that nothing fills stands for the default.
 _DEFAULTING = ("zero_optimization.", "fp16.", "bf16.", "pipeline.", "torch_autocast.")
-# Scripts keep keys of their own at the top level. One this near to ours is a slip.
+# A key this near to one of its block's is a slip, even if another block has it.
 _SURELY_MISSPELT = 0.82
 
 
@@ -116,10 +116,11 @@ class Checked:
         hint = f"did you mean `{meant}`?" if meant else None
         if name.startswith(("_comment", "//", "#")):
             self.leave_out(key, "a comment")
-        elif prefix or slip:
+        elif prefix:
             hint = hint or f"the keys there are {', '.join(table)}"
             raise Error(f"`{key}` is not a key that dsx knows; {hint}")
         else:
+            # DeepSpeed ignores it, and scripts keep keys of their own there.
             self.leave_out(key, "unknown to dsx" + (f"; {hint}" if hint else ""))
 
     def leave_out(self, key: str, reason: str) -> None:
