@@ -35,6 +35,8 @@ class Contents:
     # What the source widens, if the script has made this as a plain tensor of 16 bits.
     # What it detaches is then plain too, and it may still be moved, cast or resized.
     narrow: torch.Tensor | None = None
+    # Whether the script takes it for a plain tensor, which it may move, cast or resize.
+    was_plain: bool = False
 
 
 class LazyTensor(WrapperTensor):
@@ -136,7 +138,7 @@ class LazyTensor(WrapperTensor):
             return
         # Its aliases keep the old values.
         value = value.get_whole() if isinstance(value, LazyTensor) else value
-        if self.contents.narrow is not None:
+        if self.contents.narrow is not None or self.contents.was_plain:
             gradient, self.grad = self.grad, None
             is_parameter = isinstance(self, torch.nn.Parameter)
             plain = value.detach()
@@ -192,7 +194,7 @@ def replace_tensor(tensor: torch.Tensor, new: torch.Tensor) -> None:
     # Python and the node that accumulates its gradient refer to the old tensor, and
     # must not keep its elements alive. A further user is a backward that has saved it.
     is_saved, kept = tensor._use_count() > 2, {}
-    if isinstance(tensor, LazyTensor):
+    if isinstance(tensor, WrapperTensor) and "contents" in attributes:
         contents = attributes.pop("contents")
         kept = {"contents": contents} if is_saved else {}
     elif not is_saved:

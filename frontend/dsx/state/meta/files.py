@@ -5,6 +5,7 @@ import copy
 import functools
 import json
 import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -102,6 +103,36 @@ def open_tensors(paths: Paths) -> dict[str, LazyTensor]:
                 dtype: torch.dtype = (part[:0] if shape else part[...]).dtype
                 contents = Contents(functools.partial(_fill, file, key))
                 tensors[key] = LazyTensor(contents, shape, dtype, CPU)
+    return tensors
+
+
+class _HeldFile:
+    """It stays open, so that the script may delete or replace it meanwhile."""
+
+    def __init__(self, path: str) -> None:
+        self._name, self._number = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._number)
+        self.path, self._stamp = f"/proc/self/fd/{self._number}", self._take_stamp()
+
+    def _take_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._number)
+        return status.st_size, status.st_mtime_ns
+
+    def fill(self, source: Source, own: Sequence[boxes.Box]) -> None:
+        if self._take_stamp() != self._stamp:
+            raise Error(
+                f"{self._name} has been written to since the model was loaded from it. "
+                "At ZeRO-3 weights are read at their first use; write to another file"
+            )
+        source(own)
+
+
+def hold_tensors(path: str) -> dict[str, LazyTensor]:
+    """As `open_tensors`, for a script that takes the file to have been read."""
+    held = _HeldFile(path)
+    tensors = open_tensors(held.path)
+    for contents in (each.contents for each in tensors.values()):
+        contents.source = functools.partial(held.fill, contents.source)
     return tensors
 
 

@@ -43,6 +43,10 @@ class NeedsMemory(BaseException):
     """The code reaches for more than values. Its handlers do not see this."""
 
 
+def draw_seed() -> int:
+    return int(torch.empty((), dtype=torch.int64, device=CPU).random_())
+
+
 def _choose_tile(shape: Sequence[int]) -> list[int]:
     """Small beside a rank's slice, and beside its part of any dimension under `tp` or
     `ep`. Rows are cut more finely, since a weight may join several projections."""
@@ -215,8 +219,11 @@ class Formula(WrapperTensor):
 
     def draw(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> bool:
         """For a function that overwrites a tensor, each element by itself."""
-        seed = int(torch.empty((), dtype=torch.int64, device=CPU).random_())
+        return self.draw_from(draw_seed(), function, *args, **kwargs)
 
+    def draw_from(
+        self, seed: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> bool:
         def edit(values: Tensor, tile: Index) -> None:
             # The generator keeps 32 bits, so nearby seeds would make tensors overlap.
             own = digest((seed, [part.start for part in tile])) % 2**63

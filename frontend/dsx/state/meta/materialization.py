@@ -18,7 +18,8 @@ from dsx.native.memory import find_storage
 from dsx.options import Options
 from dsx.state.aliases import find_span, overlap
 from dsx.state.lazy import Contents, LazyTensor, Source, replace_tensor
-from dsx.state.meta import files
+from dsx.state.meta import deferred, files
+from dsx.state.meta.formula import draw_seed
 from dsx.state.meta.initializers import Initializers
 from dsx.state.parameters import list_state, list_tensors
 from dsx.units import list_names
@@ -122,6 +123,7 @@ def _make_lazy(
     matches: Mapping[int, LazyTensor],
     initializers: Initializers | None,
 ) -> None:
+    deferred.watch_assignments()
     tensors, device = list_tensors(model), choose_device(model)
     buffers, parameters = {}, set(map(id, model.parameters()))
     for name, tensor in tensors:
@@ -150,7 +152,10 @@ def _make_lazy(
 
 def give_sources(model: torch.nn.Module, options: Options, ranks: Ranks) -> None:
     """Called by all ranks. Rank 0's generator seeds the initialisers."""
-    offers = ranks.exchange(has_meta(model), "the meta device")
+    own = has_meta(model), deferred.has_deferred(model)
+    offers, defers = zip(*ranks.exchange(own, "the meta device"), strict=True)
+    if any(defers):
+        deferred.adopt(model, ranks)
     if not any(offers) and options.weights is None:
         return
     if not all(offers):
@@ -158,8 +163,7 @@ def give_sources(model: torch.nn.Module, options: Options, ranks: Ranks) -> None
             f"rank {offers.index(False)} has a model with values. For `weights`, or if "
             "any rank does, build it under `with torch.device('meta'):` on all ranks"
         )
-    own = int(torch.empty((), dtype=torch.int64, device=CPU).random_())
-    seed = ranks.exchange(own, "the seed of the initialisers")[0]
+    seed = ranks.exchange(draw_seed(), "the seed of the initialisers")[0]
     with ranks.sharing_errors(), torch.no_grad():
         _check_attributes(model)
         _check_ties(model)

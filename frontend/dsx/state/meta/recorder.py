@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from dsx.capture.modes import DispatchMode
 from dsx.native.devices import CPU
+from dsx.state.meta.deferred import DeferredTensor
 from dsx.state.meta.formula import Formula, list_written, make_blank
 from dsx.state.meta.history import History, Step, View, find_history
 
@@ -184,7 +185,7 @@ def _watch_device_context() -> None:
             or torch._C._len_torch_dispatch_stack()
         ):
             return stock(self, function, types, args, kwargs)
-        _watch_skipped_initializers()
+        watch_skipped_initializers()
         with _Recorder():
             result = stock(self, function, types, args, kwargs)
         if function in (torch.tensor, torch.as_tensor, torch.asarray):
@@ -261,14 +262,14 @@ def _forward(*args: Any, _call: Callable[..., Any], **kwargs: Any) -> Any:
 
 
 @functools.cache
-def _watch_skipped_initializers() -> None:
+def watch_skipped_initializers() -> None:
     """Their code is replaced, since scripts may have imported them by name."""
 
     def call(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         tensor = args[0] if args else kwargs.get("tensor")
         # It draws again whatever falls outside, which no op by itself shows.
         if (
-            isinstance(tensor, Formula)
+            isinstance(tensor, Formula | DeferredTensor)
             and stock.__name__ == _SKIPPED[0]
             and kwargs.get("generator") is None
             and tensor.draw(stock, *args[1:], **kwargs)
@@ -313,7 +314,7 @@ def _watch_transformers() -> None:
 
 def _watch_edits() -> None:
     _watch_writes()
-    _watch_skipped_initializers()
+    watch_skipped_initializers()
     _watch_transformers()
 
 
