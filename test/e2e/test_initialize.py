@@ -138,7 +138,7 @@ def check_checkpoints(folder):
 
     (folder / "theirs").mkdir(exist_ok=True)
     (folder / "theirs" / "mp_rank_00_model_states.pt").touch()
-    with pytest.raises(dsx.Error, match=r"DeepSpeed wrote .* zero_to_fp32"):
+    with pytest.raises(dsx.Error, match=r"model_states\.pt is not what torch\.save"):
         engine.load_checkpoint(folder, "theirs")
 
 
@@ -171,9 +171,33 @@ def check_gathering():
             layer.weight.data[0] = 1
     oracle[0].weight.data[0] = 1
     assert_weights_match(engine.module, oracle)
-    block = deepspeed.zero.GatheredParameters(held, modifier_rank=0)
-    with pytest.raises(dsx.Error, match="reach it through its module"), block:
-        held.data.zero_()
+
+    def gathering():
+        return deepspeed.zero.GatheredParameters(held, modifier_rank=0)
+
+    inputs = torch.ones(1, layer.in_features)
+    with gathering(), torch.no_grad():
+        torch.testing.assert_close(layer(inputs), oracle[0](inputs))
+        with gathering():
+            if get_rank() == 0:
+                held[1] = 2
+    oracle[0].weight.data[1] = 2
+    assert_weights_match(engine.module, oracle)
+    with gathering():
+        held.data = held.data * (2 + get_rank())
+    oracle[0].weight.data *= 2
+    assert_weights_match(engine.module, oracle)
+    with pytest.raises(dsx.Error, match="cannot step inside"), gathering():
+        engine.optimizer.step()
+    with pytest.raises(dsx.Error, match="gradient cannot reach"), gathering():
+        held.sum().backward()
+    assert layer.weight is held
+    assert engine.tput_timer.avg_samples_per_sec() < 0
+    train(engine, range(4))
+    seconds = engine.tput_timer.total_elapsed_time
+    assert (
+        engine.tput_timer.avg_samples_per_sec() == engine.train_batch_size() / seconds
+    )
 
 
 def read_column(folder, name):
@@ -385,8 +409,8 @@ def check_refusals():
     ):
         with pytest.raises(dsx.Error, match=message):
             deepspeed.initialize(**{"model": model, "config": ROWS} | keywords)
-    with pytest.raises(dsx.Error, match=r"no `deepspeed\.moe`; use dsx\.nn\.MoE"):
-        _ = deepspeed.moe
+    with pytest.raises(dsx.Error, match=r"no `deepspeed\.moe.*; use dsx\.nn\.MoE"):
+        deepspeed.moe.layer.MoE(8)
 
 
 def run_checks(checks):

@@ -28,6 +28,7 @@ from dsx.checkpoint.save import save
 from dsx.deepspeed import tags
 from dsx.deepspeed.accelerator import get_local_rank
 from dsx.deepspeed.gradient_accumulation import divide_gradients, divided_already
+from dsx.deepspeed.timer import ThroughputTimer
 from dsx.errors import Error
 from dsx.model.engine import get_engine
 from dsx.model.whole_parameters import gathered_on_host
@@ -123,6 +124,7 @@ class DeepSpeedEngine(_Getters):
         self.training_dataloader, self.config = loader, config
         self.global_steps = self.global_samples = self.skipped_steps = 0
         self.micro_steps = 0
+        self.tput_timer = ThroughputTimer(sizes.batch)
         self._boundary: bool | None = None
         self._was_applied = False
         self._batches: Iterator[Any] | None = None
@@ -226,6 +228,7 @@ class DeepSpeedEngine(_Getters):
         self.skipped_steps += not self._was_applied
         self.global_steps += 1
         self.global_samples += self._sizes.batch
+        self.tput_timer.note_step()
         self._report(rate)
 
     def _report(self, rate: float) -> None:
