@@ -7,17 +7,26 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# By the module that it needs, each hook's module in dsx.hooks and its function.
+from dsx_hook.deepspeed import DeepSpeedFinder
+
+# By the module that they need, each hook's module in dsx.hooks and its function.
 _HOOKS = {
-    "torch": ("pytorch", "take_over"),
-    "accelerate": ("accelerate", "take_over"),
-    "transformers.training_args": ("transformers", "take_over_arguments"),
-    "transformers.trainer": ("transformers", "take_over_trainer"),
-    "lightning": ("lightning", "take_over"),
+    "torch": ["pytorch.take_over"],
+    "accelerate": ["accelerate.take_over", "zero_stage.watch_plugins"],
+    "transformers.integrations.deepspeed": ["zero_stage.watch_configurations"],
+    "transformers.modeling_utils": ["pretrained.take_over_loading"],
+    "transformers.training_args": [
+        "transformers.take_over_arguments",
+        "zero_stage.watch_arguments",
+    ],
+    "transformers.trainer": ["transformers.take_over_trainer"],
+    "lightning": ["lightning.take_over"],
+    "lightning_fabric": ["lightning.take_over"],
+    "pytorch_lightning": ["lightning.take_over"],
 }
 
 
-class ImportHooks:
+class ImportHooks(DeepSpeedFinder):
     """A finder for `sys.meta_path`. A hook imports both dsx and its library, so it
     waits until none of their modules is half imported."""
 
@@ -29,7 +38,7 @@ class ImportHooks:
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if name not in _HOOKS and name.partition(".")[0] != "dsx":
-            return None
+            return super().find_spec(name, path, target)
         others = (finder for finder in sys.meta_path if finder is not self)
         specs = (finder.find_spec(name, path, target) for finder in others)
         spec = next(filter(None, specs), None)
@@ -44,10 +53,9 @@ class ImportHooks:
             self._depth += 1
             try:
                 execute(module)
-                if module.__name__ in _HOOKS:
-                    self._due.append(module.__name__)
+                self._due += _HOOKS.get(module.__name__, [])
                 while self._depth == 1 and self._due:
-                    file, function = _HOOKS[self._due.pop(0)]
+                    file, function = self._due.pop(0).split(".")
                     getattr(importlib.import_module(f"dsx.hooks.{file}"), function)()
             finally:
                 self._depth -= 1
