@@ -1,4 +1,4 @@
-"""Times ZeRO-3 under this dsx and another, which take single steps in a shuffled order.
+"""Times this dsx and another, which take single steps in a shuffled order.
 
 python bench/revisions.py /other/checkout/.venv/bin/python --workloads deep
 """
@@ -11,9 +11,16 @@ import subprocess
 import sys
 import time
 from statistics import median, quantiles
+from typing import Any
 
 from variants import RANKS, WARM_UP_STEPS
 from workloads import WORKLOADS
+
+# By the last word of a workload's name. Any other runs at ZeRO-3.
+_OPTIONS: dict[str, dict[str, Any]] = {
+    axis: {axis: RANKS} for axis in ("pp", "tp", "sp", "ep")
+}
+_OPTIONS["link"] = {"zero": 3, "transport": "gloo"}
 
 
 def serve(name: str) -> None:
@@ -24,14 +31,22 @@ def serve(name: str) -> None:
 
     torch.set_num_threads(1)
     workload = WORKLOADS[name]
-    model = dsx.compile(workload.build(), zero=3)
+    options = _OPTIONS.get(name.rpartition("-")[2], {"zero": 3})
+    model = dsx.compile(workload.build(), **options)
     optimizer = dsx.optim.AdamW(model.parameters(), lr=1e-4, max_grad_norm=1.0)
     for step, _ in enumerate(sys.stdin):
         batch = workload.batch(model, step, dsx.data_shard(model)[0])
         torch.distributed.barrier()
         start = time.perf_counter()
-        loss = model(**batch).loss
-        loss.backward()
+        if "pp" in options:
+            rows = [
+                {k: v[n : n + 1] for k, v in batch.items()}
+                for n in range(workload.rows)
+            ]
+            loss = dsx.forward_backward(model, rows)
+        else:
+            loss = model(**batch).loss
+            loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         print(time.perf_counter() - start, loss.item(), flush=True)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import dsx
 from dsx.state.sharded import ShardedTensor
-from eager import assert_weights_match, backward_on_both, get_rank
+from eager import assert_weights_match, backward_on_both, compile_beside_eager, get_rank
 from ranked import build_mlp, check_layouts, draw, on_ranks, square_loss, step_all
 
 
@@ -118,3 +118,17 @@ def test_training_a_sharded_copy_is_refused_with_a_remedy():
     backward_on_both(twin, oracle, square_loss(0))
     step_all(*(torch.optim.SGD(m.parameters(), 0.1) for m in (twin, oracle)))
     assert_weights_match(twin, oracle)
+
+
+@on_ranks(2)
+def test_a_plain_tensor_takes_the_data_of_a_sharded_result():
+    model, oracle = compile_beside_eager(build_mlp(), zero=3)
+    backward_on_both(model, oracle, square_loss(0))
+    found, expected = (torch.zeros_like(oracle[0].weight) for _ in range(2))
+    for average, weight in [(found, model[0].weight), (expected, oracle[0].weight)]:
+        average.data = weight.data * 0.5
+        average.data = average.data + weight.data.clone()
+    assert type(found) is torch.Tensor
+    torch.testing.assert_close(found, expected)
+    with pytest.raises(dsx.Error, match=r"cannot share the memory of `0\.weight`"):
+        found.data = model[0].weight.data

@@ -20,8 +20,8 @@ from dsx.distributed.ranks import find_data_index
 from dsx.errors import Error
 from dsx.model.engine import find_engine, get_engine
 from dsx.model.entry import bring_to_host
-from dsx.options import Options, parse_options
-from dsx.options.flags import add_launch_flags
+from dsx.options import Options
+from dsx.options.flags import find_launch_layout
 from dsx.state.meta.materialization import has_meta
 
 _Stock: Any = accelerate.Accelerator
@@ -41,7 +41,7 @@ class BaseAccelerator(_Stock):  # type: ignore[misc]
     def use_options(self, keywords: Mapping[str, Any]) -> None:
         """Those with which it compiles each model."""
         self._keywords = keywords
-        self._layout = parse_options(add_launch_flags(keywords), count_ranks())
+        self._layout = find_launch_layout(keywords, count_ranks())
         gather_over_data_ranks(self._layout)
 
     @property
@@ -116,7 +116,8 @@ class BaseAccelerator(_Stock):  # type: ignore[misc]
 class Accelerator(BaseAccelerator):
     """For a script's own loop."""
 
-    @functools.wraps(_Stock.__init__)
+    _schedulers: list[Any]
+
     def __init__(self, *args: Any, **keywords: Any) -> None:
         names = list(inspect.signature(_Stock.__init__).parameters)[1:]
         given = dict(zip(names, args, strict=False)) | keywords
@@ -128,7 +129,7 @@ class Accelerator(BaseAccelerator):
         config = plugins.read_deepspeed(
             given.pop("deepspeed_plugin", None) or given.pop("deepspeed_plugins", None)
         )
-        self._layout = parse_options(add_launch_flags({}), count_ranks())
+        self._layout = find_launch_layout({}, count_ranks())
         super().__init__(**given)
         if self.mixed_precision == "fp8":
             raise Error("for fp8, use mixed_precision='bf16' and --fp8-matmul")

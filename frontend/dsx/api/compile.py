@@ -22,7 +22,7 @@ from dsx.planning import auto
 from dsx.state import origins, saving, step_hooks
 from dsx.state.buckets import agree_on_aliases
 from dsx.state.int8 import hold_frozen_in_int8
-from dsx.state.meta import materialization
+from dsx.state.meta import deferred, materialization
 from dsx.state.parameters import (
     check_compilable,
     copy_from_first_rank,
@@ -83,6 +83,7 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
                 f"rank 0 has the options {offers[0]} but rank {rank} has {offer}; "
                 "pass the same on all ranks"
             )
+    deferred.watch_assignments()
     materialization.give_sources(model, chosen, ranks)
     with ranks.sharing_errors():
         device = find_device(model)

@@ -14,8 +14,7 @@ from dsx.distributed.connections import count_ranks
 from dsx.distributed.ranks import find_data_index
 from dsx.errors import Error
 from dsx.model.engine import find_engine, get_engine
-from dsx.options import parse_options
-from dsx.options.flags import add_launch_flags
+from dsx.options.flags import find_launch_layout
 
 # These only tune DDP's own machinery.
 _UNNEEDED = (
@@ -93,7 +92,7 @@ def _share_batches() -> None:
         **kwargs: Any,
     ) -> None:
         if torch.distributed.is_initialized() and num_replicas in (None, count_ranks()):
-            options = parse_options(add_launch_flags({}), count_ranks())
+            options = find_launch_layout({}, count_ranks())
             own = torch.distributed.get_rank() if rank is None else rank
             num_replicas, rank = options.dp, find_data_index(options, own)
         initialize(sampler, dataset, num_replicas, rank, *args, **kwargs)

@@ -5,8 +5,7 @@ import sys
 from typing import Any
 
 from dsx.distributed.connections import count_ranks
-from dsx.options import parse_options
-from dsx.options.flags import add_launch_flags
+from dsx.options.flags import find_launch_layout
 from dsx.versions import require_version
 
 
@@ -24,7 +23,7 @@ def take_over_arguments() -> None:
             finish(args)
 
     def count_data_ranks(args: Any) -> int:
-        return int(parse_options(add_launch_flags({}), count_ranks()).dp)
+        return int(find_launch_layout({}, count_ranks()).dp)
 
     stock.__post_init__ = post_init
     stock.world_size = property(count_data_ranks)

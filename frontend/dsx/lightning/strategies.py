@@ -10,8 +10,7 @@ import torch
 from dsx.api.compile import compile
 from dsx.distributed.ranks import find_data_index
 from dsx.model.engine import find_engine, get_engine
-from dsx.options import parse_options
-from dsx.options.flags import add_launch_flags
+from dsx.options.flags import find_launch_layout
 from dsx.state.meta.materialization import has_meta
 
 _MIXED = {"bf16-mixed": "bf16", "16-mixed": "fp16"}
@@ -27,7 +26,7 @@ class _Compiling:
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
-        options = parse_options(add_launch_flags(self._options), self.world_size)
+        options = find_launch_layout(self._options, self.world_size)
         index = find_data_index(options, self.global_rank)
         return {"num_replicas": options.dp, "rank": index}
 

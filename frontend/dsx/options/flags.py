@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from dsx.errors import Error
+from dsx.options import Options, parse_options
 from dsx.options.keywords import COMPILER_OPTIONS, KEYWORDS
 
 VARIABLE = "DSX_OPTIONS"
@@ -67,3 +68,9 @@ def read_flags(text: str) -> Mapping[str, Any]:
 def add_launch_flags(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """What the user launched with beats what the script asks for."""
     return {**keywords, **read_flags(os.environ.get(VARIABLE, ""))}
+
+
+def find_launch_layout(keywords: Mapping[str, Any], ranks: int) -> Options:
+    """Just the options that say which ranks share a batch, for use before a compile."""
+    given = add_launch_flags(keywords)
+    return parse_options({name: given.get(name) for name in ("pp", "sp", "tp")}, ranks)

@@ -1,5 +1,7 @@
 """One of TRL's trainers, on texts of many lengths."""
 
+import contextlib
+import os
 import sys
 
 import peft
@@ -20,8 +22,11 @@ seeds = range(8 * flags.steps * flags.accumulation)
 shared = {"processing_class": make_tokenizer()}
 if flags.lora:
     shared["peft_config"] = peft.LoraConfig(task_type="CAUSAL_LM")
-model = make_llama()
-model.save_pretrained(start := str(flags.folder / f"start{id(model)}"))
+start = str(flags.folder / "start")
+make_llama().save_pretrained(own := f"{start}{os.getpid()}")
+# That of the rank which comes first serves all.
+with contextlib.suppress(OSError):
+    os.rename(own, start)
 
 if flags.kind == "sft":
     config = trl.SFTConfig(
@@ -42,7 +47,11 @@ elif flags.kind == "dpo":
     keys = "entropy", "logits/chosen", "logps/rejected", "rewards/margins"
 else:
     config = trl.GRPOConfig(
-        **arguments, num_generations=2, max_completion_length=6, beta=0.1, temperature=0.7
+        **arguments,
+        num_generations=2,
+        max_completion_length=6,
+        beta=0.1,
+        temperature=0.7,
     )
     judge = make_llama(1, "LlamaForSequenceClassification", num_labels=1)
     trainer = trl.GRPOTrainer(

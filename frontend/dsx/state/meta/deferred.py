@@ -9,7 +9,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +17,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dsx.distributed.ranks import Ranks
+from dsx.errors import Error
 from dsx.state import boxes
 from dsx.state.lazy import Contents, LazyTensor, replace_tensor
 from dsx.state.meta.recipes import Recipe, make_constant, make_draw
-from dsx.state.sharded import WrapperTensor
+from dsx.state.sharded import PartialTensor, WrapperTensor, get_whole
 
 aten = torch.ops.aten
 
@@ -264,11 +265,18 @@ class DeferredTensor(WrapperTensor):
 def _prepare_assignment(target: Tensor, value: Tensor) -> bool:
     """Whether `target.data = value` may be. PyTorch asks this just before a plain
     `target` takes the storage of `value`, which must then have one."""
-    if isinstance(value, DeferredTensor | LazyTensor) and not isinstance(
-        target, WrapperTensor
-    ):
+    if isinstance(value, WrapperTensor) and not isinstance(target, WrapperTensor):
+        if isinstance(value, PartialTensor) and value.holding.is_state:
+            raise Error(
+                f"a plain tensor cannot share the memory of `{value.place.name}`, "
+                "which is sharded; assign its `.clone()`"
+            )
         with _unobserved():
-            torch._functionalize_unsafe_set(value, value.get_whole())
+            is_lazy = isinstance(value, DeferredTensor | LazyTensor)
+            whole = (
+                cast(Any, value).get_whole() if is_lazy else get_whole(value.clone())
+            )
+            torch._functionalize_unsafe_set(value, whole)
     with torch._C.DisableTorchFunction():
         return bool(_CAN_ASSIGN.decompose(target, value))
 

@@ -123,7 +123,6 @@ def _make_lazy(
     matches: Mapping[int, LazyTensor],
     initializers: Initializers | None,
 ) -> None:
-    deferred.watch_assignments()
     tensors, device = list_tensors(model), choose_device(model)
     buffers, parameters = {}, set(map(id, model.parameters()))
     for name, tensor in tensors:
