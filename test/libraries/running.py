@@ -65,6 +65,8 @@ def assert_runs_and_resumes(script, folder, *arguments, flags="--zero 3", ranks=
     assert all(model["held"] < 0.75 for model in models), models
     (folder / "dsx" / "log.json").unlink()
     later, _ = run_dsx(flags, script, folder / "dsx", *arguments, "--resume")
+    # TRL starts that count anew.
+    later = {key: later[key] for key in later if not key.startswith("num_tokens")}
     assert_same_log(later, {key: expected[key] for key in later})
-    assert list(later)[-1] == list(expected)[-1]
+    assert later.keys() & list(expected)[-2:]
     return models
