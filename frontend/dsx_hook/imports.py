@@ -20,6 +20,7 @@ _HOOKS = {
         "zero_stage.watch_arguments",
     ],
     "transformers.trainer": ["transformers.take_over_trainer"],
+    "safetensors.torch": ["safetensors.take_over"],
     "lightning": ["lightning.take_over"],
     "lightning_fabric": ["lightning.take_over"],
     "pytorch_lightning": ["lightning.take_over"],

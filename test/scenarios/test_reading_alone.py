@@ -204,3 +204,14 @@ def test_a_reader_whose_peer_does_not_answer_raises(tmp_path):
         done.touch()
     while not done.exists():
         time.sleep(0.1)
+
+
+@on_ranks(2)
+def test_a_peer_answers_while_it_compiles_the_next_model():
+    model, oracle = compile_beside_eager(build_mlp(), zero=3, timeout=30)
+    backward_on_both(model, oracle, square_loss(0))
+    if get_rank() == 0:
+        torch.testing.assert_close(model[0].weight.full_tensor(), oracle[0].weight)
+    model, oracle = compile_beside_eager(build_mlp(1), zero=3, timeout=30)
+    backward_on_both(model, oracle, square_loss(0))
+    assert_gradients_match(model, oracle)

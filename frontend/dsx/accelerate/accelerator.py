@@ -13,7 +13,12 @@ from accelerate.utils.deepspeed import DummyScheduler
 from dsx.accelerate import plugins, state
 from dsx.accelerate.data_ranks import gather_over_data_ranks
 from dsx.accelerate.deepspeed_loop import DeepSpeedLoop
-from dsx.accelerate.optimizers import Optimizer, Scheduler
+from dsx.accelerate.optimizers import (
+    EngineOptimizer,
+    EngineScheduler,
+    Optimizer,
+    Scheduler,
+)
 from dsx.api.compile import compile
 from dsx.distributed.connections import count_ranks
 from dsx.distributed.ranks import find_data_index
@@ -126,7 +131,7 @@ class Accelerator(BaseAccelerator):
                 raise Error(f"dsx cannot honour `{name}`. Leave it out, and {remedy}")
         fsdp = given.pop("fsdp_plugin", None)
         options = plugins.read_fsdp(fsdp and vars(fsdp))
-        config = plugins.read_deepspeed(
+        self._plugin = plugins.find_deepspeed(
             given.pop("deepspeed_plugin", None) or given.pop("deepspeed_plugins", None)
         )
         self._layout = find_launch_layout({}, count_ranks())
@@ -137,58 +142,74 @@ class Accelerator(BaseAccelerator):
             options["precision"] = self.mixed_precision
         if self.ddp_handler is not None and not self.ddp_handler.broadcast_buffers:
             options["broadcast_buffers"] = False
-        self.scaler, self._deepspeed = None, None
-        if config is not None:
+        self.scaler, self._own_options = None, options
+        self._config: dict[str, Any] | None = None
+        self._deepspeed: DeepSpeedLoop | None = None
+        self._grad_norm: torch.Tensor | None = None
+        self.use_options(options)
+        if self._plugin is not None:
+            # Scripts read and edit the configuration there.
+            shown = {"deepspeed_plugin": self._plugin}
+            self.state.__class__ = type("AcceleratorState", (type(self.state),), shown)
+            self._follow_deepspeed()
+
+    def _follow_deepspeed(self) -> None:
+        config = plugins.read_deepspeed(self._plugin) if self._plugin else None
+        if config is not None and config != self._config:
             steps: int = self.gradient_accumulation_steps
+            self._config = config
             self._deepspeed = DeepSpeedLoop(config, self.mixed_precision, steps)
             self.gradient_accumulation_steps: int = self._deepspeed.steps
-            options |= self._deepspeed.options
-        self.use_options(options)
+            self.use_options(self._own_options | self._deepspeed.options)
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
-        given = self._deepspeed.replace_dummies(args) if self._deepspeed else args
-        prepared = super().prepare(*given, device_placement=device_placement)
-        results = list(prepared) if len(args) > 1 else [prepared]
+        self._follow_deepspeed()
+        if self._deepspeed is None:
+            return super().prepare(*args, device_placement=device_placement)
+        shares = 1 if self.split_batches else self.num_processes
+        given = self._deepspeed.replace_dummies(args, shares)
         for number, each in enumerate(args):
-            # DeepSpeed would step it, once a step.
             if type(each) is DummyScheduler:
-                self._schedulers = [
-                    x for x in self._schedulers if x is not results[number]
-                ]
-                results[number] = self._add_scheduler(given[number], 1)
-        return tuple(results) if len(args) > 1 else results[0]
+                given[number] = EngineScheduler(given[number], [])
+                self._schedulers.append(given[number])
+        return super().prepare(*given, device_placement=device_placement)
 
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
         if not isinstance(optimizer, Optimizer):
-            limit = self._deepspeed.limit if self._deepspeed else 0
-            optimizer = Optimizer(
-                optimizer, lambda: self.optimizer_step_was_skipped, limit
-            )
+            kind = EngineOptimizer if self._deepspeed else Optimizer
+            optimizer = kind(optimizer, lambda: self.optimizer_step_was_skipped)
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
         return optimizer
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
-        return self._add_scheduler(
-            scheduler, 1 if self.split_batches else self.num_processes
-        )
-
-    def _add_scheduler(self, scheduler: Any, repeats: int) -> Scheduler:
         follows = self.step_scheduler_with_optimizer
+        repeats = 1 if self.split_batches else self.num_processes
         self._schedulers.append(
             Scheduler(scheduler, self._optimizers, follows, repeats)
         )
         return self._schedulers[-1]
+
+    def backward(self, loss: torch.Tensor, **keywords: Any) -> None:
+        super().backward(loss, **keywords)
+        if self._deepspeed is None or not self.sync_gradients:
+            return
+        for optimizer in self._optimizers:
+            self._grad_norm = optimizer.update(self._deepspeed.limit)
+        for each in () if self.optimizer_step_was_skipped else self._schedulers:
+            if isinstance(each, EngineScheduler):
+                each.scheduler.step()
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         """dsx's are never scaled."""
 
     def clip_grad_norm_(
         self, parameters: Any, max_norm: float, norm_type: float = 2
-    ) -> torch.Tensor:
-        """Under DeepSpeed's configuration, only that clips."""
-        limit = float("inf") if self._deepspeed else max_norm
-        return torch.nn.utils.clip_grad_norm_(parameters, limit, norm_type)
+    ) -> torch.Tensor | None:
+        """Under DeepSpeed's configuration, the backward has clipped by that."""
+        if self._deepspeed is not None:
+            return self._grad_norm
+        return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
 
     def save_state(self, output_dir: Any = None, *args: Any, **keywords: Any) -> Any:
         with state.saving(self):

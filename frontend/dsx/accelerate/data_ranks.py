@@ -1,17 +1,20 @@
-"""Makes Accelerate's gathers go over the data ranks. Those that share a batch, under
+"""Makes Accelerate split and gather over the data ranks. Those that share a batch, under
 pp, sp or tp, have the same rows and count as one."""
 
 import functools
+from types import SimpleNamespace
 from typing import Any
 
 import accelerate
 import torch
 from accelerate.utils import operations
 
+from dsx.distributed.ranks import find_data_index
 from dsx.options import Options
 
 _gather = operations._gpu_gather
 _gather_object = operations._gpu_gather_object
+_split = accelerate.PartialState.split_between_processes
 
 
 def _gather_rows(options: Options, tensors: Any) -> Any:
@@ -30,14 +33,20 @@ def _gather_items(options: Options, items: Any) -> Any:
     return _gather_object(items if is_first else [])
 
 
+def _split_items(state: Any, options: Options, *args: Any, **keywords: Any) -> Any:
+    index = find_data_index(options, state.process_index)
+    among = SimpleNamespace(
+        num_processes=options.dp, process_index=index, device=state.device
+    )
+    return _split(among, *args, **keywords)
+
+
 def gather_over_data_ranks(options: Options) -> None:
     """Libraries import `gather` and `gather_object` by name, and both call these."""
-    shares = options.pp * options.sp * options.tp > 1
-    operations._gpu_gather, operations._gpu_gather_object = (
-        (
-            functools.partial(_gather_rows, options),
-            functools.partial(_gather_items, options),
-        )
-        if shares
-        else (_gather, _gather_object)
-    )
+    gather, gather_object, split = _gather, _gather_object, _split
+    if options.pp * options.sp * options.tp > 1:
+        gather = functools.partial(_gather_rows, options)
+        gather_object = functools.partial(_gather_items, options)
+        split = functools.partialmethod(_split_items, options)
+    operations._gpu_gather, operations._gpu_gather_object = gather, gather_object
+    accelerate.PartialState.split_between_processes = split

@@ -1,6 +1,7 @@
 """What a DeepSpeed configuration says of the loop of a script that uses Accelerate."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -58,14 +59,15 @@ class DeepSpeedLoop:
             recipe, dummy.params, lr=dummy.lr, weight_decay=dummy.weight_decay
         )
 
-    def _make_scheduler(self, dummy: Any, optimizer: Optimizer) -> Any:
+    def _make_scheduler(self, dummy: Any, optimizer: Optimizer, shares: int) -> Any:
         if (recipe := self._settings.scheduler) is not None:
             return self._make(
                 recipe,
                 optimizer,
                 warmup_max_lr=dummy.optimizer.lr,
                 warmup_num_steps=max(dummy.warmup_num_steps, 1),
-                total_num_steps=dummy.total_num_steps,
+                total_num_steps=math.ceil((dummy.total_num_steps or 0) / shares)
+                or None,
             )
         if dummy.lr_scheduler_callable is None:
             raise Error(
@@ -74,7 +76,8 @@ class DeepSpeedLoop:
             )
         return dummy.lr_scheduler_callable(optimizer)
 
-    def replace_dummies(self, given: Sequence[Any]) -> list[Any]:
+    def replace_dummies(self, given: Sequence[Any], shares: int) -> list[Any]:
+        """A dummy counts the steps of all `shares` of the data together."""
         made = {id(x): self._make_optimizer(x) for x in given if type(x) is DummyOptim}
         if self._settings.optimizer and any(isinstance(x, Optimizer) for x in given):
             warnings.warn(
@@ -85,5 +88,5 @@ class DeepSpeedLoop:
         for each in given:
             if type(each) is DummyScheduler:
                 optimizer = made.get(id(each.optimizer), each.optimizer)
-                made[id(each)] = self._make_scheduler(each, optimizer)
+                made[id(each)] = self._make_scheduler(each, optimizer, shares)
         return [made.get(id(each), each) for each in given]

@@ -1,5 +1,6 @@
 """A script's settings for FSDP or DeepSpeed, as dsx's."""
 
+import copy
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -36,13 +37,18 @@ def read_fsdp(settings: Mapping[str, Any] | None = None) -> dict[str, Any]:
     return translate_fsdp(settings)
 
 
-def read_deepspeed(plugin: Any = None) -> dict[str, Any] | None:
-    """The configuration of a plugin, or else of the launcher. It may hold "auto"."""
+def find_deepspeed(plugin: Any = None) -> Any:
+    """The script's plugin, or else that of the launcher, or None."""
     if isinstance(plugin, dict):
         # The others are for models that are not trained.
-        plugin = next(iter(plugin.values()))
-    if plugin is None and "DEEPSPEED" not in _launched_with:
+        return next(iter(plugin.values()))
+    return plugin or (DeepSpeedPlugin() if "DEEPSPEED" in _launched_with else None)
+
+
+def read_deepspeed(plugin: Any = None) -> dict[str, Any] | None:
+    """A copy of that one's configuration, which may hold "auto"."""
+    if (plugin := find_deepspeed(plugin)) is None:
         return None
-    config = dict((plugin or DeepSpeedPlugin()).deepspeed_config)
-    del config["steps_per_print"]
+    config = copy.deepcopy(plugin.deepspeed_config)
+    config.pop("steps_per_print", None)
     return config

@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from dsx.capture.monkeypatch import assigned
-from dsx.checkpoint.folder import follow_latest
+from dsx.checkpoint import draft
+from dsx.checkpoint.folder import MANIFEST, follow_latest
 from dsx.checkpoint.foreign.load import is_foreign
 from dsx.checkpoint.load import load
 from dsx.checkpoint.save import save
 from dsx.errors import Error
+from dsx.model.engine import get_engine
+from dsx.model.entry import is_saving_alone
 
 
 def _list_parts(accelerator: Any) -> list[tuple[str, Any, Any]]:
@@ -40,7 +43,15 @@ def _replacing(accelerator: Any, hooks: str, hook: Any) -> Iterator[None]:
 
 
 def saving(accelerator: Any) -> contextlib.AbstractContextManager[None]:
+    """A rank that is alone writes Accelerate's own files, with whole tensors."""
     parts, models = _list_parts(accelerator), accelerator._models
+    if models and is_saving_alone(get_engine(models[0], "run")):
+
+        def forget_earlier(_models: Any, _weights: Any, folder: str) -> None:
+            for name, _, _ in parts:
+                draft.discard(Path(folder, name))
+
+        return accelerator.register_save_state_pre_hook(forget_earlier)
     hooks = list(accelerator._save_model_state_pre_hook.values())
 
     def write(_models: Any, _weights: Any, folder: str) -> None:
@@ -64,7 +75,7 @@ def loading(accelerator: Any) -> Iterator[None]:
         remaining = list(models)
         for hook in hooks:
             hook(remaining, folder)
-        if Path(folder, "dsx").exists():
+        if Path(folder, "dsx", MANIFEST).exists():
             for name, model, optimizer in parts:
                 load(Path(folder, name), model, optimizer)
         elif not is_foreign(follow_latest(Path(folder))):

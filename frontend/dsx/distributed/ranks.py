@@ -56,6 +56,7 @@ class Ranks:
             return
         if board is None:
             connections.start_distributed(options.timeout)
+            waiting.wait_for_peers(options.timeout)
         self._board = board or connections.get_switchboard(options.timeout)
         self.negotiator, self.index = self._board.negotiator, self._board.rank
         hosts = self._connect("all ranks", range(self.count), is_control=True)

@@ -70,6 +70,12 @@ def _wrap(collective: Callable[..., Any]) -> Callable[..., Any]:
     return wait_first
 
 
+def wait_for_peers(timeout: float) -> None:
+    """Before a further model connects, since a peer may still read an earlier one."""
+    if _room is not None and dist.is_initialized():
+        _wait(_room, timeout)
+
+
 def wait_to_exit() -> None:
     global _room
     room, _room = _room, None

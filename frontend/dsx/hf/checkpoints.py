@@ -10,6 +10,7 @@ from dsx.checkpoint.folder import MANIFEST, follow_latest
 from dsx.checkpoint.foreign.load import is_foreign
 from dsx.errors import Error
 from dsx.model.engine import Engine
+from dsx.model.entry import is_saving_alone
 from dsx.model.whole_parameters import gathered_on_host, list_saved
 
 SUBFOLDER = "dsx"
@@ -21,6 +22,8 @@ _STATE = "trainer_state.json"
 
 def write_whole(engine: Engine, write: Callable[[], None]) -> None:
     """Calls `write` on rank 0 while that holds the weights, and waits for it."""
+    if is_saving_alone(engine):
+        return write()
     work = write if engine.ranks.index == 0 else lambda: None
     with gathered_on_host(engine, list_saved(engine.model)):
         coordination.run_step(engine.ranks, "Trainer.save_model", work, slow=True)

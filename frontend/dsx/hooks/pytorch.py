@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -70,6 +70,12 @@ class DistributedDataParallel(nn.Module):
     def no_sync(self) -> Iterator[None]:
         with get_engine(self.module, "run").accumulating():
             yield
+
+    def join(self, *args: Any, **keywords: Any) -> NoReturn:
+        raise Error(
+            "under dsx run, DistributedDataParallel has no `join`; give all ranks the "
+            "same number of batches, as DistributedSampler does"
+        )
 
     def register_comm_hook(self, state: Any, hook: Any) -> None:
         raise Error(

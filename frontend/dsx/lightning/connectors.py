@@ -12,6 +12,7 @@ from dsx.api.deepspeed_config.settings import interpret
 from dsx.api.fsdp_settings import translate_fsdp
 from dsx.errors import Error
 from dsx.lightning.strategies import ForFabric, ForTrainer
+from dsx.model.engine import Engine
 from dsx.options.flags import VARIABLE
 from dsx.options.keywords import check_keyword
 from dsx.versions import require_version
@@ -74,7 +75,9 @@ def _wrap(initialize: Callable[..., None], package: str) -> Callable[..., None]:
     @functools.wraps(initialize)
     def init(connector: Any, **keywords: Any) -> None:
         given, is_launched = keywords["strategy"], VARIABLE in os.environ
-        if not (is_launched or isinstance(given, Strategy)):
+        # Lightning advises a Trainer of one device, on rank 0, to test after training.
+        is_alone = Engine.any_has_run and (given, keywords["devices"]) == ("auto", 1)
+        if is_alone or not (is_launched or isinstance(given, Strategy)):
             return initialize(connector, **keywords)
         if keywords.get("sync_batchnorm"):
             raise Error(
@@ -86,8 +89,7 @@ def _wrap(initialize: Callable[..., None], package: str) -> Callable[..., None]:
             _PACKAGES[package][-1],
             importlib.import_module(f"{package}.strategies").DDPStrategy,
         )
-        plain = importlib.import_module(f"{package}.plugins").Precision
-        keywords["strategy"] = type("DsxStrategy", bases, {})(options, plain)
+        keywords["strategy"] = type("DsxStrategy", bases, {})(options)
         # The launcher has the last word on the number of ranks.
         if is_launched and (in_host := int(os.environ.get("LOCAL_WORLD_SIZE", 0))):
             keywords["num_nodes"] = int(os.environ["WORLD_SIZE"]) // in_host

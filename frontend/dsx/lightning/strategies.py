@@ -20,9 +20,9 @@ class _Compiling:
     world_size: int
     global_rank: int
 
-    def __init__(self, options: Mapping[str, Any], plain_precision: Any) -> None:
+    def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__()
-        self._options, self._plain_precision = dict(options), plain_precision
+        self._options = dict(options)
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
@@ -30,14 +30,11 @@ class _Compiling:
         index = find_data_index(options, self.global_rank)
         return {"num_replicas": options.dp, "rank": index}
 
-    def _take_precision(self, plugin: Any) -> Any:
-        """The plugin that is left, once dsx casts and scales."""
-        if (precision := _MIXED.get(plugin.precision)) is None:
-            return plugin
-        self._options.setdefault("precision", precision)
-        plain = self._plain_precision()
-        plain.precision = plugin.precision
-        return plain
+    def _take_precision(self, plugin: Any) -> None:
+        """Its autocast stays, for the step's own ops. dsx has the loss scale."""
+        if precision := _MIXED.get(plugin.precision):
+            self._options.setdefault("precision", precision)
+            plugin.scaler = None
 
     def _compile(self, module: torch.nn.Module) -> torch.nn.Module:
         return module if find_engine(module) else compile(module, **self._options)
@@ -55,7 +52,7 @@ class ForTrainer(_Compiling):
 
     def setup(self, trainer: Any) -> None:
         """DDP's would wrap the model only to train it, and each time."""
-        self.precision_plugin = self._take_precision(self.precision_plugin)
+        self._take_precision(self.precision_plugin)
         self.accelerator.setup(trainer)
         if find_engine(self.model) is None:
             self.precision_plugin.convert_module(self.model)
@@ -85,12 +82,12 @@ class _Accumulation:
 class ForFabric(_Compiling):
     precision: Any
 
-    def __init__(self, options: Mapping[str, Any], plain_precision: Any) -> None:
-        super().__init__(options, plain_precision)
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        super().__init__(options)
         self._backward_sync_control = _Accumulation()
 
     def setup_environment(self) -> None:
-        self.precision = self._take_precision(self.precision)
+        self._take_precision(self.precision)
         super().setup_environment()  # type: ignore[misc]
 
     def setup_module(self, module: torch.nn.Module) -> torch.nn.Module:

@@ -9,9 +9,11 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import nn
 
 from dsx.capture.session import break_running_call
+from dsx.distributed.negotiation import Proposal, Wish
 from dsx.model.calls import ModuleCall
 from dsx.model.engine import Engine, get_engine
 from dsx.model.whole_parameters import gathered_on_host, list_saved, made_whole
@@ -145,13 +147,33 @@ class Gathering:
 
 
 def bring_to_host(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Tied tensors stay tied."""
-    sharded = {x.holding: x for x in state.values() if isinstance(x, ShardedTensor)}
-    wholes = {key: tensor.full_tensor().cpu() for key, tensor in sharded.items()}
-    return {
-        name: wholes[x.holding] if isinstance(x, ShardedTensor) else get_whole(x)
-        for name, x in state.items()
-    }
+    """Each tensor whole, and with a storage to itself and its ties. Only those that
+    have to be copied for that move to the host."""
+    made: dict[Any, torch.Tensor] = {}
+
+    def bring(value: Any) -> Any:
+        if isinstance(value, ShardedTensor):
+            if value.holding not in made:
+                made[value.holding] = value.full_tensor().cpu()
+            return made[value.holding]
+        if type(value) not in (torch.Tensor, nn.Parameter) or value.is_sparse:
+            return get_whole(value)
+        if value.untyped_storage().nbytes() <= value.nbytes or value.is_meta:
+            return value
+        # Parameters that a rank has whole lie side by side in their bucket.
+        key = value.data_ptr(), value.shape, value.stride(), value.dtype
+        if key not in made:
+            made[key] = value.detach().to("cpu", copy=True)
+        return made[key]
+
+    return {name: bring(value) for name, value in state.items()}
+
+
+def is_saving_alone(engine: Engine) -> bool:
+    """Whether the peers have gone on, as they do past `if rank == 0:`. They then wait,
+    and answer this rank's reads."""
+    proposal = Proposal(Wish.CALL, "saves the model", evaluates=True)
+    return engine.ranks.propose(proposal) is None
 
 
 def wrap_methods(engine: Engine) -> None:

@@ -105,5 +105,6 @@ def parse_for_trainer(*switches, **options):
 
 def train(trainer, flags, *keys):
     trainer.train(str(flags.folder / f"checkpoint-{SAVED}") if flags.resume else None)
-    trainer.save_model(str(flags.folder / "final"))
+    if trainer.is_world_process_zero() or trainer.args.fsdp or trainer.args.deepspeed:
+        trainer.save_model(str(flags.folder / "final"))
     write_history(flags.folder, trainer, *keys)

@@ -63,7 +63,7 @@ for step in range(SAVED * flags.resume, STEPS):
         optimizer.zero_grad()
     average.step(model.parameters())
     log[f"loss {step}"] = loss.item()
-    if step + 1 == SAVED:
+    if step + 1 == SAVED and accelerator.is_main_process:
         accelerator.save_state(flags.folder / "state")
 
 average.copy_to(unet.parameters())
