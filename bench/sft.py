@@ -1,7 +1,7 @@
-"""Times one script of TRL's SFT under `dsx run`, FSDP2 and DeepSpeed, which stay alive
-together and take single steps in a shuffled order.
+"""Times one script of TRL's SFT under `dsx run`, FSDP2 and DeepSpeed. dsx and one peer
+stay alive together, and take single steps in a shuffled order.
 
-python bench/sft.py --turns 13
+python bench/sft.py --peers fsdp2
 """
 
 import argparse
@@ -68,6 +68,8 @@ def serve(system: str, steps: int, folder: str) -> None:
                 took = time.perf_counter() - self.start
                 print(took, logs["loss"], file=answers, flush=True)
 
+    # First, or DeepSpeed would draw other weights.
+    model = WORKLOAD.build()
     config = trl.SFTConfig(
         folder,
         per_device_train_batch_size=WORKLOAD.rows,
@@ -83,7 +85,6 @@ def serve(system: str, steps: int, folder: str) -> None:
         **SYSTEMS[system],
     )
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0}, "<pad>"))
-    model = WORKLOAD.build()
     trainer = trl.SFTTrainer(
         model,
         config,
@@ -107,7 +108,8 @@ def _start(system: str, steps: int, folder: str) -> Any:
     return start([sys.executable, __file__, *serving], variables)
 
 
-def compare(systems: list[str], turns: int, folder: str) -> None:
+def compare(peer: str, turns: int, folder: str) -> None:
+    systems = "dsx", peer
     jobs = {name: _start(name, WARM_UP_STEPS + turns, folder) for name in systems}
     times: dict[str, list[float]] = {name: [] for name in systems}
     for turn in range(WARM_UP_STEPS + turns):
@@ -119,25 +121,27 @@ def compare(systems: list[str], turns: int, folder: str) -> None:
             times[name].append(took)
     for rank in (rank for job in jobs.values() for rank in job):
         rank.wait()
-    for name, own in times.items():
-        ratios = (a / b for a, b in zip(own, times[systems[0]], strict=True))
-        low, middle, high = quantiles(ratios)
-        print(
-            f"{name}: {median(own):.3f} s, {middle:.2f} times {systems[0]}'s "
-            f"(quartiles {low:.2f} to {high:.2f})"
-        )
+    ours, theirs = times.values()
+    low, middle, high = quantiles(b / a for a, b in zip(ours, theirs, strict=True))
+    print(
+        f"{peer}: {median(theirs):.3f} s beside {median(ours):.3f} s; the ratio is "
+        f"{middle:.2f} (quartiles {low:.2f} to {high:.2f})",
+        flush=True,
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
-    parser.add_argument("--turns", type=int, default=13)
+    peers = [name for name in SYSTEMS if name != "dsx"]
+    parser.add_argument("--peers", nargs="+", choices=peers, default=peers)
+    parser.add_argument("--turns", type=int, default=9)
     parser.add_argument("--serve", nargs=3, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.serve:
         return serve(given.serve[0], int(given.serve[1]), given.serve[2])
     with tempfile.TemporaryDirectory() as folder:
-        compare(given.systems, given.turns, folder)
+        for peer in given.peers:
+            compare(peer, given.turns, folder)
 
 
 if __name__ == "__main__":
