@@ -1,5 +1,5 @@
-"""Makes Accelerate split and gather over the data ranks. Those that share a batch, under
-pp, sp or tp, have the same rows and count as one."""
+"""Makes Accelerate split and gather over the data ranks. Those that share a batch,
+under pp, sp or tp, have the same rows and count as one."""
 
 import functools
 from types import SimpleNamespace

@@ -39,8 +39,8 @@ _Stock: Any = transformers.Trainer
 class Trainer(_Stock):  # type: ignore[misc]
     """transformers' Trainer, with dsx in the place of DDP, FSDP or DeepSpeed.
 
-    All ranks call `train`, `evaluate` and `predict`. A batch "per device" is that of one
-    data rank.
+    All ranks call `train`, `evaluate` and `predict`. A batch "per device" is that of
+    one data rank.
 
     Args:
         dsx: keywords for `dsx.compile`. A DeepSpeed file under "config" may hold
