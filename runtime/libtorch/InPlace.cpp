@@ -92,19 +92,22 @@ bool isAt(const at::Tensor &place, const at::Tensor &result) {
   return same;
 }
 
-void registerOnce() {
-  static const bool kRegistered [[maybe_unused]] = [] {
-    // Never destroyed, as the dispatcher may go first.
-    auto open = [](const char *space) {
-      return new torch::Library(torch::Library::IMPL, space, kKey, __FILE__,
-                                __LINE__);
-    };
-    open("_")->fallback(torch::CppFunction::makeFallthrough());
-    open("aten")
-        ->impl("empty.memory_format", makeEmpty)
+struct Registrations {
+  Registrations() {
+    others.fallback(torch::CppFunction::makeFallthrough());
+    aten.impl("empty.memory_format", makeEmpty)
         .impl("empty_strided", makeStrided);
-    return true;
-  }();
+  }
+
+  torch::Library others{torch::Library::IMPL, "_", kKey, __FILE__, __LINE__};
+  torch::Library aten{torch::Library::IMPL, "aten", kKey, __FILE__, __LINE__};
+};
+
+void registerOnce() {
+  // Never destroyed, as the dispatcher may go first. Volatile, so that the
+  // pointer is kept for a leak checker to find.
+  [[maybe_unused]] static const Registrations *const volatile kKept =
+      new Registrations;
 }
 
 } // namespace
