@@ -161,3 +161,15 @@ def test_saving_and_loading_200_mb_make_no_whole_copy(tmp_path):
         assert saving < shard / 2
         # The first call fills the shard, and gathers one tensor beside it.
         assert loading < 1.25 * (shard + TENSOR_MIB)
+
+
+def test_accelerates_save_keeps_all_parameters_of_a_bucket(tmp_path):
+    import safetensors.torch
+    from accelerate.utils import other
+
+    model = dsx.compile(torch.nn.Linear(4, 4))
+    model(torch.ones(2, 4)).sum().backward()
+    state = other.clean_state_dict_for_safetensors(model.state_dict())
+    safetensors.torch.save_file(state, tmp_path / "file")
+    found = safetensors.torch.load_file(tmp_path / "file")
+    torch.testing.assert_close(found, dict(model.state_dict()))

@@ -9,7 +9,6 @@ import torch
 from dsx.accelerate import plugins
 from dsx.accelerate.accelerator import Accelerator
 from dsx.distributed.connections import start_distributed
-from dsx.model.entry import bring_to_host
 from dsx.options import Options
 from dsx.versions import require_version
 
@@ -29,8 +28,4 @@ def take_over() -> None:
         initialize(state, cpu, **keywords)
 
     accelerate.PartialState.__init__ = init
-    clean = accelerate.utils.other.clean_state_dict_for_safetensors
-    accelerate.utils.other.clean_state_dict_for_safetensors = lambda state: clean(
-        bring_to_host(state)
-    )
     accelerate.Accelerator = accelerate.accelerator.Accelerator = Accelerator

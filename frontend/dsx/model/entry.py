@@ -4,6 +4,7 @@ its `generate` and `save_pretrained`, and no copy of the model."""
 import copy
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -176,7 +177,16 @@ def is_saving_alone(engine: Engine) -> bool:
     return engine.ranks.propose(proposal) is None
 
 
+@functools.cache
+def _guard_accelerates_save(library: Any) -> None:
+    """It would take the parameters of one bucket for ties, and keep just the first."""
+    clean = library.clean_state_dict_for_safetensors
+    library.clean_state_dict_for_safetensors = lambda state: clean(bring_to_host(state))
+
+
 def wrap_methods(engine: Engine) -> None:
+    if library := sys.modules.get("accelerate.utils.other"):
+        _guard_accelerates_save(library)
     for name in _GATHERING:
         # A wrapper may lend it from the model inside, or a submodule have the name.
         if inspect.ismethod(original := getattr(engine.model, name, None)):
