@@ -163,13 +163,12 @@ def test_saving_and_loading_200_mb_make_no_whole_copy(tmp_path):
         assert loading < 1.25 * (shard + TENSOR_MIB)
 
 
-def test_accelerates_save_keeps_all_parameters_of_a_bucket(tmp_path):
-    import safetensors.torch
+@on_ranks(2)
+def test_accelerates_save_keeps_all_parameters_of_a_bucket():
     from accelerate.utils import other
 
-    model = dsx.compile(torch.nn.Linear(4, 4))
-    model(torch.ones(2, 4)).sum().backward()
-    state = other.clean_state_dict_for_safetensors(model.state_dict())
-    safetensors.torch.save_file(state, tmp_path / "file")
-    found = safetensors.torch.load_file(tmp_path / "file")
-    torch.testing.assert_close(found, dict(model.state_dict()))
+    model = dsx.compile(build_mlp())
+    model(draw(0)).sum().backward()
+    assert len({p.untyped_storage().data_ptr() for p in model.parameters()}) < 4
+    kept = other.clean_state_dict_for_safetensors(model.state_dict())
+    torch.testing.assert_close(kept, dict(build_mlp().state_dict()))
