@@ -1,5 +1,6 @@
 """Checkpoints cross to other numbers of ranks, and cost no rank a whole model."""
 
+import copy
 import os
 import re
 import signal
@@ -164,11 +165,12 @@ def test_saving_and_loading_200_mb_make_no_whole_copy(tmp_path):
 
 
 @on_ranks(2)
-def test_accelerates_save_keeps_all_parameters_of_a_bucket():
+def test_accelerates_save_gets_every_parameter_whole():
     from accelerate.utils import other
 
-    model = dsx.compile(build_mlp())
+    oracle = torch.nn.Sequential(*(build_mlp(seed) for seed in range(6)))
+    model = dsx.compile(copy.deepcopy(oracle), zero=3)
     model(draw(0)).sum().backward()
-    assert len({p.untyped_storage().data_ptr() for p in model.parameters()}) < 4
     kept = other.clean_state_dict_for_safetensors(model.state_dict())
-    torch.testing.assert_close(kept, dict(build_mlp().state_dict()))
+    assert {type(each) for each in kept.values()} == {torch.Tensor}
+    torch.testing.assert_close(kept, dict(oracle.state_dict()))
