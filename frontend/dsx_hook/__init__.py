@@ -5,20 +5,48 @@ It stands outside `dsx`, which takes seconds to import and is loaded only with P
 
 import argparse
 import atexit
+import functools
+import importlib
 import os
 import sys
 from typing import Any
 
+from dsx_hook.deepspeed import DeepSpeedFinder
 from dsx_hook.imports import ImportHooks
 
 # A rank sets this, so that the processes which it starts know that they are none.
 _CLAIM = "_DSX_HAS_RANK"
+# By the module that they need, each hook's module in dsx.hooks and its function.
+_HOOKS = {
+    "torch": ["pytorch.take_over"],
+    "accelerate": ["accelerate.take_over", "zero_stage.watch_plugins"],
+    "transformers.integrations.deepspeed": ["zero_stage.watch_configurations"],
+    "transformers.modeling_utils": ["pretrained.take_over_loading"],
+    "transformers.training_args": [
+        "transformers.take_over_arguments",
+        "zero_stage.watch_arguments",
+    ],
+    "transformers.trainer": ["transformers.take_over_trainer"],
+    "safetensors.torch": ["safetensors.take_over"],
+    "lightning": ["lightning.take_over"],
+    "lightning_fabric": ["lightning.take_over"],
+    "pytorch_lightning": ["lightning.take_over"],
+}
+
+
+def _run_hook(name: str) -> None:
+    file, function = name.split(".")
+    getattr(importlib.import_module(f"dsx.hooks.{file}"), function)()
 
 
 def install() -> None:
-    if any(isinstance(finder, ImportHooks) for finder in sys.meta_path):
+    if any(isinstance(finder, DeepSpeedFinder) for finder in sys.meta_path):
         return
-    sys.meta_path.insert(0, ImportHooks())
+    hooks = {
+        module: [functools.partial(_run_hook, name) for name in names]
+        for module, names in _HOOKS.items()
+    }
+    sys.meta_path[:0] = ImportHooks(hooks), DeepSpeedFinder()
     if _CLAIM in os.environ:
         return
     if "RANK" in os.environ:
@@ -49,7 +77,7 @@ def _check_that_dsx_ran(process: int) -> None:
     if "RANK" not in os.environ or os.getpid() != process or has_raised:
         return
     engines = sys.modules.get("dsx.model.engine")
-    if engines is not None and engines.Engine.any_has_run:
+    if engines is not None and engines.has_any_run():
         return
     sys.stdout.flush()
     print(

@@ -19,6 +19,7 @@ import checks
 import dense_checks
 import eager_checks
 import expert_checks
+import library_checks
 import timing
 from eager import get_rank
 from kernel_checks import check_norms
@@ -109,7 +110,7 @@ def list_checks(gpus, has_nccl):
         (1, check_norms),
         *((2, dense_checks.check_accumulation, o) for o in dense_checks.LAYOUTS),
         (2, checks.check_masked_ring),
-        *((2, check) for check in eager_checks.ON_DOUBLES),
+        *((2, check) for check in eager_checks.ON_DOUBLES + library_checks.CHECKS),
         (1, checks.check_dropout),
     ]
     if gpus and torch.cuda.get_device_capability() >= (8, 9):

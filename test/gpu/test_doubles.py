@@ -25,6 +25,7 @@ import dense_checks
 import dsx
 import eager_checks
 import expert_checks
+import library_checks
 import models
 from decoder import Decoder, make_batch
 from dsx.native import cuda_graphs, devices, runtime
@@ -264,6 +265,11 @@ def test_the_report_counts_those_waits_too(tmp_path):
 
 @pytest.mark.parametrize("check", eager_checks.ON_DOUBLES)
 def test_beside_eager_code(check):
+    on_doubles(2, check)
+
+
+@pytest.mark.parametrize("check", library_checks.CHECKS)
+def test_for_other_libraries(check):
     on_doubles(2, check)
 
 

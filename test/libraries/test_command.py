@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import dsx
 from dsx import cli, versions
 from dsx.cli import deepspeed_launcher
+from dsx.hooks.pytorch import DistributedDataParallel
 from dsx.model.engine import get_engine
 from dsx.options import flags
 from running import HERE, start
@@ -55,6 +56,31 @@ def test_flags_beat_the_options_of_a_script_that_calls_dsx(monkeypatch):
     model = dsx.compile(torch.nn.Linear(2, 2), recompute="none", precision="bf16")
     options = get_engine(model, "").options
     assert (options.recompute, options.precision) == ("full", None)
+
+
+def test_what_ddp_has_and_dsx_lacks_is_named():
+    model = DistributedDataParallel(torch.nn.Linear(2, 2))
+    with pytest.raises(dsx.Error, match="no `join`; give all ranks the same number"):
+        model.join()
+    with pytest.raises(dsx.Error, match="communication hooks do not apply"):
+        model.register_comm_hook(None, print)
+
+
+def test_accelerate_saves_all_of_a_bucket_though_it_is_imported_late(tmp_path):
+    source = f"""
+import sys, safetensors.torch, torch, dsx
+model = dsx.compile(torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3))))
+model(torch.ones(2, 4)).sum().backward()
+flat = torch.arange(8.0)
+state = model.state_dict() | {{"left": flat[:4], "right": flat[4:]}}
+assert "accelerate" not in sys.modules
+from accelerate.utils import save
+save(state, {str(tmp_path / "file")!r}, safe_serialization=True)
+found = safetensors.torch.load_file({str(tmp_path / "file")!r})
+torch.testing.assert_close(found, dict(state))
+"""
+    result = run_python(source)
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,8 @@ def test_ddp(tmp_path):
 
 @full
 def test_ddp_around_torch_compile_with_ranks_that_share_a_batch(tmp_path):
-    expected = run_stock("with_ddp.py", tmp_path / "stock", ranks=1)
+    stock = "with_ddp.py", tmp_path / "stock", "--compile"
+    expected = run_stock(*stock, ranks=1, TORCH_COMPILE_DISABLE="1")
     log, (model,) = run_dsx("--tp 2", "with_ddp.py", tmp_path / "dsx", "--compile")
     assert_same_log(log, expected)
     assert model["held"] < 0.75
@@ -60,6 +61,14 @@ def test_ranks_that_share_a_batch_count_as_one(tmp_path, script, flags):
     log, (model,) = run_dsx(flags, script, tmp_path / "dsx", "--data_ranks=1")
     assert_same_log(log, expected)
     assert model["in_waves"] == 2 * (script == "with_trainer.py")
+
+
+@full
+def test_lightning_tests_on_one_device_after_training(tmp_path):
+    command = "with_lightning.py", tmp_path, "--test_alone"
+    expected = run_stock(*command)
+    assert expected["ranks"] == 1
+    assert_same_log(run_dsx("--zero 3", *command)[0], expected)
 
 
 @full

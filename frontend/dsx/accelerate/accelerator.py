@@ -24,7 +24,7 @@ from dsx.distributed.connections import count_ranks
 from dsx.distributed.ranks import find_data_index
 from dsx.errors import Error
 from dsx.model.engine import find_engine, get_engine
-from dsx.model.entry import bring_to_host
+from dsx.model.state_dicts import bring_to_host
 from dsx.options import Options
 from dsx.options.flags import find_launch_layout
 from dsx.state.meta.materialization import has_meta

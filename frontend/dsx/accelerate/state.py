@@ -14,7 +14,7 @@ from dsx.checkpoint.load import load
 from dsx.checkpoint.save import save
 from dsx.errors import Error
 from dsx.model.engine import get_engine
-from dsx.model.entry import is_saving_alone
+from dsx.model.state_dicts import is_saving_alone
 
 
 def _list_parts(accelerator: Any) -> list[tuple[str, Any, Any]]:

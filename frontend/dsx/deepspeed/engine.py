@@ -177,9 +177,9 @@ class DeepSpeedEngine(_Getters):
             loss = loss / self._sizes.accumulation
         if self._settings.monitors:
             self._loss = loss.detach() + (0 if self._loss is None else self._loss)
-        state = self._compiled.parameters
-        defers = state and state.keeps_deferred
-        defers = defers and not self.is_gradient_accumulation_boundary()
+        defers = (
+            self._compiled.can_defer and not self.is_gradient_accumulation_boundary()
+        )
         syncing = no_sync(self.module) if defers else contextlib.nullcontext()
         with divided_already(), syncing:
             loss.backward(retain_graph=retain_graph)

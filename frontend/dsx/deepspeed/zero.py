@@ -12,9 +12,8 @@ from torch.optim import Optimizer
 from dsx.errors import Error
 from dsx.model.engine import Engine, list_engines
 from dsx.model.whole_parameters import gathered
-from dsx.native import runtime
 from dsx.state import step_hooks
-from dsx.state.lazy import LazyTensor
+from dsx.state.lazy import LazyTensor, swap_tensors
 from dsx.state.meta.construction import deferring
 from dsx.state.parameters import list_slots
 from dsx.state.sharded import ShardedTensor
@@ -70,12 +69,6 @@ def _refuse_step(optimizer: Optimizer) -> None:
         raise Error(f"an optimizer cannot step inside {_OUTSIDE}")
 
 
-def _swap(one: torch.Tensor, other: torch.Tensor) -> None:
-    one.__class__, other.__class__ = type(other), type(one)
-    one.__dict__, other.__dict__ = other.__dict__, one.__dict__
-    runtime.swap_tensors(one, other)
-
-
 @contextlib.contextmanager
 def _lending(parameter: torch.Tensor, stand_in: torch.Tensor) -> Iterator[None]:
     """Meanwhile the script's own reference to `parameter` shares the memory of the
@@ -87,13 +80,13 @@ def _lending(parameter: torch.Tensor, stand_in: torch.Tensor) -> Iterator[None]:
         (other,), (parameter._version + writes,)
     )
     address = other.data_ptr()
-    _swap(parameter, other)
+    swap_tensors(parameter, other)
     _lent.add(id(parameter))
     try:
         yield
     finally:
         _lent.remove(id(parameter))
-        _swap(parameter, other)
+        swap_tensors(parameter, other)
     if other.grad is not None:
         raise Error(f"a gradient cannot reach a parameter inside {_OUTSIDE}")
     if other.data_ptr() != address:

@@ -10,7 +10,7 @@ from dsx.checkpoint.folder import MANIFEST, follow_latest
 from dsx.checkpoint.foreign.load import is_foreign
 from dsx.errors import Error
 from dsx.model.engine import Engine
-from dsx.model.entry import is_saving_alone
+from dsx.model.state_dicts import is_saving_alone
 from dsx.model.whole_parameters import gathered_on_host, list_saved
 
 SUBFOLDER = "dsx"

@@ -110,11 +110,15 @@ def _disable_torch_compile() -> None:
     """dsx compiles the model, and TorchDynamo would trace into dsx."""
     original = torch.compile
 
+    def leave_eager(model: Any) -> Any:
+        # A module gets torch.compile's wrapper, with `_orig_mod` and its keys.
+        return torch.compiler.disable(model) if isinstance(model, nn.Module) else model
+
     @functools.wraps(original)
     def unless_dsx(model: Any = None, **keywords: Any) -> Any:
         if keywords.get("backend") == "dsx":
             return original(model, **keywords)
-        return (lambda function: function) if model is None else model
+        return leave_eager if model is None else leave_eager(model)
 
     torch.compile = unless_dsx
 

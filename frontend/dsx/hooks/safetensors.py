@@ -4,7 +4,7 @@ import functools
 import sys
 from typing import Any
 
-from dsx.model.entry import bring_to_host
+from dsx.model.state_dicts import bring_to_host
 from dsx.versions import require_version
 
 

@@ -12,7 +12,7 @@ from dsx.api.deepspeed_config.settings import interpret
 from dsx.api.fsdp_settings import translate_fsdp
 from dsx.errors import Error
 from dsx.lightning.strategies import ForFabric, ForTrainer
-from dsx.model.engine import Engine
+from dsx.model.engine import has_any_run
 from dsx.options.flags import VARIABLE
 from dsx.options.keywords import check_keyword
 from dsx.versions import require_version
@@ -76,7 +76,7 @@ def _wrap(initialize: Callable[..., None], package: str) -> Callable[..., None]:
     def init(connector: Any, **keywords: Any) -> None:
         given, is_launched = keywords["strategy"], VARIABLE in os.environ
         # Lightning advises a Trainer of one device, on rank 0, to test after training.
-        is_alone = Engine.any_has_run and (given, keywords["devices"]) == ("auto", 1)
+        is_alone = has_any_run() and (given, keywords["devices"]) == ("auto", 1)
         if is_alone or not (is_launched or isinstance(given, Strategy)):
             return initialize(connector, **keywords)
         if keywords.get("sync_batchnorm"):

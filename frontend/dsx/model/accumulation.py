@@ -307,7 +307,7 @@ class _Step:
             losses = losses if number else loss.new_zeros(self._count)
             losses[number], weights[number] = loss.detach(), batch.weight
             number += 1
-            keeps = engine.parameters is not None and engine.parameters.keeps_deferred
+            keeps = engine.can_defer
             if torch.is_grad_enabled():
                 seed = (batch.weight * self._ranks.data_count).to(loss)
                 shares = bool(self.waves.list_shared(number - 1, loss))

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -34,6 +35,7 @@ from dsx.state.parameters import Parameters
 from dsx.state.precision import Precision
 
 _engines: weakref.WeakValueDictionary[int, "Engine"] = weakref.WeakValueDictionary()
+_first_run = threading.Event()
 
 
 @dataclasses.dataclass
@@ -84,9 +86,6 @@ class _Layout:
 
 
 class Engine:
-    any_has_run = False
-    """Whether the process has called a compiled model."""
-
     def __init__(
         self,
         model: torch.nn.Module,
@@ -140,12 +139,14 @@ class Engine:
             self.context.release_activations()
         devices.release_arena(self.ranks.device)
 
+    @property
+    def can_defer(self) -> bool:
+        """Whether the program has room for whole gradients between backwards."""
+        return self.parameters is not None and self.parameters.keeps_deferred
+
     def accumulating(self) -> contextlib.AbstractContextManager[None]:
-        """Another library's `no_sync`: only if the program has room for whole
-        gradients."""
-        return self.scope.deferring(
-            bool(self.parameters and self.parameters.keeps_deferred)
-        )
+        """Another library's `no_sync`, which is only a hint."""
+        return self.scope.deferring(self.can_defer)
 
     def begin_step(self, requests: Sequence[Request]) -> None:
         """For the micro-batches of `dsx.forward_backward`."""
@@ -266,7 +267,7 @@ class Engine:
         self.buffers.note_layout(parameters)
         self.trained.watch()
         self.startup.finish()
-        Engine.any_has_run = True
+        _first_run.set()
         return graph
 
     def take_largest(self) -> Request | None:
@@ -293,3 +294,8 @@ def get_engine(model: torch.nn.Module, caller: str) -> Engine:
 def list_engines() -> list[Engine]:
     """Those of all live models, in the order they were compiled."""
     return list(_engines.values())
+
+
+def has_any_run() -> bool:
+    """Whether the process has called a compiled model, live or not."""
+    return _first_run.is_set()

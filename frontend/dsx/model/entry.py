@@ -4,22 +4,20 @@ its `generate` and `save_pretrained`, and no copy of the model."""
 import copy
 import functools
 import inspect
-import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-import torch
 from torch import nn
 
 from dsx.capture.session import break_running_call
-from dsx.distributed.negotiation import Proposal, Wish
 from dsx.model.calls import ModuleCall
 from dsx.model.engine import Engine, get_engine
+from dsx.model.state_dicts import bring_to_host, guard_accelerates_save
 from dsx.model.whole_parameters import gathered_on_host, list_saved, made_whole
 from dsx.state import copies
-from dsx.state.sharded import ShardedTensor, get_whole
+from dsx.state.sharded import ShardedTensor
 
 _CALL = "_compiled_call_impl"
 _OWN_METHODS = (_CALL, "__getstate__", "__deepcopy__")
@@ -147,46 +145,8 @@ class Gathering:
         return self._original.__reduce__()
 
 
-def bring_to_host(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Each tensor whole, and with a storage to itself and its ties. Only those that
-    have to be copied for that move to the host."""
-    made: dict[Any, torch.Tensor] = {}
-
-    def bring(value: Any) -> Any:
-        if isinstance(value, ShardedTensor):
-            if value.holding not in made:
-                made[value.holding] = value.full_tensor().cpu()
-            return made[value.holding]
-        if type(value) not in (torch.Tensor, nn.Parameter) or value.is_sparse:
-            return get_whole(value)
-        if value.untyped_storage().nbytes() <= value.nbytes or value.is_meta:
-            return value
-        # Parameters that a rank has whole lie side by side in their bucket.
-        key = value.data_ptr(), value.shape, value.stride(), value.dtype
-        if key not in made:
-            made[key] = value.detach().to("cpu", copy=True)
-        return made[key]
-
-    return {name: bring(value) for name, value in state.items()}
-
-
-def is_saving_alone(engine: Engine) -> bool:
-    """Whether the peers have gone on, as they do past `if rank == 0:`. They then wait,
-    and answer this rank's reads."""
-    proposal = Proposal(Wish.CALL, "saves the model", evaluates=True)
-    return engine.ranks.propose(proposal) is None
-
-
-@functools.cache
-def _guard_accelerates_save(library: Any) -> None:
-    """It would take the parameters of one bucket for ties, and keep just the first."""
-    clean = library.clean_state_dict_for_safetensors
-    library.clean_state_dict_for_safetensors = lambda state: clean(bring_to_host(state))
-
-
 def wrap_methods(engine: Engine) -> None:
-    if library := sys.modules.get("accelerate.utils.other"):
-        _guard_accelerates_save(library)
+    guard_accelerates_save()
     for name in _GATHERING:
         # A wrapper may lend it from the model inside, or a submodule have the name.
         if inspect.ismethod(original := getattr(engine.model, name, None)):

@@ -135,7 +135,6 @@ class OuterWaves:
             yield
         self._number += 1
         if self._is_on and self._lookahead.ends_wave(number):
-            assert engine.parameters is not None
             with backward_pass():
                 engine.trained.note_backward()
-                self._lookahead.finish(number, engine.parameters.keeps_deferred)
+                self._lookahead.finish(number, engine.can_defer)

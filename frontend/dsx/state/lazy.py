@@ -39,11 +39,8 @@ class Contents:
     was_plain: bool = False
 
 
-class LazyTensor(WrapperTensor):
-    """Any op on it makes the whole, and from then on it stands for that."""
-
-    are_made_up = False
-    """For a rehearsal: ops get any values, which are not kept."""
+class SourcedTensor(WrapperTensor):
+    """One whose values come from a `Source`."""
 
     contents: Contents
 
@@ -59,6 +56,13 @@ class LazyTensor(WrapperTensor):
         )
         self.contents = contents
         return self
+
+
+class LazyTensor(SourcedTensor):
+    """Any op on it makes the whole, and from then on it stands for that."""
+
+    are_made_up = False
+    """For a rehearsal: ops get any values, which are not kept."""
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -184,6 +188,13 @@ class LazyTensor(WrapperTensor):
         return self.get_whole().untyped_storage()
 
 
+def swap_tensors(one: torch.Tensor, other: torch.Tensor) -> None:
+    """As PyTorch's, but also for tensors that autograd or a weak reference holds."""
+    one.__class__, other.__class__ = type(other), type(one)
+    one.__dict__, other.__dict__ = other.__dict__, one.__dict__
+    runtime.swap_tensors(one, other)
+
+
 def replace_tensor(tensor: torch.Tensor, new: torch.Tensor) -> None:
     """Makes `tensor` be `new`, keeping its identity and its attributes."""
     new.requires_grad_(tensor.requires_grad)
@@ -194,12 +205,10 @@ def replace_tensor(tensor: torch.Tensor, new: torch.Tensor) -> None:
     # Python and the node that accumulates its gradient refer to the old tensor, and
     # must not keep its elements alive. A further user is a backward that has saved it.
     is_saved, kept = tensor._use_count() > 2, {}
-    if isinstance(tensor, WrapperTensor) and "contents" in attributes:
+    if isinstance(tensor, SourcedTensor) and "contents" in attributes:
         contents = attributes.pop("contents")
         kept = {"contents": contents} if is_saved else {}
     elif not is_saved:
         tensor.data = tensor.new_empty(0)
-    attributes |= new.__dict__
-    new.__class__, tensor.__class__ = type(tensor), type(new)
-    new.__dict__, tensor.__dict__ = kept, attributes
-    runtime.swap_tensors(tensor, new)
+    tensor.__dict__, new.__dict__ = kept, attributes | new.__dict__
+    swap_tensors(tensor, new)

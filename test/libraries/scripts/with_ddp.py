@@ -41,5 +41,8 @@ for step in range(STEPS):
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
         torch.save(state, file)
     dist.barrier()
+if flags.compile:
+    log["weight"] = model.module._orig_mod[0].weight.norm().item()
+    log["keys"] = sum("_orig_mod" in key for key in model.state_dict())
 write_log(flags.folder, log)
 dist.destroy_process_group()

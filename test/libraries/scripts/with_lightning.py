@@ -6,7 +6,8 @@ from common import SAVED, STEPS, parse, write_log
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-flags, log = parse("fabric", strategy="ddp", precision="32-true", data_ranks=2), {}
+flags = parse("fabric", "test_alone", strategy="ddp", precision="32-true", data_ranks=2)
+log = {}
 settings = {"accelerator": "cpu", "devices": flags.data_ranks}
 settings |= {"strategy": flags.strategy, "precision": flags.precision}
 file = flags.folder / "halfway.ckpt"
@@ -82,4 +83,11 @@ else:
     )
     trainer.fit(model, loader, loader, ckpt_path=file if flags.resume else None)
     log["validated"] = trainer.validate(model, loader, "best")[0]["checked"]
+    if flags.test_alone:
+        torch.distributed.destroy_process_group()
+    if flags.test_alone and trainer.is_global_zero:
+        alone = lightning.Trainer(devices=1, logger=False, enable_progress_bar=False)
+        saved = Classifier.load_from_checkpoint(file)
+        log["alone"] = alone.validate(saved, loader)[0]["checked"]
+        log["ranks"] = alone.world_size
 write_log(flags.folder, log)

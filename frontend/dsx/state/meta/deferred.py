@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 from dsx.state import boxes
-from dsx.state.lazy import Contents, LazyTensor, replace_tensor
+from dsx.state.lazy import Contents, LazyTensor, SourcedTensor, replace_tensor
 from dsx.state.meta.recipes import Recipe, make_constant, make_draw
 from dsx.state.sharded import PartialTensor, WrapperTensor, get_whole
 
@@ -56,20 +56,10 @@ def _unobserved() -> Iterator[None]:
         yield
 
 
-class DeferredTensor(WrapperTensor):
-    contents: Contents
-
-    def __new__(
-        cls,
-        contents: Contents,
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> Self:
+class DeferredTensor(SourcedTensor):
+    def __new__(cls, *description: Any) -> Self:
         with torch.inference_mode(False):
-            self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        self.contents = contents
-        return self
+            return super().__new__(cls, *description)
 
     @classmethod
     def follow(cls, recipe: Recipe, shape: Sequence[int], device: torch.device) -> Self:
