@@ -17,7 +17,7 @@ import sys
 import sysconfig
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -44,6 +44,8 @@ _COMPUTING = {
     *("torch", "torchaudio", "torchvision", "transformers", "triton"),
 }
 HEAP_TYPE = 1 << 9
+Kind = TypeVar("Kind", bound=type)
+_plain_kinds = set[type]()
 _EFFECTS = {"open", "exec", "save", "savez", "savetxt", "tofile", "save_image"}
 _INERT = (
     *(type(None), type(...), numbers.Number, str, bytes, range, slice, enum.Enum),
@@ -121,6 +123,12 @@ def may_have_effects(value: Any) -> bool:
     return _is_library(package) and package not in _COMPUTING
 
 
+def plain_state(kind: Kind) -> Kind:
+    """Marks a class of dsx's as one with no native state."""
+    _plain_kinds.add(kind)
+    return kind
+
+
 def has_plain_state(value: Any) -> bool:
     """Whether its attributes are all that it has."""
     kind = type(value)
@@ -130,10 +138,9 @@ def has_plain_state(value: Any) -> bool:
         if base.__module__ not in ("builtins", "abc", "typing")
     )
     package = _find_package(kind)
-    # Of dsx's classes, only the Trainer and the Accelerator have no native state.
     is_known = (
         package in ("argparse", "types")
-        or kind.__module__.startswith("dsx.hf.")
+        or kind in _plain_kinds
         or package not in {*sys.stdlib_module_names, "dsx"}
     )
     return isinstance(value, types.SimpleNamespace) or (

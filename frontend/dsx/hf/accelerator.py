@@ -3,6 +3,7 @@
 from typing import Any
 
 from dsx.accelerate.accelerator import BaseAccelerator
+from dsx.capture.inertness import plain_state
 from dsx.model.engine import Engine
 from dsx.options.keywords import DEFAULTS
 
@@ -13,6 +14,7 @@ _SHARED = (
 )
 
 
+@plain_state
 class Accelerator(BaseAccelerator):
     def attach(self, engine: Engine) -> None:
         """The Trainer may build its model anew for each trial."""

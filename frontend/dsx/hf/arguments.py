@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from dsx.accelerate.plugins import read_fsdp
+from dsx.capture.inertness import plain_state
 from dsx.capture.monkeypatch import assigned
 from dsx.distributed.connections import count_ranks, start_distributed
 from dsx.errors import Error
@@ -27,6 +28,7 @@ def leaving_ranks_to_dsx(args: Any) -> Iterator[None]:
         yield
 
 
+@plain_state
 @dataclasses.dataclass(repr=False)
 class TrainingArguments(transformers.TrainingArguments):  # type: ignore[misc]
     """transformers' own, but `deepspeed` is left for dsx to read, so DeepSpeed need

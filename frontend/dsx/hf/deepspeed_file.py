@@ -13,6 +13,7 @@ from dsx.accelerate.plugins import read_deepspeed
 from dsx.api.deepspeed_config.reader import Source, describe, read
 from dsx.api.deepspeed_config.settings import interpret, merge_options
 from dsx.api.deepspeed_config.values import is_auto
+from dsx.capture.inertness import plain_state
 from dsx.errors import Error
 from dsx.model.engine import Engine
 
@@ -49,6 +50,7 @@ def _is_set(args: Any, name: str) -> bool:
     return bool(getattr(args, name) != getattr(transformers.TrainingArguments, name))
 
 
+@plain_state
 class DeepSpeedFile:
     """What it spells out replaces an argument that is left at its default."""
 

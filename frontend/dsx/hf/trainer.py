@@ -15,6 +15,7 @@ from dsx import optim
 from dsx.api.compile import compile
 from dsx.api.metrics import note_grad_norm
 from dsx.capture import randomness
+from dsx.capture.inertness import plain_state
 from dsx.capture.monkeypatch import assigned
 from dsx.checkpoint.load import load
 from dsx.checkpoint.save import save
@@ -36,6 +37,7 @@ _COMPILED = {torch.optim.AdamW: optim.AdamW, torch.optim.SGD: optim.SGD}
 _Stock: Any = transformers.Trainer
 
 
+@plain_state
 class Trainer(_Stock):  # type: ignore[misc]
     """transformers' Trainer, with dsx in the place of DDP, FSDP or DeepSpeed.
 
