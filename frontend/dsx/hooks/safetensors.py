@@ -4,7 +4,7 @@ import functools
 import sys
 from typing import Any
 
-from dsx.model.state_dicts import bring_to_host
+from dsx.model.state_dicts import bring_to_host, show_ties
 from dsx.versions import require_version
 
 
@@ -21,5 +21,5 @@ def take_over() -> None:
 
     library._flatten_as_ptr = flatten_whole
     library._remove_duplicate_names = lambda state, **keywords: find_ties(
-        bring_to_host(state), **keywords
+        show_ties(state), **keywords
     )

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -16,15 +16,16 @@ from dsx_hook.imports import ImportHooks
 _ACCELERATES_SAVE = "accelerate.utils.other"
 
 
-def bring_to_host(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Each tensor whole, and with a storage to itself and its ties. Only those that
-    have to be copied for that move to the host."""
+def _separate(
+    state: Mapping[str, Any], replace: Callable[[torch.Tensor], torch.Tensor]
+) -> dict[str, Any]:
+    """Replaces the tensors that lie in buckets, once for all that are tied."""
     made: dict[Any, torch.Tensor] = {}
 
     def bring(value: Any) -> Any:
         if isinstance(value, ShardedTensor):
             if value.holding not in made:
-                made[value.holding] = value.full_tensor().cpu()
+                made[value.holding] = replace(value)
             return made[value.holding]
         if type(value) not in (torch.Tensor, nn.Parameter) or value.is_sparse:
             return get_whole(value)
@@ -33,10 +34,27 @@ def bring_to_host(state: Mapping[str, Any]) -> dict[str, Any]:
         # Parameters that a rank has whole lie side by side in their bucket.
         key = value.data_ptr(), value.shape, value.stride(), value.dtype
         if key not in made:
-            made[key] = value.detach().to("cpu", copy=True)
+            made[key] = replace(value)
         return made[key]
 
     return {name: bring(value) for name, value in state.items()}
+
+
+def bring_to_host(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Each tensor whole, and with a storage to itself and its ties. Only those that
+    have to be copied for that move to the host."""
+
+    def fetch(value: torch.Tensor) -> torch.Tensor:
+        if isinstance(value, ShardedTensor):
+            return value.full_tensor().cpu()
+        return value.detach().to("cpu", copy=True)
+
+    return _separate(state, fetch)
+
+
+def show_ties(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Stand-ins that share a storage where the tensors are tied, with no all-gather."""
+    return _separate(state, lambda _: torch.empty(1, device="cpu"))
 
 
 def is_saving_alone(engine: Engine) -> bool:
