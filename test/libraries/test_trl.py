@@ -29,6 +29,22 @@ def test_other_batches_and_adapters(tmp_path, switches):
     assert model["compiles"] <= 3
 
 
+@pytest.mark.parametrize(
+    ("flags", "switches", "held"),
+    [
+        ("--zero 3", "--kind=kto", [0.5, 0.5]),
+        ("--ep 2", "--kind=grpo --mixture", [0.8, 0.8, 1]),
+    ],
+    ids=["kto", "a mixture with a dense reward model"],
+)
+def test_other_trainers_and_models(tmp_path, flags, switches, held):
+    arguments = *switches.split(), "--steps=2"
+    expected = run_stock(SCRIPT, tmp_path / "stock", *arguments)
+    log, models = run_dsx(flags, SCRIPT, tmp_path / "dsx", *arguments)
+    assert_same_log(log, expected)
+    assert [model["held"] for model in models] == pytest.approx(held, abs=0.02)
+
+
 @pytest.mark.parametrize("branch", [[], ["--triton"]], ids=["cpu", "gpu"])
 @pytest.mark.parametrize("kind", ["sft", "dpo", "grpo"])
 def test_changing_lengths_cost_no_compiles(tmp_path, kind, branch):

@@ -8,13 +8,15 @@ import torch
 
 from dsx.api import metrics
 from dsx.api.deepspeed_config import settings
+from dsx.capture.experts import is_transformers_experts
 from dsx.distributed.connections import count_ranks, has_spare_cores, start_distributed
 from dsx.distributed.ranks import Ranks
 from dsx.distributed.topology import survey
 from dsx.errors import Error
 from dsx.model import autograd_requests, children, divergence, entry, loops
-from dsx.model.engine import Engine, find_engine, get_engine
+from dsx.model.engine import Engine, find_engine, get_engine, list_engines
 from dsx.native.store import open_file
+from dsx.nn import MoE
 from dsx.options import Options, parse_options
 from dsx.options.flags import add_launch_flags
 from dsx.options.keywords import KEYWORDS
@@ -33,11 +35,34 @@ from dsx.state.parameters import (
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
-def _choose_options(config: Any, keywords: dict[str, Any]) -> Options:
+def _add_flags(model: torch.nn.Module, keywords: dict[str, Any]) -> dict[str, Any]:
+    """`--ep` is for those of a script's models that have experts."""
+    merged = add_launch_flags(keywords)
+    if merged.get("ep") != keywords.get("ep") and not any(
+        isinstance(each, MoE) or is_transformers_experts(each)
+        for each in model.modules()
+    ):
+        del merged["ep"]
+    return merged
+
+
+def _check_that_ep_is_used() -> None:
+    ranks = add_launch_flags({}).get("ep", 1)
+    if ranks > 1 and all(engine.options.ep == 1 for engine in list_engines()):
+        raise Error(
+            f"--ep {ranks} finds nothing to split: no model so far has experts that "
+            "dsx knows, from transformers or dsx.nn.MoE. Prepare the one that has them "
+            "before the first call of another, or drop --ep"
+        )
+
+
+def _choose_options(
+    model: torch.nn.Module, config: Any, keywords: dict[str, Any]
+) -> Options:
     if config is None:
-        return parse_options(add_launch_flags(keywords), count_ranks())
+        return parse_options(_add_flags(model, keywords), count_ranks())
     asked = settings.interpret_for_compile(config)
-    merged = add_launch_flags(settings.merge_options(asked, keywords))
+    merged = _add_flags(model, settings.merge_options(asked, keywords))
     chosen = parse_options(merged, count_ranks())
     asked.check_data_ranks(chosen.dp)
     settings.check_no_accumulation(config, chosen.dp)
@@ -62,7 +87,7 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
     """
     if not isinstance(model, torch.nn.Module):
         raise Error(f"dsx.compile takes a torch.nn.Module, not {type(model).__name__}")
-    chosen = _choose_options(config, options)
+    chosen = _choose_options(model, config, options)
     if find_engine(model):
         raise Error("this model is already compiled; call dsx.compile on it only once")
     on_cuda = any(p.is_cuda for p in model.parameters())
@@ -103,6 +128,7 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
     step_hooks.install()
     engine = Engine(model, survey(model, chosen, ranks), ranks, file)
     entry.install(engine)
+    engine.startup.after_layout(_check_that_ep_is_used)
     engine.startup.after_layout(lambda: _schedule_loss_scale(engine))
     engine.startup.after_layout(lambda: agree_on_aliases(model, ranks))
     for parameter in model.parameters():

@@ -186,6 +186,11 @@ def _transformers_forward(
     return (results * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
 
 
+def is_transformers_experts(module: torch.nn.Module) -> bool:
+    """Whether it calls the registry's functions, which read these attributes."""
+    return {"is_transposed", "has_bias"} <= vars(module).keys()
+
+
 def whole_experts() -> contextlib.AbstractContextManager[None]:
     """Has transformers' registry of expert functions answer every name with ours."""
     module = sys.modules.get("transformers.integrations.moe")

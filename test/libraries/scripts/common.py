@@ -66,7 +66,8 @@ def make_llama(seed=0, kind="LlamaForCausalLM", **settings):
     import transformers
 
     transformers.set_seed(seed)
-    config = transformers.LlamaConfig(
+    build = getattr(transformers, kind)
+    config = build.config_class(
         vocab_size=WORDS,
         hidden_size=32,
         intermediate_size=64,
@@ -78,7 +79,7 @@ def make_llama(seed=0, kind="LlamaForCausalLM", **settings):
         eos_token_id=1,
         **settings,
     )
-    return getattr(transformers, kind)(config)
+    return build(config)
 
 
 def list_arguments(flags, rows=4):

@@ -16,14 +16,20 @@ from common import (
 )
 from datasets import Dataset
 
-flags = parse_for_trainer("packing", "padding_free", "lora", "triton", kind="sft")
+flags = parse_for_trainer(
+    "packing", "padding_free", "lora", "triton", "mixture", kind="sft"
+)
 arguments = list_arguments(flags)
 seeds = range(8 * flags.steps * flags.accumulation)
 shared = {"processing_class": make_tokenizer()}
 if flags.lora:
     shared["peft_config"] = peft.LoraConfig(task_type="CAUSAL_LM")
 start = str(flags.folder / "start")
-make_llama().save_pretrained(own := f"{start}{os.getpid()}")
+experts = {"num_local_experts": 4, "num_experts_per_tok": 2}
+policy = (
+    make_llama(0, "MixtralForCausalLM", **experts) if flags.mixture else make_llama()
+)
+policy.save_pretrained(own := f"{start}{os.getpid()}")
 # That of the rank which comes first serves all.
 with contextlib.suppress(OSError):
     os.rename(own, start)
@@ -45,6 +51,13 @@ elif flags.kind == "dpo":
     config, data = trl.DPOConfig(**arguments), Dataset.from_list(rows)
     trainer = trl.DPOTrainer(start, args=config, train_dataset=data, **shared)
     keys = "entropy", "logits/chosen", "logps/rejected", "rewards/margins"
+elif flags.kind == "kto":
+    parts = "prompt", "completion"
+    rows = [{part: " " + draw_text(f"{part}{n}") for part in parts} for n in seeds]
+    data = Dataset.from_list([r | {"label": n % 2 == 0} for n, r in enumerate(rows)])
+    config = trl.KTOConfig(**arguments)
+    trainer = trl.KTOTrainer(start, args=config, train_dataset=data, **shared)
+    keys = "entropy", "kl"
 else:
     config = trl.GRPOConfig(
         **arguments,
