@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from dsx.api.grad_scaler import load_scaler
 from dsx.capture.monkeypatch import assigned
 from dsx.checkpoint import draft
 from dsx.checkpoint.folder import MANIFEST, follow_latest
@@ -78,7 +79,9 @@ def loading(accelerator: Any) -> Iterator[None]:
         if Path(folder, "dsx", MANIFEST).exists():
             for name, model, optimizer in parts:
                 load(Path(folder, name), model, optimizer)
-        elif not is_foreign(follow_latest(Path(folder))):
+            return
+        load_scaler((get_engine(model, "run") for model in models), folder)
+        if not is_foreign(follow_latest(Path(folder))):
             left_to_accelerate += remaining
             accelerator._optimizers += optimizers
         elif len(parts) != 1:

@@ -13,6 +13,7 @@ import transformers
 
 from dsx import optim
 from dsx.api.compile import compile
+from dsx.api.grad_scaler import load_scaler
 from dsx.api.metrics import note_grad_norm
 from dsx.capture import randomness
 from dsx.capture.inertness import plain_state
@@ -342,6 +343,11 @@ class Trainer(_Stock):  # type: ignore[misc]
             self.lr_scheduler.load_state_dict(torch.load(file, weights_only=True))
         else:
             self.lr_scheduler.load_state_dict(extra["lr_scheduler"])
+
+    def _load_scaler(self, checkpoint: str) -> None:
+        """That of a run without dsx. `dsx.load` has restored dsx's own."""
+        if checkpoints.find_state(checkpoint) in (None, Path(checkpoint)):
+            load_scaler([self._engine], checkpoint)
 
     def _load_rng_state(self, checkpoint: str) -> None:
         """Once more, since skipping the epoch's earlier batches draws numbers."""

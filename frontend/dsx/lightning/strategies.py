@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from dsx.api.compile import compile
+from dsx.api.grad_scaler import describe_scaler, restore_scaler
 from dsx.distributed.ranks import find_data_index
-from dsx.model.engine import find_engine, get_engine
-from dsx.options.flags import find_launch_layout
+from dsx.model.engine import Engine, find_engine, get_engine
+from dsx.options.flags import add_launch_flags, find_launch_layout
 from dsx.state.meta.materialization import has_meta
 
 _MIXED = {"bf16-mixed": "bf16", "16-mixed": "fp16"}
@@ -23,6 +24,7 @@ class _Compiling:
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__()
         self._options = dict(options)
+        self._engines: list[Engine] = []
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
@@ -35,9 +37,23 @@ class _Compiling:
         if precision := _MIXED.get(plugin.precision):
             self._options.setdefault("precision", precision)
             plugin.scaler = None
+        if add_launch_flags(self._options).get("precision") == "fp16":
+            plugin.state_dict = self._describe_scaler
+            plugin.load_state_dict = self._restore_scaler
+
+    def _describe_scaler(self) -> dict[str, Any]:
+        """Lightning has one for all models."""
+        return next(filter(None, map(describe_scaler, self._engines)), {})
+
+    def _restore_scaler(self, state: Mapping[str, Any]) -> None:
+        for engine in self._engines:
+            restore_scaler(engine, state)
 
     def _compile(self, module: torch.nn.Module) -> torch.nn.Module:
-        return module if find_engine(module) else compile(module, **self._options)
+        if find_engine(module) is None:
+            compile(module, **self._options)
+        self._engines.append(get_engine(module, "lightning.Strategy"))
+        return module
 
 
 class ForTrainer(_Compiling):
@@ -58,7 +74,8 @@ class ForTrainer(_Compiling):
             self.precision_plugin.convert_module(self.model)
             if not has_meta(self.model):
                 self.model.to(self.root_device)
-            self._compile(self.model)
+        self._engines.clear()
+        self._compile(self.model)
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
