@@ -20,6 +20,7 @@ from dsx.accelerate.optimizers import (
     Scheduler,
 )
 from dsx.api.compile import compile
+from dsx.api.ddp_settings import refuse_comm_hook
 from dsx.distributed.connections import count_ranks
 from dsx.distributed.ranks import find_data_index
 from dsx.errors import Error
@@ -140,8 +141,15 @@ class Accelerator(BaseAccelerator):
             raise Error("for fp8, use mixed_precision='bf16' and --fp8-matmul")
         if self.mixed_precision != "no":
             options["precision"] = self.mixed_precision
-        if self.ddp_handler is not None and not self.ddp_handler.broadcast_buffers:
-            options["broadcast_buffers"] = False
+        if self.ddp_handler is not None:
+            if self.ddp_handler.comm_hook != "no":
+                refuse_comm_hook()
+            if not self.ddp_handler.broadcast_buffers:
+                options["broadcast_buffers"] = False
+        if self.init_handler is not None:
+            # The handler has a shorter one of its own if the script gives none.
+            seconds = self.init_handler.timeout.total_seconds()
+            options["timeout"] = max(seconds, Options().timeout)
         self.scaler, self._own_options = None, options
         self._config: dict[str, Any] | None = None
         self._deepspeed: DeepSpeedLoop | None = None

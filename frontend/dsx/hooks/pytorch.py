@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import DistributedSampler
 
 from dsx.api.compile import compile
+from dsx.api.ddp_settings import refuse_comm_hook
 from dsx.distributed.connections import count_ranks
 from dsx.distributed.ranks import find_data_index
 from dsx.errors import Error
@@ -78,10 +79,7 @@ class DistributedDataParallel(nn.Module):
         )
 
     def register_comm_hook(self, state: Any, hook: Any) -> None:
-        raise Error(
-            "under dsx run, DDP's communication hooks do not apply; leave this one "
-            "out, and pass --reduce-dtype bf16 or --compress-grads in its place"
-        )
+        refuse_comm_hook()
 
 
 def _share_batches() -> None:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from dsx.api.ddp_settings import refuse_comm_hook
 from dsx.api.deepspeed_config.settings import interpret
 from dsx.api.fsdp_settings import translate_fsdp
 from dsx.errors import Error
@@ -26,6 +27,7 @@ _PACKAGES = {
     "pytorch_lightning": ("pytorch_lightning", *_OF_TRAINER, ForTrainer),
     "lightning_fabric": ("pytorch_lightning", *_OF_FABRIC, ForFabric),
 }
+_CARRIED = "cluster_environment", "_checkpoint_io", "_process_group_backend", "_timeout"
 
 
 class Strategy:
@@ -56,9 +58,11 @@ def _read_options(strategy: Any) -> dict[str, Any]:
     kinds = {kind.__name__ for kind in type(strategy).__mro__}
     if "FSDPStrategy" in kinds:
         checkpoints = strategy._activation_checkpointing_kwargs
-        return translate_fsdp(
-            vars(strategy) | {"activation_checkpointing": checkpoints}
-        )
+        renamed = {
+            "activation_checkpointing": checkpoints,
+            "mixed_precision_policy": strategy.mixed_precision,
+        }
+        return translate_fsdp(vars(strategy) | renamed)
     if "DeepSpeedStrategy" in kinds:
         if {"optimizer", "scheduler"} & strategy.config.keys():
             raise Error(
@@ -68,7 +72,35 @@ def _read_options(strategy: Any) -> dict[str, Any]:
         return interpret(strategy.config).options
     if "ModelParallelStrategy" in kinds:
         raise Error("dsx splits the model itself; use strategy='ddp', and --tp")
-    return {}
+    if getattr(strategy, "_ddp_comm_hook", None) is not None:
+        refuse_comm_hook()
+    follows = getattr(strategy, "_ddp_kwargs", {}).get("broadcast_buffers")
+    return {"broadcast_buffers": False} if follows is False else {}
+
+
+def _make_strategy(given: Any, package: str) -> Any:
+    """It shares its state with a script's own DDPStrategy, and has the methods of
+    that one's class. Of another kind, only `_CARRIED` is kept."""
+    mixin = _PACKAGES[package][-1]
+    if isinstance(given, mixin):
+        return given
+    options = given.options if isinstance(given, Strategy) else _read_options(given)
+    library = importlib.import_module(f"{package}.strategies")
+    strategy = given
+    if not isinstance(given, library.DDPStrategy) or isinstance(
+        given, library.DeepSpeedStrategy
+    ):
+        strategy = library.DDPStrategy()
+        for name in _CARRIED:
+            if (value := getattr(given, name, None)) is not None:
+                setattr(strategy, name, value)
+    if strategy._timeout not in (None, library.DDPStrategy()._timeout):
+        options = {"timeout": strategy._timeout.total_seconds()} | options
+    made: Any = object.__new__(type("DsxStrategy", (mixin, type(strategy)), {}))
+    made.__dict__ = vars(strategy)
+    made._start_method = "popen"
+    made.use_options(options)
+    return made
 
 
 def _wrap(initialize: Callable[..., None], package: str) -> Callable[..., None]:
@@ -84,12 +116,7 @@ def _wrap(initialize: Callable[..., None], package: str) -> Callable[..., None]:
                 "dsx's strategy takes no sync_batchnorm; call "
                 "torch.nn.SyncBatchNorm.convert_sync_batchnorm on the model instead"
             )
-        options = given.options if isinstance(given, Strategy) else _read_options(given)
-        bases = (
-            _PACKAGES[package][-1],
-            importlib.import_module(f"{package}.strategies").DDPStrategy,
-        )
-        keywords["strategy"] = type("DsxStrategy", bases, {})(options)
+        keywords["strategy"] = _make_strategy(given, package)
         # The launcher has the last word on the number of ranks.
         if is_launched and (in_host := int(os.environ.get("LOCAL_WORLD_SIZE", 0))):
             keywords["num_nodes"] = int(os.environ["WORLD_SIZE"]) // in_host

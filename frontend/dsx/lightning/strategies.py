@@ -21,8 +21,7 @@ class _Compiling:
     world_size: int
     global_rank: int
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        super().__init__()
+    def use_options(self, options: Mapping[str, Any]) -> None:
         self._options = dict(options)
         self._engines: list[Engine] = []
 
@@ -99,8 +98,8 @@ class _Accumulation:
 class ForFabric(_Compiling):
     precision: Any
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        super().__init__(options)
+    def use_options(self, options: Mapping[str, Any]) -> None:
+        super().use_options(options)
         self._backward_sync_control = _Accumulation()
 
     def setup_environment(self) -> None:
