@@ -24,7 +24,7 @@ from dsx.api.ddp_settings import refuse_comm_hook
 from dsx.distributed.connections import count_ranks
 from dsx.distributed.ranks import find_data_index
 from dsx.errors import Error
-from dsx.model.engine import find_engine, get_engine
+from dsx.model.engine import find_engine, get_engine, unwrap
 from dsx.model.state_dicts import bring_to_host
 from dsx.options import Options
 from dsx.options.flags import find_launch_layout
@@ -85,7 +85,7 @@ class BaseAccelerator(_Stock):  # type: ignore[misc]
             )
             if places and not has_meta(model):
                 model.to(self.device)
-            compile(model, **self._keywords)
+            compile(unwrap(model), **self._keywords)
         if model not in self._models:
             self._models.append(model)
         return model

@@ -20,7 +20,8 @@ from dsx.model.state_dicts import is_saving_alone
 
 def _list_parts(accelerator: Any) -> list[tuple[str, Any, Any]]:
     """The subfolder, the model and the optimizer of each checkpoint."""
-    models, pairs = accelerator._models, []
+    models = [get_engine(model, "run").model for model in accelerator._models]
+    pairs = []
     for wrapper in accelerator._optimizers:
         held = {id(p) for group in wrapper.param_groups for p in group["params"]}
         owners = (m for m in models if not held.isdisjoint(map(id, m.parameters())))

@@ -26,7 +26,7 @@ from dsx.hf import arguments, checkpoints, trl_head
 from dsx.hf.accelerator import Accelerator
 from dsx.hf.deepspeed_file import DeepSpeedFile
 from dsx.model.accumulation import run_micro_batches
-from dsx.model.engine import Engine, find_engine, get_engine
+from dsx.model.engine import Engine, find_engine, get_engine, unwrap
 from dsx.model.outer_waves import OuterWaves
 from dsx.model.whole_parameters import has_adapters
 from dsx.optim.base import CompiledOptimizer
@@ -103,7 +103,7 @@ class Trainer(_Stock):  # type: ignore[misc]
                 options = self._file.add_options(options)
             if not has_meta(model) and self.args.place_model_on_device is not False:
                 model.to(self.args.device)
-            compile(model, **arguments.add_options(self.args, options))
+            compile(unwrap(model), **arguments.add_options(self.args, options))
         elif self._options or self._file is not None:
             raise Error(
                 "the model is compiled already, so it cannot take the Trainer's `dsx` "
@@ -313,7 +313,7 @@ class Trainer(_Stock):  # type: ignore[misc]
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         save(
             Path(output_dir, checkpoints.SUBFOLDER),
-            self.model,
+            self._engine.model,
             self.optimizer,
             {"scheduler": self.lr_scheduler.state_dict()},
             frozen=not has_adapters(self.model),
@@ -327,14 +327,14 @@ class Trainer(_Stock):  # type: ignore[misc]
             super()._load_from_checkpoint(checkpoint, model)
         # In `train`, the weights come later, with the optimizer.
         elif not self.is_in_train:
-            load(state, self.model)
+            load(state, self._engine.model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
         self._restore_generators = None
         if (state := checkpoints.find_state(checkpoint)) is None:
             super()._load_optimizer_and_scheduler(checkpoint)
             return
-        extra = load(state, self.model, self.optimizer)
+        extra = load(state, self._engine.model, self.optimizer)
         if state != Path(checkpoint):
             self.lr_scheduler.load_state_dict(extra["scheduler"])
             self._restore_generators = randomness.bookmark(self._engine.ranks.device)
@@ -360,7 +360,7 @@ class Trainer(_Stock):  # type: ignore[misc]
         if (state := checkpoints.find_state(self.state.best_model_checkpoint)) is None:
             super()._load_best_model()
         else:
-            load(state, self.model)
+            load(state, self._engine.model)
 
 
 def _get_limit(args: Any) -> float:

@@ -1,6 +1,7 @@
 """A script of plain PyTorch: DistributedDataParallel, its sampler, torch.compile."""
 
 import functools
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -114,11 +115,22 @@ def _disable_torch_compile() -> None:
 
     @functools.wraps(original)
     def unless_dsx(model: Any = None, **keywords: Any) -> Any:
-        if keywords.get("backend") == "dsx":
+        # Switched off, it gives no wrapper.
+        is_off = keywords.get("disable") or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
+        if is_off or keywords.get("backend") == "dsx":
             return original(model, **keywords)
         return leave_eager if model is None else leave_eager(model)
 
+    in_place = nn.Module.compile
+
+    @functools.wraps(in_place)
+    def compile_module(module: nn.Module, **keywords: Any) -> None:
+        """It would take the place of dsx's way into the module."""
+        if keywords.get("backend") == "dsx":
+            in_place(module, **keywords)
+
     torch.compile = unless_dsx
+    nn.Module.compile = compile_module  # type: ignore[assignment]
 
 
 def take_over() -> None:

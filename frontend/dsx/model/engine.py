@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -275,8 +276,22 @@ class Engine:
         return largest
 
 
+def unwrap(model: torch.nn.Module) -> torch.nn.Module:
+    """Without wrappers of `torch.compile` that only pass a call on, as they do under
+    `dsx run`."""
+    # Dynamo is slow to import.
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    while (
+        frames
+        and isinstance(model, frames.OptimizedModule)
+        and isinstance(model.dynamo_ctx, frames.DisableContext)
+    ):
+        model = model._orig_mod
+    return model
+
+
 def find_engine(model: torch.nn.Module) -> Engine | None:
-    return _engines.get(id(model))
+    return _engines.get(id(model)) or _engines.get(id(unwrap(model)))
 
 
 def get_engine(model: torch.nn.Module, caller: str) -> Engine:
