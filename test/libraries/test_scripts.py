@@ -31,6 +31,18 @@ def test_ddp_around_torch_compile_with_ranks_that_share_a_batch(tmp_path):
 
 
 @full
+@pytest.mark.parametrize("script", ["with_torch_compile.py", "with_evaluation.py"])
+@pytest.mark.parametrize(("flags", "ranks"), [("--zero 3", 2), ("--pp 2", 1)])
+def test_torch_compile_and_evaluation(tmp_path, script, flags, ranks):
+    size = f"--data_ranks={ranks}"
+    stock = script, tmp_path / "stock", size
+    expected = run_stock(*stock, ranks=ranks, TORCH_COMPILE_DISABLE="1")
+    log, models = run_dsx(flags, script, tmp_path / "dsx", size)
+    assert_same_log(log, expected)
+    assert all("graph breaks: 0" in model["report"] for model in models)
+
+
+@full
 @pytest.mark.parametrize(
     "command",
     [
