@@ -29,6 +29,7 @@ from dsx.state.parameters import (
     find_device,
     list_tensors,
 )
+from dsx.state.remote.urls import check_local
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -72,7 +73,8 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
     ranks = Ranks(chosen)
     with ranks.sharing_errors():
         check_compilable(model)
-        folder = chosen.offload_dir
+        if (folder := chosen.offload_dir) is not None:
+            check_local(folder, "offload_dir")
         file = None if folder is None else open_file(folder)
     scale = f" and {chosen.loss_scale}" if chosen.loss_scale else ""
     buffers = "" if chosen.broadcast_buffers else " and broadcast_buffers=False"

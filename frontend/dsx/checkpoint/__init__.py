@@ -8,7 +8,8 @@ if TYPE_CHECKING:
 
 
 def make_storage_reader(path: str | os.PathLike[str]) -> "StorageReader":
-    """Lets `torch.distributed.checkpoint.load` read what `dsx.save` wrote."""
+    """Lets `torch.distributed.checkpoint.load` read what `dsx.save` wrote to a folder
+    or a URL."""
     from dsx.checkpoint.storage_reader import Storage  # Slow to import.
 
     return Storage(path)

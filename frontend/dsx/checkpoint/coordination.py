@@ -1,6 +1,7 @@
 """Steps of a save or a load, each of which ends alike on all ranks."""
 
 import atexit
+import concurrent.futures.thread
 import contextlib
 import ctypes
 import multiprocessing
@@ -118,6 +119,9 @@ def _end_child() -> None:
 
 
 atexit.register(_end_process)
+# The clients of stores use thread pools, which Python closes before it joins other
+# threads. This runs sooner, since it is registered after the pools' own handler.
+threading._register_atexit(lambda: concurrent.futures.wait(_pending))  # type: ignore[attr-defined]
 threading._register_atexit(_end_child)  # type: ignore[attr-defined]
 # The thread stays with the parent.
 os.register_at_fork(after_in_child=_pending.clear)

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from dsx import limits
 from dsx.errors import Error
+from dsx.state.remote import credentials
+from dsx.state.remote.urls import Location, Url, is_taken, locate, read_file
 
 # A checkpoint has the oldest format that can hold it. The second may lack parameters,
 # and the third has entries from hooks. An earlier release would notice neither.
@@ -35,10 +37,17 @@ class RankFile(NamedTuple):
     index_crc: int
 
 
-def make_path(path: Any, caller: str) -> Path:
+def make_path(path: Any, caller: str) -> Location:
+    if isinstance(path, Url):
+        return path
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise Error(f"{caller} takes the path of a folder first, not {path!r:.60}")
-    return Path(os.path.abspath(os.path.expanduser(path)))
+        given = credentials.hide(repr(path))
+        raise Error(
+            f"{caller} takes the path of a folder first, or its URL as a string, not "
+            f"{given:.60}"
+        )
+    found = locate(path)
+    return Path(os.path.normpath(found)) if isinstance(found, Path) else found
 
 
 def allow_more_files(count: int) -> None:
@@ -47,29 +56,33 @@ def allow_more_files(count: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(4 * count, hard), hard))
 
 
-def follow_latest(path: Path) -> Path:
-    """From DeepSpeed's folder of tags to the last one. Any other stays as it is."""
+def read_latest(path: Location) -> str:
+    """The last tag in DeepSpeed's folder of tags. Empty for any other folder."""
     if (path / MANIFEST).exists() or not (path / LATEST).is_file():
-        return path
+        return ""
     remedy = "write the name of a checkpoint's folder into it"
-    tag = limits.read_file(path / LATEST, limits.CONFIGURATION_BYTES, remedy)
-    return path / os.fsdecode(tag.strip())
+    tag = read_file(path / LATEST, limits.CONFIGURATION_BYTES, remedy)
+    return os.fsdecode(tag.strip())
 
 
-def refuse_corrupt(path: Path, reason: str) -> NoReturn:
+def follow_latest(path: Location) -> Location:
+    return path / read_latest(path)
+
+
+def refuse_corrupt(path: Location, reason: str) -> NoReturn:
     raise Error(
         f"the checkpoint {path} is corrupt or partial: {reason}. Load an earlier "
         "one, or copy this one again"
     )
 
 
-def read_manifest(path: Path) -> list[RankFile]:
-    if not path.is_dir():
+def read_manifest(path: Location) -> list[RankFile]:
+    if not ((path / MANIFEST).exists() or path.is_dir()):
         found = "is a file, and a checkpoint is a folder" if path.exists() else ""
         raise Error(f"there is no checkpoint at {path}: it {found or 'does not exist'}")
     try:
         remedy = "it is corrupt, so load an earlier checkpoint"
-        text = limits.read_file(path / MANIFEST, limits.LISTING_BYTES, remedy)
+        text = read_file(path / MANIFEST, limits.LISTING_BYTES, remedy)
         manifest = json.loads(text)
         if (version := manifest["format"]) not in _FORMATS:
             raise Error(
@@ -88,10 +101,10 @@ def read_manifest(path: Path) -> list[RankFile]:
     return files
 
 
-def _is_ours(path: Path) -> bool:
+def _is_ours(path: Location) -> bool:
     """Whether dsx wrote the manifest, if only a later release, or before a damage."""
     remedy = "move it away, or name another folder"
-    text = limits.read_file(path / MANIFEST, limits.LISTING_BYTES, remedy)
+    text = read_file(path / MANIFEST, limits.LISTING_BYTES, remedy)
     try:
         files = json.loads(text)["files"]
         return bool(files) and all(RANK_FILE.fullmatch(each["name"]) for each in files)
@@ -102,9 +115,9 @@ def _is_ours(path: Path) -> bool:
         return False
 
 
-def check_replaceable(path: Path) -> None:
+def check_replaceable(path: Location) -> None:
     file = path / MANIFEST
-    if os.path.lexists(file) and not (file.is_file() and _is_ours(path)):
+    if is_taken(file) and not (file.is_file() and _is_ours(path)):
         raise Error(
             f"{file} is not the manifest of a checkpoint of dsx, and a save would "
             "overwrite it; move it away, or name another folder"
@@ -118,12 +131,13 @@ class Permissions(NamedTuple):
     group: int
 
     @classmethod
-    def find(cls, paths: Iterable[Path]) -> "Permissions | None":
-        """What all those files allow that exist. None if none does."""
+    def find(cls, paths: Iterable[Location]) -> "Permissions | None":
+        """What all those files allow that exist. None if none does, or has a mode."""
         found = []
         for path in paths:
-            with contextlib.suppress(FileNotFoundError):
-                found.append(path.stat())
+            if isinstance(path, Path):
+                with contextlib.suppress(FileNotFoundError):
+                    found.append(path.stat())
         if not found:
             return None
         mode = functools.reduce(operator.and_, (each.st_mode for each in found), 0o666)

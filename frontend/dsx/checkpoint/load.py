@@ -4,7 +4,6 @@ import math
 import os
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +23,7 @@ from dsx.checkpoint.save import check_not_gathered, steps_alone
 from dsx.checkpoint.weights import Tree
 from dsx.errors import Error
 from dsx.model.engine import Engine, find_engine
+from dsx.state.remote.urls import Location, Url
 
 _CALLER = "dsx.load"
 
@@ -40,7 +40,7 @@ class _Load:
 
     def __init__(
         self,
-        path: Path,
+        path: Location,
         model: torch.nn.Module,
         optimizer: Optimizer | None,
         engine: Engine | None,
@@ -53,10 +53,7 @@ class _Load:
         if optimizer is None:
             shared["optimizer"] = None
         elif shared["optimizer"] is None:
-            raise Error(
-                f"the checkpoint {path} was saved without an optimizer; leave it out "
-                "to load the weights alone"
-            )
+            optimizers.refuse_absent(path)
         else:
             for rank in range(len(reader.files)):
                 held = reader.get_tree("held", rank) or {}
@@ -153,14 +150,15 @@ class _Load:
 
 
 def load(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Url,
     model: torch.nn.Module,
     optimizer: Optimizer | None = None,
 ) -> Any:
     """Continues from what `dsx.save` wrote, under any layout, and returns its `extra`.
 
     All ranks call this, before or after the model's first call. A checkpoint that is
-    corrupt, or does not fit, raises and changes nothing.
+    corrupt, or does not fit, raises and changes nothing. `path` is a folder or an
+    fsspec URL.
 
     `path` may also be a checkpoint that DeepSpeed or FSDP wrote. No code in its pickles
     is run. The result is then a dict of what it holds beside the model and the

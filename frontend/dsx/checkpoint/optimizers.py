@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.optim import Optimizer
@@ -17,6 +17,7 @@ from dsx.native.store import release_pages
 from dsx.optim.segments import UNSHAPED_STATE
 from dsx.state.buckets import find_member
 from dsx.state.lazy import Contents, LazyTensor
+from dsx.state.remote.urls import Location
 from dsx.state.sharded import ShardedTensor
 from dsx.units import list_names
 
@@ -26,6 +27,13 @@ REPLICA_ERROR, RANK_ERROR = "worker_error", "server_error"
 REMEDY = "build the optimizer as it was, or leave it out to load the weights alone"
 # These say how a step is computed, and not what it computes.
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
+
+
+def refuse_absent(path: Location) -> NoReturn:
+    raise Error(
+        f"the checkpoint {path} was saved without an optimizer; leave it out to load "
+        "the weights alone"
+    )
 
 
 def name_parameters(

@@ -6,11 +6,8 @@ import contextlib
 import functools
 import json
 import math
-import os
-import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +23,7 @@ from torch.distributed.checkpoint.planner_helpers import (
 
 from dsx import limits
 from dsx.checkpoint import values
+from dsx.checkpoint.files import OpenFile, open_file
 from dsx.checkpoint.folder import (
     RankFile,
     allow_more_files,
@@ -35,6 +33,7 @@ from dsx.checkpoint.folder import (
 from dsx.checkpoint.values import StoredTensor
 from dsx.state.boxes import Box, index
 from dsx.state.lazy import Contents
+from dsx.state.remote.urls import Location
 
 _ELEMENTS = {
     str(kind).removeprefix("torch."): kind
@@ -49,22 +48,14 @@ class _Address(NamedTuple):
     crc: int
 
 
-def _close(descriptors: Sequence[int]) -> None:
-    for descriptor in descriptors:
-        os.close(descriptor)
-
-
 class Reader:
-    """Keeps the files open, so that a later save or a deletion does not disturb it."""
-
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
         self.tensors: dict[str, TensorStorageMetadata] = {}
         self._addresses: dict[str, list[_Address]] = collections.defaultdict(list)
         self._trees: list[dict[str, Any]] = []
         self._room = torch.empty(0, dtype=torch.uint8, device="cpu")
-        self._descriptors: list[int] = []
-        weakref.finalize(self, _close, self._descriptors)
+        self._opened: list[OpenFile] = []
         self.files = self._open_files()
         with self.parsing():
             for rank in range(len(self.files)):
@@ -88,21 +79,20 @@ class Reader:
         """Another job's save may replace the manifest, and remove its files."""
         files = read_manifest(self.path)
         allow_more_files(len(files))
-        while len(self._descriptors) < len(files):
-            name = files[len(self._descriptors)].name
+        while len(self._opened) < len(files):
+            name = files[len(self._opened)].name
             try:
-                self._descriptors.append(os.open(self.path / name, os.O_RDONLY))
+                self._opened.append(open_file(self.path / name, is_final=True))
             except FileNotFoundError:
                 if (later := read_manifest(self.path)) == files:
                     refuse_corrupt(self.path, f"{name} is missing")
-                _close(self._descriptors)
-                self._descriptors.clear()
+                self._opened.clear()
                 files = later
         return files
 
     def _read_index(self, rank: int) -> None:
         file = self.files[rank]
-        size = os.fstat(self._descriptors[rank]).st_size
+        size = self._opened[rank].size
         if size != file.size or not 0 <= file.index_at < size:
             reason = f"{file.name} has {size} bytes, which {file} does not fit"
             refuse_corrupt(self.path, reason)
@@ -126,11 +116,7 @@ class Reader:
                 self._addresses[key].append(_Address(rank, offset, crc))
 
     def _read_bytes(self, address: _Address, room: memoryview, what: str) -> None:
-        descriptor, done = self._descriptors[address.rank], 0
-        while done < len(room) and (
-            count := os.preadv(descriptor, [room[done:]], address.offset + done)
-        ):
-            done += count
+        done = self._opened[address.rank].read_into(address.offset, room)
         if done < len(room) or zlib.crc32(room) != address.crc:
             name = self.files[address.rank].name
             refuse_corrupt(self.path, f"{what} in {name} does not match its checksum")

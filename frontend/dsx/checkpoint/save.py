@@ -14,7 +14,8 @@ import torch
 from torch.optim import Optimizer
 
 from dsx.checkpoint import coordination, generators, optimizers, progress, weights
-from dsx.checkpoint.draft import Destination, Draft
+from dsx.checkpoint.draft import Destination, Draft, RemoteDraft
+from dsx.checkpoint.files import list_in_use
 from dsx.checkpoint.folder import (
     HOOKED_FORMAT,
     PARTIAL_FORMAT,
@@ -31,6 +32,7 @@ from dsx.native import memory
 from dsx.native.devices import CPU
 from dsx.optim import ZeroOneAdam
 from dsx.state.buckets import follow_views
+from dsx.state.remote.urls import Location, Url
 
 _CALLER = "dsx.save"
 
@@ -108,7 +110,7 @@ def _find_room(engine: Engine, size: int) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def _explaining(path: Path) -> Iterator[None]:
+def _explaining(path: Location) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -129,23 +131,32 @@ class _Job:
     """A save whose state has been collected. All ranks make and finish it."""
 
     def __init__(
-        self, ranks: Ranks, path: Path, contribution: Contribution, version: int
+        self,
+        ranks: Ranks,
+        path: Location,
+        in_use: Collection[str],
+        contribution: Contribution,
+        version: int,
     ) -> None:
         self._path, self._contribution, self._version = path, contribution, version
         # Only rank 0 has one.
-        self._draft: Draft | None = None
+        self._draft: Draft | RemoteDraft | None = None
 
         @_explaining(path)
         def begin() -> list[Any] | None:
             if ranks.index > 0:
                 return None
-            self._draft = Draft(path)
+            self._draft = (
+                RemoteDraft(path, in_use) if isinstance(path, Url) else Draft(path)
+            )
             folder, *rest = self._draft.destination
             return [str(folder), *rest]
 
         folder, token, found = coordination.run_step(ranks, _CALLER, begin)[0]
         permissions = Permissions(*found) if found else None
-        self._destination = Destination(Path(folder), token, permissions)
+        # Each rank has its own credentials.
+        there = path if isinstance(path, Url) else Path(folder)
+        self._destination = Destination(there, token, permissions)
 
     def finish(self, ranks: Ranks) -> None:
         draft, there = self._draft, self._destination
@@ -173,7 +184,7 @@ class _Job:
 
 
 def save(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Url,
     model: torch.nn.Module,
     optimizer: Optimizer | None = None,
     extra: Any = None,
@@ -185,6 +196,7 @@ def save(
 
     The folder `path` holds the whole of its earlier checkpoint or the whole of this
     one, whenever a rank dies. Of jobs that save there at once, the last to finish wins.
+    It may be an fsspec URL, such as "s3://bucket/run".
 
     Args:
         extra: numbers, strings, tensors and containers of them, for `dsx.load` to
@@ -199,15 +211,17 @@ def save(
     """
     engine = get_engine(model, "save")
     ranks = engine.ranks
+    folders: list[Location] = []
     collected: list[tuple[Contribution, int]] = []
 
     def offer() -> list[Any]:
         coordination.await_background()
         check_not_gathered(engine, _CALLER)
-        folder = make_path(path, _CALLER)
+        folders.append(make_path(path, _CALLER))
         follow_views(model.parameters())
-        call = [str(folder), bool(wait), optimizer is None, bool(frozen)]
-        return [call, [] if frozen else weights.list_untouched(model, optimizer)]
+        call = [str(folders[0]), bool(wait), optimizer is None, bool(frozen)]
+        untouched = [] if frozen else weights.list_untouched(model, optimizer)
+        return [call, untouched, list_in_use()]
 
     def collect() -> int:
         left_out = None if frozen else set.intersection(*map(set, untouched))
@@ -218,7 +232,8 @@ def save(
                 contribution.take_snapshot(functools.partial(_find_room, engine))
         return contribution.surplus
 
-    calls, untouched = zip(*coordination.run_step(ranks, _CALLER, offer), strict=True)
+    offers = coordination.run_step(ranks, _CALLER, offer)
+    calls, untouched, in_use = zip(*offers, strict=True)
     for rank, call in enumerate(calls):
         if call != calls[0]:
             raise Error(
@@ -230,7 +245,7 @@ def save(
             "the ranks' pieces do not add up to whole tensors; all must pass the same "
             "optimizer, and the same sharded tensors in `extra`"
         )
-    job = _Job(ranks, Path(calls[0][0]), *collected[0])
+    job = _Job(ranks, folders[0], set().union(*in_use), *collected[0])
     if wait:
         job.finish(ranks)
         return None

@@ -58,4 +58,4 @@ class Storage(StorageReader):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return os.path.isfile(os.path.join(checkpoint_id, MANIFEST))
+        return (make_path(checkpoint_id, "make_storage_reader") / MANIFEST).is_file()

@@ -9,8 +9,7 @@ import json
 import mmap
 import os
 import zlib
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy
@@ -27,6 +26,7 @@ from dsx.native.store import release_pages
 from dsx.state import boxes
 from dsx.state.lazy import LazyTensor
 from dsx.state.places import Place
+from dsx.state.remote.urls import Location, Upload, Url
 from dsx.state.sharded import ShardedTensor
 
 # A reader needs this much memory beside what it fills.
@@ -80,6 +80,19 @@ class DirectWriter:
                 self._use_cache()
                 done = self._file.write(rest)
             rest = rest[done:]
+
+
+@contextlib.contextmanager
+def _writing(
+    path: Location, permissions: Permissions | None
+) -> Iterator[DirectWriter | Upload]:
+    if isinstance(path, Url):
+        with path.open("wb") as upload:
+            yield upload
+    else:
+        with create(path, permissions) as raw:
+            yield (file := DirectWriter(raw))
+            file.finish()
 
 
 @dataclasses.dataclass
@@ -158,11 +171,10 @@ class Contribution:
             entry.held = copy.copy_(entry.read())
             release_pages()
 
-    def write(self, path: Path, permissions: Permissions | None) -> RankFile:
-        """Returns when the bytes are on the disk, and lets go of the tensors."""
+    def write(self, path: Location, permissions: Permissions | None) -> RankFile:
+        """Returns when the bytes are stored, and lets go of the tensors."""
         entries, self._entries = self._entries, {}
-        with create(path, permissions) as raw:
-            file = DirectWriter(raw)
+        with _writing(path, permissions) as file:
             tensors = {key: _write_entry(file, each) for key, each in entries.items()}
             index = json.dumps({"trees": self._trees, "tensors": tensors}).encode()
             if len(index) > limits.INDEX_BYTES:
@@ -173,11 +185,10 @@ class Contribution:
                 )
             index_at = file.size
             file.write(index)
-            file.finish()
         return RankFile(path.name, index_at + len(index), index_at, zlib.crc32(index))
 
 
-def _write_entry(file: DirectWriter, entry: _Entry) -> dict[str, Any]:
+def _write_entry(file: DirectWriter | Upload, entry: _Entry) -> dict[str, Any]:
     written = []
     for whole in boxes.list_boxes(entry.read(), entry.place):
         for corner, part in boxes.limit(whole, MOST_BOX_BYTES):

@@ -1,9 +1,10 @@
 """`dsx merge`: a checkpoint's weights as safetensors, for `from_pretrained`."""
 
 import argparse
+import contextlib
 import json
-import os
 import re
+import shutil
 import tempfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -22,6 +23,7 @@ from dsx.native import memory, runtime
 from dsx.state import int8
 from dsx.state.meta import recorder
 from dsx.state.parameters import list_state
+from dsx.state.remote.urls import Location, Url, is_taken
 from dsx.units import list_names
 
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -38,8 +40,8 @@ def _parse_size(text: str) -> int:
 def declare(commands: Any) -> None:
     summary = "write a checkpoint's weights as safetensors, for from_pretrained"
     parser = commands.add_parser("merge", help=summary, description=summary)
-    parser.add_argument("checkpoint", help="a folder that dsx.save wrote")
-    parser.add_argument("-o", "--output", required=True, help="a folder")
+    parser.add_argument("checkpoint", help="a folder or URL that dsx.save wrote")
+    parser.add_argument("-o", "--output", required=True, help="a folder or URL")
     parser.add_argument(
         "--max-shard-size",
         type=_parse_size,
@@ -99,7 +101,7 @@ def _list_expected(config: dict[str, Any]) -> Collection[str] | None:
     return dict(list_state(model))
 
 
-def _check_configuration(tree: Mapping[str, Any], checkpoint: str) -> None:
+def _check_configuration(tree: Mapping[str, Any], checkpoint: Location) -> None:
     """`from_pretrained` gives random values to what it does not find under the names
     that the configuration implies."""
     if "config.json" not in tree["files"]:
@@ -124,12 +126,12 @@ def _check_configuration(tree: Mapping[str, Any], checkpoint: str) -> None:
         )
 
 
-def _list_configurations(tree: Mapping[str, Any], output: Path) -> dict[str, bytes]:
+def _list_configurations(tree: Mapping[str, Any], output: Location) -> dict[str, bytes]:
     """Those that `output` lacks."""
     lacking = {}
     for name in tree["files"].keys() & {"config.json", "generation_config.json"}:
         file, text = output / name, tree["files"][name].encode()
-        if not os.path.lexists(file):
+        if not is_taken(file):
             lacking[name] = text
         elif not file.is_file() or file.read_bytes() != text:
             raise Error(f"{output} already has another {name}; name another folder")
@@ -150,6 +152,23 @@ def _publish(draft: Path, output: Path, source: Permissions | None) -> None:
     except OSError:
         for place in made:
             place.unlink()
+        raise
+
+
+def _upload(draft: Path, output: Url) -> None:
+    """By their names, the file that `from_pretrained` looks for comes last."""
+    made: list[Url] = []
+    try:
+        for file in sorted(draft.iterdir()):
+            if (place := output / file.name).exists():
+                raise Error(f"{output} already has {file.name}; name another folder")
+            made.append(place)
+            with file.open("rb") as source, place.open("wb") as target:
+                shutil.copyfileobj(source, target)
+    except BaseException:
+        for place in made:
+            with contextlib.suppress(Error):
+                place.unlink(missing_ok=True)
         raise
 
 
@@ -182,18 +201,19 @@ def _run(arguments: argparse.Namespace) -> None:
         tree = reader.get_tree("shared")
         if int8.is_among(tree["model"]):
             raise Error(
-                f"{arguments.checkpoint} has weights in int8, which other tools would "
+                f"{path} has weights in int8, which other tools would "
                 "misread; dsx.load it, and save the model inside dsx.gathered"
             )
         if arguments.no_config:
             tree["files"] = {}
-        _check_configuration(tree, arguments.checkpoint)
+        _check_configuration(tree, path)
         if left_out := tree.get("left_out"):
             raise Error(
-                f"{arguments.checkpoint} was saved with frozen=False, and lacks "
+                f"{path} was saved with frozen=False, and lacks "
                 f"{list_names(left_out)}; dsx.load it into the model, and save that"
             )
-        output.mkdir(parents=True, exist_ok=True)
+        if isinstance(output, Path):
+            output.mkdir(parents=True, exist_ok=True)
         for file in output.iterdir():
             if _WEIGHTS.fullmatch(file.name):
                 raise Error(f"{output} already has {file.name}; name another folder")
@@ -203,11 +223,15 @@ def _run(arguments: argparse.Namespace) -> None:
         )
         tensors = {k: v for k, v in entries.items() if isinstance(v, StoredTensor)}
         # So that a failure leaves no model that lacks a part.
-        with tempfile.TemporaryDirectory(dir=output, prefix=".") as draft:
+        beside = output if isinstance(output, Path) else None
+        with tempfile.TemporaryDirectory(dir=beside, prefix=".") as draft:
             _write(Path(draft), tensors, arguments.max_shard_size)
             for name, text in configurations.items():
                 Path(draft, name).write_bytes(text)
-            _publish(Path(draft), output, permissions)
+            if isinstance(output, Url):
+                _upload(Path(draft), output)
+            else:
+                _publish(Path(draft), output, permissions)
     except (OSError, safetensors.SafetensorError) as error:
         raise Error(f"cannot merge into {output}: {error}") from None
     count = sum(tensor.numel() for tensor in tensors.values())

@@ -33,6 +33,7 @@ from dsx.errors import Error
 from dsx.model.engine import get_engine
 from dsx.model.whole_parameters import gathered_on_host
 from dsx.optim.base import CompiledOptimizer
+from dsx.state.remote.urls import Location
 
 Folder = str | os.PathLike[str]
 
@@ -283,7 +284,8 @@ class DeepSpeedEngine(_Getters):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """`dsx.save` into the subfolder `tag`, by default "global_step<N>"."""
-        folder = make_path(save_dir, "engine.save_checkpoint")
+        ranks = self._compiled.ranks
+        folder = tags.locate_folder(ranks, save_dir, "engine.save_checkpoint")
         name = f"global_step{self.global_steps}" if tag is None else str(tag)
         own: dict[str, Any] = {key: getattr(self, key) for key in _COUNTERS}
         if self.lr_scheduler is not None:
@@ -299,7 +301,7 @@ class DeepSpeedEngine(_Getters):
         frozen = not exclude_frozen_parameters
         save(folder / name, self.module, self.optimizer, extra, frozen=frozen)
         if save_latest:
-            tags.mark_latest(self._compiled.ranks, folder, name)
+            tags.mark_latest(ranks, folder, name)
         return True
 
     def load_checkpoint(
@@ -314,8 +316,9 @@ class DeepSpeedEngine(_Getters):
         """The checkpoint's path and its `client_state`. Both are None, with a warning,
         if there is no `tag` and nothing has been saved. DeepSpeed itself may have
         written the checkpoint."""
-        folder = make_path(load_dir, "engine.load_checkpoint")
-        if (path := tags.find_checkpoint(self._compiled.ranks, folder, tag)) is None:
+        ranks = self._compiled.ranks
+        folder = tags.locate_folder(ranks, load_dir, "engine.load_checkpoint")
+        if (path := tags.find_checkpoint(ranks, folder, tag)) is None:
             if self.global_rank == 0:
                 warnings.warn(f"{folder} has no `latest`; none loaded", stacklevel=2)
             return None, None
@@ -326,7 +329,7 @@ class DeepSpeedEngine(_Getters):
             self._resume(own, load_lr_scheduler_states)
         return str(path), extra
 
-    def _take_own(self, path: Path, extra: dict[str, Any]) -> dict[str, Any] | None:
+    def _take_own(self, path: Location, extra: dict[str, Any]) -> dict[str, Any] | None:
         """Removes the engine's state, and leaves the `client_state`."""
         if (own := extra.pop(_OWN, None)) is not None:
             extra |= {key: Namespace(**flags) for key, flags in own["flags"].items()}
@@ -371,8 +374,13 @@ class DeepSpeedEngine(_Getters):
                     # Tied weights stay one tensor.
                     tensor = cast.setdefault(id(named[name]), tensor.to(kind))
                 state[name] = tensor
-            Path(save_dir).mkdir(parents=True, exist_ok=True)
-            torch.save(state, Path(save_dir, save_filename))
+            folder = make_path(save_dir, "engine.save_16bit_model")
+            if isinstance(folder, Path):
+                folder.mkdir(parents=True, exist_ok=True)
+                torch.save(state, folder / save_filename)
+            else:
+                with (folder / save_filename).open("wb") as file:
+                    torch.save(state, file)  # type: ignore[arg-type]
 
         wanted = [p for name, p in named.items() if name not in left_out]
         with gathered_on_host(self._compiled, wanted):

@@ -14,6 +14,7 @@ from dsx.api.deepspeed_config.checks import Checked
 from dsx.api.metrics import metrics
 from dsx.errors import Error
 from dsx.model.engine import get_engine
+from dsx.state.remote.urls import check_local
 
 Block = dict[str, Any]
 # Takes figures by name, and the number of samples so far.
@@ -34,6 +35,7 @@ def _make_folder(block: Block) -> Path:
     folder = Path(
         block.get("output_path", ""), block.get("job_name", "DeepSpeedJobName")
     )
+    check_local(folder, "a monitor's `output_path`")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

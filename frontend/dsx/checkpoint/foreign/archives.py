@@ -1,5 +1,5 @@
-"""What `torch.save` wrote, as a file or as a part of one. A tensor stays on the disk,
-and is mapped only while it is copied."""
+"""What `torch.save` wrote, as a file or as a part of one. A tensor stays in the file,
+and is mapped or fetched only while it is copied."""
 
 import contextlib
 import dataclasses
@@ -9,21 +9,20 @@ import mmap
 import os
 import pickle
 import struct
-import weakref
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from dsx import limits
+from dsx.checkpoint.files import open_file
 from dsx.checkpoint.folder import refuse_corrupt
 from dsx.checkpoint.foreign.pickles import Unpickler
 from dsx.errors import Error
+from dsx.state.remote.urls import Location
 
-_BLOCK_BYTES = 1 << 20
 # Of the format from before the zip, which DeepSpeed can still be told to write.
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGES = {
@@ -36,7 +35,7 @@ _STORAGES = {
 
 
 @contextlib.contextmanager
-def parsing(path: Path, what: str) -> Iterator[None]:
+def parsing(path: Location, what: str) -> Iterator[None]:
     """A pickle may hold any value in any place."""
     try:
         yield
@@ -61,39 +60,32 @@ def allocate(count: int, dtype: torch.dtype) -> torch.Tensor:
 
 
 class File:
-    """Stays open, so that its deletion does not disturb a load."""
+    """Another library may overwrite it in place."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
         if not path.is_file():
             self.refuse("is missing")
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        self._stamp = self._take_stamp()
-        self.size = self._stamp[0]
-
-    def _take_stamp(self) -> tuple[int, int]:
-        status = os.fstat(self._descriptor)
-        return status.st_size, status.st_mtime_ns
+        self._file = file = open_file(path)
+        self.size, self.block_bytes, self.read = file.size, file.block_bytes, file.read
 
     def refuse(self, problem: str) -> NoReturn:
         refuse_corrupt(self.path.parent, f"{self.path.name} {problem}")
 
-    def read(self, start: int, count: int) -> bytes:
-        return os.pread(self._descriptor, count, start)
-
-    def map(self, start: int, count: int) -> torch.Tensor:
-        """Bytes, which are unmapped when the tensor goes."""
-        if self._take_stamp() != self._stamp:
+    def _check_unchanged(self) -> None:
+        if self._file.take_stamp() != self._file.stamp:
             raise Error(
                 f"{self.path} was overwritten after dsx.load, and before the model's "
                 "first call had read it; leave it as it is until then"
             )
-        lead = start % mmap.ALLOCATIONGRANULARITY
-        pages = mmap.mmap(
-            self._descriptor, lead + count, access=mmap.ACCESS_COPY, offset=start - lead
-        )
-        return torch.frombuffer(pages, dtype=torch.uint8, offset=lead)
+
+    def map(self, start: int, count: int) -> torch.Tensor:
+        """Bytes, which are unmapped when the tensor goes."""
+        try:
+            return self._file.map(start, count)
+        finally:
+            # Afterwards, since a store's file may change while it is fetched.
+            self._check_unchanged()
 
 
 class _Window(io.RawIOBase):
@@ -259,9 +251,9 @@ class Archive:
 
     def _verify(self, name: str) -> None:
         start, size, expected = self.records[name]
-        found = 0
-        for done in range(0, size if expected else 0, _BLOCK_BYTES):
-            block = self.file.read(start + done, min(_BLOCK_BYTES, size - done))
+        found, step = 0, self.file.block_bytes
+        for done in range(0, size if expected else 0, step):
+            block = self.file.read(start + done, min(step, size - done))
             found = zlib.crc32(block, found)
         if found != expected:
             self.file.refuse("does not match its checksums")

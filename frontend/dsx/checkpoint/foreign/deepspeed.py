@@ -9,7 +9,6 @@ import functools
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -23,6 +22,7 @@ from dsx.checkpoint.foreign.run import Run, Target, is_trained
 from dsx.checkpoint.values import StoredTensor
 from dsx.checkpoint.weights import Tree
 from dsx.errors import Error
+from dsx.state.remote.urls import Location
 
 Shapes = Mapping[str, torch.Size]
 
@@ -43,11 +43,11 @@ mp_world_size sparse_tensor_module_names csr_tensor_module_names ds_config ds_ve
 checkpoint_parallel_dimensions universal_checkpoint_info"""
 
 
-def is_checkpoint(path: Path) -> bool:
+def is_checkpoint(path: Location) -> bool:
     return any(path.glob("*mp_rank_*_states.pt"))
 
 
-def _refuse(path: Path, feature: str) -> NoReturn:
+def _refuse(path: Location, feature: str) -> NoReturn:
     raise Error(
         f"DeepSpeed wrote {path} with {feature}, and dsx reads only what data "
         "parallelism and ZeRO write. Have that job save the whole weights as "
@@ -87,12 +87,12 @@ def _spread_step(step: int, states: Sequence[Tree]) -> None:
 
 
 class _Reader:
-    def __init__(self, path: Path, target: Target) -> None:
+    def __init__(self, path: Location, target: Target) -> None:
         self._path, self._target, self.run = path, target, Run()
-        for entry, (pattern, feature) in itertools.product(
-            sorted(path.iterdir()), _UNREADABLE.items()
+        for name, (pattern, feature) in itertools.product(
+            sorted(each.name for each in path.iterdir()), _UNREADABLE.items()
         ):
-            if re.fullmatch(pattern, entry.name):
+            if re.fullmatch(pattern, name):
                 _refuse(path, feature)
         self._is_stage_3 = any(path.glob(_RANK_MODEL.format("*")))
         if self._is_stage_3 and (path / _WHOLE_MODEL).exists():
@@ -340,5 +340,5 @@ def _check_order(name: str, master: StoredTensor, narrow: StoredTensor) -> None:
         )
 
 
-def read(path: Path, target: Target, data_index: int, data_count: int) -> Run:
+def read(path: Location, target: Target, data_index: int, data_count: int) -> Run:
     return _Reader(path, target).read(data_index, data_count)

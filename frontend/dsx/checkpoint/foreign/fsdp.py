@@ -25,6 +25,7 @@ from dsx.checkpoint.foreign.run import Run, Target
 from dsx.checkpoint.values import map_tensors
 from dsx.checkpoint.weights import Tree
 from dsx.errors import Error
+from dsx.state.remote.urls import Location, read_file
 from dsx.units import list_names
 
 Keys = tuple[Any, ...]
@@ -37,7 +38,7 @@ _ACCELERATE_SCHEDULER = "scheduler.bin"
 _MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict", "model_state")
 
 
-def is_checkpoint(path: Path) -> bool:
+def is_checkpoint(path: Location) -> bool:
     signs = ("*.distcp", _METADATA, "pytorch_model_fsdp*")
     return any(any(path.glob(sign)) for sign in signs)
 
@@ -46,7 +47,7 @@ def is_checkpoint(path: Path) -> bool:
 class _Folder:
     """One of DCP's. Each chunk of a tensor, and each other value, is an archive."""
 
-    path: Path
+    path: Location
     # For each tensor, by its key.
     checks: dict[str, list[Callable[[], None]]]
     _files: dict[str, File] = dataclasses.field(default_factory=dict)
@@ -101,7 +102,7 @@ class _Folder:
                 self.path, f"it has no {_METADATA}, which a save writes last"
             )
         remedy = "it is corrupt, so load an earlier checkpoint"
-        data = limits.read_file(self.path / _METADATA, limits.INDEX_BYTES, remedy)
+        data = read_file(self.path / _METADATA, limits.INDEX_BYTES, remedy)
         with parsing(self.path, _METADATA):
             metadata = Unpickler(io.BytesIO(data)).load().state
             addresses = {}
@@ -243,12 +244,12 @@ def _take_optimizer(tree: Tree, target: Target, run: Run) -> None:
         run.groups, run.state = groups, saved.get("state", {})
 
 
-def _open_tree(path: Path, target: Target, run: Run, checks: Any) -> Tree:
+def _open_tree(path: Location, target: Target, run: Run, checks: Any) -> Tree:
     wanted = 1 if target.groups is None else 2
     folders = [path / name for name in _ACCELERATE_FOLDERS[:wanted]]
     files = dict(list(_ACCELERATE_FILES.items())[:wanted])
     if folders[0].is_dir():
-        folders, files = list(filter(Path.exists, folders)), {}
+        folders, files = [each for each in folders if each.exists()], {}
     elif (path / files["model"]).exists():
         folders = []
     elif any(path.glob("pytorch_model_fsdp*")):
@@ -267,7 +268,7 @@ def _open_tree(path: Path, target: Target, run: Run, checks: Any) -> Tree:
     return tree
 
 
-def read(path: Path, target: Target) -> Run:
+def read(path: Location, target: Target) -> Run:
     run, checks = Run(), dict[str, list[Callable[[], None]]]()
     tree = run.convert(_open_tree(path, target, run, checks))
     _take_optimizer(tree, target, run)

@@ -21,6 +21,7 @@ from dsx.model.engine import Engine
 from dsx.optim.base import CompiledOptimizer
 from dsx.optim.rules import MOMENTS
 from dsx.state import int8
+from dsx.state.remote.urls import Location
 from dsx.units import list_names
 
 _EXTRA_STATE = "_extra_state"
@@ -33,7 +34,7 @@ _TELLING = {
 }
 
 
-def is_foreign(path: Path) -> bool:
+def is_foreign(path: Location) -> bool:
     """A `dsx.save` into such a folder takes its place."""
     if (path / MANIFEST).exists() or not path.is_dir():
         return False
@@ -191,7 +192,7 @@ class ForeignLoad:
 
     def __init__(
         self,
-        path: Path,
+        path: Location,
         model: torch.nn.Module,
         optimizer: Optimizer | None,
         engine: Engine | None,
@@ -205,7 +206,8 @@ class ForeignLoad:
                 "one write the whole state_dict, and give it to load_state_dict"
             )
         target = Target(model, optimizer)
-        allow_more_files(sum(1 for _ in path.glob("**/*")))
+        if isinstance(path, Path):
+            allow_more_files(sum(1 for _ in path.glob("**/*")))
         with parsing(path, "what it holds"):
             if deepspeed.is_checkpoint(path):
                 ranks = engine.ranks if engine else None
@@ -217,10 +219,7 @@ class ForeignLoad:
             self._actions = [weights.plan(model, tree)]
             self._run, self._left_out = run, tree["left_out"]
             if optimizer is not None and run.groups is None:
-                raise Error(
-                    f"the checkpoint {path} was saved without an optimizer; leave it "
-                    "out to load the weights alone"
-                )
+                optimizers.refuse_absent(path)
             if optimizer is not None:
                 tree = _fit_optimizer(run, target, optimizer)
                 self._actions.append(optimizers.plan(model, optimizer, tree, engine))

@@ -20,20 +20,22 @@ from dsx.state import boxes
 from dsx.state.lazy import Contents, LazyTensor, Source
 from dsx.state.meta.assembly import Assembly
 from dsx.state.meta.formula import make_blank
+from dsx.state.remote import safetensors as remote
+from dsx.state.remote.urls import Location, Url, locate, read_file
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 
 
-def _list_in_folder(folder: Path) -> list[Path]:
+def _list_in_folder(folder: Location) -> list[Location]:
     """In the order of `from_pretrained`: a folder may hold other sets of weights."""
     if (folder / _SINGLE).exists():
         return [folder / _SINGLE]
     if (folder / _INDEX).exists():
         return _list_in_index(folder / _INDEX)
-    if found := sorted(folder.glob("*.safetensors")):
-        return found
+    if found := list[Location](folder.glob("*.safetensors")):
+        return sorted(found, key=str)
     raise Error(
         f"weights: {folder} has no .safetensors file. For a checkpoint of dsx.save, "
         "leave `weights` out and call dsx.load; convert other files with "
@@ -41,10 +43,10 @@ def _list_in_folder(folder: Path) -> list[Path]:
     )
 
 
-def _list_in_index(index: Path) -> list[Path]:
+def _list_in_index(index: Location) -> list[Location]:
     remedy = "pass the .safetensors files themselves as `weights`"
     try:
-        text = limits.read_file(index, limits.LISTING_BYTES, remedy)
+        text = read_file(index, limits.LISTING_BYTES, remedy)
         names = json.loads(text)["weight_map"].values()
         return [index.parent / name for name in sorted(set(names))]
     except RecursionError:
@@ -53,12 +55,12 @@ def _list_in_index(index: Path) -> list[Path]:
         raise Error(f"weights: cannot read the index {index}: {error!r}") from None
 
 
-def _list_files(paths: Paths) -> list[Path]:
+def _list_files(paths: Paths) -> list[Location]:
     files = []
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
         if not isinstance(given, str | os.PathLike):
             raise Error(f"weights must be paths, not {type(given).__name__}")
-        path = Path(given).expanduser().absolute()
+        path = locate(given)
         if not path.exists():
             raise Error(
                 f"weights: {path} does not exist. dsx downloads nothing; "
@@ -67,7 +69,7 @@ def _list_files(paths: Paths) -> list[Path]:
         if path.is_dir():
             files += _list_in_folder(path)
         else:
-            files += _list_in_index(path) if path.suffix == ".json" else [path]
+            files += _list_in_index(path) if path.name.endswith(".json") else [path]
     return list(dict.fromkeys(files))
 
 
@@ -91,18 +93,27 @@ def _fill(file: Path, key: str, own: Sequence[boxes.Box]) -> None:
             values.copy_(tensor[boxes.index(corner, values.shape) or ...])
 
 
+def _open_local(file: Path) -> dict[str, LazyTensor]:
+    tensors = {}
+    with _open(file) as opened:
+        for key in opened.keys():  # noqa: SIM118 (it is no dict)
+            part = opened.get_slice(key)
+            shape = part.get_shape()
+            dtype: torch.dtype = (part[:0] if shape else part[...]).dtype
+            contents = Contents(functools.partial(_fill, file, key))
+            tensors[key] = LazyTensor(contents, shape, dtype, CPU)
+    return tensors
+
+
 def open_tensors(paths: Paths) -> dict[str, LazyTensor]:
     tensors: dict[str, LazyTensor] = {}
     for file in _list_files(paths):
-        with _open(file) as opened:
-            for key in opened.keys():  # noqa: SIM118 (it is no dict)
-                if key in tensors:
-                    raise Error(f"weights: {file} has `{key}`, as an earlier file does")
-                part = opened.get_slice(key)
-                shape = part.get_shape()
-                dtype: torch.dtype = (part[:0] if shape else part[...]).dtype
-                contents = Contents(functools.partial(_fill, file, key))
-                tensors[key] = LazyTensor(contents, shape, dtype, CPU)
+        found = (
+            remote.open_tensors(file) if isinstance(file, Url) else _open_local(file)
+        )
+        if twice := sorted(found.keys() & tensors.keys()):
+            raise Error(f"weights: {file} has `{twice[0]}`, as an earlier file does")
+        tensors |= found
     return tensors
 
 
