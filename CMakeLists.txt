@@ -44,6 +44,10 @@ if(DSX_BUILD_RUNTIME)
   endif()
 endif()
 
+if(SKBUILD)
+  include(cmake/Package.cmake)
+endif()
+
 if(DSX_BUILD_TESTS)
   enable_testing()
   add_subdirectory(test)

@@ -1,16 +1,23 @@
 # Finds MLIR and defines what the compiler's targets need of it.
 
-set(DSX_LLVM_ROOT /usr/lib/llvm-22 CACHE PATH "Where LLVM and MLIR 22 are")
-find_package(MLIR 22.1 CONFIG HINTS ${DSX_LLVM_ROOT}/lib/cmake/mlir QUIET)
-if(NOT MLIR_FOUND)
+set(root /usr/lib/llvm-22)
+if(DSX_TOOLCHAIN)
+  set(root ${DSX_TOOLCHAIN})
+elseif(DEFINED ENV{DSX_LLVM_ROOT})
+  set(root $ENV{DSX_LLVM_ROOT})
+endif()
+set(DSX_LLVM_ROOT ${root} CACHE PATH "Where LLVM and MLIR 22 are")
+# MLIR's own package would demand its shared library, which is not used.
+find_package(LLVM 22.1 CONFIG PATHS ${DSX_LLVM_ROOT} NO_DEFAULT_PATH QUIET)
+if(NOT LLVM_FOUND OR NOT EXISTS ${LLVM_LIBRARY_DIR}/libMLIRIR.a)
   message(FATAL_ERROR
-    "MLIR 22 was not found under ${DSX_LLVM_ROOT}. Run scripts/system-packages "
-    "from the dsx sources, or set DSX_LLVM_ROOT.")
+    "MLIR 22 was not found under ${DSX_LLVM_ROOT}. In the dsx sources, run "
+    "scripts/system-packages, or without root `export "
+    "DSX_TOOLCHAIN=$(scripts/toolchain)`. Or set DSX_LLVM_ROOT.")
 endif()
 
 add_library(dsx_mlir_headers INTERFACE)
-target_include_directories(dsx_mlir_headers SYSTEM INTERFACE
-  ${LLVM_INCLUDE_DIRS} ${MLIR_INCLUDE_DIRS})
+target_include_directories(dsx_mlir_headers SYSTEM INTERFACE ${LLVM_INCLUDE_DIRS})
 
 # The imported targets pull in the shared libLLVM, which users would then need.
 # The archives, linked as one group, leave dsx-opt with no such dependency.
@@ -31,7 +38,7 @@ target_link_options(dsx_mlir_libraries INTERFACE -Wl,--gc-sections)
 function(dsx_tablegen target source output)
   set(path ${CMAKE_CURRENT_BINARY_DIR}/${output})
   file(GLOB definitions ${CMAKE_CURRENT_SOURCE_DIR}/*.td)
-  list(TRANSFORM MLIR_INCLUDE_DIRS PREPEND -I OUTPUT_VARIABLE includes)
+  list(TRANSFORM LLVM_INCLUDE_DIRS PREPEND -I OUTPUT_VARIABLE includes)
   add_custom_command(OUTPUT ${path}
     COMMAND ${LLVM_TOOLS_BINARY_DIR}/mlir-tblgen ${ARGN} ${includes}
             -I${PROJECT_SOURCE_DIR} --write-if-changed -o ${path}

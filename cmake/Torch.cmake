@@ -6,18 +6,23 @@
 if(NOT Python_EXECUTABLE AND EXISTS ${PROJECT_SOURCE_DIR}/.venv/bin/python)
   set(Python_EXECUTABLE ${PROJECT_SOURCE_DIR}/.venv/bin/python)
 endif()
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 
-# Importing torch takes seconds, and only its place is needed.
-execute_process(
-  COMMAND ${Python_EXECUTABLE} -c
-    "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
-  OUTPUT_VARIABLE DSX_TORCH_DIR OUTPUT_STRIP_TRAILING_WHITESPACE
-  RESULT_VARIABLE failed ERROR_QUIET)
-if(failed)
+# -E looks past the isolation of pip's builds, at the PyTorch that the user has.
+find_file(DSX_RELEASES releases.py NO_DEFAULT_PATH
+  PATHS ${PROJECT_SOURCE_DIR}/frontend/dsx_build ${PROJECT_SOURCE_DIR}/..)
+foreach(flag -B -E)
+  execute_process(COMMAND ${Python_EXECUTABLE} ${flag} ${DSX_RELEASES}
+    OUTPUT_VARIABLE found OUTPUT_STRIP_TRAILING_WHITESPACE)
+  if(found)
+    break()
+  endif()
+endforeach()
+if(NOT found)
   message(FATAL_ERROR "${Python_EXECUTABLE} has no PyTorch. Install it, or set "
                       "Python_EXECUTABLE to a Python that has.")
 endif()
+list(POP_FRONT found DSX_TORCH_DIR DSX_TORCH_ABI)
 
 # The include folder also has the pybind11 that PyTorch was built with.
 add_library(dsx_torch INTERFACE)

@@ -1,4 +1,4 @@
-# dsx._runtime, the package's one extension module.
+# dsx._runtime, the one module that depends on the release of PyTorch.
 
 Python_add_library(dsx_binding MODULE WITH_SOABI
   binding/CallKeys.cpp binding/Calls.cpp
@@ -12,21 +12,22 @@ if(DSX_HAS_CUDA)
 endif()
 
 # Python imports torch first, so its libraries need no search path.
+set(path "$ORIGIN/../../lib")
+if(DSX_TOOLCHAIN AND NOT SKBUILD AND NOT DSX_RUNTIME_DIR)
+  set(path ${DSX_TOOLCHAIN}/protobuf/lib)
+endif()
 set_target_properties(dsx_binding PROPERTIES
   OUTPUT_NAME _runtime
-  INSTALL_RPATH "$ORIGIN/lib"
+  INSTALL_RPATH "${path}"
   BUILD_WITH_INSTALL_RPATH ON)
 
 # A checkout runs with frontend/ on the path. A wheel's build leaves it alone.
-if(NOT SKBUILD OR SKBUILD_STATE STREQUAL "editable")
-  set_target_properties(dsx_binding PROPERTIES
-    LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/dsx)
+set(folder dsx/runtimes/${DSX_TORCH_ABI})
+if(NOT DSX_RUNTIME_DIR AND (NOT SKBUILD OR SKBUILD_STATE STREQUAL "editable"))
+  set(DSX_RUNTIME_DIR ${CMAKE_CURRENT_SOURCE_DIR}/${folder})
 endif()
-install(TARGETS dsx_binding LIBRARY DESTINATION dsx)
-
-# A wheel holds no links, so the library goes in under the name that is loaded.
-file(REAL_PATH ${DSX_PROTOBUF_SHARED} protobuf)
-execute_process(COMMAND ${CMAKE_OBJDUMP} -p ${protobuf}
-  OUTPUT_VARIABLE headers COMMAND_ERROR_IS_FATAL ANY)
-string(REGEX MATCH "SONAME +([^\n]+)" match "${headers}")
-install(FILES ${protobuf} DESTINATION dsx/lib RENAME ${CMAKE_MATCH_1})
+if(DSX_RUNTIME_DIR)
+  set_target_properties(dsx_binding PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY ${DSX_RUNTIME_DIR})
+endif()
+install(TARGETS dsx_binding LIBRARY DESTINATION ${folder})

@@ -1,6 +1,7 @@
 """Compares a compiled function with eager PyTorch, on any target."""
 
 import copy
+import os
 from pathlib import Path
 
 import torch
@@ -11,7 +12,8 @@ import dsx
 from eager import assert_gradients_match, backward_on_both
 
 # Programs for the target "cuda:simulated" need this to be loaded.
-SIMULATOR = Path(__file__).parents[1] / "build/dev/test/libdsx_gpu_simulator.so"
+BUILD = Path(__file__).parents[1] / os.environ.get("DSX_BUILD_DIR", "build/dev")
+SIMULATOR = BUILD / "test/libdsx_gpu_simulator.so"
 
 
 def observe(module, inputs, device="cpu"):

@@ -29,7 +29,6 @@
 #include <ATen/record_function.h>
 #include <pybind11/functional.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
-#include <torch/headeronly/version.h>
 
 namespace py = pybind11;
 using namespace dsx;
@@ -397,8 +396,6 @@ void bindExecutable(py::module_ &module) {
 
 PYBIND11_MODULE(_runtime, module) {
   py::register_local_exception_translator(translateErrors);
-  module.attr("torch_version") =
-      concat(TORCH_VERSION_MAJOR, ".", TORCH_VERSION_MINOR);
   module.def("find_stream", [](std::string_view axis) {
     return static_cast<int>(findStream(axis));
   });

@@ -4,9 +4,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-torch_version: str
-"""The major and minor version of the PyTorch that this was built against."""
-
 declared_options: list[tuple[str, str, bool, str | None, str, str, str, bool]]
 """Of each field of Options.proto: its name, its type, whether it is a list, its
 default, its help, its page, its choices, and whether it may be a keyword."""

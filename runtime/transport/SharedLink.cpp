@@ -22,12 +22,18 @@
 #include <array>
 #include <chrono>
 #include <climits>
+#include <csignal>
 #include <cstring>
 #include <set>
 #include <thread>
 #include <vector>
 
 using namespace std::chrono_literals;
+
+// Headers from before Linux 5.3 lack it. It is the same on all processors.
+#ifndef SYS_pidfd_open
+#define SYS_pidfd_open 434
+#endif
 
 namespace dsx {
 namespace {
@@ -91,8 +97,9 @@ struct Mailbox {
 /// Whether a process has ended, even if its parent has not yet collected it.
 bool hasExited(pid_t process) {
   Descriptor handle(static_cast<int>(syscall(SYS_pidfd_open, process, 0)));
+  // An older kernel tells only of one that has been collected.
   if (handle.get() < 0)
-    return errno == ESRCH;
+    return kill(process, 0) < 0 && errno == ESRCH;
   pollfd request{handle.get(), POLLIN, 0};
   return poll(&request, 1, 0) > 0;
 }

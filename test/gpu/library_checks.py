@@ -11,12 +11,21 @@ import dsx
 import foreign_runs
 from checks import compile_on, compute_loss
 from decoder import Decoder, make_batch
+from dsx.cli import diagnosis, doctor
+from dsx.distributed.links import probe_links
+from dsx.distributed.ranks import Ranks
 from dsx.hooks.pytorch import DistributedDataParallel
 from dsx.model.engine import get_engine
 from dsx.model.state_dicts import bring_to_host
+from dsx.options import Options
 from dsx.state.meta import construction
 from dsx.state.meta.deferred import DeferredTensor
-from eager import assert_gradients_match, assert_weights_match, backward_on_both
+from eager import (
+    assert_gradients_match,
+    assert_weights_match,
+    backward_on_both,
+    count_ranks,
+)
 
 
 def check_ddp(device):
@@ -71,7 +80,17 @@ def check_foreign_checkpoint(device):
         assert_weights_match(model, foreign_runs.train_eagerly(3)[0])
 
 
+def check_doctor(device):
+    ranks = Ranks(Options(pp=count_ranks()))
+    ranks.use_device(device)
+    assert [link.is_intact for link in probe_links(ranks)] == [True]
+    assert not doctor.train_one_step(ranks, device).faults
+    if device.type == "cuda":
+        assert not diagnosis.examine_rank(device, ranks.count).faults
+
+
 CHECKS = [
+    check_doctor,
     check_ddp,
     check_deferred_weights,
     check_whole_weights,

@@ -13,7 +13,6 @@ import subprocess
 import sys
 import time
 import types
-from pathlib import Path
 
 import pytest
 import torch
@@ -31,11 +30,11 @@ from decoder import Decoder, make_batch
 from dsx.native import cuda_graphs, devices, runtime
 from dsx.native.compiler import DSX_OPT
 from eager import get_rank
-from kernel_checks import check_norms
+from kernel_checks import BUILD, check_norms
 from launch import launch, launch_script
 from report import SHARINGS, find_sharing
 
-DOUBLES = Path(__file__).parents[2] / "build/dev/test/libdsx_gpu_doubles.so"
+DOUBLES = BUILD / "test/libdsx_gpu_doubles.so"
 
 pytestmark = pytest.mark.skipif(
     not hasattr(runtime, "Gpu"), reason="dsx was built without CUDA's headers"

@@ -131,10 +131,12 @@ def test_the_flags_of_deepspeeds_launcher(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("tested", ["1.0", "2.999"])
-def test_an_unknown_release_is_refused(tested):
-    versions.require_version("torch", "2.0")
+def test_an_unknown_release_is_refused(tested, monkeypatch):
+    monkeypatch.setitem(versions.OLDEST, "torch", "2.0")
+    versions.require_version("torch")
+    versions.OLDEST["torch"] = tested
     with pytest.raises(dsx.Error, match=f"take over torch 2.*'torch>={tested},<"):
-        versions.require_version("torch", tested)
+        versions.require_version("torch")
 
 
 @pytest.mark.full

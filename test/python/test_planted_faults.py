@@ -132,7 +132,7 @@ def load(file, name):
 def test_faults_in_programs(folder, strategies, count):
     outcomes = []
     for strategy in strategies:
-        cache = f"--kernel-cache={dsx.native.cache.get_folder()}"
+        cache = f"--kernel-cache={dsx.native.cache.get_cache_folder()}"
         compile_model(folder, strategy, "--emit=program", cache, "-o", "program.dsx")
         functions = in_program.list_functions((folder / "program.dsx").read_bytes())
         for each in functions:

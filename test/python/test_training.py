@@ -264,7 +264,7 @@ def test_the_optimizer_steps_parameters_of_no_model() -> None:
 def test_the_cache_mends_itself_and_dumps_are_numbered(tmp_path: Path) -> None:
     batch = make_batch(0)
     expected = dsx.compile(Net())(**batch)
-    for entry in (dsx.native.cache.get_folder() / "programs").glob("*.dsx"):
+    for entry in (dsx.native.cache.get_cache_folder() / "programs").glob("*.dsx"):
         entry.write_bytes(entry.read_bytes()[:-1])
     assert_close(dsx.compile(Net())(**batch), expected)
 

@@ -20,4 +20,5 @@ if(NOT SKBUILD)
   set_target_properties(dsx-opt PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/frontend/dsx/bin)
 endif()
+set_target_properties(dsx-opt PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
 install(TARGETS dsx-opt DESTINATION dsx/bin)

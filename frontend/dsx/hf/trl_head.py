@@ -97,7 +97,7 @@ def install() -> None:
     utils: Any = sys.modules.get("trl.trainer.utils")
     if utils is None:
         return
-    require_version("trl", "1.21")
+    require_version("trl")
     original = utils.add_fused_lm_head
 
     def add_head(model: Any, *args: Any, **keywords: Any) -> None:

@@ -14,7 +14,7 @@ from dsx.versions import require_version
 
 
 def take_over() -> None:
-    require_version("accelerate", "1.16")
+    require_version("accelerate")
     plugins.take_from_environment()
     initialize = accelerate.PartialState.__init__
 

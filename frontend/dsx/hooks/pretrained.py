@@ -78,7 +78,7 @@ def _can_defer(paths: list[str] | None, config: Any) -> bool:
 def take_over_loading() -> None:
     """The library's own loader runs, on deferred tensors. So names, types, ties and
     missing keys are as it has them."""
-    require_version("transformers", "5.27")
+    require_version("transformers")
     base: Any = sys.modules["transformers.modeling_utils"].PreTrainedModel
     converter: Any = sys.modules["transformers.core_model_loading"].WeightConverter
     load, build = base._load_pretrained_model, base._from_config.__func__

@@ -9,7 +9,7 @@ from dsx.versions import require_version
 
 
 def take_over() -> None:
-    require_version("safetensors", "0.8")
+    require_version("safetensors")
     library: Any = sys.modules["safetensors.torch"]
     flatten, find_ties = library._flatten_as_ptr, library._remove_duplicate_names
 

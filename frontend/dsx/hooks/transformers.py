@@ -11,7 +11,7 @@ from dsx.versions import require_version
 
 def take_over_arguments() -> None:
     """In place, so that saved arguments open without dsx."""
-    require_version("transformers", "5.27")
+    require_version("transformers")
     from dsx.hf import arguments
 
     stock: Any = sys.modules["transformers.training_args"].TrainingArguments

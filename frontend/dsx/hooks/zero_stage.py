@@ -102,7 +102,7 @@ class _Unpartitioned:
 
 
 def watch_configurations() -> None:
-    require_version("transformers", "5.27")
+    require_version("transformers")
     library: Any = sys.modules["transformers.integrations.deepspeed"]
     initialize, publish = (
         library.HfDeepSpeedConfig.__init__,

@@ -107,5 +107,5 @@ def hook_connectors() -> None:
         if (
             connector := getattr(sys.modules.get(f"{package}.{module}"), name, None)
         ) and (not hasattr(connector.__init__, "__wrapped__")):
-            require_version(distribution, "2.6")
+            require_version(distribution)
             connector.__init__ = _wrap(connector.__init__, package)

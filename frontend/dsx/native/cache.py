@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from dsx.errors import Error
 from dsx.native import runtime, watchdog
+from dsx_build.releases import get_cache_folder
 
 Loaded = TypeVar("Loaded")
 
@@ -24,11 +25,6 @@ _OWN_FILES = {
     "programs/*": re.compile(r"[0-9a-f]{32}\.(dsx|lock|[0-9a-f]{16}\.part)"),
     "kernels/*/*": re.compile(r"kernel_\w+"),
 }
-
-
-def get_folder() -> Path:
-    chosen = os.environ.get("DSX_CACHE_DIR")
-    return Path(chosen or "~/.cache/dsx").expanduser().absolute()
 
 
 def _get_limit() -> int:
@@ -94,9 +90,9 @@ def _write(entry: Path, contents: bytes) -> None:
     except OSError as error:
         _remove(draft)
         warnings.warn(
-            f"dsx cannot add to its compile cache in {get_folder()} ({error.strerror}) "
-            "and so compiles anew in each run; set DSX_CACHE_DIR to a folder that you "
-            "can write to",
+            f"dsx cannot add to its compile cache in {get_cache_folder()} "
+            f"({error.strerror}) and so compiles anew in each run; set DSX_CACHE_DIR "
+            "to a folder that you can write to",
             stacklevel=1,
         )
 
@@ -106,7 +102,7 @@ def _trim(limit: int, newest: Path) -> None:
     files = []
     for pattern, name in _OWN_FILES.items():
         with contextlib.suppress(OSError):
-            for path in get_folder().glob(pattern):
+            for path in get_cache_folder().glob(pattern):
                 with contextlib.suppress(OSError):
                     if name.fullmatch(path.name):
                         status = path.stat()
@@ -124,7 +120,7 @@ def fetch(
 ) -> Loaded:
     """Loads the program of `key`, which is built if it is not there or must be `fresh`.
     Of the processes that ask at once, one builds it."""
-    entry, limit = get_folder() / "programs" / f"{key}.dsx", _get_limit()
+    entry, limit = get_cache_folder() / "programs" / f"{key}.dsx", _get_limit()
     if not fresh and (loaded := _read(entry, load)) is not None:
         return loaded
     with _taking_turns(entry):

@@ -12,6 +12,7 @@ from dsx.errors import Error
 from dsx.native import cache, memory
 from dsx.native.devices import CPU
 from dsx.native.program import Program
+from dsx_build.releases import get_cache_folder
 from dsx_opt import offer_libdevice
 
 DSX_OPT = Path(__file__).parents[1] / "bin" / "dsx-opt"
@@ -50,7 +51,7 @@ def _identify_compiler() -> str:
 
 def _build(text: str, options: str, dump_dir: Path | None) -> bytes:
     flags = [f"--options={options}", "--emit=program", "-o", "program.dsx"]
-    flags.append(f"--kernel-cache={cache.get_folder() / 'kernels'}")
+    flags.append(f"--kernel-cache={get_cache_folder() / 'kernels'}")
     flags += offer_libdevice()
     if dump_dir is not None:
         flags.append(f"--dump-dir={dump_dir.absolute()}")

@@ -31,7 +31,7 @@ def open_gpu(device: torch.device) -> "runtime.Gpu":
     if not hasattr(runtime, "Gpu"):
         raise Error(
             f"the model is on {device}, but dsx was built without cuda.h and nccl.h. "
-            "Reinstall it beside a CUDA build of PyTorch, or with CUDA_HOME set"
+            "Run `dsx-build --force` with CUDA_HOME set to a toolkit that has both"
         )
     return runtime.Gpu(device, LIBRARIES[device.type].driver)
 

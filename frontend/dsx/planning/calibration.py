@@ -244,7 +244,7 @@ def _measure_link(
     yield f"  latency: {latency * 1e6:.3g} us\n  overlap: {overlap:.2f}"
 
 
-def _find_free_host_memory() -> int:
+def find_free_host_memory() -> int:
     found = re.search(r"MemAvailable:\s+(\d+) kB", Path("/proc/meminfo").read_text())
     free = int(found[1]) * 1024 if found else 0
     # A container may have less than its host.
@@ -260,7 +260,7 @@ def describe_memory(ranks: Ranks, held: int = 0) -> str:
     """The line for what every rank can spare now, and has `held` for the model."""
     if ranks.device == devices.CPU:
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        own = 0.85 * _find_free_host_memory() / neighbours
+        own = 0.85 * find_free_host_memory() / neighbours
     else:
         cached = torch.accelerator.memory_reserved(ranks.device)
         cached -= torch.accelerator.memory_allocated(ranks.device)
