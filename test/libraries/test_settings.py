@@ -176,3 +176,28 @@ def save_with_safetensors(file):
 
 def test_safetensors_gathers_each_tensor_once(tmp_path):
     launch(2, save_with_safetensors, tmp_path / "file")
+
+
+def trigger_on_the_second_rank_and_save(folder):
+    from dsx.accelerate.accelerator import Accelerator
+
+    accelerator = Accelerator(cpu=True)
+    assert not accelerator.check_trigger()
+    if os.environ["RANK"] == "1":
+        accelerator.set_trigger()
+    assert accelerator.check_trigger()
+    os.chdir(folder)
+    with pytest.raises(dsx.Error, match="the folder of save_state cannot be a URL"):
+        accelerator.save_state("memory://run")
+    assert not os.listdir()
+
+
+def test_any_rank_may_set_accelerates_trigger_and_no_url_becomes_a_folder(tmp_path):
+    launch(2, with_flags, "--tp 2", trigger_on_the_second_rank_and_save, tmp_path)
+
+
+def test_a_checkpoint_loads_through_the_wrapper_of_torch_compile(tmp_path):
+    saved, other = (dsx.compile(torch.nn.Linear(2, 2)) for _ in range(2))
+    dsx.save(tmp_path, torch.compiler.disable(saved))
+    dsx.load(tmp_path, torch.compiler.disable(other))
+    assert other.weight.equal(saved.weight)

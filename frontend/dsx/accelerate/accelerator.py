@@ -21,6 +21,7 @@ from dsx.accelerate.optimizers import (
 )
 from dsx.api.compile import compile
 from dsx.api.ddp_settings import refuse_comm_hook
+from dsx.capture.monkeypatch import assigned
 from dsx.distributed.connections import count_ranks
 from dsx.distributed.ranks import find_data_index
 from dsx.errors import Error
@@ -29,6 +30,7 @@ from dsx.model.state_dicts import bring_to_host
 from dsx.options import Options
 from dsx.options.flags import find_launch_layout
 from dsx.state.meta.materialization import has_meta
+from dsx.state.remote.urls import check_local
 
 _Stock: Any = accelerate.Accelerator
 _REFUSED = {
@@ -113,6 +115,11 @@ class BaseAccelerator(_Stock):  # type: ignore[misc]
             return self.gather(each[None]).sum(0, dtype=each.dtype)
 
         return accelerate.utils.recursively_apply(add_up, tensor)
+
+    def check_trigger(self) -> bool:
+        """Any rank may have set it, and not only the first that has its batch."""
+        with assigned(self, "reduce", super().reduce):
+            return bool(super().check_trigger())
 
     def get_state_dict(self, model: Any, unwrap: bool = True) -> dict[str, Any]:
         """Whole, on the host. A rank may call this alone."""
@@ -220,6 +227,7 @@ class Accelerator(BaseAccelerator):
         return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
 
     def save_state(self, output_dir: Any = None, *args: Any, **keywords: Any) -> Any:
+        check_local(output_dir or self.project_dir or "", "the folder of save_state")
         with state.saving(self):
             return super().save_state(output_dir, *args, **keywords)
 

@@ -167,7 +167,7 @@ def load(
     if not isinstance(model, torch.nn.Module):
         raise Error(f"dsx.load takes a torch.nn.Module, not {type(model).__name__}")
     engine = find_engine(model)
-    ranks = engine.ranks if engine else None
+    model, ranks = (engine.model, engine.ranks) if engine else (model, None)
     opened: list[_Load | ForeignLoad] = []
 
     def open_files() -> list[Any]:

@@ -31,6 +31,7 @@ from dsx.model.outer_waves import OuterWaves
 from dsx.model.whole_parameters import has_adapters
 from dsx.optim.base import CompiledOptimizer
 from dsx.state.meta.materialization import has_meta
+from dsx.state.remote.urls import check_local
 
 _COMPILED = {torch.optim.AdamW: optim.AdamW, torch.optim.SGD: optim.SGD}
 
@@ -132,6 +133,7 @@ class Trainer(_Stock):  # type: ignore[misc]
         is_first = not hasattr(self, "accelerator")
         if is_first:
             arguments.check(self.args)
+            check_local(self.args.output_dir, "the Trainer's output_dir")
             config = self._options.pop("config", None)
             self._file = DeepSpeedFile.find(self.args, config)
             trl_head.install()
