@@ -120,7 +120,7 @@ BandedMask Attention::findBands() const {
   at::Tensor both =
       at::cat({querySegments.flatten(), keySegments.flatten()}).cpu();
   auto view = [&](const at::Tensor &segments, int64_t start) {
-    return Segments{both.const_data_ptr<int64_t>() + start, segments.size(0),
+    return Segments{viewIntegers(both).data() + start, segments.size(0),
                     segments.size(2), segments.size(3)};
   };
   return dsx::findBands(view(querySegments, 0),

@@ -71,7 +71,7 @@ std::vector<int64_t> readCounts(const at::Tensor &counts) {
   if (counts.scalar_type() != at::kLong)
     fail("counts must be i64, not ", counts.scalar_type());
   at::Tensor here = counts.cpu().contiguous();
-  std::span numbers(here.const_data_ptr<int64_t>(), here.numel());
+  std::span numbers = viewIntegers(here);
   for (int64_t number : numbers)
     if (number < 0)
       fail("a count or the index of an expert is negative: ", number);

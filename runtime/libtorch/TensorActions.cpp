@@ -98,8 +98,7 @@ static at::Tensor readIndices(const TensorTask &task, const at::Tensor &table,
   // A device asserts this in its own kernel, so that the host need not wait.
   if (!indices.is_cpu())
     return indices;
-  for (int64_t index :
-       std::span(indices.const_data_ptr<int64_t>(), indices.numel()))
+  for (int64_t index : viewIntegers(indices))
     if (index < 0 || index >= table.size(0))
       fail("index ", index, " is out of range for an embedding of ",
            table.size(0), " rows");

@@ -74,6 +74,11 @@ void TensorTask::store(size_t output, const at::Tensor &result) const {
   storeResult(place, result);
 }
 
+std::span<const int64_t> viewIntegers(const at::Tensor &tensor) {
+  // Clang names PyTorch 2.11's const_data_ptr<T> otherwise than GCC has.
+  return {tensor.data_ptr<int64_t>(), static_cast<size_t>(tensor.numel())};
+}
+
 at::Tensor upload(std::span<const int64_t> numbers, const at::Tensor &like) {
   at::Tensor here =
       at::tensor(at::IntArrayRef(numbers.data(), numbers.size()), at::kLong);

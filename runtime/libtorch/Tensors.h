@@ -28,6 +28,9 @@ struct TensorTask : Task {
 at::Tensor viewOperand(const Operand &operand, c10::Device device);
 at::Tensor viewBytes(const std::byte *data, int64_t bytes, c10::Device device);
 
+/// The elements of a contiguous tensor of int64 on the host.
+std::span<const int64_t> viewIntegers(const at::Tensor &tensor);
+
 /// `numbers` on the device of `like`, without waiting for it.
 at::Tensor upload(std::span<const int64_t> numbers, const at::Tensor &like);
 

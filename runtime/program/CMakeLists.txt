@@ -1,7 +1,9 @@
 # The program format and the options, shared by the compiler and the runtime.
 
 include(${PROJECT_SOURCE_DIR}/cmake/Protobuf.cmake)
+# For cmake/Package.cmake.
 set(DSX_PROTOBUF_OUTPUTS ${DSX_PROTOBUF_OUTPUTS} PARENT_SCOPE)
+set(Protobuf_LIBRARY ${Protobuf_LIBRARY} PARENT_SCOPE)
 
 add_library(dsx_program STATIC
   ${DSX_PROTOBUF_OUTPUTS} ArenaPlanner.cpp MemoryUsage.cpp OpCost.cpp

@@ -9,6 +9,8 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/_flash_attention_backward_native.h>
+#include <ATen/ops/_flash_attention_forward_native.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
@@ -234,8 +236,7 @@ runVarlen(const Tensor &query, const Tensor &key, const Tensor &value,
           const std::optional<Tensor> &queryOffsets,
           const std::optional<Tensor> &keyOffsets, int64_t mostQueries,
           int64_t mostKeys, double dropout, bool causal, bool, Scale scale,
-          Bound left, Bound right, const std::optional<Tensor> &,
-          const std::optional<Tensor> &, const std::optional<Tensor> &, Bound) {
+          Bound left, Bound right) {
   Sequences all(query, key, queryOffsets.value_or(Tensor()),
                 keyOffsets.value_or(Tensor()), mostQueries, mostKeys, left,
                 right);
@@ -264,7 +265,7 @@ runVarlenBackward(const Tensor &grad, const Tensor &query, const Tensor &key,
                   const Tensor &queryOffsets, const Tensor &keyOffsets,
                   int64_t mostQueries, int64_t mostKeys, double dropout,
                   bool causal, const Tensor &state, const Tensor &, Scale scale,
-                  Bound left, Bound right, const std::optional<Tensor> &) {
+                  Bound left, Bound right) {
   Sequences all(query, key, queryOffsets, keyOffsets, mostQueries, mostKeys,
                 left, right);
   TORCH_CHECK(lse.is_contiguous() &&
@@ -356,12 +357,31 @@ runCudnnBackward(const Tensor &grad, const Tensor &query, const Tensor &key,
   return layOutAs({query, key, value}, grads);
 }
 
+/// A kernel of an op's `Signature` that passes its first arguments to `kernel`.
+/// The others differ between releases of PyTorch.
+template <auto kernel, typename Signature>
+struct Leading;
+template <auto kernel, typename Result, typename... Arguments>
+struct Leading<kernel, Result(Arguments...)> {
+  static Result call(Arguments... arguments) {
+    using Traits = c10::guts::infer_function_traits_t<decltype(kernel)>;
+    return [all = std::tie(arguments...)]<size_t... used>(
+               std::index_sequence<used...>) {
+      return kernel(std::get<used>(all)...);
+    }(std::make_index_sequence<Traits::number_of_parameters>());
+  }
+};
+
 } // namespace
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
-  library.impl("_flash_attention_forward", runVarlen);
-  library.impl("_flash_attention_backward", runVarlenBackward);
+  library.impl(
+      "_flash_attention_forward",
+      Leading<runVarlen, decltype(at::native::_flash_attention_forward)>::call);
+  library.impl("_flash_attention_backward",
+               Leading<runVarlenBackward,
+                       decltype(at::native::_flash_attention_backward)>::call);
   library.impl("_fused_sdp_choice", choose);
   library.impl("_scaled_dot_product_cudnn_attention", runCudnn);
   library.impl("_scaled_dot_product_cudnn_attention_backward",
