@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from dsx.capture.monkeypatch import patched
+from dsx.versions import has_post_expert_norm
 
 # Takes sorted rows, weights [experts, inputs, outputs] and a bias [experts, outputs].
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -158,9 +159,6 @@ def _transformers_forward(
     layer: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """The names of the arguments are those of the registry's own functions."""
-    # Older releases lack these two attributes.
-    has_gate = getattr(layer, "has_gate", True)
-    has_norm = getattr(layer, "has_post_expert_norm", False)
     experts = layer.down_proj.shape[0]
 
     def network(rows: Tensor, linear: Linear) -> Tensor:
@@ -169,14 +167,14 @@ def _transformers_forward(
             bias = getattr(layer, f"{name}_bias") if layer.has_bias else None
             return linear(rows, weights if layer.is_transposed else weights.mT, bias)
 
-        if has_gate:
+        if layer.has_gate:
             rows = layer._apply_gate(project(rows, "gate_up_proj"))
         else:
             rows = layer.act_fn(project(rows, "up_proj"))
         return project(rows, "down_proj")
 
     results = run_experts(hidden_states, top_k_index, experts, network)
-    if has_norm:
+    if has_post_expert_norm(layer):
         # It may look weights up by expert, so it runs where the tokens came from.
         choices = top_k_index.reshape(-1)
         normal = layer._apply_post_expert_norm(

@@ -17,7 +17,7 @@ import torch
 from dsx import versions
 from dsx.distributed.links import Link
 from dsx.errors import Error
-from dsx.native import devices, runtime
+from dsx.native import devices, get_torch, runtime
 from dsx.native.compiler import run_compiler
 from dsx.planning.calibration import find_free_host_memory
 from dsx_build import releases
@@ -48,7 +48,7 @@ def _check_versions(found: Findings) -> None:
         f"Python {platform.python_version()}, {' '.join(platform.libc_ver())}"
     )
     found.facts["Runtime"] = str(runtime.__file__)
-    if torch.__version__ >= (releases.NEWEST[0], releases.NEWEST[1] + 1):
+    if get_torch().release > releases.NEWEST:
         found.warnings.append(
             f"dsx is tested up to PyTorch {releases.print_release(releases.NEWEST)}; "
             "compare a short run with one without dsx"

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 
-from dsx import optim
+from dsx import optim, versions
 from dsx.api.compile import compile
 from dsx.api.grad_scaler import load_scaler
 from dsx.api.metrics import note_grad_norm
@@ -54,6 +54,7 @@ class Trainer(_Stock):  # type: ignore[misc]
     def __init__(
         self, *args: Any, dsx: Mapping[str, Any] | None = None, **keywords: Any
     ) -> None:
+        versions.require_version("transformers")
         if not isinstance(dsx, Mapping | None):
             raise Error(
                 f"dsx={dsx!r} must be a dict of dsx.compile's keywords, such as "
@@ -271,7 +272,7 @@ class Trainer(_Stock):  # type: ignore[misc]
         # As `compute_loss` and `training_step` scale each loss.
         over_ranks = counts and self.args.average_tokens_across_devices
         scale = self.accelerator.num_processes if over_ranks else 1
-        scaled = self.loss_is_scaled_for_ga
+        scaled = versions.get_loss_is_scaled(self, _Stock)
         if not (counts if scaled is None else scaled):
             scale /= len(batches)
         # The result is summed over the data ranks, and the Trainer wants their mean.

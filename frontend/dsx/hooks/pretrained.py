@@ -20,7 +20,7 @@ from dsx.state.meta import construction, files
 from dsx.state.meta.assembly import Assembly
 from dsx.state.meta.deferred import DeferredTensor, settle_all
 from dsx.state.meta.recipes import Recipe
-from dsx.versions import require_version
+from dsx.versions import may_map_files, require_version
 
 
 def _open(paths: list[str]) -> dict[str, DeferredTensor]:
@@ -70,7 +70,7 @@ def _can_defer(paths: list[str] | None, config: Any) -> bool:
         and all(str(path).endswith(".safetensors") for path in paths or ())
         and config.hf_quantizer is None
         and config.device_mesh is None
-        and not config.disable_mmap
+        and may_map_files(config)
         and places <= {"cpu"}
     )
 
@@ -89,7 +89,8 @@ def take_over_loading() -> None:
         state_dict: Any,
         checkpoint_files: list[str] | None,
         load_config: Any,
-        expected_keys: Any = None,
+        *more: Any,
+        **keywords: Any,
     ) -> Any:
         tensors = None
         if (
@@ -101,12 +102,16 @@ def take_over_loading() -> None:
             with contextlib.suppress(Error, OSError):
                 tensors = _open(checkpoint_files or [])
         if tensors is None:
-            return load(model, state_dict, checkpoint_files, load_config, expected_keys)
+            return load(
+                model, state_dict, checkpoint_files, load_config, *more, **keywords
+            )
         convert = functools.partialmethod(
             functools.partial(_convert, converter.convert)
         )
         with assigned(converter, "convert", convert):
-            result = load(model, tensors, checkpoint_files, load_config, expected_keys)
+            result = load(
+                model, tensors, checkpoint_files, load_config, *more, **keywords
+            )
         settle_all(model.buffers())
         return result
 

@@ -15,8 +15,12 @@ from dsx.errors import Error
 from dsx_build import releases
 
 
+def get_torch() -> releases.Torch:
+    return releases.Torch(Path(torch.__file__).parent, str(torch.__version__))
+
+
 def _load() -> ModuleType:
-    installed = releases.Torch(Path(torch.__file__).parent, str(torch.__version__))
+    installed = get_torch()
     if problem := installed.find_problem():
         raise Error(problem)
     both = f"PyTorch {installed.version} under Python {platform.python_version()}"
@@ -28,7 +32,7 @@ def _load() -> ModuleType:
     # A wheel brings Protobuf, which a runtime in the cache would not find.
     for library in (releases.RUNTIMES.parent / "lib").glob("libprotobuf.so.*"):
         with contextlib.suppress(OSError):
-            ctypes.CDLL(library)
+            ctypes.CDLL(str(library))
     try:
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
@@ -45,4 +49,4 @@ if TYPE_CHECKING:
 else:
     runtime = _load()
 
-__all__ = ["runtime"]
+__all__ = ["get_torch", "runtime"]
