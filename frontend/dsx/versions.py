@@ -1,7 +1,6 @@
-"""Which releases of other libraries dsx can hook, and what differs between them."""
+"""Which releases of other libraries dsx can hook."""
 
 import importlib.metadata
-from typing import Any
 
 from torch._vendor.packaging.version import Version
 
@@ -27,19 +26,3 @@ def require_version(distribution: str) -> None:
             f"dsx cannot take over {distribution} {found}; install "
             f"'{distribution}>={oldest},<{least.major + 1}'"
         )
-
-
-def get_loss_is_scaled(trainer: Any, stock: type) -> bool | None:
-    """transformers heeds a Trainer's attribute from about 5.20 on."""
-    name = "loss_is_scaled_for_ga"
-    return getattr(trainer, name) if hasattr(stock, name) else None
-
-
-def has_post_expert_norm(experts: Any) -> bool:
-    """The early releases of transformers 5 have no such experts."""
-    return getattr(experts, "has_post_expert_norm", False)
-
-
-def may_map_files(load_config: Any) -> bool:
-    """`from_pretrained` takes `disable_mmap` from transformers 5.6 on."""
-    return not getattr(load_config, "disable_mmap", False)

@@ -111,12 +111,20 @@ def test_pytorch_transformer_encoder(verify):
     verify(pair.graphs[0])
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-def test_recurrent_layers(kind):
-    pair = Pair(kind(4, 5, batch_first=True))
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (nn.LSTM, {}),
+        (nn.LSTM, {"num_layers": 2, "bidirectional": True, "proj_size": 3}),
+        (nn.GRU, {}),
+    ],
+)
+def test_recurrent_layers(kind, settings):
+    pair = Pair(kind(4, 5, batch_first=True, **settings))
     for rows in (3, 2):
         pair.check(torch.randn(rows, 2, 4))
     assert len(pair.graphs) == 1
+    pair.check(torch.randn(1, 2, 4))
 
 
 def test_bfloat16_and_autocast(verify):

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from dsx.capture.monkeypatch import patched
 from dsx.capture.recorder import Recorder
 from dsx.capture.signals import NESTED_BACKWARD, UntraceableError
+from dsx.compat import BACKWARD_METHODS
 
 
 def _is_ours(function: type) -> bool:
@@ -47,10 +48,9 @@ def _marking_custom_backwards(recorder: Recorder) -> Iterator[None]:
         return lambda node, *grads: run(apply, node, grads)
 
     with contextlib.ExitStack() as stack:
-        # Older releases of PyTorch lack the second.
-        for name in ("apply", "apply_boxed"):
-            if apply := vars(BackwardCFunction).get(name):
-                stack.enter_context(patched(BackwardCFunction, name, wrap(apply)))
+        for name in BACKWARD_METHODS:
+            apply = vars(BackwardCFunction)[name]
+            stack.enter_context(patched(BackwardCFunction, name, wrap(apply)))
         yield
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from dsx.capture.monkeypatch import patched
-from dsx.versions import has_post_expert_norm
+from dsx.compat import has_post_expert_norm
 
 # Takes sorted rows, weights [experts, inputs, outputs] and a bias [experts, outputs].
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]

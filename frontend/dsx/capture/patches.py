@@ -16,17 +16,12 @@ from torch._dynamo import eval_frame
 from torch.autograd.function import BackwardCFunction
 from torch.nn.modules._functions import BackwardHookFunction
 
+from dsx import compat
 from dsx.capture.calls import Calls
 from dsx.capture.experts import whole_experts
 from dsx.capture.masks import list_attention_patches
 from dsx.capture.modes import DispatchMode
 from dsx.capture.monkeypatch import patched
-
-# The generator behind non-reentrant checkpoints. Older releases lack the suffix.
-CHECKPOINT = "_checkpoint_without_reentrant_generator_impl"
-if not hasattr(torch.utils.checkpoint, CHECKPOINT):
-    CHECKPOINT = CHECKPOINT.removesuffix("_impl")
-
 
 _APPLY = vars(torch.autograd.Function)["apply"]
 
@@ -106,13 +101,13 @@ def patch_modules(
 
 def _patch_functions(listener: Listener, is_active: Any) -> Iterator[Any]:
     checkpointing = listener.calls.checkpointing
-    generate = getattr(torch.utils.checkpoint, CHECKPOINT)
+    generate = getattr(torch.utils.checkpoint, compat.CHECKPOINT)
 
     def mark_checkpoint(*args: Any, **kwargs: Any) -> Iterator[None]:
         if not is_active():
             return (yield from generate(*args, **kwargs))
         # The mode of selective checkpointing only chooses what to save.
-        context = kwargs.get("context_fn", torch.utils.checkpoint.noop_context_fn)()[0]
+        context = compat.find_context_fn(args, kwargs)()[0]
         is_selective = type(context).__module__ == torch.utils.checkpoint.__name__
         with checkpointing(), contextlib.nullcontext() if is_selective else context:
             yield
@@ -149,7 +144,7 @@ def _patch_functions(listener: Listener, is_active: Any) -> Iterator[Any]:
 
         undo.enter_context(patched(cls, "forward", staticmethod(forward)))
 
-    yield patched(torch.utils.checkpoint, CHECKPOINT, mark_checkpoint)
+    yield patched(torch.utils.checkpoint, compat.CHECKPOINT, mark_checkpoint)
     yield patched(torch.autograd.Function, "apply", classmethod(apply_function))
     yield patched(BackwardCFunction, "__init__", notice_alias)
 
@@ -215,6 +210,10 @@ def install_patches(
         *_patch_checks(listener, is_active),
         *list_attention_patches(is_active, listener.break_here, reads_values),
         whole_experts(),
+        *(
+            patched(torch.distributed, name, function)
+            for name, function in compat.OVERRIDABLE_COLLECTIVES.items()
+        ),
         # What is under `torch.compile`, as flex attention is, runs as it is written.
         patched(eval_frame, "_stance", eval_frame.DynamoStance("force_eager")),
     ]

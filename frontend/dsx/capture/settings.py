@@ -5,13 +5,15 @@ import logging
 from collections.abc import Iterator
 
 import torch
+from torch._decomp import decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
 
 from dsx.capture.attention import whole_attention
 from dsx.capture.collectives import whole_collectives
-from dsx.capture.monkeypatch import assigned
+from dsx.capture.monkeypatch import assigned, patched
 from dsx.capture.recorder import Recorder
+from dsx.compat import decompose_lstm_layer
 from dsx.native.memory import without_collector
 
 
@@ -53,6 +55,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
             # Fake tensors log every failure, and we recover from it or report it.
             assigned(logging.getLogger(fake_tensor.__name__), "disabled", True),
             enable_python_dispatcher(),
+            patched(decompositions, "one_layer_lstm", decompose_lstm_layer),
             whole_attention(recorder),
             whole_collectives()
             if recorder.abilities.communicates

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 
-from dsx import optim, versions
+from dsx import compat, optim, versions
 from dsx.api.compile import compile
 from dsx.api.grad_scaler import load_scaler
 from dsx.api.metrics import note_grad_norm
@@ -272,7 +272,7 @@ class Trainer(_Stock):  # type: ignore[misc]
         # As `compute_loss` and `training_step` scale each loss.
         over_ranks = counts and self.args.average_tokens_across_devices
         scale = self.accelerator.num_processes if over_ranks else 1
-        scaled = versions.get_loss_is_scaled(self, _Stock)
+        scaled = compat.get_loss_is_scaled(self, _Stock)
         if not (counts if scaled is None else scaled):
             scale /= len(batches)
         # The result is summed over the data ranks, and the Trainer wants their mean.

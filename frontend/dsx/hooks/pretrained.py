@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from dsx.capture.monkeypatch import assigned
+from dsx.compat import may_map_files
 from dsx.distributed.hashing import digest
 from dsx.errors import Error
 from dsx.hooks import zero_stage
@@ -20,7 +21,7 @@ from dsx.state.meta import construction, files
 from dsx.state.meta.assembly import Assembly
 from dsx.state.meta.deferred import DeferredTensor, settle_all
 from dsx.state.meta.recipes import Recipe
-from dsx.versions import may_map_files, require_version
+from dsx.versions import require_version
 
 
 def _open(paths: list[str]) -> dict[str, DeferredTensor]:

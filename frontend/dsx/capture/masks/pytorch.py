@@ -21,6 +21,7 @@ from dsx.capture.masks.formulas import (
 )
 from dsx.capture.monkeypatch import patched
 from dsx.capture.numbers import find_stem
+from dsx.compat import name_varlen_arguments
 
 
 class _UnsupportedError(Exception):
@@ -168,9 +169,10 @@ def patch_varlen(break_here: BreakHere) -> Any:
 
     def attend(*args: Any) -> Any:
         query, key, value, query_offsets, key_offsets = args[:5]
-        scale, window = args[8:10]
-        # The rest are for a paged cache, and the last asks for the log-sum-exp.
-        if any(each is not None for each in args[11:13]) or args[15:] != (False,):
+        named = name_varlen_arguments(args)
+        scale, window = named["scale"], named["window_size"]
+        cache = named["seqused_k"], named["block_table"]
+        if any(each is not None for each in cache) or named["return_lse"]:
             break_here("dsx captures varlen_attn only without a cache or return_aux")
             return op.default(*args)
         query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
