@@ -5,8 +5,9 @@ option(DSX_WITH_CUDA "Build the CUDA back end if its headers are found" ON)
 
 # PyTorch's CUDA builds install both headers beside it, at matching versions.
 file(GLOB beside_torch ${DSX_TORCH_DIR}/../nvidia/*/include)
-set(toolkits $ENV{CUDA_HOME}/include $ENV{CUDA_PATH}/include
-             /usr/local/cuda/include)
+file(GLOB conda_toolkit ${DSX_CONDA_INCLUDE}/../targets/*/include)
+set(toolkits ${DSX_CONDA_INCLUDE} ${conda_toolkit} $ENV{CUDA_HOME}/include
+             $ENV{CUDA_PATH}/include /usr/local/cuda/include)
 find_file(DSX_CUDA_HEADER cuda.h HINTS ${beside_torch} ${toolkits})
 find_file(DSX_NCCL_HEADER nccl.h HINTS ${beside_torch} ${toolkits})
 

@@ -27,6 +27,11 @@ list(POP_FRONT found DSX_TORCH_DIR DSX_TORCH_ABI)
 # The include folder also has the pybind11 that PyTorch was built with.
 add_library(dsx_torch INTERFACE)
 target_include_directories(dsx_torch SYSTEM INTERFACE ${DSX_TORCH_DIR}/include)
+# conda keeps that, and CUDA's headers, among the environment's.
+cmake_path(SET DSX_CONDA_INCLUDE NORMALIZE ${DSX_TORCH_DIR}/../../../../include)
+if(NOT EXISTS ${DSX_TORCH_DIR}/include/pybind11)
+  target_compile_options(dsx_torch INTERFACE -idirafter${DSX_CONDA_INCLUDE})
+endif()
 target_compile_definitions(dsx_torch INTERFACE AT_PER_OPERATOR_HEADERS)
 target_link_libraries(dsx_torch INTERFACE
   ${DSX_TORCH_DIR}/lib/libtorch_cpu.so ${DSX_TORCH_DIR}/lib/libc10.so)

@@ -4,6 +4,7 @@ CMake runs this file to learn the name of the folder. So it imports nothing of d
 """
 
 import dataclasses
+import glob
 import hashlib
 import importlib.util
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 OLDEST, NEWEST = (2, 11), (2, 16)
 """The releases that are tested."""
 
+_DEFAULT_CACHE = "~/.cache/dsx"
 _PACKAGE = Path(__file__).parent
 RUNTIMES = _PACKAGE.parent / "dsx" / "runtimes"
 MODULE = f"_runtime{sysconfig.get_config_var('EXT_SUFFIX')}"
@@ -38,10 +40,8 @@ class Torch:
     @property
     def abi(self) -> str:
         """PyTorch's own wheels of a minor release share one. A pre-release, as in
-        NVIDIA's containers, or a build from source has its own."""
-        found = re.fullmatch(
-            r"(\d+\.\d+)\.\d+(\.post\d+)?(\+cpu|\+cu\d+)?", self.version
-        )
+        NVIDIA's containers, conda's build or one from source has its own."""
+        found = re.fullmatch(r"(\d+\.\d+)\.\d+(\.post\d+)?\+(cpu|cu\d+)", self.version)
         return f"torch-{found[1] if found else self.version}"
 
     def find_problem(self) -> str | None:
@@ -66,9 +66,13 @@ def find_torch() -> Torch | None:
     return Torch(folder, runpy.run_path(str(folder / "version.py"))["__version__"])
 
 
+def _expand(path: str) -> Path:
+    # Unlike pathlib's, it takes a user without a home, as in a container.
+    return Path(os.path.expanduser(path)).absolute()
+
+
 def get_cache_folder() -> Path:
-    chosen = os.environ.get("DSX_CACHE_DIR")
-    return Path(chosen or "~/.cache/dsx").expanduser().absolute()
+    return _expand(os.environ.get("DSX_CACHE_DIR") or _DEFAULT_CACHE)
 
 
 def list_own_places() -> list[Path]:
@@ -88,8 +92,10 @@ def name_own_build(torch: Torch) -> str:
 
 def find_runtime(torch: Torch) -> Path | None:
     """One that the user has built comes before one that was installed."""
-    # Their names take a reading of the sources.
-    places = [p for p in list_own_places() if any(p.glob(f"{torch.abi}-*/{MODULE}"))]
+    # A job may have a cache of its own, which `dsx-build` did not know of.
+    places = [*list_own_places(), _expand(_DEFAULT_CACHE) / "runtimes"]
+    # Their names take a reading of the sources. `glob` skips what it may not read.
+    places = [p for p in places if glob.glob(f"{torch.abi}-*/{MODULE}", root_dir=p)]
     folders = [*(p / name_own_build(torch) for p in places), RUNTIMES / torch.abi]
     return next(filter(Path.exists, (folder / MODULE for folder in folders)), None)
 

@@ -21,6 +21,7 @@ import dsx
 from dsx.checkpoint import writer
 from dsx.checkpoint.draft import RemoteDraft
 from dsx.cli import main
+from dsx.state.remote import credentials
 from eager import assert_tensors_match, assert_weights_match, get_rank
 from foreign_runs import Network, list_groups, train, train_eagerly
 from launch import launch, launch_script
@@ -284,6 +285,38 @@ def test_a_server_with_folders(tmp_path):
         save_number(f"folders://{tmp_path}/new/run", model, number)
         assert load_number(f"folders://{tmp_path}/new/run", build()) == number
     assert len(list(tmp_path.glob("new/run/*"))) == 2
+
+
+class NoOverwriting(Folders):
+    """As WebHDFS."""
+
+    protocol = "keeping"
+
+    def mv(self, source, target):
+        if not self.exists(target):
+            super().mv(source, target)
+
+
+def test_a_save_that_the_server_ignores_raises(tmp_path):
+    fsspec.register_implementation("keeping", NoOverwriting)
+    url, model = f"keeping://{tmp_path}/run", dsx.compile(build())
+    save_number(url, model, 1)
+    with pytest.raises(dsx.Error, match=r"has not replaced .* save to a new folder"):
+        save_number(url, model, 2)
+    assert load_number(url, build()) == 1
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("abfss://runs@account.example/a", "abfss://runs@account.example/a"),
+        ("abfs://runs@account.example/a?sig=1", "abfs://runs@account.example/a?***"),
+        ("abfs://name:secret@runs/a", "abfs://***@runs/a"),
+        ("https://token@host.example/a", "https://***@host.example/a"),
+    ],
+)
+def test_an_azure_container_is_no_credential(url, shown):
+    assert credentials.hide(url) == shown
 
 
 def test_a_checkpoint_loads_from_an_archive(tmp_path):

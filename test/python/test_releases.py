@@ -12,7 +12,8 @@ from dsx_build.releases import MODULE, Torch
 @pytest.mark.parametrize(
     ("version", "abi"),
     [
-        ("2.14.0", "2.14"),
+        ("2.14.0", "2.14.0"),
+        ("2.14.1.post100", "2.14.1.post100"),
         ("2.14.1+cu130", "2.14"),
         ("2.11.0+cpu", "2.11"),
         ("2.14.0a0+b4e4ee81d3.nv26.08", "2.14.0a0+b4e4ee81d3.nv26.08"),
@@ -36,16 +37,27 @@ def test_ones_own_build_comes_first_until_an_upgrade(tmp_path, monkeypatch):
     monkeypatch.setattr(releases, "RUNTIMES", tmp_path / "runtimes")
     monkeypatch.setattr(releases, "SOURCES", tmp_path)
     put(tmp_path / "lib", "libtorch_python.so")
-    source, torch = put(tmp_path / "runtime", "Plan.cpp"), Torch(tmp_path, "2.14.0")
+    source = put(tmp_path / "runtime", "Plan.cpp")
+    torch = Torch(tmp_path, "2.14.0+cpu")
     assert releases.find_runtime(torch) is None
     installed = put(tmp_path / "runtimes/torch-2.14")
     assert releases.find_runtime(torch) == installed
     assert releases.find_runtime(Torch(tmp_path, "2.14.0a0+b4e4ee8")) is None
     own = put(tmp_path / "cache/runtimes" / releases.name_own_build(torch))
     assert releases.find_runtime(torch) == own
-    assert releases.find_runtime(Torch(tmp_path, "2.14.1")) == installed
+    assert releases.find_runtime(Torch(tmp_path, "2.14.1+cpu")) == installed
     source.write_text("// A later release.")
     assert releases.find_runtime(torch) == installed
+    monkeypatch.setenv("HOME", str(tmp_path))
+    own = put(tmp_path / ".cache/dsx/runtimes" / releases.name_own_build(torch))
+    assert releases.find_runtime(torch) == own
+
+
+@pytest.mark.parametrize("cache", ["~no-such-user/dsx", "/" + "long" * 100])
+def test_a_cache_that_is_out_of_reach_hides_no_runtime(monkeypatch, cache):
+    found = releases.find_runtime(releases.find_torch())
+    monkeypatch.setenv("DSX_CACHE_DIR", cache)
+    assert releases.find_runtime(releases.find_torch()) == found is not None
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import os
 import platform
 import resource
 import socket
-import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from statistics import median
 import torch
 
 from dsx import versions
+from dsx.cli.run import is_hook_installed
 from dsx.distributed.links import Link
 from dsx.errors import Error
 from dsx.native import devices, get_torch, runtime
@@ -60,9 +60,9 @@ def _check_versions(found: Findings) -> None:
             versions.require_version(name)
         except Error as error:
             found.warnings.append(f"under `dsx run`, {error}")
-    if not any(Path(folder, "dsx_hook.pth").exists() for folder in sys.path):
+    if not is_hook_installed():
         found.warnings.append(
-            "dsx_hook.pth is not on Python's path, so `dsx run` and DSX_OPTIONS take "
+            "dsx_hook.pth is not in site-packages, so `dsx run` and DSX_OPTIONS take "
             "over nothing; install dsx into this environment with pip"
         )
 

@@ -55,11 +55,12 @@ def train_one_step(ranks: Ranks, device: torch.device, **options: Any) -> Findin
     model(batches[ranks.index].to(device)).square().mean().backward()
     optimizer.step()
     oracle(batches).square().mean().backward()
-    is_right = True
+    # NVIDIA's containers turn TF32 on, whose matmuls keep 10 bits.
+    is_right, tolerance = True, 1e-2 if device.type == "cuda" else 1e-3
     for ours, theirs in zip(model.parameters(), oracle.parameters(), strict=True):
         assert theirs.grad is not None
         error = (ours.detach().cpu() - (theirs - theirs.grad)).norm()
-        is_right &= bool(error <= 1e-3 * theirs.grad.norm())
+        is_right &= bool(error <= tolerance * theirs.grad.norm())
     if is_right:
         return Findings({"A step at ZeRO-3": "gives eager PyTorch's weights"})
     return Findings(

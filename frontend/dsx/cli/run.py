@@ -31,9 +31,16 @@ def declare(commands: Any) -> None:
     parser.set_defaults(run=_run)
 
 
+def is_hook_installed() -> bool:
+    """Python runs no .pth file that is merely on PYTHONPATH."""
+    folders = site.getsitepackages()
+    if site.ENABLE_USER_SITE:
+        folders.append(site.getusersitepackages())
+    return any(os.path.exists(Path(folder, "dsx_hook.pth")) for folder in folders)
+
+
 def _run(arguments: argparse.Namespace) -> None:
-    folders = (*site.getsitepackages(), site.getusersitepackages())
-    if not any(Path(folder, "dsx_hook.pth").exists() for folder in folders):
+    if not is_hook_installed():
         raise Error("dsx_hook.pth is not in site-packages; install dsx with pip")
     given = {name: getattr(arguments, name) for name in flags.LAUNCH_OPTIONS}
     text = f"{os.environ.get(flags.VARIABLE, '')} {flags.print_flags(given)}".strip()

@@ -5,14 +5,21 @@ from urllib.parse import unquote
 
 # A secret key may have a slash in it, and a folder's name an @.
 _USER = re.compile(r"(?<=://)(?:[^/@]*:.*|[^/]*)(?=@)")
+# Azure names a container where others name a user.
+_CONTAINER = re.compile(r"(abfss?|az)://[a-z0-9-]+@")
 _QUERY = re.compile(r"(?<=\?).+")
 _LINK_END = re.compile(r"::(?=/|[\w+.-]+(?:://|::|$))")
 _MASK = "***"
 
 
+def _hide_link(link: str) -> str:
+    if not _CONTAINER.match(link):
+        link = _USER.sub(_MASK, link)
+    return _QUERY.sub(_MASK, link)
+
+
 def hide(url: str) -> str:
-    links = _LINK_END.split(url)
-    return "::".join(_QUERY.sub(_MASK, _USER.sub(_MASK, link)) for link in links)
+    return "::".join(map(_hide_link, _LINK_END.split(url)))
 
 
 def scrub(text: str, url: str) -> str:

@@ -174,6 +174,13 @@ class Url:
         with target.using("write") as (system, there), self.using("move") as (_, here):
             if type(system).mv is not fsspec.AbstractFileSystem.mv:
                 system.mv(here, there)
+                # WebHDFS leaves a target that exists alone, and does not say so.
+                system.invalidate_cache()
+                if system.exists(here):
+                    raise Error(
+                        f"the server has not replaced {target}; save to a new folder "
+                        "each time"
+                    )
                 return
             # That `mv` does the same, but takes the names for patterns.
             system.cp_file(here, there)
