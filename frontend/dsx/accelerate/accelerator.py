@@ -11,7 +11,7 @@ import torch
 from accelerate.utils.deepspeed import DummyScheduler
 
 from dsx.accelerate import plugins, state
-from dsx.accelerate.data_ranks import gather_over_data_ranks
+from dsx.accelerate.data_ranks import use_data_ranks
 from dsx.accelerate.deepspeed_loop import DeepSpeedLoop
 from dsx.accelerate.optimizers import (
     EngineOptimizer,
@@ -50,7 +50,7 @@ class BaseAccelerator(_Stock):  # type: ignore[misc]
         """Those with which it compiles each model."""
         self._keywords = keywords
         self._layout = find_launch_layout(keywords, count_ranks())
-        gather_over_data_ranks(self._layout)
+        use_data_ranks(self._layout)
 
     @property
     def num_processes(self) -> int:

@@ -1,4 +1,4 @@
-"""Makes Accelerate split and gather over the data ranks. Those that share a batch,
+"""Makes Accelerate split, gather and seed by data rank. Those that share a batch,
 under pp, sp or tp, have the same rows and count as one."""
 
 import functools
@@ -7,7 +7,7 @@ from typing import Any
 
 import accelerate
 import torch
-from accelerate.utils import operations
+from accelerate.utils import operations, random
 
 from dsx.distributed.ranks import find_data_index
 from dsx.options import Options
@@ -15,6 +15,7 @@ from dsx.options import Options
 _gather = operations._gpu_gather
 _gather_object = operations._gpu_gather_object
 _split = accelerate.PartialState.split_between_processes
+_State = random.AcceleratorState
 
 
 def _gather_rows(options: Options, tensors: Any) -> Any:
@@ -41,12 +42,25 @@ def _split_items(state: Any, options: Options, *args: Any, **keywords: Any) -> A
     return _split(among, *args, **keywords)
 
 
-def gather_over_data_ranks(options: Options) -> None:
-    """Libraries import `gather` and `gather_object` by name, and both call these."""
-    gather, gather_object, split = _gather, _gather_object, _split
+class _StateForSeeds:
+    """`set_seed(device_specific=True)` adds its `process_index`."""
+
+    def __init__(self, options: Options) -> None:
+        self.process_index = find_data_index(options, _State().process_index)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_State(), name)
+
+
+def use_data_ranks(options: Options) -> None:
+    """Libraries import `gather`, `gather_object` and `set_seed` by name, so this
+    replaces what those call."""
+    gather, gather_object, split, state = _gather, _gather_object, _split, _State
     if options.pp * options.sp * options.tp > 1:
         gather = functools.partial(_gather_rows, options)
         gather_object = functools.partial(_gather_items, options)
         split = functools.partialmethod(_split_items, options)
+        state = functools.partial(_StateForSeeds, options)
     operations._gpu_gather, operations._gpu_gather_object = gather, gather_object
     accelerate.PartialState.split_between_processes = split
+    random.AcceleratorState = state

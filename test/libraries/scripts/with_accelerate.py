@@ -2,7 +2,7 @@
 
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin
-from accelerate.utils import DummyOptim, DummyScheduler, gather_object
+from accelerate.utils import DummyOptim, DummyScheduler, gather_object, set_seed
 from common import (
     SAVED,
     STEPS,
@@ -80,5 +80,9 @@ if not flags.deepspeed:
             log[f"{name} {STEPS}"] = sum(x.square().sum().item() for x in saved)
 with accelerator.split_between_processes(list(range(8))) as own:
     log[f"items {STEPS}"] = sum(gather_object(own))
+set_seed(7, device_specific=True)
+seeds = [torch.initial_seed()] * torch.distributed.get_world_size()
+torch.distributed.all_gather_object(seeds, seeds[0])
+log[f"seeds {STEPS}"] = sum(set(seeds))
 write_log(flags.folder, log)
 accelerator.end_training()
