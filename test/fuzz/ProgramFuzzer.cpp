@@ -10,10 +10,12 @@
 #include "runtime/program/ProgramFile.h"
 #include "test/fuzz/Fuzzer.h"
 
+#include <google/protobuf/empty.pb.h>
 #include <google/protobuf/stubs/logging.h>
 
 using namespace dsx;
 using fuzz::Random;
+using google::protobuf::Empty;
 using google::protobuf::FieldDescriptor;
 using Node = google::protobuf::Message;
 
@@ -71,7 +73,8 @@ void addValue(Node &message, const FieldDescriptor *field, Random &random) {
   } else if (field->message_type()) {
     access.MutableMessage(&message, field);
   } else {
-    google::protobuf::UnknownFieldSet added;
+    Empty holder;
+    auto &added = *Empty::GetReflection()->MutableUnknownFields(&holder);
     int64_t number = fuzz::drawNumber(random);
     if (field->cpp_type() == FieldDescriptor::CPPTYPE_STRING)
       added.AddLengthDelimited(field->number(), std::string(number & 7, 'a'));
@@ -79,9 +82,7 @@ void addValue(Node &message, const FieldDescriptor *field, Random &random) {
       added.AddFixed64(field->number(), number);
     else
       added.AddVarint(field->number(), number);
-    std::string bytes;
-    added.SerializeToString(&bytes);
-    message.MergeFromString(bytes);
+    message.MergeFromString(holder.SerializeAsString());
   }
 }
 
