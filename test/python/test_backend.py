@@ -80,3 +80,20 @@ def test_options_that_need_ranks_are_refused():
         torch.compile(nn.Linear(2, 2), backend="dsx", options={"zero": 3})(
             torch.ones(2)
         )
+
+
+def test_torch_compile_around_a_compiled_model_leaves_it_to_dsx():
+    torch.compiler.reset()
+    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4))
+    oracle, graphs = copy.deepcopy(model), []
+    outer = torch.compile(
+        dsx.compile(model, zero=3),
+        backend=lambda graph, _: graphs.append(graph) or graph,
+    )
+    for rows in (3, 3, 5):
+        x = torch.randn(rows, 8)
+        (outer(x).square().sum() + oracle(x).square().sum()).backward()
+    assert_tensors_match(
+        *({n: p.grad for n, p in m.named_parameters()} for m in (model, oracle))
+    )
+    assert not graphs

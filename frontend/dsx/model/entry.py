@@ -9,7 +9,9 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import nn
+from torch._compile import _disable_dynamo
 
 from dsx.capture.session import break_running_call
 from dsx.model.calls import ModuleCall
@@ -22,6 +24,14 @@ from dsx.state.sharded import ShardedTensor
 _CALL = "_compiled_call_impl"
 _OWN_METHODS = (_CALL, "__getstate__", "__deepcopy__")
 _GATHERING = ("generate", "save_pretrained")
+
+
+@_disable_dynamo  # Unlike `torch.compiler.disable`, it imports Dynamo late.
+def _call_without_dynamo(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """`torch.compile` around a compiled model would trace dsx's own Python."""
+    return function(*args, **kwargs)
 
 
 class CompiledForward:
@@ -39,6 +49,8 @@ class CompiledForward:
         return self.own or types.MethodType(type(model).forward, model)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return _call_without_dynamo(self, args, kwargs)
         engine = self._engine
         # A later `forward` passes its call on, or the model calls itself.
         if engine.scope.is_running or engine.entries.root in engine.parents.stack:
