@@ -9,9 +9,12 @@ using namespace mlir;
 namespace dsx {
 
 static bool isCheap(Operation *op) {
+  // An outer product sums nothing. Rotary embeddings get their angles so.
+  if (auto matmul = dyn_cast<MatmulOp>(op))
+    return typeOf(matmul.getLhs()).getShape().back() == 1;
   return isa<InputOp, LossScaleOp>(op) ||
          (isPure(op) && !op->hasTrait<trait::Moves>() &&
-          !isa<WeightOp, PinOp, MatmulOp, AttentionOp, AttentionGradOp, RouteOp,
+          !isa<WeightOp, PinOp, AttentionOp, AttentionGradOp, RouteOp,
                GroupedMatmulOp, GroupedMatmulGradOp, DispatchOp, CombineOp>(
               op));
 }

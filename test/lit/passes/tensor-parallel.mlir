@@ -51,6 +51,29 @@ dsx.func @step {
 
 // -----
 
+// Each rank computes its own columns of an outer product of inputs, as of a
+// rotary embedding's angles, and all of it where that is needed too.
+// CHECK:     dsx.parameter @gate {splits =
+// CHECK-NOT: dsx.reshard
+// CHECK:     dsx.output {{.*}} {index = 0} : f32[s0, 16]
+dsx.parameter @gate : f32[4, 16]
+dsx.parameter @out : f32[16, 4]
+dsx.func @step {
+  %x = dsx.input {index = 0} : f32[s0, 4]
+  %positions = dsx.input {index = 1} : f32[s0, 1]
+  %rates = dsx.input {index = 2} : f32[1, 16]
+  %angles = dsx.matmul %positions, %rates : (f32[s0, 1], f32[1, 16]) -> f32[s0, 16]
+  %gate = dsx.weight @gate : f32[4, 16]
+  %h = dsx.matmul %x, %gate : (f32[s0, 4], f32[4, 16]) -> f32[s0, 16]
+  %turned = dsx.mul %h, %angles : f32[s0, 16]
+  dsx.output %angles {index = 0} : f32[s0, 16]
+  %out = dsx.weight @out : f32[16, 4]
+  %y = dsx.matmul %turned, %out : (f32[s0, 16], f32[16, 4]) -> f32[s0, 4]
+  dsx.output %y {index = 1} : f32[s0, 4]
+}
+
+// -----
+
 // expected-error @unknown {{tp=2 finds nothing to split}}
 dsx.parameter @w : f32[8]
 dsx.func @step {
