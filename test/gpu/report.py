@@ -26,7 +26,8 @@ from kernel_checks import check_norms
 from launch import launch
 
 # Seconds from the start, by which the checks and then the timings must be over.
-CHECKS_END, TIMINGS_END = 300, 540
+# Without a GPU no time is rented, and they only end a hang.
+DEADLINES = {"cuda": (300, 540), "cpu": (1800, 2400)}
 
 
 # Ways to have NCCL take two ranks on one GPU: its own, from release 2.30 on, and that
@@ -203,10 +204,11 @@ def main():
     where = f"{gpus} x {torch.cuda.get_device_name()}" if gpus else "the CPU, no GPU"
     print(f"Built in {time.time() - start:.0f} s")
     print(f"==> Checking on {where}, with PyTorch {torch.__version__}")
-    failures = run_checks(kind, gpus, start + CHECKS_END)
+    checks_end, timings_end = (start + seconds for seconds in DEADLINES[kind])
+    failures = run_checks(kind, gpus, checks_end)
     print("==> Timing")
     for number in range(len(timing.WORKLOADS[kind])):
-        failures += run_timings(kind, start + TIMINGS_END, number)
+        failures += run_timings(kind, timings_end, number)
     print(f"==> {failures} failures on {where}, in {time.time() - start:.0f} s")
     return int(failures > 0)
 
