@@ -155,3 +155,9 @@ def count_targets(name: str, batch: dict[str, Tensor]) -> int:
     """A decoder predicts no first token."""
     shifted = name not in ("bert", "t5", "vit", "resnet")
     return int((batch["labels"][..., shifted:] != -100).sum())
+
+
+def enable_checkpointing(model, *args):
+    """By the name that this release of transformers prefers."""
+    enable = getattr(model, "activation_checkpointing_enable", None)
+    (enable or model.gradient_checkpointing_enable)(*args)

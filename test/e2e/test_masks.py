@@ -125,6 +125,8 @@ def test_other_implementations_of_transformers(name, implementation):
     """The oracle has the default one, which differs only in what padding gives."""
     model, oracle = compile_beside_eager(batches.build(name))
     model.config._attn_implementation_internal = implementation
+    if name == "gemma2":  # In transformers 5.3 its default leaves out the soft cap.
+        oracle.config._attn_implementation_internal = "eager"
     padded = batches.draw("padded", 0)
     padded = {key: tensor[[0, 1, 3, 4]] for key, tensor in padded.items()}
     padded["labels"][:, 1:][padded["attention_mask"][:, :-1] == 0] = -100

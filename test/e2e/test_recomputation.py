@@ -257,10 +257,7 @@ def checkpoint_layers(name, reentrant):
     for enabled in (False, True):
         model, oracle = compile_beside_eager(models.build(name), zero=3)
         if enabled:
-            enable = getattr(model, "activation_checkpointing_enable", None)
-            (enable or model.gradient_checkpointing_enable)(
-                {"use_reentrant": reentrant}
-            )
+            models.enable_checkpointing(model, {"use_reentrant": reentrant})
         backward_on_both(
             model, oracle, lambda m, r: m(**models.batch(name, 4, 30 + r)).loss
         )

@@ -56,7 +56,7 @@ def assert_peft_opens(folder, oracle):
 
 def train_in_a_loop(folder, model, oracle):
     for either in (model, oracle):
-        either.activation_checkpointing_enable()
+        models.enable_checkpointing(either)
     # Both are given the frozen weights too.
     optimizer = dsx.optim.SGD(model.parameters(), lr=0.5, momentum=0.9)
     reference = torch.optim.SGD(oracle.parameters(), lr=0.5, momentum=0.9)
