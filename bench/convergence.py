@@ -44,6 +44,7 @@ RUNS = {
     "int8": Run(_INT8_WEIGHTS | {"compress_grads": "int8"}, 0.02),
     "loco": Run(_INT8_WEIGHTS | {"compress_grads": "loco"}, 0.02),
     "int4": Run(_INT8_WEIGHTS | {"compress_grads": "int4"}, 0.05),
+    "state_bits": Run({"zero": 3}, 0.01, settings={"state_bits": 8}),
     "decentralized": Run({"averaging": "decentralized"}, 0.05),
     "shift_one": Run({"averaging": "shift_one"}, 0.05),
     "QAdam": Run({}, 0.05, "QAdam", {"warmup_steps": WARM_UP}),

@@ -13,7 +13,7 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -24,14 +24,16 @@ from torch.multiprocessing.spawn import start_processes
 
 import dsx
 from dsx import cli
+from dsx.cli.hub_models import add_adapters
 from dsx.native import devices
-from dsx.state.sharded import ShardedTensor
+from dsx.state.coded import list_memory
+from muon import make_muon
 from network import Cable
-from workloads import SHORT, WORKLOADS, Workload
+from workloads import RECURRENT, SHORT, WORKLOADS, Workload
 
 Options = dict[str, Any]
 RANKS = 2
-MODELS = {"short": SHORT} | WORKLOADS
+MODELS = {"short": SHORT} | WORKLOADS | RECURRENT
 ALL_LAYOUTS: list[Options] = [
     *({"zero": stage} for stage in range(4)),
     *({"pp": 2, "schedule": s} for s in ("gpipe", "1f1b", "interleaved", "zb", "zbv")),
@@ -41,6 +43,31 @@ ALL_LAYOUTS: list[Options] = [
     {"sp": 2, "zero": 1},
     {"sp": 2, "sp_mode": "ring", "zero": 1},
 ]
+
+
+_QLORA = {"lora": 16, "frozen_weights": "nf4"}
+# `lora` is the rank of adapters on all linear layers.
+JOBS: list[Options] = [
+    *({"optimizer": "muon"} | each for each in ({"zero": 3}, {"zero": 1}, {"tp": 2})),
+    *({"optimizer": "adamw_8bit", "zero": stage} for stage in (1, 3)),
+    *({"optimizer": kind, "zero": 3} for kind in ("sgd", "adafactor")),
+    {"lora": 16, "zero": 3},
+    {"lora": 16, "frozen_weights": "int8", "zero": 3},
+    _QLORA,
+    _QLORA | {"zero": 3},
+    {"reference_model": True, "zero": 3},
+]
+SCANS: list[Options] = [{"zero": 3}, {"tp": 2}, {"sp": 2}]
+_CLIPPING: Options = {"max_grad_norm": 1.0}
+OPTIMIZERS: dict[str, Callable[[Any], torch.optim.Optimizer]] = {
+    "adamw": lambda model: dsx.optim.AdamW(model.parameters(), **_CLIPPING),
+    "adamw_8bit": lambda model: dsx.optim.AdamW(
+        model.parameters(), state_bits=8, **_CLIPPING
+    ),
+    "muon": lambda model: make_muon(model, **_CLIPPING),
+    "sgd": lambda model: dsx.optim.SGD(model.parameters(), momentum=0.9, **_CLIPPING),
+    "adafactor": lambda model: torch.optim.Adafactor(model.parameters()),
+}
 
 
 class Group(NamedTuple):
@@ -59,6 +86,8 @@ GROUPS = {
     "wide": Group("wide", False, 0, [{"zero": 3}, {"recompute": "full"}], 5),
     "gpt2": Group("gpt2", False, 0, [{"zero": 1}, {"zero": 3}], 5),
     "moe": Group("moe-ep", False, 0, [{"ep": 2}], 5),
+    "jobs": Group("wide", False, 0, JOBS, 3),
+    **{name: Group(name, False, 0, SCANS, 3) for name in RECURRENT},
 }
 
 
@@ -79,10 +108,16 @@ class Entrant:
         extra: Options = {"transport": "gloo"} if group.slow else {}
         if options.get("auto"):
             extra["example"] = batches
-        self.model = dsx.compile(copy.deepcopy(model), **options, **extra)
+        given, own = options | extra, copy.deepcopy(model)
+        if rank := given.pop("lora", None):
+            add_adapters(own, rank)
+        self.model, self.reference = dsx.compile(own, **given), None
+        if options.get("reference_model"):
+            frozen = copy.deepcopy(model).requires_grad_(False)
+            self.reference = dsx.compile(frozen, zero=options["zero"])
         index, shards = dsx.data_shard(self.model)
         self.batches, self.is_plain = batches[index::shards], not group.micro_batches
-        self.optimizer = dsx.optim.AdamW(self.model.parameters(), max_grad_norm=1.0)
+        self.optimizer = OPTIMIZERS[options.get("optimizer", "adamw")](self.model)
         self.name = describe(options)
         if options.get("auto"):
             self.name += f", which chose {describe(dsx.explain(self.model).options)}"
@@ -91,6 +126,9 @@ class Entrant:
     def step(self) -> float:
         dist.barrier()
         start = time.perf_counter()
+        if self.reference is not None:
+            with torch.no_grad():
+                self.reference(**self.batches[0])
         if self.is_plain:
             self.model(**self.batches[0]).loss.backward()
         else:
@@ -115,9 +153,8 @@ class Entrant:
         return (
             passing
             + sum(getattr(report, f"{kind}_bytes") for kind in kinds)
-            + sum(
-                (t.piece if isinstance(t, ShardedTensor) else t).nbytes for t in state
-            )
+            + sum(part.nbytes for tensor in state for part in list_memory(tensor))
+            + (dsx.explain(self.reference).weight_bytes if self.reference else 0)
         )
 
     def conclude(self, cluster: Path) -> Result:

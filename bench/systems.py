@@ -96,7 +96,7 @@ def _ddp(model: nn.Module, compiled: bool) -> Step:
     return plain_loop(runner, fused_adamw(model), clip=True)
 
 
-def _fsdp2(model: nn.Module, compiled: bool) -> Step:
+def shard_with_fsdp2(model: nn.Module, compiled: bool) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -105,6 +105,10 @@ def _fsdp2(model: nn.Module, compiled: bool) -> Step:
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for module in [*find_blocks(model), model]:
         fully_shard(module, mesh=mesh)
+
+
+def _fsdp2(model: nn.Module, compiled: bool) -> Step:
+    shard_with_fsdp2(model, compiled)
     return plain_loop(model, fused_adamw(model), clip=True)
 
 
@@ -113,10 +117,11 @@ def start_deepspeed(model: nn.Module, compiled: bool, **config: Any) -> Step:
 
     if compiled:
         compile_blocks(model)
+    # A function, since the engine may replace parameters.
+    adamw = partial(torch.optim.AdamW, lr=LEARNING_RATE, fused=True)
     engine, *_ = deepspeed.initialize(
         model=model,
-        # A function, since the engine may replace parameters.
-        optimizer=partial(torch.optim.AdamW, lr=LEARNING_RATE, fused=True),
+        optimizer=None if "optimizer" in config else adamw,
         config={
             "train_micro_batch_size_per_gpu": 1,
             "gradient_clipping": MAX_NORM,

@@ -56,6 +56,11 @@ CONTESTS = {
         ("fsdp2-hidden", "fsdp2-logits"),
         turns=16,
     ),
+    "wide-muon": Contest(
+        ("dsx-muon", "dsx-muon-gloo"),
+        ("fsdp2-muon", "deepspeed-muon", "deepspeed-muon-gram"),
+        turns=11,
+    ),
     "wide-sp": Contest(
         ("dsx-ulysses", "dsx-ring", "dsx-ulysses-gloo"), ("deepspeed-ulysses",), turns=9
     ),

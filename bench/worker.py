@@ -22,6 +22,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from muon import MUONS
 from network import Cable, count_sent
 from pipelines import PIPELINES
 from splits import SPLITS
@@ -96,7 +97,7 @@ def start_rank(
         workload.count_matmul_flops(model, workload.batch(model, number, rank), RANKS)
         for number in range(16)
     )
-    step = (SYSTEMS | PIPELINES | SPLITS)[job["system"]](model, job["compiled"])
+    step = (SYSTEMS | PIPELINES | SPLITS | MUONS)[job["system"]](model, job["compiled"])
     shard = 0 if workload.shares_batch else rank
     if job["system"].startswith("dsx"):
         shard, _ = importlib.import_module("dsx").data_shard(model)

@@ -131,6 +131,35 @@ def _gpt2(transformers: Any) -> Any:
     return transformers.GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
 
 
+def _qwen3_next(transformers: Any) -> Any:
+    """Three layers with the gated delta rule, then one with attention."""
+    return transformers.Qwen3NextConfig(
+        hidden_size=512,
+        num_hidden_layers=4,
+        num_attention_heads=8,
+        head_dim=64,
+        linear_num_key_heads=4,
+        linear_num_value_heads=8,
+        num_experts=16,
+        num_experts_per_tok=2,
+        moe_intermediate_size=256,
+        shared_expert_intermediate_size=256,
+        vocab_size=8192,
+    )
+
+
+def _mamba2(transformers: Any) -> Any:
+    """With the length of chunk that is fastest in eager PyTorch."""
+    return transformers.Mamba2Config(
+        hidden_size=512,
+        num_hidden_layers=4,
+        num_heads=16,
+        n_groups=2,
+        chunk_size=64,
+        vocab_size=8192,
+    )
+
+
 _WIDE = _llama(512, 1408, 8, 8, 8192)
 WORKLOADS = {
     "packed": Workload(_small("llama", 8192), rows=1, length=4096, arrange=_pack),
@@ -149,6 +178,7 @@ WORKLOADS = {
     ),
     "wide": Workload(_WIDE, rows=2, length=256),
     "wide-masked": Workload(_WIDE, rows=2, length=256),
+    "wide-muon": Workload(_WIDE, rows=2, length=256),
     "wide-pp": Workload(_WIDE, rows=8, length=256, shares_batch=True),
     "wide-tp": Workload(_WIDE, rows=2, length=256, shares_batch=True),
     "wide-sp": Workload(_WIDE, rows=1, length=2048, shares_batch=True),
@@ -159,3 +189,7 @@ WORKLOADS = {
 WORKLOADS |= {f"{name}-link": WORKLOADS[name] for name in ("gpt2", "wide")}
 SHORT = Workload(_llama(512, 1408, 4, 8, 4096), rows=1, length=256)
 LONG = Workload(_llama(512, 1408, 8, 8, 32000), rows=1, length=8192)
+RECURRENT = {
+    "qwen3-next": Workload(_qwen3_next, rows=1, length=1024),
+    "mamba2": Workload(_mamba2, rows=1, length=1024),
+}

@@ -6,6 +6,7 @@ dsx_compiler_library(dsx_codegen
   FunctionWriter.cpp
   KernelLibrary.cpp
   Listing.cpp
+  OptimizerState.cpp
   Placement.cpp
   ProgramWriter.cpp
   Staging.cpp

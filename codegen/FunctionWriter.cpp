@@ -74,7 +74,7 @@ private:
               RefreshOp, WaitOp, SendOp, ReceiveOp, AccumulatedOp,
               AccumulateLocalOp, DeferredOp, AllReduceOp, ReinterpretOp,
               StaleOp, StoreOp, CarriedOp, CarryOp, CallBackOp, EagerOp,
-              EagerGradOp>([&](auto known) {
+              EagerGradOp, ScaledMatmulOp, ScanOp, ScanGradOp>([&](auto known) {
           emit(known);
           return success();
         })
@@ -263,6 +263,21 @@ private:
     proto::Matmul &action = *compute(op).mutable_matmul();
     if (std::optional<int32_t> adds = findAddWhen(op))
       action.set_add_when(*adds);
+  }
+
+  void emit(ScaledMatmulOp op) {
+    proto::Matmul::Scales &scales =
+        *compute(op).mutable_matmul()->mutable_scales();
+    scales.set_product(op.getAlpha().convertToDouble());
+    scales.set_addend(op.getBeta().convertToDouble());
+  }
+
+  template <typename Op>
+    requires llvm::is_one_of<Op, ScanOp, ScanGradOp>::value
+  void emit(Op op) {
+    proto::Scan &action = *compute(op).mutable_scan();
+    action.set_backward(std::is_same_v<Op, ScanGradOp>);
+    action.set_chunk(static_cast<int32_t>(op.getChunk()));
   }
 
   void emit(EmbeddingOp op) { compute(op).mutable_embedding(); }

@@ -163,7 +163,7 @@ void printReport(const proto::Program &program,
       << (program.chip().empty() ? "cpu" : "cuda:" + program.chip())
       << "\nMesh:";
   for (const proto::MeshAxis &axis : program.interface().mesh())
-    if (axis.among().empty())
+    if (axis.among().empty() && axis.parts().empty())
       out << " " << axis.name() << " = " << axis.ranks() << ",";
   out << (program.interface().mesh().empty()
               ? " one rank\n"

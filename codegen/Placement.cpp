@@ -3,7 +3,6 @@
 #include "codegen/Placement.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
-#include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
@@ -29,21 +28,40 @@ bool keepsElements(Operation *op) {
          elementOf(op->getResult(0)) == elementOf(op->getOperand(0));
 }
 
-/// Whether the kernel stores `result` only once it has all its reductions.
-/// Before that, it may come back to read an element that it has written.
-bool isStoredLast(OpResult result) {
+/// Whether a kernel may read `old` in a later sweep than the one that stores
+/// `result`. A sweep follows each reduction, and computes its operands again.
+bool isReadAfter(Value old, OpResult result) {
   auto fusion = cast<FusionOp>(result.getOwner());
-  llvm::SetVector<Operation *> needed;
-  needed.insert(fusion.getBody()
-                    ->back()
-                    .getOperand(result.getResultNumber())
-                    .getDefiningOp());
-  for (size_t next = 0; next < needed.size(); ++next)
-    for (Value operand : needed[next]->getOperands())
-      if (Operation *op = operand.getDefiningOp())
-        needed.insert(op);
-  return llvm::all_of(fusion.getOps<ReduceOp>(),
-                      [&](ReduceOp reduce) { return needed.contains(reduce); });
+  Block &body = *fusion.getBody();
+  DenseSet<Value> reading;
+  for (auto [operand, argument] :
+       llvm::zip(fusion.getInputs(), body.getArguments())) {
+    Value source = operand;
+    while (keepsElements(source.getDefiningOp()))
+      source = source.getDefiningOp()->getOperand(0);
+    if (source == old)
+      reading.insert(argument);
+  }
+  DenseMap<Value, int64_t> sweeps;
+  int64_t lastRead = 0;
+  for (Operation &op : body.without_terminator()) {
+    int64_t sweep = 0;
+    bool reads = false, reduces = isa<ReduceOp>(op);
+    for (Value operand : op.getOperands()) {
+      sweep = std::max(sweep, sweeps.lookup(operand));
+      reads |= reading.contains(operand);
+    }
+    sweeps[op.getResult(0)] = sweep + (reduces ? 1 : 0);
+    lastRead = reads ? std::max(lastRead, sweep) : lastRead;
+    if (reads && !reduces)
+      reading.insert(op.getResult(0));
+  }
+  int64_t stored =
+      sweeps.lookup(body.back().getOperand(result.getResultNumber()));
+  // One thread of a GPU writes a row's number, and only a reduction makes it
+  // wait for the others' reads.
+  bool isPerRow = product(shapeOf(result)) != product(getDomain(fusion).shape);
+  return lastRead > stored || (isPerRow && stored == 0);
 }
 
 /// Whether nothing reads `old` after the kernel of `fresh`, and that reads each
@@ -70,9 +88,10 @@ bool canOverwrite(AssignOp assign, ArrayRef<InputOp> inputs) {
   while (keepsElements(fresh.getDefiningOp()))
     fresh = fresh.getDefiningOp()->getOperand(0);
   return fresh.getDefiningOp<FusionOp>() &&
-         isStoredLast(cast<OpResult>(fresh)) &&
-         llvm::all_of(
-             inputs, [&](InputOp input) { return isReadBefore(input, fresh); });
+         llvm::all_of(inputs, [&](InputOp input) {
+           return isReadBefore(input, fresh) &&
+                  !isReadAfter(input, cast<OpResult>(fresh));
+         });
 }
 
 /// The op that starts the sum that `value` is, if the whole sum can be built up

@@ -4,6 +4,7 @@
 
 #include "codegen/FunctionWriter.h"
 #include "codegen/KernelLibrary.h"
+#include "codegen/OptimizerState.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -127,6 +128,7 @@ void writeMesh(ModuleOp module, proto::Interface &interface) {
     addJoint(within, whole, within);
     addJoint(across, whole, within);
   }
+  addJoint(mesh.getWorldAxis(), mesh.getWorldAxis());
 }
 
 /// The ranks that share a bucket between their stages get a mesh entry.
@@ -244,6 +246,7 @@ void writeInterface(ModuleOp module, ProgramParts &parts,
     writeBucket(bucket, parts.symbols, interface);
     interface.mutable_layout()->append(printLayout(bucket));
   }
+  estimateOptimizer(module, parts.symbols, interface);
   interface.set_keeps_deferred(module->hasAttr(keepsDeferredAttrName));
   writeRemarks(module, interface);
   if (auto plan = module->getAttrOfType<DenseI64ArrayAttr>(memoryPlanAttrName))

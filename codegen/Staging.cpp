@@ -80,7 +80,8 @@ private:
     for (int index = 0; index < function.instructions_size(); ++index) {
       const proto::Instruction &instruction = function.instructions(index);
       bool works = instruction.has_matmul() || instruction.has_attention() ||
-                   instruction.has_experts() || instruction.has_dispatch();
+                   instruction.has_experts() || instruction.has_scan() ||
+                   instruction.has_dispatch();
       for (const auto *list : {&instruction.inputs(), &instruction.outputs()}) {
         for (int operand : *list) {
           size_t storage = operands[operand].first.buffer;

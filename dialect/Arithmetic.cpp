@@ -29,6 +29,10 @@ Arithmetic MatmulOp::getArithmetic() {
   return multiply(*this, shapeOf(getLhs()).back());
 }
 
+Arithmetic ScaledMatmulOp::getArithmetic() {
+  return multiply(*this, shapeOf(getLhs()).back());
+}
+
 Arithmetic GroupedMatmulOp::getArithmetic() {
   return multiply(*this, shapeOf(getRows()).back(), shapeOf(getWeights())[0]);
 }
@@ -56,6 +60,22 @@ Arithmetic AttentionOp::getArithmetic() { return attend(*this, 1); }
 
 // It finds the scores again, and has four matmuls of its own.
 Arithmetic AttentionGradOp::getArithmetic() { return attend(*this, 2.5); }
+
+/// For each token and head: attention within its chunk, and a read and a write
+/// of the state. The delta rule does about half as much again.
+template <typename Op>
+static Arithmetic scan(Op op, double forwards) {
+  Size keys = shapeOf(op.getKey())[3], values = shapeOf(op.getValue())[3];
+  Size chunk = op.getChunkAttr().getInt();
+  return {forwards * (op.getBeta() ? 3 : 2),
+          {product(shapeOf(op.getValue()).drop_back()),
+           chunk * (keys + values) + keys * values * 2},
+          {chunk, keys, values}};
+}
+
+Arithmetic ScanOp::getArithmetic() { return scan(*this, 1); }
+
+Arithmetic ScanGradOp::getArithmetic() { return scan(*this, 2.5); }
 
 Arithmetic AtenOp::getArithmetic() {
   Operation *op = getOperation();

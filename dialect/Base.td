@@ -118,6 +118,8 @@ def Dsx_MeshAttr : Dsx_Attr<"Mesh", "mesh"> {
     /// The axes that ZeRO can split state over, as one; null if there are none.
     mlir::StringAttr getStateAxis(bool ofExperts) const;
     int64_t getNumDataRanks() const;
+    /// All axes as one; null if there are none.
+    mlir::StringAttr getWorldAxis() const;
   }];
 }
 

@@ -9,6 +9,7 @@ dsx_compiler_library(dsx_dialect
   Mesh.cpp
   NetworkOps.cpp
   PipelineOps.cpp
+  ScanOps.cpp
   Size.cpp
   SizeBounds.cpp
   SizeSyntax.cpp

@@ -63,6 +63,13 @@ int64_t MeshAttr::getNumDataRanks() const {
   return ranks;
 }
 
+StringAttr MeshAttr::getWorldAxis() const {
+  auto names = llvm::map_to_vector(
+      getAxes(), [](const MeshAxis &axis) { return axis.name.getValue(); });
+  return names.empty() ? StringAttr()
+                       : StringAttr::get(getContext(), llvm::join(names, "."));
+}
+
 /// The axes that carry the most come last, so that they stay within a host.
 static int orderAxis(const MeshAxis &axis) {
   return llvm::StringSwitch<int>(axis.name)

@@ -214,7 +214,28 @@ LogicalResult CrossEntropyGradOp::verify() {
                                    getLogits().getType())));
 }
 
+static bool isFactor(AtenOp op, ArrayRef<int64_t> dims) {
+  auto ports =
+      llvm::to_vector(llvm::concat<Value>(op->getOperands(), op->getResults()));
+  if (dims.size() != ports.size())
+    return false;
+  Shape lengths;
+  for (auto [index, port, dim] : llvm::enumerate(ports, dims)) {
+    bool isResult = index >= op.getNumOperands();
+    if (dim >= typeOf(port).getRank() || dim < (isResult ? -2 : -1) ||
+        (isResult && dim == -1))
+      return false;
+    if (dim >= 0)
+      lengths.push_back(shapeOf(port)[dim]);
+  }
+  return llvm::all_equal(lengths);
+}
+
 LogicalResult AtenOp::verify() {
+  if (ArrayAttr factors = getFactorsAttr())
+    for (auto factor : factors.getAsRange<DenseI64ArrayAttr>())
+      if (!isFactor(*this, factor))
+        return emitOpError("cannot be split along ") << factor;
   if (!getOp().contains("::"))
     return emitOpError("needs an op named as in \"aten::cumsum\"");
   for (int64_t index : getWrites().value_or(ArrayRef<int64_t>()))

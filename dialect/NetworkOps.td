@@ -141,7 +141,10 @@ def AtenOp : Dsx_Op<"aten", [CountsFlops,
 
     An op with `effects` (it draws from PyTorch's generator, or checks
     something) is never merged, dropped or recomputed. An `elementwise` one
-    can be split along any dimension.
+    can be split along any dimension. Any other can be split along its `factors`,
+    which are as an einsum's letters. Each has an entry for each operand and
+    result: a dimension, -1 if that tensor stays whole, or -2 for a result that
+    becomes a pending sum.
 
     ```mlir
     %y = dsx.aten %x {op = "aten::cumsum", args = [#dsx.operand<0>, 1, unit]}
@@ -151,6 +154,8 @@ def AtenOp : Dsx_Op<"aten", [CountsFlops,
   let arguments = (ins Variadic<Dsx_Tensor>:$inputs, StrAttr:$op,
                        ArrayAttr:$args, OptionalAttr<DenseI64ArrayAttr>:$writes,
                        OptionalAttr<DenseI64ArrayAttr>:$picks,
+                       OptionalAttr<TypedArrayAttrBase<DenseI64ArrayAttr,
+                                                       "factors">>:$factors,
                        UnitAttr:$effects, UnitAttr:$elementwise);
   let results = (outs Variadic<Dsx_Tensor>:$outputs);
 }

@@ -144,6 +144,11 @@ bool hasOwnEffects(mlir::Operation *op);
 /// The first op of a joint function's backward, or the end of the function.
 mlir::Block::iterator findBackward(FuncOp function);
 
+/// The parameters that hold a quantized one are named after it, with these.
+inline constexpr llvm::StringLiteral codesSuffix = ".codes",
+                                     scalesSuffix = ".scales",
+                                     factorsSuffix = ".factors";
+
 /// An axis that spans hosts, with several of its ranks in each.
 struct Levels {
   mlir::StringAttr whole, within, across;

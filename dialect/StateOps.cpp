@@ -102,6 +102,11 @@ LogicalResult ParameterOp::verify() {
   if (!fixed || !getType().getLayout().empty())
     return emitOpError("needs fixed sizes and no layout, not ")
            << describe(getType());
+  if (getCodec() && (!getFrozen() || getType().getRank() < 2 ||
+                     !isa<FloatType>(getType().getElementType()) ||
+                     (getCodec() != "int8" && getCodec() != "nf4")))
+    return emitOpError("may have the codec int8 or nf4, if it is a frozen "
+                       "matrix of floats or a stack of those");
   return failure(failed(verifySplits(*this, getType(), getSplitsAttr())) ||
                  failed(verifyStages(*this, getStagesAttr())));
 }
@@ -112,6 +117,24 @@ LogicalResult WeightOp::verifySymbolUses(SymbolTableCollection &symbols) {
 
 void WeightOp::getAsmResultNames(OpAsmSetValueNameFn setName) {
   setName(getResult(), getTarget());
+}
+
+LogicalResult DequantizeOp::verify() {
+  Shape scales(shapeOf(getScales())), codes = scales, weights(shapeOf(*this));
+  if (weights.empty() || scales.size() != weights.size() ||
+      !elementOf(getCodes()).isInteger(8) || !isa<FloatType>(elementOf(*this)))
+    return emitOpError("takes bytes and their scales to rows of floats");
+  Size length = isNf4() ? scales.back() * run : weights.back();
+  codes.back() = isNf4() ? scales.back() * (run / 2) : length;
+  scales.back() = isNf4() ? scales.back() : 1;
+  weights = scales;
+  weights.back() = length;
+  return failure(failed(expectTensor(*this, "codes", getCodes(), codes,
+                                     elementOf(getCodes()))) ||
+                 failed(expectTensor(*this, "scales", getScales(), scales,
+                                     Float32Type::get(getContext()))) ||
+                 failed(expectTensor(*this, "a result", getResult(), weights,
+                                     elementOf(*this))));
 }
 
 LogicalResult GradientOp::verifySymbolUses(SymbolTableCollection &symbols) {

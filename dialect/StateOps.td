@@ -8,7 +8,8 @@ def ParameterOp : Dsx_BareOp<"parameter", [
   let description = [{
     In a pipeline, `stages` lists those that hold it. With `splits`, a rank holds
     and computes with only its piece. Parameters of different `unit`s share no
-    bucket, since different programs will use them.
+    bucket, since different programs will use them. One with a `codec` is not
+    stored itself; see `dsx-dequantize-weights`.
 
     ```mlir
     dsx.parameter @lm_head.weight : f32[64, 16]
@@ -18,7 +19,8 @@ def ParameterOp : Dsx_BareOp<"parameter", [
   let arguments = (ins SymbolNameAttr:$sym_name, TypeAttrOf<Dsx_Tensor>:$type,
                        UnitAttr:$frozen, OptionalAttr<I64Attr>:$unit,
                        OptionalAttr<DenseI64ArrayAttr>:$stages,
-                       OptionalAttr<Dsx_Splits>:$splits);
+                       OptionalAttr<Dsx_Splits>:$splits,
+                       OptionalAttr<StrAttr>:$codec);
   let hasVerifier = 1;
   let extraClassDeclaration = [{
     TensorType getOwnType() { return applySplits(getType(), getSplitsAttr()); }
@@ -33,6 +35,21 @@ def WeightOp : Dsx_Op<"weight", [Pure, UsesSymbol, NamesResults]> {
   let arguments = (ins FlatSymbolRefAttr:$target);
   let results = (outs Dsx_Tensor:$result);
   let hasVerifier = 0;
+}
+
+def DequantizeOp : Dsx_Op<"dequantize", [Pure]> {
+  let summary = "The weights that `codes` stand for, times their `f32` scales";
+  let description = [{
+    `i8` codes are their own values, and have a scale for each row. `ui8` codes are
+    NF4's, and have a scale for each run of 32 weights along the last dimension. A run
+    takes 16 bytes, whose high halves have its first 16 weights.
+  }];
+  let arguments = (ins Dsx_Tensor:$codes, Dsx_Tensor:$scales);
+  let results = (outs Dsx_Tensor:$result);
+  let extraClassDeclaration = [{
+    static constexpr int64_t run = 32;
+    bool isNf4() { return elementOf(getCodes()).isUnsignedInteger(); }
+  }];
 }
 
 def GradientOp : Dsx_Op<"gradient", [UsesSymbol]> {

@@ -1,5 +1,6 @@
 // Verifiers of the ops in UpdateOps.td.
 
+#include "dialect/Limits.h"
 #include "dialect/Ops.h"
 
 using namespace mlir;
@@ -36,6 +37,40 @@ LogicalResult verifyUpdate(Operation *op, int64_t settings, size_t minState,
 
 constexpr std::nullopt_t same = std::nullopt;
 
+template <typename Op>
+LogicalResult verifyStateCodes(Op op) {
+  Value values = op.getValues(), codes = op.getCodes();
+  if (failed(expectRank(op, "blocks", values, 2)))
+    return failure();
+  if (!isa<Float32Type, Float64Type>(elementOf(values)) ||
+      !elementOf(codes).isInteger(8) || shapeOf(codes) != shapeOf(values))
+    return op.emitOpError("needs f32 or f64, and a byte for each");
+  return expectTensor(op, "exponents", op.getExponents(),
+                      {shapeOf(values)[0], 1},
+                      Float32Type::get(op.getContext()));
+}
+
+/// Whether each is along an axis of its own, and a dimension of its own.
+LogicalResult verifyPieces(MuonOp op) {
+  Shape shape(op.getShape().begin(), op.getShape().end());
+  llvm::SmallDenseSet<int64_t> dims;
+  llvm::SmallDenseSet<Attribute> axes;
+  for (SplitAttr split : op.getSplitsAttr().getAsRange<SplitAttr>()) {
+    if (failed(expectSplit(op, split, shape)))
+      return failure();
+    bool isFixed =
+        split.getRepeats().getConstant() &&
+        llvm::all_of(split.getSegments(), [](const Segment &each) {
+          return each.count.getConstant() && each.granule.getConstant();
+        });
+    if (!isFixed || !dims.insert(split.getDim()).second ||
+        !axes.insert(split.getAxis()).second ||
+        getMesh(op).getAxisSize(split.getAxis()) != split.getRanks())
+      return op.emitOpError("cannot have its parameter in pieces of ") << split;
+  }
+  return success();
+}
+
 } // namespace
 
 LogicalResult GradNormOp::verify() {
@@ -67,6 +102,55 @@ LogicalResult SgdOp::verify() { return verifyUpdate(*this, 4, 0, {same}); }
 LogicalResult LambOp::verify() {
   return verifyUpdate(*this, 9, 2, {same, same, Shape{1}});
 }
+
+LogicalResult MuonOp::verify() {
+  constexpr int64_t mostSteps = 100, longestSide = 1 << 24,
+                    mostMatrices = 1 << 14;
+  ArrayRef<int64_t> shape = getShape();
+  if (shape.size() < 2 || shape.size() > 3 || *llvm::min_element(shape) < 1 ||
+      *llvm::max_element(shape) > longestSide ||
+      (shape.size() == 3 && shape[0] > mostMatrices))
+    return emitOpError("needs the shape of a matrix, or of a stack of them");
+  if (getCoefficients().size() != 3 || getSteps() >= mostSteps)
+    return emitOpError("needs three coefficients, and fewer steps than ")
+           << mostSteps;
+  if (shapeOf(getWeight()).size() != 1 ||
+      !shapeOf(getWeight())[0].getConstant())
+    return emitOpError("needs flat weights of a fixed size");
+  auto isCount = [](IntegerAttr number) {
+    return number && number.getInt() >= 0 &&
+           number.getInt() <= limits::tensorElements >> 8;
+  };
+  if (getAxisAttr() && !(getMesh(*this).getAxisSize(getAxisAttr()) &&
+                         isCount(getOffsetAttr()) && isCount(getSliceAttr())))
+    return emitOpError("needs an axis of the mesh, an offset and a slice");
+  if (getLocal() && (getAxisAttr() || getSplitsAttr() || getHoldersAttr()))
+    return emitOpError("is `local`, so it cannot be in pieces");
+  return failure((getSplitsAttr() && failed(verifyPieces(*this))) ||
+                 failed(verifyUpdate(*this, 4, 1, {same})));
+}
+
+LogicalResult ScaledMatmulOp::verify() {
+  int64_t rank = getType().getRank() == 3 ? 3 : 2;
+  if (failed(expectRank(*this, "a result", getResult(), rank)) ||
+      failed(expectRank(*this, "a left operand", getLhs(), rank)))
+    return failure();
+  Shape lhs(shapeOf(*this)), rhs = lhs;
+  lhs.back() = rhs[rank - 2] = shapeOf(getLhs()).back();
+  Type element = elementOf(*this);
+  return failure(
+      failed(expectTensor(*this, "a left operand", getLhs(), lhs, element)) ||
+      failed(expectTensor(*this, "a right operand", getRhs(), rhs, element)) ||
+      failed(expectLike(*this, "an addend", getAddend(), getType())));
+}
+
+LogicalResult EncodeStateOp::verify() {
+  return failure(failed(verifyStateCodes(*this)) ||
+                 failed(expectTensor(*this, "a step", getStep(), {1},
+                                     Float64Type::get(getContext()))));
+}
+
+LogicalResult DecodeStateOp::verify() { return verifyStateCodes(*this); }
 
 int64_t FrozenStepOp::countRanks() {
   return getAxisAttr() ? getMesh(*this).getAxisSize(getAxisAttr()) : 1;

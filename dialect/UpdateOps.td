@@ -56,6 +56,60 @@ def LambOp : Dsx_Op<"lamb", [Pure]> {
   let results = (outs Variadic<Dsx_Tensor>:$updated);
 }
 
+def MuonOp : Dsx_Op<"muon", [Pure]> {
+  let summary = "One step of Muon on a rank's piece of a matrix, or of a stack of them";
+  let description = [{
+    As `dsx.sgd`, on flat tensors of a fixed size. `settings` is `f64[4]`: learning
+    rate, momentum, weight decay, and the least norm that a matrix is divided by. Each
+    matrix takes `steps` of the Newton-Schulz iteration with the three `coefficients`,
+    in `bf16`, and is then multiplied by `factor` and the learning rate.
+
+    The other attributes say where each rank's piece lies, as a `dsx.bucket` does. The
+    parameter has the `shape`, and only the places `holders` along `pp` have it. A
+    rank's piece under `splits` starts at `offset` in a bucket, of which the ranks along
+    `axis` each have a `slice`. A `local` parameter is whole, and is the rank's own.
+  }];
+  let arguments = (ins Dsx_Tensor:$settings, Dsx_Tensor:$scale,
+                       Dsx_Tensor:$weight, Dsx_Tensor:$grad,
+                       Dsx_Tensor:$momentum, UnitAttr:$nesterov,
+                       Dsx_Index:$steps, DenseF64ArrayAttr:$coefficients,
+                       F64Attr:$factor, DenseI64ArrayAttr:$shape,
+                       OptionalAttr<DenseI64ArrayAttr>:$holders,
+                       OptionalAttr<Dsx_Splits>:$splits,
+                       OptionalAttr<StrAttr>:$axis, OptionalAttr<I64Attr>:$offset,
+                       OptionalAttr<I64Attr>:$slice, UnitAttr:$local);
+  let results = (outs Variadic<Dsx_Tensor>:$updated);
+}
+
+def ScaledMatmulOp : Dsx_Op<"scaled_matmul", [Pure, CountsFlops]> {
+  let summary = "`alpha` times a matmul plus `beta` times the addend, rounded once";
+  let arguments = (ins Dsx_Tensor:$lhs, Dsx_Tensor:$rhs, Dsx_Tensor:$addend,
+                       F64Attr:$alpha, F64Attr:$beta);
+  let results = (outs Dsx_Tensor:$result);
+}
+
+def EncodeStateOp : Dsx_Op<"encode_state", [Pure]> {
+  let summary = "Blocks `[n, w]` of an optimizer's state, in 8 bits";
+  let description = [{
+    Each magnitude is rounded to a power of `2^(1/8)`. Its code counts those from the
+    greatest of its block down, and `exponents`, an `f32[n, 1]`, has the exponent of
+    that greatest one. So a value does not depend on which others share its block,
+    unless it is too small beside them for a code. Such a value becomes 0 in `i8`,
+    which has signs. In `ui8` it gets the least code, since a step divides by it.
+
+    A moment moves by far less than a code in a step, and would stick if it went to the
+    nearest. So the point at which it is rounded up follows from `step`, an `f64[1]`.
+  }];
+  let arguments = (ins Dsx_Tensor:$values, Dsx_Tensor:$step);
+  let results = (outs Dsx_Tensor:$codes, Dsx_Tensor:$exponents);
+}
+
+def DecodeStateOp : Dsx_Op<"decode_state", [Pure]> {
+  let summary = "The values that `dsx.encode_state` has rounded to";
+  let arguments = (ins Dsx_Tensor:$codes, Dsx_Tensor:$exponents);
+  let results = (outs Dsx_Tensor:$values);
+}
+
 def FrozenStepOp : Dsx_Op<"frozen_step", [Pure]> {
   let summary = "A step from the rank's own gradient, with the second moment frozen";
   let description = [{

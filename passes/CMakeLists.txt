@@ -40,8 +40,10 @@ dsx_compiler_library(dsx_passes
   pipeline/SplitWeightGrads.cpp
   pipeline/StepGraph.cpp
   pipeline/ScheduleOps.cpp
+  zero/AssignOwners.cpp
   zero/BucketState.cpp
   zero/DataParallel.cpp
+  zero/Owners.cpp
   zero/Zero.cpp
   memory/Chunk.cpp
   memory/ChunkRegion.cpp
@@ -57,7 +59,9 @@ dsx_compiler_library(dsx_passes
   memory/SplitPhases.cpp
   compress/ChooseCodecs.cpp
   compress/Codec.cpp
+  compress/DequantizeWeights.cpp
   compress/ExpandCodecs.cpp
+  compress/ExpandDequantize.cpp
   compress/Fp8Matmul.cpp
   compress/ReplaceAveraging.cpp
   compress/SplitCollectives.cpp
@@ -65,12 +69,14 @@ dsx_compiler_library(dsx_passes
   schedule/Overlap.cpp
   schedule/OverlapActivations.cpp
   schedule/StartMoves.cpp
+  lower/ExpandConvolutions.cpp
   lower/ExpandLosses.cpp
   lower/ExpandUpdate.cpp
   lower/DistributeConcats.cpp
   lower/Fuse.cpp
   lower/MergePermutations.cpp
   lower/RefineShapes.cpp
+  lower/StateCodes.cpp
   lower/SumColumnsByRows.cpp
   lower/CompressedOptimizers.cpp
   verify/Buckets.cpp

@@ -23,6 +23,25 @@ def InlineBlocks : Dsx_Pass<"dsx-inline-blocks"> {
   }];
 }
 
+def DequantizeWeights : Dsx_Pass<"dsx-dequantize-weights"> {
+  let summary = "Has each quantized weight decoded where it is first used";
+  let description = [{
+    A parameter `@w` with a `codec` is stored as others, which the module declares.
+    Later passes split, shard and gather those, and the backward decodes them again.
+    For a matrix of `[r, c]`, after any leading dimensions:
+
+    | Codec | `@w.codes` | `@w.scales` | `@w.factors` |
+    |---|---|---|---|
+    | `int8` | `i8[r, c]` | `f64[r, 1]` | |
+    | `nf4` | `ui8[r, c / 2]` | `i8[r, c / 64]`, one for 64 weights | `f64[n + 1]`: what each 256 scales are divided by, then what is added to all |
+
+    Where rows would cut NF4's runs or blocks, that tensor is flat for each matrix.
+    `f64` keeps a precision from narrowing those numbers.
+
+    Needs inlined IR. Ensures that no parameter has a codec.
+  }];
+}
+
 def Simplify : Dsx_Pass<"dsx-simplify"> {
   let summary = "Folds views and identities, and merges equal ops";
   let description = [{
@@ -545,6 +564,36 @@ def Overlap : Dsx_Pass<"dsx-overlap"> {
                         "The buckets that may be under way">];
 }
 
+def AssignOwners : Dsx_Pass<"dsx-assign-owners"> {
+  let summary = "Has one rank iterate on each whole matrix of a `dsx.muon`";
+  let description = [{
+    Momentum and weights stay in their pieces. Each matrix gets one owner among all
+    ranks, so that FLOPs are even, and as far as that allows the rank that has most of
+    it. Its pieces go there in `bf16`, and the result goes to every rank that has one.
+
+    That takes a few rounds of two all-to-alls. A round's pieces travel during the
+    iteration of the round before, and its results during that of the next. Matrices
+    of one shape in a round are a batch. The result is the program of one `rank`.
+  }];
+  let options = [Option<"rank", "rank", "int64_t", "0",
+                        "The rank to compile for">];
+}
+
+def ExpandDequantize : Dsx_Pass<"dsx-expand-dequantize"> {
+  let summary = "Writes `dsx.dequantize` as ops that can be fused";
+  let description = [{
+    The bits of an NF4 code choose among its 16 values by a tree of selects, so a
+    weight is one kernel that reads no table.
+  }];
+}
+
+def ExpandConvolutions : Dsx_Pass<"dsx-expand-convolutions"> {
+  let summary = "Writes causal convolutions as ops that can be fused";
+  let description = [{
+    Each becomes a sum of shifted slices, in at least `f32`.
+  }];
+}
+
 def ExpandLosses : Dsx_Pass<"dsx-expand-losses"> {
   let summary = "Writes cross-entropy as ops that can be fused";
   let description = [{
@@ -558,7 +607,7 @@ def ExpandUpdate : Dsx_Pass<"dsx-expand-update"> {
   let description = [{
     The gradient norm gets one all-reduce for all split pieces together, and
     counts replicated tensors once. Clipping and the update then fuse into one
-    pass over each segment.
+    pass over each segment, with the decoding and encoding of state in 8 bits.
   }];
 }
 

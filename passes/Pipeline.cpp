@@ -50,7 +50,8 @@ int64_t countRanks(const proto::Options &options) {
 void addLayoutPhases(std::vector<Phase> &phases,
                      const proto::Options &options) {
   auto hints = llvm::to_vector(options.size_hints());
-  addPhase(phases, "inline", createInlineBlocks());
+  // Codes are ordinary parameters to all that follows.
+  addPhase(phases, "inline", createInlineBlocks(), createDequantizeWeights());
   // Masks and repeated heads are matched in their simplified form, and leave
   // dead ops behind.
   addPhase(
@@ -170,7 +171,8 @@ std::vector<Phase> getPhases(const proto::Options &options,
   // change last, so that they are still there to put under collectives. A
   // layer's matmuls for its input come in a row, and so do those for its
   // weights, so a GPU needs two buckets of each kind under way to keep its link
-  // busy.
+  // busy. The owners of an update's matrices set the order of their own
+  // collectives, which bounds the memory in flight.
   bool averages = options.averaging() == "gradients" &&
                   !options.local_gradients() && !options.comm_hook();
   addPhase(
@@ -186,6 +188,7 @@ std::vector<Phase> getPhases(const proto::Options &options,
           : nullptr,
       createSplitCollectives(chooseHops(options)), createOverlapActivations(),
       createOverlap({.depth = isOnGpu(options) ? 2 : 1}),
+      createAssignOwners({.rank = options.rank()}),
       options.fp8_matmul() ? createFp8Matmul({.native = isOnGpu(options)})
                            : nullptr,
       createScheduleStages(
@@ -201,9 +204,10 @@ std::vector<Phase> getPhases(const proto::Options &options,
   addPhase(phases, "fuse", createExpandCodecs(),
            narrows ? createNarrowWeights({.all = !options.has_memory_budget()})
                    : nullptr,
-           createExpandLosses(), createMergePermutations(), createSimplify(),
-           createDistributeConcats(), createRefineShapes(), createSimplify(),
-           createSumColumnsByRows(), createFuse(),
+           createExpandLosses(), createExpandDequantize(),
+           createExpandConvolutions(), createMergePermutations(),
+           createSimplify(), createDistributeConcats(), createRefineShapes(),
+           createSimplify(), createSumColumnsByRows(), createFuse(),
            isTrial ? nullptr : createVerify(),
            isTrial ? nullptr : createVerifyPipeline());
   return phases;

@@ -257,6 +257,10 @@ void Candidates::refuse(const Candidate &candidate, double bytes) {
       margins[{config.pp > 1, config.schedule, config.recomputeLevel}];
   margin = std::max(margin, bytes / sketch.getMemory());
   tighten(config, sketch);
+  recallSpares();
+}
+
+void Candidates::recallSpares() {
   for (const Node &spare : std::exchange(spares, {}))
     queue.push(spare);
 }

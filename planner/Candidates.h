@@ -61,6 +61,9 @@ public:
   /// strictly.
   void refuse(const Candidate &candidate, double bytes);
 
+  /// Offers again those that were not wanted.
+  void recallSpares();
+
   /// A sketch's memory counts by this much. Under 1, configurations that may
   /// just fit get their chance.
   double optimism = 1;

@@ -33,6 +33,7 @@ public:
         result.updateBegin =
             std::max(result.updateBegin, place.calls.back().end);
     }
+    result.updateBegin += referenceSeconds;
     for (int rank = 0; Forecast::Place &place : result.places) {
       place.spent.update = timeOwnUpdate(rank++);
       result.seconds =
@@ -85,6 +86,8 @@ private:
     bool defers = interface.keeps_deferred();
     for (int number = 0; number < microBatches; ++number) {
       bool later = number > 0;
+      if (interface.extras().reference_model())
+        call(0, "forward", {}, number);
       call(0, "forward", {.stale = !later}, number);
       call(0, "backward",
            {.reducing = !defers || number + 1 == microBatches,
@@ -139,6 +142,10 @@ private:
     Simulation simulation = simulate(schedule, costs);
     if (simulation.error)
       fail(*simulation.error);
+    if (interface.extras().reference_model())
+      referenceSeconds =
+          simulate(makeSchedule(kind, ranks, microBatches, costs, false), costs)
+              .duration;
     // In the order of Work::Kind.
     constexpr const char *names[] = {"forward", "backward", "backward",
                                      "weight_grad"};
@@ -210,6 +217,7 @@ private:
           bucket.has_axis() ? interface.mesh(bucket.axis()).ranks() : 1;
       seconds += timeUpdate(
           cluster, whole / shards,
+          static_cast<double>(countMoments(bucket)) / shards,
           std::ranges::count(bucket.offloaded(), Binding::GRADIENTS) > 0);
       // Its running sum starts at zero.
       if (bucket.accumulated())
@@ -217,6 +225,16 @@ private:
     }
     if (seconds == 0)
       return 0;
+    // Whole matrices travel beside their iteration.
+    if (const auto &extras = interface.extras(); extras.flops() > 0) {
+      CommCost comm =
+          cluster.time(proto::Collective::ALL_TO_ALL,
+                       cluster.along(1, cluster.ranks), extras.traffic());
+      double iterating = cluster.time({.kind = OpCost::Kind::Matmul,
+                                       .flops = extras.flops(),
+                                       .operands = OpCost::Operands::Bf16});
+      seconds += std::max(iterating + comm.taken, comm.seconds);
+    }
     // The ranks agree on the norm.
     return seconds + cluster
                          .time(proto::Collective::ALL_REDUCE,
@@ -231,6 +249,8 @@ private:
   std::map<std::string, const proto::Function *> functions;
   std::map<std::pair<std::string, Facts>, size_t> timed;
   Forecast result;
+  /// A reference model's own pass through a pipeline, which counts as idle.
+  double referenceSeconds = 0;
 };
 
 } // namespace
@@ -247,10 +267,11 @@ const MemoryUsage &Forecast::findPeak() const {
       ->memory;
 }
 
-double timeUpdate(const Cluster &cluster, double bytes, bool offloaded) {
+double timeUpdate(const Cluster &cluster, double weights, double moments,
+                  bool offloaded) {
   // The norm reads the gradients. The step reads those, the weights and the
   // moments, and writes all but the first.
-  double traffic = (2 + 2 * (1 + kOptimizerMoments)) * bytes;
+  double traffic = 4 * weights + 2 * moments;
   return std::max(cluster.time({.bytes = traffic}),
                   offloaded ? traffic / cluster.offloadBandwidth : 0);
 }

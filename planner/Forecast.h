@@ -1,5 +1,5 @@
 // Predicts a whole step of a compiled program: its micro-batches, the reduction
-// of its gradients, and an update by AdamW with clipping.
+// of its gradients, and an update with clipping.
 
 #pragma once
 
@@ -76,8 +76,9 @@ struct Forecast {
   std::vector<Place> places;
 };
 
-/// The update of state whose master weights take `bytes` on a rank.
-double timeUpdate(const Cluster &cluster, double bytes, bool offloaded);
+/// The pass over a rank's master `weights` and `moments`, given in bytes.
+double timeUpdate(const Cluster &cluster, double weights, double moments,
+                  bool offloaded);
 
 /// A pipeline's program must have been compiled for `schedule` and this many
 /// micro-batches.

@@ -48,7 +48,9 @@ void dropUnusedParameters(ModuleOp module, FuncOp step) {
     if (!used.contains(gradient.getTarget()))
       gradient.erase();
   for (ParameterOp parameter : llvm::to_vector(module.getOps<ParameterOp>()))
-    if (!used.contains(parameter.getSymName()))
+    // The parts of a quantized weight are named after it.
+    if (StringRef name = parameter.getSymName();
+        !used.contains(name) && !used.contains(name.rsplit('.').first))
       parameter.erase();
 }
 

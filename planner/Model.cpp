@@ -58,6 +58,19 @@ void keepLoss(FuncOp step) {
   dropAbsentGradients(step, std::move(absent));
 }
 
+/// A quantized one counts in place of its parts.
+int64_t countParameters(ModuleOp module) {
+  SymbolTable symbols(module);
+  int64_t count = 0;
+  for (ParameterOp parameter : module.getOps<ParameterOp>()) {
+    auto whole =
+        symbols.lookup<ParameterOp>(parameter.getSymName().rsplit('.').first);
+    if (!whole || !whole.getCodec() || whole == parameter)
+      count += parameter.getType().getMostElements();
+  }
+  return count;
+}
+
 } // namespace
 
 Model::Model(ModuleOp module, const proto::Options &options, bool lossOnly,
@@ -69,6 +82,7 @@ Model::Model(ModuleOp module, const proto::Options &options, bool lossOnly,
       module->hasAttr(phaseAttrName) || !module.getOps<BucketOp>().empty())
     fail("a plan needs a model as dsx.export writes it, before any pass");
   readInputs(step, llvm::to_vector(options.size_hints()));
+  parameters = countParameters(module);
   copies = sampleLayers(*sampled);
   for (ModuleOp each : {*whole, *sampled}) {
     PipelineOptions shared;
@@ -109,13 +123,11 @@ void Model::readInputs(FuncOp step, ArrayRef<int64_t> hints) {
 }
 
 void Model::survey() {
-  for (ParameterOp parameter : whole->getOps<ParameterOp>())
-    parameters += parameter.getType().getMostElements();
   whole->walk([&](Operation *op) {
     ++ops;
     matmuls += isa<MatmulOp, GroupedMatmulOp, AtenOp, EagerOp>(op);
     // Some models write attention out, as matmuls of batches of matrices.
-    attends |= isa<AttentionOp>(op) ||
+    attends |= isa<AttentionOp, ScanOp>(op) ||
                (isa<MatmulOp>(op) && shapeOf(op->getResult(0)).size() > 2);
     if (auto grouped = dyn_cast<GroupedMatmulOp>(op))
       experts =

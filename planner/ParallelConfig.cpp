@@ -56,6 +56,16 @@ std::vector<int64_t> Job::getSymbols(int64_t count) const {
   return values;
 }
 
+int ParallelConfig::countComplications() const {
+  auto count = [](std::initializer_list<bool> facts) {
+    return static_cast<int>(std::ranges::count(facts, true));
+  };
+  // An axis changes which batch a rank loads, or what it waits for in a layer.
+  return 2 * count({pp > 1, split.tp > 1, split.sp > 1, split.ep > 1}) +
+         count({split.ring, pp > 1 && schedule != ScheduleKind::OneFOneB,
+                zero > 0 && shards < dp, recomputeLevel != RecomputeLevel()});
+}
+
 int64_t roundBudget(int64_t bytes) {
   return parseByteSize(formatBytes(static_cast<double>(bytes), Rounding::Down))
       .value_or(bytes);

@@ -47,6 +47,9 @@ struct RecomputeLevel {
 };
 
 struct ParallelConfig {
+  /// How much there is to go wrong, and to understand: the more, the greater.
+  int countComplications() const;
+
   Splitting split;
   int pp = 1, dp = 1, zero = 0, shards = 1;
   ScheduleKind schedule = ScheduleKind::OneFOneB;

@@ -104,6 +104,7 @@ Object describe(const Plans &plans, const Prediction &prediction) {
       {"micro_batch", prediction.config.rows},
       {"micro_batches", prediction.config.microBatches},
       {"step_time", forecast.seconds},
+      {"close_to_fastest", prediction.isClose},
       {"rows_per_second", rowRate},
       {"tokens_per_second", rowRate * static_cast<double>(plans.tokens)},
       {"utilisation", plans.flops / most},
@@ -245,6 +246,7 @@ void printPlans(const Plans &plans, raw_ostream &out) {
              {"global_batch", plans.job.globalBatch},
              {"memory_budget", plans.job.budget},
              {"flops", plans.flops},
+             {"error", kForecastError},
              {"layouts", std::move(parallelConfigs)},
              {"would_fit", Array(plans.advice)}};
   if (!plans.advice.empty() || plans.predictions.empty())

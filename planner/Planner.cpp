@@ -152,9 +152,15 @@ public:
     if (predictions.empty() && !outgrown &&
         (!candidates.leanest || !failure.empty()))
       failWithoutConfig(job, failure.empty() ? candidates.problem : failure);
-    llvm::sort(predictions, [](const Prediction &lhs, const Prediction &rhs) {
-      return lhs.forecast.seconds < rhs.forecast.seconds;
-    });
+    rank();
+    trySimpler();
+    // The fastest stays, to show what simplicity costs.
+    auto best =
+        std::ranges::min_element(predictions, {}, [](const Prediction &p) {
+          return p.forecast.seconds;
+        });
+    if (best - predictions.begin() >= static_cast<ptrdiff_t>(shown))
+      std::swap(*best, predictions[shown - 1]);
     predictions.resize(std::min(predictions.size(), shown));
     return std::move(predictions);
   }
@@ -192,6 +198,40 @@ private:
       taken[{config.split, config.pp}].emplace(config.zero, config.schedule);
     }
     return round;
+  }
+
+  void rank() {
+    double least = INFINITY;
+    for (const Prediction &each : predictions)
+      least = std::min(least, each.forecast.seconds);
+    for (Prediction &each : predictions)
+      each.isClose = each.forecast.seconds <= least * (1 + kForecastError);
+    std::ranges::sort(predictions, {}, [](const Prediction &each) {
+      return std::pair(each.isClose ? each.config.countComplications()
+                                    : INT_MAX,
+                       each.forecast.seconds);
+    });
+  }
+
+  /// Finalists were picked for their speed, so a simpler configuration that is
+  /// as good as the first may be missing.
+  void trySimpler() {
+    constexpr int mostTries = 2;
+    candidates.recallSpares();
+    for (int tried = 0; tried < mostTries && !predictions.empty(); ++tried) {
+      int complications = predictions.front().config.countComplications();
+      if (complications == 0)
+        return;
+      std::optional<Candidate> next = candidates.next(
+          [&](const ParallelConfig &config) {
+            return config.countComplications() < complications;
+          },
+          fastest * (1 + 2 * kForecastError));
+      if (!next)
+        return;
+      compile({*next});
+      rank();
+    }
   }
 
   /// A budget that was given is met as dsx.compile would, which may offload.

@@ -30,12 +30,17 @@ struct Request {
   std::string dumpDir = {};
 };
 
+/// The share by which a step's time is typically off; see docs/predictions.md.
+inline constexpr double kForecastError = 0.05;
+
 /// A configuration that has been compiled whole, and what its program will do.
 struct Prediction {
   ParallelConfig config;
   proto::Options options;
   /// As in makeOptions.
   bool pinned = false;
+  /// Whether it is within kForecastError of the fastest.
+  bool isClose = true;
   std::unique_ptr<proto::Program> program;
   std::vector<int64_t> symbols;
   Forecast forecast;
@@ -48,7 +53,9 @@ struct Plans {
   int64_t tokens = 0;
   /// Of a step on one device, with nothing recomputed.
   double flops = 0;
-  /// The fastest first. All fit the budget, unless the configuration was given.
+  /// Those that are close come first, the simplest of them foremost. The others
+  /// follow by their speed. All fit the budget, unless the configuration was
+  /// given.
   std::vector<Prediction> predictions;
   /// What would fit, if nothing does.
   std::vector<std::string> advice;

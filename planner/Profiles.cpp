@@ -22,6 +22,7 @@ proto::Options keepForLayers(const proto::Options &given) {
     *kept.mutable_cotangents() = given.cotangents();
   if (given.recompute() == "none")
     kept.set_recompute("none");
+  kept.set_optimizer(given.optimizer());
   kept.set_document_length(given.document_length());
   kept.set_defer_logits(given.defer_logits());
   kept.set_fixed_sizes(given.fixed_sizes());
@@ -53,6 +54,9 @@ void addWeights(const proto::Interface &interface, const Copies &copies,
     auto stored = static_cast<double>(getElementBytes(bucket.type()));
     auto sent = static_cast<double>(getElementBytes(
         bucket.has_copy_type() ? bucket.copy_type() : bucket.type()));
+    double moments =
+        static_cast<double>(bucket.trained() ? countMoments(bucket) : 0) /
+        static_cast<double>(std::max<int64_t>(bucket.elements(), 1));
     profile.largestGather = std::max(
         profile.largestGather, sent * static_cast<double>(bucket.elements()));
     for (const proto::Bucket::Member &member : bucket.members()) {
@@ -64,6 +68,7 @@ void addWeights(const proto::Interface &interface, const Copies &copies,
       double elements = count * static_cast<double>(member.elements());
       sum.stored += stored * elements;
       sum.trained += bucket.trained() ? stored * elements : 0;
+      sum.moments += moments * elements;
       sum.sent += sent * elements;
       sum.tensors += bucket.has_axis() ? count : 0;
     }

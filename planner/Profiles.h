@@ -17,6 +17,8 @@ struct Profile {
     double stored = 0, trained = 0;
     /// All in the type that they are gathered in.
     double sent = 0;
+    /// The optimizer's state.
+    double moments = 0;
     double tensors = 0;
   };
 

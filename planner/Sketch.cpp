@@ -50,14 +50,17 @@ void addParameterCost(const Job &job, const ParallelConfig &config,
   parameters.reduce += time(Collective::ALL_REDUCE, replicas, trained / slices);
 
   bool parksState = offloads(job.given, "optimizer");
-  parameters.update += timeUpdate(cluster, trained / slices, parksState);
+  double moments = weights.moments / config.pp / slices;
+  parameters.update +=
+      timeUpdate(cluster, trained / slices, moments, parksState);
   bool hasCopy = sent < stored && shards > 1;
-  if (!offloads(job.given, "parameters"))
-    parameters.bytes += config.zero == 3 ? stored / slices
-                        : hasCopy ? sent + (parksState ? 0 : stored / slices)
-                                  : stored;
-  parameters.bytes +=
-      parksState ? 0 : (1 + kOptimizerMoments) * trained / slices;
+  double held = config.zero == 3 ? stored / slices
+                : hasCopy        ? sent + (parksState ? 0 : stored / slices)
+                                 : stored;
+  if (job.given.reference_model() && stored > 0)
+    held *= 1 + trained / stored;
+  parameters.bytes += offloads(job.given, "parameters") ? 0 : held;
+  parameters.bytes += parksState ? 0 : trained / slices + moments;
   if (copies > 1 &&
       (config.pp > 1 || (config.zero < 2 && config.microBatches > 1)))
     parameters.bytes += trained;
@@ -116,6 +119,8 @@ Sketch Sketcher::draw(const ParallelConfig &config, const Profile &profile) {
   double reducing = overlap(backward, beside += parameters.reduce) - plain;
   double each = forward + plain;
   each += config.zero == 3 ? std::exchange(gathering, 0) : 0;
+  if (job.given.reference_model())
+    each += config.zero == 3 ? overlap(forward, parameters.gather) : forward;
   Filling filling;
   double seconds = 0;
   if (config.pp == 1) {

@@ -22,6 +22,8 @@ _ENCODER = {
     "num_attention_heads": 4,
 }
 _DECODER = {**_ENCODER, **_TOKENS, "vocab_size": VOCABULARY, "num_key_value_heads": 2}
+_MAMBA = {**_TOKENS, "vocab_size": VOCABULARY, "hidden_size": 16, "state_size": 4}
+_MAMBA |= {"num_hidden_layers": 2}
 _NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 _MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "gpt2": (
@@ -62,6 +64,19 @@ _MODELS: dict[str, tuple[str, dict[str, Any]]] = {
         | {"n_routed_experts": 8, "n_shared_experts": 1, "moe_intermediate_size": 8}
         | {"n_group": 4, "topk_group": 2, "num_experts_per_tok": 3},
     ),
+    "qwen3_next": (
+        "Qwen3NextForCausalLM",
+        {**_DECODER, "head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2}
+        | {"layer_types": ["linear_attention", "full_attention"]}
+        | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+        | {"linear_key_head_dim": 8, "linear_value_head_dim": 4}
+        | {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8},
+    ),
+    "mamba2": (
+        "Mamba2ForCausalLM",
+        {**_MAMBA, "num_heads": 4, "head_dim": 8, "n_groups": 2, "chunk_size": 16},
+    ),
+    "mamba": ("MambaForCausalLM", _MAMBA),
     "bert": ("BertForMaskedLM", {**_ENCODER, **_NO_DROPOUT, "vocab_size": VOCABULARY}),
     "t5": (
         "T5ForConditionalGeneration",
@@ -123,7 +138,7 @@ def build(name: str, **settings: Any) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model: nn.Module = kind(kind.config_class(**{**defaults, **settings}))
-        if name in MOE:
+        if name in (*MOE, "qwen3_next"):
             _spread_scores(model)
     return model.train()
 

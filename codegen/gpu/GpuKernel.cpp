@@ -217,20 +217,24 @@ private:
     }
     if (!nest.partials.empty())
       return emitPartials(values, items);
-    loop(
-        teams.block, valueOf(mapping.countTiles(width) * parts), blocks, {},
-        [&](Value task, ValueRange) {
-          Value tile = make<arith::DivUIOp>(task, valueOf(parts));
-          part = make<arith::RemUIOp>(task, valueOf(parts));
-          // All threads must reach the barriers, so spare teams repeat the last
-          // item. They store the same values, and no operand is overwritten.
-          item = make<arith::MinUIOp>(
-              linear(tile, blockSize / countMembers(mapping.shape), teams.team),
-              valueOf(items - 1));
-          locate(values, item, /*reduced=*/false);
-          emitRounds(values);
-          return Values();
-        });
+    loop(teams.block, valueOf(mapping.countTiles(width) * parts), blocks, {},
+         [&](Value task, ValueRange) {
+           Value tile = make<arith::DivUIOp>(task, valueOf(parts));
+           part = make<arith::RemUIOp>(task, valueOf(parts));
+           // All threads must reach a barrier, so spare columns repeat the last
+           // item, in step with its own team. A spare warp has no barrier, and
+           // could read what that team has overwritten.
+           Value own = linear(tile, blockSize / countMembers(mapping.shape),
+                              teams.team);
+           item = make<arith::MinUIOp>(own, valueOf(items - 1));
+           locate(values, item, /*reduced=*/false);
+           if (mapping.shape == TeamShape::Warp)
+             branch(isZero(make<arith::SubIOp>(own, item)),
+                    [&] { emitRounds(values); });
+           else
+             emitRounds(values);
+           return Values();
+         });
   }
 
   /// If a tensor is read transposed, threads go down its lines in runs of a few

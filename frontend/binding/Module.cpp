@@ -10,6 +10,7 @@
 #include "runtime/cpu/OffloadFile.h"
 #include "runtime/executor/Exchange.h"
 #include "runtime/executor/ScheduleExecutor.h"
+#include "runtime/libtorch/Scan.h"
 #include "runtime/libtorch/StagedTransport.h"
 #include "runtime/libtorch/Tensors.h"
 #include "runtime/program/Error.h"
@@ -399,6 +400,8 @@ PYBIND11_MODULE(_runtime, module) {
   module.def("find_stream", [](std::string_view axis) {
     return static_cast<int>(findStream(axis));
   });
+  module.def("scan", computeScan, WithoutGil());
+  module.def("scan_grad", computeScanGrad, WithoutGil());
   bindOptions(module);
   bindCalls(module);
   bindMemory(module);

@@ -11,6 +11,7 @@ from dsx.api.forward_backward import forward_backward
 from dsx.api.iter_weights import iter_weights
 from dsx.api.metrics import metrics
 from dsx.api.offloaded import offloaded
+from dsx.capture.sharding_rules import register_sharding
 from dsx.checkpoint.load import load
 from dsx.checkpoint.save import save
 from dsx.deepspeed import initialize
@@ -38,6 +39,7 @@ __all__ = [
     "no_sync",
     "offloaded",
     "optim",
+    "register_sharding",
     "save",
 ]
 

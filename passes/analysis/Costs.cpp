@@ -20,7 +20,7 @@ static int64_t roundTime(double seconds) {
 bool isHeavy(Operation *op) {
   return isa<MatmulOp, AttentionOp, AttentionGradOp, EmbeddingOp,
              EmbeddingGradOp, GroupedMatmulOp, GroupedMatmulGradOp, AtenOp,
-             EagerOp, EagerGradOp>(op);
+             EagerOp, EagerGradOp, ScanOp, ScanGradOp>(op);
 }
 
 CostModel::CostModel(const std::string &text, ArrayRef<int64_t> hints)
@@ -59,7 +59,8 @@ int64_t CostModel::getTime(Operation *op) const {
   bool fuses = op->hasTrait<trait::Elementwise>();
   if (!fuses && !isHeavy(op) &&
       !isa<ReduceOp, ConcatOp, DispatchOp, CombineOp, CrossEntropyOp,
-           CrossEntropyGradOp>(op))
+           CrossEntropyGradOp, CausalConvOp, CausalConvGradOp, DequantizeOp>(
+          op))
     return 0;
   // A chain of elementwise ops reads little more than it writes, and a lookup
   // touches only the rows that it names.

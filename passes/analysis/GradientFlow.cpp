@@ -63,7 +63,8 @@ Contents::Contents(ModuleOp module) {
 }
 
 bool Contents::visit(Operation *op) {
-  Content content = isa<UnpackOp>(op) ? Content::Activation : Content::Given;
+  Content content =
+      isa<UnpackOp, DequantizeOp>(op) ? Content::Activation : Content::Given;
   if (bringsGradient(*op))
     content = Content::Gradient;
   for (Value operand : op->getOperands())

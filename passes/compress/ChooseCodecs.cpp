@@ -58,6 +58,15 @@ void compressActivations(ModuleOp module) {
       unfit);
 }
 
+/// Whether the op gathers frozen f64s, as the scales of quantized weights are.
+bool gathersScales(Operation *op, SymbolTable &symbols) {
+  ReadOp read = findGatheredRead(op);
+  auto bucket = symbols.lookup<BucketOp>(
+      read ? read.getTarget() : cast<RefreshOp>(op).getTarget());
+  return bucket.getType().getElementType().isF64() &&
+         !bucket.isTrained(symbols);
+}
+
 struct ChooseCodecsPass : impl::ChooseCodecsBase<ChooseCodecsPass> {
   using Base::Base;
 
@@ -68,10 +77,11 @@ struct ChooseCodecsPass : impl::ChooseCodecsBase<ChooseCodecsPass> {
       forWeights = forWeights.empty() ? "e4m3" : forWeights;
       forGradients = forGradients.empty() ? "e5m2" : forGradients;
     }
+    SymbolTable symbols(getOperation());
     getOperation().walk([&](Operation *op) {
       StringRef codec;
       if (isa<RefreshOp>(op) || findGatheredRead(op))
-        codec = forWeights;
+        codec = gathersScales(op, symbols) ? "" : forWeights;
       else if (isa<AllReduceOp, ReduceScatterOp>(op) && findCarriedBucket(op))
         codec = forGradients;
       if (!codec.empty() &&

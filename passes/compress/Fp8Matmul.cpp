@@ -19,7 +19,7 @@ constexpr int64_t tile = 16;
 
 bool isWeight(Value value) {
   Operation *op = value.getDefiningOp();
-  if (isa<UnpackOp>(op))
+  if (isa<UnpackOp, DequantizeOp>(op))
     return true;
   return (op->hasTrait<trait::View>() || op->hasTrait<trait::Collective>() ||
           isa<CastOp, WaitOp>(op)) &&
@@ -181,7 +181,7 @@ Value multiply(Builder &builder, Operand lhs, Operand rhs, TensorType type,
           TypeRange{type.withShape({shapeOf(rows)[0], shapeOf(columns)[0]})},
           {rows, builder.transpose(columns, {1, 0}), lhs.scale, rhs.scale},
           "aten::_scaled_mm", builder.getArrayAttr(arguments),
-          /*writes=*/nullptr, /*picks=*/nullptr)
+          /*writes=*/nullptr, /*picks=*/nullptr, /*factors=*/nullptr)
           .getResult(0);
   for (int64_t dim : {0, 1})
     matmul = builder.slice(matmul, dim, 0, type.getShape()[dim]);

@@ -53,9 +53,10 @@ void expand(CrossEntropyOp op) {
   Value stored = cast ? cast.getInput() : logits;
   TensorType type = deriveType(elementOf(stored), shapeOf(rows.targets),
                                {logits, rows.targets});
-  Value picked = AtenOp::create(builder, type, {stored, indices},
-                                "aten::gather", arguments, nullptr, nullptr)
-                     .getResult(0);
+  Value picked =
+      AtenOp::create(builder, type, {stored, indices}, "aten::gather",
+                     arguments, nullptr, nullptr, nullptr)
+          .getResult(0);
   picked = builder.cast(picked, elementOf(logits));
 
   Value scores = builder.cast(logits, rows.wide);

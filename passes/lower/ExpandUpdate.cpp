@@ -168,7 +168,7 @@ struct ExpandUpdatePass : impl::ExpandUpdateBase<ExpandUpdatePass> {
     getOperation().walk([](Operation *any) {
       llvm::TypeSwitch<Operation *>(any)
           .Case<AdamOp, SgdOp, LambOp, FrozenStepOp, AverageOp, GradNormOp,
-                ClipScaleOp>([](auto op) {
+                ClipScaleOp, EncodeStateOp, DecodeStateOp>([](auto op) {
             Builder builder(op);
             op->replaceAllUsesWith(expand(builder, op));
             op->erase();

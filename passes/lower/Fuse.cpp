@@ -46,9 +46,9 @@ bool canWait(Value value) {
   Operation *op = value.getDefiningOp();
   if (isa<BroadcastOp, ReshapeOp, SliceOp, TransposeOp>(op))
     return canWait(op->getOperand(0));
-  return isFusible(op) ||
-         isa<SavedOp, CotangentOp, MatmulOp, GroupedMatmulOp, AttentionOp,
-             AttentionGradOp, EmbeddingOp, ConcatOp, AtenOp>(op);
+  return isFusible(op) || isa<SavedOp, CotangentOp, MatmulOp, GroupedMatmulOp,
+                              AttentionOp, AttentionGradOp, ScanOp, ScanGradOp,
+                              EmbeddingOp, ConcatOp, AtenOp>(op);
 }
 
 /// One kernel for a running sum of library calls' results, such as fp8 matmuls

@@ -77,6 +77,9 @@ private:
   mlir::Operation *op;
 };
 
+llvm::SmallVector<mlir::Value> expand(Builder &builder, EncodeStateOp op);
+llvm::SmallVector<mlir::Value> expand(Builder &builder, DecodeStateOp op);
+
 // The ops of the algorithms that do not average gradients.
 
 llvm::SmallVector<mlir::Value> expand(Builder &builder, FrozenStepOp op);

@@ -27,7 +27,7 @@ bool isCheap(Operation *op) {
   return op->hasTrait<trait::Elementwise>() || op->hasTrait<trait::View>() ||
          op->hasTrait<trait::Generator>() ||
          isa<LiteralOp, WeightOp, ReadOp, AllGatherOp, RotateOp, DispatchOp,
-             CombineOp>(op);
+             CombineOp, DequantizeOp, CausalConvOp>(op);
 }
 
 /// A choice, such as that of experts, is not made twice: rounding could sway
@@ -35,7 +35,7 @@ bool isCheap(Operation *op) {
 bool isRepeatable(Operation *op) {
   if (auto move = dyn_cast<ReshardOp>(op))
     return sharesBatch(move.getAxis());
-  return isa<MatmulOp, GroupedMatmulOp, AttentionOp, AtenOp, ReduceOp,
+  return isa<MatmulOp, GroupedMatmulOp, AttentionOp, ScanOp, AtenOp, ReduceOp,
              ConcatOp>(op) &&
          isMemoryEffectFree(op) &&
          llvm::all_of(op->getResults(), [](Value result) {

@@ -33,7 +33,7 @@ public:
 private:
   bool followsFromWeights(Operation *op, bool isView) {
     if (!(isView || op->hasTrait<trait::Elementwise>() ||
-          isa<WeightOp, ConstantOp>(op)) ||
+          isa<WeightOp, ConstantOp, DequantizeOp>(op)) ||
         !llvm::all_of(op->getOperands(), [&](Value operand) {
           return fromWeights.contains(operand);
         }))

@@ -31,14 +31,18 @@ ParameterSplits declareSplits(mlir::ModuleOp module, llvm::StringRef axis,
 /// Adds the axis to the mesh, and rewrites `step` as `plan` says.
 void partitionOverMesh(FuncOp step, MeshAxis axis, Propagation &plan);
 
-// The sequence dimension of a step is found by its attention.
+// The sequence dimension of a step is found by its attention and its scans.
 
 /// The matmuls of attention that the model writes out itself, as batched
 /// matmuls of two activations in the forward.
 llvm::SmallVector<MatmulOp> listScoreMatmuls(FuncOp step,
                                              const Propagation &plan);
 
-/// The weight that `value` is a view or a cast of, or null.
+/// The split of a scan's `value` by the groups of heads that share a key, or by
+/// heads if all do.
+SplitAttr splitHeads(mlir::Value key, mlir::Value value, MeshAxis axis);
+
+/// The weight that `value` is a view, a cast or the decoding of, or null.
 WeightOp findWeight(mlir::Value value);
 
 /// Splits all that has a sequence dimension. A `ring` gives each rank an early

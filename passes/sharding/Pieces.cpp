@@ -79,6 +79,24 @@ Value cutPiece(Builder &builder, Value whole, SplitAttr split, Size place) {
                          split.getPiece(shapeOf(whole), place));
 }
 
+Value joinPieces(Builder &builder, ArrayRef<Value> pieces, SplitAttr split) {
+  int64_t dim = findUnfoldedDim(split), ranks = split.getRanks();
+  SmallVector<Value> parts;
+  Shape taken(ranks);
+  for (auto [index, segment] : llvm::enumerate(split.getSegments())) {
+    for (int64_t turn = 0; turn < ranks; ++turn) {
+      int64_t place = segment.reversed ? ranks - 1 - turn : turn;
+      Size length = split.getStretches(place)[index].length;
+      Value rows =
+          unfold(builder, pieces[place], split, split.getOwnPeriod(place));
+      parts.push_back(builder.slice(rows, dim, taken[place], length));
+      taken[place] = taken[place] + length;
+    }
+  }
+  return builder.reshape(join(builder, parts, dim),
+                         split.getWhole(shapeOf(pieces.front())));
+}
+
 Value padPiece(Builder &builder, Value piece, SplitAttr split, Size place) {
   SmallVector<Stretch> stretches = split.getStretches(place);
   Value rows = unfold(builder, piece, split, split.getOwnPeriod(place));

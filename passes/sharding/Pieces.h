@@ -11,6 +11,10 @@ namespace dsx {
 mlir::Value cutPiece(Builder &builder, mlir::Value whole, SplitAttr split,
                      Size place);
 
+/// The whole tensor, from the piece of each place.
+mlir::Value joinPieces(Builder &builder, llvm::ArrayRef<mlir::Value> pieces,
+                       SplitAttr split);
+
 /// The whole tensor with that piece in it, and zeros elsewhere.
 mlir::Value padPiece(Builder &builder, mlir::Value piece, SplitAttr split,
                      Size place);

@@ -30,6 +30,13 @@ Propagation::Propagation(FuncOp function, bool splitsWeights)
       floating.insert(&op);
   for (GradientOp gradient : function.getOps<GradientOp>())
     gradients[gradient.getTargetAttr()] = gradient;
+  for (Operation &op : llvm::reverse(*function.getBody())) {
+    if (auto decode = dyn_cast<DequantizeOp>(op))
+      ofScales.insert(decode.getScales().getDefiningOp());
+    if (ofScales.contains(&op))
+      for (Value operand : op.getOperands())
+        ofScales.insert(operand.getDefiningOp());
+  }
 }
 
 void Propagation::seed(Value value, SplitAttr split) {
@@ -89,6 +96,8 @@ bool Propagation::visit(Operation *op, size_t port, SplitAttr split) {
     return allowsSums || !isa<ReduceOp>(op) || !sharding->ports.back().partial;
   }
   auto slice = dyn_cast<SliceOp>(op);
+  if (ofScales.contains(op))
+    return true;
   if (slice ? port == 0 : !isa<ConcatOp>(op))
     return false;
   open[op] = split;

@@ -59,6 +59,9 @@ private:
   bool splitsWeights;
   mlir::Operation *backward = nullptr;
   llvm::DenseSet<mlir::Operation *> floating;
+  /// These make the scales of quantized weights. A split may end at any of
+  /// them, since cutting a whole tensor takes no collective.
+  llvm::DenseSet<mlir::Operation *> ofScales;
   llvm::DenseMap<mlir::Attribute, GradientOp> gradients;
   std::priority_queue<Arrival> arrivals;
   int64_t seeds = 0;

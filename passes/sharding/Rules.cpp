@@ -139,6 +139,49 @@ Factors list(Op op) {
   return factors;
 }
 
+/// The same for a scan, whose `states` are those ports that have no tokens.
+template <typename Op>
+Factors listScan(Op op, ArrayRef<size_t> states) {
+  Size groups = shapeOf(op.getKey())[2];
+  Factor rows{SmallVector<int64_t>(countPorts(op), 0)};
+  Factor heads{.dims = {},
+               .length = groups == 1 ? std::nullopt : std::optional(groups),
+               .plain = true};
+  for (size_t port = 0; port < countPorts(op); ++port) {
+    int64_t dim = llvm::is_contained(states, port) ? 1 : 2;
+    int64_t otherwise = port < op->getNumOperands() ? whole : terms;
+    heads.dims.push_back(shapeOf(getPort(op, port))[dim] == 1 ? otherwise
+                                                              : dim);
+  }
+  return {rows, heads};
+}
+
+Factors list(ScanOp op) { return listScan(op, {4, op->getNumOperands() + 1}); }
+
+Factors list(ScanGradOp op) {
+  return listScan(op, {1, op->getNumOperands() + 4});
+}
+
+Factors list(CausalConvOp op) {
+  return {withOptional(op, {{0, whole, 0}}, 0),
+          withOptional(op, {{2, 0, 2}}, whole)};
+}
+
+Factors list(CausalConvGradOp op) {
+  return {withOptional(op, {{0, 0, whole, 0, terms}}, 0),
+          withOptional(op, {{2, 2, 0, 2, 0}}, whole)};
+}
+
+/// Rows of NF4 are cut between the runs that have a scale.
+Factors list(DequantizeOp op) {
+  int64_t last = op.getType().getRank() - 1;
+  Factors factors = listOthers(op, last);
+  factors.push_back(
+      op.isNf4() ? Factor{{last, last, last}, shapeOf(op.getScales()).back()}
+                 : Factor{{last, whole, last}});
+  return factors;
+}
+
 Factors list(CrossEntropyOp) {
   return {{{0, 0, 0, 0}}, {{1, whole, whole, whole}}};
 }
@@ -165,6 +208,12 @@ Factors list(AtenOp op) {
     return {};
   if (op.getElementwise())
     return listElementwise(op);
+  if (ArrayAttr given = op.getFactorsAttr()) {
+    Factors factors;
+    for (auto dims : given.getAsRange<DenseI64ArrayAttr>())
+      factors.push_back({llvm::to_vector(dims.asArrayRef())});
+    return factors;
+  }
   // These work along the dimension that one of their arguments names.
   size_t position =
       llvm::StringSwitch<size_t>(op.getOp().split('.').first.rtrim('_'))
@@ -206,7 +255,8 @@ Factors listFactors(Operation *op) {
   return llvm::TypeSwitch<Operation *, Factors>(op)
       .Case<TransposeOp, ReduceOp, MatmulOp, EmbeddingOp, EmbeddingGradOp,
             AttentionOp, AttentionGradOp, CrossEntropyOp, CrossEntropyGradOp,
-            RouteOp, GroupedMatmulOp, GroupedMatmulGradOp, AtenOp, ReshardOp>(
+            RouteOp, GroupedMatmulOp, GroupedMatmulGradOp, AtenOp, ReshardOp,
+            ScanOp, ScanGradOp, CausalConvOp, CausalConvGradOp, DequantizeOp>(
           [](auto known) { return list(known); })
       .Case<SliceOp, ConcatOp, IotaOp>([](auto along) {
         return listOthers(along, along.getDimAttr().getInt());

@@ -31,7 +31,8 @@ struct SequenceParallelPass : impl::SequenceParallelBase<SequenceParallelPass> {
       return emitError(UnknownLoc::get(&getContext()))
              << "sp=" << axis.size
              << " finds nothing to split: dsx knows a sequence by the "
-                "attention over it, and this model has none. Drop sp, and give "
+                "attention or the scan over it, and this model has none. Drop "
+                "sp, and give "
                 "the ranks batches of their own";
     if (auto matmuls = listScoreMatmuls(step, plan); !matmuls.empty())
       addRemark(module, "attention is written out as matmuls, so each rank "

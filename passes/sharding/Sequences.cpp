@@ -1,4 +1,5 @@
-// Attention names the dimension, and propagation finds it everywhere else.
+// Attention or a scan names the dimension, and propagation finds it everywhere
+// else.
 
 #include "passes/sharding/MeshPartition.h"
 
@@ -42,12 +43,55 @@ OpSharding spreadAttention(Op op, MeshAxis axis, bool ring) {
   return sharding;
 }
 
+/// As in Ulysses, a rank runs `op` on all tokens of some heads or channels. Its
+/// `tokens` are split by sequence everywhere else.
+void tradeTokens(Operation *op, size_t port, SplitAttr own,
+                 ArrayRef<Value> tokens, bool ring, Propagation &plan) {
+  std::optional<OpSharding> sharding = findOpSharding(op, port, own);
+  if (!sharding || plan.floats(op))
+    return;
+  plan.shardings[op] = *sharding;
+  for (Value each : tokens)
+    if (each)
+      plan.seed(each,
+                splitLength(own.getMeshAxis(), 1, shapeOf(each)[1], ring));
+}
+
+void spreadRecurrence(Operation *any, MeshAxis axis, bool ring,
+                      Propagation &plan) {
+  auto byChannels = [&](Value input) {
+    return SplitAttr::make(axis, 2, {{shapeOf(input)[2], 1}});
+  };
+  if (auto op = dyn_cast<ScanOp>(any))
+    tradeTokens(op, 2, splitHeads(op.getKey(), op.getValue(), axis),
+                {op.getQuery(), op.getKey(), op.getValue(), op.getDecay(),
+                 op.getBeta(), op.getOutput()},
+                ring, plan);
+  if (auto op = dyn_cast<ScanGradOp>(any))
+    tradeTokens(op, 0, splitHeads(op.getKey(), op.getValue(), axis),
+                {op.getGrad(), op.getQueryGrad(), op.getKeyGrad(),
+                 op.getValueGrad(), op.getDecayGrad(), op.getBetaGrad()},
+                ring, plan);
+  if (auto op = dyn_cast<CausalConvOp>(any))
+    tradeTokens(op, 0, byChannels(op), {op.getInput(), op}, ring, plan);
+  if (auto op = dyn_cast<CausalConvGradOp>(any))
+    tradeTokens(op, 0, byChannels(op.getGrad()),
+                {op.getGrad(), op.getInputGrad()}, ring, plan);
+}
+
 } // namespace
+
+SplitAttr splitHeads(Value key, Value value, MeshAxis axis) {
+  Size heads = shapeOf(value)[2], groups = shapeOf(key)[2];
+  groups = groups == 1 ? heads : groups;
+  return SplitAttr::make(axis, 2,
+                         {{groups, divideExactly(heads, groups).value_or(1)}});
+}
 
 WeightOp findWeight(Value value) {
   value = skipViews(value);
-  while (auto cast = value.getDefiningOp<CastOp>())
-    value = skipViews(cast.getInput());
+  while (isa<CastOp, DequantizeOp>(value.getDefiningOp()))
+    value = skipViews(value.getDefiningOp()->getOperand(0));
   return value.getDefiningOp<WeightOp>();
 }
 
@@ -69,6 +113,7 @@ void splitSequences(FuncOp step, MeshAxis axis, bool ring, Propagation &plan) {
       plan.assign(&op, spreadAttention(attention, axis, ring));
     if (auto grad = dyn_cast<AttentionGradOp>(op))
       plan.assign(&op, spreadAttention(grad, axis, ring));
+    spreadRecurrence(&op, axis, ring, plan);
   }
   for (MatmulOp matmul : listScoreMatmuls(step, plan))
     if (std::optional<OpSharding> sharding = findOpSharding(

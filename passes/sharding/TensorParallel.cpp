@@ -31,6 +31,8 @@ public:
   void run() {
     for (AttentionOp attention : step.getOps<AttentionOp>())
       splitHeads(attention);
+    for (ScanOp scan : step.getOps<ScanOp>())
+      splitHeads(scan);
     for (MatmulOp matmul : listScoreMatmuls(step, plan))
       splitHeads(matmul);
     // A number for each token, such as an entropy, is little beside the logits.
@@ -96,6 +98,20 @@ private:
     if (!lopsided && split.getStretches(axis.size - 1).front().length == 0)
       lopsided = attention;
     plan.assign(attention, *sharding);
+    plan.run();
+  }
+
+  /// A key that all heads share is made in pieces too, and gathered. It comes
+  /// from one projection with the values, which could not be split otherwise.
+  void splitHeads(ScanOp scan) {
+    std::optional<OpSharding> sharding = findOpSharding(
+        scan, 2, dsx::splitHeads(scan.getKey(), scan.getValue(), axis));
+    if (!sharding || plan.shardings.contains(scan))
+      return;
+    plan.assign(scan, *sharding);
+    if (!sharding->ports.front().split)
+      for (Value shared : {scan.getQuery(), scan.getKey()})
+        plan.seed(shared, SplitAttr::make(axis, 3, {{shapeOf(shared)[3], 1}}));
     plan.run();
   }
 

@@ -48,9 +48,11 @@ bool isMatmul(Operation *op) {
 
 /// Attention's log-sum-exp, and its mask: in 16 bits, the large numbers that
 /// hide keys would be infinite, or too small to hide all the keys of a query
-/// alike.
+/// alike. And the scales of a quantized weight.
 bool staysWide(OpOperand &operand) {
   unsigned number = operand.getOperandNumber();
+  if (isa<DequantizeOp>(operand.getOwner()))
+    return true;
   if (isa<AttentionGradOp>(operand.getOwner()))
     return number == 2 || number == 6;
   return isa<AttentionOp>(operand.getOwner()) && number == 3;
@@ -100,7 +102,7 @@ public:
       classify(op);
       if (op->getNumResults() == 0 || !isWide(op->getResult(0)))
         continue;
-      if (isa<WeightOp>(op))
+      if (isa<WeightOp, DequantizeOp>(op))
         weightCasts.push_back(computeNarrow(op).getDefiningOp());
       else if (auto matmul = dyn_cast<MatmulOp>(op); matmul && suits(op))
         narrowMatmul(matmul);

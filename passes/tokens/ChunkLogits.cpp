@@ -127,7 +127,7 @@ private:
   /// An unpack is a view too, of a gather that says nothing of weights.
   static bool isOfWeights(Value value) {
     Operation *op = value.getDefiningOp();
-    return isa<WeightOp, UnpackOp>(op) ||
+    return isa<WeightOp, UnpackOp, DequantizeOp>(op) ||
            ((op->hasTrait<trait::View>() || isa<CastOp>(op)) &&
             isOfWeights(op->getOperand(0)));
   }

@@ -45,6 +45,16 @@ void HostCounts::findSpans() {
 std::vector<int64_t> HostCounts::read(int view, int instruction) {
   if (auto found = known.find(view); found != known.end())
     return found->second;
+  const PlannedView &planned = plan.views[view];
+  if (const proto::Buffer &buffer = function.buffers(planned.buffer);
+      buffer.has_literal() && planned.type == proto::I64 &&
+      !plan.measuredViews[view] && isContiguous(planned)) {
+    std::vector<int64_t> numbers(planned.elements);
+    buffer.literal().copy(reinterpret_cast<char *>(numbers.data()),
+                          numbers.size() * sizeof(int64_t), planned.begin);
+    if (std::ranges::none_of(numbers, [](int64_t each) { return each < 0; }))
+      return numbers;
+  }
   if (spans.empty())
     findSpans();
   std::vector<int> views;

@@ -1,6 +1,6 @@
 // The host's copies of the counts that size tensors and messages. Reading any
 // waits for the device, so one read takes all that the function will need and
-// that are already final.
+// that are already final. Those that are literals take none.
 
 #pragma once
 

@@ -13,16 +13,6 @@
 namespace dsx {
 namespace {
 
-bool isContiguous(const PlannedView &view) {
-  int64_t expected = 1;
-  for (size_t dim = view.sizes.size(); view.elements != 0 && dim-- > 0;) {
-    if (view.sizes[dim] != 1 && view.strides[dim] != expected)
-      return false;
-    expected *= view.sizes[dim];
-  }
-  return true;
-}
-
 int64_t countElements(const std::vector<int64_t> &sizes) {
   int64_t elements = 1;
   for (int64_t size : sizes)
@@ -118,6 +108,16 @@ private:
 };
 
 } // namespace
+
+bool isContiguous(const PlannedView &view) {
+  int64_t expected = 1;
+  for (size_t dim = view.sizes.size(); view.elements != 0 && dim-- > 0;) {
+    if (view.sizes[dim] != 1 && view.strides[dim] != expected)
+      return false;
+    expected *= view.sizes[dim];
+  }
+  return true;
+}
 
 Transfer planTransfer(const proto::Program &program,
                       const proto::Collective &collective,

@@ -23,6 +23,8 @@ struct PlannedView {
   std::vector<int64_t> strides;
 };
 
+bool isContiguous(const PlannedView &view);
+
 struct PlannedBinding {
   std::vector<int64_t> sizes;
   int64_t elements;

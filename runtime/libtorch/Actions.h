@@ -25,6 +25,8 @@ struct Matmul {
 /// Throws dsx::Error if the shapes do not fit each other.
 Matmul readMatmul(const TensorTask &task);
 
+void runScaledMatmul(const TensorTask &task, MatmulType getMatmulType);
+void runScan(const TensorTask &task);
 void runCopy(const TensorTask &task);
 void runEmbedding(const TensorTask &task);
 void runEmbeddingGrad(const TensorTask &task);

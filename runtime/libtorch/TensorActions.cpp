@@ -88,6 +88,19 @@ Matmul readMatmul(const TensorTask &task) {
   return {lhs, rhs, addend, output};
 }
 
+void runScaledMatmul(const TensorTask &task, MatmulType getMatmulType) {
+  const proto::Matmul::Scales &scales = task.instruction.matmul().scales();
+  Matmul matmul = readMatmul(task);
+  at::ScalarType type = getMatmulType(matmul.output.scalar_type());
+  at::Tensor lhs = matmul.lhs.to(type), rhs = matmul.rhs.to(type);
+  at::Tensor addend = matmul.addend.to(type), sum = matmul.output.to(type);
+  if (sum.dim() == 3)
+    at::baddbmm_out(sum, addend, lhs, rhs, scales.addend(), scales.product());
+  else
+    at::addmm_out(sum, addend, lhs, rhs, scales.addend(), scales.product());
+  matmul.output.copy_(sum);
+}
+
 /// The indices as a flat list, checked against the rows of `table`.
 static at::Tensor readIndices(const TensorTask &task, const at::Tensor &table,
                               const at::Tensor &rows) {

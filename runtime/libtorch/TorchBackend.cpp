@@ -82,6 +82,9 @@ TorchBackend::prepareOnTensors(const proto::Instruction &instruction) {
   case proto::Instruction::kCopy:
     return runCopy;
   case proto::Instruction::kMatmul:
+    if (instruction.matmul().has_scales())
+      return
+          [this](const TensorTask &task) { runScaledMatmul(task, matmulType); };
     return [this](const TensorTask &task) {
       Matmul matmul = readMatmul(task);
       // An empty chunk of a batch must not cost a pass over the weights.
@@ -96,6 +99,8 @@ TorchBackend::prepareOnTensors(const proto::Instruction &instruction) {
     return runEmbeddingGrad;
   case proto::Instruction::kAttention:
     return [this](const TensorTask &task) { runAttention(task); };
+  case proto::Instruction::kScan:
+    return runScan;
   case proto::Instruction::kExperts:
     return [this](const TensorTask &task) { runExperts(task); };
   case proto::Instruction::kDispatch:

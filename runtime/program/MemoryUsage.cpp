@@ -6,6 +6,7 @@
 #include "runtime/program/ArenaPlanner.h"
 #include "runtime/program/Error.h"
 #include "runtime/program/OpCost.h"
+#include "runtime/program/ScanSpan.h"
 #include "runtime/program/Sizes.h"
 
 #include <algorithm>
@@ -39,6 +40,8 @@ public:
     }
     grow(memory.passing, scratch);
     countBindings(accumulates);
+    // An update runs between steps.
+    memory.passing = std::max(memory.passing, interface.extras().scratch());
     // So that callers may add the parts up.
     addSizes(addSizes(addSizes(memory.state, memory.saved), memory.temporaries),
              memory.passing);
@@ -56,18 +59,46 @@ private:
       grow(memory.state, own.state);
       grow(memory.weights, own.weights);
       grow(memory.moments, own.moments);
+      if (interface.extras().reference_model() && bucket.trained()) {
+        // A frozen bucket keeps no slice of its own in 16 bits.
+        proto::Bucket frozen = bucket;
+        frozen.clear_narrowed_type();
+        int64_t bytes = countBucket(interface, frozen).weights;
+        grow(memory.state, bytes);
+        grow(memory.weights, bytes);
+      }
       staged.push_back(own.temporaries);
     }
     // An update writes one bucket back and reads another while it computes a
     // third.
     std::ranges::sort(staged, std::greater());
     staged.resize(3);
-    memory.temporaries =
-        std::accumulate(staged.begin(), staged.end(), int64_t{0}, addSizes);
+    memory.temporaries = std::accumulate(staged.begin(), staged.end(),
+                                         interface.extras().arena(), addSizes);
   }
 
   int64_t countWidened(const proto::View &view) const {
     return multiplySizes(sized.countElements(view), sizeof(float));
+  }
+
+  int64_t countScanScratch(const proto::Function &function,
+                           const proto::Instruction &instruction) const {
+    bool backward = instruction.scan().backward();
+    auto getSize = [&](int operand, int dim) {
+      return sizes[function
+                       .views(instruction.inputs(operand + (backward ? 2 : 0)))
+                       .sizes(dim)];
+    };
+    ScanSpan span({.heads = multiplySizes(getSize(2, 0), getSize(2, 2)),
+                   .tokens = getSize(2, 1),
+                   .keys = getSize(1, 3),
+                   .values = getSize(2, 3),
+                   .decays = getSize(3, 3),
+                   .chunk = instruction.scan().chunk()},
+                  program.chip().empty());
+    bool isDelta = instruction.inputs_size() == (backward ? 8 : 6);
+    return multiplySizes(multiplySizes(span.elements, sizeof(float)),
+                         isDelta ? kDeltaRuleCopies : kScanCopies);
   }
 
   /// What libtorch allocates for an instruction, as far as that can be told.
@@ -91,6 +122,8 @@ private:
                            : 0;
     if (instruction.has_dispatch())
       return multiplySizes(2, sum(instruction.outputs(), false));
+    if (instruction.has_scan())
+      return countScanScratch(function, instruction);
     if (!instruction.has_attention())
       return bytes;
     // A mask becomes an addend, and dropout takes the scores a block at a time.
@@ -188,7 +221,8 @@ private:
     }
   }
 
-  static constexpr int64_t kScoreCopies = 6;
+  static constexpr int64_t kScoreCopies = 6, kScanCopies = 14,
+                           kDeltaRuleCopies = 22;
 
   const SizedProgram &sized;
   const proto::Program &program;
@@ -200,12 +234,19 @@ private:
 
 } // namespace
 
+int64_t countMoments(const proto::Bucket &bucket) {
+  if (bucket.has_optimizer_bytes())
+    return bucket.optimizer_bytes();
+  return multiplySizes(bucket.elements(), 2 * getElementBytes(bucket.type()));
+}
+
 MemoryUsage countBucket(const proto::Interface &interface,
                         const proto::Bucket &bucket) {
   int64_t whole =
       multiplySizes(bucket.elements(), getElementBytes(bucket.type()));
-  int64_t slice =
-      whole / (bucket.has_axis() ? interface.mesh(bucket.axis()).ranks() : 1);
+  int64_t shards =
+      bucket.has_axis() ? interface.mesh(bucket.axis()).ranks() : 1;
+  int64_t slice = whole / shards, moments = countMoments(bucket) / shards;
   MemoryUsage memory;
   auto add = [&](Binding::Role role, int64_t bytes, int64_t updated) {
     bool stays = std::ranges::count(bucket.offloaded(), role) == 0;
@@ -222,9 +263,9 @@ MemoryUsage countBucket(const proto::Interface &interface,
     grow(memory.state, slice / getElementBytes(bucket.type()) *
                            getElementBytes(bucket.narrowed_type()));
   memory.weights = memory.state;
-  int64_t training = multiplySizes(slice, 1 + kOptimizerMoments);
+  int64_t training = addSizes(slice, moments);
   if (bucket.trained() && add(Binding::GRADIENTS, training, training))
-    memory.moments = slice * kOptimizerMoments;
+    memory.moments = moments;
   return memory;
 }
 

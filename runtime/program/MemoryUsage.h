@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -19,13 +20,24 @@ class Program;
 /// once.
 constexpr int64_t kQueriesInBlock = 256;
 
-/// An optimizer is taken to keep this many tensors like each weight, as Adam
-/// does.
-constexpr int kOptimizerMoments = 2;
-
 /// A rank of a pipeline has at most this many sends under way. A first stage
 /// that only evaluates would otherwise hold those of all its micro-batches.
 constexpr int kSendsInFlight = 2;
+
+/// The rounds in which a rank iterates on whole matrices of so many elements.
+/// Each bounds the memory in flight, and hides the next one's messages.
+inline int64_t countIterationRounds(int64_t elements) {
+  constexpr int64_t kFewest = 8, kMostElements = 1 << 24;
+  return std::max(kFewest, (elements + kMostElements - 1) / kMostElements);
+}
+
+/// Of that Newton-Schulz iteration on one matrix.
+inline double countIterationFlops(int64_t rows, int64_t columns,
+                                  int64_t steps) {
+  auto narrow = static_cast<double>(std::min(rows, columns));
+  auto wide = static_cast<double>(std::max(rows, columns));
+  return static_cast<double>(steps) * narrow * narrow * (4 * wide + 2 * narrow);
+}
 
 /// In bytes. What is offloaded counts only while it is in the arena.
 struct MemoryUsage {
@@ -43,6 +55,9 @@ struct MemoryUsage {
   int64_t weights = 0;
   int64_t moments = 0;
 };
+
+/// The optimizer's state for all of a bucket that is trained, in bytes.
+int64_t countMoments(const proto::Bucket &bucket);
 
 /// The state of one bucket on a rank that holds it. Its `temporaries` are what
 /// an update has to fetch.

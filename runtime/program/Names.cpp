@@ -28,6 +28,8 @@ std::string nameAction(const proto::Instruction &instruction) {
     return nameCollective(instruction.collective().kind());
   if (instruction.has_experts())
     return toLower(proto::Experts::Kind_Name(instruction.experts().kind()));
+  if (instruction.scan().backward())
+    return "scan_grad";
   if (instruction.has_wait())
     return concat("wait #", instruction.wait().instruction());
   if (instruction.has_copy() && instruction.inputs().empty())

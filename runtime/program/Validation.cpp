@@ -204,13 +204,16 @@ private:
       return checkOperands(instruction, 0, 1, 1, 1);
     case Instruction::kMatmul:
       checkAddWhen(instruction.matmul());
-      return checkOperands(instruction, 2,
+      return checkOperands(instruction,
+                           instruction.matmul().has_scales() ? 3 : 2,
                            instruction.matmul().has_add_when() ? 2 : 3, 1, 1);
     case Instruction::kEmbedding:
     case Instruction::kEmbeddingGrad:
       return checkOperands(instruction, 2, 2, 1, 1);
     case Instruction::kAttention:
       return checkAttention(instruction);
+    case Instruction::kScan:
+      return checkScan(instruction);
     case Instruction::kExperts:
       return checkExperts(instruction);
     case Instruction::kDispatch:
@@ -242,6 +245,20 @@ private:
     checkIndices(launch.scalars(), program.sizes_size(), "size");
     checkSize(launch.work());
     checkSize(launch.item_size());
+  }
+
+  void checkScan(const Instruction &instruction) const {
+    if (instruction.scan().chunk() < 1)
+      fail("a chunk of a scan needs tokens");
+    bool backward = instruction.scan().backward();
+    // Only a beta that is there has a gradient.
+    int outputs = backward ? instruction.inputs_size() - 2 : 3;
+    checkOperands(instruction, backward ? 7 : 5, backward ? 8 : 6, outputs,
+                  outputs);
+    for (int index = 0; index < 4; ++index)
+      checkCount(function.views(instruction.inputs(index + (backward ? 2 : 0)))
+                     .sizes_size(),
+                 4, 4, "dimensions");
   }
 
   static void checkExperts(const Instruction &instruction) {

@@ -14,7 +14,6 @@ import models
 from dsx.state.places import Place
 from eager import get_rank
 from launch import launch
-from test_frozen_int8 import _round
 
 ATTENTION = ["q_proj", "v_proj"]
 
@@ -55,9 +54,10 @@ def check_layouts(cases, folder):
         model = adapt(model, config) if config else model
         oracle = copy.deepcopy(model)
         if "frozen_weights" in options:
-            oracle = _round(oracle)
-            head = oracle.get_output_embeddings()
-            head.weight.copy_(_round(nn.Sequential(head))[0].weight)
+            for layer in oracle.modules():
+                if type(layer) is nn.Linear and not layer.weight.requires_grad:
+                    step = layer.weight.abs().amax(1, keepdim=True) / 127
+                    layer.weight.copy_((layer.weight / step).round() * step)
         if "offload" in options:
             options |= {"offload_dir": str(folder)}
         dsx.compile(model, **options)

@@ -25,6 +25,7 @@ import dsx
 import eager_checks
 import expert_checks
 import library_checks
+import method_checks
 import models
 from decoder import Decoder, make_batch
 from dsx.native import cuda_graphs, devices, runtime
@@ -265,6 +266,14 @@ def test_the_report_counts_those_waits_too(tmp_path):
 @pytest.mark.parametrize("check", eager_checks.ON_DOUBLES)
 def test_beside_eager_code(check):
     on_doubles(2, check)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "case", method_checks.CHECKS, ids=lambda c: f"{c[1].__name__} {c[2]}"
+)
+def test_muon_codes_and_scans(case):
+    on_doubles(*case)
 
 
 @pytest.mark.parametrize("check", library_checks.CHECKS)

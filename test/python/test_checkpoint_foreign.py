@@ -22,7 +22,6 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.nn.functional import pad
 
 import dsx
-from dsx.state.int8 import dequantize, quantize
 from eager import assert_weights_match
 from foreign_runs import ADAM, Network, Trap, list_groups, train, train_eagerly
 from launch import launch
@@ -318,7 +317,7 @@ def test_masters_without_names_need_the_same_order(tmp_path):
 def test_a_frozen_weight_is_quantized(tmp_path):
     model = dsx.compile(Network(seed=1), frozen_weights="int8")
     dsx.load(write_as_deepspeed(tmp_path), model)
-    expected = dequantize(*quantize(Network().frozen.weight))
+    expected = dsx.compile(Network(), frozen_weights="int8").frozen.weight
     assert model.state_dict()["frozen.weight"].equal(expected)
 
 

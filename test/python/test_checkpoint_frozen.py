@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import dsx
@@ -50,6 +51,24 @@ def test_a_checkpoint_of_format_2_still_loads():
     dsx.load(Path(__file__).parents[1] / "formats" / "checkpoint-2", model)
     assert model.weight.equal(before)
     assert model.bias.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("name", "codec"), [("1-int8", "int8"), ("4", "nf4")])
+def test_a_checkpoint_with_quantized_weights_still_loads(name, codec, tmp_path):
+    """Of a weight and a bias that count up."""
+    folder = Path(__file__).parents[1] / "formats" / f"checkpoint-{name}"
+    saved, same, plain = (nn.Linear(64, 2).requires_grad_(False) for _ in range(3))
+    saved.weight.copy_(torch.arange(128).view(2, 64) - 64)
+    saved.bias.copy_(torch.arange(2))
+    for model in (saved, same):
+        dsx.compile(model, frozen_weights=codec)
+    cli.main(["merge", str(folder), "-o", str(tmp_path)])
+    for model in (same, plain):
+        dsx.load(folder, model)
+    merged = load_file(tmp_path / "model.safetensors")
+    for state in (same.state_dict(), plain.state_dict(), merged):
+        assert state.keys() == {"weight", "bias"}
+        assert all(state[key].equal(x) for key, x in saved.state_dict().items())
 
 
 def build_layers():

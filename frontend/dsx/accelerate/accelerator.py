@@ -182,7 +182,7 @@ class Accelerator(BaseAccelerator):
         if self._deepspeed is None:
             return super().prepare(*args, device_placement=device_placement)
         shares = 1 if self.split_batches else self.num_processes
-        given = self._deepspeed.replace_dummies(args, shares)
+        given = self._deepspeed.replace_dummies(args, shares, self._models)
         for number, each in enumerate(args):
             if type(each) is DummyScheduler:
                 given[number] = EngineScheduler(given[number], [])

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
+from torch.nn import Module, ModuleList
 from torch.optim import Optimizer
 
 from dsx.api.deepspeed_config.recipes import Recipe
@@ -42,21 +43,23 @@ class DeepSpeedLoop:
         self.steps = self._settings.accumulation or steps
         self.limit = 1.0 if self._settings.clipping is None else self._settings.clipping
 
-    def _make(self, recipe: Recipe, first: Any, **fillings: Any) -> Any:
+    def _make(
+        self, recipe: Recipe, first: Any, model: Any = None, **fillings: Any
+    ) -> Any:
         written = self._config[recipe.block].get("params") or {}
         filled = {k: v for k, v in fillings.items() if is_auto(written.get(k))}
         return dataclasses.replace(recipe, keywords=recipe.keywords | filled).make(
-            first
+            first, model
         )
 
-    def _make_optimizer(self, dummy: Any) -> Any:
+    def _make_optimizer(self, dummy: Any, model: Module) -> Any:
         if (recipe := self._settings.optimizer) is None:
             raise Error(
                 "the script has a DummyOptim, but DeepSpeed's configuration has no "
                 "`optimizer`; add one, or pass a real optimizer"
             )
         return self._make(
-            recipe, dummy.params, lr=dummy.lr, weight_decay=dummy.weight_decay
+            recipe, dummy.params, model, lr=dummy.lr, weight_decay=dummy.weight_decay
         )
 
     def _make_scheduler(self, dummy: Any, optimizer: Optimizer, shares: int) -> Any:
@@ -76,9 +79,16 @@ class DeepSpeedLoop:
             )
         return dummy.lr_scheduler_callable(optimizer)
 
-    def replace_dummies(self, given: Sequence[Any], shares: int) -> list[Any]:
+    def replace_dummies(
+        self, given: Sequence[Any], shares: int, prepared: Sequence[Module]
+    ) -> list[Any]:
         """A dummy counts the steps of all `shares` of the data together."""
-        made = {id(x): self._make_optimizer(x) for x in given if type(x) is DummyOptim}
+        models = ModuleList(x for x in (*prepared, *given) if isinstance(x, Module))
+        made = {
+            id(x): self._make_optimizer(x, models)
+            for x in given
+            if type(x) is DummyOptim
+        }
         if self._settings.optimizer and any(isinstance(x, Optimizer) for x in given):
             warnings.warn(
                 "the script's optimizer and scheduler take the place of those of "

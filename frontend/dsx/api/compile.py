@@ -23,7 +23,6 @@ from dsx.options.keywords import KEYWORDS
 from dsx.planning import auto
 from dsx.state import origins, saving, step_hooks
 from dsx.state.buckets import agree_on_aliases
-from dsx.state.int8 import hold_frozen_in_int8
 from dsx.state.meta import deferred, materialization
 from dsx.state.parameters import (
     check_compilable,
@@ -31,6 +30,7 @@ from dsx.state.parameters import (
     find_device,
     list_tensors,
 )
+from dsx.state.quantized import quantize_frozen
 from dsx.state.remote.urls import check_local
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -122,7 +122,7 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
     copy_from_first_rank(shared, ranks)
     if chosen.frozen_weights:
         with ranks.compiling():
-            hold_frozen_in_int8(model)
+            quantize_frozen(model, chosen.frozen_weights)
     if chosen.tp > 1 or chosen.auto:
         own = chosen.transport == "gloo" or has_spare_cores()
         background = all(ranks.exchange(own, "the kind of transport"))

@@ -17,6 +17,7 @@ from dsx.native.store import is_offloaded
 from dsx.planning import auto, comparison
 from dsx.planning.planner_client import Json
 from dsx.planning.text import describe_time
+from dsx.state.quantized import list_stored
 from dsx.units import format_bytes, format_seconds
 
 _CONDITIONS = {
@@ -273,7 +274,7 @@ def explain(
         bytes_sent=engine.ranks.mesh.bytes_sent if engine.ranks.mesh else 0,
         weight_bytes=_count_bytes(weights)
         if weights
-        else sum(p.nbytes for p in model.parameters()),
+        else sum(p.nbytes for p in list_stored(model.parameters())),
         gradient_bytes=_count_bytes([*gradients, *errors]),
         deferred_bytes=_count_bytes(bucket.gradients.deferred for bucket in buckets),
         activation_bytes=sum(pool.nbytes for pool in pools),

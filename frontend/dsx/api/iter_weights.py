@@ -14,7 +14,6 @@ from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 from dsx.model.engine import get_engine
 from dsx.native.store import release_pages
-from dsx.state import int8
 from dsx.state.buckets import follow_views
 from dsx.state.stand_ins import copy_whole
 
@@ -75,16 +74,9 @@ def _walk(module: Module, path: str = "") -> Iterator[tuple[str, Module]]:
             yield from _walk(child, f"{path}{name}.")
 
 
-def _is_in_int8(module: Module) -> bool:
-    weight = module._parameters.get("weight")
-    is_narrow = weight is not None and weight.dtype == torch.int8
-    return is_narrow and int8.SCALE in module._buffers
-
-
 def _list_keys(module: Module) -> list[str]:
     """Of its own tensors in a `state_dict`."""
     hidden = module._non_persistent_buffers_set
-    hidden = hidden | {int8.SCALE} if _is_in_int8(module) else hidden
     tensors = module._parameters | module._buffers
     return [key for key, x in tensors.items() if x is not None and key not in hidden]
 
@@ -98,8 +90,6 @@ def _read(module: Module, key: str, ranks: Ranks) -> Tensor:
         ranks.broadcast(whole, key)
         return whole
     whole = copy_whole(parameter)
-    if key == "weight" and _is_in_int8(module):
-        whole = int8.dequantize(whole, getattr(module, int8.SCALE))
     release_pages()
     return whole.contiguous()
 
@@ -111,8 +101,6 @@ def _copy(module: Module, ranks: Ranks) -> Module:
         (key, copy.copy(value) if isinstance(value, dict | list | set) else value)
         for key, value in vars(module).items()
     )
-    if _is_in_int8(module):
-        del twin._buffers[int8.SCALE]
     for key, parameter in module._parameters.items():
         if parameter is not None:
             twin._parameters[key] = Parameter(_read(module, key, ranks), False)

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 from dsx.errors import Error
 from dsx.model.engine import Engine, get_engine
 from dsx.native import devices, memory, store
+from dsx.state.coded import list_memory
 from dsx.state.lazy import LazyTensor
-from dsx.state.sharded import ShardedTensor
 
 # A smaller storage would free no page.
 _LEAST_BYTES = 4096
@@ -38,9 +38,9 @@ def _list_storages(
     if optimizer is not None:
         found += tree_leaves(list(optimizer.state.values()))
     storages = {}
-    for each in found:
-        tensor = each.piece if isinstance(each, ShardedTensor) else each
-        if not isinstance(tensor, torch.Tensor) or isinstance(tensor, LazyTensor):
+    tensors = (each for each in found if isinstance(each, torch.Tensor))
+    for tensor in (part for each in tensors for part in list_memory(each)):
+        if isinstance(tensor, LazyTensor):
             continue
         if tensor.layout != torch.strided or tensor.device != engine.ranks.device:
             continue

@@ -29,6 +29,13 @@ def is_measured(size: Size) -> bool:
     return not isinstance(size, int) and size.has(Measured)
 
 
+def has_symbols(argument: Any) -> bool:
+    """Whether an op's argument is a size that varies, or a list with one."""
+    if isinstance(argument, list | tuple):
+        return any(map(has_symbols, argument))
+    return isinstance(argument, sympy.Expr)
+
+
 @functools.lru_cache(maxsize=4096)
 def _expanded(size: sympy.Expr) -> Size:
     size = sympy.expand(size)
@@ -69,6 +76,16 @@ class SizeAttribute(NamedTuple):
 class DenseArray(NamedTuple):
     element: str
     items: tuple[int | float, ...]
+
+
+class Split(NamedTuple):
+    """See `#dsx.split`. A segment is a count of granules and their length."""
+
+    axis: str
+    ranks: int
+    dim: int
+    segments: tuple[tuple[int, int], ...]
+    repeats: int
 
 
 def integers(items: Iterable[int]) -> DenseArray:
@@ -162,6 +179,7 @@ class Parameter(NamedTuple):
     type: Type
     frozen: bool
     unit: int | None = None
+    codec: str | None = None
 
 
 @dataclass

@@ -67,10 +67,9 @@ class JoinedGraph:
         step = ir.Function("step", sorted(ops, key=lambda op: op.name != "input"))
         units = _find_units(model, [part.fit.graph for part in parts])
         parameters = [
-            declared._replace(unit=units[key])
-            for key, declared in zip(
-                self._names, declare(model.named_parameters()), strict=True
-            )
+            declared._replace(unit=units[id(parameter)])
+            for name, parameter in model.named_parameters()
+            for declared in declare([(name, parameter)])
         ]
         self.module = ir.Module(parameters, [*self._functions, step])
         self._text = print_module(self.module)

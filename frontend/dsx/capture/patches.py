@@ -22,6 +22,7 @@ from dsx.capture.experts import whole_experts
 from dsx.capture.masks import list_attention_patches
 from dsx.capture.modes import DispatchMode
 from dsx.capture.monkeypatch import patched
+from dsx.capture.scans.patches import list_scan_patches
 
 _APPLY = vars(torch.autograd.Function)["apply"]
 
@@ -209,6 +210,7 @@ def install_patches(
         *_patch_threads(listener, is_active),
         *_patch_checks(listener, is_active),
         *list_attention_patches(is_active, listener.break_here, reads_values),
+        *list_scan_patches(is_active),
         whole_experts(),
         *(
             patched(torch.distributed, name, function)

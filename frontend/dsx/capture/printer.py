@@ -120,6 +120,10 @@ def _attribute(value: Any) -> str:
             return f"#dsx.operand<{position}>"
         case ir.SizeAttribute(size):
             return f"#dsx.size<{_size(size)}>"
+        case ir.Split(axis, ranks, dim, segments, repeats):
+            row = ", ".join(f"{count} of {length}" for count, length in segments)
+            times = f" times {repeats}" * (repeats != 1)
+            return f"#dsx.split<{axis} = {ranks}, dim {dim}, [{row}]{times}>"
         case ir.DenseArray(element, items):
             text = ", ".join(_float(i) if element == "f64" else str(i) for i in items)
             return f"array<{element}: {text}>" if items else f"array<{element}>"
@@ -199,8 +203,9 @@ def print_module(module: ir.Module) -> tuple[str, str]:
     axes = ", ".join(f"{name} = {size}" for name, size in module.mesh)
     mesh = f", dsx.mesh = #dsx.mesh<{axes}>" if axes else ""
     head = [f"module attributes {{dsx.format = 1 : i64{mesh}}} {{"]
-    for name, type, frozen, unit in module.parameters:
+    for name, type, frozen, unit, codec in module.parameters:
         marks = ["frozen"] * frozen + [f"unit = {unit}"] * (unit is not None)
+        marks += [f'codec = "{codec}"'] * (codec is not None)
         flag = f" {{{', '.join(marks)}}}" if marks else ""
         head.append(f"  dsx.parameter {symbol(name)}{flag} : {_type(type)}")
     printer = _Printer()

@@ -20,8 +20,9 @@ from dsx.state.remote import credentials
 from dsx.state.remote.urls import Location, Url, is_taken, locate, read_file
 
 # A checkpoint has the oldest format that can hold it. The second may lack parameters,
-# and the third has entries from hooks. An earlier release would notice neither.
-WHOLE_FORMAT, PARTIAL_FORMAT, HOOKED_FORMAT = _FORMATS = 1, 2, 3
+# the third has entries from hooks, and the fourth the parts of quantized weights. An
+# earlier release would notice none of that.
+WHOLE_FORMAT, PARTIAL_FORMAT, HOOKED_FORMAT, QUANTIZED_FORMAT = _FORMATS = 1, 2, 3, 4
 MANIFEST = "checkpoint.json"
 LATEST = "latest"
 

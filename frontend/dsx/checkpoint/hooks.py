@@ -16,7 +16,7 @@ from dsx.checkpoint.values import StoredTensor
 from dsx.errors import Error
 from dsx.model.engine import find_engine
 from dsx.model.whole_parameters import gathered, made_whole
-from dsx.state import int8
+from dsx.state.coded import CodedTensor
 from dsx.state.lazy import LazyTensor
 from dsx.state.parameters import list_state
 from dsx.state.sharded import NeedsWholeError, ShardedTensor, ShardedView
@@ -56,14 +56,15 @@ def _identify(value: Any) -> Hashable:
         return id(value.holding)
     if isinstance(value, LazyTensor):
         return id(value.contents)
+    if isinstance(value, CodedTensor):
+        return id(value) if value.steps else id(value.codes)
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         return value.data_ptr(), value.shape, value.stride(), value.dtype
     return id(value)
 
 
 def _compare(model: Module) -> dict[str, Any]:
-    with int8.unconverted():
-        state = model.state_dict()
+    state = model.state_dict()
     own = {name: _identify(tensor) for name, tensor in list_state(model)}
     names = {identity: name for name, identity in reversed(own.items())}
     added, renamed = {}, {}

@@ -14,6 +14,7 @@ from dsx.checkpoint.weights import Tree
 from dsx.errors import Error
 from dsx.model.engine import Engine
 from dsx.native.store import release_pages
+from dsx.optim.base import CompiledOptimizer
 from dsx.optim.segments import UNSHAPED_STATE
 from dsx.state.buckets import find_member
 from dsx.state.lazy import Contents, LazyTensor
@@ -149,23 +150,28 @@ def _prepare(parameter: torch.Tensor, key: str, value: Any) -> Any:
     return values.read_tensors(value)
 
 
+def _settle_one(optimizer: Optimizer, group: Tree, parameter: torch.Tensor) -> None:
+    state, member = optimizer.state.get(parameter, {}), find_member(parameter)
+    for key, stored in state.items():
+        if not isinstance(stored, LazyTensor):
+            continue
+        state[key] = (
+            member.allocate_state(stored.dtype, str(key))
+            if member
+            else stored.make_empty()
+        )
+        stored.read_into(state[key])
+        if isinstance(optimizer, CompiledOptimizer):
+            optimizer.note_loaded(parameter, group, key)
+        release_pages()
+
+
 def _settle(optimizer: Optimizer, *_: Any) -> None:
     """Reads this rank's pieces of the state."""
     with torch.inference_mode(False), torch.no_grad():
-        for parameter, state in optimizer.state.items():
-            if not isinstance(parameter, torch.Tensor):
-                continue
-            member = find_member(parameter)
-            for key, stored in state.items():
-                if not isinstance(stored, LazyTensor):
-                    continue
-                state[key] = (
-                    member.allocate_state(stored.dtype, str(key))
-                    if member
-                    else stored.make_empty()
-                )
-                stored.read_into(state[key])
-                release_pages()
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                _settle_one(optimizer, group, parameter)
 
 
 def _settle_later(optimizer: Optimizer, engine: Engine) -> None:

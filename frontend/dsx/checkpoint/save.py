@@ -19,6 +19,7 @@ from dsx.checkpoint.files import list_in_use
 from dsx.checkpoint.folder import (
     HOOKED_FORMAT,
     PARTIAL_FORMAT,
+    QUANTIZED_FORMAT,
     WHOLE_FORMAT,
     Permissions,
     RankFile,
@@ -48,6 +49,8 @@ def check_not_gathered(engine: Engine, caller: str) -> None:
 
 
 def _choose_format(shared: weights.Tree) -> int:
+    if "quantized" in shared:
+        return QUANTIZED_FORMAT
     if (shared["hooks"] or {}).get("added") or (shared["optimizer"] or {}).get("added"):
         return HOOKED_FORMAT
     return PARTIAL_FORMAT if "left_out" in shared else WHOLE_FORMAT

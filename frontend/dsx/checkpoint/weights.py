@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from dsx.checkpoint import hooks, values
+from dsx.checkpoint import hooks, quantized, values
 from dsx.checkpoint.values import StoredTensor
 from dsx.errors import Error
 from dsx.native.store import release_pages
 from dsx.state import origins
 from dsx.state.parameters import list_state
+from dsx.state.quantized import name_stored
 from dsx.units import list_names
 
 Tree = dict[str, Any]
@@ -68,11 +69,12 @@ def describe(model: torch.nn.Module, left_out: Collection[str] | None) -> Tree:
     # First, since a hook may bring the tensors up to date.
     changes = hooks.describe(model, states)
     tensors, tied, firsts = {}, {}, dict[int, str]()
-    shapes = {}
-    for name, tensor in list_state(model):
-        if name in (left_out or ()):
-            shapes[name] = tensor.shape
-        elif (first := firsts.setdefault(id(tensor), name)) == name:
+    state = dict(list_state(model))
+    shapes = {
+        name: state.pop(name).shape for name in [*state] if name in (left_out or ())
+    }
+    for name, tensor in name_stored(state.items()):
+        if (first := firsts.setdefault(id(tensor), name)) == name:
             tensors[name] = tensor
         else:
             tied[name] = first
@@ -84,6 +86,8 @@ def describe(model: torch.nn.Module, left_out: Collection[str] | None) -> Tree:
         "files": _write_configuration(model),
         "package": _find_package(model),
     }
+    if codecs := quantized.describe(model, shapes):
+        tree["quantized"] = codecs
     return tree if left_out is None else tree | {"left_out": shapes}
 
 
@@ -131,8 +135,7 @@ def _pair(
 
 def plan(model: torch.nn.Module, tree: Tree) -> Callable[[], None]:
     """Raises if the model does not fit. The result does the loading."""
-    saved = tree["model"]
-    saved = saved | {name: saved[first] for name, first in tree["tied"].items()}
+    saved = quantized.list_saved(tree, dict(list_state(model)))
     resized = {name: saved.pop(name) for name in hooks.list_resized(model, saved)}
     pairs = _pair(model, saved, tree.get("left_out", {}), resized)
     stateful = _find_stateful(model)

@@ -24,6 +24,7 @@ from dsx.native import memory
 from dsx.native.devices import CPU
 from dsx.native.store import release_pages
 from dsx.state import boxes
+from dsx.state.coded import CodedTensor
 from dsx.state.lazy import LazyTensor
 from dsx.state.places import Place
 from dsx.state.remote.urls import Location, Upload, Url
@@ -102,12 +103,13 @@ class _Entry:
     place: Place | None
 
     def read(self) -> torch.Tensor:
-        return self.held.read() if isinstance(self.held, LazyTensor) else self.held
+        is_plain = not isinstance(self.held, LazyTensor | CodedTensor)
+        return self.held if is_plain else self.held.read()
 
 
 def _check_storable(name: str, tensor: torch.Tensor) -> None:
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    known = plain or isinstance(tensor, ShardedTensor | LazyTensor)
+    known = plain or isinstance(tensor, ShardedTensor | LazyTensor | CodedTensor)
     dense = tensor.layout == torch.strided and not tensor.is_quantized
     if not (known and dense) or tensor.is_meta or tensor.is_nested:
         raise Error(

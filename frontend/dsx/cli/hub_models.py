@@ -1,6 +1,7 @@
 """Builds a Hugging Face model from its configuration alone, and a batch for it."""
 
 import inspect
+import warnings
 from typing import Any
 
 import torch
@@ -45,6 +46,20 @@ def build_model(source: str) -> Any:
             f"cannot build {name or 'a causal language model'} from {source}: {reason} "
             "Check the configuration, and its `architectures`"
         ) from None
+
+
+def add_adapters(model: Any, rank: int) -> None:
+    """LoRA's, on all linear layers but the output's. All else is frozen."""
+    try:
+        import peft
+    except ImportError:
+        raise Error("--lora needs peft; pip install peft") from None
+    config = peft.LoraConfig(r=rank, target_modules="all-linear")
+    try:
+        with torch.device(model.device), warnings.catch_warnings(action="ignore"):
+            peft.inject_adapter_in_model(config, model)
+    except ValueError as error:
+        raise Error(f"cannot add adapters to {type(model).__name__}: {error}") from None
 
 
 def make_batch(model: Any, length: int = 7) -> dict[str, torch.Tensor]:

@@ -15,12 +15,11 @@ import safetensors.torch
 import torch
 from tqdm import tqdm
 
-from dsx.checkpoint import hooks
+from dsx.checkpoint import hooks, quantized
 from dsx.checkpoint.folder import MANIFEST, Permissions, make_path
 from dsx.checkpoint.values import StoredTensor
 from dsx.errors import Error
 from dsx.native import memory, runtime
-from dsx.state import int8
 from dsx.state.meta import recorder
 from dsx.state.parameters import list_state
 from dsx.state.remote.urls import Location, Url, is_taken
@@ -77,8 +76,7 @@ def _cut_shards(tensors: Mapping[str, StoredTensor], most: int) -> dict[str, lis
 
 def _list_entries(tree: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the model's `state_dict`, with a tied tensor under its first name."""
-    tied = {name: tree["model"][first] for name, first in tree["tied"].items()}
-    state = hooks.apply(tree["model"] | tied, tree["modules"], tree.get("hooks"))
+    state = hooks.apply(quantized.list_saved(tree), tree["modules"], tree.get("hooks"))
     firsts = dict[str, str]()
     return {
         name: value
@@ -199,11 +197,6 @@ def _run(arguments: argparse.Namespace) -> None:
         names = [MANIFEST, *(file.name for file in reader.files)]
         permissions = Permissions.find(path / name for name in names)
         tree = reader.get_tree("shared")
-        if int8.is_among(tree["model"]):
-            raise Error(
-                f"{path} has weights in int8, which other tools would "
-                "misread; dsx.load it, and save the model inside dsx.gathered"
-            )
         if arguments.no_config:
             tree["files"] = {}
         _check_configuration(tree, path)

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from dsx.capture import capture
-from dsx.cli.hub_models import build_model, make_batch
+from dsx.cli.hub_models import add_adapters, build_model, make_batch
 from dsx.errors import Error
 from dsx.options.flags import declare_flags
 from dsx.options.keywords import COMPILER_OPTIONS, KEYWORDS
 from dsx.planning import page, planner_client, text
+from dsx.state.quantized import quantize_frozen
 
 _DEFAULT_TOKENS = 2048
 # Any of these makes a layout.
@@ -48,6 +49,17 @@ def declare(commands: Any) -> None:
         choices=("bf16", "fp16", "fp32"),
         help="default: bf16 on GPUs, and the model's own on CPUs",
     )
+    add(
+        "--lora",
+        type=_read_count,
+        metavar="RANK",
+        help="train only adapters of this rank, on all linear layers",
+    )
+    add(
+        "--frozen-weights",
+        choices=KEYWORDS["frozen_weights"].choices,
+        help="how the base of --lora is held",
+    )
     add("--auto", action="store_true", help="search even if part of a layout is given")
     add("--json", action="store_true", help="print JSON")
     add("--html", type=Path, metavar="FILE", help="write a page on the best layout")
@@ -59,14 +71,18 @@ def declare(commands: Any) -> None:
     parser.set_defaults(run=_run)
 
 
-def _capture(source: str, tokens: int | None) -> tuple[str, int | None]:
+def _capture(arguments: argparse.Namespace) -> tuple[str, int | None]:
     """The module's text, and the length of its rows if they have one."""
-    model = build_model(source)
+    model, tokens = build_model(arguments.model), arguments.tokens
     if tokens is None and model.main_input_name == "input_ids":
         longest = getattr(model.config, "max_position_embeddings", None)
         tokens = min(longest or _DEFAULT_TOKENS, _DEFAULT_TOKENS)
     # At its real length, since a model may branch on that.
     batch = make_batch(model, max(tokens or _DEFAULT_TOKENS, 2))
+    if arguments.lora:
+        add_adapters(model, arguments.lora)
+    if arguments.frozen_weights:
+        quantize_frozen(model, arguments.frozen_weights)
     return capture(model, batch, loss_only="labels" in batch).mlir(), tokens
 
 
@@ -82,8 +98,14 @@ def _run(arguments: argparse.Namespace) -> None:
     source = arguments.model
     model: str | Path = Path(source)
     tokens = arguments.tokens
+    if arguments.frozen_weights and not arguments.lora:
+        raise Error("--frozen-weights has no effect without --lora; add a rank")
     if not source.endswith(".mlir"):
-        model, tokens = _capture(source, tokens)
+        model, tokens = _capture(arguments)
+    elif arguments.lora:
+        raise Error(
+            f"--lora cannot change {source}; export the model with its adapters"
+        )
     with tempfile.TemporaryDirectory() as folder:
         dump_dir = arguments.dump_dir or (Path(folder) if arguments.html else None)
         plans = planner_client.ask(

@@ -66,7 +66,9 @@ def _make_optimizer(
         return given
     parameters = list(model.parameters() if parameters is None else parameters)
     if given is None:
-        return settings.optimizer.make(parameters) if settings.optimizer else None
+        return (
+            settings.optimizer.make(parameters, model) if settings.optimizer else None
+        )
     made = given(parameters) if callable(given) else given
     if not isinstance(made, Optimizer):
         raise Error(

@@ -222,7 +222,9 @@ class Ranks:
         for along in map(self.list_members, entry.parts):
             members = [m + other - self.index for m in members for other in along]
         if not in_host:
-            return tuple(members)
+            # As the job's own connection names them, so that this is that one.
+            world = range(self.count)
+            return world if members == list(world) else tuple(members)
         host, place = divmod(members.index(self.index), in_host)
         if entry.across_hosts:
             return tuple(members[place::in_host])

@@ -155,7 +155,7 @@ class DeepSpeedFile:
         if recipe.kind in _FUSING_THE_CLIP:
             keywords = recipe.keywords | {"max_grad_norm": limit}
             recipe = dataclasses.replace(recipe, keywords=keywords)
-        return recipe.make([p for p in model.parameters() if p.requires_grad])
+        return recipe.make([p for p in model.parameters() if p.requires_grad], model)
 
     def make_scheduler(self, optimizer: torch.optim.Optimizer, total: int) -> Any:
         if (recipe := self._settings.scheduler) is None:

@@ -18,6 +18,7 @@ from dsx.native.cuda_graphs import replay_as_graphs
 from dsx.native.program import Placement, Program
 from dsx.options import Options
 from dsx.state.buckets import Bucket, Member
+from dsx.state.quantized import name_stored
 
 # More than the numbers of what one program carries from call to call.
 _CARRIED = 1 << 20
@@ -91,8 +92,10 @@ class Builder:
             self.child_compiles += why == "graph"
         return program
 
-    def compile_update(self, text: str) -> Program:
-        options = self.options.for_update().to_json()
+    def compile_update(self, text: str, by_rank: bool = False) -> Program:
+        """`by_rank` is for a module of which each rank does another part."""
+        rank = self._ranks.index if by_rank else 0
+        options = self.options.for_update().replace(rank=rank).to_json()
         with self._ranks.compiling():
             return self._compiler.compile(text, options, self._ranks.device, "update")
 
@@ -149,7 +152,9 @@ class Builder:
         So blocks that are alike give one text, and share a program.
         """
         assert self._first is not None
-        used = {members[op.target or ""].bucket for op in captured.list_weights()}
+        targets = {op.target for op in captured.list_weights()}
+        read = {n: p for n, p in captured.call.model.named_parameters() if n in targets}
+        used = {members[name].bucket for name, _ in name_stored(read.items())}
         # The groups of stages that share a bucket are part of the mesh.
         numbers = [
             number
@@ -164,7 +169,7 @@ class Builder:
             names |= dict(zip(own, bucket.members, strict=True))
             layout += _declare(bucket.layout.declaration, index, own)
         parameters = {name: member.parameter for name, member in names.items()}
-        captured.rename(parameters, {name: name for name in members})
+        captured.rename(parameters | read, {name: name for name in read})
         placement = Placement(
             numbers, {n: m.name for n, m in names.items()}, seat.number * _CARRIED
         )

@@ -25,6 +25,7 @@ from dsx.execution.prepared import Prepared
 from dsx.model.engine import Engine
 from dsx.model.entries import Entry
 from dsx.state.lazy import LazyTensor
+from dsx.state.quantized import list_stored
 
 _DIVERGENT = Break("ranks have called different modules in it, at the same time")
 _HOLDS_TERMS = (
@@ -34,7 +35,9 @@ _HOLDS_TERMS = (
 
 
 def is_lazy(module: torch.nn.Module) -> bool:
-    return any(isinstance(each, LazyTensor) for each in module.parameters())
+    return any(
+        isinstance(each, LazyTensor) for each in list_stored(module.parameters())
+    )
 
 
 def _is_checkpointed() -> bool:

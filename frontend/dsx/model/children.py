@@ -20,6 +20,7 @@ from dsx.model.calls import ModuleCall, is_lazy
 from dsx.model.engine import Engine, list_engines
 from dsx.model.entries import count_parameters
 from dsx.state import step_hooks
+from dsx.state.quantized import list_stored
 from dsx.state.sharded import ShardedTensor
 from dsx.state.step_hooks import Turn
 
@@ -61,7 +62,9 @@ def stays_eager(engine: Engine, module: nn.Module) -> bool:
     return not (
         engine.parents.stack
         or torch.is_grad_enabled()
-        or any(isinstance(each, ShardedTensor) for each in module.parameters())
+        or any(
+            isinstance(each, ShardedTensor) for each in list_stored(module.parameters())
+        )
     )
 
 

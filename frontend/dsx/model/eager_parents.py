@@ -34,6 +34,7 @@ from dsx.execution.invocation import is_evaluating
 from dsx.execution.prepared import Prepared
 from dsx.model.entries import EagerRecord, Entry
 from dsx.state.backward_pass import TrainedModel
+from dsx.state.coded import decode
 from dsx.state.holdings import take_fresh_edits
 from dsx.state.lazy import LazyTensor
 from dsx.state.precision import Precision
@@ -184,7 +185,7 @@ class EagerParents:
         has_layers = bool(find_blocks(module))
         slots = Slots(module, recurse=not has_layers)
         weights = [
-            Gather.apply(p) if isinstance(p, ShardedTensor) else p
+            Gather.apply(p) if isinstance(p, ShardedTensor) else decode(p)
             for p in slots.parameters
         ]
         slots.dress(weights)

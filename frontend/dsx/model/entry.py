@@ -19,6 +19,7 @@ from dsx.model.engine import Engine, get_engine
 from dsx.model.state_dicts import bring_to_host, guard_accelerates_save
 from dsx.model.whole_parameters import gathered_on_host, list_saved, made_whole
 from dsx.state import copies
+from dsx.state.coded import CodedTensor
 from dsx.state.sharded import ShardedTensor
 
 _CALL = "_compiled_call_impl"
@@ -148,7 +149,9 @@ class Gathering:
         if (given := kwargs.get("state_dict")) is not None:
             kwargs["state_dict"] = bring_to_host(given)
         saved = list_saved(engine.model) if given is None else ()
-        wanted = (each for each in saved if isinstance(each, ShardedTensor))
+        wanted = (
+            each for each in saved if isinstance(each, ShardedTensor | CodedTensor)
+        )
         with gathered_on_host(engine, wanted, engine.ranks.index):
             return self._original(*args, **kwargs)
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from dsx.distributed.negotiation import Proposal, Wish
 from dsx.model.engine import Engine
+from dsx.state.coded import CodedTensor
 from dsx.state.sharded import ShardedTensor, get_whole
 from dsx_hook.imports import ImportHooks
 
@@ -27,6 +28,8 @@ def _separate(
             if value.holding not in made:
                 made[value.holding] = replace(value)
             return made[value.holding]
+        if isinstance(value, CodedTensor):
+            return replace(value)
         if type(value) not in (torch.Tensor, nn.Parameter) or value.is_sparse:
             return get_whole(value)
         if value.untyped_storage().nbytes() <= value.nbytes or value.is_meta:

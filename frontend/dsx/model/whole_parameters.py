@@ -25,6 +25,7 @@ from dsx.state.buffer_edits import BufferEdits
 from dsx.state.eager_parameters import overwrite
 from dsx.state.lazy import LazyTensor
 from dsx.state.parameters import Slot, list_slots
+from dsx.state.quantized import find_codes
 from dsx.state.sharded import ShardedTensor
 from dsx.state.stand_ins import StandIn, check_no_hooks, copy_whole, set_gradient
 from dsx.state.step_hooks import Turn
@@ -347,7 +348,7 @@ def gathered_on_host(
 @contextlib.contextmanager
 def made_whole(engine: Engine) -> Iterator[None]:
     """For reading: as `gathered`, but a parameter that is whole is not copied, and
-    edits are not looked for. So one rank may enter alone."""
+    edits are not looked for. So one rank may enter alone. Quantized weights stay so."""
     follow_views(engine.model.parameters())
     with contextlib.ExitStack() as stack:
         with torch.inference_mode(False), torch.no_grad():
@@ -356,7 +357,10 @@ def made_whole(engine: Engine) -> Iterator[None]:
                 for name, parameter in engine.model.named_parameters()
                 if isinstance(parameter, ShardedTensor | LazyTensor)
             ]
-        tensors = {id(each.parameter): each.tensor for each in stand_ins}
+            tensors = {id(each.parameter): each.tensor for each in stand_ins}
+            for parameter in engine.model.parameters():
+                if codes := find_codes(parameter):
+                    tensors[id(parameter)] = codes.copy_whole()
         stack.enter_context(_standing_in(engine.model, [engine], tensors))
         for stand_in in stand_ins:
             stack.callback(stand_in.close)

@@ -2,6 +2,7 @@
 rank's slices. All take `max_grad_norm`, beside the usual arguments."""
 
 from dsx.optim.compressed import OneBitAdam, OneBitLamb, QAdam, ZeroOneAdam
+from dsx.optim.muon import Muon
 from dsx.optim.rules import SGD, Adam, AdamW, Lamb
 
 __all__ = [
@@ -9,6 +10,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Lamb",
+    "Muon",
     "OneBitAdam",
     "OneBitLamb",
     "QAdam",

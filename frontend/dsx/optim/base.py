@@ -11,9 +11,11 @@ from dsx.native import memory
 from dsx.native.devices import CPU
 from dsx.native.program import Program
 from dsx.native.store import release_pages
+from dsx.optim.moments import place_moment
 from dsx.optim.segments import Cohort, Rule, Segment, cut_segments
 from dsx.optim.update import Update
 from dsx.state.buckets import Bucket, Member, find_member
+from dsx.state.coded import decode
 from dsx.state.loss_scale import downstream
 from dsx.state.sharded import ShardedTensor
 
@@ -144,7 +146,16 @@ class CompiledOptimizer(torch.optim.Optimizer):
 
     def _place_state(self, segment: Segment) -> list[torch.Tensor]:
         """The segment's flat state. Whatever `self.state` held moves into it."""
-        return [self._place_one(segment, key) for key in segment.cohort.rule.state]
+        rule, first = segment.cohort.rule, segment.parameters[0]
+        if not rule.coded:
+            return [self._place_one(segment, key) for key in rule.state]
+        moments = [place_moment(first, self.state[first], key) for key in rule.state]
+        return [part for moment in moments for part in moment.parts.values()]
+
+    def note_loaded(self, parameter: torch.Tensor, group: Group, key: str) -> None:
+        """After one entry of the state has been read, so that few are wide at once."""
+        if (rule := self._get_rule(group)).coded and key in rule.state:
+            place_moment(parameter, self.state[parameter], key)
 
     def _place_one(self, segment: Segment, key: str) -> torch.Tensor:
         bucket, length = segment.bucket, segment.count_state(key)
@@ -157,7 +168,7 @@ class CompiledOptimizer(torch.optim.Optimizer):
                 state[key] = torch.zeros(
                     shape, dtype=parameter.dtype, device=parameter.device
                 )
-            state[key] = state[key].contiguous()
+            state[key] = decode(state[key]).contiguous()
             return state[key]
         if (bucket, key) not in self._flats:
             # A disk may be full.

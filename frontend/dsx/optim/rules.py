@@ -9,6 +9,7 @@ import torch
 from dsx.errors import Error
 from dsx.optim.base import CompiledOptimizer, Group
 from dsx.optim.segments import Rule
+from dsx.state import step_hooks
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 # As the number of a step, this turns the bias correction off.
@@ -19,30 +20,62 @@ class _AdamRule(CompiledOptimizer):
     _counts_steps = True
 
     def __init__(
-        self, params: Any, *args: Any, bias_correction: bool = True, **kwargs: Any
+        self,
+        params: Any,
+        *args: Any,
+        bias_correction: bool = True,
+        state_bits: int = 32,
+        **kwargs: Any,
     ) -> None:
+        # Not among the defaults, so that a checkpoint leaves it as it is.
+        self.state_bits = state_bits
         super().__init__(params, *args, **kwargs)
         # Otherwise the groups stay as PyTorch's are.
         if not bias_correction:
             for group in (self.defaults, *self.param_groups):
                 group.setdefault("bias_correction", False)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"state_bits": self.state_bits}
+
+    def add_param_group(self, param_group: Group) -> None:
+        if self._is_coded(param_group):
+            # They keep the codes from PyTorch's optimizers, which would round badly.
+            step_hooks.install()
+        super().add_param_group(param_group)
+
+    def _is_coded(self, group: Group) -> bool:
+        if (bits := group.get("state_bits", self.state_bits)) not in (8, 32):
+            raise Error(f"state_bits={bits!r} must be 8 or 32")
+        return bool(bits == 8)
+
     def _get_rule(self, group: Group) -> Rule:
         state = MOMENTS + ("max_exp_avg_sq",) * bool(group["amsgrad"])
         attributes = (("decoupled", bool(group["decoupled_weight_decay"])),)
-        return Rule("adam", attributes, state, 6, group["maximize"])
+        coded = self._is_coded(group)
+        return Rule(
+            "adam",
+            attributes,
+            state,
+            6 + coded,
+            group["maximize"],
+            alone=coded,
+            coded=coded,
+        )
 
     def _list_settings(self, group: Group, age: int) -> list[float]:
         corrects = group.get("bias_correction", True)
-        return list_adam_settings(group, age + 1 if corrects else UNCORRECTED)
+        settings = list_adam_settings(group, age + 1 if corrects else UNCORRECTED)
+        return settings + [age] * self._is_coded(group)
 
 
 class Adam(_AdamRule, torch.optim.Adam):
-    """`torch.optim.Adam`, compiled, with `max_grad_norm` and `bias_correction`."""
+    """`torch.optim.Adam`, compiled, with `max_grad_norm`, `bias_correction` and
+    `state_bits`. A `state_bits` of 8, which a group may have too, is lossy."""
 
 
 class AdamW(_AdamRule, torch.optim.AdamW):
-    """`torch.optim.AdamW`, compiled, with `max_grad_norm` and `bias_correction`."""
+    """`torch.optim.AdamW`, compiled, with the further arguments of `dsx.optim.Adam`."""
 
 
 class SGD(CompiledOptimizer, torch.optim.SGD):

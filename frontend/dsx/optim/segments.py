@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 import torch
 
@@ -17,13 +17,25 @@ class Rule:
     """What the compiled step must know of a parameter group."""
 
     op: str
-    attributes: tuple[tuple[str, str | bool], ...]
+    attributes: tuple[tuple[str, Hashable], ...]
     # The keys of the state tensors, in the order of the op's operands.
     state: tuple[str, ...]
     settings: int
     maximize: bool = False
     # Each parameter is a segment of its own.
     alone: bool = False
+    # The state is in 8 bits.
+    coded: bool = False
+    # Muon's argument.
+    adjust_lr_fn: str | None = None
+
+    @property
+    def needs_matrices(self) -> bool:
+        return self.op == "muon"
+
+    @property
+    def has_fixed_size(self) -> bool:
+        return self.compresses or self.needs_matrices
 
     @property
     def compresses(self) -> bool:

@@ -1,106 +1,20 @@
-"""An optimizer's step: written as a module, compiled, and bound to its tensors."""
+"""An optimizer's step, compiled and bound to its tensors."""
 
 import math
 from collections.abc import Callable, Sequence
 
 import torch
 
-from dsx.capture.ir import SizeAttribute, Type, Value
-from dsx.capture.update_builder import UpdateBuilder, make_vector
 from dsx.errors import Error
 from dsx.model.engine import Engine, list_engines
 from dsx.native import devices
 from dsx.native.compiler import compile_module
 from dsx.native.program import Program
-from dsx.optim.segments import Cohort, Segment
+from dsx.optim.segments import Segment
+from dsx.optim.step_module import Moving, StepModule
 from dsx.options import Options
 from dsx.state.holdings import writing
 from dsx.state.loss_scale import LossScale, downstream
-
-_SCALAR = Type(torch.float32, ())
-
-
-def _declare(b: UpdateBuilder, segment: Segment, number: int) -> list[Value]:
-    """Its weights, its gradients and its state."""
-    rule, dtype = segment.cohort.rule, segment.parameters[0].dtype
-    if not dtype.is_floating_point or dtype.itemsize < 2:
-        raise Error(f"dsx.optim cannot update parameters of {dtype}; use torch.optim")
-    usual = make_vector(dtype, number, segment.axes)
-    if rule.compresses:
-        usual = usual._replace(shape=(segment.size,))
-    lengths = {"weight": None, "grad": None}
-    return [
-        b.input(
-            usual if length is None else usual._replace(shape=(length,)),
-            shared=True,
-            offloaded=segment.is_offloaded(key),
-        )
-        for key, length in [
-            *lengths.items(),
-            *((k, segment.count_state(k)) for k in rule.state),
-        ]
-    ]
-
-
-def _find_norm(
-    b: UpdateBuilder, segments: Sequence[Segment], grads: list[Value]
-) -> Value:
-    tied = [number for number, segment in enumerate(segments) if segment.is_tied]
-    for symbol, number in enumerate(tied, start=len(segments)):
-        grad = grads[number]
-        counted = make_vector(grad.dtype, symbol, grad.axes)
-        grads[number] = b.one("slice", [grad], counted, dim=0, start=SizeAttribute(0))
-    return b.one("grad_norm", grads, _SCALAR)
-
-
-def _write_update(
-    segments: Sequence[Segment],
-    cohorts: Sequence[Cohort],
-    mesh: Sequence[tuple[str, int]],
-    clips: bool,
-    skips: bool,
-) -> str:
-    """The step as a module for dsx-opt.
-
-    The inputs are, in order: the settings of each cohort; the limit on the norm, if
-    there is one; each segment's weights, gradients and state; then the 16-bit weights
-    of those that keep them. Segment `i` has the size symbol `si`, unless it is
-    compressed. The one output, if there is a limit, is the norm; each tied segment then
-    has a further symbol, for how much of it this rank counts. A step that `skips` needs
-    a limit, and changes nothing if the norm is not finite.
-    """
-    b = UpdateBuilder()
-    settings = {
-        cohort: b.input(Type(torch.float64, (cohort.rule.settings,)), shared=True)
-        for cohort in cohorts
-    }
-    limit = b.input(_SCALAR, shared=True) if clips else None
-    operands = [_declare(b, segment, number) for number, segment in enumerate(segments)]
-    scale, finite = b.one("constant", [], _SCALAR, value=1.0), None
-    if clips:
-        norm = _find_norm(b, segments, [own[1] for own in operands])
-        scale = b.one("clip_scale", [norm, limit], _SCALAR)
-        if skips and any(segment.has_local_gradients for segment in segments):
-            # The norm is the rank's own, and an overflow on one concerns all.
-            mean = b.one("average", [norm], _SCALAR, axis="dp")
-            norm = norm + b.one("sub", [mean, mean], _SCALAR)
-        b.output(norm)
-        finite = norm <= torch.finfo(torch.float32).max if skips else None
-    for segment, own in zip(segments, operands, strict=True):
-        rule, written = segment.cohort.rule, [own[0], *own[2:]]
-        attributes: dict[str, object] = dict(rule.attributes)
-        if rule.compresses:
-            attributes["width"] = segment.block_width
-            attributes["axis"] = "dp" if segment.data_ranks > 1 else None
-        given = [settings[segment.cohort], -scale if rule.maximize else scale, *own]
-        results = b.emit(rule.op, given, [old.type for old in written], attributes)
-        for new, old in zip(results, written, strict=True):
-            kept = b.one("select", [finite, new, old], old.type) if skips else new
-            b.assign(old, kept)
-            if old is own[0] and segment.narrowed is not None:
-                narrow = old.type._replace(dtype=segment.narrowed.dtype)
-                b.assign(b.input(narrow, shared=True), b.one("cast", [kept], narrow))
-    return b.mlir(mesh)
 
 
 def _find_engine(segments: Sequence[Segment]) -> Engine | None:
@@ -130,17 +44,23 @@ def _find_device(segments: Sequence[Segment]) -> torch.device:
     return found.pop()
 
 
-def _compile(text: str, engine: Engine | None, device: torch.device) -> Program:
+def _compile(
+    text: str, engine: Engine | None, device: torch.device, by_rank: bool
+) -> Program:
     if engine is None:
         options = Options(target=devices.find_target(device))
         return compile_module(text, options.to_json(), device)
-    return engine.builder.compile_update(text)
+    return engine.builder.compile_update(text, by_rank)
 
 
-def _read_gradient(parameter: torch.Tensor) -> torch.Tensor:
+def _find_weights_and_gradients(segment: Segment) -> tuple[torch.Tensor, torch.Tensor]:
+    if (bucket := segment.bucket) is not None:
+        return bucket.own[segment.own], bucket.gradients.get()[segment.own]
+    (parameter,) = segment.parameters
     gradient = parameter.grad
     assert gradient is not None
-    return (gradient.to_dense() if gradient.is_sparse else gradient).contiguous()
+    gradient = gradient.to_dense() if gradient.is_sparse else gradient
+    return parameter.contiguous(), gradient.contiguous()
 
 
 class Update:
@@ -160,13 +80,6 @@ class Update:
         self._buckets = list(dict.fromkeys(s.bucket for s in segments if s.bucket))
         self.device = _find_device(segments)
         self._skips = bool(self._find_scales())
-        # The norm is also what shows an overflow.
-        clips = clips or self._skips
-        text = _write_update(segments, self.cohorts, axes, clips, self._skips)
-        if (text, self.device) not in programs:
-            programs[text, self.device] = _compile(text, engine, self.device)
-        self._function = programs[text, self.device].functions["update"]
-
         widths = [cohort.rule.settings for cohort in self.cohorts]
         # The cohorts' settings end to end, for the caller to fill.
         self.settings = torch.zeros(
@@ -174,19 +87,20 @@ class Update:
         )
         self._limit = self.settings.new_zeros((), dtype=torch.float32)
         self.norm = torch.zeros_like(self._limit)
-        self._inputs = list(torch.split(self.settings, widths)) + [self._limit] * clips
-        self._symbols = []
-        # Where each segment's weights and gradients go. Those may move between steps.
-        self._places: list[tuple[Segment, int]] = []
-        for segment in segments:
-            self._places.append((segment, len(self._inputs)))
-            self._inputs += [self.norm, self.norm, *get_state(segment)]
-            self._symbols.append(segment.size)
-        self._inputs += [s.narrowed for s in segments if s.narrowed is not None]
-        self._symbols += [
-            size * segment.bucket.is_first_holder()
-            for segment, size in zip(segments, self._symbols, strict=True)
-            if segment.bucket and segment.is_tied and clips
+        settings = dict(
+            zip(self.cohorts, torch.split(self.settings, widths), strict=True)
+        )
+        # The norm is also what shows an overflow.
+        limit = self._limit if clips or self._skips else None
+        module = StepModule(segments, settings, limit, self._skips, axes, get_state)
+        if (key := (module.text, self.device)) not in programs:
+            by_rank = any(cohort.rule.needs_matrices for cohort in self.cohorts)
+            programs[key] = _compile(module.text, engine, self.device, by_rank)
+        self._function = programs[key].functions["update"]
+        self._segments, self._symbols = segments, module.symbols
+        self._bound = [
+            module.inputs[binding.number] if binding.role == "INPUT" else self.norm
+            for binding in self._function.bindings
         ]
         self._stepped = [p for s in segments for p in s.parameters]
 
@@ -196,23 +110,17 @@ class Update:
         )
 
     def _launch(self) -> None:
-        inputs = self._inputs.copy()
-        for segment, index in self._places:
-            if (bucket := segment.bucket) is not None:
-                pair = bucket.own[segment.own], bucket.gradients.get()[segment.own]
-            else:
-                (parameter,) = segment.parameters
-                pair = parameter.contiguous(), _read_gradient(parameter)
-            inputs[index : index + 2] = pair
-        function = self._function
-        bound = [
-            inputs[binding.number] if binding.role == "INPUT" else self.norm
-            for binding in function.bindings
-        ]
-        function.executable.run("update", self._symbols, bound, [], 0, self.mesh)
-        for segment, index in self._places:
-            if segment.bucket is None and inputs[index] is not segment.parameters[0]:
-                segment.parameters[0].copy_(inputs[index])
+        pairs = list(map(_find_weights_and_gradients, self._segments))
+
+        def find(moving: Moving) -> torch.Tensor:
+            whole = pairs[moving.segment][moving.is_gradient]
+            return moving.span.cut(whole) if moving.span else whole
+
+        bound = [find(x) if isinstance(x, Moving) else x for x in self._bound]
+        self._function.executable.run("update", self._symbols, bound, [], 0, self.mesh)
+        for segment, (weights, _) in zip(self._segments, pairs, strict=True):
+            if segment.bucket is None and weights is not segment.parameters[0]:
+                segment.parameters[0].copy_(weights)
 
     def run(self, limit: float | None) -> torch.Tensor | bool:
         """Returns whether it took the step, which only the device may know."""

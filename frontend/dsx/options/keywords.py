@@ -71,9 +71,9 @@ KEYWORDS = {
     ),
     "frozen_weights": Keyword(
         _STRING,
-        "int8 holds the frozen weights of linear layers so, as for LoRA's base. Lossy",
-        "precision.md#frozen-weights-in-int8",
-        choices=("int8",),
+        "Holds the frozen weights of linear layers so, as for LoRA's base. Lossy",
+        "precision.md#quantized-frozen-weights",
+        choices=("int8", "nf4"),
     ),
     "broadcast_buffers": Keyword(
         _TRUTH,

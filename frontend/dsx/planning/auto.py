@@ -28,6 +28,7 @@ from dsx.options.keywords import DEFAULTS
 from dsx.planning import calibration, planner_client, text
 from dsx.planning.planner_client import Json
 from dsx.state import owners
+from dsx.state.quantized import list_stored
 
 _MESH = ("pp", "sp", "tp")
 _CHOSEN = (*_MESH, "zero", "shard_size", "schedule", "sp_mode", "ep")
@@ -53,7 +54,8 @@ def _calibrate(engine: Engine) -> str:
     if not all(ranks.exchange(key in _speeds, "the calibration")):
         aside = calibration.connect(ranks.count, options, ranks.device)
         _speeds[key] = calibration.describe_speeds(aside, _ROUNDS)
-    real = (p for p in engine.model.parameters() if type(p) is torch.nn.Parameter)
+    stored = list_stored(engine.model.parameters())
+    real = (p for p in stored if type(p) is torch.nn.Parameter)
     return _speeds[key] + calibration.describe_memory(
         ranks, sum(p.nbytes for p in real)
     )

@@ -101,6 +101,7 @@ def _list_sections(title: str, plans: Json, dump_dir: Path) -> Iterator[str]:
     yield _paragraph(f"{text.describe_job(plans)}. All figures are predictions.")
     if "shortage" in plans:
         yield f'<p class="warning">{escape(plans["shortage"])}</p>'
+    yield from map(_paragraph, text.describe_closeness(plans))
     yield _list_layouts(plans)
 
     yield f"<h2>The mesh{' of the first' * (len(plans['layouts']) > 1)}</h2>"

@@ -50,10 +50,21 @@ def describe_traffic(layout: Json) -> str:
     return _list_parts(layout["traffic"], format_bytes) or "none"
 
 
+def describe_closeness(plans: Json) -> Iterator[str]:
+    """Nothing, unless the planner cannot tell the first layouts apart."""
+    count = sum(layout["close_to_fastest"] for layout in plans["layouts"])
+    if count > 1:
+        yield (
+            f"The first {count} are within {plans['error']:.0%} of the fastest, which "
+            "is the planner's own error, so the simplest comes first."
+        )
+
+
 def describe_plans(plans: Json) -> Iterator[str]:
     yield describe_job(plans)
     if plans["layouts"]:
         yield "These are predictions. Memory and traffic are one rank's, at most."
+    yield from describe_closeness(plans)
     for number, layout in enumerate(plans["layouts"], start=1):
         memory = layout["memory"]
         kinds = ", ".join(f"{k} {format_bytes(memory[k])}" for k in MEMORY_KINDS)

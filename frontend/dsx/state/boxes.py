@@ -81,6 +81,23 @@ def index(corner: Sequence[int], sizes: Sequence[int]) -> tuple[slice, ...]:
     return tuple(slice(c, c + n) for c, n in zip(corner, sizes, strict=True))
 
 
+def list_overlaps(
+    boxes: Sequence[Box], corner: Sequence[int], sizes: Sequence[int]
+) -> list[Box]:
+    """What they have of the box at `corner`, with corners counted from there."""
+    found = []
+    for box in boxes:
+        for dim, (first, count) in enumerate(zip(corner, sizes, strict=True)):
+            own, length = box.corner[dim], box.values.shape[dim]
+            start, stop = max(own, first), min(own + length, first + count)
+            if start >= stop:
+                break
+            box = narrow(box, dim, start - own, stop - start, start - first)
+        else:
+            found.append(box)
+    return found
+
+
 def copy_from(whole: torch.Tensor, boxes: Sequence[Box]) -> None:
     for corner, values in boxes:
         values.copy_(whole[index(corner, values.shape)])

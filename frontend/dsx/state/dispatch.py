@@ -1,6 +1,5 @@
 """Runs any op on sharded tensors: on the pieces if it can, or else on the wholes."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +14,8 @@ from dsx.state.sharded import (
     PartialTensor,
     ShardedTensor,
     ShardedView,
+    ViewStep,
+    follow_view,
     refuse,
     register_dispatch,
 )
@@ -30,26 +31,17 @@ def _is_in_model() -> bool:
     return not situation.is_stepping and (situation.is_in_forward or is_in_autograd())
 
 
-def _take_step(op: Any, args: Any, kwargs: Any, index: int | None, x: Tensor) -> Any:
-    result = op(x, *args, **kwargs)
-    return result if index is None else result[index]
-
-
 def _view(op: Any, first: PartialTensor, args: Any, kwargs: Any) -> Any:
     steps = first.steps if isinstance(first, ShardedView) else ()
     dtype = first.holding.piece.dtype
     blank = first.pick(torch.empty(first.place.shape, dtype=dtype, device="meta"))
-    results = op(blank, *args, **kwargs)
 
-    def wrap(index: int | None, like: Tensor) -> ShardedView:
-        step = functools.partial(_take_step, op, args, kwargs, index)
+    def wrap(step: ViewStep, like: Tensor) -> ShardedView:
         return ShardedView(first.holding, (*steps, step), like)
 
     # A view of an ordinary tensor is ordinary, even in inference mode.
     with torch.inference_mode(first.is_inference()):
-        if isinstance(results, Tensor):
-            return wrap(None, results)
-        return [wrap(index, each) for index, each in enumerate(results)]
+        return follow_view(op, blank, args, kwargs, wrap)
 
 
 def _store(op: Any, holding: Holding, whole: Tensor, steps: int) -> None:

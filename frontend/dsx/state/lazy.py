@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from dsx.errors import Error
 from dsx.native import runtime
 from dsx.state import boxes
+from dsx.state.coded import CodedTensor
 from dsx.state.fingerprints import take_fingerprint
 from dsx.state.holdings import writing
 from dsx.state.sharded import ShardedTensor, WrapperTensor
@@ -122,6 +123,8 @@ class LazyTensor(SourcedTensor):
             source = functools.partial(boxes.copy_from, whole)
         if isinstance(target, LazyTensor) and target.contents.whole is None:
             target.contents.source = source
+        elif isinstance(target, CodedTensor) and not target.steps:
+            target.codes.fill(source)
         elif isinstance(target, ShardedTensor):
             with writing([target.holding.keeper]):
                 target.holding.note_write(0)

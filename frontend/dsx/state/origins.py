@@ -9,13 +9,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dsx.state.fingerprints import take_fingerprint
 from dsx.state.lazy import LazyTensor
+from dsx.state.quantized import find_codes
 
 # A fingerprint of the rank's piece, or the source of a lazy parameter.
 _origins = WeakIdKeyDictionary()
 
 
 def note(parameter: torch.Tensor) -> None:
-    if not isinstance(parameter, LazyTensor):
+    if codes := find_codes(parameter):
+        for part in codes.parts.values():
+            note(part)
+    elif not isinstance(parameter, LazyTensor):
         _origins[parameter] = take_fingerprint(parameter)
     elif (whole := parameter.contents.whole) is not None:
         _origins[parameter] = take_fingerprint(whole)
@@ -25,6 +29,8 @@ def note(parameter: torch.Tensor) -> None:
 
 def is_unchanged(parameter: torch.Tensor) -> bool:
     """As far as this rank can tell."""
+    if codes := find_codes(parameter):
+        return all(map(is_unchanged, codes.parts.values()))
     if (origin := _origins.get(parameter)) is None:
         return False
     if not isinstance(parameter, LazyTensor):

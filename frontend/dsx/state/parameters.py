@@ -13,14 +13,17 @@ from dsx.native import devices, memory
 from dsx.native.program import Program
 from dsx.native.store import Store
 from dsx.state.buckets import Bucket, Member, find_member
+from dsx.state.coded import CodedTensor
 from dsx.state.lazy import LazyTensor
 from dsx.state.loss_scale import LossScale
+from dsx.state.quantized import name_stored
 from dsx.state.sharded import ShardedTensor
 
 Slot = tuple[torch.nn.Module, str, torch.nn.Parameter]
 
 # An error this old says little of the gradients now.
 _CARRIED_CALLS = 1024
+_CODES = ".codes"
 _CHANGE_EARLIER = (
     "Change the model before dsx.compile, or copy values in, as load_state_dict does "
     "without assign=True"
@@ -70,7 +73,9 @@ def check_compilable(model: torch.nn.Module) -> None:
                 f"`{name}` is on {tensor.device}, and dsx runs on the CPU and on "
                 "NVIDIA's GPUs; put the model on one of those before dsx.compile"
             )
-        if isinstance(tensor, ShardedTensor | LazyTensor) or find_member(tensor):
+        if isinstance(tensor, ShardedTensor | LazyTensor | CodedTensor) or find_member(
+            tensor
+        ):
             raise Error(
                 f"`{name}` already belongs to a compiled model; compile one module "
                 "that holds all the parts that share parameters"
@@ -127,7 +132,9 @@ class Parameters:
         self.store = store
         self._slots = list_slots(model)
         self._named = dict(model.named_parameters())
-        named: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
+        named: dict[str, Any] = dict(
+            name_stored(model.named_parameters(remove_duplicate=False))
+        )
         self.buckets = []
         with torch.inference_mode(False), torch.no_grad():
             self.loss_scale = LossScale(ranks.device) if scaled else None
@@ -171,12 +178,12 @@ class Parameters:
     def list_members(self, graph: Graph) -> dict[str, Member]:
         """Those of the graph's module, by its names for them. The script may have
         moved, wrapped or removed modules since the buckets were made."""
-        named = graph.call.model.named_parameters()
-        found = ((name, find_member(parameter)) for name, parameter in named)
+        named = dict(graph.call.model.named_parameters())
+        found = ((name, find_member(x)) for name, x in name_stored(named.items()))
         own = set(self.buckets)
         members = {name: m for name, m in found if m is not None and m.bucket in own}
         for op in graph.list_weights():
-            if op.target not in members:
+            if op.target not in members and f"{op.target}{_CODES}" not in members:
                 raise Error(
                     f"`{op.target}` was added or replaced after the model's first "
                     f"call. {_CHANGE_EARLIER}"
@@ -185,6 +192,12 @@ class Parameters:
 
     def name_as_laid_out(self, graph: Graph) -> None:
         names = {name: each.name for name, each in self.list_members(graph).items()}
+        # A quantized weight is known by its codes.
+        names |= {
+            own.removesuffix(_CODES): name.removesuffix(_CODES)
+            for own, name in names.items()
+            if name not in self._named
+        }
         graph.rename(self._named, names)
 
     def check_storage(self, numbers: Iterable[int]) -> None:

@@ -14,6 +14,7 @@ from dsx.native.memory import count_users, find_storage
 from dsx.options import Options
 from dsx.state import boxes, step_hooks
 from dsx.state.aliases import find_span, overlap
+from dsx.state.coded import CodedTensor
 from dsx.state.lazy import Contents, LazyTensor, replace_tensor
 from dsx.state.step_hooks import Turn
 
@@ -44,7 +45,7 @@ def _widen_ties(tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
     groups = collections.defaultdict[int, list[torch.Tensor]](list)
     for tensor in tensors:
         if _is_narrow(tensor) and not (
-            isinstance(tensor, LazyTensor) or tensor.is_sparse
+            isinstance(tensor, LazyTensor | CodedTensor) or tensor.is_sparse
         ):
             groups[find_storage(tensor)].append(tensor)
     tied = {}
@@ -84,7 +85,10 @@ class Precision:
             tied = _widen_ties(tensors)
             for tensor in tensors:
                 gradient, tensor.grad = tensor.grad, None
-                if may_shard and _can_wait(tensor):
+                if isinstance(tensor, CodedTensor):
+                    if _is_narrow(tensor):
+                        tensor.convert(torch.float32, tensor.device)
+                elif may_shard and _can_wait(tensor):
                     values = tensor.data
                     source = functools.partial(boxes.copy_from, values)
                     wide = (tensor.shape, torch.float32, tensor.device)

@@ -21,9 +21,15 @@ def _keep(result: torch.Tensor, tensor: torch.Tensor, keepdim: bool) -> torch.Te
     return result.reshape([1] * tensor.dim()) if keepdim else result
 
 
+def _widen(dtype: torch.dtype) -> torch.dtype | None:
+    """For the parts of a result in 16 bits, which is to be rounded only once."""
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else None
+
+
 def _norm_piece(piece: torch.Tensor, order: float, dtype: Any) -> torch.Tensor:
     if piece.numel() == 0:
         piece = piece.new_full([1], math.inf if order < 0 else 0)
+    dtype = _widen(dtype or piece.dtype) or dtype
     norm: torch.Tensor = torch.linalg.vector_norm(piece, order, dtype=dtype)
     return norm
 
@@ -46,7 +52,9 @@ def _norms(
         # The "norm" of order 0 is a count.
         totals = torch.linalg.vector_norm(parts, order or 1, dim=0)
         for index, total in zip(indices, totals, strict=True):
-            norms[index].copy_(total)
+            norms[index] = total.to(
+                (dtype or tensors[index].dtype).to_real(), copy=True
+            )
     return norms
 
 
@@ -66,8 +74,10 @@ def _sum(
     keepdim: bool = False,
     dtype: Any = None,
 ) -> torch.Tensor:
-    parts = _gather(tensor, tensor.counted_piece.sum(dtype=dtype), "sum")
-    return _keep(parts.sum(dtype=parts.dtype), tensor, keepdim)
+    own = dtype or tensor.dtype
+    parts = _gather(tensor, tensor.counted_piece.sum(dtype=_widen(own) or dtype), "sum")
+    total = parts.sum(dtype=parts.dtype)
+    return _keep(total.to(own) if _widen(own) else total, tensor, keepdim)
 
 
 def _mean(tensor: ShardedTensor, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -4,6 +4,7 @@ An op on one gives the whole tensor's result; it never answers for the piece. `d
 has the ops.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -191,6 +192,27 @@ class ShardedTensor(PartialTensor):
 
 
 ViewStep = Callable[[Tensor], Tensor]
+
+
+def _take_step(op: Any, args: Any, kwargs: Any, index: int | None, x: Tensor) -> Any:
+    result = op(x, *args, **kwargs)
+    return result if index is None else result[index]
+
+
+def follow_view(
+    op: Any,
+    blank: Tensor,
+    args: Any,
+    kwargs: Any,
+    wrap: Callable[[ViewStep, Tensor], Tensor],
+) -> Any:
+    """The results of a view op on what `blank` outlines. `wrap` makes each, from the
+    step that would give it and from its outline."""
+    results = op(blank, *args, **kwargs)
+    step = functools.partial(_take_step, op, args, kwargs)
+    if isinstance(results, Tensor):
+        return wrap(functools.partial(step, None), results)
+    return [wrap(functools.partial(step, n), each) for n, each in enumerate(results)]
 
 
 class ShardedView(PartialTensor):

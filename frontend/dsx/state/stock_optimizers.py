@@ -13,6 +13,7 @@ from dsx.errors import Error
 from dsx.native.store import is_offloaded, release_pages
 from dsx.state import copies, step_hooks
 from dsx.state.buckets import Member, find_member
+from dsx.state.coded import CodedTensor
 from dsx.state.holdings import Holding
 from dsx.state.loss_scale import downstream
 from dsx.state.sharded import ShardedTensor, get_held
@@ -27,12 +28,21 @@ def _is_stock(optimizer: Optimizer) -> bool:
     return not getattr(optimizer, "_steps_on_buckets", False)
 
 
+def _decode_state(state: dict[str, Any]) -> None:
+    """It may have come from an optimizer with 8 bits. Op by op, those would stick."""
+    for key, value in state.items():
+        if isinstance(get_held(value), CodedTensor):
+            state[key] = value.clone()
+
+
 @step_hooks.at(Turn.PREPARE_STATE)
 def _shard_state(optimizer: Optimizer) -> None:
     """State is whole if it was loaded, or made before the model's first call."""
     if not _is_stock(optimizer):
         return
     for parameter, state in optimizer.state.items():
+        if isinstance(parameter, torch.Tensor):
+            _decode_state(state)
         if not isinstance(parameter, ShardedTensor):
             continue
         place = parameter.place

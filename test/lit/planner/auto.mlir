@@ -17,7 +17,7 @@
 
 // RUN: dsx-opt --emit=plan --cluster %t/fast.yaml --global-batch 64 --zero3 \
 // RUN:   --micro-batch-rows 8 %examples/model.mlir | FileCheck %s --check-prefix=JUDGED
-// JUDGED:      "layouts":[{"data_ranks":2,"fits":true,
+// JUDGED:      "layouts":[{"close_to_fastest":true,"data_ranks":2,"fits":true,
 // JUDGED-SAME: "optimizer":212992,
 // JUDGED-SAME: "micro_batch":8,"micro_batches":4,
 

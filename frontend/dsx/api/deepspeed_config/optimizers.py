@@ -15,6 +15,7 @@ from dsx.api.deepspeed_config.recipes import (
     take_params,
 )
 from dsx.api.deepspeed_config.values import BETAS, FLAG, NUMBER
+from dsx.errors import Error
 
 
 class Lion(torch.optim.Optimizer):
@@ -59,6 +60,7 @@ _STOCK = ("Adagrad", "Adadelta", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", 
 _TYPES: dict[str, Any] = {
     **{name: getattr(optim, name) for name in _COMPILED},
     "Lion": Lion,
+    "Muon": optim.Muon,
     **{name: getattr(torch.optim, name) for name in _STOCK},
 }
 
@@ -94,6 +96,45 @@ def _choose_adam(checked: Checked, name: str) -> Recipe:
     return Recipe("optimizer", optim.AdamW if decoupled else optim.Adam, keywords)
 
 
+_MUON: Block = {
+    **dict.fromkeys(("lr", "muon_lr", "adam_lr", "momentum"), NUMBER),
+    **dict.fromkeys(("eps", "weight_decay"), NUMBER),
+    "betas": BETAS,
+    "torch_adam": _KERNEL,
+    "ns_method": Unneeded("its methods differ only in their rounding"),
+    "adam_w_mode": Refused("remove it; the other parameters get AdamW", True),
+    "per_head_muon": Refused("remove it; dsx orthogonalizes whole matrices"),
+}
+
+
+def _make_muon(parameters: Any, model: torch.nn.Module, **given: Any) -> optim.Muon:
+    """As DeepSpeed does, it cuts each group in two by the parameters' names and shapes,
+    and has other defaults than PyTorch."""
+    is_matrix = {
+        id(parameter): parameter.dim() >= 2
+        and not any(word in name.lower() for word in ("embed", "lm_head"))
+        for name, parameter in model.named_parameters()
+    }
+    halves = {
+        True: ("muon_lr", {"lr": 0.02, "momentum": 0.95}),
+        False: ("adam_lr", {"lr": 3e-4, "betas": (0.9, 0.95), "eps": 1e-10}),
+    }
+    groups = []
+    for group in torch.optim.Optimizer(parameters, {}).param_groups:
+        trained = [
+            parameter for parameter in group["params"] if parameter.requires_grad
+        ]
+        if not all(id(parameter) in is_matrix for parameter in trained):
+            raise Error("Muon goes by the names of parameters, and some are no model's")
+        for use_muon, (rate, own) in halves.items():
+            chosen = given | ({"lr": given[rate]} if rate in given else {}) | group
+            defaults = own | {"weight_decay": 0.0}
+            settings = {key: chosen.get(key, value) for key, value in defaults.items()}
+            if half := [p for p in trained if is_matrix[id(p)] == use_muon]:
+                groups.append(settings | {"params": half, "use_muon": use_muon})
+    return optim.Muon(groups)
+
+
 def choose_optimizer(checked: Checked) -> Recipe | None:
     name = find_type(checked, "optimizer", _TYPES)
     if name is None:
@@ -101,6 +142,9 @@ def choose_optimizer(checked: Checked) -> Recipe | None:
     if name in ("Adam", "AdamW"):
         return _choose_adam(checked, name)
     kind = _TYPES[name]
+    if name == "Muon":
+        keywords = take_params(checked, "optimizer", kind, _MUON | _COMMON)
+        return Recipe("optimizer", _make_muon, keywords, needs_model=True)
     table = describe_arguments(torch.optim.SGD if name == "SGD" else kind) | _COMMON
     if name == "Lamb":
         table |= _PLAIN

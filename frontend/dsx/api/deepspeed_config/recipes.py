@@ -18,10 +18,12 @@ class Recipe:
     block: str
     kind: Callable[..., Any]
     keywords: dict[str, Any]
+    # Its second argument is the model.
+    needs_model: bool = False
 
-    def make(self, first: Any) -> Any:
+    def make(self, first: Any, model: Any = None) -> Any:
         try:
-            return self.kind(first, **self.keywords)
+            return self.kind(first, *[model] * self.needs_model, **self.keywords)
         except (ValueError, TypeError, Error) as error:
             raise Error(
                 f"cannot make the {self.block} from `{self.block}.params`, which is "

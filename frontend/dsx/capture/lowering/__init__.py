@@ -1,6 +1,7 @@
 """Lowers a finished trace from ATen ops to the dialect."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import sympy
 from torch import Tensor
@@ -12,13 +13,27 @@ from dsx.capture.lowering import creation, network, reductions  # noqa: F401
 from dsx.capture.lowering.functions import Blocks, Lowering, live_ops
 from dsx.capture.signals import NEEDS_LENGTH, UntraceableError, attribute
 from dsx.capture.trace import Trace
+from dsx.errors import Error
 
 
 def declare(parameters: Iterable[tuple[str, Tensor]]) -> list[ir.Parameter]:
-    return [
-        ir.Parameter(name, ir.Type(p.dtype, tuple(p.shape)), not p.requires_grad)
-        for name, p in parameters
-    ]
+    """A quantized one has `codes`, and comes with its parts, each once."""
+    declared = {}
+    for name, tensor in parameters:
+        type = ir.Type(tensor.dtype, tuple(tensor.shape))
+        declared[name] = ir.Parameter(name, type, not tensor.requires_grad)
+        codes: Any = getattr(tensor, "codes", None)
+        if not hasattr(codes, "codec"):
+            continue
+        if tensor.requires_grad:
+            raise Error(
+                f"`{name}` is quantized, and cannot be trained; unfreeze it before "
+                "dsx.compile, or drop frozen_weights"
+            )
+        declared[name] = declared[name]._replace(codec=codes.codec.name)
+        parts = ((f"{name}.{key}", part) for key, part in codes.parts.items())
+        declared |= {each.name: each for each in declare(parts)}
+    return list(declared.values())
 
 
 def _is_plain(value: ir.Value, known: set[ir.Size]) -> bool:

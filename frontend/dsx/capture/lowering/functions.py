@@ -26,6 +26,7 @@ from dsx.capture.lowering.folding import FoldingBuilder
 from dsx.capture.lowering.views import scatter
 from dsx.capture.printer import print_function
 from dsx.capture.recorder import Node, Ref, map_nested
+from dsx.capture.sharding_rules import find_factors
 from dsx.capture.signals import NeedsStaticError, UntraceableError, attribute, find_path
 from dsx.capture.sizes import Sizes
 from dsx.capture.templates import Instance
@@ -327,6 +328,7 @@ def _call_aten(
         "picks": None if picks == list(range(len(picks))) else ir.integers(picks),
         "effects": effects,
         "elementwise": not (effects or writes) and _is_elementwise(op, operands, types),
+        "factors": None if effects else find_factors(op, args, results),
     }
     return b.emit("aten", operands, types, attributes)
 

@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._sympy.functions import FloorDiv
 
 from dsx.capture import ir
 from dsx.capture.ir import Size, Type, Value
@@ -95,6 +96,33 @@ def _on_routed_rows(name: str, b: Builder, out: Type, *operands: Value) -> Value
 
 for _name in ("dispatch", "combine", "grouped_matmul", "grouped_matmul_grad"):
     rule(f"dsx::{_name}")(functools.partial(_on_routed_rows, _name))
+
+
+@rule("dsx::scan")
+def _scan(b: Builder, out: Type, *args: Any) -> list[Value]:
+    *operands, chunk = args
+    last, (rows, length) = operands[4].type, out.shape[:2]
+    chunks = ir.canonical(FloorDiv(length + chunk - 1, chunk))
+    states = last._replace(shape=(rows, chunks, *last.shape[1:]))
+    return b.emit("scan", operands, [out, last, states], {"chunk": chunk})
+
+
+@rule("dsx::scan_grad")
+def _scan_grad(b: Builder, out: Type, *args: Any) -> list[Value]:
+    *operands, chunk = args
+    alike = (*operands[2:6], operands[1], operands[7])
+    types = [each.type for each in alike if each is not None]
+    return b.emit("scan_grad", operands, types, {"chunk": chunk})
+
+
+@rule("dsx::causal_conv")
+def _causal_conv(b: Builder, out: Type, *operands: Value | None) -> Value:
+    return b.one("causal_conv", operands, out)
+
+
+@rule("dsx::causal_conv_grad")
+def _causal_conv_grad(b: Builder, out: Type, *operands: Any) -> list[Value]:
+    return b.emit("causal_conv_grad", operands, [out, operands[2].type])
 
 
 @rule("dsx.reached")

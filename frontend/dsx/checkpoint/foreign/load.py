@@ -20,7 +20,6 @@ from dsx.errors import Error
 from dsx.model.engine import Engine
 from dsx.optim.base import CompiledOptimizer
 from dsx.optim.rules import MOMENTS
-from dsx.state import int8
 from dsx.state.remote.urls import Location
 from dsx.units import list_names
 
@@ -57,9 +56,7 @@ def _list_left_out(target: Target, saved: Tree) -> dict[str, torch.Size]:
     absent = {name: own for name, own in target.tensors.items() if name not in saved}
     parameters = {n for n, own in absent.items() if isinstance(own, torch.nn.Parameter)}
     frozen = {name for name in parameters if not is_trained(absent[name])}
-    buffers = absent.keys() - parameters
-    if not (frozen and target.adapters):
-        buffers &= {name.removesuffix("weight") + int8.SCALE for name in frozen}
+    buffers = absent.keys() - parameters if frozen and target.adapters else set()
     return {name: absent[name].shape for name in frozen | buffers}
 
 
@@ -81,10 +78,7 @@ def _fit_weights(run: Run, target: Target) -> Tree:
     for name, own in target.tensors.items():
         if name not in saved or saved[name].shape != own.shape:
             continue
-        scale = name.removesuffix("weight") + int8.SCALE
-        if own.dtype == torch.int8 and scale in target.tensors and scale not in saved:
-            saved[name], saved[scale] = tensors.quantize(saved[name])
-        elif own.is_floating_point() and saved[name].itemsize < min(own.itemsize, 2):
+        if own.is_floating_point() and saved[name].itemsize < min(own.itemsize, 2):
             raise Error(
                 f"`{name}` is quantized in the checkpoint; save it as plain weights"
             )

@@ -11,7 +11,7 @@ import torch
 
 from dsx.checkpoint.foreign.archives import View, allocate
 from dsx.checkpoint.values import StoredTensor
-from dsx.state import boxes, int8
+from dsx.state import boxes
 from dsx.state.boxes import Box
 from dsx.state.lazy import Contents
 
@@ -88,19 +88,6 @@ def from_flat(
                 target.copy_(flat.as_strided(target.shape, strides))
 
     return StoredTensor(key, Contents(fill), shape, dtype)
-
-
-def quantize(weight: StoredTensor) -> tuple[StoredTensor, StoredTensor]:
-    """As `frozen_weights="int8"` holds it, with its scales."""
-
-    def make(which: int, shape: torch.Size, dtype: torch.dtype) -> StoredTensor:
-        def fill(wanted: Sequence[Box]) -> None:
-            boxes.copy_from(int8.quantize(weight.read())[which], wanted)
-
-        return StoredTensor(f"{weight.key}/{which}", Contents(fill), shape, dtype)
-
-    column = torch.Size([weight.shape[0], 1])
-    return make(0, weight.shape, torch.int8), make(1, column, torch.float32)
 
 
 def are_equal(first: StoredTensor, second: StoredTensor) -> bool:

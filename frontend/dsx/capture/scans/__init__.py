@@ -1,0 +1,1 @@
+"""Recurrences over tokens, which a trace records whole, at any length."""
