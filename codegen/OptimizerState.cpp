@@ -64,7 +64,7 @@ public:
 
   void finish(int64_t ranks, proto::Interface::Extras &extras) const {
     // The copies of a matrix in f32, and of a round in bf16, that were seen.
-    constexpr int64_t wholeCopies = 3, roundCopies = 7;
+    constexpr int64_t wholeCopies = 2, roundCopies = 7;
     if (optimizer == "adafactor")
       return extras.set_scratch(multiplySizes(largest, 4 * wholeCopies));
     int64_t own = iterated / ranks;

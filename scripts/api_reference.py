@@ -9,6 +9,7 @@ import dsx.hf
 NAMES = [
     *("compile", "data_shard", "no_sync", "forward_backward", "gathered", "offloaded"),
     *("save", "load", "iter_weights", "explain", "metrics", "export", "initialize"),
+    "register_sharding",
     *(f"optim.{name}" for name in sorted(dsx.optim.__all__)),
     *("nn.MoE", "data.Sampler", "data.Loader", "hf.Trainer", "lightning.Strategy"),
     *("checkpoint.make_storage_reader", "GradientBucket", "Error"),

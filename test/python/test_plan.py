@@ -72,6 +72,44 @@ def test_a_folder_and_its_export_get_one_plan(llama):
     assert first["traffic"].keys() == {"dp", "tp", "pp"}
 
 
+def test_it_counts_the_state_of_the_job(llama):
+    def find_memory(model, *flags):
+        found = plan(model, "--cluster=8xh100", "--zero=3", *flags)
+        return found["layouts"][0]["memory"], found["layouts"][0]["line"]
+
+    exported = llama / "model.mlir"
+    adamw, _ = find_memory(exported)
+    for name, least, most in (
+        ("adamw_8bit", 0.25, 0.26),
+        ("sgd", 0.5, 0.5),
+        ("muon", 0.51, 0.75),
+        ("adafactor", 0, 0.01),
+    ):
+        memory, _ = find_memory(exported, f"--optimizer={name}")
+        assert least <= memory["optimizer"] / adamw["optimizer"] <= most
+    assert find_memory(exported, "--reference-model")[0]["weights"] > (
+        1.5 * adamw["weights"]
+    )
+    lora, _ = find_memory(llama, "--lora=8")
+    assert lora["optimizer"] < 0.05 * adamw["optimizer"]
+    qlora, line = find_memory(llama, "--lora=8", "--frozen-weights=nf4")
+    assert qlora["weights"] < 0.4 * lora["weights"]
+    assert 'frozen_weights="nf4"' in line
+
+
+def test_the_simplest_of_close_layouts_comes_first(llama):
+    flags = (llama / "model.mlir", "--cluster=16xh100", "--global-batch=64")
+    layouts = plan(*flags)["layouts"]
+    fastest = min(layout["step_time"] for layout in layouts)
+    is_close = [layout["step_time"] <= 1.05 * fastest for layout in layouts]
+    assert is_close == [layout["close_to_fastest"] for layout in layouts]
+    assert is_close == sorted(is_close, reverse=True)
+    axes = [len({"pp", "tp", "sp"} & layout["options"].keys()) for layout in layouts]
+    assert sum(is_close) > 1
+    assert axes[0] == min(axes[: sum(is_close)])
+    assert "within 5% of the fastest" in run(*flags)
+
+
 def test_flops_are_those_of_eager_products_and_of_causal_attention(tmp_path):
     model, batch = build_llama(), draw_batch(0, rows=3)
     with FlopCounterMode(display=False) as counter:

@@ -118,6 +118,9 @@ def _run(arguments: argparse.Namespace) -> None:
             micro_batch_rows=arguments.micro_batch,
             dump_dir=dump_dir,
         )
+        for layout in plans["layouts"] if arguments.frozen_weights else ():
+            layout["options"]["frozen_weights"] = arguments.frozen_weights
+            layout["line"] = planner_client.format_line(layout["options"])
         if arguments.html and dump_dir and plans["layouts"]:
             page.write_page(arguments.html, Path(source).name, plans, dump_dir)
     plans.pop("details", None)
