@@ -94,7 +94,7 @@ def test_token_count_and_labels_are_run_time_values():
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing_marks_each_block_as_a_region(reentrant):
     pair = Pair(models.build("gpt2", use_cache=False))
-    pair.captured.model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    models.enable_checkpointing(pair.captured.model, {"use_reentrant": reentrant})
     pair.check(**models.batch("gpt2", 2, 5))
     assert "fused<1>" in pair.graphs[0].mlir()
 

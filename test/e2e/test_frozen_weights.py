@@ -104,6 +104,10 @@ def _train(name, codec, options, folder):
     with dsx.gathered(model):
         torch.testing.assert_close(model.state_dict(), oracle.state_dict())
     torch.testing.assert_close(dict(dsx.iter_weights(model)), oracle.state_dict())
+    prompt = {"input_ids": torch.tensor([[3, 4]]), "max_new_tokens": 3}
+    assert model.eval().generate(**prompt).equal(oracle.eval().generate(**prompt))
+    for either in (model, oracle):
+        either.train()
     model.load_state_dict(build().state_dict())
     backward_on_both(model, oracle, compute_loss)
     assert_gradients_match(model, oracle)
@@ -176,6 +180,7 @@ def _tune_with_peft(folder):
         return model(**batch).logits.float()
 
 
+@_FULL
 def test_the_adapters_open_in_stock_peft(tmp_path):
     import peft
 
@@ -263,6 +268,7 @@ def _break_the_graph():
     assert dsx.explain(model).compiled_share > 0
 
 
+@_FULL
 def test_a_forward_with_graph_breaks():
     launch(2, _break_the_graph)
 

@@ -244,11 +244,34 @@ def test_codecs_assemble_without_spills(export, flags):
     assert_assembles(export("llama"), "sm_90", *flags.split())
 
 
-@pytest.mark.parametrize("kind", [dsx.optim.AdamW, dsx.optim.SGD, dsx.optim.Lamb])
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["qwen3_next", "mamba2", "nf4"])
+def test_scans_and_nf4_assemble_without_spills(export, name, tmp_path):
+    if name != "nf4":
+        assert_assembles(export(name), "sm_90", "--precision=bf16")
+        return
+    model = models.build("lora", hidden_size=64, intermediate_size=128)
+    dsx.compile(model, frozen_weights="nf4", dump_dir=tmp_path)
+    model(**models.batch("llama", 2, 5))
+    assert_assembles(tmp_path / "00-model.mlir", "sm_90", "--precision=bf16")
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        dsx.optim.AdamW,
+        dsx.optim.SGD,
+        dsx.optim.Lamb,
+        pytest.param(dsx.optim.Muon, marks=pytest.mark.full),
+        pytest.param(
+            functools.partial(dsx.optim.AdamW, state_bits=8), marks=pytest.mark.full
+        ),
+    ],
+)
 def test_an_update_assembles_without_spills(tmp_path, kind):
-    model = dsx.compile(torch.nn.Linear(4, 4), precision="fp16", dump_dir=tmp_path)
-    model(torch.ones(2, 4)).sum().backward()
-    kind(model.parameters(), lr=0.1, max_grad_norm=1.0).step()
+    model = dsx.compile(torch.nn.Linear(4, 100), precision="fp16", dump_dir=tmp_path)
+    model(torch.ones(2, 4)).sum().div(1e3).backward()
+    kind([model.weight], lr=0.1, max_grad_norm=1.0).step()
     for chip in CHIPS:
         assert_assembles(tmp_path / "1-update" / "00-model.mlir", chip)
 

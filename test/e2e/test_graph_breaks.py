@@ -379,7 +379,7 @@ def _check_llama(options, checkpoints):
         first, second = model.model.layers
         first.self_attn, second.mlp = Gate(first.self_attn), Gate(second.mlp)
         if checkpoints:
-            model.gradient_checkpointing_enable()
+            models.enable_checkpointing(model)
         return model
 
     model, oracle = _compile(build, **options)

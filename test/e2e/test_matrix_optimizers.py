@@ -127,8 +127,7 @@ _FULL = pytest.mark.full
 @pytest.mark.parametrize(
     ("kind", "ranks", "layouts"),
     [
-        ("muon", 2, [{"zero": 3}, {"tp": 2}, {"pp": 2}]),
-        ("adafactor", 2, [{"zero": 3}, {"tp": 2}]),
+        ("muon", 2, [{"zero": 3}, {"tp": 2}]),
         *(
             pytest.param(kind, ranks, layouts, marks=_FULL)
             for kind in KINDS

@@ -94,7 +94,7 @@ def test_a_convolution_stays_inside_its_segment(lengths, width):
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3_next", "mamba2", pytest.param("mamba", marks=_FULL)]
+    "name", ["mamba2", *(pytest.param(n, marks=_FULL) for n in ("qwen3_next", "mamba"))]
 )
 def test_one_compile_serves_twenty_lengths(name):
     model, oracle = compile_beside_eager(_build(name))
@@ -130,12 +130,17 @@ def _split(name, options, dump_dir):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("mamba2", {"tp": 2}),
+        ("qwen3_next", {"tp": 2}),
         *(
             pytest.param(name, options, marks=_FULL)
             for name in ("qwen3_next", "mamba2", "mamba")
-            for options in ({"tp": 2}, {"sp": 2}, {"zero": 3, "recompute": "full"})
-            if (name, options) != ("mamba2", {"tp": 2})
+            for options in (
+                {"tp": 2},
+                {"sp": 2},
+                {"zero": 3, "recompute": "full"},
+                {"pp": 2},
+            )
+            if (name, options) != ("qwen3_next", {"tp": 2})
         ),
     ],
     ids=str,
@@ -143,7 +148,7 @@ def _split(name, options, dump_dir):
 def test_ranks_share_the_heads(name, options, tmp_path):
     _build(name)
     launch(2, _split, name, options, tmp_path)
-    if "zero" not in options:
+    if options.keys() & {"tp", "sp"}:
         last = max(tmp_path.glob("*sharding.mlir")).read_text()
         heads = re.findall(r"= dsx.scan .* -> f32\[s0, s1, (\d+),", last)
         assert set(heads) == {"16" if name == "mamba" else "2"}

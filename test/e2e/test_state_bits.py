@@ -164,3 +164,36 @@ def test_a_group_may_keep_32_bits():
     assert [each.dtype for each in held] == [torch.int8, torch.float32]
     with pytest.raises(dsx.Error, match="state_bits=4 must be 8 or 32"):
         dsx.optim.AdamW([wide], state_bits=4)
+
+
+def _list_losses(kind, options):
+    model = dsx.compile(models.build("llama"), **options)
+    matrices = [p for p in model.parameters() if p.dim() == 2]
+    more = {"state_bits": 8} if kind == "AdamW" else {}
+    optimizer, losses = getattr(dsx.optim, kind)(matrices, 0.01, **more), []
+    for _ in range(4):
+        (loss := model(**models.batch("llama", 2, 8)).loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+        with dsx.offloaded(model, optimizer):
+            pass
+    return torch.tensor(losses).diff()
+
+
+def _compare_options(kind, folder):
+    expected = _list_losses(kind, {})
+    for options in (
+        {"zero": 3, "precision": "bf16"},
+        {"zero": 1, "precision": "fp16"},
+        {"zero": 3, "offload": ["optimizer", "parameters"], "offload_dir": folder},
+        {"averaging": "shift_one"},
+    ):
+        found = _list_losses(kind, options)
+        torch.testing.assert_close(found, expected, rtol=0.05, atol=0)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["AdamW", "Muon"])
+def test_it_and_muon_go_with_precision_offloading_and_averaging(kind, tmp_path):
+    launch(2, _compare_options, kind, tmp_path)

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import dsx
 import models
 from dsx.model.engine import list_engines
-from eager import assert_tensors_match
+from eager import assert_tensors_match, list_gradients
 
 
 def _compare(model, compute_loss, sizes, **settings):
@@ -22,9 +22,7 @@ def _compare(model, compute_loss, sizes, **settings):
         losses = [compute_loss(each, size) for each in (compiled, oracle)]
         torch.testing.assert_close(*losses)
         sum(losses).backward()
-        assert_tensors_match(
-            *({n: p.grad for n, p in m.named_parameters()} for m in (model, oracle))
-        )
+        assert_tensors_match(list_gradients(model), list_gradients(oracle))
     return [dsx.explain(each.model) for each in list_engines() if each not in before]
 
 
@@ -93,7 +91,5 @@ def test_torch_compile_around_a_compiled_model_leaves_it_to_dsx():
     for rows in (3, 3, 5):
         x = torch.randn(rows, 8)
         (outer(x).square().sum() + oracle(x).square().sum()).backward()
-    assert_tensors_match(
-        *({n: p.grad for n, p in m.named_parameters()} for m in (model, oracle))
-    )
+    assert_tensors_match(list_gradients(model), list_gradients(oracle))
     assert not graphs

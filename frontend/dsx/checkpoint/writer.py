@@ -103,8 +103,8 @@ class _Entry:
     place: Place | None
 
     def read(self) -> torch.Tensor:
-        is_plain = not isinstance(self.held, LazyTensor | CodedTensor)
-        return self.held if is_plain else self.held.read()
+        held = self.held
+        return held.read() if isinstance(held, LazyTensor | CodedTensor) else held
 
 
 def _check_storable(name: str, tensor: torch.Tensor) -> None:

@@ -115,7 +115,7 @@ def _make_muon(parameters: Any, model: torch.nn.Module, **given: Any) -> optim.M
         and not any(word in name.lower() for word in ("embed", "lm_head"))
         for name, parameter in model.named_parameters()
     }
-    halves = {
+    halves: dict[bool, tuple[str, dict[str, Any]]] = {
         True: ("muon_lr", {"lr": 0.02, "momentum": 0.95}),
         False: ("adam_lr", {"lr": 3e-4, "betas": (0.9, 0.95), "eps": 1e-10}),
     }
