@@ -149,7 +149,7 @@ def _qwen3_next(transformers: Any) -> Any:
 
 
 def _mamba2(transformers: Any) -> Any:
-    """With the length of chunk that is fastest in eager PyTorch."""
+    """Its chunks are as long as dsx's, in the place of the default 256."""
     return transformers.Mamba2Config(
         hidden_size=512,
         num_hidden_layers=4,

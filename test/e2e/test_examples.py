@@ -182,12 +182,13 @@ def test_the_docs_quote_real_ir(page, flags):
 
 
 @pytest.mark.parametrize(
-    ("file", "ep"), [("model-1.mlir", 1), ("model-1-experts.mlir", 2)]
+    ("file", "ep"),
+    [("model-1.mlir", 1), ("model-1-experts.mlir", 2), ("model-1-scans.mlir", 1)],
 )
 def test_a_model_file_of_format_1_still_compiles(file, ep):
     text = (ROOT / "test" / "formats" / file).read_text()
     program = compile_module(text, f'{{"zero": 3, "dp": 4, "ep": {ep}}}')
-    names = set(re.findall(r'dsx\.parameter @"?([\w.]+)', text))
+    names = set(re.findall(r'dsx\.parameter @"?([\w.]+)"? :', text))
     assert program.functions["backward"].gradients == names
 
 

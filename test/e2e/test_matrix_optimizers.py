@@ -215,6 +215,25 @@ def _follow_settings():
             _step(model, oracle, optimizer, reference, compute_loss, limit)
 
 
+def _step_apart():
+    torch.manual_seed(0)
+    layers = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(2)))
+    model, oracle = compile_beside_eager(layers, comm_hook=lambda b: b.gradients)
+    torch.manual_seed(dsx.data_shard(model)[0])
+    x = torch.randint(-2, 3, (64, 16)).float()
+    for either, kind in ((model, dsx.optim.Muon), (oracle, torch.optim.Muon)):
+        either(x).square().mean().backward()
+        kind(either.parameters(), lr=0.1).step()
+    torch.testing.assert_close(
+        model.state_dict(), oracle.state_dict(), rtol=0, atol=0.01
+    )
+
+
+@_FULL
+def test_muon_follows_the_gradients_that_a_hook_leaves_apart():
+    launch(2, _step_apart)
+
+
 def test_a_deepspeed_file_may_name_muon():
     params = {"lr": 0.01, "muon_lr": 0.02, "weight_decay": 0.1, "ns_method": "gram"}
     config = {"train_micro_batch_size_per_gpu": 6, "zero_optimization": {"stage": 2}}

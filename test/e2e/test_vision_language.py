@@ -61,5 +61,6 @@ def test_twenty_steps(family, ranks, options):
     launch(ranks, _train, family, options, 20, timeout=900)
 
 
+@pytest.mark.full
 def test_a_few_steps():
     launch(2, _train, "llava", {"zero": 3}, 4)

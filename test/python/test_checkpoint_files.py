@@ -221,8 +221,8 @@ def test_what_does_not_fit_is_refused(tmp_path):
     (path / "checkpoint.json").write_text(json.dumps(manifest))
     with pytest.raises(dsx.Error, match="does not list the ranks' files"):
         dsx.load(path, model)
-    (path / "checkpoint.json").write_text('{"format": 4}')
-    with pytest.raises(dsx.Error, match=r"has format 4.*upgrade dsx"):
+    (path / "checkpoint.json").write_text('{"format": 99}')
+    with pytest.raises(dsx.Error, match=r"has format 99.*upgrade dsx"):
         dsx.load(path, model)
 
 

@@ -224,6 +224,7 @@ except dsx.Error as error:
 """
 
 
+@pytest.mark.full
 def test_a_hook_lets_its_group_end() -> None:
     """A thread of Gloo that outlives the interpreter now and then aborts the exit."""
     ranks = launch_script(2, _HOOKED_SCRIPT)

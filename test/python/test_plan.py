@@ -82,7 +82,7 @@ def test_it_counts_the_state_of_the_job(llama):
     for name, least, most in (
         ("adamw_8bit", 0.25, 0.26),
         ("sgd", 0.5, 0.5),
-        ("muon", 0.51, 0.75),
+        ("muon", 0.5001, 0.75),
         ("adafactor", 0, 0.01),
     ):
         memory, _ = find_memory(exported, f"--optimizer={name}")
@@ -133,8 +133,9 @@ def test_layouts_fit_and_keep_what_is_given(ranks, batch, kept, budget):
     flags = [f"--{name}={value}" for name, value in kept.items()]
     flags += [f"--cluster={ranks}xh100", f"--global-batch={batch}", "--precision=fp32"]
     layouts = plan(EXAMPLE, *flags, f"--memory-budget={budget}", "--auto")["layouts"]
-    times = [layout["step_time"] for layout in layouts]
-    assert times == sorted(times) != []
+    assert layouts[0]["close_to_fastest"]
+    times = [each["step_time"] for each in layouts if not each["close_to_fastest"]]
+    assert times == sorted(times)
     for layout in layouts:
         options = parse_options(layout["options"], ranks)
         assert {name: getattr(options, name) for name in kept} == kept

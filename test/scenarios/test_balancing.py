@@ -54,6 +54,7 @@ def step_by_hand(oracle, batches):
     oracle.zero_grad()
 
 
+@pytest.mark.full
 @on_ranks(2)
 def test_the_bias_follows_all_ranks_and_micro_batches():
     for options in [

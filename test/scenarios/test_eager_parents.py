@@ -250,6 +250,7 @@ def test_a_sparse_embedding_keeps_its_sparse_gradient():
     check_layouts(build, LAYOUTS[:2], check)
 
 
+@pytest.mark.full
 @on_ranks(2)
 def test_sequences_and_experts_are_split_in_children_and_one_rank_reads_them():
     def draw_tokens(seed):

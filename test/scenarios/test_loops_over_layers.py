@@ -122,6 +122,7 @@ def test_a_loop_is_one_graph(loop):
     assert model.log == pytest.approx(oracle.log, abs=0.011)
 
 
+@pytest.mark.full
 @on_ranks(2)
 def test_loops_under_each_strategy():
     layouts = [{"zero": 3}, {"tp": 2}, {"pp": 2}]
@@ -247,6 +248,7 @@ def test_micro_batches_overlap_between_an_eager_prologue_and_epilogue():
             assert model.log == pytest.approx(oracle.log, abs=0.011)
 
 
+@pytest.mark.full
 @on_ranks(4)
 def test_waves_beside_other_strategies():
     def check(model, oracle):
@@ -257,6 +259,7 @@ def test_waves_beside_other_strategies():
     check_layouts(Reading, [{"pp": 2, "zero": 3}, {"pp": 2, "tp": 2}], check)
 
 
+@pytest.mark.full
 @on_ranks(2)
 def test_a_rehearsal_that_does_not_hold_is_dropped():
     rank = get_rank()

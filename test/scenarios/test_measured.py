@@ -153,6 +153,7 @@ def build_routed(loss=classify):
     return model
 
 
+@pytest.mark.full
 @on_ranks(2)
 def test_ranks_select_different_numbers_under_each_strategy():
     def check(model, oracle):
@@ -164,6 +165,7 @@ def test_ranks_select_different_numbers_under_each_strategy():
         check_layouts(build_routed, [options], check)
 
 
+@pytest.mark.full
 @on_ranks(2)
 def test_a_selection_beside_split_sequences_and_experts():
     def check(model, oracle):

@@ -167,6 +167,7 @@ assert "dsx" not in sys.modules
 """
 
 
+@pytest.mark.full
 def test_peers_serve_while_they_wait_to_exit(tmp_path):
     results = launch_script(2, _SAVES_AT_EXIT, FOLDER=str(tmp_path))
     assert [each.returncode for each in results] == [0, 0]

@@ -54,11 +54,15 @@ def describe_matrices(
         shape = torch.Size([shape[0], math.prod(shape[1:])])
     factor = _adjust_lr(1.0, segment.cohort.rule.adjust_lr_fn, shape[-2:])
     found: dict[str, object] = {"shape": ir.integers(shape), "factor": float(factor)}
-    if member and member.place and segment.has_local_gradients:
-        raise Error(
-            f"dsx.optim.Muon cannot update `{member.name}`, which is split, while data "
-            "ranks keep their own gradients; use torch.optim.Muon, or drop `averaging`"
-        )
-    if not member or segment.has_local_gradients or member.bucket.ranks.axes != mesh:
+    if member is None:
         return found | {"local": True}
-    return found | _locate(member)
+    ranks = member.bucket.ranks
+    # A hook need not give all data ranks the same.
+    may_differ = segment.has_local_gradients or ranks.hook is not None
+    if may_differ and member.place:
+        raise Error(
+            f"dsx.optim.Muon cannot update `{member.name}`, which is split, under "
+            "`averaging` or `comm_hook`; drop that option, or use torch.optim.Muon"
+        )
+    is_local = may_differ or ranks.axes != mesh
+    return found | ({"local": True} if is_local else _locate(member))
