@@ -87,7 +87,7 @@ GROUPS = {
     "gpt2": Group("gpt2", False, 0, [{"zero": 1}, {"zero": 3}], 5),
     "moe": Group("moe-ep", False, 0, [{"ep": 2}], 5),
     "jobs": Group("wide", False, 0, JOBS, 3),
-    **{name: Group(name, False, 0, SCANS, 3) for name in RECURRENT},
+    **{name: Group(name, False, 0, SCANS, 1) for name in RECURRENT},
 }
 
 

@@ -50,9 +50,9 @@ SmallVector<int64_t> listMatrices(SplitAttr split, int64_t place) {
 
 void addPortions(MuonOp op, MeshAttr mesh, int64_t rank,
                  MutableArrayRef<Matrix> stack) {
-  if (op.getHolders() &&
-      !llvm::is_contained(*op.getHolders(),
-                          findPlace(mesh, pipelineAxis, rank)))
+  if (auto holders = op.getHolders();
+      holders &&
+      !llvm::is_contained(*holders, findPlace(mesh, pipelineAxis, rank)))
     return;
   ArrayRef<int64_t> sides = op.getShape().take_back(2);
   Shape shape(sides.begin(), sides.end());

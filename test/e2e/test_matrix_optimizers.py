@@ -234,7 +234,7 @@ def test_muon_follows_the_gradients_that_a_hook_leaves_apart():
     launch(2, _step_apart)
 
 
-def test_a_deepspeed_file_may_name_muon():
+def _follow_a_deepspeed_file():
     params = {"lr": 0.01, "muon_lr": 0.02, "weight_decay": 0.1, "ns_method": "gram"}
     config = {"train_micro_batch_size_per_gpu": 6, "zero_optimization": {"stage": 2}}
     config["optimizer"] = {"type": "Muon", "params": params}
@@ -248,6 +248,10 @@ def test_a_deepspeed_file_may_name_muon():
     }
     assert (matrices["lr"], matrices["weight_decay"]) == (0.02, 0.1)
     assert (others["lr"], others["use_muon"], others["eps"]) == (0.01, False, 1e-10)
+
+
+def test_a_deepspeed_file_may_name_muon():
+    launch(1, _follow_a_deepspeed_file)
 
 
 def test_muons_settings_on_one_rank():
