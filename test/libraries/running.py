@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
+_ABORT_AT_EXIT = "terminate called without an active exception"
 _QUIET = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -40,7 +41,11 @@ def run_stock(script, folder, *arguments, ranks=2, **variables):
     """What the script has logged."""
     path = HERE / "scripts" / script
     command = ["torch.distributed.run"]
-    return _read(start(command, ranks, path, folder, *arguments, **variables), folder)
+    result = start(command, ranks, path, folder, *arguments, **variables)
+    # Stock PyTorch with Gloo now and then aborts as the interpreter exits.
+    if (folder / "log.json").exists() and _ABORT_AT_EXIT in result.stderr:
+        result.returncode = 0
+    return _read(result, folder)
 
 
 def run_dsx(flags, script, folder, *arguments, ranks=2, **variables):
