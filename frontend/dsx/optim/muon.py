@@ -7,7 +7,7 @@ import torch
 from dsx.capture.ir import DenseArray
 from dsx.errors import Error
 from dsx.optim.base import CompiledOptimizer, Group
-from dsx.optim.rules import MOMENTS, list_adam_settings
+from dsx.optim.rules import MOMENTS, check_betas, list_adam_settings
 from dsx.optim.segments import Rule
 
 _MOST_STEPS = 99
@@ -20,9 +20,7 @@ def _uses_muon(group: Group) -> bool:
 
 def _check(group: Group) -> None:
     if not _uses_muon(group):
-        betas = group["betas"]
-        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-            raise Error(f"betas={betas!r} must be two numbers from 0 to under 1")
+        check_betas(group["betas"])
         return
     for parameter in group["params"]:
         if parameter.dim() < 2:

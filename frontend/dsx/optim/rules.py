@@ -94,6 +94,11 @@ class SGD(CompiledOptimizer, torch.optim.SGD):
         return list(map(float, values))
 
 
+def check_betas(betas: Any) -> None:
+    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise Error(f"betas={betas!r} must be two numbers from 0 to under 1")
+
+
 def list_adam_settings(group: Group, step: float, *further: str) -> list[float]:
     values = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
     return [*map(float, values), step, *(float(group[key]) for key in further)]
@@ -115,8 +120,7 @@ class AdamLike(CompiledOptimizer):
         for name, value in defaults.items():
             if not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
                 raise Error(f"{name}={value!r} must be a number, and not negative")
-        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-            raise Error(f"betas={betas!r} must be two numbers from 0 to under 1")
+        check_betas(betas)
         for least, most in (("min_coeff", "max_coeff"), ("factor_min", "factor_max")):
             if defaults.get(least, 0) > defaults.get(most, 0):
                 raise Error(

@@ -81,14 +81,7 @@ class CodedTensor(WrapperTensor):
         like: Tensor | None = None,
     ) -> "CodedTensor":
         like = codes.make_blank() if like is None else like
-        self = Tensor._make_wrapper_subclass(
-            cls,
-            like.shape,
-            like.stride(),
-            like.storage_offset(),
-            dtype=like.dtype,
-            device=codes.device,
-        )
+        self = cls._make_like(like, codes.device)
         self.codes, self.steps = codes, steps
         return self
 

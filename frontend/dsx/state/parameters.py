@@ -178,8 +178,8 @@ class Parameters:
     def list_members(self, graph: Graph) -> dict[str, Member]:
         """Those of the graph's module, by its names for them. The script may have
         moved, wrapped or removed modules since the buckets were made."""
-        named = dict(graph.call.model.named_parameters())
-        found = ((name, find_member(x)) for name, x in name_stored(named.items()))
+        named = name_stored(graph.call.model.named_parameters())
+        found = ((name, find_member(parameter)) for name, parameter in named)
         own = set(self.buckets)
         members = {name: m for name, m in found if m is not None and m.bucket in own}
         for op in graph.list_weights():

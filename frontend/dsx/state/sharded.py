@@ -6,7 +6,7 @@ has the ops.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -59,6 +59,18 @@ class WrapperTensor(Tensor):
 
     def __init__(self, *args: Any) -> None:
         pass
+
+    @classmethod
+    def _make_like(cls, like: Tensor, device: torch.device) -> Self:
+        """With the shape, strides, offset and dtype of `like`, which may be a view."""
+        return Tensor._make_wrapper_subclass(
+            cls,
+            like.shape,
+            like.stride(),
+            like.storage_offset(),
+            dtype=like.dtype,
+            device=device,
+        )
 
 
 class PartialTensor(WrapperTensor):
@@ -224,14 +236,7 @@ class ShardedView(PartialTensor):
     def __new__(
         cls, holding: Holding, steps: tuple[ViewStep, ...], like: Tensor
     ) -> "ShardedView":
-        self = Tensor._make_wrapper_subclass(
-            cls,
-            like.shape,
-            like.stride(),
-            like.storage_offset(),
-            dtype=like.dtype,
-            device=holding.piece.device,
-        )
+        self = cls._make_like(like, holding.piece.device)
         self.holding, self.steps = holding, steps
         return self
 
