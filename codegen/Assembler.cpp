@@ -12,23 +12,11 @@ proto::ElementType elementCode(Type type) {
   return encodeElement(type).value_or(proto::F32);
 }
 
-/// The backward of a module, and what that recomputes, are the module's.
-StringRef findModule(Location location) {
-  if (auto fused = dyn_cast<FusedLoc>(location);
-      fused && !fused.getLocations().empty())
-    return findModule(fused.getLocations().front());
-  auto named = dyn_cast<NameLoc>(location);
-  if (!named)
-    return "";
-  bool wraps = named.getName() == "grad" || named.getName() == recomputedName;
-  return wraps ? findModule(named.getChildLoc()) : named.getName().getValue();
-}
-
 } // namespace
 
 void Assembler::setOrigin(Location location, std::optional<int32_t> when) {
   source = describe(location);
-  module = findModule(location);
+  module = Origin(location).module;
   this->when = when;
 }
 

@@ -98,6 +98,26 @@ void BucketWriter::emit(PackOp op) {
     function.add_gradients(member.getValue().str());
   }
   clearUpTo(whole.sizes[0]);
+  if (op->getParentOfType<ModuleOp>()->hasAttr(samplesAttrName) &&
+      isa<FloatType>(whole.element))
+    sample(whole, parts.bucketNumbers.at(op.getTarget()));
+}
+
+void BucketWriter::sample(Strided packed, int32_t bucket) {
+  constexpr int64_t most = 256;
+  int64_t elements = packed.sizes[0].getConstant().value_or(0);
+  int64_t count = std::min(elements, most);
+  if (count < 2)
+    return;
+  // An odd stride meets many columns of a matrix.
+  packed.sizes = {count};
+  packed.strides = {(elements / count - 1) | 1};
+  TensorType row = packed.getType().withElementType(
+      Float32Type::get(packed.element.getContext()));
+  Strided all =
+      placement.bind(Binding::SAMPLES, 0,
+                     row.withShape({parts.interface.buckets_size(), most}));
+  copy(packed, all.member(bucket * most, row));
 }
 
 void BucketWriter::emit(DeferOp op) {

@@ -41,6 +41,8 @@ private:
   Strided bindWeights(llvm::StringRef name, TensorType type);
   /// The rank's slice in 16 bits, cast first if it is out of date.
   Strided bindNarrowed(mlir::Operation *op, BucketOp bucket);
+  /// See dsx-sample-gradients.
+  void sample(Strided packed, int32_t bucket);
   void describeAccumulation(AccumulateOp op, proto::Copy &add);
   proto::Collective &startInto(mlir::Operation *op,
                                proto::Collective::Kind kind);

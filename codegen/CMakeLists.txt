@@ -13,6 +13,7 @@ dsx_compiler_library(dsx_codegen
   Strided.cpp
   Tables.cpp
   Totals.cpp
+  kernel/BinnedSums.cpp
   kernel/Fp8.cpp
   kernel/KernelFunction.cpp
   kernel/LaneOps.cpp

@@ -10,11 +10,54 @@ SmallVector<Strided> Emitter::viewsOf(ValueRange values) const {
   return llvm::map_to_vector(values, [&](Value v) { return viewOf(v); });
 }
 
+static SmallVector<int64_t> swapLastTwo(size_t rank) {
+  auto order = llvm::to_vector(llvm::seq(static_cast<int64_t>(rank)));
+  if (rank >= 2)
+    std::swap(order[rank - 2], order[rank - 1]);
+  return order;
+}
+
+/// Buckets align their members to 16 elements.
+static bool isPlain(const Strided &view) {
+  Size alignment = 16 * view.getType().getElementBytes();
+  return !isa<FloatType, ComplexType>(view.element) ||
+         (view.isDense() &&
+          Size::apply(Size::Kind::Mod, view.offset, alignment) == 0);
+}
+
+Strided Emitter::pin(OpOperand &operand) {
+  Strided view = viewOf(operand.get());
+  auto listed =
+      operand.getOwner()->getAttrOfType<DenseI64ArrayAttr>(transposedAttrName);
+  // The matmuls of an update have their transposes beside them in any layout.
+  bool isTransposed =
+      listed
+          ? llvm::is_contained(listed.asArrayRef(), operand.getOperandNumber())
+          : operand.get().getDefiningOp<TransposeOp>() != nullptr;
+  if (!isTransposed)
+    return isPlain(view) ? view : copyOf(view);
+  SmallVector<int64_t> order = swapLastTwo(view.sizes.size());
+  Strided rows = view.transpose(order);
+  return isPlain(rows) ? view : copyOf(rows).transpose(order);
+}
+
 proto::Instruction &Emitter::compute(Operation *op) {
   for (Value result : op->getResults())
     place(result);
-  proto::Instruction &instruction =
-      out.add(viewsOf(op->getOperands()), viewsOf(op->getResults()));
+  SmallVector<Strided> inputs = viewsOf(op->getOperands()),
+                       outputs = viewsOf(op->getResults());
+  // A GPU's attention kernels do the same arithmetic for any strides.
+  if (callsLibrary(op) && isReproducible(op) &&
+      (parts.onHost || !isa<AttentionOp, AttentionGradOp>(op))) {
+    for (OpOperand &operand : op->getOpOperands())
+      inputs[operand.getOperandNumber()] = pin(operand);
+    for (Strided &output : outputs)
+      if (!isPlain(output))
+        output = placement.allocate(output.getType());
+  }
+  proto::Instruction &instruction = out.add(inputs, outputs);
+  for (auto [output, result] : llvm::zip(outputs, op->getResults()))
+    copy(output, viewOf(result));
   auto counted = dyn_cast<HasArithmetic>(op);
   Arithmetic from = counted ? counted.getArithmetic() : Arithmetic();
   if (from.scale == 0)

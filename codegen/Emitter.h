@@ -20,6 +20,8 @@ struct Emitter {
   Strided place(mlir::Value value) {
     return views[value] = placement.getDestination(value);
   }
+  /// The operand as a library must get it to round alike under any layout.
+  Strided pin(mlir::OpOperand &operand);
   /// An instruction from the op's operands to its results.
   proto::Instruction &compute(mlir::Operation *op);
 

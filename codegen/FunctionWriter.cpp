@@ -61,8 +61,12 @@ private:
       return success();
     return llvm::TypeSwitch<Operation *, LogicalResult>(op)
         .Case([&](AtenOp aten) {
-          return encodeDispatch(aten, parts.sizes,
-                                *compute(op).mutable_dispatch());
+          proto::Dispatch &action = *compute(op).mutable_dispatch();
+          if (auto stream = op->getAttrOfType<IntegerAttr>(streamAttrName)) {
+            action.set_stream(stream.getInt());
+            function.set_random(true);
+          }
+          return encodeDispatch(aten, parts.sizes, action);
         })
         .Case([&](SavedOp saved) { return restore(saved); })
         .Case<InputOp, CotangentOp, OutputOp, InputGradOp, SaveOp, LiteralOp,
@@ -74,7 +78,8 @@ private:
               RefreshOp, WaitOp, SendOp, ReceiveOp, AccumulatedOp,
               AccumulateLocalOp, DeferredOp, AllReduceOp, ReinterpretOp,
               StaleOp, StoreOp, CarriedOp, CarryOp, CallBackOp, EagerOp,
-              EagerGradOp, ScaledMatmulOp, ScanOp, ScanGradOp>([&](auto known) {
+              EagerGradOp, ScaledMatmulOp, ScanOp, ScanGradOp, BinWidthOp,
+              InspectOp>([&](auto known) {
           emit(known);
           return success();
         })
@@ -99,6 +104,14 @@ private:
   }
   void emit(LossScaleOp op) {
     views[op] = placement.bind(Binding::LOSS_SCALE, 0, op.getType());
+  }
+  void emit(BinWidthOp op) {
+    views[op] = placement.bind(Binding::BIN_WIDTH, 0, op.getType());
+  }
+  void emit(InspectOp op) {
+    proto::CallBack &action = *compute(op).mutable_call_back();
+    action.set_kind(proto::CallBack::INSPECT);
+    action.set_index(static_cast<int32_t>(op.getIndex()));
   }
   void emit(OutputOp op) {
     Strided output =

@@ -14,8 +14,8 @@ namespace {
 bool writesResults(Operation *op) {
   return !op->hasTrait<trait::View>() &&
          !isa<InputOp, CotangentOp, LossScaleOp, SavedOp, ReadOp, LiteralOp,
-              ReceiveOp, AccumulatedOp, DeferredOp, StaleOp, StoreOp,
-              CarriedOp>(op);
+              ReceiveOp, AccumulatedOp, DeferredOp, StaleOp, StoreOp, CarriedOp,
+              BinWidthOp>(op);
 }
 
 bool needsDense(Operation *op) {
@@ -81,16 +81,14 @@ bool isReadBefore(Value old, Value fresh) {
   });
 }
 
-/// Whether the kernel that computes an input's new value may write it over the
-/// old one.
-bool canOverwrite(AssignOp assign, ArrayRef<InputOp> inputs) {
-  Value fresh = assign.getValue();
+/// Whether the kernel that computes a new value may write it over the old one,
+/// which `reads` give.
+bool canOverwrite(Value fresh, ArrayRef<Value> reads) {
   while (keepsElements(fresh.getDefiningOp()))
     fresh = fresh.getDefiningOp()->getOperand(0);
-  return fresh.getDefiningOp<FusionOp>() &&
-         llvm::all_of(inputs, [&](InputOp input) {
-           return isReadBefore(input, fresh) &&
-                  !isReadAfter(input, cast<OpResult>(fresh));
+  return fresh.getDefiningOp<FusionOp>() && llvm::all_of(reads, [&](Value old) {
+           return isReadBefore(old, fresh) &&
+                  !isReadAfter(old, cast<OpResult>(fresh));
          });
 }
 
@@ -144,6 +142,8 @@ Placement::Placement(FuncOp function, SymbolTable &symbols,
         bounded.push_back(measure.getIndex());
   for (InputOp input : function.getOps<InputOp>())
     inputs[input.getIndex()].push_back(input);
+  for (CarriedOp old : function.getOps<CarriedOp>())
+    carried[old.getIndex()].push_back(old);
   for (Operation &op : llvm::reverse(*function.getBody())) {
     if (!onHost && isa<AttentionOp, AttentionGradOp>(op))
       visitAttention(&op);
@@ -350,9 +350,15 @@ void Placement::visit(Operation *op) {
       })
       .Case([&](AssignOp assign) {
         Value value = assign.getValue();
-        if (canOverwrite(assign, inputs.lookup(assign.getIndex())))
+        if (canOverwrite(value, inputs.lookup(assign.getIndex())))
           lend(value, bind(proto::Binding::INPUT,
                            assign.getIndexAttr().getInt(), typeOf(value)));
+      })
+      .Case([&](CarryOp carry) {
+        Value value = carry.getValue();
+        if (canOverwrite(value, carried.lookup(carry.getIndex())))
+          lend(value, bind(proto::Binding::CARRIED,
+                           carry.getIndexAttr().getInt(), typeOf(value)));
       })
       .Case([&](StoreOp store) {
         offer(store.getValue(),

@@ -94,7 +94,7 @@ private:
   llvm::DenseSet<mlir::Operation *> inPlace;
   llvm::DenseMap<mlir::Operation *, int32_t> firstWriters;
   llvm::DenseMap<std::pair<int, int64_t>, size_t> bound;
-  llvm::DenseMap<uint64_t, llvm::SmallVector<InputOp, 1>> inputs;
+  llvm::DenseMap<uint64_t, llvm::SmallVector<mlir::Value, 1>> inputs, carried;
 };
 
 /// A dense tensor as the rows, the granules of one row, and their elements, for

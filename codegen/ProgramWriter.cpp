@@ -232,6 +232,25 @@ void writeRemarks(ModuleOp module, proto::Interface &interface) {
       interface.add_remarks(cast<StringAttr>(remark).str());
 }
 
+void writeInspection(InspectOp source, proto::Inspection &inspection) {
+  inspection.set_op(source.getOp().str());
+  inspection.set_name(source.getName().value_or("").str());
+  inspection.mutable_sources()->Assign(source.getSources().begin(),
+                                       source.getSources().end());
+  inspection.set_axis(source.getAxis().value_or("").str());
+  inspection.set_elementwise(source.getElementwise());
+  inspection.set_moves(source.getMoves());
+  if (IntegerAttr dim = source.getBatchDimAttr())
+    inspection.set_batch_dim(dim.getInt());
+  inspection.set_flattened(source.getFlattened());
+  inspection.set_text(source.getText().value_or("").str());
+  Origin origin(source.getLoc());
+  inspection.set_module(origin.module.str());
+  inspection.set_file(origin.file.str());
+  inspection.set_line(static_cast<int32_t>(origin.line));
+  inspection.set_backward(origin.backward);
+}
+
 void writeInterface(ModuleOp module, ProgramParts &parts,
                     proto::Interface &interface) {
   writeMesh(module, interface);
@@ -249,6 +268,10 @@ void writeInterface(ModuleOp module, ProgramParts &parts,
   estimateOptimizer(module, parts.symbols, interface);
   interface.set_keeps_deferred(module->hasAttr(keepsDeferredAttrName));
   writeRemarks(module, interface);
+  module.walk([&](InspectOp op) {
+    auto index = static_cast<int32_t>(op.getIndex());
+    writeInspection(op, (*interface.mutable_inspections())[index]);
+  });
   if (auto plan = module->getAttrOfType<DenseI64ArrayAttr>(memoryPlanAttrName))
     llvm::copy(plan.asArrayRef(),
                RepeatedFieldBackInserter(interface.mutable_memory_plan()));

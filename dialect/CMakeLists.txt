@@ -1,5 +1,6 @@
 dsx_compiler_library(dsx_dialect
   Arithmetic.cpp
+  BinnedOps.cpp
   Builder.cpp
   CollectiveOps.cpp
   Dialect.cpp

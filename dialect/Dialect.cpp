@@ -36,17 +36,23 @@ LogicalResult DsxDialect::verifyOperationAttribute(Operation *op,
   }
   auto type = dyn_cast<TypeAttr>(value);
   bool isNarrow = type && isa<Float16Type, BFloat16Type>(type.getValue());
-  bool known = (name == precisionAttrName && isNarrow) ||
-               (name == meshAttrName && isa<MeshAttr>(value)) ||
-               (name == phaseAttrName && isa<StringAttr>(value)) ||
-               (name == optionsAttrName && isa<DictionaryAttr>(value)) ||
-               (name == remarksAttrName && isa<ArrayAttr>(value)) ||
-               (name == memoryPlanAttrName && isa<DenseI64ArrayAttr>(value)) ||
-               (name == hostRanksAttrName && isa<IntegerAttr>(value) &&
-                cast<IntegerAttr>(value).getType().isSignlessInteger(64)) ||
-               (name == localGradientsAttrName && isa<UnitAttr>(value)) ||
-               (name == keepsDeferredAttrName && isa<UnitAttr>(value));
-  if (known && isa<ModuleOp>(op))
+  bool known =
+      (name == precisionAttrName && isNarrow) ||
+      (name == meshAttrName && isa<MeshAttr>(value)) ||
+      (name == phaseAttrName && isa<StringAttr>(value)) ||
+      (name == optionsAttrName && isa<DictionaryAttr>(value)) ||
+      (name == remarksAttrName && isa<ArrayAttr>(value)) ||
+      (name == memoryPlanAttrName && isa<DenseI64ArrayAttr>(value)) ||
+      (name == hostRanksAttrName && isa<IntegerAttr>(value) &&
+       cast<IntegerAttr>(value).getType().isSignlessInteger(64)) ||
+      (llvm::is_contained({localGradientsAttrName, keepsDeferredAttrName,
+                           reproducibleAttrName, samplesAttrName},
+                          name) &&
+       isa<UnitAttr>(value));
+  bool pins = (name == transposedAttrName && isa<DenseI64ArrayAttr>(value)) ||
+              (name == streamAttrName && isa<IntegerAttr>(value) &&
+               cast<IntegerAttr>(value).getType().isSignlessInteger(64));
+  if (isa<ModuleOp>(op) ? known : pins)
     return success();
   return emitError(op->getLoc())
          << "unexpected attribute " << name << " = " << value;

@@ -1,4 +1,4 @@
-// Graph breaks: modules that run in eager PyTorch.
+// What the caller's Python does within a function: graph breaks, and inspections.
 
 include "dialect/Base.td"
 
@@ -39,4 +39,31 @@ def EagerGradOp : Dsx_Op<"eager_grad", [MemoryEffects<[MemWrite]>]> {
   let arguments = (ins Dsx_Tensor:$ticket, Variadic<Dsx_Tensor>:$inputs,
                        I64Attr:$index, I64Attr:$weights);
   let results = (outs Variadic<Dsx_Tensor>:$outputs);
+}
+
+def InspectOp : Dsx_Op<"inspect"> {
+  let summary = "Shows the caller a value, and what it was computed from";
+  let description = [{
+    After the value come the operands of the `op` that made it. `sources` has, for each,
+    the `index` under which it was shown, or -1. `text` is a module of that op alone, and
+    the last operands here are the values of its symbols. An op `moves` if it computes
+    nothing.
+
+    Where a value enters or leaves the rank, `op` says how, and `name` which it is:
+
+    | `op` | `name` |
+    |---|---|
+    | `input`, `weight`, `gradient` | That of the input or the parameter |
+    | `output`, `cotangent` | The output's index |
+    | `send`, `receive` | The same at both ends of a message or a collective along `axis` |
+
+    `batch_dim` counts the batch's rows, or if it is `flattened` a multiple of them.
+  }];
+  let arguments = (ins Dsx_Tensor:$value, Variadic<Dsx_Tensor>:$inputs,
+                       I32Attr:$index, StrAttr:$op, OptionalAttr<StrAttr>:$name,
+                       DenseI64ArrayAttr:$sources, OptionalAttr<StrAttr>:$axis,
+                       UnitAttr:$elementwise, UnitAttr:$moves,
+                       OptionalAttr<I64Attr>:$batch_dim, UnitAttr:$flattened,
+                       OptionalAttr<StrAttr>:$text);
+  let hasVerifier = 0;
 }

@@ -141,6 +141,15 @@ bool bringsGradient(mlir::Operation &op);
 /// does if it draws from PyTorch's generator or runs a user's Python.
 bool hasOwnEffects(mlir::Operation *op);
 
+/// Whether the module around `op` is to round alike under any layout.
+bool isReproducible(mlir::Operation *op);
+
+/// Whether it is a sum of floats in such a module, whose order must not change.
+bool isPinnedSum(mlir::Operation *op);
+
+/// Whether a library computes it, whose rounding may depend on strides.
+bool callsLibrary(mlir::Operation *op);
+
 /// The first op of a joint function's backward, or the end of the function.
 mlir::Block::iterator findBackward(FuncOp function);
 
@@ -191,6 +200,18 @@ std::string describe(mlir::Type type);
 
 /// Wraps the location of a costly op that a backward recomputes.
 inline constexpr llvm::StringLiteral recomputedName = "recomputed";
+
+/// What a location says of an op.
+struct Origin {
+  explicit Origin(mlir::Location location);
+
+  /// The module's path. What its backward computes is the module's too.
+  llvm::StringRef module;
+  llvm::StringRef file;
+  unsigned line = 0;
+  /// It is of a gradient, and no forward op that is recomputed for one.
+  bool backward = false;
+};
 
 /// A location as "model.norm (modeling_llama.py:41)".
 std::string describe(mlir::Location location);

@@ -54,6 +54,9 @@ def DequantizeOp : Dsx_Op<"dequantize", [Pure]> {
 
 def GradientOp : Dsx_Op<"gradient", [UsesSymbol]> {
   let summary = "The gradient of a parameter, summed over all its uses";
+  let description = [{
+    After `dsx-pin-rounding` a parameter may have two, whose sum is its gradient.
+  }];
   let arguments = (ins FlatSymbolRefAttr:$target, Dsx_Tensor:$value);
   let hasVerifier = 0;
 }
@@ -177,7 +180,8 @@ def PackOp : Dsx_Op<"pack", [Pure, UsesSymbol]> {
   let summary = "Lays the gradients of `members` out as their bucket";
   let description = [{
     The rest is zeros. Gradients are computed in place, so nothing is copied.
-    Over data ranks the result is a pending sum.
+    Over data ranks the result is a pending sum. Until `dsx-bin-gradients`, a member
+    may stand twice, for the sum of both.
   }];
   let arguments = (ins FlatSymbolRefAttr:$target, Variadic<Dsx_Tensor>:$inputs,
                        FlatSymbolRefArrayAttr:$members);

@@ -95,6 +95,24 @@ bool bringsGradient(Operation &op) {
   return receive ? receive.getGradient() : isa<CotangentOp>(op);
 }
 
+bool isReproducible(Operation *op) {
+  auto module = dyn_cast<ModuleOp>(op);
+  module = module ? module : op->getParentOfType<ModuleOp>();
+  return module && module->hasAttr(reproducibleAttrName);
+}
+
+bool isPinnedSum(Operation *op) {
+  auto reduce = dyn_cast<ReduceOp>(op);
+  return reduce && reduce.getKind() == "sum" &&
+         isa<FloatType>(elementOf(reduce)) && isReproducible(op);
+}
+
+bool callsLibrary(Operation *op) {
+  return isa<MatmulOp, ScaledMatmulOp, GroupedMatmulOp, GroupedMatmulGradOp,
+             AttentionOp, AttentionGradOp, ScanOp, ScanGradOp, AtenOp, EagerOp,
+             EagerGradOp>(op);
+}
+
 Block::iterator findBackward(FuncOp function) {
   return llvm::find_if(*function.getBody(), bringsGradient);
 }
@@ -151,7 +169,8 @@ LogicalResult FuncOp::verifyRegions() {
     if ((!inBackward && isa<InputGradOp, ReachedOp>(op)) ||
         (!(inBackward && joint) && isa<GradientOp, CallGradOp>(op)))
       return op.emitOpError("belongs in the backward, after a dsx.cotangent");
-    if (!isa<OutputOp, AssignOp, InputGradOp, SaveOp, SendOp, GradientOp>(op))
+    if (!isa<OutputOp, AssignOp, InputGradOp, SaveOp, SendOp, GradientOp>(op) ||
+        (isa<GradientOp>(op) && isReproducible(*this)))
       continue;
     Attribute port = op.getAttr(isa<GradientOp>(op) ? "target" : "index");
     if (!written.insert({op.getName(), port}).second)

@@ -11,7 +11,8 @@ def FuncOp : Dsx_BareOp<"func", [
     `dsx.cotangent` on), `@targets` or `@update`. A `private` function is a
     block, the joint forward and backward of a module that `dsx.call` uses.
     Passes split `@step` into `@forward` and `@backward`. In a pipeline each
-    stage has its own, with its number; see `dsx.pipeline`.
+    stage has its own, with its number; see `dsx.pipeline`. Binned
+    gradients are completed by a `@reduce`.
 
     ```mlir
     dsx.func @step {

@@ -208,7 +208,9 @@ ParseResult parseAttributes(OpAsmParser &parser, OperationState &state) {
     return failure();
   for (NamedAttribute attribute : state.attributes)
     if (!llvm::is_contained(state.name.getAttributeNames(),
-                            attribute.getName()))
+                            attribute.getName()) &&
+        attribute.getName() != transposedAttrName &&
+        attribute.getName() != streamAttrName)
       return parser.emitError(where)
              << "'" << state.name << "' has no attribute "
              << attribute.getName();
@@ -268,6 +270,28 @@ std::string describe(Type type) {
   });
   out << "}";
   return text;
+}
+
+Origin::Origin(Location location) {
+  while (true) {
+    if (auto fused = dyn_cast<FusedLoc>(location);
+        fused && !fused.getLocations().empty()) {
+      location = fused.getLocations().front();
+      continue;
+    }
+    auto named = dyn_cast<NameLoc>(location);
+    if (!named)
+      break;
+    if (named.getName() == "grad")
+      backward = true;
+    else if (named.getName() != recomputedName && module.empty())
+      module = named.getName();
+    location = named.getChildLoc();
+  }
+  if (auto place = dyn_cast<FileLineColLoc>(location)) {
+    file = place.getFilename();
+    line = place.getLine();
+  }
 }
 
 std::string describe(Location location) {

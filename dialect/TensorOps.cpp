@@ -219,9 +219,11 @@ LogicalResult TakeOp::verify() {
 }
 
 LogicalResult ReduceOp::verify() {
-  if (!llvm::is_contained({"sum", "max", "min"}, getKind()))
+  bool isBinned =
+      getKind() == "binned" && elementOf(getInput()).isSignlessInteger(64);
+  if (!isBinned && !llvm::is_contained({"sum", "max", "min"}, getKind()))
     return emitOpError("has kind \"")
-           << getKind() << "\"; expected sum, max or min";
+           << getKind() << "\"; expected sum, max or min, or for i64 binned";
   Shape shape(shapeOf(getInput()));
   int64_t previous = -1;
   for (int64_t dim : getDims()) {

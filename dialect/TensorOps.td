@@ -1,5 +1,8 @@
 // Ops that make tensors, rearrange them, or compute on each element.
 
+#ifndef DSX_DIALECT_TENSOR_OPS_TD
+#define DSX_DIALECT_TENSOR_OPS_TD
+
 include "dialect/Base.td"
 
 def ConstantOp : Dsx_Op<"constant", [Pure, Generator]> {
@@ -73,7 +76,9 @@ def ConcatOp : Dsx_Op<"concat", [Pure]> {
 
 def ReduceOp : Dsx_Op<"reduce", [Pure]> {
   let summary = "The `sum`, `max` or `min` over `dims`, which keep size 1";
-  let description = [{ `dims` is in rising order. }];
+  let description = [{
+    `dims` is in rising order. The kind `binned` adds what `dsx.bin` gives.
+  }];
   let arguments = (ins Dsx_Tensor:$input, StrAttr:$kind,
                        DenseI64ArrayAttr:$dims);
   let results = (outs Dsx_Tensor:$result);
@@ -176,3 +181,5 @@ def SelectOp : Dsx_ElementwiseOp<"select",
     (ins Dsx_Tensor:$condition, Dsx_Tensor:$on_true, Dsx_Tensor:$on_false)> {
   let hasVerifier = 1;
 }
+
+#endif // DSX_DIALECT_TENSOR_OPS_TD

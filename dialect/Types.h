@@ -86,10 +86,20 @@ inline constexpr llvm::StringLiteral keepsDeferredAttrName =
 /// Set where each data rank accumulates its own gradients, not the average.
 inline constexpr llvm::StringLiteral localGradientsAttrName =
     "dsx.local_gradients";
+/// Set once no pass may change how anything rounds; see dsx-pin-rounding.
+inline constexpr llvm::StringLiteral reproducibleAttrName = "dsx.reproducible";
+/// See dsx-sample-gradients.
+inline constexpr llvm::StringLiteral samplesAttrName = "dsx.samples";
 /// See Interface.memory_plan.
 inline constexpr llvm::StringLiteral memoryPlanAttrName = "dsx.memory_plan";
 /// How many consecutive ranks each host has, if collectives follow that.
 inline constexpr llvm::StringLiteral hostRanksAttrName = "dsx.host_ranks";
+
+// The attributes that dsx-pin-rounding gives to calls of libraries.
+/// The operands whose last two dimensions are to lie the other way round.
+inline constexpr llvm::StringLiteral transposedAttrName = "dsx.transposed";
+/// See Dispatch.stream.
+inline constexpr llvm::StringLiteral streamAttrName = "dsx.stream";
 
 inline constexpr llvm::StringLiteral pipelineAxis = "pp";
 inline constexpr llvm::StringLiteral replicaAxis = "replica";

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -194,13 +195,40 @@ findAveragingError(const proto::Options &options) {
   return std::nullopt;
 }
 
+static std::optional<std::string>
+findReproducibilityError(const proto::Options &options) {
+  constexpr const char *kSplits = "splits sums over ranks",
+                       *kCompresses = "rounds what each rank sends",
+                       *kReplaces = "replaces the sum of the gradients";
+  using Rival = std::tuple<bool, const char *, const char *>;
+  for (auto [given, name, reason] :
+       {Rival{options.tp() > 1, "tp", kSplits},
+        {options.sp() > 1, "sp", kSplits},
+        {options.ep() > 1, "ep",
+         "multiplies the tokens of several ranks at once"},
+        {options.fp8_comm(), "fp8_comm", kCompresses},
+        {options.has_compress_grads(), "compress_grads", kCompresses},
+        {options.has_compress_weights(), "compress_weights", kCompresses},
+        {options.has_reduce_dtype(), "reduce_dtype", kCompresses},
+        {options.fp8_matmul(), "fp8_matmul",
+         "scales by what a rank has at hand"},
+        {options.averaging() != "gradients", "averaging", kReplaces},
+        {options.comm_hook(), "comm_hook", kReplaces},
+        {options.local_gradients(), "a compressing optimizer", kReplaces}})
+    if (given && options.reproducible())
+      return concat(name, " ", reason, ", so its bits depend on the layout; ",
+                    "drop it, or reproducible=True");
+  return std::nullopt;
+}
+
 std::optional<std::string> findOptionsError(const proto::Options &options) {
   if (options.zero() < 0 || options.zero() > 3)
     return concat("zero=", options.zero(),
                   " is not a ZeRO stage; use 0, 1, 2 or 3");
-  for (auto find : {findChoiceError, findPipelineError, findMeshError,
-                    findSplitError, findBudgetError, findTargetError,
-                    findMemoryError, findCompressionError, findAveragingError})
+  for (auto find :
+       {findChoiceError, findReproducibilityError, findPipelineError,
+        findMeshError, findSplitError, findBudgetError, findTargetError,
+        findMemoryError, findCompressionError, findAveragingError})
     if (auto error = find(options))
       return error;
   if (options.has_reduce_dtype() &&

@@ -19,8 +19,16 @@ inline bool compresses(const proto::Options &options) {
 
 /// Whether tp's collectives can run beside computation.
 inline bool mayOverlapTp(const proto::Options &options) {
-  return options.tp() > 1 &&
+  return options.tp() > 1 && !options.inspect() &&
          (isOnGpu(options) || options.background_transport());
+}
+
+/// Whether a program may leave out padding and tokens without a label. Whether
+/// it does depends on the layout, and changes the rounding. Packed tokens also
+/// no longer show which row they are of.
+inline bool skipsTokens(const proto::Options &options) {
+  return !options.fixed_sizes() && !options.reproducible() &&
+         !options.inspect();
 }
 
 /// The CPU's own memory is the host's, so it can offload only to a disk.

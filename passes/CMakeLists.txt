@@ -79,6 +79,12 @@ dsx_compiler_library(dsx_passes
   lower/StateCodes.cpp
   lower/SumColumnsByRows.cpp
   lower/CompressedOptimizers.cpp
+  reproducible/BinGradients.cpp
+  reproducible/FixedPointNorm.cpp
+  reproducible/PinRounding.cpp
+  anomalies/InspectValues.cpp
+  anomalies/IsolatedOp.cpp
+  anomalies/SampleGradients.cpp
   verify/Buckets.cpp
   verify/Verify.cpp
   verify/VerifyPipeline.cpp)

@@ -122,6 +122,26 @@ def SetPrecision : Dsx_Pass<"dsx-set-precision"> {
     Option<"precision", "precision", "std::string", "\"bf16\"", "bf16 or fp16">];
 }
 
+def PinRounding : Dsx_Pass<"dsx-pin-rounding"> {
+  let summary = "Fixes how each op rounds, before any pass looks at the layout";
+  let description = [{
+    Needs the final precision. Sets `dsx.reproducible`, under which later passes
+    reassociate nothing, a kernel's order of a sum follows from that sum's shape alone,
+    and libraries get dense operands. This pass says which of those are `dsx.transposed`,
+    and gives each op that draws from PyTorch's generator a `dsx.stream`.
+
+    A tied embedding gets one gradient for its lookups and one for its other uses, so
+    that stages need not pass either along. Fails for parameters wider than `f32`.
+
+    ```mlir
+    %h = dsx.matmul %a, %b                 %h = dsx.matmul %a, %b
+    %g = dsx.embedding_grad %e, %i, %h     dsx.gradient @w %h
+    dsx.gradient @w %g                     %g = dsx.embedding_grad %e, %i
+                                           dsx.gradient @w %g
+    ```
+  }];
+}
+
 defvar Ranks = Option<"ranks", "ranks", "int64_t", "2", "The ranks along the axis">;
 
 def SequenceParallel : Dsx_Pass<"dsx-sequence-parallel"> {
@@ -436,6 +456,26 @@ def CollectGradients : Dsx_Pass<"dsx-collect-gradients"> {
   }];
 }
 
+def BinGradients : Dsx_Pass<"dsx-bin-gradients"> {
+  let summary = "Adds gradients up in binned sums, whose order does not matter";
+  let description = [{
+    Needs `dsx-pin-rounding` and split phases, and takes the place of
+    `dsx-collect-gradients`. Each bucket carries a binned sum from one micro-batch to the
+    next. Where ZeRO would reduce-scatter each time, that is of the rank's slice, and the
+    terms come by an all-to-all. Otherwise it is of the whole bucket.
+
+    `@reduce` adds the ranks' sums up, rounds them once, and leaves them empty. It gives
+    the sum and not the mean. Ensures that no collective adds floats.
+
+    ```mlir
+    %t = dsx.reduce_scatter %p     %t = dsx.all_to_all %p
+    %g = dsx.wait %t               %b = dsx.bin (dsx.wait %t), %width
+    dsx.accumulate @bucket0 %g     %r = dsx.reduce %b {kind = "binned"}
+                                   dsx.carry (dsx.binned_add (dsx.carried), %r)
+    ```
+  }];
+}
+
 def ScheduleStages : Dsx_Pass<"dsx-schedule-stages"> {
   let summary = "Writes each rank's schedule for a count of micro-batches";
   let description = [{
@@ -540,6 +580,29 @@ def Fp8Matmul : Dsx_Pass<"dsx-fp8-matmul"> {
       "Call libtorch's scaled matmul; otherwise multiply the same codes in f32">];
 }
 
+def SampleGradients : Dsx_Pass<"dsx-sample-gradients"> {
+  let summary = "Gives the caller a few elements of the rank's own gradients";
+  let description = [{
+    Sets `dsx.samples`. Each `dsx.pack` then also writes up to 256 evenly spaced
+    elements to the caller, who can tell from those which rank had a NaN before it was
+    reduced. An op for that would keep the bucket from being reduced in place.
+  }];
+}
+
+def InspectValues : Dsx_Pass<"dsx-inspect-values"> {
+  let summary = "Shows the caller each float that the forward and the backward compute";
+  let description = [{
+    Needs started collectives, and gradients that are still packed. A `dsx.inspect`
+    follows each op, so none are fused. Gradients are shown and then dropped, and so
+    the program changes no state.
+
+    ```mlir
+    %y = dsx.log %x     %y = dsx.log %x
+                        dsx.inspect %y, %x {index = 5, op = "log", sources = [4], ...}
+    ```
+  }];
+}
+
 def ExpandCodecs : Dsx_Pass<"dsx-expand-codecs"> {
   let summary = "Wraps each `codec` around its collective, as ops that can be fused";
   let description = [{
@@ -608,6 +671,9 @@ def ExpandUpdate : Dsx_Pass<"dsx-expand-update"> {
     The gradient norm gets one all-reduce for all split pieces together, and
     counts replicated tensors once. Clipping and the update then fuse into one
     pass over each segment, with the decoding and encoding of state in 8 bits.
+
+    Under `dsx.reproducible`, norms are sums of integers, so that they do not depend on
+    the pieces. That takes two more passes over the elements, which find the scale.
   }];
 }
 
@@ -669,7 +735,8 @@ def Verify : Dsx_Pass<"dsx-verify"> {
     exactly once, and gradients that are not scaled and accumulated exactly
     once. It follows weights and gradients to their buckets, and refuses weights
     that are read before their refresh or gathered out of their `turns`, and a
-    size that is used before it is measured. All data ranks run the same
+    size that is used before it is measured. Under `dsx.reproducible` it refuses a
+    collective that adds floats. All data ranks run the same
     functions, and wait only for what they started, so their collectives cannot
     deadlock.
   }];

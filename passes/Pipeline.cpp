@@ -64,7 +64,8 @@ void addLayoutPhases(std::vector<Phase> &phases,
            mixed ? createSetPrecision({.precision = options.precision()})
                  : nullptr,
            mixed ? createSimplify() : nullptr,
-           createReportAttention({.gpu = isOnGpu(options)}));
+           createReportAttention({.gpu = isOnGpu(options)}),
+           options.reproducible() ? createPinRounding() : nullptr);
   // After the precision, so that 16-bit values travel. Sequences come before
   // tensors, which cut their pieces again, and attention is spread after both,
   // since it shares out the heads that tp has left.
@@ -72,7 +73,7 @@ void addLayoutPhases(std::vector<Phase> &phases,
   bool splits = sp * tp * options.ep() > 1;
   // Ranks share out the packed row, but a pipeline's messages cannot have a
   // measured size.
-  bool packs = options.pp() == 1 && !options.fixed_sizes();
+  bool packs = options.pp() == 1 && skipsTokens(options);
   addPhase(phases, "sharding", packs ? createPackTokens() : nullptr,
            createSequenceParallel(
                {.ranks = sp, .ring = options.sp_mode() == "ring"}),
@@ -136,37 +137,46 @@ std::vector<Phase> getPhases(const proto::Options &options,
   // Matmuls that change places leave a gather nothing to run under, so on a
   // GPU and under Domino they stay.
   auto sizes = llvm::to_vector(plan.sizes);
+  // Chunks, and the passes that reshape sums for a kernel's sake, would round
+  // differently from one layout to the next. Inspected gradients stay packed.
+  bool reorders = !options.reproducible(), inspects = options.inspect();
+  bool verifies = !isTrial && !inspects;
   // The logits are chunked right before the split, or what their backward
   // computes again would be merged with the forward's.
-  addPhase(
-      phases, plannedPhase,
-      createChunkLogits({.defers = options.defer_logits() && options.pp() == 1,
-                         .skips = !options.fixed_sizes(),
-                         .rows = plan.chunkRows,
-                         .hints = sizes}),
-      createSplitPhases(
-          {.level = plan.level,
-           .checkpoints = options.recompute() != "none",
-           .resends =
-               sharesMemoryPlan(options) || options.recompute() == "full",
-           .rates = formatRates(options.rates(),
-                                int64_t{options.sp()} * options.tp()),
-           .hints = sizes}),
-      plan.chunkRows ? createChunk({.rows = plan.chunkRows, .hints = sizes})
-                     : nullptr,
-      createKeepGathered(),
-      mayOverlapTp(options) ? nullptr : createDelayWeightGrads(),
-      isOnGpu(options) || mayOverlapTp(options) ? nullptr
-                                                : createOrderProducts(),
-      createOrderCollectives(),
-      createSpecializeBackward({.all = !options.has_cotangents(),
-                                .outputs = llvm::to_vector_of<int64_t>(
-                                    options.cotangents().indices())}),
-      createSplitWeightGrads(), createCollectGradients(), createExpandUpdate(),
-      createSimplify(),
-      createOffload({.optimizer = plan.offloadOptimizer,
-                     .parameters = plan.offloadParameters,
-                     .activations = plan.offloadActivations}));
+  addPhase(phases, plannedPhase,
+           reorders ? createChunkLogits({.defers = options.defer_logits() &&
+                                                   options.pp() == 1,
+                                         .skips = skipsTokens(options),
+                                         .rows = plan.chunkRows,
+                                         .hints = sizes})
+                    : nullptr,
+           createSplitPhases(
+               {.level = plan.level,
+                .checkpoints = options.recompute() != "none",
+                .resends =
+                    sharesMemoryPlan(options) || options.recompute() == "full",
+                .rates = formatRates(options.rates(),
+                                     int64_t{options.sp()} * options.tp()),
+                .hints = sizes}),
+           plan.chunkRows && reorders
+               ? createChunk({.rows = plan.chunkRows, .hints = sizes})
+               : nullptr,
+           createKeepGathered(),
+           mayOverlapTp(options) ? nullptr : createDelayWeightGrads(),
+           isOnGpu(options) || mayOverlapTp(options) ? nullptr
+                                                     : createOrderProducts(),
+           createOrderCollectives(),
+           createSpecializeBackward({.all = !options.has_cotangents(),
+                                     .outputs = llvm::to_vector_of<int64_t>(
+                                         options.cotangents().indices())}),
+           createSplitWeightGrads(),
+           inspects                 ? nullptr
+           : options.reproducible() ? createBinGradients()
+                                    : createCollectGradients(),
+           createExpandUpdate(), createSimplify(),
+           createOffload({.optimizer = plan.offloadOptimizer,
+                          .parameters = plan.offloadParameters,
+                          .activations = plan.offloadActivations}));
   // Overlap needs the final set of collectives, and each hop as one. Matmuls
   // change last, so that they are still there to put under collectives. A
   // layer's matmuls for its input come in a row, and so do those for its
@@ -195,21 +205,27 @@ std::vector<Phase> getPhases(const proto::Options &options,
           {.microBatches = options.microbatches(),
            .rates = formatRates(options.rates(), countRanks(options)),
            .hints = llvm::to_vector(options.size_hints())}),
-      isTrial ? nullptr : createVerify(),
-      isTrial ? nullptr : createVerifyPipeline());
+      verifies ? createVerify() : nullptr,
+      verifies ? createVerifyPipeline() : nullptr);
   // Fuse last: no other pass has to look inside a fusion. Codecs take layouts
   // on trust, so they come after the first check.
-  // A codec takes the master weights.
+  // A codec takes the master weights. Ops are inspected as the model has them,
+  // before they are expanded.
   bool narrows = !options.fp8_comm() && !options.has_compress_weights();
-  addPhase(phases, "fuse", createExpandCodecs(),
+  addPhase(phases, "fuse",
+           inspects                   ? createInspectValues()
+           : options.detect_anomaly() ? createSampleGradients()
+                                      : nullptr,
+           createExpandCodecs(),
            narrows ? createNarrowWeights({.all = !options.has_memory_budget()})
                    : nullptr,
            createExpandLosses(), createExpandDequantize(),
-           createExpandConvolutions(), createMergePermutations(),
-           createSimplify(), createDistributeConcats(), createRefineShapes(),
-           createSimplify(), createSumColumnsByRows(), createFuse(),
-           isTrial ? nullptr : createVerify(),
-           isTrial ? nullptr : createVerifyPipeline());
+           createExpandConvolutions(),
+           reorders ? createMergePermutations() : nullptr, createSimplify(),
+           createDistributeConcats(), createRefineShapes(), createSimplify(),
+           reorders ? createSumColumnsByRows() : nullptr, createFuse(),
+           verifies ? createVerify() : nullptr,
+           verifies ? createVerifyPipeline() : nullptr);
   return phases;
 }
 

@@ -55,6 +55,8 @@ Candidates::Candidates(const Job &job, Profiles &profiles,
                     profiles.model.attends ? mostSequenceRanks : 1);
   eps = listDegrees(cluster, given.has_ep(), given.ep(),
                     std::min<int64_t>(profiles.model.experts, kMostSplitRanks));
+  if (given.reproducible())
+    tps = sps = eps = {1};
   pushSplitting({tps.front(), sps.front(), eps.front()}, 0);
 }
 

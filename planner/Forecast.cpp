@@ -95,6 +95,7 @@ private:
             .hasGradients = later && (!defers || interface.mesh().empty())},
            number);
     }
+    call(0, "reduce", {}, microBatches - 1);
   }
 
   /// Of what a function sends from one stage to another.

@@ -12,7 +12,7 @@ NAMES = [
     "register_sharding",
     *(f"optim.{name}" for name in sorted(dsx.optim.__all__)),
     *("nn.MoE", "data.Sampler", "data.Loader", "hf.Trainer", "lightning.Strategy"),
-    *("checkpoint.make_storage_reader", "GradientBucket", "Error"),
+    *("checkpoint.make_storage_reader", "GradientBucket", "Error", "AnomalyError"),
 ]
 
 

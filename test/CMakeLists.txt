@@ -24,7 +24,7 @@ if(DSX_BUILD_RUNTIME)
     runtime/OffloadTest.cpp runtime/OptionsTest.cpp
     runtime/ProgramBuilder.cpp runtime/ProgramFileTest.cpp
     runtime/ScanTest.cpp runtime/ScheduleExecutorTest.cpp
-    runtime/TransportTest.cpp runtime/TreeLinkTest.cpp)
+    runtime/TransportTest.cpp runtime/TreeLinkTest.cpp runtime/WaitClockTest.cpp)
   target_link_libraries(dsx-runtime-tests PRIVATE dsx_cpu dsx_options
     GTest::gmock GTest::gtest_main)
 

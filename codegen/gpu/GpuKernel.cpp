@@ -61,8 +61,11 @@ struct Mapping {
                                             fusion.getResults()))
       if (nest.strides.at(tensor).back() == 1)
         adjacent.push_back(tensor);
-    chooseWidth();
     chooseTeams();
+    // Vectors and parts change the order of a sum.
+    if (nest.isPinned)
+      return;
+    chooseWidth();
     chooseParts();
   }
 

@@ -240,6 +240,12 @@ Value LaneOps::apply(Operation *op, ValueRange operands) {
     return convert(lhs, from, to);
   if (isa<SelectOp>(op))
     return make<arith::SelectOp>(lhs, operands[1], rhs);
+  if (isa<BinOp>(op))
+    return bin(lhs, rhs);
+  if (isa<BinnedAddOp>(op))
+    return addBinned(lhs, rhs);
+  if (isa<UnbinOp>(op))
+    return unbin(lhs, rhs);
   if (isa<MaxOp, MinOp>(op))
     return combine(isa<MaxOp>(op) ? "max" : "min", from, lhs, rhs);
   return isa<FloatType>(from) ? round(applyToReals(op, lhs, rhs), to)
@@ -247,7 +253,7 @@ Value LaneOps::apply(Operation *op, ValueRange operands) {
 }
 
 Value LaneOps::neutral(StringRef kind, Type element) {
-  bool sum = kind == "sum", greatest = kind == "max";
+  bool sum = kind == "sum" || kind == "binned", greatest = kind == "max";
   if (isa<FloatType>(element))
     return real(sum ? 0 : (greatest ? -HUGE_VAL : HUGE_VAL),
                 registerType(element));
@@ -258,6 +264,8 @@ Value LaneOps::neutral(StringRef kind, Type element) {
 }
 
 Value LaneOps::combine(StringRef kind, Type element, Value lhs, Value rhs) {
+  if (kind == "binned")
+    return addBinned(lhs, rhs);
   return vector::makeArithReduction(builder, builder.getLoc(),
                                     combiningKind(kind, element), lhs, rhs);
 }

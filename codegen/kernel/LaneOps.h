@@ -55,6 +55,11 @@ private:
                            mlir::Value rhs);
   mlir::Value applyToIntegers(mlir::Operation *op, mlir::Value lhs,
                               mlir::Value rhs);
+  mlir::Value bin(mlir::Value reals, mlir::Value binWidth);
+  mlir::Value addBinned(mlir::Value lhs, mlir::Value rhs);
+  mlir::Value unbin(mlir::Value sum, mlir::Value binWidth);
+  /// The integer of a binned sum's top bin.
+  mlir::Value findUpper(mlir::Value sum);
   /// Xors `value` with itself shifted right, and multiplies by `factor`.
   mlir::Value stir(mlir::Value value, int64_t shift, uint64_t factor);
 

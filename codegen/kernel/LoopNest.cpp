@@ -29,7 +29,8 @@ DenseMap<Value, Shape> collectStrides(FusionOp fusion, ArrayRef<Strided> inputs,
 } // namespace
 
 LoopNest::LoopNest(FusionOp fusion, ArrayRef<Strided> inputs,
-                   ArrayRef<Strided> outputs) {
+                   ArrayRef<Strided> outputs)
+    : isPinned(llvm::any_of(fusion.getOps<ReduceOp>(), isPinnedSum)) {
   Domain domain = getDomain(fusion);
   DenseMap<Value, Shape> byDim = collectStrides(fusion, inputs, outputs);
   for (OpResult result : fusion->getOpResults())
@@ -50,7 +51,8 @@ LoopNest::LoopNest(FusionOp fusion, ArrayRef<Strided> inputs,
       continue;
     bool reduced =
         llvm::is_contained(domain.reduced, static_cast<int64_t>(dim));
-    bool merges = !loops.empty() && loops.back().reduced == reduced;
+    bool merges =
+        !isPinned && !loops.empty() && loops.back().reduced == reduced;
     for (auto &[value, steps] : byDim)
       merges = merges && strides[value].back() == steps[dim] * size;
     if (merges)

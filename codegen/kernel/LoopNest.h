@@ -22,6 +22,9 @@ struct LoopNest {
   /// The loops that are reduced, or else the last one.
   llvm::SmallVector<size_t> getSwept() const;
 
+  /// It has a sum whose order must follow from that sum's shape alone, and not
+  /// from strides or from what else the fusion holds. No loops are then merged.
+  bool isPinned;
   /// Outermost first.
   llvm::SmallVector<Loop> loops;
   /// A stride for each loop. The keys are the arguments of the fusion's body,

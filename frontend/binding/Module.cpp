@@ -10,6 +10,7 @@
 #include "runtime/cpu/OffloadFile.h"
 #include "runtime/executor/Exchange.h"
 #include "runtime/executor/ScheduleExecutor.h"
+#include "runtime/libtorch/DeviceTimer.h"
 #include "runtime/libtorch/Scan.h"
 #include "runtime/libtorch/StagedTransport.h"
 #include "runtime/libtorch/Tensors.h"
@@ -148,6 +149,28 @@ void runOwnSchedule(
               programs, mesh, hooks);
 }
 
+void bindClock(py::module_ &module) {
+  py::classh<WaitClock::Mark> mark(module, "Mark");
+  py::classh<WaitClock>(module, "WaitClock")
+      .def(py::init())
+      .def(
+          "follow",
+          [](WaitClock &self, at::Device device) {
+            self.setTimer(makeDeviceTimer(device));
+          },
+          WithoutGil())
+      .def("mark", &WaitClock::mark, WithoutGil())
+      .def(
+          "read",
+          [](WaitClock &self, const WaitClock::Mark &mark, bool blocks) {
+            auto found = self.read(mark, blocks);
+            return found ? std::optional(std::pair(found->elapsed.count(),
+                                                   found->waited.count()))
+                         : std::nullopt;
+          },
+          WithoutGil());
+}
+
 void bindTransports(py::module_ &module) {
   py::classh<SharedSegment>(module, "SharedSegment")
       .def_static("create",
@@ -228,6 +251,7 @@ void bindTransports(py::module_ &module) {
       .def("abort", &Mesh::abort, WithoutGil())
       .def("set_axes", &Mesh::setAxes)
       .def("set_mediator", &Mesh::setMediator)
+      .def("set_clock", &Mesh::setClock)
       .def(
           "set_timeout",
           [](Mesh &self, double timeout) { self.setTimeout(Seconds(timeout)); })
@@ -405,6 +429,7 @@ PYBIND11_MODULE(_runtime, module) {
   bindOptions(module);
   bindCalls(module);
   bindMemory(module);
+  bindClock(module);
   bindTransports(module);
   bindExecutable(module);
 #ifdef DSX_HAS_CUDA

@@ -15,12 +15,13 @@ from dsx.capture.sharding_rules import register_sharding
 from dsx.checkpoint.load import load
 from dsx.checkpoint.save import save
 from dsx.deepspeed import initialize
-from dsx.errors import Error
+from dsx.errors import AnomalyError, Error
 from dsx.execution.comm_hook import GradientBucket
 from dsx.model.whole_parameters import gathered
 from dsx.state.meta import recorder
 
 __all__ = [
+    "AnomalyError",
     "Error",
     "GradientBucket",
     "checkpoint",

@@ -3,6 +3,7 @@
 All ranks work out the same order from the seed, so nothing here communicates.
 """
 
+import itertools
 import numbers
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
@@ -14,6 +15,7 @@ from torch.utils import data
 
 from dsx.api.compile import data_shard
 from dsx.errors import Error
+from dsx.model.engine import find_engine
 
 __all__ = ["Loader", "Sampler"]
 
@@ -51,7 +53,10 @@ class Sampler(data.Sampler[list[int]]):
 
     Args:
         model: a compiled model.
-        batch_size: the rows of one data rank.
+        batch_size: the rows of one data rank, or of one of the `micro_batches`.
+        micro_batches: how many a step has over all ranks. They are then the same for
+            any number of data ranks, which take them in consecutive runs. A rank has
+            `per_step` of them, which `Loader` gives as one list.
         lengths: each sample's length, or any other cost. The ranks then get samples
             of like length at the same time.
         window: how many consecutive batches are sorted together for that. With 1, a
@@ -67,6 +72,7 @@ class Sampler(data.Sampler[list[int]]):
         model: torch.nn.Module,
         batch_size: int,
         *,
+        micro_batches: int | None = None,
         lengths: Sequence[float] | np.ndarray | torch.Tensor | None = None,
         window: int | None = None,
         shuffle: bool = True,
@@ -80,7 +86,26 @@ class Sampler(data.Sampler[list[int]]):
             )
         if lengths is None and window is not None:
             raise Error("`window` has no effect without `lengths`; pass those too")
-        self._index, self._count = data_shard(model)
+        self._index, ranks = data_shard(model)
+        self._is_grouped = micro_batches is not None
+        engine = find_engine(model)
+        if micro_batches is None and engine and engine.options.reproducible:
+            raise Error(
+                "the batches of a reproducible model must not depend on the number of "
+                "ranks; pass micro_batches=, the number in a step over all ranks"
+            )
+        # A batch is dealt to so many seats, of which this rank has a run.
+        self._count = ranks
+        if micro_batches is not None:
+            self._count = _check_whole("micro_batches", micro_batches, 1)
+        if self._count < ranks:
+            raise Error(
+                f"micro_batches={micro_batches} leaves some of the {ranks} data ranks "
+                "without one; it counts those of all ranks, so raise it"
+            )
+        each, rest = divmod(self._count, ranks)
+        first, last = (n * each + min(n, rest) for n in (self._index, self._index + 1))
+        self._seats = range(first, last)
         self._size = len(dataset)
         self._rows = _check_whole("batch_size", batch_size, 1) * self._count
         self._lengths = None if lengths is None else _read_lengths(lengths, self._size)
@@ -88,9 +113,13 @@ class Sampler(data.Sampler[list[int]]):
         self._seed = _check_whole("seed", seed, 0)
         self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
         if len(self) == 0:
+            each = f"on each of {ranks} data ranks"
+            each = (
+                f"in each of {micro_batches} micro-batches" if micro_batches else each
+            )
             raise Error(
-                f"{self._size} samples give no batch of {batch_size} on each of "
-                f"{self._count} data ranks; add samples, or set drop_last=False"
+                f"{self._size} samples give no batch of {batch_size} {each}; add "
+                "samples, or set drop_last=False"
             )
         self._is_read_ahead = False
         self._start_at(0, [])
@@ -106,6 +135,11 @@ class Sampler(data.Sampler[list[int]]):
     def epoch(self) -> int:
         return self._epoch
 
+    @property
+    def per_step(self) -> int:
+        """This rank's batches in a step."""
+        return len(self._seats)
+
     def set_epoch(self, epoch: int) -> None:
         """Goes to the start of `epoch`, unless that is the current one."""
         if _check_whole("epoch", epoch, 0) != self._epoch:
@@ -114,7 +148,7 @@ class Sampler(data.Sampler[list[int]]):
     def __len__(self) -> int:
         """The batches of a whole epoch."""
         whole, rest = divmod(self._size, self._rows)
-        return whole + bool(rest and not self._drop_last)
+        return (whole + bool(rest and not self._drop_last)) * self.per_step
 
     def _sort(self, order: np.ndarray, rows: int) -> np.ndarray:
         """Makes each run of `rows` samples alike in length."""
@@ -132,17 +166,17 @@ class Sampler(data.Sampler[list[int]]):
         generator = torch.Generator().manual_seed(self._seed + self._epoch)
         return torch.randperm(size, generator=generator, device="cpu").numpy()
 
-    def _deal(self, batch: np.ndarray) -> list[int]:
-        """This rank's part of a batch."""
+    def _deal(self, batch: np.ndarray) -> list[list[int]]:
+        """This rank's parts of a step's samples."""
         if len(batch) < self._count:
             batch = np.resize(batch, self._count)
         if self._lengths is None:
-            return batch[self._index :: self._count].tolist()
+            return [batch[seat :: self._count].tolist() for seat in self._seats]
         # To and fro, so that no rank has the longest of every round.
         rounds, seats = np.divmod(np.arange(len(batch)), self._count)
         seats = np.where(rounds % 2, self._count - 1 - seats, seats)
         falling = batch[np.argsort(-self._lengths[batch], kind="stable")]
-        return falling[seats == self._index].tolist()
+        return [falling[seats == seat].tolist() for seat in self._seats]
 
     def _draw(self) -> Iterator[list[int]]:
         """The batches of a pass, which does not move the place."""
@@ -152,13 +186,13 @@ class Sampler(data.Sampler[list[int]]):
         order = self._sort(order, self._rows)[self._first :]
         end = len(order) - len(order) % self._rows * self._drop_last
         for start in range(0, end, self._rows):
-            yield self._deal(order[start : start + self._rows])
+            yield from self._deal(order[start : start + self._rows])
 
     def _follow(self, batches: Iterable[Item]) -> Iterator[Item]:
         """Moves the place as the batches of a pass are handed out."""
         self._taken = self._first
-        for batch in batches:
-            self._taken += self._rows
+        for number, batch in enumerate(batches):
+            self._taken += self._rows * (number % self.per_step == 0)
             yield batch
         self._start_at(self._epoch + 1, [])
 
@@ -173,7 +207,7 @@ class Sampler(data.Sampler[list[int]]):
         return {"samples": self._size} | given
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch that was handed out, equal on all ranks."""
+        """The place after the last step that was begun, equal on all ranks."""
         if self._is_read_ahead:
             raise Error(
                 "a DataLoader with workers reads ahead, so the sampler cannot tell how "
@@ -211,6 +245,7 @@ class _Unfollowed:
 class Loader(data.DataLoader[Any]):
     """A `DataLoader` whose workers may read ahead without moving the sampler's place.
 
+    If the sampler has `micro_batches`, each item is a list: this rank's for one step.
     Ranks that share a batch seed their workers alike. `keywords` are `DataLoader`'s.
     """
 
@@ -233,4 +268,10 @@ class Loader(data.DataLoader[Any]):
         place._is_read_ahead = False
         parts = [place._seed, place.epoch, place._first, place._index]
         self._seeds.manual_seed(int(np.random.SeedSequence(parts).generate_state(1)[0]))
-        return place._follow(super().__iter__())
+        batches = place._follow(super().__iter__())
+        if not place._is_grouped:
+            return batches
+        return iter(lambda: list(itertools.islice(batches, place.per_step)), [])
+
+    def __len__(self) -> int:
+        return len(self._place) // self._place.per_step

@@ -18,6 +18,12 @@ void eraseDeadOps(FuncOp function) {
   }
 }
 
+void eraseWithUsers(Operation *op) {
+  while (!op->use_empty())
+    eraseWithUsers(*op->user_begin());
+  op->erase();
+}
+
 int64_t estimate(Size size, ArrayRef<int64_t> hints) {
   return size.evaluate([&](int64_t symbol) {
     return symbol < std::ssize(hints) ? hints[symbol] : typicalSize;

@@ -9,6 +9,9 @@ namespace dsx {
 /// Erases the ops whose results nothing uses, gathers of weights included.
 void eraseDeadOps(FuncOp function);
 
+/// Erases `op` and all that follows from its results.
+void eraseWithUsers(mlir::Operation *op);
+
 /// What a symbol without a hint is taken for.
 inline constexpr int64_t typicalSize = 64;
 

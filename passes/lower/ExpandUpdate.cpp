@@ -3,6 +3,7 @@
 
 #include "passes/Passes.h"
 #include "passes/lower/Update.h"
+#include "passes/reproducible/FixedPointNorm.h"
 
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -27,23 +28,40 @@ Update::Update(Builder &builder, Operation *op)
         {&builder, builder.reshape(builder.slice(all, 0, index, 1), {})});
 }
 
-Term Update::reduceAll(StringRef kind, Term term) const {
-  Value own =
-      builder.reduce(kind, term.value,
-                     llvm::to_vector(llvm::seq(typeOf(term.value).getRank())));
+Value reduceOverRanks(Builder &builder, StringRef kind, Value piece,
+                      ArrayRef<AxisLayout> layouts) {
+  Value own = builder.reduce(
+      kind, piece, llvm::to_vector(llvm::seq(typeOf(piece).getRank())));
   own = builder.reshape(own, {1});
   own = builder.reinterpret(own, typeOf(own).withLayout({}));
-  for (AxisLayout layout : typeOf(op->getOperand(2)).getLayout()) {
-    // A stage has all of a parameter, or nothing.
-    if (layout.axis == pipelineAxis)
-      continue;
-    TensorType all =
-        typeOf(own).withShape({getMesh(op).getAxisSize(layout.axis)});
+  MeshAttr mesh = getMesh(own.getDefiningOp());
+  for (AxisLayout layout : layouts) {
+    TensorType all = typeOf(own).withShape({mesh.getAxisSize(layout.axis)});
     own = builder.collective<AllGatherOp>(
         builder.relay(own, {layout.axis, LayoutKind::Split}), layout.axis, all);
     own = builder.reduce(kind, own, {0});
   }
-  return {&builder, own};
+  return own;
+}
+
+/// A stage has all of a parameter, or nothing.
+static SmallVector<AxisLayout> listPieceLayouts(Operation *op) {
+  return llvm::filter_to_vector(
+      typeOf(op->getOperand(2)).getLayout(),
+      [](AxisLayout layout) { return layout.axis != pipelineAxis; });
+}
+
+Term Update::reduceAll(StringRef kind, Term term) const {
+  return {&builder,
+          reduceOverRanks(builder, kind, term.value, listPieceLayouts(op))};
+}
+
+Term Update::sumSquares(Term term) const {
+  if (!isReproducible(op))
+    return reduceAll("sum", term * term);
+  TensorType type = typeOf(term.value).withLayout(listPieceLayouts(op));
+  return sumSquaresInFixedPoint(builder, builder.reinterpret(term.value, type))
+      .to(element);
 }
 
 SmallVector<Value> Update::finish(ArrayRef<Term> results) const {
@@ -122,8 +140,7 @@ SmallVector<Value> expand(Builder &builder, LambOp op) {
       correct(first, beta1) /
           (correct(second, beta2).map<SqrtOp>() + epsilon.to(element)) +
       decay.to(element) * weight;
-  Term size = update.reduceAll("sum", weight * weight),
-       length = update.reduceAll("sum", direction * direction);
+  Term size = update.sumSquares(weight), length = update.sumSquares(direction);
   Term trust = (size / length).map<SqrtOp>().clamp(settings[6], settings[7]);
   trust = size.map<MinOp>(length).ifPositive(trust, trust.number(1));
   SmallVector<Term> results{weight - rate.to(element) * trust * direction,
@@ -133,10 +150,10 @@ SmallVector<Value> expand(Builder &builder, LambOp op) {
   return update.finish(results);
 }
 
-SmallVector<Value> expand(Builder &builder, GradNormOp op) {
+Term sumSquaresInFloats(Builder &builder, ValueRange gradients) {
   // The sum of squares for each layout. Those of split tensors are partial.
   llvm::MapVector<TensorType, Value> sums;
-  for (Value gradient : op.getGradients()) {
+  for (Value gradient : gradients) {
     Term wide = Term{&builder, gradient}.to(computeType(gradient));
     Value sum =
         builder.reduce("sum", (wide * wide).value,
@@ -153,7 +170,13 @@ SmallVector<Value> expand(Builder &builder, GradNormOp op) {
           typeOf(sum).withAxis({layout.axis, LayoutKind::Replicated}));
     total = builder.map<AddOp>(total, sum);
   }
-  Term norm = Term{&builder, total}.map<SqrtOp>().to(builder.getF32Type());
+  return {&builder, total};
+}
+
+SmallVector<Value> expand(Builder &builder, GradNormOp op) {
+  auto sum = isReproducible(op) ? sumSquaresInFixedPoint : sumSquaresInFloats;
+  Term norm =
+      sum(builder, op.getGradients()).map<SqrtOp>().to(builder.getF32Type());
   return {builder.reshape(norm.value, {})};
 }
 

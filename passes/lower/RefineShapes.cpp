@@ -18,7 +18,8 @@ namespace dsx {
 namespace {
 
 bool computes(Operation *op) {
-  return op->hasTrait<trait::Elementwise>() || isa<ReduceOp>(op);
+  return op->hasTrait<trait::Elementwise>() ||
+         (isa<ReduceOp>(op) && !isPinnedSum(op));
 }
 
 /// A shape, and the same with some of its dimensions cut into several.

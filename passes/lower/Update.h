@@ -49,6 +49,12 @@ struct Term {
 /// 16-bit tensors are updated in f32.
 mlir::Type computeType(mlir::Value tensor);
 
+/// Reduces a rank's piece, and then over the axes of `layouts`. The result has
+/// one element in one dimension.
+mlir::Value reduceOverRanks(Builder &builder, llvm::StringRef kind,
+                            mlir::Value piece,
+                            llvm::ArrayRef<AxisLayout> layouts);
+
 /// The operands of an optimizer's op, in the type that it computes in. Settings
 /// stay f64 until they meet a tensor: 1 - beta2 has few digits in f32.
 class Update {
@@ -62,6 +68,7 @@ public:
   /// The "sum" or "max" over the whole parameter, of which this rank may have
   /// only a piece. It has one element in one dimension.
   Term reduceAll(llvm::StringRef kind, Term term) const;
+  Term sumSquares(Term term) const;
 
   llvm::SmallVector<mlir::Value> finish(llvm::ArrayRef<Term> results) const;
 

@@ -4,6 +4,7 @@
 #include "dialect/Builder.h"
 #include "passes/Passes.h"
 #include "passes/analysis/GradientFlow.h"
+#include "passes/analysis/Liveness.h"
 
 #include "llvm/ADT/MapVector.h"
 
@@ -41,12 +42,6 @@ void collectMember(PackOp pack, OpOperand &input, FlatSymbolRefAttr member) {
     builder.setInsertionPointAfterValue(sum);
   }
   AccumulateLocalOp::create(builder, member, sum, pack.getTargetAttr());
-}
-
-void eraseWithUsers(Operation *op) {
-  while (!op->use_empty())
-    eraseWithUsers(*op->user_begin());
-  op->erase();
 }
 
 /// The ranks that share the bucket between stages add up last, when they have

@@ -62,7 +62,8 @@ private:
     /// What marks the start of the backward stands in `arrivals`.
     Block forward, arrivals, backward;
     IRMapping mapping;
-    llvm::MapVector<StringRef, Value> gradients;
+    /// Pinned terms are kept apart, by their ops.
+    llvm::MapVector<std::pair<StringRef, Operation *>, Value> gradients;
   };
 
   Block &getSection(int64_t stage, bool backward) {
@@ -115,7 +116,9 @@ private:
 
   void addTerm(GradientOp gradient, int64_t stage) {
     Value term = fetch(gradient.getValue(), stage, /*backward=*/true);
-    Value &sum = stages[stage].gradients[gradient.getTarget()];
+    Value &sum = stages[stage].gradients[{
+        gradient.getTarget(),
+        isReproducible(step) ? gradient.getOperation() : nullptr}];
     Builder builder(gradient);
     builder.setInsertionPointToEnd(&stages[stage].backward);
     sum = sum ? builder.map<AddOp>(sum, term) : term;
@@ -123,8 +126,8 @@ private:
 
   void finish(Stage &stage, Block &body) {
     OpBuilder builder = atEndOf(stage.backward);
-    for (auto [parameter, sum] : stage.gradients)
-      GradientOp::create(builder, sum.getLoc(), parameter, sum);
+    for (auto [key, sum] : stage.gradients)
+      GradientOp::create(builder, sum.getLoc(), key.first, sum);
     if (stage.arrivals.empty() && !stage.backward.empty())
       atEndOf(stage.arrivals).clone(*findBackward(step));
     for (Block *section : {&stage.forward, &stage.arrivals, &stage.backward})
@@ -187,7 +190,8 @@ struct CutStagesPass : impl::CutStagesBase<CutStagesPass> {
                     earlier.getRanks() != ArrayRef(rankOfStage)))
       return earlier.emitOpError("is not the one that the options ask for");
 
-    separateTerms(step);
+    if (!isReproducible(module))
+      separateTerms(step);
     CostModel costs(rates, llvm::to_vector(hints));
     StepGraph graph(step, costs);
     Staging staging;

@@ -42,6 +42,8 @@ Value simplifyTranspose(Builder &builder, TransposeOp op) {
                              llvm::map_to_vector(permutation, [&](int64_t dim) {
                                return inner.getPermutation()[dim];
                              }));
+  if (isReproducible(op))
+    return nullptr;
   // A weight's gradient is then computed in the layout of the weight.
   if (auto grouped = matchSoleUse<GroupedMatmulGradOp>(op.getInput());
       grouped && permutation.equals({0, 2, 1})) {
@@ -195,7 +197,7 @@ Value simplifyElementwise(Builder &builder, Operation *op) {
   if (auto add = dyn_cast<AddOp>(op)) {
     if (Value sum = addPieces(builder, add))
       return sum;
-    if (Value sum = addInPlace(builder, add))
+    if (Value sum = isReproducible(op) ? nullptr : addInPlace(builder, add))
       return sum;
   }
   return sinkBroadcasts(builder, op);

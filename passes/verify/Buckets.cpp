@@ -47,9 +47,11 @@ LogicalResult verifySources(FuncOp function, SymbolTable &symbols) {
 
 LogicalResult verifyGradients(FuncOp function) {
   DenseSet<Attribute> accumulated, summed;
-  int64_t ranks = function->getParentOp()->hasAttr(localGradientsAttrName)
-                      ? 1
-                      : getMesh(function).getNumDataRanks();
+  bool isBinned = isReproducible(function);
+  int64_t ranks =
+      isBinned || function->getParentOp()->hasAttr(localGradientsAttrName)
+          ? 1
+          : getMesh(function).getNumDataRanks();
   double average = 1.0 / static_cast<double>(ranks);
   for (AccumulateOp op : function.getOps<AccumulateOp>()) {
     if (!accumulated.insert(op.getTargetAttr()).second)
@@ -60,7 +62,12 @@ LogicalResult verifyGradients(FuncOp function) {
   for (AccumulateLocalOp op : function.getOps<AccumulateLocalOp>())
     summed.insert(op.getTargetAttr());
   for (Operation &op : *function.getBody()) {
-    if (isa<PackOp, DeferredOp>(op) && !accumulated.contains(getTarget(&op)))
+    if (isBinned && isa<AllReduceOp, ReduceScatterOp>(op) &&
+        isa<FloatType>(elementOf(op.getOperand(0))))
+      return op.emitOpError("adds floats in the transport's own order, which "
+                            "is not reproducible");
+    if (isa<PackOp, DeferredOp>(op) && !accumulated.contains(getTarget(&op)) &&
+        (!isBinned || op.use_empty()))
       return op.emitOpError(isa<PackOp>(op) ? "packs" : "takes")
              << " gradients that are never accumulated";
     if (isa<AccumulatedOp>(op) && !summed.contains(getTarget(&op)))

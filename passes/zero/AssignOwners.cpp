@@ -344,7 +344,9 @@ private:
     std::map<int64_t, SmallVector<const Matrix *>> batches;
     for (const Matrix &matrix : round.matrices) {
       if (matrix.owner == rank)
-        batches[matrix.kind].push_back(&matrix);
+        // Which matrices share a batch depends on the layout.
+        batches[isReproducible(matrix.op) ? std::ssize(batches) : matrix.kind]
+            .push_back(&matrix);
       if (const Portion *own = matrix.findPortion(rank))
         round.back.expect({matrix.owner, &matrix}, own->length);
     }

@@ -49,7 +49,11 @@ static bool suitsOneDnn(const Matmul &matmul) {
 }
 
 /// Bounds the kernels of a model whose matmuls vary on their other sides too.
+/// That makes the rounding depend on earlier shapes, so a deterministic run
+/// leaves the bound to oneDNN's own cache.
 static bool hasRoomForKernel(const Matmul &matmul) {
+  if (at::globalContext().deterministicAlgorithms())
+    return true;
   constexpr size_t kMostKernels = 128;
   static std::mutex mutex;
   static std::set<std::array<int64_t, 6>> kernels;

@@ -118,6 +118,7 @@ private:
       if (length < kCudnnShortest || length % kCudnnLengthStep != 0)
         return false;
     return flash && dropout == 0 && query.size(3) <= kCudnnWidest &&
+           !at::globalContext().deterministicAlgorithms() &&
            at::globalContext().userEnabledCuDNNSDP() &&
            at::_fused_sdp_choice(queries, keys, values, std::nullopt, 0, causal,
                                  scale,

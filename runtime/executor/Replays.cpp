@@ -24,6 +24,7 @@ bool Replays::lasts(const proto::Binding &binding) {
   case proto::Binding::WEIGHT_COPY:
   case proto::Binding::NARROWED:
   case proto::Binding::CARRIED:
+  case proto::Binding::BIN_WIDTH:
     return !binding.measured() && !binding.offloaded();
   default:
     return false;

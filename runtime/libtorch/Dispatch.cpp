@@ -5,6 +5,7 @@
 #include "runtime/libtorch/InPlace.h"
 #include "runtime/program/Error.h"
 
+#include <ATen/Context.h>
 #include <ATen/ScalarOps.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
@@ -137,6 +138,13 @@ void flatten(const c10::IValue &value, std::vector<at::Tensor> &results) {
   }
 }
 
+void seedGenerator(c10::Device device, uint64_t seed, int64_t stream) {
+  constexpr uint64_t kGolden = 0x9E3779B97F4A7C15;
+  at::Generator generator = at::globalContext().defaultGenerator(device);
+  std::scoped_lock lock(generator.mutex());
+  generator.set_current_seed(seed + (stream + 1) * kGolden);
+}
+
 void call(const c10::OperatorHandle &op, const TensorTask &task,
           MatmulType getMatmulType) {
   const proto::Dispatch &dispatch = task.instruction.dispatch();
@@ -151,6 +159,8 @@ void call(const c10::OperatorHandle &op, const TensorTask &task,
   for (int index = 0; index < dispatch.arguments_size(); ++index)
     stack.push_back(
         converter.convert(dispatch.arguments(index), formals[index]));
+  if (dispatch.has_stream())
+    seedGenerator(task.device, task.seed, dispatch.stream());
   auto compute = [&] {
     op.callBoxed(stack);
     std::vector<at::Tensor> all;

@@ -11,28 +11,6 @@
 namespace dsx {
 namespace {
 
-/// Whether all ranks have the same bytes in `own`. Numbers are all equal just
-/// if the mean of their squares is the square of their mean, so every rank
-/// comes to the same verdict from a few sums.
-bool isUnanimous(Transport &among, const Handshake &own, Seconds timeout) {
-  uint64_t digest =
-      checksum({reinterpret_cast<const char *>(&own), sizeof own});
-  constexpr int kWords = 4, kBits = 16;
-  std::array<uint64_t, kWords + 1> sums{};
-  for (int word = 0; word < kWords; ++word) {
-    sums[word] = static_cast<uint16_t>(digest >> (kBits * word));
-    sums.back() += sums[word] * sums[word];
-  }
-  auto *data = reinterpret_cast<std::byte *>(sums.data());
-  among.wait(among.start({proto::Collective::ALL_REDUCE, proto::I64, data, data,
-                          sums.size(), own.activity.data()}),
-             timeout);
-  uint64_t squares = 0;
-  for (int word = 0; word < kWords; ++word)
-    squares += sums[word] * sums[word];
-  return squares == sums.back() * among.getRanks();
-}
-
 std::string describeMismatch(const std::vector<Handshake> &all,
                              const Transport &among) {
   std::string message = "the ranks are out of step:";
@@ -72,6 +50,38 @@ auto Mesh::guard(Action action) {
     abort(error.what());
     throw;
   }
+}
+
+void Mesh::await(Transport &among, Transport::Ticket ticket) {
+  clock->startWait();
+  try {
+    among.wait(ticket, timeout);
+  } catch (const Error &) {
+    clock->endWait();
+    throw;
+  }
+  clock->endWait();
+}
+
+/// Whether all ranks have the same bytes in `own`. Numbers are all equal just
+/// if the mean of their squares is the square of their mean, so every rank
+/// comes to the same verdict from a few sums.
+bool Mesh::isUnanimous(Transport &among, const Handshake &own) {
+  uint64_t digest =
+      checksum({reinterpret_cast<const char *>(&own), sizeof own});
+  constexpr int kWords = 4, kBits = 16;
+  std::array<uint64_t, kWords + 1> sums{};
+  for (int word = 0; word < kWords; ++word) {
+    sums[word] = static_cast<uint16_t>(digest >> (kBits * word));
+    sums.back() += sums[word] * sums[word];
+  }
+  auto *data = reinterpret_cast<std::byte *>(sums.data());
+  await(among, among.start({proto::Collective::ALL_REDUCE, proto::I64, data,
+                            data, sums.size(), own.activity.data()}));
+  uint64_t squares = 0;
+  for (int word = 0; word < kWords; ++word)
+    squares += sums[word] * sums[word];
+  return squares == sums.back() * among.getRanks();
 }
 
 Transport &Mesh::getAxis(int axis) const {
@@ -118,7 +128,7 @@ std::vector<Value> Mesh::gather(Transport &among, const Value &own,
                     reinterpret_cast<std::byte *>(all.data()),
                     static_cast<int64_t>(all.size() * sizeof(Value)),
                     std::string(label)};
-  guard([&] { among.wait(among.start(std::move(exchange)), timeout); });
+  guard([&] { await(among, among.start(std::move(exchange))); });
   return all;
 }
 
@@ -138,7 +148,7 @@ std::vector<Handshake> Mesh::shakeHands(Transport *among, Handshake::Kind kind,
   Poll poll = [&](int64_t answer) { return gather(*among, answer, "a poll"); };
   while (true) {
     if (among->getRanks() > kMostMeshed &&
-        guard([&] { return isUnanimous(*among, own, timeout); }))
+        guard([&] { return isUnanimous(*among, own); }))
       return {own};
     std::vector<Handshake> all = gather(*among, own, activity);
     if (std::ranges::all_of(all, std::bind_front(&Handshake::matches, own)))
@@ -173,7 +183,7 @@ Transport::Ticket Mesh::startMessages(int axis, std::vector<Message> messages,
 }
 
 void Mesh::wait(int axis, Transport::Ticket ticket) {
-  guard([&] { getAxis(axis).wait(ticket, timeout); });
+  guard([&] { await(getAxis(axis), ticket); });
 }
 
 void Mesh::run(int axis, const Transfer &transfer, bool blocking) {

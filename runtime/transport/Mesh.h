@@ -81,6 +81,8 @@ public:
   }
   void setTimeout(Seconds given) { timeout = given; }
   void setMediator(Mediator given) { mediator = std::move(given); }
+  /// It times all waits from now on.
+  void setClock(std::shared_ptr<WaitClock> given) { clock = std::move(given); }
   Transport &getAxis(int axis) const;
 
   /// Returns once all ranks have made the same call. If they differ it throws
@@ -117,6 +119,8 @@ private:
   /// Aborts the mesh if `action` throws.
   template <typename Action>
   auto guard(Action action);
+  void await(Transport &among, Transport::Ticket ticket);
+  bool isUnanimous(Transport &among, const Handshake &own);
   template <typename Value>
   std::vector<Value> gather(Transport &among, const Value &own,
                             std::string_view label);
@@ -130,6 +134,7 @@ private:
   std::shared_ptr<Transport> peers;
   std::vector<std::shared_ptr<Transport>> axes;
   Mediator mediator;
+  std::shared_ptr<WaitClock> clock = std::make_shared<WaitClock>();
   int model;
   Seconds timeout;
   int64_t bytesSent = 0;

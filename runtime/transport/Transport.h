@@ -6,6 +6,7 @@
 #include "runtime/program/Program.pb.h"
 #include "runtime/transport/Message.h"
 #include "runtime/transport/Shares.h"
+#include "runtime/transport/WaitClock.h"
 
 #include <chrono>
 #include <cstddef>
@@ -14,8 +15,6 @@
 #include <vector>
 
 namespace dsx {
-
-using Seconds = std::chrono::duration<double>;
 
 /// One collective. Its memory must stay valid until it has been awaited.
 struct Transfer {

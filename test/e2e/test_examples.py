@@ -195,3 +195,35 @@ def test_a_model_file_of_format_1_still_compiles(file, ep):
 def test_a_model_file_of_a_later_format_is_refused():
     with pytest.raises(dsx.Error, match="model format 2"):
         compile_module("module attributes {dsx.format = 2} {}", '{"dp": 1}')
+
+
+def read_output(script, folder, *arguments, ranks=2):
+    run = run_script(EXAMPLES / script, folder, *arguments, ranks=ranks)
+    assert run.returncode == 0, run.stderr
+    return run.stdout
+
+
+@pytest.mark.full
+def test_same_bits_prints_one_checksum(tmp_path):
+    layouts = {1: [], 3: ["--zero=3"], 4: ["--zero=1", "--pp=2"]}
+    (printed,) = {
+        read_output("same_bits.py", tmp_path, *flags, ranks=ranks)
+        for ranks, flags in layouts.items()
+    }
+    assert re.fullmatch(r"Checksum of the weights: \w{16}\n", printed)
+
+
+@pytest.mark.full
+def test_first_nan_names_the_sample_and_goes_on(tmp_path):
+    printed = read_output("first_nan.py", tmp_path)
+    assert "in the forward of `1`, on rank 1, in micro-batch 2, row 5" in printed
+    assert "`return x / x.abs().sum(-1, keepdim=True)`" in printed
+    assert re.search(r"^step 4: loss 0\.\d+$", printed, re.M)
+    command = re.search(r"dsx (replay \S+)", printed)[1].split()
+    again = subprocess.check_output([sys.executable, "-m", "dsx", *command], text=True)
+    assert again.endswith("The fault repeats on cpu.\n")
+
+
+@pytest.mark.full
+def test_slow_rank_names_the_last(tmp_path):
+    assert "; rank 1 works 1." in read_output("slow_rank.py", tmp_path).splitlines()[-1]

@@ -46,6 +46,13 @@ def test_a_case_for_each_axis():
 
 
 @pytest.mark.full
+def test_reproducible_cases_have_the_bits_of_one_rank():
+    cases = map(draw_case, itertools.count(30))
+    wanted = (c for c in cases if "reproducible" in c["options"] and c["ranks"] > 1)
+    check(list(itertools.islice(wanted, 10)), most_refusals=1)
+
+
+@pytest.mark.full
 def test_many_cases():
     check([draw_case(seed) for seed in range(30)], most_refusals=2)
 

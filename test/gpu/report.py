@@ -21,6 +21,7 @@ import eager_checks
 import expert_checks
 import library_checks
 import method_checks
+import safeguard_checks
 import timing
 from eager import get_rank
 from kernel_checks import check_norms
@@ -112,6 +113,7 @@ def list_checks(gpus, has_nccl):
         (1, check_norms),
         *((2, dense_checks.check_accumulation, o) for o in dense_checks.LAYOUTS),
         *method_checks.CHECKS,
+        *safeguard_checks.CHECKS,
         (2, checks.check_masked_ring),
         *((2, check) for check in eager_checks.ON_DOUBLES + library_checks.CHECKS),
         (1, checks.check_dropout),

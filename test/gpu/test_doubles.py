@@ -27,6 +27,7 @@ import expert_checks
 import library_checks
 import method_checks
 import models
+import safeguard_checks
 from decoder import Decoder, make_batch
 from dsx.native import cuda_graphs, devices, runtime
 from dsx.native.compiler import DSX_OPT
@@ -273,6 +274,14 @@ def test_beside_eager_code(check):
     "case", method_checks.CHECKS, ids=lambda c: f"{c[1].__name__} {c[2]}"
 )
 def test_muon_codes_and_scans(case):
+    on_doubles(*case)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "case", safeguard_checks.CHECKS, ids=lambda c: f"{c[1].__name__} {c[2]}"
+)
+def test_reproducibility_anomalies_and_waits(case):
     on_doubles(*case)
 
 

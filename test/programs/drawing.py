@@ -47,10 +47,10 @@ def _list_divisors(number):
     return [each for each in range(1, number + 1) if number % each == 0]
 
 
-def _draw_options(rng, ranks):
+def _draw_options(rng, ranks, axes):
     options, dp = {}, ranks
     while dp > 1 and rng.random() < 0.62:
-        axis, factor = rng.choice(AXES), rng.choice([*_list_divisors(dp)[1:], 2, 2])
+        axis, factor = rng.choice(axes), rng.choice([*_list_divisors(dp)[1:], 2, 2])
         if dp % factor == 0:
             options[axis] = options.get(axis, 1) * factor
             dp //= factor
@@ -92,10 +92,29 @@ def _draw_step(rng, loops, data_ranks, has_buffers, shortest):
     return {**step, "shapes": [draw_shapes() for _ in range(data_ranks)]}
 
 
+def _leave_out_what_is_refused(case):
+    for name in ("schedule", "input_gradient"):
+        case["model"].pop(name, None)
+    for block in filter(writes_buffers, case["blocks"]):
+        block["over"] = "group"
+
+
+def make_twin(case):
+    """The same steps of a reproducible case, on one rank and without its layout."""
+    kept = case["options"].keys() & {"reproducible", "precision"}
+    options = {name: case["options"][name] for name in sorted(kept)}
+    return {**case, "ranks": 1, "options": options, "is_twin": True}
+
+
 def draw_case(seed, ranks=None):
     rng = random.Random(seed)
     ranks = ranks or rng.choice((1, 2, 2, 2, 2, 3, 4, 4, 4))
-    options = _draw_options(rng, ranks)
+    # Drawn apart, so that the other cases of a seed do not depend on it.
+    is_reproducible = random.Random(f"reproducible {seed}").random() < 0.2
+    options = _draw_options(rng, ranks, AXES[:1] if is_reproducible else AXES)
+    if is_reproducible:
+        options["reproducible"] = True
+        options.pop("ep", None)
     kinds = rng.choices(KINDS, k=rng.randint(1, 3))
     # Nearly always something for each option to split.
     if rng.random() < 0.97:
@@ -114,9 +133,12 @@ def draw_case(seed, ranks=None):
     # Rounding would change an expert or a branch, and so everything.
     if rng.random() < 0.2 and not {"experts", "break"}.intersection(kinds):
         options["precision"] = rng.choice(("bf16", "fp16"))
+    if is_reproducible:
+        _leave_out_what_is_refused(case)
     has_buffers = any(map(writes_buffers, case["blocks"]))
     # Most keep to one graph, since a capture takes longer than all else.
     loops = rng.choice((LOOPS, LOOPS[:1], LOOPS[:2], LOOPS[2:], LOOPS[2:]))
+    loops = LOOPS[2:] if is_reproducible else loops
     data_ranks = count_data_ranks(case)
     # A batch norm needs two values, and a shifted loss two tokens.
     shortest = 2 if has_buffers or case["model"].get("loss") == "shifted" else 1
@@ -124,4 +146,7 @@ def draw_case(seed, ranks=None):
         _draw_step(rng, loops, data_ranks, has_buffers, shortest) for _ in range(3)
     ]
     steps[-1].pop("evaluates", None)
+    for step in steps:
+        if is_reproducible and step.get("update"):
+            step["update"] = "compiled"
     return {**case, "steps": steps}

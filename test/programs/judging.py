@@ -7,6 +7,7 @@ from typing import NamedTuple
 import dsx
 from dsx.native import runtime
 from launch import launch
+from programs.drawing import make_twin
 from programs.layers import Attention
 from programs.network import MODEL_SETTINGS, fill
 from programs.training import TIMEOUT, train
@@ -49,8 +50,9 @@ def _train_each(cases):
     outcomes = []
     for case in cases:
         try:
-            train(case)
-            outcomes.append(Outcome("passed"))
+            checksum = train(case)
+            is_kept = "reproducible" in case["options"]
+            outcomes.append(Outcome("passed", checksum if is_kept else ""))
         except Exception as error:
             message = str(error)
             if not isinstance(error, dsx.Error) or not (
@@ -98,6 +100,15 @@ def _raise_budget(case, outcome):
     return None
 
 
+def _compare_with_twin(case, outcome):
+    (twin,) = _launch([make_twin(case)])
+    if twin == outcome:
+        return Outcome("passed")
+    return Outcome(
+        "failed", f"the bits are {outcome.detail}; on one rank, {twin.detail}"
+    )
+
+
 def judge(cases, per_launch=12):
     """Yields each case as it last ran, with its outcome."""
     pending = list(cases)
@@ -106,7 +117,11 @@ def judge(cases, per_launch=12):
         chosen = [case for case in pending if case["ranks"] == ranks][:per_launch]
         for case, outcome in zip(chosen, _launch(chosen), strict=False):
             pending.remove(case)
-            if outcome.verdict != "refused" or not _LEAST_BUDGET.search(outcome.detail):
+            if outcome.verdict == "passed" and "reproducible" in case["options"]:
+                yield case, _compare_with_twin(case, outcome)
+            elif outcome.verdict != "refused" or not _LEAST_BUDGET.search(
+                outcome.detail
+            ):
                 yield case, outcome
             elif roomier := _raise_budget(case, outcome):
                 pending.append(roomier)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import hashlib
 import tempfile
 import weakref
 
@@ -197,6 +198,7 @@ def _take_steps(case, model, oracle):
         "stock": torch.optim.SGD(model.parameters(), lr=0.1),
         "compiled": dsx.optim.SGD(model.parameters(), lr=0.1, max_grad_norm=MAX_NORM),
     }
+    bits = hashlib.sha256()
     for number, given in enumerate(case["steps"]):
         step = fill(STEP_SETTINGS, given) | given
         step["precision"] = precision = case["options"].get("precision")
@@ -204,6 +206,8 @@ def _take_steps(case, model, oracle):
             _change(either, step)
             either.set_temperature(1 + number / 2)
         batches = _make_batches(oracle.settings, case["seed"] + 1000 * number, step)
+        if case.get("is_twin"):
+            batches = [[batch for own in batches for batch in own]]
         in_one_call = step["loop"] == "forward_backward"
         with torch.set_grad_enabled(not step["evaluates"]):
             (_loop_in_one_call if in_one_call else _loop_plainly)(
@@ -213,16 +217,20 @@ def _take_steps(case, model, oracle):
             continue
         with dsx.gathered(model, grads=True):
             _assert_all_match(*map(list_gradients, (model, oracle)), precision)
+            for tensor in (*model.parameters(), *list_gradients(model).values()):
+                bits.update(tensor.detach().numpy().tobytes())
         if step["update"] and not precision:
             optimizer = optimizers[step["update"]]
             clipped_step_on_both(model, oracle, optimizer, reference, MAX_NORM)
         if step["update"] or not step["keeps_gradients"]:
             for either in (model, oracle):
                 either.zero_grad(set_to_none=not step["keeps_gradients"])
+    return bits.hexdigest()
 
 
 def train(case):
-    """Raises if dsx refuses the case, or if any result is not the oracle's."""
+    """Raises if dsx refuses the case, or if any result is not the oracle's. The result
+    is a checksum of each step's weights and gradients."""
     torch.manual_seed(case["seed"])
     network = Network(case["model"], case["blocks"])
     options = {"timeout": TIMEOUT, **case["options"]}
@@ -230,9 +238,10 @@ def train(case):
         if options.get("offload_dir"):
             options["offload_dir"] = folder
         model, oracle = compile_beside_eager(network, **options)
-        _take_steps(case, model, oracle)
+        checksum = _take_steps(case, model, oracle)
     # What runs eagerly for no cause would match the oracle, and prove nothing.
     eager = get_engine(model, "").entries.root.eager
     assert eager is None or not eager.cause.is_lasting
     if all(block["kind"] != "break" for block in case["blocks"]):
         assert dsx.explain(model).graph_breaks == 0, str(dsx.explain(model))
+    return checksum

@@ -194,3 +194,34 @@ def test_misuse():
         sampler.load_state_dict({"epoch": 1})
     with pytest.raises(dsx.Error, match="saved with samples=9 and now has samples=8"):
         sampler.load_state_dict(make_all(9, 1, 2)[0].state_dict())
+
+
+@seeded
+@given(orders(), st.integers(4, 9), st.integers(1, 3), st.integers(0, 4))
+def test_micro_batches_are_the_same_for_any_ranks(order, count, rows, stop):
+    size, keywords = order
+
+    def take(ranks, steps=None, state=None):
+        """Each step's micro-batches, in the order of the ranks, and the place."""
+        samplers = make_all(size, ranks, rows, micro_batches=count, **keywords)
+        for sampler in samplers if state else ():
+            sampler.load_state_dict(state)
+        loaders = [Loader(range(size), each, collate_fn=list) for each in samplers]
+        assert {len(loader) for loader in loaders} == {-(-size // (count * rows))}
+        runs = take_steps(loaders, steps)
+        for step in runs:
+            assert list(map(len, step)) == [each.per_step for each in samplers]
+        return [[*itertools.chain(*step)] for step in runs], samplers[-1].state_dict()
+
+    whole, _ = take(1)
+    assert set(flatten(whole)) == set(range(size))
+    assert all(len(step) == count and all(step) for step in whole)
+    assert all(take(ranks)[0] == whole for ranks in (2, 3, 4))
+    stop = min(stop, len(whole) - 1)
+    first, state = take(4, stop)
+    assert first + take(3, state=state)[0] == whole
+
+
+def test_each_rank_needs_a_micro_batch():
+    with pytest.raises(dsx.Error, match="leaves some of the 3 data ranks without one"):
+        make_all(9, 3, 1, micro_batches=2)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from dsx.anomalies import check
 from dsx.api import metrics
 from dsx.api.deepspeed_config import settings
 from dsx.capture.experts import is_transformers_experts
@@ -128,6 +129,8 @@ def compile(model: Model, config: Any = None, **options: Any) -> Model:
         background = all(ranks.exchange(own, "the kind of transport"))
         chosen = chosen.replace(background_transport=background)
     step_hooks.install()
+    if chosen.detect_anomaly:
+        check.install()
     engine = Engine(model, survey(model, chosen, ranks), ranks, file)
     entry.install(engine)
     engine.startup.after_layout(_check_that_ep_is_used)

@@ -259,7 +259,7 @@ def explain(
             bucket.narrowed if bucket.copy is None else bucket.copy,
         )
     ]
-    errors = engine.parameters.list_carried() if engine.parameters else []
+    errors = engine.context.list_carried() if engine.context else []
     scale = engine.parameters.loss_scale if engine.parameters else None
     pools = engine.context.activations.values() if engine.context else []
     gradients, flops = [bucket.gradients.reduced for bucket in buckets], 0

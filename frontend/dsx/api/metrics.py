@@ -17,6 +17,7 @@ from torch.optim.optimizer import Optimizer
 
 from dsx.distributed.ranks import Ranks
 from dsx.model.engine import Engine, get_engine
+from dsx.native import runtime
 from dsx.state import step_hooks
 from dsx.state.step_hooks import Turn
 
@@ -25,6 +26,8 @@ from dsx.state.step_hooks import Turn
 class _Step:
     start: float
     sent_before: int
+    # Of its start, and then of its end.
+    marks: list[runtime.Mark]
     samples: int = 0
     tokens: int = 0
     seconds: float = 0.0
@@ -69,7 +72,8 @@ class _Meter:
 
     def _start(self) -> _Step:
         mesh = self._ranks.mesh
-        return _Step(time.perf_counter(), mesh.bytes_sent if mesh else 0)
+        marks = [self._ranks.negotiator.pace.clock.mark()]
+        return _Step(time.perf_counter(), mesh.bytes_sent if mesh else 0, marks)
 
     def note_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not torch.is_grad_enabled():
@@ -88,6 +92,7 @@ class _Meter:
         self.last, self.current = self.current, self._start()
         self.last.seconds = self.current.start - self.last.start
         self.last.sent = self.current.sent_before - self.last.sent_before
+        self.last.marks += self.current.marks
         if (norm := getattr(optimizer, "grad_norm", None)) is not None:
             self.last.grad_norm = norm
         self.count, self._has_calls = self.count + 1, False
@@ -133,6 +138,9 @@ def metrics(model: torch.nn.Module) -> dict[str, float]:
     Keys:
         step: how many steps the model has had in this process.
         step_time: seconds, with the loading of data.
+        wait_time: the seconds of that in which it waited for other ranks.
+        slow_rank, slowdown: a rank that has steadily worked at least a tenth longer
+            than its peers, and by what factor. They are the same on all ranks.
         samples_per_second, tokens_per_second: of this data rank, padding included.
         memory_bytes, peak_memory_bytes: of the process on its device, now and at most.
         grad_norm: before clipping, if a `dsx.optim` optimizer has `max_grad_norm`.
@@ -142,8 +150,12 @@ def metrics(model: torch.nn.Module) -> dict[str, float]:
     engine = get_engine(model, "metrics")
     meter = _meters[engine]
     found: dict[str, float] = {"step": meter.count}
+    pace = engine.ranks.negotiator.pace
+    if (straggler := pace.find_straggler()) is not None:
+        found["slow_rank"], found["slowdown"] = straggler
     if (step := meter.last) is not None:
         found["step_time"] = step.seconds
+        found["wait_time"] = pace.read_wait(*step.marks)
         found["samples_per_second"] = step.samples / step.seconds
         if step.tokens:
             found["tokens_per_second"] = step.tokens / step.seconds

@@ -25,9 +25,9 @@ def _list_storages(
 ) -> list[torch.Tensor]:
     """Each of the state's storages on the device, as a tensor of bytes."""
     found: list[object] = [*engine.model.parameters(), *engine.model.buffers()]
-    if engine.parameters is not None:
-        found += engine.parameters.list_carried()
-        for bucket in engine.parameters.buckets:
+    if engine.context is not None:
+        found += engine.context.list_carried()
+        for bucket in engine.context.parameters.buckets:
             found += [
                 bucket.weights,
                 bucket.copy,

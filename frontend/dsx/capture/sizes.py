@@ -39,13 +39,27 @@ Plan = list[list[Dimension | int]]
 
 
 class History:
-    """The shapes that each argument had in earlier captures."""
+    """The shapes that each argument had in earlier captures. One that `forgets` plans
+    for a call by its own shapes alone."""
 
-    def __init__(self) -> None:
+    def __init__(self, forgets: bool = False) -> None:
+        self.forgets = forgets
         self._shapes: list[dict[str, tuple[int, ...]]] = []
 
     def add(self, tensors: dict[str, torch.Tensor]) -> None:
-        self._shapes.append({name: tuple(t.shape) for name, t in tensors.items()})
+        if not self.forgets:
+            self._shapes.append({name: tuple(t.shape) for name, t in tensors.items()})
+
+    def outline(self, tensors: dict[str, torch.Tensor]) -> Hashable:
+        """Equal for calls with the same static sizes, and the same shared symbols."""
+        symbols: dict[Hashable, str] = {}
+        return tuple(
+            each
+            if isinstance(each, int)
+            else symbols.setdefault(each.key, f"s{len(symbols)}")
+            for dimensions in next(self.plans(tensors))
+            for each in dimensions
+        )
 
     def plans(self, tensors: dict[str, torch.Tensor]) -> Iterator[Plan]:
         """Plans to try, from the most general down to static shapes."""
@@ -77,7 +91,7 @@ class History:
         shapes: list[tuple[int, ...]],
         widened: set[tuple[bool, int]],
     ) -> list[Dimension | int]:
-        image = tensor.dim() >= 4 and tensor.is_floating_point()
+        image = tensor.dim() >= 4 and tensor.is_floating_point() and not self.forgets
         dimensions: list[Dimension | int] = []
         for dim, size in enumerate(tensor.shape):
             past = [s[dim] if len(s) == tensor.dim() else size for s in shapes]

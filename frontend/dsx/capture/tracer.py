@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from dsx.capture.observer import Observer
 from dsx.capture.recorder import Abilities
 from dsx.capture.request import Request
 from dsx.capture.session import Attempt, EagerResult, Host, Memory, Session
+from dsx.capture.sizes import History
 from dsx.capture.trace import find_device
 from dsx.capture.tracked import Owner
 from dsx.errors import Error
@@ -36,7 +38,8 @@ def _describe_call(model: nn.Module, request: Request) -> Any:
 
 class Tracer:
     """Without `fullgraph`, a module that cannot be traced runs eagerly. `Breaks`
-    explains `is_too_large`."""
+    explains `is_too_large`. If it `is_reproducible`, a call gets a graph like the one
+    that it would get if it came first."""
 
     def __init__(
         self,
@@ -44,6 +47,7 @@ class Tracer:
         fullgraph: bool = True,
         is_too_large: Callable[[nn.Module], bool] = lambda module: False,
         abilities: Abilities | None = None,
+        is_reproducible: bool = False,
     ) -> None:
         self._is_too_large = is_too_large
         # The calls in which the model's own forward runs eagerly, and why.
@@ -52,7 +56,10 @@ class Tracer:
         self._misfits = collections.Counter[Any]()
         self._model = model
         self._fullgraph = fullgraph
-        self._memory = Memory(Inference(abilities or Abilities()))
+        self._memory = Memory(
+            Inference(abilities or Abilities()), History(forgets=is_reproducible)
+        )
+        self._outlines = weakref.WeakKeyDictionary[Graph, Hashable]()
         # By mode: one rank may evaluate alone, and learn what others do not.
         self._breaks: dict[tuple[bool, ...], Breaks] = {}
 
@@ -114,15 +121,25 @@ class Tracer:
         if cause.is_lasting:
             self._eager_calls[_describe_call(self._model, request)] = cause
 
+    def _outline(self, request: Request) -> Hashable:
+        shapes = self._memory.shapes
+        return shapes.outline(request.tensors) if shapes.forgets else None
+
     def _plan(self, request: Request, graphs: Iterable[Graph], host: Host) -> Attempt:
         fits: list[Fit] = []
         reason = None
+        outline = self._outline(request)
         for graph in graphs:
-            if graph.call.loss_only == request.loss_only:
-                if isinstance(fit := graph.fit(request.tensors), str):
-                    reason = reason or fit
-                else:
-                    fits.append(fit)
+            if graph.call.loss_only != request.loss_only:
+                continue
+            if isinstance(fit := graph.fit(request.tensors), str):
+                reason = reason or fit
+            elif outline is not None and self._outlines.get(graph) != outline:
+                reason = (
+                    reason or "other sizes are 1, or equal, and may round otherwise"
+                )
+            else:
+                fits.append(fit)
         return Attempt(
             self._model,
             find_device(self._model, list(request.tensors.values())),
@@ -136,8 +153,11 @@ class Tracer:
         )
 
     def _try(self, attempt: Attempt) -> tuple[Any, Call] | EagerResult | Break:
+        outline = self._outline(attempt.request)
         while (whole := attempt.breaks.take_whole()) is None:
             if (found := Session(attempt).run()) is not None:
+                if outline is not None and not isinstance(found, EagerResult | Break):
+                    self._outlines[found[1].fit.graph] = outline
                 return found
             attempt.request.drop_selections()
         return whole

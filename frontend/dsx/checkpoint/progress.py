@@ -1,5 +1,6 @@
-"""What dsx itself carries from step to step: the loss scale, the errors of LoCo, and
-the turn of the peers that average. It exists only from a model's first call on."""
+"""What dsx itself carries from step to step: the loss scale, the errors of LoCo, the
+turn of the peers that average, and a reproducible model's seed. All but that exists
+only from a model's first call on."""
 
 import weakref
 
@@ -20,6 +21,8 @@ def describe_mesh(engine: Engine) -> Tree:
 def describe(engine: Engine) -> Tree:
     """All but `carried` is the same on all ranks."""
     tree: Tree = {"link_bytes": engine.options.link_bytes, "carried": None}
+    if (reproduction := engine.reproduction) is not None:
+        tree["seed"] = [reproduction.seed, reproduction.steps]
     if (context := engine.context) is None:
         return tree | _waiting.get(engine, {})
     parameters = context.parameters
@@ -33,6 +36,8 @@ def describe(engine: Engine) -> Tree:
 
 def restore(engine: Engine, tree: Tree, same_mesh: bool) -> None:
     tree = values.read_tensors(tree)
+    if (seed := tree.pop("seed", None)) and engine.reproduction is not None:
+        engine.reproduction.seed, engine.reproduction.steps = seed
     if engine.parameters is not None:
         _apply(engine, tree)
         return

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from dsx.cli import calibrate, doctor, export, merge, plan, run
+from dsx.cli import calibrate, doctor, export, merge, plan, replay, run
 from dsx.errors import Error
 
 
@@ -13,7 +13,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         prog="dsx", description="A compiler for distributed PyTorch training."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (run, doctor, export, plan, calibrate, merge):
+    for command in (run, doctor, export, plan, calibrate, merge, replay):
         command.declare(commands)
     chosen = parser.parse_args(arguments)
     try:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dsx.distributed.stragglers import Pace
 from dsx.errors import Error
 from dsx.native import runtime
 
@@ -133,7 +134,7 @@ class Negotiator:
     """
 
     def __init__(self) -> None:
-        self.epoch = 0
+        self.epoch, self.pace = 0, Pace()
         # By the model and whether it evaluates.
         self._divergences = collections.defaultdict[tuple[int, bool], _Divergence](
             _Divergence
@@ -153,6 +154,7 @@ class Negotiator:
 
     def attach(self, mesh: runtime.Mesh, rank: int) -> None:
         mesh.set_mediator(lambda all, poll: self._mediate(all, rank, poll))
+        mesh.set_clock(self.pace.clock)
 
     def add_model(self, number: int, ranks: Any) -> None:
         self._models[number] = ranks

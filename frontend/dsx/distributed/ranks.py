@@ -81,6 +81,16 @@ class Ranks:
         """Peers may make it for another model."""
         self.negotiator.propose(self._job, proposal)
 
+    def end_lap(self) -> None:
+        """All ranks have just met, though perhaps for different models."""
+
+        def gather(own: torch.Tensor) -> torch.Tensor:
+            parts = own.new_empty(self.count, *own.shape)
+            self._job.collective("ALL_GATHER", _HOSTS, own, parts, "the pace", False)
+            return parts
+
+        self.negotiator.pace.end_lap(self.pipeline_index, gather)
+
     def use_hook(self, hook: Callable[[torch.Tensor, str], torch.Tensor]) -> None:
         self.hook = hook
 
@@ -121,6 +131,10 @@ class Ranks:
     def splits_compute(self) -> bool:
         """Whether a rank needs others for more than its weights."""
         return self.batch_sharers > 1 or self._options.ep > 1
+
+    @property
+    def is_reproducible(self) -> bool:
+        return bool(self._options.reproducible)
 
     @property
     def averages_weights(self) -> bool:
@@ -177,6 +191,8 @@ class Ranks:
             )
         before, self.device = self.device, device
         is_large = self.count > connections.MOST_MESHED
+        if self.mesh is not None:
+            self.negotiator.pace.follow(device)
         if self.mesh is not None and (device != before or is_large):
             self.mesh.set_world(self._connect("all devices", range(self.count)))
 

@@ -71,6 +71,7 @@ class Batch(NamedTuple):
     micro_batches: int = 1
     plan: tuple[int, ...] = ()
     defers_logits: bool = False
+    is_inspected: bool = False
 
 
 Compile = Callable[[Batch, Sequence[int], str, bool], Program]
@@ -149,6 +150,18 @@ class CompiledGraph:
     @functools.cached_property
     def output_flow(self) -> OutputFlow:
         return OutputFlow(self.captured.module)
+
+    @functools.cached_property
+    def inspected(self) -> "CompiledGraph":
+        """The same graph, whose programs show each value and drop the gradients."""
+        batch = self.batch._replace(plan=self.program.memory_plan, is_inspected=True)
+        return CompiledGraph(self._compile, self.captured, self.seat, batch)
+
+    @functools.cached_property
+    def uses_generators(self) -> bool:
+        """Whether it may draw from PyTorch's, beside what its seed decides."""
+        ops = (op for each in self.captured.module.functions for op in each.ops)
+        return self.captured.has_breaks or any("effects" in op.attributes for op in ops)
 
     def find_variant(
         self, cotangents: tuple[int, ...], local: bool, ranks: Ranks

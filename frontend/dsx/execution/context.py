@@ -7,17 +7,21 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import torch
+
 from dsx.capture.monkeypatch import assigned
 from dsx.distributed.agreement import Agreement
 from dsx.distributed.negotiation import situation
 from dsx.distributed.ranks import Ranks
 from dsx.execution.comm_hook import CommHook
+from dsx.execution.journal import Journal
 from dsx.native.memory import ActivationPool
 from dsx.native.program import Program
 from dsx.options import Options
 from dsx.state import owners
 from dsx.state.averaging import Averager
 from dsx.state.backward_pass import TrainedModel
+from dsx.state.binned_sums import BinnedSums
 from dsx.state.holdings import release_borrowed
 from dsx.state.parameters import Parameters
 
@@ -109,6 +113,13 @@ class Context:
         # By the module's class and the binding's number, as those differ in size.
         self.activations: dict[tuple[type, int], ActivationPool]
         self.activations = collections.defaultdict(ActivationPool)
+        self.sums: BinnedSums | None = None
+        if options.reproducible:
+            self.sums = BinnedSums(parameters, ranks.device)
+        self.journal: Journal | None = None
+        if options.detect_anomaly:
+            self.journal = Journal(parameters)
+            trained.on_pass = self.journal.start_backward
         self.comm_hook: CommHook | None = None
         self.averager: Averager | None = None
         if options.comm_hook is not None:
@@ -137,6 +148,11 @@ class Context:
             self.averager.note_backward()
         if trains_all:
             self._callbacks.note_training()
+
+    def list_carried(self) -> list[torch.Tensor]:
+        """What programs keep from call to call, beside the buckets."""
+        errors = [tensor for tensor, _ in self.parameters.carried.values()]
+        return errors + (self.sums.list_tensors() if self.sums else [])
 
     def release_activations(self) -> None:
         for pool in self.activations.values():

@@ -1,12 +1,14 @@
 """Runs the forward and the backward of one call of a compiled graph."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from dsx.capture.randomness import seed_all
 from dsx.distributed.agreement import Agreed
 from dsx.distributed.hashing import digest
 from dsx.distributed.negotiation import Proposal, Wish
@@ -15,10 +17,12 @@ from dsx.execution.compiled_graph import CompiledGraph
 from dsx.execution.context import Context
 from dsx.execution.eager.callbacks import EagerRun
 from dsx.execution.eager.status_sync import settle_backwards, settling_forwards
+from dsx.execution.journal import Record
 from dsx.execution.outputs import Contents, LazyOutput, SplitContents, get_plain
 from dsx.native import memory
 from dsx.native.program import Function, Program
 from dsx.native.store import release_pages
+from dsx.state.binned_sums import ONLY_IN_STEPS
 from dsx.state.holdings import has_edits
 from dsx.state.ledger import GradientRequest, Ledger, ScratchLedger
 from dsx.state.loss_scale import downstream, mark_overflow
@@ -27,6 +31,9 @@ from dsx.state.sharded import get_whole, is_edited
 
 Tensors = dict[tuple[str, int], torch.Tensor | None]
 """Tensors by the role and the number of their binding."""
+
+Inspect = Callable[[int, list[torch.Tensor]], None]
+"""Given the index and the operands of a `dsx.inspect`."""
 
 _OF_WEIGHTS = ("WEIGHTS", "WEIGHT_COPY", "NARROWED")
 
@@ -51,6 +58,10 @@ class Invocation:
         self.symbols = tuple(symbols)
         graph.note_call(self.symbols)
         self.seed = 0
+        # One that does not come from the generator, and also seeds eager modules.
+        self.given_seed: int | None = None
+        # Of its last forward, under `detect_anomaly`.
+        self.record: Record | None = None
         # The outputs that some rank has in pieces, and so all must read or none.
         self.split: Collection[int] = ()
         # Tells its outputs from those of other calls, alike on all ranks.
@@ -64,6 +75,8 @@ class Invocation:
         self.graph = graph
         # Of its last forward, if the graph has breaks.
         self.eager: EagerRun | None = None
+        # What it repeats, and who is shown its values.
+        self._replay: tuple[Record, Inspect] | None = None
 
     @property
     def _parameters(self) -> Parameters:
@@ -104,6 +117,24 @@ class Invocation:
             return False
         return not self._needs_peers() or self.propose(self.sign(graph.program))
 
+    def repeat(self, record: Record, inspect: Inspect) -> "Invocation":
+        """The recorded call again, with `inspect` shown each value."""
+        again = copy.copy(self)
+        again.graph, again.record = self.graph.inspected, None
+        again._replay, again._measured = (record, inspect), ()
+        again.note_weights()
+        return again
+
+    def start_record(self, tensors: Tensors) -> None:
+        """Given the inputs, before the forward."""
+        is_wanted = self.context.journal is not None and self._replay is None
+        if is_wanted and any(self.graph.captured.differentiable):
+            self.record = Record(self.graph, tensors)
+
+    def record_backward(self, cotangents: Mapping[int, torch.Tensor]) -> None:
+        if self.record is not None and self.context.journal is not None:
+            self.context.journal.add(self, self.record, cotangents)
+
     def propose(self, signature: int, activity: str = "runs") -> bool:
         ranks, seat = self.context.ranks, self.graph.seat
         evaluates = is_evaluating(self.graph.captured.call.model)
@@ -135,8 +166,13 @@ class Invocation:
                 assert self.context.comm_hook is not None
                 number = self.graph.program.bucket_numbers[index]
                 self.context.comm_hook(number, inputs, outputs)
+            elif kind == "INSPECT":
+                assert self._replay is not None
+                self._replay[1](index, inputs)
             else:
                 assert self.eager is not None
+                if self.given_seed is not None:
+                    seed_all(digest((self.seed, kind, index)) % 2**63, self.device)
                 self.eager.call_back(kind, index, inputs, outputs)
 
     def adapt(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -167,6 +203,9 @@ class Invocation:
         shapes = function.shapes(self.symbols)
         if ledger is not None:
             tensors.update(ledger.tensors)
+        # Gradients that are dropped leave nothing behind.
+        lasts = ledger is not None and not isinstance(ledger, ScratchLedger)
+        sums = self.context.sums
         for (role, number, dtype, written, measured), shape in zip(
             function.bindings, shapes, strict=True
         ):
@@ -176,11 +215,15 @@ class Invocation:
                 tensors[role, number] = self._parameters.buckets[number].copy
             elif role == "NARROWED":
                 tensors[role, number] = self._parameters.buckets[number].narrowed
+            elif role == "CARRIED" and sums is not None:
+                tensors[role, number] = sums.take(number, shape, lasts)
+            elif role == "BIN_WIDTH" and sums is not None:
+                tensors[role, number] = sums.width
             elif role == "CARRIED":
                 carried = self._parameters.take_carried(number, shape, dtype)
-                # Gradients that are dropped leave no error behind.
-                lasts = ledger is not None and not isinstance(ledger, ScratchLedger)
                 tensors[role, number] = carried if lasts else carried.clone()
+            elif role == "SAMPLES":
+                tensors[role, number] = self.allocate(function, role, number).zero_()
             elif (role, number) in tensors or measured:
                 pass
             elif written or 0 in shape:
@@ -201,6 +244,10 @@ class Invocation:
         mesh = self.context.ranks.mesh
         if self._parameters.store.is_on_disk:
             release_pages()
+        if self._replay is not None:
+            self._replay[0].restore_generators(function)
+        elif self.record is not None:
+            self.record.note_start(function, self.seed, self.device)
         self._measured, saved = function.executable.run(
             function.name,
             self.symbols,
@@ -220,6 +267,8 @@ class Invocation:
                 self._parameters.buckets[number].is_uncast = False
         if ledger is not None:
             ledger.note(function)
+        if self.record is not None:
+            self.record.note_end(function, tensors)
 
     def note_weights(self) -> None:
         """Its backward must find them as they are now."""
@@ -298,6 +347,10 @@ class Invocation:
 
     def draw_seed(self) -> int:
         """Follows torch.manual_seed, and differs from one data rank to the next."""
+        if self._replay is not None:
+            return self._replay[0].seed
+        if self.given_seed is not None:
+            return self.given_seed
         if not any(f.random for f in self.graph.program.functions.values()):
             return 0
         drawn = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
@@ -306,6 +359,7 @@ class Invocation:
     def run_forward(self, inputs: Sequence[torch.Tensor]) -> Tensors:
         tensors: Tensors = {("INPUT", i): self.adapt(x) for i, x in enumerate(inputs)}
         self.graph.note_run(is_compiled=True)
+        self.start_record(tensors)
         with start_eager_runs([self], [inputs]):
             if self.context.ranks.batch_sharers > 1:
                 agree_on_forwards("a forward", [self], [inputs])
@@ -355,13 +409,32 @@ class Invocation:
         backwards = [function for each in programs for function in each.backwards]
         reductions, deferring = programs[0].reductions, self.context.scope.is_deferring
         self._note_backward(programs, trains_all=True)
+        if self.context.sums is not None:
+            return self.context.sums.open_ledger(backwards)
         return Ledger(self._parameters, backwards, reductions, deferring)
+
+    def run_reductions(self, program: Program, ledger: Ledger) -> None:
+        ranks = self.context.ranks
+        for function in program.reductions:
+            if function.pipeline_rank in (None, ranks.pipeline_index):
+                with ranks.aborting_on_error():
+                    self.run(function, {}, ledger)
+
+    def round_sums(self) -> None:
+        """Ends a reproducible step, in which this call has had a backward."""
+        assert self.context.sums is not None
+        program = self.find_variant((0,))
+        ledger = self.context.sums.open_last_ledger(program.reductions)
+        self.run_reductions(program, ledger)
+        ledger.close()
 
     def _choose_ledger(
         self, program: Program, wanted: bool | GradientRequest
     ) -> Ledger | None:
         if not isinstance(wanted, GradientRequest):
             return self.open_ledger([program]) if wanted else None
+        if self.context.sums is not None:
+            raise Error(ONLY_IN_STEPS)
         if wanted.accumulates:
             if program.gradients <= wanted.list_names(self.context.ranks):
                 return self.open_ledger([program])
@@ -384,6 +457,8 @@ class Invocation:
                     tensors["DEFERRED", number] = None
         ledger = self._choose_ledger(program, wanted)
         self.bind_cotangents(tensors, cotangents)
+        if ledger is not None and not isinstance(ledger, ScratchLedger):
+            self.record_backward(cotangents)
         self._run_backwards(program, tensors, ledger)
         mark_overflows(tensors)
 

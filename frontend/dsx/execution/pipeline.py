@@ -39,6 +39,12 @@ class MicroBatch(NamedTuple):
         function = self.program.functions[name]
         return [self.bind(function, "MESSAGE", number) for number in function.sends]
 
+    def get_cotangent(self) -> torch.Tensor:
+        """That of the loss."""
+        cotangent = self.tensors["COTANGENT", 0]
+        assert cotangent is not None
+        return cotangent
+
     def bind(self, function: Function, role: str, number: int) -> torch.Tensor:
         if (tensor := self.tensors.get((role, number))) is None:
             tensor = self.invocation.allocate(function, role, number)
@@ -125,11 +131,8 @@ class Pipeline:
         runs = list_eager_runs([batch.invocation for batch in batches])
         settle_backwards(self._ranks, runs, ledger)
         if ledger is not None:
-            for function in first.program.reductions:
-                own = function.pipeline_rank == self._ranks.pipeline_index
-                if own and not ledger.deferring:
-                    with self._ranks.aborting_on_error():
-                        first.invocation.run(function, {}, ledger)
+            if not ledger.deferring:
+                first.invocation.run_reductions(first.program, ledger)
             ledger.close()
         self._spread(batches, of_backwards=True)
 
@@ -155,6 +158,8 @@ class Pipeline:
             )
             for each, given in zip(invocations, inputs, strict=True)
         ]
+        for batch in batches:
+            batch.invocation.start_record(batch.tensors)
         agree_on_forwards("the forwards of micro-batches", invocations, inputs)
         self._run_schedule("forwards", batches)
         self._spread(batches, of_backwards=False)
@@ -177,6 +182,8 @@ class Pipeline:
             invocation.bind_cotangents(tensors, given)
         programs = list(dict.fromkeys(batch.program for batch in batches))
         ledger = batches[0].invocation.open_ledger(programs)
+        for batch, given in zip(batches, cotangents, strict=True):
+            batch.invocation.record_backward(given)
         self._run_schedule("backwards", batches, ledger)
         self._finish_backwards(batches, ledger)
         for batch in batches:
@@ -221,6 +228,8 @@ class Pipeline:
             for batch, given in zip(batches, inputs, strict=True):
                 batch.invocation.write_back(given, batch.tensors)
             if trains:
+                for batch in batches:
+                    batch.invocation.record_backward({0: batch.get_cotangent()})
                 self._finish_backwards(batches, ledger)
         pass_gradients_on(batches, inputs)
         losses = [
@@ -254,10 +263,10 @@ def _start_batch(
             "dsx.forward_backward under torch.no_grad()"
         )
     program = invocation.find_variant((0,))
-    for function in program.backwards:
-        if function.numbers("COTANGENT"):
-            seed = invocation.allocate(function, "COTANGENT", 0)
-            tensors["COTANGENT", 0] = seed.copy_(cotangent)
+    invocation.start_record(tensors)
+    loss = tensors["OUTPUT", 0]
+    assert loss is not None
+    tensors["COTANGENT", 0] = torch.empty_like(loss).copy_(cotangent)
     invocation.start_backward(program, tensors)
     return MicroBatch(invocation, program, tensors)
 

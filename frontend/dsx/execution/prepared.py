@@ -26,8 +26,18 @@ class Prepared:
         return self.run_program() if self.meet() else self.run_eagerly()
 
     def meet(self) -> bool:
+        context = self.invocation.context
         with self._abandoning():
-            return self.invocation.meet()
+            can_run = self.invocation.meet()
+            if not can_run and context.sums is not None and context.sums.is_open:
+                with context.ranks.sharing_errors():
+                    raise Error(
+                        "the ranks' micro-batches take paths through the model that "
+                        "use different parameters, or edit one. That runs eagerly, "
+                        "which reproducible=True cannot; use the same parameters in "
+                        "each micro-batch, or drop reproducible=True"
+                    )
+        return can_run
 
     def run_program(self) -> Any:
         with self._abandoning():

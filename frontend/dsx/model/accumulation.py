@@ -16,16 +16,19 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dsx.capture import Request
 from dsx.capture.loss_weights import Counts, Totals
+from dsx.capture.monkeypatch import assigned
 from dsx.capture.terms import SAMPLES_OR_VIEWS
 from dsx.distributed.hashing import digest
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 from dsx.execution.eager.status_sync import MisfitError
 from dsx.execution.invocation import is_evaluating
+from dsx.execution.prepared import Prepared
 from dsx.model.calls import ModuleCall
 from dsx.model.engine import Engine
 from dsx.model.entry import find_forward
 from dsx.model.micro_batches import MicroBatch, make_idle, rehearse_counts
+from dsx.model.reproducibility import Reproduction, refuse
 from dsx.model.waves import Waves
 from dsx.state.backward_pass import backward_pass
 from dsx.state.buckets import find_member
@@ -145,6 +148,7 @@ class _Step:
         self._count = len(requests)
         self._is_uneven = False
         self.waves = Waves(engine, requests)
+        self._reproduction = engine.reproduction
 
     def _start_next(self) -> None:
         engine, started = self._engine, self._started
@@ -153,8 +157,32 @@ class _Step:
             return
         request = self._requests[len(started)]
         call = ModuleCall(engine, engine.entries.root, request, True, self._catch_up)
+        if self._reproduction is not None:
+            self._start_reproducibly(self._reproduction, call, request)
+            return
         result = self.waves.run(len(started)) if self.waves.is_on else call.prepare()
         started.append(MicroBatch(result, request))
+
+    def _start_reproducibly(
+        self, reproduction: Reproduction, call: ModuleCall, request: Request
+    ) -> None:
+        seed = reproduction.seed_micro_batch(len(self._started))
+        result = call.prepare()
+        self._started.append(MicroBatch(result, request))
+        if isinstance(result, Prepared):
+            result.invocation.given_seed = seed
+        if not torch.is_grad_enabled():
+            return
+        with self._ranks.sharing_errors():
+            if not isinstance(result, Prepared):
+                record = self._engine.entries.root.eager
+                why = f", as {record.cause.reason}" if record else ""
+                raise refuse(
+                    f"the model's own forward runs eagerly{why}. Autograd then adds "
+                    "up its gradients",
+                    "move that code into a submodule",
+                )
+            reproduction.check(result)
 
     def _has_eager(self) -> bool:
         return any(batch.is_eager for batch in self._started)
@@ -235,13 +263,27 @@ class _Step:
         keys = _list_keys(counts)
         if has_more or not is_alike:
             keys = _list_keys(ranks.exchange(keys, label))
-        own = torch.zeros(len(keys), dtype=torch.float64, device=ranks.device)
+        shape = len(counts), len(keys)
+        own = torch.zeros(shape, dtype=torch.float64, device=ranks.device)
         if not keys:
-            return Totals(keys, own)
-        for each in counts:
+            return Totals(keys, own.sum(0))
+        for row, each in zip(own, counts, strict=True):
             for key, count in each.items():
-                own[keys.index(key)] += count
-        return Totals(keys, ranks.gather(own, label).sum(0) / ranks.batch_sharers)
+                row[keys.index(key)] += count
+        return Totals(keys, self._add_up(own, label))
+
+    def _add_up(self, own: Tensor, label: str) -> Tensor:
+        """Over all ranks, given a row for each of this rank's micro-batches."""
+        if self._reproduction is not None:
+            return self._reproduction.add_up(own, label)
+        ranks = self._ranks
+        return ranks.gather(own.sum(0), label).sum(0) / ranks.batch_sharers
+
+    @property
+    def _seed_factor(self) -> int:
+        """The weights already average over the data ranks. So do the programs, unless
+        they are reproducible."""
+        return self._ranks.data_count if self._reproduction is None else 1
 
     def _get(self, number: int) -> MicroBatch:
         while len(self._started) <= number:
@@ -254,11 +296,20 @@ class _Step:
 
     def _take_back(self, first: int, error: MisfitError) -> None:
         self._engine.entries.root.cache.learn(error.misfits)
+        if (context := self._engine.context) and (sums := context.sums):
+            if sums.is_open and (sums.has_served or first > 0):
+                raise refuse(
+                    f"{error}. That needs another graph than earlier micro-batches "
+                    "had, and which those are varies",
+                    "give that module results of the same kind in each call",
+                )
+            sums.clear()
         while len(self._started) > first:
             self._started.pop().take_back(error)
 
-    def _run_pipelined(self) -> Tensor | None:
-        """None if the micro-batches have to go through the stages one at a time."""
+    def _run_pipelined(self) -> tuple[Tensor, Tensor] | None:
+        """The losses and their weights. None if the micro-batches have to go through
+        the stages one at a time."""
         engine = self._engine
         while engine.pipeline is not None and not self._has_eager():
             self._start_until_eager(self._count)
@@ -271,8 +322,7 @@ class _Step:
             if waits or self._has_eager():
                 return None
             weights = torch.stack([batch.weight for batch in batches])
-            # The program averages over the data ranks, and the weights already do.
-            cotangents = (weights * self._ranks.data_count).unbind()
+            cotangents = (weights * self._seed_factor).unbind()
             try:
                 losses = engine.pipeline.run_step(
                     [b.get_prepared() for b in batches], cotangents
@@ -287,10 +337,10 @@ class _Step:
                         "step, which dsx will compile with a wider graph break"
                     ) from None
                 continue
-            return None if losses is None else _add_up(losses, weights)
+            return None if losses is None else (losses, weights)
         return None
 
-    def _run_in_turn(self) -> Tensor:
+    def _run_in_turn(self) -> tuple[Tensor, Tensor]:
         """With gradients on, each backward runs before the next forward."""
         engine, number = self._engine, 0
         losses, weights = torch.empty(0), self._totals.values.new_zeros(self._count)
@@ -309,34 +359,49 @@ class _Step:
             number += 1
             keeps = engine.can_defer
             if torch.is_grad_enabled():
-                seed = (batch.weight * self._ranks.data_count).to(loss)
+                seed = (batch.weight * self._seed_factor).to(loss)
                 shares = bool(self.waves.list_shared(number - 1, loss))
                 with engine.scope.deferring(keeps and number < self._count):
                     loss.backward(seed, retain_graph=shares)
             del loss
             self.waves.finish(number - 1, keeps)
-        return _add_up(losses, weights)
+        return losses, weights
 
     def run(self) -> Tensor:
         """The loss over all ranks."""
-        trains = torch.is_grad_enabled()
+        engine, trains = self._engine, torch.is_grad_enabled()
         with backward_pass() if trains else contextlib.nullcontext():
-            self._engine.trained.note_backward()
-            own = self._run_pipelined()
-            own = self._run_in_turn() if own is None else own
-        self._engine.end_step(self._started[0].terms)
-        whole = self._ranks.gather(own.double() / self._ranks.batch_sharers, "the loss")
-        return whole.sum().to(own.dtype)
+            engine.trained.note_backward()
+            with self._summing() if trains else contextlib.nullcontext():
+                losses, weights = self._run_pipelined() or self._run_in_turn()
+        engine.end_step(self._started[0].terms)
+        # The mean over no targets is NaN.
+        terms = (losses.to(weights) * weights).masked_fill(weights == 0, 0)
+        loss = self._add_up(terms, "the loss")
+        loss = loss.to(torch.promote_types(losses.dtype, torch.float32))
+        if trains and engine.context and engine.context.journal:
+            engine.context.journal.note_loss(loss)
+        return loss
+
+    @contextlib.contextmanager
+    def _summing(self) -> Iterator[None]:
+        """Around the backwards. A reproducible step has its gradients only at its end,
+        and holds none back."""
+        context = self._engine.context
+        if self._reproduction is None or context is None or context.sums is None:
+            yield
+            return
+        with (
+            context.sums.opened(self._reproduction.micro_batches),
+            assigned(context.scope, "is_deferring", False),
+        ):
+            yield
+            with torch.no_grad():
+                self._started[0].get_prepared().invocation.round_sums()
 
     def abandon(self) -> None:
         for batch in self._started:
             batch.abandon()
-
-
-def _add_up(losses: Tensor, weights: Tensor) -> Tensor:
-    # The mean over no targets is NaN.
-    total = (losses.to(weights) * weights).masked_fill(weights == 0, 0).sum()
-    return total.to(torch.promote_types(losses.dtype, torch.float32))
 
 
 def run_micro_batches(
@@ -352,13 +417,15 @@ def run_micro_batches(
         items = _read_items(micro_batches, loss_fn)
     if isinstance(loss_fn, torch.nn.Module):
         _share_parameters(engine.ranks, list(loss_fn.parameters()))
-    with engine.calling(with_peers=True):
+    with engine.calling(with_peers=True), contextlib.ExitStack() as stack:
         forward = find_forward(engine).original
         requests = [
             engine.make_request(forward, a, k, True, is_weighted=factor is None, **loss)
             for a, k, loss in items
         ]
         engine.begin_step(requests)
+        if engine.reproduction is not None:
+            stack.enter_context(engine.reproduction.stepping(len(requests)))
         step = _Step(engine, requests, factor)
         try:
             with step.waves.running(), _averaging(engine.ranks, step.start()):

@@ -181,7 +181,7 @@ def _run_backward(
     request = GradientRequest(members, accumulate_grad)
     with contextlib.ExitStack() as stack:
         if accumulate_grad:
-            stack.enter_context(backward_pass())
+            stack.enter_context(backward_pass(roots))
         elif parameters:
             postpone_hooks()
         stack.callback(release_borrowed)

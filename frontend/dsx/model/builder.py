@@ -80,12 +80,13 @@ class Builder:
             microbatches=batch.micro_batches,
             memory_plan=batch.plan,
             defer_logits=batch.defers_logits,
+            inspect=batch.is_inspected,
         ).to_json()
         if is_shared and (text, options) in self._shared:
             return self._shared[text, options]
         program = self._compiler.compile(text, options, ranks.device, why)
         program.executable.set_rank(ranks.index)
-        if self.options.cuda_graphs:
+        if self.options.cuda_graphs and not batch.is_inspected:
             replay_as_graphs(program, ranks.device)
         if is_shared:
             self._shared[text, options] = program
@@ -132,8 +133,9 @@ class Builder:
     ) -> CompiledGraph:
         """For a step of `count` micro-batches."""
         batch, deferral = self._choose_batch(symbols, count), None
-        # Neither leaves the output layer and the loss to one rank.
-        if self.options.pp == self.options.tp == 1:
+        # Neither leaves the output layer and the loss to one rank, and chunks of the
+        # logits would round otherwise.
+        if self.options.pp == self.options.tp == 1 and not self.options.reproducible:
             deferral = Deferral(captured.module)
             batch = batch._replace(defers_logits=deferral.pays(symbols))
         return self.build_for(captured, batch, deferral)

@@ -27,11 +27,13 @@ from dsx.model.buffers import BufferSync
 from dsx.model.builder import Builder
 from dsx.model.eager_parents import EagerParents, saving_as_usual
 from dsx.model.entries import Entries
+from dsx.model.reproducibility import Reproduction
 from dsx.model.startup import Startup
 from dsx.native import devices, runtime
 from dsx.native.program import Program
 from dsx.options import Options
 from dsx.state.backward_pass import TrainedModel
+from dsx.state.binned_sums import ONLY_IN_STEPS
 from dsx.state.parameters import Parameters
 from dsx.state.precision import Precision
 
@@ -105,6 +107,7 @@ class Engine:
             model, ranks, lambda: scope.is_deferring, self._note_eager_backward
         )
         self.parents = EagerParents(ranks, scope, self.precision, self.trained)
+        self.reproduction = Reproduction(model, ranks) if options.reproducible else None
         self.listeners = Listeners([], [])
         self.last, self.waves = LastCall(), WavePlan()
         self._layout: _Layout | None = None
@@ -159,6 +162,8 @@ class Engine:
         self.last.loss_terms = terms
 
     def _note_eager_backward(self) -> None:
+        if self.reproduction is not None:
+            raise Error(ONLY_IN_STEPS)
         if self.context is not None:
             self.context.note_backward(trains_all=True)
 

@@ -107,11 +107,13 @@ def _judge_sizes(model: nn.Module) -> Callable[[nn.Module], bool]:
 
 class Entries:
     def __init__(self, model: nn.Module, options: Options) -> None:
-        is_whole = options.pp == 1 and not options.auto
+        # A reproducible model has the graphs that it would have in a pipeline.
+        is_whole = options.pp == 1 and not (options.auto or options.reproducible)
         self._make_tracer = functools.partial(
             Tracer,
             is_too_large=_judge_sizes(model),
             abilities=Abilities(is_whole, is_whole and options.tp * options.sp == 1),
+            is_reproducible=options.reproducible,
         )
         self.root = Entry(model, Seat(), self._make_tracer(model, options.fullgraph))
         self.seats: dict[int, tuple[nn.Module, Seat]] = {}

@@ -30,7 +30,7 @@ DTYPES = {
 }
 
 
-# Program.proto explains the fields of these six.
+# Program.proto explains the fields of these.
 class Binding(NamedTuple):
     role: str
     number: int
@@ -65,6 +65,23 @@ class Schedule(NamedTuple):
     stages: str
     timeline: str
     idle_percent: int
+
+
+class Inspection(NamedTuple):
+    op: str
+    name: str
+    # JSON has 64-bit integers as strings.
+    sources: Sequence[str]
+    axis: str
+    elementwise: bool
+    moves: bool
+    flattened: bool
+    text: str
+    module: str
+    file: str
+    line: int
+    backward: bool
+    batch_dim: str | None = None
 
 
 class MemoryUsage(NamedTuple):
@@ -188,6 +205,10 @@ class Program:
             functools.partial(_count_memory, executable)
         )
         self.remarks: list[str] = interface["remarks"]
+        self.inspections = {
+            int(index): Inspection(**each)
+            for index, each in interface["inspections"].items()
+        }
         self.buckets = [
             BucketLayout(
                 {member["name"]: int(member["start"]) for member in bucket["members"]},

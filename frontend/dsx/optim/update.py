@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import torch
 
 from dsx.errors import Error
 from dsx.model.engine import Engine, list_engines
+from dsx.model.reproducibility import refuse
 from dsx.native import devices
 from dsx.native.compiler import compile_module
+from dsx.native.determinism import deterministic
 from dsx.native.program import Program
 from dsx.optim.segments import Segment
 from dsx.optim.step_module import Moving, StepModule
@@ -28,7 +31,7 @@ def _find_engine(segments: Sequence[Segment]) -> Engine | None:
         )
     owners = split or {s.bucket.ranks for s in segments if s.bucket}
     engines = (engine for engine in list_engines() if engine.ranks in owners)
-    engine = next(engines, None)
+    engine = max(engines, key=lambda each: each.options.reproducible, default=None)
     if split and engine is None:
         raise Error("the compiled model that these parameters belong to is gone")
     return engine
@@ -79,6 +82,11 @@ class Update:
         axes = engine.ranks.axes if engine else ()
         self._buckets = list(dict.fromkeys(s.bucket for s in segments if s.bucket))
         self.device = _find_device(segments)
+        self._is_reproducible = bool(engine and engine.options.reproducible)
+        if self._is_reproducible and any(cohort.rule.coded for cohort in self.cohorts):
+            raise refuse(
+                "state_bits=8 scales by blocks of a rank's piece", "use state_bits=32"
+            )
         self._skips = bool(self._find_scales())
         widths = [cohort.rule.settings for cohort in self.cohorts]
         # The cohorts' settings end to end, for the caller to fill.
@@ -125,7 +133,10 @@ class Update:
     def run(self, limit: float | None) -> torch.Tensor | bool:
         """Returns whether it took the step, which only the device may know."""
         self._limit.fill_(math.inf if limit is None else limit)
-        with writing([m for bucket in self._buckets for m in bucket.aliased]):
+        with (
+            writing([m for bucket in self._buckets for m in bucket.aliased]),
+            deterministic(self.device) if self._is_reproducible else nullcontext(),
+        ):
             self._launch()
         for bucket in self._buckets:
             bucket.touch(narrowed_too=True)

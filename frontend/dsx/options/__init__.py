@@ -36,7 +36,8 @@ class Options(types.SimpleNamespace):
 
     def for_update(self) -> "Options":
         """Those that a module without a model needs: the mesh and the device."""
-        kept = ("dp", "zero", "shard_size", "pp", "sp", "tp", "ep", "target")
+        mesh = ("dp", "zero", "shard_size", "pp", "sp", "tp", "ep")
+        kept = (*mesh, "target", "reproducible")
         return Options(**{name: getattr(self, name) for name in kept})
 
     def to_message(self, *stated: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ rank that is done waits for its peers, whose gradients it may yet have to take.
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -68,6 +68,8 @@ class TrainedModel:
         self._nodes: list[Node] = []
         self._has_deferred = False
         self.edited: dict[EagerParameter, None] = {}
+        # Hears of each backward before it adds to the gradients, given its losses.
+        self.on_pass: Callable[[Sequence[Any]], None] = lambda roots: None
         _models.add(self)
         self.watch()
 
@@ -153,12 +155,15 @@ def postpone_hooks() -> bool:
 
 
 class _Pass:
-    def __init__(self) -> None:
+    def __init__(self, roots: Sequence[Any]) -> None:
+        self._roots = roots
         self.models: dict[TrainedModel, None] = {}
         # While there are hooks: the gradients from before.
         self._earlier: dict[EagerParameter, Tensor | None] = {}
 
     def add(self, model: TrainedModel, parameters: Iterable[Tensor]) -> None:
+        if model not in self.models:
+            model.on_pass(self._roots)
         self.models[model] = None
         if situation.any_hooks:
             for each in filter(None, map(find_eager, parameters)):
@@ -183,6 +188,8 @@ class _Pass:
                 model.reduce_deferred()
             model.settle_edits()
         self._meet(models, "ends a backward")
+        for model in models[:1]:
+            model.ranks.end_lap()
         reached = [
             each
             for each in self._earlier
@@ -224,13 +231,13 @@ _current: _Pass | None = None
 
 
 @contextlib.contextmanager
-def backward_pass() -> Iterator[None]:
+def backward_pass(roots: Sequence[Any] = ()) -> Iterator[None]:
     """One within another is part of that."""
     global _current
     if _current is not None:
         yield
         return
-    _current = own = _Pass()
+    _current = own = _Pass(roots)
     situation.any_hooks = situation.has_hooks = postpone_hooks()
     situation.takes_gradients = True
     try:

@@ -79,6 +79,10 @@ class LossScale:
         self._used = self._next = _State(**scalars)
         self._good = None
 
+    def is_at_last_skip(self) -> bool:
+        """Whether it would give up if the last backward has overflowed."""
+        return int(self._used.skips_in_a_row) + 1 >= self._schedule.most_skips
+
     def start_backward(self) -> torch.Tensor:
         """The scale, as the program takes it."""
         self._used, self._good = self._next, None

@@ -172,9 +172,6 @@ class Parameters:
             n: (x.to(self._device), uses) for n, (x, uses) in carried.items()
         }
 
-    def list_carried(self) -> list[torch.Tensor]:
-        return [tensor for tensor, _ in self.carried.values()]
-
     def list_members(self, graph: Graph) -> dict[str, Member]:
         """Those of the graph's module, by its names for them. The script may have
         moved, wrapped or removed modules since the buckets were made."""

@@ -1,5 +1,6 @@
 """Reduces all of a sharded tensor without gathering it, if all ranks take part."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 
 from dsx.distributed.ranks import Ranks
-from dsx.state.sharded import ShardedTensor, are_together
+from dsx.state.sharded import ShardedTensor, are_together, get_whole
 
 aten = torch.ops.aten
 
@@ -73,15 +74,16 @@ def _sum(
     dim: Sequence[int] | None = None,
     keepdim: bool = False,
     dtype: Any = None,
+    is_mean: bool = False,
 ) -> torch.Tensor:
     own = dtype or tensor.dtype
     parts = _gather(tensor, tensor.counted_piece.sum(dtype=_widen(own) or dtype), "sum")
     total = parts.sum(dtype=parts.dtype)
+    total = total / tensor.numel() if is_mean else total
     return _keep(total.to(own) if _widen(own) else total, tensor, keepdim)
 
 
-def _mean(tensor: ShardedTensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    return _sum(tensor, *args, **kwargs) / tensor.numel()
+_mean = functools.partial(_sum, is_mean=True)
 
 
 def _select(reduce: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., Any]:
@@ -126,6 +128,11 @@ def reduce(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if dims and len(dims[0]) < tensors[0].dim():
         return NotImplemented
     holdings = [x.holding for x in tensors if isinstance(x, ShardedTensor)]
+    # A sum of the pieces' sums would depend on the pieces.
+    if any(each.place.ranks.is_reproducible for each in holdings):
+        if not isinstance(args[0], list):
+            return NotImplemented
+        return [op([get_whole(x)], *args[1:], **kwargs)[0] for x in tensors]
     activity = f"takes {op}{list(args[1:])} of `{holdings[0].place.name}`"
     if any(each.edited is not None for each in holdings):
         return NotImplemented

@@ -17,6 +17,8 @@ class Turn(enum.IntEnum):
     REFUSE = enum.auto()
     LAY_OUT = enum.auto()
     PREPARE_STATE = enum.auto()
+    # With a closure, it comes once that has computed the gradients.
+    CHECK_FINITE = enum.auto()
     # With a closure, the ranks' gradients are compared after the step instead.
     COMPARE_GRADIENTS = enum.auto()
     # With a closure, these two come once that has computed the gradients.
@@ -63,14 +65,14 @@ def _find_closure(args: Any, kwargs: Any) -> Any:
 def _before(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     _run(optimizer, Turn.REFUSE, Turn.LAY_OUT, Turn.PREPARE_STATE)
     if (closure := _find_closure(args, kwargs)) is None:
-        _run(optimizer, Turn.COMPARE_GRADIENTS, Turn.MEET)
+        _run(optimizer, Turn.CHECK_FINITE, Turn.COMPARE_GRADIENTS, Turn.MEET)
         _run(optimizer, Turn.HIDE_OVERFLOW, Turn.WRITE_WEIGHTS)
         return None
     _run(optimizer, Turn.WRITE_WEIGHTS)
 
     def compute_and_check() -> Any:
         loss = closure()
-        _run(optimizer, Turn.MEET, Turn.HIDE_OVERFLOW)
+        _run(optimizer, Turn.CHECK_FINITE, Turn.MEET, Turn.HIDE_OVERFLOW)
         return loss
 
     if len(args) > 1:

@@ -2,6 +2,7 @@
 
 #include "test/gpu/doubles/TorchDevice.h"
 
+#include "runtime/libtorch/DeviceTimer.h"
 #include "test/gpu/doubles/Controls.h"
 
 #include <ATen/CPUGeneratorImpl.h>
@@ -12,6 +13,8 @@
 #include <c10/core/impl/alloc_cpu.h>
 
 #include <bit>
+#include <chrono>
+#include <memory>
 
 namespace dsx::doubles {
 namespace {
@@ -28,6 +31,14 @@ Stream &findStream(const c10::Stream &stream) {
   std::scoped_lock lock(mutex);
   return others.try_emplace({device, stream.id()}, device).first->second;
 }
+
+/// A job of its own notes when the stream gets to an event that keeps time.
+struct Event {
+  using Clock = std::chrono::steady_clock;
+
+  Mark mark;
+  std::shared_ptr<Clock::time_point> time;
+};
 
 class Guard final : public c10::impl::DeviceGuardImplInterface {
 public:
@@ -70,23 +81,41 @@ public:
   }
 
   void record(void **event, const c10::Stream &stream, c10::DeviceIndex,
-              c10::EventFlag) const override {
-    delete static_cast<Mark *>(
-        std::exchange(*event, new Mark(findStream(stream).getMark())));
+              c10::EventFlag flag) const override {
+    std::shared_ptr<Event::Clock::time_point> time;
+    if (flag == kTimedEvent) {
+      time = std::make_shared<Event::Clock::time_point>();
+      findStream(stream).push("a timed event", [time](const Job &) {
+        *time = Event::Clock::now();
+      });
+    }
+    delete static_cast<Event *>(
+        std::exchange(*event, new Event{findStream(stream).getMark(), time}));
+  }
+  double elapsedTime(void *first, void *second,
+                     c10::DeviceIndex) const override {
+    auto read = [](void *given) {
+      const Event &event = *static_cast<Event *>(given);
+      TORCH_CHECK(event.time && event.mark.isReached(),
+                  "both events must keep time, and be reached");
+      return *event.time;
+    };
+    return std::chrono::duration<double, std::milli>(read(second) - read(first))
+        .count();
   }
   void block(void *event, const c10::Stream &stream) const override {
     if (event)
-      findStream(stream).follow(*static_cast<Mark *>(event));
+      findStream(stream).follow(static_cast<Event *>(event)->mark);
   }
   bool queryEvent(void *event) const override {
-    return !event || static_cast<Mark *>(event)->isReached();
+    return !event || static_cast<Event *>(event)->mark.isReached();
   }
   void destroyEvent(void *event, c10::DeviceIndex) const noexcept override {
-    delete static_cast<Mark *>(event);
+    delete static_cast<Event *>(event);
   }
 
   void synchronizeEvent(void *event) const override {
-    synchronize(*static_cast<Mark *>(event));
+    synchronize(static_cast<Event *>(event)->mark);
   }
   void synchronizeStream(const c10::Stream &stream) const override {
     synchronize(findStream(stream).getMark());

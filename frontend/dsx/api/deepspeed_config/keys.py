@@ -231,7 +231,7 @@ KEYS: Block = {
         "remove it, and call engine.set_gradient_accumulation_boundary", True
     ),
     "deterministic_mode": Refused(
-        "remove it, and set `bucket_mb`, which fixes the order of sums"
+        "remove it, pass reproducible=True, and train with engine.train_batch"
     ),
     "elasticity": Refused("set the batch size, and resume on any number of ranks"),
     **_all(
