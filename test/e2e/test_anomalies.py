@@ -49,8 +49,7 @@ def _find_workers(model, fault, options):
     ranks = get_engine(model, "").ranks
     is_own = ranks.data_index == fault.data_rank
     if options.get("pp"):
-        first = next(model.get_submodule(fault.module).parameters())
-        is_own &= get_held(first).numel() > 0
+        is_own &= ranks.pipeline_index == fault.module.startswith("layers.1")
     if options.get("sp") or options.get("tp"):
         # Each has half the tokens, or under tp at some places half the features of all.
         has_half = fault.token // (planted.LENGTH // 2) == ranks.index % 2

@@ -32,7 +32,9 @@ def is_small(case, axis, kind):
     return (
         options.get(axis) == case["ranks"] == len(case["blocks"]) == 2
         and any(b["kind"] == kind and "use" not in b for b in case["blocks"])
-        and "memory_budget" not in options
+        and options.keys().isdisjoint(
+            {"memory_budget", "reproducible", "detect_anomaly"}
+        )
         and "schedule" not in case["model"]
         and len({step.get("loop") == "forward_backward" for step in steps}) == 1
         and all(map(changes.isdisjoint, steps))

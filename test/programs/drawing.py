@@ -109,12 +109,15 @@ def make_twin(case):
 def draw_case(seed, ranks=None):
     rng = random.Random(seed)
     ranks = ranks or rng.choice((1, 2, 2, 2, 2, 3, 4, 4, 4))
-    # Drawn apart, so that the other cases of a seed do not depend on it.
-    is_reproducible = random.Random(f"reproducible {seed}").random() < 0.2
+    # Drawn apart, so that the rest of a seed's case does not depend on them.
+    apart = random.Random(f"reproducible {seed}")
+    is_reproducible, detects = apart.random() < 0.2, apart.random() < 0.15
     options = _draw_options(rng, ranks, AXES[:1] if is_reproducible else AXES)
     if is_reproducible:
         options["reproducible"] = True
         options.pop("ep", None)
+    if detects:
+        options["detect_anomaly"] = True
     kinds = rng.choices(KINDS, k=rng.randint(1, 3))
     # Nearly always something for each option to split.
     if rng.random() < 0.97:

@@ -4,6 +4,8 @@ import re
 import traceback
 from typing import NamedTuple
 
+import pytest
+
 import dsx
 from dsx.native import runtime
 from launch import launch
@@ -53,7 +55,7 @@ def _train_each(cases):
             checksum = train(case)
             is_kept = "reproducible" in case["options"]
             outcomes.append(Outcome("passed", checksum if is_kept else ""))
-        except Exception as error:
+        except (Exception, pytest.fail.Exception) as error:
             message = str(error)
             if not isinstance(error, dsx.Error) or not (
                 _LEAST_BUDGET.search(message) or _may_refuse(case, message)

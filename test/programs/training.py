@@ -7,6 +7,7 @@ import hashlib
 import tempfile
 import weakref
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.utils import get_total_norm
@@ -192,6 +193,14 @@ def _change(model, step):
             weight.requires_grad_(not weight.requires_grad)
 
 
+def _replay_cleanly(model, optimizer):
+    """The gradients are spoilt after the backwards, so a replay must find nothing."""
+    for gradient in list_gradients(model).values():
+        gradient.fill_(torch.nan)
+    with pytest.raises(dsx.AnomalyError, match="came out clean"):
+        optimizer.step()
+
+
 def _take_steps(case, model, oracle):
     reference = torch.optim.SGD(oracle.parameters(), lr=0.1)
     optimizers = {
@@ -219,7 +228,10 @@ def _take_steps(case, model, oracle):
             _assert_all_match(*map(list_gradients, (model, oracle)), precision)
             for tensor in (*model.parameters(), *list_gradients(model).values()):
                 bits.update(tensor.detach().numpy().tobytes())
-        if step["update"] and not precision:
+        is_last = number + 1 == len(case["steps"])
+        if is_last and "detect_anomaly" in case["options"] and precision != "fp16":
+            _replay_cleanly(model, optimizers["compiled"])
+        elif step["update"] and not precision:
             optimizer = optimizers[step["update"]]
             clipped_step_on_both(model, oracle, optimizer, reference, MAX_NORM)
         if step["update"] or not step["keeps_gradients"]:
