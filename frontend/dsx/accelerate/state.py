@@ -16,6 +16,7 @@ from dsx.checkpoint.save import save
 from dsx.errors import Error
 from dsx.model.engine import get_engine
 from dsx.model.state_dicts import is_saving_alone
+from dsx.state.step_hooks import list_stepped
 
 
 def _list_parts(accelerator: Any) -> list[tuple[str, Any, Any]]:
@@ -23,7 +24,7 @@ def _list_parts(accelerator: Any) -> list[tuple[str, Any, Any]]:
     models = [get_engine(model, "run").model for model in accelerator._models]
     pairs = []
     for wrapper in accelerator._optimizers:
-        held = {id(p) for group in wrapper.param_groups for p in group["params"]}
+        held = set(map(id, list_stepped(wrapper)))
         owners = (m for m in models if not held.isdisjoint(map(id, m.parameters())))
         if not models:
             raise Error("the Accelerator has an optimizer but no model; prepare one")

@@ -11,9 +11,9 @@ from dsx.capture.lowering.builder import Builder
 from dsx.capture.printer import print_module
 
 
-def make_vector(dtype: torch.dtype, symbol: int, axes: Sequence[str] = ()) -> ir.Type:
-    """Its length is that size symbol, and it is split over the mesh's `axes`."""
-    return ir.Type(dtype, (sympy.Symbol(f"s{symbol}"),), tuple(axes))
+def make_vector(dtype: torch.dtype, symbol: int) -> ir.Type:
+    """Its length is that size symbol."""
+    return ir.Type(dtype, (sympy.Symbol(f"s{symbol}"),))
 
 
 class UpdateBuilder(Builder):

@@ -34,6 +34,7 @@ from dsx.model.engine import get_engine
 from dsx.model.whole_parameters import gathered_on_host
 from dsx.optim.base import CompiledOptimizer
 from dsx.state.remote.urls import Location
+from dsx.state.step_hooks import list_stepped
 
 Folder = str | os.PathLike[str]
 
@@ -216,7 +217,7 @@ class DeepSpeedEngine(_Getters):
 
     def _update(self, optimizer: Optimizer, lr_kwargs: Mapping[str, Any]) -> None:
         if self._clipping and not isinstance(optimizer, CompiledOptimizer):
-            held = [p for group in optimizer.param_groups for p in group["params"]]
+            held = list_stepped(optimizer)
             norm = torch.nn.utils.clip_grad_norm_(held, self._clipping)
             note_grad_norm(self.module, norm)
         overflows, rate = self._count_overflows(), self.get_lr()[0]

@@ -18,11 +18,16 @@ class Box(NamedTuple):
     values: torch.Tensor
 
 
+def find_strides(shape: Sequence[int]) -> list[int]:
+    """Those of a contiguous tensor."""
+    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+
+
 def _cut_stretch(
     shape: Sequence[int], start: int, values: torch.Tensor
 ) -> Iterator[Box]:
     """`values` are those from `start` on of the flattened `shape`."""
-    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    strides = find_strides(shape)
     while (left := values.numel()) > 0:
         corner = tuple(start // s % n for s, n in zip(strides, shape, strict=True))
         sizes = []

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from dsx.capture.session import break_running_call
 from dsx.capture.signals import NeedsMemoryError
@@ -198,9 +198,8 @@ class CodedTensor(WrapperTensor):
 
 
 def _run_on_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    operands = pointwise.join(args, kwargs)
-    written = [x for key, x in operands.items() if key in pointwise.list_written(op)]
-    targets = [x.codes for x in tree_leaves(written) if isinstance(x, CodedTensor)]
+    written = pointwise.list_targets(op, args, kwargs)
+    targets = [x.codes for x in written if isinstance(x, CodedTensor)]
     for codes in targets:
         codes.check_edit(op)
     wholes: dict[Codes, Tensor] = {}

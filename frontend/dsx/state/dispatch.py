@@ -59,9 +59,8 @@ def _store(op: Any, holding: Holding, whole: Tensor, steps: int) -> None:
 
 
 def _run_on_wholes(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    operands = pointwise.join(args, kwargs)
-    written = [x for key, x in operands.items() if key in pointwise.list_written(op)]
-    targets = [x for x in tree_leaves(written) if isinstance(x, PartialTensor)]
+    written = pointwise.list_targets(op, args, kwargs)
+    targets = [x for x in written if isinstance(x, PartialTensor)]
     if targets and torch.Tag.inplace_view in op.tags:
         refuse(str(op), targets[0].place)
     wholes = {each: each.read() for each in dict.fromkeys(x.holding for x in targets)}

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from dsx.distributed.negotiation import situation
 from dsx.state.fingerprints import take_fingerprint
@@ -62,6 +63,12 @@ def list_written(op: Any) -> frozenset[int | str]:
         if argument.alias_info is not None and argument.alias_info.is_write
         for key in (position, argument.name)
     )
+
+
+def list_targets(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """What a call of `op` writes to, with lists flattened."""
+    written = list_written(op)
+    return tree_leaves([x for key, x in join(args, kwargs).items() if key in written])
 
 
 @functools.cache

@@ -177,8 +177,7 @@ def name_stored(named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tens
 
 def list_stored(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     """The same without names."""
-    for tensor in tensors:
-        yield from codes.parts.values() if (codes := find_codes(tensor)) else [tensor]
+    return (part for _, part in name_stored(("", tensor) for tensor in tensors))
 
 
 def _list_matrices(module: nn.Module) -> list[str]:

@@ -119,7 +119,7 @@ def _show_gradients(optimizer: Optimizer) -> None:
 
 
 def _find_sharding_ranks(optimizer: Optimizer) -> Ranks | None:
-    stepped = (p for group in optimizer.param_groups for p in group["params"])
+    stepped = step_hooks.list_stepped(optimizer)
     return next((p.place.ranks for p in stepped if isinstance(p, ShardedTensor)), None)
 
 

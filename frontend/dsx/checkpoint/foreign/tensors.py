@@ -2,7 +2,6 @@
 without the rest."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from operator import add, sub
 from typing import NamedTuple
@@ -72,7 +71,7 @@ def from_flat(
     list_parts: Callable[[], Sequence[View]],
 ) -> StoredTensor:
     """The parts, end to end, start with the flattened tensor."""
-    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    strides = boxes.find_strides(shape)
 
     def locate(corner: Sequence[int]) -> int:
         return sum(at * stride for at, stride in zip(corner, strides, strict=True))

@@ -21,6 +21,7 @@ from dsx.distributed.hashing import digest
 from dsx.native.devices import CPU
 from dsx.native.memory import find_storage
 from dsx.state import boxes
+from dsx.state.pointwise import list_targets
 from dsx.state.sharded import WrapperTensor
 
 aten = torch.ops.aten
@@ -152,7 +153,7 @@ class Formula(WrapperTensor):
         if op.is_view and op is not aten.view.dtype and isinstance(first, cls):
             views = op(_make_meta(first), *args[1:], **kwargs)
             return tree_map_only(Tensor, functools.partial(_show, first.cell), views)
-        written = list_written(op, args, kwargs)
+        written = list_targets(op, args, kwargs)
         if kwargs.get("generator") is None and "out" not in kwargs:
             if not written and (result := _derive(op, args, kwargs)) is not None:
                 return result
@@ -164,7 +165,7 @@ class Formula(WrapperTensor):
     def find_box(self) -> Index | None:
         """The part of its cell that it is, if that is a box with no memory."""
         shape, offset = self.cell.shape, int(self.storage_offset())
-        steps = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+        steps = boxes.find_strides(shape)
         corner = [offset // step % n for step, n in zip(steps, shape, strict=True)]
         sizes, dims = [1] * len(shape), iter(range(len(shape)))
         for size, stride in zip(self.shape, self.stride(), strict=True):
@@ -288,18 +289,6 @@ def _make_meta(like: Tensor) -> Tensor:
 
 def _show(cell: Cell, like: Tensor) -> Formula:
     return Formula(cell, like.shape, like.stride(), like.storage_offset())
-
-
-def list_written(op: Any, args: Any, kwargs: Any) -> list[Any]:
-    arguments = op._schema.arguments
-    given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
-    return tree_leaves(
-        [
-            given.get(each.name)
-            for each in arguments
-            if each.alias_info is not None and each.alias_info.is_write
-        ]
-    )
 
 
 def _cut(args: Sequence[Any], shape: Sequence[int]) -> Callable[[Index], Any] | None:

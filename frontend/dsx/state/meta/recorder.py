@@ -25,8 +25,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 from dsx.capture.modes import DispatchMode
 from dsx.native.devices import CPU
 from dsx.state.meta.deferred import DeferredTensor
-from dsx.state.meta.formula import Formula, list_written, make_blank
+from dsx.state.meta.formula import Formula, make_blank
 from dsx.state.meta.history import History, Step, View, find_history
+from dsx.state.pointwise import list_targets
 
 aten = torch.ops.aten
 
@@ -130,7 +131,7 @@ def _note_write(written: Sequence[Any], function: Any, args: Any, kwargs: Any) -
 
 def _note_op(op: Any, args: Any, kwargs: Any, results: Any) -> None:
     if op._schema.is_mutable:
-        _note_write(list_written(op, args, kwargs), op, args, kwargs)
+        _note_write(list_targets(op, args, kwargs), op, args, kwargs)
         return
     made = [(i, x) for i, x in enumerate(tree_leaves(results)) if _is_meta(x)]
     if not made:

@@ -50,7 +50,7 @@ def _fill(
     dtype: torch.dtype,
     own: Sequence[boxes.Box],
 ) -> None:
-    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    strides = boxes.find_strides(shape)
 
     def find_byte(corner: Sequence[int]) -> int:
         return dtype.itemsize * sum(map(operator.mul, corner, strides))
