@@ -41,7 +41,8 @@ for _, rows in zip(range(args.steps), loader, strict=False):
     optimizer.zero_grad()
 
 checksum = hashlib.sha256()
-for _, weight in sorted(dsx.iter_weights(model), key=lambda pair: pair[0]):
-    checksum.update(weight.numpy().tobytes())
+weights = dict(dsx.iter_weights(model))
+for name in sorted(weights):
+    checksum.update(weights[name].numpy().tobytes())
 if os.environ.get("RANK", "0") == "0":
     print(f"Checksum of the weights: {checksum.hexdigest()[:16]}")

@@ -89,6 +89,7 @@ Model::Model(ModuleOp module, const proto::Options &options, bool lossOnly,
     if (options.has_precision())
       shared.given.set_precision(options.precision());
     shared.given.set_document_length(options.document_length());
+    shared.given.set_reproducible(options.reproducible());
     shared.dumpDir = each == *whole ? dumpDir : "";
     runUpTo(each, "inline", shared);
     if (lossOnly)

@@ -27,6 +27,7 @@ proto::Options keepForLayers(const proto::Options &given) {
   kept.set_defer_logits(given.defer_logits());
   kept.set_fixed_sizes(given.fixed_sizes());
   kept.set_fp8_matmul(given.fp8_matmul());
+  kept.set_reproducible(given.reproducible());
   kept.set_background_transport(given.background_transport());
   return kept;
 }

@@ -1,3 +1,5 @@
+// Encodes a call's arguments, and the modes that it is made in.
+
 #include "frontend/binding/CallKeys.h"
 
 #include <ATen/SavedTensorHooks.h>

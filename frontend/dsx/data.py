@@ -103,8 +103,8 @@ class Sampler(data.Sampler[list[int]]):
                 f"micro_batches={micro_batches} leaves some of the {ranks} data ranks "
                 "without one; it counts those of all ranks, so raise it"
             )
-        each, rest = divmod(self._count, ranks)
-        first, last = (n * each + min(n, rest) for n in (self._index, self._index + 1))
+        run, rest = divmod(self._count, ranks)
+        first, last = (n * run + min(n, rest) for n in (self._index, self._index + 1))
         self._seats = range(first, last)
         self._size = len(dataset)
         self._rows = _check_whole("batch_size", batch_size, 1) * self._count

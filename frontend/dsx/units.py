@@ -1,6 +1,6 @@
 """Amounts and lists as people read them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from dsx.native import runtime
 
@@ -21,3 +21,9 @@ def list_names(names: Collection[str]) -> str:
     """The first few, for a message."""
     shown = ", ".join(f"`{name}`" for name in sorted(names)[:3])
     return f"{shown} and {len(names) - 3} more" if len(names) > 3 else shown
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """The first few, for a message."""
+    more = f" and {len(ranks) - 8} more" * (len(ranks) > 8)
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"

@@ -71,6 +71,9 @@ private:
         .Case([&](OutputOp output) {
           leave(output.getValue(), "output", Twine(output.getIndex()));
         })
+        .Case([&](InputGradOp gradient) {
+          leave(gradient.getValue(), "gradient", "");
+        })
         .Case([&](PackOp pack) {
           for (auto [input, member] : llvm::zip(
                    pack.getInputs(),

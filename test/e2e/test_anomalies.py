@@ -189,13 +189,13 @@ def _glitch_once(folder, options):
             dsx.forward_backward(model, pairs, F.mse_loss)
             error = fail_to_step(model, optimizer)
             assert (error.ranks, error.line) == ([rank], None), (phase, str(error))
-            assert f"clean, so the hardware of rank {rank} is suspect" in str(error)
+            assert f"the hardware of rank {rank} is suspect" in str(error)
 
     dsx.forward_backward(model, pairs, F.mse_loss)
     if get_rank() == 1:
         get_held(model[3].weight.grad).view(-1)[-1:] = torch.inf
     error = fail_to_step(model, optimizer)
-    assert "unless the script itself has spoilt the gradients" in str(error)
+    assert "the script has spoilt the gradients outside the model" in str(error)
     assert error.ranks == [1]
 
 
@@ -267,9 +267,8 @@ def _in_plain_loops(folder):
     assert "came from the script's own code" in str(error)
     (model(ones, ones).mean() + (torch.inf if is_second else 0)).backward()
     error = fail_to_step(model, optimizer)
-    assert "rank 1 is suspect, unless the script itself has spoilt the loss" in str(
-        error
-    )
+    assert "the script has spoilt the loss outside the model" in str(error)
+    assert error.ranks == [1]
 
     # Cotangents that there is no room for, which leave a forward's fault as it was.
     journal.MOST_BYTES = 0
@@ -307,6 +306,74 @@ def _in_plain_loops(folder):
 
 def test_plain_loops_stock_optimizers_and_eager_code(tmp_path):
     launch(2, _in_plain_loops, tmp_path)
+
+
+class _Scaled(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("scale", torch.ones(()))
+
+    def forward(self, x):
+        return super().forward(x) / self.scale
+
+
+def _go_on_after_faults(folder, options):
+    os.chdir(folder)
+    torch.manual_seed(0)
+    good = torch.randn(3, 4)
+    bad = good.clone().fill_diagonal_(torch.nan)
+    layers = nn.Linear(4, 4), nn.BatchNorm1d(4), _Scaled()
+    model, optimizer = _start(nn.Sequential(*layers), **options)
+
+    def run(*inputs, loss_fn=F.mse_loss):
+        dsx.forward_backward(model, [(x, good) for x in inputs], loss_fn)
+
+    for steps_anyway in (True, False):
+        run(good)
+        statistics = model[1].running_mean.clone()
+        run(bad)
+        if steps_anyway:
+            for _ in range(2):
+                with pytest.raises(dsx.AnomalyError):
+                    optimizer.step()
+            assert model[1].running_mean.equal(statistics)
+        optimizer.zero_grad(set_to_none=False)
+        run(good)
+        optimizer.step()
+    model[1].reset_running_stats()
+
+    model(bad).sum().backward()
+    error = fail_to_step(model, optimizer)
+    assert (error.is_backward, error.row) == (False, 0), str(error)
+
+    for scale in (0, 1):
+        model[2].scale.fill_(scale)
+        run(good)
+    assert "in what has changed since" in str(fail_to_step(model, optimizer))
+
+    temperature = nn.Parameter(torch.zeros(()))
+    optimizer.add_param_group({"params": [temperature]})
+    run(good, loss_fn=lambda y, x: F.mse_loss(y, x) + temperature.sqrt())
+    assert "temperature.sqrt()" in str(fail_to_step(model, optimizer))
+    assert temperature == 0
+
+    if "pp" not in options:
+        second, _ = _start(_Logarithm(4, 4), **options)
+        optimizer.add_param_group({"params": second.parameters()})
+        F.mse_loss(second(model(good), -good.abs()), good).backward()
+        assert fail_to_step(model, optimizer).op == "log"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"zero": 3},
+        *(pytest.param(x, marks=pytest.mark.full) for x in ({"pp": 2}, {"zero": 0})),
+    ],
+    ids=str,
+)
+def test_a_script_can_go_on_and_is_not_misled(options, tmp_path):
+    launch(2, _go_on_after_faults, tmp_path, options)
 
 
 def _overflow(folder):

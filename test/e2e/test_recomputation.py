@@ -1,4 +1,4 @@
-"""A memory budget is kept, and what is computed again or in chunks changes nothing."""
+"""A memory budget is kept, and recomputation and chunks change nothing."""
 
 import copy
 import itertools

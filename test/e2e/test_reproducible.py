@@ -169,7 +169,9 @@ def _draw_pairs(step):
 
 def _weigh_classes(logits, targets):
     weights = torch.linspace(0.3, 1.7, 40)
-    return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), weights)
+    loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), weights)
+    # A Python number that changes.
+    return loss + logits.square().sum() / len(targets) / 700
 
 
 def _make_muon(parameters, **settings):
@@ -264,6 +266,28 @@ def test_the_step_is_the_oracle_s():
 def test_the_step_is_the_oracle_s_under_other_layouts():
     layouts = [{"zero": 0}, {"zero": 2, "shard_size": 2}, {"pp": 2, "zero": 1}]
     launch(4, _beside_the_oracle, layouts)
+
+
+class _Balanced(dsx.nn.MoE):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+def _train_balanced(layouts):
+    def build():
+        experts = _Balanced(8, 8, 4, balance="bias", bias_rate=0.05)
+        return nn.Sequential(nn.Linear(8, 8), experts, nn.Linear(8, 8))
+
+    def draw(step):
+        torch.manual_seed(step)
+        return [(torch.randn(n, 8), 9 * torch.randn(n, 8)) for n in (3, 5, 7)]
+
+    return [train(build, draw, 3, each, loss_fn=F.mse_loss) for each in layouts]
+
+
+def test_balanced_experts_give_one_checksum_on_uneven_runs_and_under_auto():
+    layouts = {1: [{}], 2: [{"zero": 3}, {"auto": True}]}
+    assert_one_checksum(_train_balanced, layouts=layouts)
 
 
 class _Terms(nn.Module):
@@ -454,6 +478,36 @@ class _Choosing(nn.Module):
         return self.layers[get_rank()](x)
 
 
+class _Centring(nn.Linear):
+    """It keeps a running mean, in one of the ways that models do."""
+
+    def __init__(self, way):
+        super().__init__(4, 4)
+        self.way, self.mean = way, torch.zeros(4)
+        if "buffer" in way:
+            del self.mean
+            self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, x):
+        if "eager" in self.way:
+            x = x / x.max().item()
+        if "in place" in self.way:
+            self.mean.lerp_(x.detach().mean(0), 0.1)
+        else:
+            self.mean = self.mean.lerp(x.detach().mean(0), 0.1)
+        return super().forward(x - self.mean)
+
+
+class _Caching(nn.Linear):
+    table = None
+
+    def forward(self, x):
+        if self.table is None:
+            self.table = torch.arange(4.0).cos()
+        self.last_mean = x.mean()
+        return super().forward(x * self.table)
+
+
 def _be_refused():
     def step(model, inputs=None, loss_fn=F.mse_loss):
         x = torch.ones(3, 4, dtype=next(model.parameters()).dtype)
@@ -474,9 +528,18 @@ def _be_refused():
             compile(**{name: value})
     with refused("`weight` is 'f64'; train it in float32"):
         step(compile(nn.Linear(4, 4).double()))
-    with refused("updates the buffer `running_mean`.*eval"):
+    with refused("updates the buffer `num_batches_tracked`.*eval"):
         step(model := compile(nn.BatchNorm1d(4)))
     step(model.eval())
+    ways = ["assigned", "in place", "assigned buffer"]
+    for way in (*ways, "eager, assigned buffer", "eager, buffer in place"):
+        model = compile(nn.Sequential(nn.Linear(4, 4), _Centring(way)))
+        with refused("updates the buffer `1.mean`" if "buffer" in way else "it keeps"):
+            step(model)
+            step(model)
+    model = compile(_Caching(4, 4))
+    for _ in range(3):
+        step(model)
     with refused(r"forward runs eagerly, as .*item.*submodule"):
         step(compile(_Branching(4, 4)))
     step(compile(nn.Sequential(nn.Linear(4, 4), _Branching(4, 4))))

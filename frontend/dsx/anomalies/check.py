@@ -1,6 +1,7 @@
 """Checks the loss and the gradients before any optimizer's step."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 from torch.optim.optimizer import Optimizer
@@ -42,20 +43,25 @@ def _list_spoilt(context: Context) -> list[Member]:
     ]
 
 
-def _check(context: Context, journal: Journal) -> None:
+def _check(
+    context: Context, journal: Journal, others: Sequence[torch.Tensor]
+) -> Report | None:
+    """`others` are the gradients that no compiled model holds."""
     ranks, spoilt = context.ranks, _list_spoilt(context)
     losses = [each.to(ranks.device) for each in journal.losses]
-    own = torch.tensor(
-        [not _is_finite(losses), bool(spoilt)], dtype=torch.uint8, device="cpu"
-    )
+    has_others = not _is_finite([add_up(each).to(ranks.device) for each in others])
+    facts = [not _is_finite(losses), bool(spoilt) or has_others]
+    own = torch.tensor(facts, dtype=torch.uint8, device="cpu")
     in_loss, in_gradients = ranks.gather(own, "whether the step is finite").any(0)
     scales = downstream.find_scales([context.parameters.loss_scale])
     if in_gradients and not in_loss and scales:
         in_gradients = torch.tensor(any(scale.is_at_last_skip() for scale in scales))
-    if in_loss or in_gradients:
-        summary = "the loss is" if in_loss else "the gradients are"
-        raise Report(context, journal, f"{summary} not finite", spoilt).make_error()
-    journal.clear()
+    if not (in_loss or in_gradients):
+        journal.clear()
+        return None
+    if journal.forget_zeroed():
+        return _check(context, journal, others)
+    return Report(context, journal, bool(in_loss), spoilt, has_others)
 
 
 def _check_step(optimizer: Optimizer) -> None:
@@ -68,12 +74,21 @@ def _check_step(optimizer: Optimizer) -> None:
     ]
     if not due:
         return
-    members = filter(None, map(find_member, step_hooks.list_stepped(optimizer)))
-    stepped = {member.bucket.ranks for member in members}
-    for context, journal in due:
-        if context.ranks in stepped:
-            with torch.no_grad():
-                _check(context, journal)
+    members = {p: find_member(p) for p in step_hooks.list_stepped(optimizer)}
+    stepped = {member.bucket.ranks for member in members.values() if member}
+    others = [p.grad for p, m in members.items() if not m and p.grad is not None]
+    with torch.no_grad():
+        reports = {
+            journal: report
+            for context, journal in due
+            if context.ranks in stepped and (report := _check(context, journal, others))
+        }
+        if not reports:
+            return
+        error = min(reports.values(), key=lambda each: each.vagueness).make_error()
+        for journal in reports:
+            journal.take_back()
+    raise error
 
 
 @functools.cache

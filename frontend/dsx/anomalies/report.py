@@ -11,14 +11,7 @@ from dsx.errors import AnomalyError, Error
 from dsx.execution.context import Context
 from dsx.execution.journal import Journal, add_up
 from dsx.state.buckets import Member
-
-_MOST_NAMED = 8
-
-
-def _name_ranks(ranks: Sequence[int]) -> str:
-    more = f" and {len(ranks) - _MOST_NAMED} more" * (len(ranks) > _MOST_NAMED)
-    listed = ", ".join(map(str, ranks[:_MOST_NAMED]))
-    return f"rank{'s' * (len(ranks) > 1)} {listed}{more}"
+from dsx.units import name_ranks
 
 
 def _join_paths(*paths: str) -> str:
@@ -51,33 +44,52 @@ def _describe_place(found: Finding, ranks: Sequence[int], row_batch: int | None)
     phase = "backward" if found.is_backward else "forward"
     row = "" if found.row is None else f", row {found.row}"
     owner = "" if row_batch is None or not row else f" of rank {row_batch}"
-    text = Location("", found.file, found.line).quote().removesuffix(": ")
+    text = Location("", found.file, found.line).quote()[:-2] if found.line else ""
     return (
         f"in the {phase} of {f'`{module}`' if module else 'the model'}, on "
-        f"{_name_ranks(ranks)}, in micro-batch {found.micro_batch}{row}{owner}"
+        f"{name_ranks(ranks)}, in micro-batch {found.micro_batch}{row}{owner}"
         + f"\n  {text}"
         * bool(text)
     )
 
 
 class Report:
-    """All ranks make one. `summary` says what is not finite."""
+    """All ranks make one, which searches the step. `has_others` says that this rank has
+    a spoilt gradient besides the model's."""
 
     def __init__(
-        self, context: Context, journal: Journal, summary: str, spoilt: Sequence[Member]
+        self,
+        context: Context,
+        journal: Journal,
+        in_loss: bool,
+        spoilt: Sequence[Member],
+        has_others: bool,
     ) -> None:
         self._context, self._ranks, self._journal = context, context.ranks, journal
-        self._opening = f"{summary}, so the weights were left as they are."
-        self._spoilt = spoilt
+        summary = "the loss is" if in_loss else "the gradients are"
+        self._opening = f"{summary} not finite, so the weights were left as they are."
+        self._spoilt, self._has_others = spoilt, has_others
+        self._search = Search(context, journal, in_loss)
+        self._found: Finding | None = None
+        self._obstacle: str | None = None
+        try:
+            self._found = self._search.run()
+        except (Error, torch.OutOfMemoryError) as error:
+            self._obstacle = str(error)
+
+    @property
+    def vagueness(self) -> int:
+        """What has come into one model may have begun in another."""
+        if self._found is None:
+            return 3
+        return {"input": 1, "cotangent": 2}.get(self._found.source, 0)
 
     def make_error(self) -> AnomalyError:
-        try:
-            search = Search(self._context, self._journal)
-            found = search.run()
-        except (Error, torch.OutOfMemoryError) as error:
+        if self._obstacle is not None:
             return AnomalyError(
-                f"{self._opening} The step could not be replayed: {error}"
+                f"{self._opening} The step could not be replayed: {self._obstacle}"
             )
+        search, found = self._search, self._found
         return self._blame(search, found) if found else self._suspect(search)
 
     def _find_holders(self, found: Finding) -> list[int]:
@@ -179,27 +191,28 @@ class Report:
                 "so large that their sum can overflow."
             )
         suspects = list_ranks(ranks, self._has_begun_here())
-        holders = list_ranks(ranks, bool(self._spoilt))
+        holders = list_ranks(ranks, bool(self._spoilt) or self._has_others)
         losses = self._journal.losses
         with_loss = list_ranks(ranks, not all(each.isfinite() for each in losses))
         if not search.is_whole:
-            verdict = (
-                "What dsx could replay of the step came out clean. So it began in code "
-                "that runs eagerly, or in what dsx could not keep"
+            seen = f" It was first seen on {name_ranks(suspects)}." * bool(suspects)
+            return AnomalyError(
+                f"{self._opening} What dsx could replay of the step came out clean. So "
+                "it began in code that runs eagerly, in what has changed since or "
+                f"could not be kept, or else in the hardware.{seen}",
+                ranks=suspects,
             )
-            seen = f", and was first seen on {_name_ranks(suspects)}" * bool(suspects)
-            return AnomalyError(f"{self._opening} {verdict}{seen}.", ranks=suspects)
-        clean = (
-            f"{self._opening} A replay of the step came out clean, so the hardware of"
-        )
+        clean = f"{self._opening} A replay of the step came out clean, so"
         if suspects:
             others = ", or that of its peers along ep" * ("ep" in ranks.axis_names)
             return AnomalyError(
-                f"{clean} {_name_ranks(suspects)} is suspect{others}.", ranks=suspects
+                f"{clean} the hardware of {name_ranks(suspects)} is suspect{others}.",
+                ranks=suspects,
             )
         suspects = with_loss or holders
         return AnomalyError(
-            f"{clean} {_name_ranks(suspects)} is suspect, unless the script itself has "
-            f"spoilt the {'loss' if with_loss else 'gradients'}, outside the model.",
+            f"{clean} the script has spoilt the {'loss' if with_loss else 'gradients'} "
+            f"outside the model, or else the hardware of {name_ranks(suspects)} is "
+            "suspect.",
             ranks=suspects,
         )

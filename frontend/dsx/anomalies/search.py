@@ -50,8 +50,7 @@ class Finding:
 
 
 def list_arguments(entry: Entry) -> dict[str, torch.Tensor]:
-    call = entry.record.graph.captured.call
-    names = (call.log.values[number].name or "" for number in call.arguments)
+    names = entry.record.graph.captured.call.name_arguments()
     return dict(zip(names, entry.record.inputs, strict=False))
 
 
@@ -89,15 +88,17 @@ def replay(entry: Entry, wanted: int | None = None) -> Tracker:
 
 
 class Search:
-    """All ranks make one, and call the same methods.
+    """All ranks make one, and call the same methods. `in_loss` says that the loss is
+    not finite.
 
     Attributes:
         is_whole: whether it has run all of the step, just as that was.
         greatest: for each parameter, a bound on its gradient's sum on this rank.
     """
 
-    def __init__(self, context: Context, journal: Journal) -> None:
+    def __init__(self, context: Context, journal: Journal, in_loss: bool) -> None:
         self._ranks = ranks = context.ranks
+        self._in_loss = in_loss
         own = sorted(journal.entries, key=lambda each: each.record.serial)
         is_alone = not (
             ranks.splits_compute
@@ -119,7 +120,7 @@ class Search:
         is_whole = (
             journal.is_whole
             and len(own) <= self._count
-            and all(each.is_exact and not each.record.graph.seat.number for each in own)
+            and all(each.is_exact for each in own)
         )
         self.is_whole = bool(self._count and all(ranks.exchange(is_whole, _LABEL)))
         self.greatest = collections.Counter[str]()
@@ -144,9 +145,21 @@ class Search:
         index = origin.source if origin.user is None else origin.user
         user = tracker.inspections[index]
         return Finding(
-            *(ranks.index, source.op, source.name, KINDS[origin.kind]),
-            *(source.axis, peers, origin.row, ranks.index, origin.user),
-            *(user.op, user.module, user.file, user.line, user.backward, ranks.index),
+            rank=ranks.index,
+            source=source.op,
+            name=source.name,
+            kind=KINDS[origin.kind],
+            axis=source.axis,
+            peers=peers,
+            row=origin.row,
+            row_rank=ranks.index,
+            index=origin.user,
+            op=user.op,
+            module=user.module,
+            file=user.file,
+            line=user.line,
+            is_backward=user.backward,
+            user_rank=ranks.index,
         )
 
     def _follow(self, tracker: Tracker, sinks: Sequence[Sink]) -> Finding | None:
@@ -177,6 +190,10 @@ class Search:
         outputs = [each for each in tracker.sinks if each.inspection.op == "output"]
         gradients = [each for each in tracker.sinks if each.inspection.op != "output"]
         found = self._follow(tracker, [each for each in outputs if each.is_scalar])
+        if found is None and self._in_loss:
+            found = self._follow(
+                tracker, [each for each in outputs if not each.is_mask]
+            )
         found = found or self._follow(tracker, gradients)
         # Neither shows what it has kept of the forward.
         if found is None or found.source in ("cotangent", "eager_grad"):

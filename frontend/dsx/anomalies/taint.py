@@ -66,6 +66,8 @@ class Sink(NamedTuple):
     inspection: Inspection
     origin: Origin
     is_scalar: bool
+    # Whether it holds nothing worse than -inf.
+    is_mask: bool
 
 
 class Tracker:
@@ -112,7 +114,8 @@ class Tracker:
         if inspection.op == "send":
             self.sent[inspection.axis, inspection.name] = origin
         elif inspection.op in _SINKS:
-            self.sinks.append(Sink(inspection, origin, value.dim() == 0))
+            is_scalar, is_mask = value.dim() == 0, worst == _MINUS_INF
+            self.sinks.append(Sink(inspection, origin, is_scalar, is_mask))
 
     @staticmethod
     def _computes(inspection: Inspection) -> bool:

@@ -2,6 +2,7 @@
 their values once the graph has run."""
 
 import collections
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -212,6 +213,13 @@ class Call:
             or self.graph.inputs.assigned
             or self.graph.call.replaced
         )
+
+    def copy_without_effects(self) -> "Call":
+        again = copy.copy(self)
+        again.inputs, again._is_finished = list(self.inputs), True
+        for index in self.graph.inputs.assigned:
+            again.inputs[index] = self.inputs[index].clone()
+        return again
 
     def show_shapes(self) -> None:
         """For other calls, which may meet its stand-ins before it has run."""

@@ -176,8 +176,7 @@ def build_graph(
     static: Collection[str],
 ) -> Fit:
     """Retreats from the most general graph of the log until one fits."""
-    names = (call.log.values[number].name or "" for number in call.arguments)
-    tensors = {name: arguments[name] for name in names}
+    tensors = {name: arguments[name] for name in call.name_arguments()}
     *general, last = history.plans(tensors)
     remarks: list[str] = []
     # C++ has read the stand-ins' own sizes, which only a static graph keeps right.

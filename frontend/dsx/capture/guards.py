@@ -21,7 +21,7 @@ class Guards:
         sizes, call = trace.sizes, trace.call
         self._takes_gradients = torch.is_grad_enabled()
         self._default_device = find_default_device()
-        self._names = [call.log.values[number].name or "" for number in call.arguments]
+        self._names = call.name_arguments()
         # For each dimension of each argument: its variable's index, or its size.
         self._dimensions = [
             [

@@ -135,11 +135,19 @@ def call_with_inputs(
     return result if dtype is None else result.to(dtype)
 
 
+def is_on_scalars(log: Log, step: Step) -> bool:
+    """Whether it is arithmetic on tensors without dimensions, as on a loss's terms."""
+    shapes = (log.values[number].meta.shape for number in step.reads)
+    return find_stem(step.name) in _ARITHMETIC and not any(map(len, shapes))
+
+
 class NumberHistory:
     """The numbers that each line of a model has passed, in the calls that were
-    recorded."""
+    recorded. If it `is_reproducible`, those on scalars are inputs from the start, since
+    a constant may round otherwise."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_reproducible: bool = False) -> None:
+        self._is_reproducible = is_reproducible
         self._seen = collections.defaultdict[Any, set[Any]](set)
 
     def mark_variables(self, log: Log, fitted: bool) -> None:
@@ -164,7 +172,9 @@ class NumberHistory:
                     else repr(value)
                 )
                 if slot in step.slots:
-                    step.is_variable |= len(seen) > 1
+                    step.is_variable |= len(seen) > 1 or (
+                        self._is_reproducible and is_on_scalars(log, step)
+                    )
                 elif fitted and len(seen) > _MOST_VALUES and type(value) is not int:
                     error = UntraceableError(
                         f"{step.location.quote()}a setting of `{step.name}` keeps "

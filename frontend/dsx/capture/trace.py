@@ -150,6 +150,9 @@ class Finished:
     # What the Python around eager modules has read, and they must not change.
     read_state: ReadState = field(default_factory=ReadState)
 
+    def name_arguments(self) -> list[str]:
+        return [self.log.values[number].name or "" for number in self.arguments]
+
 
 class _Tensors(dict[int, Tensor]):
     """A weight's op comes where it is first used, as its all-gather will."""

@@ -16,6 +16,7 @@ from dsx.capture.ending import Call
 from dsx.capture.graph import Fit, Graph
 from dsx.capture.inference import Inference
 from dsx.capture.modes import find_listener
+from dsx.capture.numbers import NumberHistory
 from dsx.capture.observer import Observer
 from dsx.capture.recorder import Abilities
 from dsx.capture.request import Request
@@ -57,7 +58,9 @@ class Tracer:
         self._model = model
         self._fullgraph = fullgraph
         self._memory = Memory(
-            Inference(abilities or Abilities()), History(forgets=is_reproducible)
+            Inference(abilities or Abilities()),
+            History(forgets=is_reproducible),
+            NumberHistory(is_reproducible),
         )
         self._outlines = weakref.WeakKeyDictionary[Graph, Hashable]()
         # By mode: one rank may evaluate alone, and learn what others do not.

@@ -11,7 +11,7 @@ import torch
 
 from dsx.distributed.connections import count_ranks, start_distributed
 from dsx.errors import Error
-from dsx.native.devices import CPU
+from dsx.native.devices import CPU, find_own_gpu
 from dsx.options import Options
 from dsx.planning import calibration
 
@@ -45,7 +45,7 @@ def _launch(arguments: argparse.Namespace, ranks: int) -> None:
 def _measure(arguments: argparse.Namespace) -> None:
     options, device = Options(transport=arguments.transport), CPU
     if arguments.device == "cuda":
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        device = find_own_gpu()
         torch.cuda.set_device(device)
     start_distributed(options.timeout, on_cuda=device != CPU)
     ranks = calibration.connect(count_ranks(), options, device)

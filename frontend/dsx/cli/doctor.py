@@ -18,10 +18,11 @@ from dsx.distributed.connections import count_ranks, start_distributed
 from dsx.distributed.links import probe_links
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
-from dsx.native.devices import CPU
+from dsx.native.devices import CPU, find_own_gpu
 from dsx.optim import SGD
 from dsx.options import Options
 from dsx.options.flags import VARIABLE
+from dsx.units import name_ranks
 
 
 def declare(commands: Any) -> None:
@@ -40,7 +41,7 @@ def _choose_device(kind: str | None) -> torch.device:
         raise Error("PyTorch finds no GPU here; leave --device out")
     if kind == "cpu" or not gpus:
         return CPU
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+    device = find_own_gpu()
     torch.cuda.set_device(device)
     return device
 
@@ -71,20 +72,16 @@ def train_one_step(ranks: Ranks, device: torch.device, **options: Any) -> Findin
     )
 
 
-def _name_ranks(ranks: Sequence[int], count: int) -> str:
-    if len(ranks) == count:
-        return ""
-    more = f" and {len(ranks) - 4} more" if len(ranks) > 4 else ""
-    return f" (rank {', '.join(map(str, ranks[:4]))}{more})"
-
-
 def _group(lines: Iterable[Iterable[str]], count: int) -> list[str]:
     """Each once, with the ranks that have it unless all do."""
     holders = collections.defaultdict(list)
     for rank, own in enumerate(lines):
         for line in own:
             holders[line].append(rank)
-    return [line + _name_ranks(ranks, count) for line, ranks in holders.items()]
+    return [
+        line + f" ({name_ranks(ranks)})" * (len(ranks) < count)
+        for line, ranks in holders.items()
+    ]
 
 
 def summarize(everyone: Sequence[Findings]) -> Findings:

@@ -118,7 +118,7 @@ class Context:
             self.sums = BinnedSums(parameters, ranks.device)
         self.journal: Journal | None = None
         if options.detect_anomaly:
-            self.journal = Journal(parameters)
+            self.journal = Journal(parameters, ranks)
             trained.on_pass = self.journal.start_backward
         self.comm_hook: CommHook | None = None
         self.averager: Averager | None = None

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from dsx.capture.randomness import bookmark
+from dsx.distributed.ranks import Ranks
 from dsx.execution.compiled_graph import CompiledGraph
+from dsx.native.memory import get_version
 from dsx.native.program import Function
 from dsx.state.parameters import Parameters
 
@@ -40,15 +42,30 @@ class Record:
         self.graph, self.serial, self.seed = graph, next(_serials), 0
         # The script may fill the same tensors with its next batch.
         arguments = 0 if graph.seat.number else graph.captured.count_arguments()
-        self.inputs = [
-            tensor.detach().clone()
-            if number < arguments or number in graph.written_inputs
-            else tensor.detach()
-            for (role, number), tensor in tensors.items()
-            if role == "INPUT" and tensor is not None
-        ]
+        self.inputs: list[Tensor] = []
+        # Each input that is not copied, with its version.
+        self._shared: list[tuple[Tensor, int]] = []
+        # Each buffer that the forward updates, with its value before.
+        self.updated: list[tuple[Tensor, Tensor]] = []
+        for (role, number), tensor in tensors.items():
+            if role != "INPUT" or tensor is None:
+                continue
+            is_copied = number < arguments or number in graph.written_inputs
+            self.inputs.append(
+                tensor.detach().clone() if is_copied else tensor.detach()
+            )
+            if not is_copied:
+                self._shared.append((self.inputs[-1], get_version(tensor)))
+            elif number >= graph.captured.count_arguments():
+                self.updated.append((tensor.detach(), self.inputs[-1]))
         self.sightings: list[Sighting] = []
         self._bookmarks: dict[str, Callable[[], None]] = {}
+
+    def is_repeatable(self) -> bool:
+        """An eager module or parent may read anything."""
+        return not (self.graph.seat.number or self.graph.captured.sites) and all(
+            get_version(tensor) == version for tensor, version in self._shared
+        )
 
     def note_start(self, function: Function, seed: int, device: torch.device) -> None:
         self.seed = seed
@@ -80,16 +97,20 @@ class Entry:
     """A record whose backward has run. `invocation` is an `Invocation`."""
 
     def __init__(
-        self, invocation: Any, record: Record, cotangents: Mapping[int, Tensor]
+        self,
+        invocation: Any,
+        record: Record,
+        cotangents: Mapping[int, Tensor],
+        number: int,
     ) -> None:
-        self.invocation, self.record = invocation, record
+        self.invocation, self.record, self.number = invocation, record, number
         self._cotangents = {n: each.detach() for n, each in cotangents.items()}
         # The cotangents that have been given up, but for their greatest magnitude.
         self._shapes: dict[int, torch.Size] = {}
 
     @property
     def is_exact(self) -> bool:
-        return not self._shapes
+        return not self._shapes and self.record.is_repeatable()
 
     def count_bytes(self) -> int:
         inputs = self.record.inputs if self.record.graph.seat.number else []
@@ -110,6 +131,15 @@ class Entry:
         }
 
 
+class _Edit(NamedTuple):
+    """The script has written to the gradients, after so many entries and losses."""
+
+    entries: int
+    losses: int
+    # For each parameter, whether this rank's part has more than zeros.
+    are_left: list[Tensor]
+
+
 class Journal:
     """The backwards that have added to a model's gradients since it was last checked.
 
@@ -118,21 +148,64 @@ class Journal:
         is_whole: whether none has had to make room.
     """
 
-    def __init__(self, parameters: Parameters) -> None:
+    def __init__(self, parameters: Parameters, ranks: Ranks) -> None:
+        self._ranks = ranks
         self._members = [m for bucket in parameters.buckets for m in bucket.members]
+        self._writes = self._added = 0
         self.clear()
 
     def clear(self) -> None:
         self.entries: list[Entry] = []
         self.losses: list[Tensor] = []
+        self._edits: list[_Edit] = []
         self.is_due, self.is_whole = False, True
         # How many of the entries have been shrunk, and the bytes of all.
         self._shrunk = self._bytes = 0
 
+    def take_back(self) -> None:
+        """After an anomaly, which may have spoilt a batch norm's statistics. The
+        gradients are still to be checked, unless the script drops them."""
+        records = sorted((e.record for e in self.entries), key=lambda x: -x.serial)
+        for buffer, before in (pair for each in records for pair in each.updated):
+            if not buffer.isfinite().all():
+                buffer.copy_(before)
+        self.clear()
+        self.is_due, self.is_whole = True, False
+
+    def _count_writes(self) -> int:
+        return sum(member.gradient.count_writes() for member in self._members)
+
+    def _note_edit(self) -> None:
+        held = [
+            m.bucket.gradients.get()[m.own].any()
+            for m in self._members
+            if m.bucket.shard.is_held and m.parameter.grad is not None
+        ]
+        self._edits.append(_Edit(self._added, len(self.losses), held))
+
+    def forget_zeroed(self) -> bool:
+        """Whether there were backwards before a `zero_grad(set_to_none=False)`. All
+        ranks call this, since one's part may be zero by itself."""
+        own = [not any(edit.are_left) for edit in self._edits]
+        turns = zip(*self._ranks.exchange(own, "the zeroed gradients"), strict=False)
+        edits = [e for e, turn in zip(self._edits, turns, strict=False) if all(turn)]
+        for edit in edits[-1:]:
+            self.entries = [e for e in self.entries if e.number >= edit.entries]
+            del self.losses[: edit.losses]
+        self._edits.clear()
+        return bool(edits)
+
     def start_backward(self, roots: Sequence[Any]) -> None:
+        members = self._members
         # The script has dropped the gradients.
-        if self.is_due and all(m.parameter.grad is None for m in self._members):
+        if self.is_due and all(m.parameter.grad is None for m in members):
             self.clear()
+        elif (
+            self.is_due
+            and self._count_writes() != self._writes
+            and not any(m.gradient.is_deferred() for m in members)
+        ):
+            self._note_edit()
         self.is_due = True
         for root in roots:
             if isinstance(root, Tensor) and root.dim() == 0:
@@ -154,5 +227,7 @@ class Journal:
             else:
                 oldest.shrink()
                 self._shrunk += 1
-        entries.append(Entry(invocation, record, cotangents))
+        entries.append(Entry(invocation, record, cotangents, self._added))
+        self._added += 1
         self._bytes += entries[-1].count_bytes()
+        self._writes = self._count_writes()

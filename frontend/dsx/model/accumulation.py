@@ -6,20 +6,18 @@ counts in later ones. Their programs follow.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from torch.utils.weak import WeakIdKeyDictionary
 
 from dsx.capture import Request
 from dsx.capture.loss_weights import Counts, Totals
 from dsx.capture.monkeypatch import assigned
 from dsx.capture.terms import SAMPLES_OR_VIEWS
 from dsx.distributed.hashing import digest
-from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 from dsx.execution.eager.status_sync import MisfitError
 from dsx.execution.invocation import is_evaluating
@@ -27,60 +25,13 @@ from dsx.execution.prepared import Prepared
 from dsx.model.calls import ModuleCall
 from dsx.model.engine import Engine
 from dsx.model.entry import find_forward
+from dsx.model.loss_parameters import averaging, share_parameters
 from dsx.model.micro_batches import MicroBatch, make_idle, rehearse_counts
 from dsx.model.reproducibility import Reproduction, refuse
 from dsx.model.waves import Waves
 from dsx.state.backward_pass import backward_pass
-from dsx.state.buckets import find_member
 
 LossFunction = Callable[[Any, Any], Tensor]
-
-_LOSS_PARAMETER = "a parameter of the loss"
-_shared = WeakIdKeyDictionary()
-
-
-def _share_parameters(ranks: Ranks, parameters: Sequence[Tensor]) -> None:
-    """Those that are new get rank 0's values, as the model's did."""
-    for parameter in parameters:
-        if (
-            parameter not in _shared
-            and type(parameter) is torch.nn.Parameter
-            and not find_member(parameter)
-        ):
-            ranks.broadcast(parameter.data, _LOSS_PARAMETER)
-            _shared[parameter] = None
-
-
-@contextlib.contextmanager
-def _averaging(ranks: Ranks, parameters: Sequence[Tensor]) -> Iterator[None]:
-    """Keeps alike on all ranks the parameters that a loss has besides the model's, such
-    as a learned temperature's or a CRF's. What the block adds to their gradients is
-    averaged."""
-    _share_parameters(ranks, parameters)
-    if ranks.count == 1 or not torch.is_grad_enabled():
-        parameters = ()
-    earlier = [parameter.grad for parameter in parameters]
-    for parameter in parameters:
-        parameter.grad = None
-    try:
-        yield
-        for parameter in parameters:
-            own = (
-                torch.zeros_like(parameter)
-                if parameter.grad is None
-                else parameter.grad
-            )
-            parameter.grad = ranks.average(
-                own.to_dense(), f"the gradient of {_LOSS_PARAMETER}"
-            )
-    finally:
-        for parameter, gradient in zip(parameters, earlier, strict=True):
-            if gradient is not None:
-                parameter.grad = (
-                    gradient
-                    if parameter.grad is None
-                    else gradient.add_(parameter.grad)
-                )
 
 
 def _read_item(
@@ -206,7 +157,7 @@ class _Step:
         own = [
             len(self._requests),
             sum(request.rows for request in self._requests),
-            any(batch.writes for batch in started),
+            self._reproduction is None and any(batch.writes for batch in started),
             digest(_list_keys(batch.counts for batch in started)),
             self._has_eager(),
             len(others),
@@ -416,7 +367,7 @@ def run_micro_batches(
             raise Error("dsx.forward_backward cannot run inside dsx.gathered")
         items = _read_items(micro_batches, loss_fn)
     if isinstance(loss_fn, torch.nn.Module):
-        _share_parameters(engine.ranks, list(loss_fn.parameters()))
+        share_parameters(engine.ranks, list(loss_fn.parameters()))
     with engine.calling(with_peers=True), contextlib.ExitStack() as stack:
         forward = find_forward(engine).original
         requests = [
@@ -428,7 +379,7 @@ def run_micro_batches(
             stack.enter_context(engine.reproduction.stepping(len(requests)))
         step = _Step(engine, requests, factor)
         try:
-            with step.waves.running(), _averaging(engine.ranks, step.start()):
+            with step.waves.running(), averaging(engine.ranks, step.start()):
                 return step.run()
         except BaseException:
             step.abandon()

@@ -1,6 +1,7 @@
 """One micro-batch of `dsx.forward_backward`, from its Python to its weighted loss."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -136,6 +137,10 @@ def make_idle(last: MicroBatch) -> MicroBatch:
     """One that has no effect, and keeps its peers company in the program of `last`."""
     idle = copy.copy(last)
     idle.is_idle, idle.counts, idle._loss = True, {}, None
+    if last.writes:
+        prepared = last.get_prepared()
+        call = prepared.call.copy_without_effects()
+        idle._prepared = dataclasses.replace(prepared, call=call)
     return idle
 
 

@@ -3,19 +3,22 @@ its programs: the micro-batches' numbers and seeds, and the refusal of all else.
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer
 
-from dsx.capture import Graph, randomness
-from dsx.capture.log import Symbolic
+from dsx.capture import Call, Graph, randomness
+from dsx.capture.log import Source, Symbolic
+from dsx.capture.numbers import is_on_scalars
 from dsx.distributed.hashing import digest
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
 from dsx.execution.prepared import Prepared
 from dsx.native.determinism import deterministic, prepare_cublas
+from dsx.native.memory import get_version
 from dsx.state import step_hooks
 from dsx.state.binned_sums import MOST_MICRO_BATCHES
 from dsx.state.buckets import find_member
@@ -27,6 +30,67 @@ def refuse(cause: str, remedy: str) -> Error:
         f"{cause}, so the bits would depend on the layout; {remedy}, or drop "
         "reproducible=True"
     )
+
+
+def _refuse_state(name: str | None) -> Error:
+    state = f"the buffer `{name}`" if name else "a tensor that it keeps"
+    return refuse(
+        f"the forward updates {state} from a rank's own micro-batches",
+        "put its module in eval() mode, use one without such state",
+    )
+
+
+class _Buffer(NamedTuple):
+    """As it was when the step began."""
+
+    name: str
+    module: nn.Module
+    key: str
+    tensor: Tensor
+    version: int
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether it holds integers that dsx adds up over the ranks."""
+        return self.key in getattr(type(self.module), "buffers_of_the_rank", ())
+
+    def has_changed(self) -> bool:
+        """One that is not persistent may be a cache, which is replaced as it grows."""
+        is_cache = self.key in self.module._non_persistent_buffers_set
+        is_replaced = self.module._buffers.get(self.key) is not self.tensor
+        return get_version(self.tensor) != self.version or (
+            is_replaced and not is_cache
+        )
+
+
+def _list_buffers(model: nn.Module) -> dict[int, _Buffer]:
+    return {
+        id(each): _Buffer(
+            f"{path}.{key}".lstrip("."), module, key, each, get_version(each)
+        )
+        for path, module in model.named_modules()
+        for key, each in module._buffers.items()
+        if each is not None
+    }
+
+
+def _find_state(call: Call, earlier: Container[int]) -> set[int]:
+    """The ids of what it leaves behind that depends on its arguments, on chance, or on
+    what `earlier` calls left. The rest, such as a table of positions, is a cache."""
+    finished, values = call.graph.call, call.calls.values
+    if not finished.ending.live:
+        return set()
+    log = finished.log
+    own = {
+        value.root
+        for number, value in enumerate(log.values)
+        if value.source is Source.ARGUMENT
+        or (value.source is Source.HELD and id(values[number]) in earlier)
+    }
+    for step in log.steps:
+        if step.is_random or any(log.values[n].root in own for n in step.reads):
+            own.update(log.values[n].root for n in (*step.made, *step.writes))
+    return {id(values[n]) for n in finished.ending.live if log.values[n].root in own}
 
 
 class Reproduction:
@@ -42,6 +106,10 @@ class Reproduction:
         # Those of each data rank, in the step that is running.
         self._counts: list[int] = []
         self._checked = weakref.WeakSet[Graph]()
+        self._buffers: dict[int, _Buffer] = {}
+        # By id: what the last micro-batch has left behind, and the part that is state.
+        self._left: dict[int, Tensor] = {}
+        self._state: set[int] = set()
 
     @property
     def micro_batches(self) -> int:
@@ -59,13 +127,20 @@ class Reproduction:
                 f"a reproducible step has at most {MOST_MICRO_BATCHES} micro-batches "
                 f"over all ranks, not {self.micro_batches}; make them larger"
             )
+        self._buffers = _list_buffers(self._model)
         go_back = randomness.bookmark(ranks.device)
         try:
             with deterministic(ranks.device):
                 yield
         finally:
             go_back()
-        self.steps += torch.is_grad_enabled()
+        if torch.is_grad_enabled():
+            self.steps += 1
+            # Only now does it show what eager modules have done.
+            with ranks.sharing_errors():
+                for buffer in self._buffers.values():
+                    if buffer.has_changed() and not buffer.is_counted:
+                        raise _refuse_state(buffer.name)
 
     def seed_micro_batch(self, number: int) -> int:
         """Seeds all generators for the Python of this rank's micro-batch `number`."""
@@ -90,31 +165,33 @@ class Reproduction:
                 "model, which dsx does not add up",
                 "make what it trains a part of the model, or detach() it",
             )
-        if graph.captured in self._checked:
-            return
-        self._check_numbers(graph.captured)
-        written = {id(inputs[number]) for number in graph.written_inputs}
-        for path, module in self._model.named_modules():
-            # dsx adds these integers up over the ranks.
-            counted = getattr(type(module), "buffers_of_the_rank", ())
-            for name, buffer in module.named_buffers(path, recurse=False):
-                if id(buffer) in written and name.rpartition(".")[2] not in counted:
-                    raise refuse(
-                        f"the forward updates the buffer `{name}` from a rank's own "
-                        "micro-batches",
-                        "put its module in eval() mode, use one without such state",
-                    )
-        self._checked.add(graph.captured)
+        held = range(graph.captured.count_arguments(), len(inputs))
+        for number in held:
+            buffer = self._buffers.get(id(inputs[number]))
+            is_state = id(inputs[number]) in self._state
+            if (is_state or number in graph.written_inputs) and not (
+                buffer and buffer.is_counted
+            ):
+                raise _refuse_state(buffer and buffer.name)
+        self._state = _find_state(prepared.call, self._left)
+        self._left = {id(each): each for each in prepared.call.list_pending()}
+        if graph.captured not in self._checked:
+            self._check_numbers(graph.captured)
+            self._checked.add(graph.captured)
 
     @staticmethod
     def _check_numbers(graph: Graph) -> None:
         for step in graph.call.log.steps:
             given = (*step.args, *step.kwargs.values())
-            if step.is_variable and not any(type(x) is Symbolic for x in given):
+            if (
+                step.is_variable
+                and not is_on_scalars(graph.call.log, step)
+                and not any(type(x) is Symbolic for x in given)
+            ):
                 raise refuse(
                     f"{step.location.quote()}a Python number has changed, and a rank "
                     "rounds otherwise once it has seen that",
-                    "pass it as a tensor",
+                    "pass it as a tensor or a size such as x.shape[0]",
                 )
 
 

@@ -1,6 +1,7 @@
 """The devices that programs run on: the CPU, and NVIDIA's GPUs."""
 
 import functools
+import os
 from typing import NamedTuple
 
 import torch
@@ -34,6 +35,14 @@ def open_gpu(device: torch.device) -> "runtime.Gpu":
             "Run `dsx-build --force` with CUDA_HOME set to a toolkit that has both"
         )
     return runtime.Gpu(device, LIBRARIES[device.type].driver)
+
+
+def find_own_gpu() -> torch.device:
+    """By the launcher's `LOCAL_RANK`. Ranks share GPUs if there are too few."""
+    if not torch.cuda.is_available():
+        raise Error("PyTorch finds no GPU here; use the CPU")
+    place = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    return torch.device("cuda", place % torch.cuda.device_count())
 
 
 def find_target(device: torch.device) -> str:

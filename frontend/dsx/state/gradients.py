@@ -100,6 +100,11 @@ class MemberGradient:
     def has_shown(self) -> bool:
         return self._shown is not None
 
+    def count_writes(self) -> int:
+        """It changes if the script writes to `.grad`, and not if a program does."""
+        shown = self._shown, vars(self).get("_marker")
+        return sum(memory.get_version(each) for each in shown if each is not None)
+
     def _is_in_bucket(self) -> bool:
         if (gradient := self._shown) is None:
             return False

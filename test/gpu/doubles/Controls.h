@@ -16,7 +16,6 @@ const char *dsxTakeGpuFault();
 int64_t dsxCountSynchronizations();
 /// How often PyTorch's allocator has been told to free its cache.
 int64_t dsxCountEmptyings();
-int64_t dsxCountLaunches();
 int64_t dsxCountEventWaits();
 /// Calls of libtorch's memory-efficient kernels (0), of flash (1) or of cuDNN
 /// (2).

@@ -43,7 +43,6 @@ std::array<CUctx_st, kDevices> contexts;
 thread_local std::vector<CUcontext> stack;
 
 std::atomic<int> capability = 90;
-std::atomic<int64_t> launches = 0;
 std::atomic<int64_t> eventWaits = 0;
 std::atomic<int64_t> droppedWait = -1;
 
@@ -67,7 +66,6 @@ int dsx::doubles::getCurrentDevice() {
   return active ? static_cast<int>(stack.back() - contexts.data()) : -1;
 }
 
-int64_t dsxCountLaunches() { return launches; }
 int64_t dsxCountEventWaits() { return eventWaits; }
 void dsxDropEventWait(int64_t number) { droppedWait = number; }
 void dsxSetComputeCapability(int value) { capability = value; }
@@ -217,7 +215,6 @@ DSX_EXPORT CUresult cuLaunchKernel(CUfunction function, unsigned gridX,
   std::vector<uint64_t> words(kernel.parameters.size());
   for (size_t index = 0; index < words.size(); ++index)
     words[index] = *static_cast<uint64_t *>(parameters[index]);
-  ++launches;
   stream.push(kernel.name, [=](const Job &job) {
     runKernel(*function->kernel, gridX, static_cast<int>(blockX), words, job);
     if (!function->module->loaded)

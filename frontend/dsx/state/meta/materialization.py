@@ -4,7 +4,6 @@ once, and parameters when the first call has given each rank its pieces."""
 import collections
 import contextlib
 import functools
-import os
 import sys
 import warnings
 from collections.abc import Mapping
@@ -13,7 +12,7 @@ import torch
 
 from dsx.distributed.ranks import Ranks
 from dsx.errors import Error
-from dsx.native.devices import CPU
+from dsx.native.devices import CPU, find_own_gpu
 from dsx.native.memory import find_storage
 from dsx.options import Options
 from dsx.state.aliases import find_span, overlap
@@ -29,10 +28,7 @@ def choose_device(model: torch.nn.Module) -> torch.device:
     """That of any parameter that has one, or else this rank's GPU if there is one."""
     if placed := [p.device for p in model.parameters() if not p.is_meta]:
         return placed[0]
-    if not torch.cuda.is_available():
-        return CPU
-    place = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
-    return torch.device("cuda", place % torch.cuda.device_count())
+    return find_own_gpu() if torch.cuda.is_available() else CPU
 
 
 def has_meta(model: torch.nn.Module) -> bool:
