@@ -4,6 +4,7 @@
 
 #include "passes/pipeline/StepGraph.h"
 
+#include "llvm/ADT/MapVector.h"
 #include "llvm/Support/Error.h"
 
 #include <numeric>
@@ -77,6 +78,7 @@ public:
     std::vector<std::vector<size_t>> starts;
     for (int64_t stage = 0; stage < staging.count; ++stage) {
       std::vector<double> misfits = sumMisfits(stage, staging);
+      SharedUses shared = listSharedUses(stage, staging);
       std::vector<double> next(count, never);
       starts.emplace_back(count);
       for (size_t end = 0; end < count; ++end) {
@@ -84,6 +86,7 @@ public:
           size_t from = candidates[start], to = candidates[end];
           double cost =
               least[start] + (misfits[to] - misfits[from]) +
+              countUnused(shared, from, to) * getEmptyPenalty(staging) +
               (from == to ? getEmptyPenalty(staging) : weigh(from, to));
           if (cost < next[end])
             std::tie(next[end], starts.back()[end]) = std::pair(cost, start);
@@ -153,6 +156,30 @@ private:
     FlatSymbolRefAttr parameter;
     bool heavy;
   };
+
+  /// The positions at which each weight is used.
+  using SharedUses = llvm::MapVector<Attribute, SmallVector<size_t>>;
+
+  /// Of the weights that `stage` holds, and another stage too.
+  SharedUses listSharedUses(int64_t stage, const Staging &staging) const {
+    SharedUses shared;
+    if (staging.holders.empty())
+      return shared;
+    for (const WeightUse &use : uses)
+      if (const Staging::Stages &stages = staging.getHolders(use.parameter);
+          stages.size() > 1 && llvm::is_contained(stages, stage))
+        shared[use.parameter].push_back(use.position);
+    return shared;
+  }
+
+  /// A holder is to use its weight at any sizes. Data ranks with batches of
+  /// different sizes would otherwise not gather the same buckets.
+  static double countUnused(const SharedUses &shared, size_t from, size_t to) {
+    return static_cast<double>(llvm::count_if(shared, [&](const auto &weight) {
+      return llvm::lower_bound(weight.second, from) ==
+             llvm::lower_bound(weight.second, to);
+    }));
+  }
 
   /// The position of the last value that `op` needs, if it needs any.
   std::optional<size_t> findReady(Operation *op) const {

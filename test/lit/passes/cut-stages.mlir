@@ -5,6 +5,7 @@
 // RUN: dsx-opt --dsx-cut-stages=cut-at=last %t/tied.mlir | FileCheck %s --check-prefix=TIED
 // RUN: dsx-opt --dsx-cut-stages %t/shared.mlir | FileCheck %s --check-prefix=SHARED
 // RUN: dsx-opt --dsx-cut-stages %t/joined.mlir | FileCheck %s --check-prefix=JOINED
+// RUN: dsx-opt --dsx-cut-stages %t/held.mlir | FileCheck %s --check-prefix=HELD
 // RUN: dsx-opt --dsx-cut-stages=cut-at=last %t/eager.mlir | FileCheck %s --check-prefix=EAGER
 // RUN: not dsx-opt --dsx-cut-stages=schedule=zbv %t/chain.mlir 2>&1 | FileCheck %s --check-prefix=MANY
 // RUN: not dsx-opt --dsx-cut-stages=cut-at=tail %t/chain.mlir 2>&1 | FileCheck %s --check-prefix=UNKNOWN
@@ -157,4 +158,26 @@ dsx.func @step {
   dsx.output %y {index = 0} : f32[8, 8]
   %last = dsx.matmul %z, %w : f32[8, 8]
   dsx.output %last {index = 1} : f32[8, 8]
+}
+
+//--- held.mlir
+// An earlier compile has given @a to both stages. Both use it, though at these
+// sizes the wide last layer would be better off alone.
+// HELD:      dsx.func @step0
+// HELD:        dsx.weight @a
+// HELD:      dsx.func @step1
+// HELD:        dsx.weight @a
+dsx.parameter @a : f32[512, 512]
+dsx.parameter @head : f32[512, 4096]
+dsx.pipeline {ranks = array<i64: 0, 1>, schedule = "1f1b", starts = ["", ""]}
+dsx.bucket @bucket0 {accumulated, fixed, members = [@a], offsets = array<i64: 0>, stages = array<i64: 0, 1>} : f32[262144]
+dsx.bucket @bucket1 {accumulated, fixed, members = [@head], offsets = array<i64: 0>, stages = array<i64: 1>} : f32[2097152]
+dsx.func @step {
+  %x = dsx.input {index = 0} : f32[64, 512]
+  %a = dsx.weight @a : f32[512, 512]
+  %w = dsx.weight @head : f32[512, 4096]
+  %0 = dsx.matmul %x, %a : (f32[64, 512], f32[512, 512]) -> f32[64, 512]
+  %1 = dsx.matmul %0, %a : (f32[64, 512], f32[512, 512]) -> f32[64, 512]
+  %2 = dsx.matmul %1, %w : (f32[64, 512], f32[512, 4096]) -> f32[64, 4096]
+  dsx.output %2 {index = 0} : f32[64, 4096]
 }
