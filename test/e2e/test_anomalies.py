@@ -201,7 +201,10 @@ def _glitch_once(folder, options):
 
 @pytest.mark.parametrize(
     "options",
-    [{"zero": 0}, {"pp": 2}, {"zero": 3, "bucket_mb": 1}],
+    [
+        {"zero": 3, "bucket_mb": 1},
+        *(pytest.param(x, marks=pytest.mark.full) for x in ({"zero": 0}, {"pp": 2})),
+    ],
     ids=str,
 )
 def test_a_clean_replay_points_to_the_rank_s_hardware(options, tmp_path):

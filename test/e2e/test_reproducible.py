@@ -232,6 +232,7 @@ def _train_large(layouts):
     return found
 
 
+@pytest.mark.full
 def test_the_number_of_threads_changes_nothing():
     assert_one_checksum(_train_large, layouts={1: [{}], 2: [{"zero": 3}]})
 
@@ -285,6 +286,7 @@ def _train_balanced(layouts):
     return [train(build, draw, 3, each, loss_fn=F.mse_loss) for each in layouts]
 
 
+@pytest.mark.full
 def test_balanced_experts_give_one_checksum_on_uneven_runs_and_under_auto():
     layouts = {1: [{}], 2: [{"zero": 3}, {"auto": True}]}
     assert_one_checksum(_train_balanced, layouts=layouts)

@@ -145,7 +145,7 @@ class Journal:
 
     Attributes:
         is_due: whether there have been any, compiled or not.
-        is_whole: whether none has had to make room.
+        is_whole: whether none has had to make room, or has been taken back.
     """
 
     def __init__(self, parameters: Parameters, ranks: Ranks) -> None:
