@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from dsx.capture.log import find_strides
 from dsx.state.places import Place
 
 
@@ -16,11 +17,6 @@ class Box(NamedTuple):
     corner: tuple[int, ...]
     # A view of what the rank holds.
     values: torch.Tensor
-
-
-def find_strides(shape: Sequence[int]) -> list[int]:
-    """Those of a contiguous tensor."""
-    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
 
 
 def _cut_stretch(

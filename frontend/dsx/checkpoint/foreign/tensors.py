@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from dsx.capture.log import find_strides
 from dsx.checkpoint.foreign.archives import View, allocate
 from dsx.checkpoint.values import StoredTensor
 from dsx.state import boxes
@@ -71,7 +72,7 @@ def from_flat(
     list_parts: Callable[[], Sequence[View]],
 ) -> StoredTensor:
     """The parts, end to end, start with the flattened tensor."""
-    strides = boxes.find_strides(shape)
+    strides = find_strides(shape)
 
     def locate(corner: Sequence[int]) -> int:
         return sum(at * stride for at, stride in zip(corner, strides, strict=True))

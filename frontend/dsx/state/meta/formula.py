@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dsx.capture.log import find_strides
 from dsx.distributed.hashing import digest
 from dsx.native.devices import CPU
 from dsx.native.memory import find_storage
@@ -165,7 +166,7 @@ class Formula(WrapperTensor):
     def find_box(self) -> Index | None:
         """The part of its cell that it is, if that is a box with no memory."""
         shape, offset = self.cell.shape, int(self.storage_offset())
-        steps = boxes.find_strides(shape)
+        steps = find_strides(shape)
         corner = [offset // step % n for step, n in zip(steps, shape, strict=True)]
         sizes, dims = [1] * len(shape), iter(range(len(shape)))
         for size, stride in zip(self.shape, self.stride(), strict=True):

@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 
 from dsx import limits
+from dsx.capture.log import find_strides
 from dsx.errors import Error
 from dsx.native.devices import CPU
 from dsx.state import boxes
@@ -50,7 +51,7 @@ def _fill(
     dtype: torch.dtype,
     own: Sequence[boxes.Box],
 ) -> None:
-    strides = boxes.find_strides(shape)
+    strides = find_strides(shape)
 
     def find_byte(corner: Sequence[int]) -> int:
         return dtype.itemsize * sum(map(operator.mul, corner, strides))
