@@ -8,6 +8,7 @@ from variants import Variant, find_fastest, find_floor
 
 _SYSTEMS = {
     "dsx": ("dsx, ZeRO-3", "tab:blue"),
+    "dsx-mkl": ("dsx with the peers' MKL", "lightsteelblue"),
     "fsdp2": ("FSDP2", "darkgray"),
     "deepspeed": ("DeepSpeed, ZeRO-3", "darkgray"),
 }
@@ -23,11 +24,14 @@ def draw(results: dict[str, list[Variant]], path: Path) -> None:
     for panel, (workload, variants) in zip(panels, results.items(), strict=True):
         for system, (label, colour) in _SYSTEMS.items():
             for fastest in find_fastest(variants, system):
-                bars = panel.barh(label, median(fastest.times), color=colour)
+                # The final's, as in the table, and not its heat's too.
+                seconds = median(fastest.runs[-1]["times"])
+                bars = panel.barh(label, seconds, color=colour)
                 panel.bar_label(bars, fmt="%.3g", padding=3)
-        panel.axvline(find_floor(variants), color="black", linestyle=":")
+        # The floor is at MKL's rate, so it does not cross the first bar.
+        panel.axvline(find_floor(variants), ymax=0.73, color="black", linestyle=":")
         panel.set(title=workload, xlabel="Seconds a step")
-        panel.margins(x=0.3)
+        panel.margins(x=0.45)
     panels[0].invert_yaxis()
     figure.tight_layout()
     figure.savefig(path, metadata={"Date": None})

@@ -78,10 +78,16 @@ def _report(workload: str, ours: list[Variant], peers: list[Variant]) -> bool:
 def measure_link(workload: str, peers: list[str], rounds: int) -> bool:
     """Says whether all systems ran, and the losses of the exact ones agree.
 
-    The peers wait for the wire, which is steady, so each variant runs once.
+    The peers wait for the wire, which is steady, so each variant runs once. All have
+    tcmalloc, which is the faster on every workload of one host.
     """
     ours = [Variant(system, link=link) for system, link in ENTRANTS[workload]]
-    others = [each for peer in peers for each in list_variants(peer, link="shaped")]
+    others = [
+        each
+        for peer in peers
+        for each in list_variants(peer, link="shaped")
+        if each.allocator
+    ]
     with tempfile.TemporaryDirectory() as folder:
         for variant in ours + others + ours * (rounds - 1):
             launch(workload, variant, STEPS, Path(folder))

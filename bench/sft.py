@@ -1,5 +1,6 @@
-"""Times one script of TRL's SFT under `dsx run`, FSDP2 and DeepSpeed. dsx and one peer
-stay alive together, and take single steps in a shuffled order.
+"""Times one script of TRL's SFT under `dsx run`, FSDP2 and DeepSpeed. dsx, with and
+without the peers' matmul library, and one peer stay alive together, and take single
+steps in a shuffled order.
 
 python bench/sft.py --peers fsdp2
 """
@@ -20,9 +21,10 @@ from workloads import WORKLOADS
 
 WORKLOAD = WORKLOADS["padded"]
 _ZERO3 = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_clipping"), "auto")
+OURS = ("dsx", "dsx-mkl")
 # The Trainer's arguments. That for dsx is the script for FSDP2, unchanged.
 SYSTEMS: dict[str, dict[str, Any]] = {
-    "dsx": {"fsdp": True},
+    **{name: {"fsdp": True} for name in OURS},
     "fsdp2": {"fsdp": True},
     "fsdp2-compiled": {"fsdp": True, "torch_compile": True},
     "deepspeed": {"deepspeed": _ZERO3 | {"zero_optimization": {"stage": 3}}},
@@ -51,12 +53,16 @@ def serve(system: str, steps: int, folder: str) -> None:
     """Takes a step for each line of input, and prints its seconds and its loss."""
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    if system != "dsx":
+    if system not in OURS:
         _let_peers_shard_cpus()
     import datasets
     import tokenizers
+    import torch
     import transformers
     import trl
+
+    if system == "dsx-mkl":
+        torch.backends.mkldnn.set_flags(False)
 
     class Turns(transformers.TrainerCallback):  # type: ignore[misc]
         def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -100,7 +106,7 @@ def serve(system: str, steps: int, folder: str) -> None:
 
 def _start(system: str, steps: int, folder: str) -> Any:
     variables = {"HF_HUB_DISABLE_TELEMETRY": "1", "TQDM_DISABLE": "1"}
-    if system == "dsx":
+    if system in OURS:
         variables["DSX_OPTIONS"] = ""
     elif tcmalloc := ctypes.util.find_library("tcmalloc_minimal"):
         variables["LD_PRELOAD"] = tcmalloc
@@ -109,7 +115,7 @@ def _start(system: str, steps: int, folder: str) -> Any:
 
 
 def compare(peer: str, turns: int, folder: str) -> None:
-    systems = "dsx", peer
+    systems = *OURS, peer
     jobs = {name: _start(name, WARM_UP_STEPS + turns, folder) for name in systems}
     times: dict[str, list[float]] = {name: [] for name in systems}
     for turn in range(WARM_UP_STEPS + turns):
@@ -121,18 +127,19 @@ def compare(peer: str, turns: int, folder: str) -> None:
             times[name].append(took)
     for rank in (rank for job in jobs.values() for rank in job):
         rank.wait()
-    ours, theirs = times.values()
-    low, middle, high = quantiles(b / a for a, b in zip(ours, theirs, strict=True))
-    print(
-        f"{peer}: {median(theirs):.3f} s beside {median(ours):.3f} s; the ratio is "
-        f"{middle:.2f} (quartiles {low:.2f} to {high:.2f})",
-        flush=True,
-    )
+    theirs = times.pop(peer)
+    for name, ours in times.items():
+        low, middle, high = quantiles(b / a for a, b in zip(ours, theirs, strict=True))
+        print(
+            f"{peer}: {median(theirs):.3f} s beside {median(ours):.3f} s of {name}; "
+            f"the ratio is {middle:.2f} (quartiles {low:.2f} to {high:.2f})",
+            flush=True,
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    peers = [name for name in SYSTEMS if name != "dsx"]
+    peers = [name for name in SYSTEMS if name not in OURS]
     parser.add_argument("--peers", nargs="+", choices=peers, default=peers)
     parser.add_argument("--turns", type=int, default=9)
     parser.add_argument("--serve", nargs=3, help=argparse.SUPPRESS)

@@ -23,6 +23,7 @@ from systems import (
     plain_loop,
     start_deepspeed,
     start_dsx,
+    start_dsx_on_mkl,
 )
 from variants import RANKS
 
@@ -190,16 +191,10 @@ def _transformers_ep(model: Any, compiled: bool) -> Step:
     return step
 
 
-def _dsx_tp_on_mkl(model: nn.Module, compiled: bool) -> Step:
-    """Shows the gain on a processor where oneDNN is no faster than the peer's MKL."""
-    torch.backends.mkldnn.set_flags(False)
-    return start_dsx(model, compiled, tp=RANKS)
-
-
 SPLITS: dict[str, Callable[[nn.Module, bool], Step]] = {
     "dsx-tp": partial(start_dsx, tp=RANKS),
     "dsx-tp-gloo": partial(start_dsx, tp=RANKS, transport="gloo"),
-    "dsx-tp-mkl": _dsx_tp_on_mkl,
+    "dsx-tp-mkl": partial(start_dsx_on_mkl, tp=RANKS),
     "torch-tp": _torch_tp,
     "torch-tp-vocabulary": partial(_torch_tp, vocabulary=True),
     "torch-tp-vocabulary-sequence": partial(_torch_tp, vocabulary=True, sequence=True),
@@ -207,10 +202,12 @@ SPLITS: dict[str, Callable[[nn.Module, bool], Step]] = {
     "dsx-ulysses-gloo": partial(
         start_dsx, sp=RANKS, sp_mode="ulysses", transport="gloo"
     ),
+    "dsx-ulysses-mkl": partial(start_dsx_on_mkl, sp=RANKS, sp_mode="ulysses"),
     "dsx-ring": partial(start_dsx, sp=RANKS, sp_mode="ring"),
     "deepspeed-ulysses": _deepspeed_ulysses,
     "dsx-ep": partial(start_dsx, ep=RANKS),
     "dsx-ep-gloo": partial(start_dsx, ep=RANKS, transport="gloo"),
+    "dsx-ep-mkl": partial(start_dsx_on_mkl, ep=RANKS),
     "dsx-dp": start_dsx,
     "transformers-ep": _transformers_ep,
     "deepspeed-ep": partial(

@@ -49,6 +49,12 @@ def start_dsx(model: nn.Module, compiled: bool, **options: Any) -> Step:
     return plain_loop(model, optimizer, clip=False)
 
 
+def start_dsx_on_mkl(model: nn.Module, compiled: bool, **options: Any) -> Step:
+    """Shows the gain on a processor where oneDNN is no faster than the peers' MKL."""
+    torch.backends.mkldnn.set_flags(False)
+    return start_dsx(model, compiled, **options)
+
+
 def _start_forward_backward(model: nn.Module, compiled: bool) -> Step:
     """Each rank's loss is its own mean, as the peers' is."""
     import dsx
@@ -138,7 +144,6 @@ def start_deepspeed(model: nn.Module, compiled: bool, **config: Any) -> Step:
     return step
 
 
-# Each takes the model, and whether to use torch.compile.
 def _index_hidden(
     model: Any,
     input_ids: torch.Tensor,
@@ -167,11 +172,12 @@ def _with_forward(
     return SYSTEMS[system](model, compiled)
 
 
+# Each takes the model, and whether to use torch.compile.
 SYSTEMS: dict[str, Callable[[nn.Module, bool], Step]] = {
     "dsx": partial(start_dsx, zero=3),
     "dsx-forward-backward": _start_forward_backward,
     "dsx-gloo": partial(start_dsx, zero=3, transport="gloo"),
-    "dsx-zero2": partial(start_dsx, zero=2),
+    "dsx-mkl": partial(start_dsx_on_mkl, zero=3),
     "dsx-bf16": partial(start_dsx, zero=3, precision="bf16"),
     "dsx-fp16": partial(start_dsx, zero=3, precision="fp16"),
     "dsx-zero0": partial(start_dsx, transport="gloo"),

@@ -37,15 +37,16 @@ class Contest(NamedTuple):
     """The variants that fit in memory together."""
 
 
+ZERO3 = ("dsx", "dsx-mkl")
 ZERO3_PEERS = ("fsdp2", "deepspeed")
 CONTESTS = {
-    "packed": Contest(("dsx",), ZERO3_PEERS, turns=9),
-    "window": Contest(("dsx",), ZERO3_PEERS, turns=9),
-    "padded": Contest(("dsx", "dsx-forward-backward"), ZERO3_PEERS, turns=13),
-    "experts": Contest(("dsx",), ZERO3_PEERS, turns=21),
-    "wide": Contest(("dsx", "dsx-gloo"), (*ZERO3_PEERS, "ddp"), turns=13),
-    "gpt2": Contest(("dsx",), ZERO3_PEERS, turns=13, most_in_heat=2),
-    "deep": Contest(("dsx", "dsx-gloo"), (*ZERO3_PEERS, "ddp"), turns=41),
+    "packed": Contest(ZERO3, ZERO3_PEERS, turns=9),
+    "window": Contest(ZERO3, ZERO3_PEERS, turns=9),
+    "padded": Contest((*ZERO3, "dsx-forward-backward"), ZERO3_PEERS, turns=13),
+    "experts": Contest(ZERO3, ZERO3_PEERS, turns=21),
+    "wide": Contest((*ZERO3, "dsx-gloo"), (*ZERO3_PEERS, "ddp"), turns=13),
+    "gpt2": Contest(ZERO3, ZERO3_PEERS, turns=13, most_in_heat=2),
+    "deep": Contest((*ZERO3, "dsx-gloo"), (*ZERO3_PEERS, "ddp"), turns=41),
     "wide-tp": Contest(
         ("dsx-tp", "dsx-tp-gloo", "dsx-tp-mkl"),
         ("torch-tp", "torch-tp-vocabulary", "torch-tp-vocabulary-sequence"),
@@ -62,10 +63,12 @@ CONTESTS = {
         turns=11,
     ),
     "wide-sp": Contest(
-        ("dsx-ulysses", "dsx-ring", "dsx-ulysses-gloo"), ("deepspeed-ulysses",), turns=9
+        ("dsx-ulysses", "dsx-ring", "dsx-ulysses-gloo", "dsx-ulysses-mkl"),
+        ("deepspeed-ulysses",),
+        turns=9,
     ),
     "moe-ep": Contest(
-        ("dsx-ep", "dsx-ep-gloo", "dsx-dp"),
+        ("dsx-ep", "dsx-ep-gloo", "dsx-ep-mkl", "dsx-dp"),
         ("ddp", "deepspeed-ep", "transformers-ep"),
         turns=8,
     ),
