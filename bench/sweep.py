@@ -197,7 +197,7 @@ def write_table(results: dict[str, dict[str, Result]], path: Path) -> None:
     head = "| " + " | ".join(f"`{name}`" for name in STRATEGIES) + " |"
     rule = "|---" * (len(STRATEGIES) + 1) + "|"
     lines = [
-        f"With transformers {transformers.__version__}:",
+        f"For the other families, with transformers {transformers.__version__}:",
         "",
         f"| Families {head}",
         rule,
@@ -241,7 +241,7 @@ def main() -> None:
         "families", nargs="*", help="run these anew; by default, all that are missing"
     )
     parser.add_argument("--strategy", action="append", choices=list(STRATEGIES))
-    parser.add_argument("--task", help="only its families, as for ImageTextToText")
+    parser.add_argument("--task", help="only its families; ImageTextToText needs this")
     parser.add_argument("--results", type=Path, required=True)
     parser.add_argument("--table", type=Path, help="a Markdown file to update")
     given = parser.parse_args()
@@ -255,7 +255,9 @@ def main() -> None:
         ]
     )
     results = json.loads(given.results.read_text()) if given.results.exists() else {}
-    for family in tiny_models.list_families() + tiny_vision.list_families():
+    tabled = tiny_models.list_families()
+    is_chosen = given.task or given.families
+    for family in tabled + (tiny_vision.list_families() if is_chosen else []):
         if given.task not in (None, family.task):
             continue
         key = f"{family.task} {family.name}"
@@ -272,7 +274,8 @@ def main() -> None:
             print(key, name, took, _describe_cell(result), note, flush=True)
             given.results.write_text(json.dumps(results))
     if given.table:
-        write_table(results, given.table)
+        keys = (f"{family.task} {family.name}" for family in tabled)
+        write_table({key: results[key] for key in keys if key in results}, given.table)
 
 
 if __name__ == "__main__":
