@@ -24,9 +24,7 @@ def draw(results: dict[str, list[Variant]], path: Path) -> None:
     for panel, (workload, variants) in zip(panels, results.items(), strict=True):
         for system, (label, colour) in _SYSTEMS.items():
             for fastest in find_fastest(variants, system):
-                # The final's, as in the table, and not its heat's too.
-                seconds = median(fastest.runs[-1]["times"])
-                bars = panel.barh(label, seconds, color=colour)
+                bars = panel.barh(label, median(fastest.latest_times), color=colour)
                 panel.bar_label(bars, fmt="%.3g", padding=3)
         # The floor is at MKL's rate, so it does not cross the first bar.
         panel.axvline(find_floor(variants), ymax=0.73, color="black", linestyle=":")

@@ -78,16 +78,10 @@ def _report(workload: str, ours: list[Variant], peers: list[Variant]) -> bool:
 def measure_link(workload: str, peers: list[str], rounds: int) -> bool:
     """Says whether all systems ran, and the losses of the exact ones agree.
 
-    The peers wait for the wire, which is steady, so each variant runs once. All have
-    tcmalloc, which is the faster on every workload of one host.
+    The peers wait for the wire, which is steady, so each variant runs once.
     """
     ours = [Variant(system, link=link) for system, link in ENTRANTS[workload]]
-    others = [
-        each
-        for peer in peers
-        for each in list_variants(peer, link="shaped")
-        if each.allocator
-    ]
+    others = [each for peer in peers for each in list_variants(peer, link="shaped")]
     with tempfile.TemporaryDirectory() as folder:
         for variant in ours + others + ours * (rounds - 1):
             launch(workload, variant, STEPS, Path(folder))

@@ -139,24 +139,19 @@ def _take_turns(
             jobs = [job for job in jobs if job not in failed]
     for job in jobs:
         job.variant.runs.append(job.summarize())
-        outcome = f"{median(_latest(job.variant)):.3f} s"
+        outcome = f"{median(job.variant.latest_times):.3f} s"
         print(f"{workload}: {job.variant.name}: {outcome}", file=sys.stderr, flush=True)
     return [job.variant for job in jobs]
 
 
-def _latest(variant: Variant) -> list[float]:
-    times: list[float] = variant.runs[-1]["times"]
-    return times
-
-
 def _fastest(variants: list[Variant]) -> list[Variant]:
-    return sorted(variants, key=lambda each: median(_latest(each)))[:1]
+    return sorted(variants, key=lambda each: median(each.latest_times))[:1]
 
 
 def _describe_ratio(peer: Variant, ours: Variant) -> str:
-    turns = [a / b for a, b in zip(_latest(peer), _latest(ours), strict=True)]
+    turns = [a / b for a, b in zip(peer.latest_times, ours.latest_times, strict=True)]
     low, _, high = quantiles(turns, method="inclusive") if turns[1:] else turns * 3
-    ratio = median(_latest(peer)) / median(_latest(ours))
+    ratio = median(peer.latest_times) / median(ours.latest_times)
     spread = f"quartiles of the turns: {low:.2f} to {high:.2f}"
     return f"{peer.name} / {ours.name}: {ratio:.2f} ({spread})"
 
@@ -169,7 +164,7 @@ def _report(workload: str, final: list[Variant], beaten: list[Variant]) -> bool:
     )
     print("|---|---|---|---|---|---|---|")
     for each in final + beaten:
-        times = _latest(each)
+        times = each.latest_times
         print(
             f"| {each.name} | {median(times):.3f} "
             f"| {min(times):.3f} to {max(times):.3f} "

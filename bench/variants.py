@@ -36,6 +36,11 @@ class Variant:
         return [seconds for run in self.runs for seconds in run["times"]]
 
     @property
+    def latest_times(self) -> list[float]:
+        """A finalist's, without those of its heat."""
+        return list(self.runs[-1]["times"])
+
+    @property
     def peak_mb(self) -> float:
         return float(min(run["peak_bytes"] for run in self.runs) / 1e6)
 
